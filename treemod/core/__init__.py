@@ -1,0 +1,1 @@
+"""What a tree is: fields, kinds, storage, paths, selectors and edits."""

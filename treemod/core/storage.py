@@ -1,0 +1,202 @@
+"""How a module is stored: one slot holding `(children, spec)`, which is also its flattened form."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
+
+import jax
+import numpy as np
+
+from treemod.core.containers import Container, assemble
+from treemod.core.fields import schema_of
+from treemod.core.recipe import Initializer
+from treemod.core.spec import Flags, Spec, Stage, layout_of, spec_of
+
+T = TypeVar("T")
+N = TypeVar("N", bound="Node")
+
+ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+
+
+class Node:
+    """A module, as far as the functions over trees are concerned."""
+
+    __slots__ = ("__weakref__", "_fresh", "_node")
+
+
+# The slots' own accessors: they run in C and pass by the attribute hooks of `Module`.
+storage: Callable[[Node], tuple[Any, Any]] = vars(Node)["_node"].__get__
+store: Callable[[Node, tuple[Any, Any]], None] = vars(Node)["_node"].__set__
+mark_fresh: Callable[[Node, bool], None] = vars(Node)["_fresh"].__set__
+
+
+class Draft:
+    """Stands for both halves of a module's storage while its constructor runs."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+        self.fields: dict[str, Any] = {}
+        self.flags = Flags()
+
+    def _refuse(self) -> NoReturn:
+        raise RuntimeError(
+            f"This {self.cls.__name__} is still being constructed, so it is not a tree yet. "
+            "Use it once its constructor has returned."
+        )
+
+    __iter__ = _refuse
+    layout = property(_refuse)
+
+
+def register(cls: type[Node]) -> None:
+    """Make a module class a pytree node."""
+    new, put = object.__new__, store
+
+    def unflatten(spec: Spec, children: Any) -> Node:
+        module = new(cls)
+        put(module, (children, spec))
+        return module
+
+    jax.tree_util.register_pytree_node(cls, storage, unflatten, _flatten_with_keys)
+
+
+def _flatten_with_keys(module: Node) -> tuple[list[tuple[Any, Any]], Spec]:
+    children, spec = storage(module)
+    keys = map(jax.tree_util.GetAttrKey, spec.layout.dynamic)
+    return list(zip(keys, children, strict=True)), spec
+
+
+def make(children: tuple[Any, ...], spec: Spec) -> Any:
+    module = object.__new__(spec.layout.cls)
+    store(module, (children, spec))
+    return module
+
+
+def is_module(value: Any) -> bool:
+    return isinstance(value, Node)
+
+
+def is_fresh(module: Node) -> bool:
+    """Whether this very object came from a constructor and has not been made a child."""
+    return getattr(module, "_fresh", False)
+
+
+def flags_of(module: Node) -> Flags:
+    return storage(module)[1].flags
+
+
+def with_flags(module: N, flags: Flags) -> N:
+    children, spec = storage(module)
+    return make(children, spec_of(spec.layout, flags))
+
+
+def fields_of(module: Node) -> dict[str, Any]:
+    """The fields that are set, in order, as they are stored."""
+    children, spec = storage(module)
+    if type(spec) is Draft:
+        return dict(spec.fields)
+    return dict(zip(spec.layout.keys, spec.layout.values(children), strict=True))
+
+
+Sealed = tuple[bool, Any]  # whether JAX sees a field, and its read-only value
+
+
+def pack(cls: type, fields: dict[str, Sealed], flags: Flags) -> tuple[tuple[Any, ...], Spec]:
+    """The storage for these fields.
+
+    Annotated leaves and settings go first, in the class's order, so that it makes no difference
+    whether the constructor or `init` set them. Children follow as they were assigned.
+    """
+    schema = schema_of(cls)
+    first = [
+        name
+        for name in schema.fields
+        if name in fields and (not fields[name][0] or schema.kinds.get(name) is not None)
+    ]
+    keys = tuple(dict.fromkeys([*first, *fields]))
+    layout = layout_of(cls, keys, {k: v for k, (dynamic, v) in fields.items() if not dynamic})
+    return tuple(fields[key][1] for key in layout.dynamic), spec_of(layout, flags)
+
+
+def with_fields(module: N, changes: dict[str, Sealed]) -> N:
+    """A module with these fields added or replaced, unchecked."""
+    spec = storage(module)[1]
+    fields = {k: (k in spec.layout.index, v) for k, v in fields_of(module).items()}
+    return make(*pack(type(module), fields | changes, spec.flags))
+
+
+def map_modules(f: Callable[[tuple[Any, ...], Spec], Any], tree: T) -> T:
+    """Rebuild every module as `f(children, spec)`, children first. `f=make` copies the tree."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, Node):
+            children, spec = storage(value)
+            return f(tuple(map(visit, children)), spec)
+        if type(value) in _plain_leaves:
+            return value
+        if isinstance(value, Container):
+            children, layout = value._node
+            return assemble(layout, tuple(map(visit, children)))
+        if isinstance(value, ARRAYS):
+            _plain_leaves.add(type(value))
+            return value
+        return jax.tree.map(lambda v: visit(v) if is_module(v) else v, value, is_leaf=is_module)
+
+    try:
+        return visit(tree)
+    finally:
+        del visit  # it refers to itself, and the cycle would keep `f`'s tracers alive
+
+
+# `isinstance(x, jax.Array)` is slow, so the types that passed it are remembered.
+_plain_leaves: set[type] = {type(None)}
+
+
+def map_flags(f: Callable[[Flags], Flags], tree: T) -> T:
+    """Change the flags of every module."""
+    changed: dict[Spec, Spec] = {}
+
+    def change(children: tuple[Any, ...], spec: Spec) -> Any:
+        if spec not in changed:
+            changed[spec] = spec_of(spec.layout, f(spec.flags))
+        return make(children, changed[spec])
+
+    return map_modules(change, tree)
+
+
+def children_of(module: Node) -> list[Node]:
+    """The modules directly beneath a module, through any containers."""
+    return list(filter(is_module, jax.tree.leaves(storage(module)[0], is_leaf=is_module)))
+
+
+def modules_in(tree: Any) -> Iterator[Node]:
+    """Every module of a tree, in no particular order."""
+    stack = list(filter(is_module, jax.tree.leaves(tree, is_leaf=is_module)))
+    while stack:
+        yield (module := stack.pop())
+        stack += children_of(module)
+
+
+def holds_recipe(value: Any) -> bool:
+    """Whether a field's value has an `Initializer` in it, other than inside a module."""
+    if isinstance(value, Node) or type(value) in _plain_leaves:
+        return False
+    parts = jax.tree.leaves(value, is_leaf=lambda part: isinstance(part, Node | Initializer))
+    return any(type(part) is Initializer for part in parts)
+
+
+def waiting_fields(module: Node) -> list[str]:
+    """The declared fields that are unset, or that still hold an `Initializer`."""
+    children, spec = storage(module)
+    index, statics = spec.layout.index, spec.layout.statics
+    return [
+        name
+        for name in schema_of(type(module)).kinds
+        if (holds_recipe(children[index[name]]) if name in index else name not in statics)
+    ]
+
+
+def is_initialized(module: Node) -> bool:
+    """Whether `init` has nothing left to do, here or beneath."""
+    return flags_of(module).stage is Stage.READY and all(
+        flags_of(m).stage is Stage.READY and not waiting_fields(m) for m in modules_in(module)
+    )
