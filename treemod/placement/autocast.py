@@ -1,0 +1,104 @@
+"""Mixed precision: store weights in float32, and compute with them in 16 bits."""
+
+import contextlib
+import warnings
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.storage import Node, flags_of
+from treemod.placement.declared import device_of
+from treemod.placement.devices import META, default_device, device_name, platform_of
+from treemod.placement.dtypes import cast, resolve_dtype
+
+N = TypeVar("N", bound=Node)
+
+BFLOAT16 = np.dtype(jnp.bfloat16)
+
+# The name of the dtype, or None. It is part of jit's cache key, so entering it traces again.
+CONTEXT = jax.make_user_context(None)
+
+
+def autocast(dtype: Any = "bfloat16") -> contextlib.AbstractContextManager[Any]:
+    """A context in which every module's floating parameters are cast to `dtype` as they are read.
+
+    Stored weights and their gradients keep their dtype. `autocast(None)` turns it off again.
+    If the default device cannot compute in `dtype`, it warns and changes nothing.
+    """
+    return casting_to(None if dtype is None else _usable(dtype, default_device()))
+
+
+def casting_to(dtype: np.dtype[Any] | None) -> contextlib.AbstractContextManager[Any]:
+    return CONTEXT(None if dtype is None else dtype.name)
+
+
+def compute_dtype(module: Node) -> np.dtype[Any] | None:
+    """The dtype that a module's parameters are being read in; None if they are read as stored."""
+    name = CONTEXT.value
+    if name is None or is_exempt(type(module)) or flags_of(module).keeps_precision:
+        return None
+    return np.dtype(name)
+
+
+def is_exempt(cls: type) -> bool:
+    return getattr(cls, "autocast", True) is False
+
+
+def autocast_input(module: Node, x: Any) -> Any:
+    """The input of a matrix product or a convolution, in the dtype of its weights under autocast."""
+    return cast(x, compute_dtype(module))
+
+
+def can_compute(device: Any, dtype: np.dtype[Any]) -> bool:
+    if isinstance(device, Sharding):
+        device = next(iter(device.device_set))
+    if dtype.itemsize != 2:
+        return dtype.itemsize > 2  # JAX does not promote 8-bit floats, so layers cannot mix them
+    if device == META:
+        return True
+    if platform_of(device) == "tpu":
+        return dtype == BFLOAT16
+    # NVIDIA's GPUs have bfloat16 from compute capability 8.0 (Ampere).
+    capability = getattr(device, "compute_capability", "8") if platform_of(device) == "cuda" else 8
+    return dtype != BFLOAT16 or float(capability) >= 8
+
+
+def _usable(dtype: Any, device: Any) -> np.dtype[Any] | None:
+    resolved = resolve_dtype(dtype)
+    if can_compute(device, resolved):
+        return resolved
+    warnings.warn(
+        f"{device_name(device)} cannot compute in {resolved}, so mixed precision is off and the "
+        "model stays in float32.",
+        stacklevel=4,
+    )
+    return None
+
+
+def set_mixed_precision(module: N, enabled: bool, dtype: Any) -> N:
+    if not isinstance(enabled, bool | np.bool_):
+        raise TypeError(
+            f"`enabled` is True or False, not {enabled!r}. Give a dtype second: "
+            "`setup_mixed_precision(True, 'float16')`."
+        )
+    chosen = _usable(BFLOAT16 if dtype is None else dtype, device_of(module)) if enabled else None
+    sites = walk(module)
+    # Every module is marked, so that calling a child directly computes as its parent would.
+    reached: dict[Site | None, Any] = {None: chosen}
+    for site in sites:
+        if site.role is Role.MODULE:
+            reached[site] = None if is_exempt(type(site.value)) else reached[site.owner]
+    flags = {s: flags_of(s.value)._replace(mixed_dtype=to) for s, to in reached.items() if s}
+    return rebuild(sites, flags=flags)
+
+
+def context_for(module: Node) -> contextlib.AbstractContextManager[Any]:
+    """The precision in which a module's methods run."""
+    if is_exempt(type(module)):
+        return casting_to(None)
+    dtype = flags_of(module).mixed_dtype
+    return contextlib.nullcontext() if dtype is None else casting_to(dtype)

@@ -1,0 +1,73 @@
+"""Report a module's device and dtype, and find where its declarations send each leaf."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from treemod.core.kinds import Parameter, is_kind
+from treemod.core.paths import Site, leaf_sites
+from treemod.core.spec import Flags
+from treemod.core.storage import ARRAYS, Draft, Node, flags_of, storage
+from treemod.placement.devices import META, default_device, location
+from treemod.placement.dtypes import FLOAT32, follows_casts, is_floating
+from treemod.placement.sharding import Plan, fitted
+
+
+def is_meta_device(declared: Any) -> bool:
+    return declared.meta if isinstance(declared, Plan) else isinstance(declared, str)
+
+
+def destination(declared: Any, site: Site, shape: tuple[int, ...]) -> Any:
+    """The device or sharding for a leaf, under a declared device. None if that names none."""
+    if isinstance(declared, Plan):
+        return declared.sharding(site, shape)
+    return None if is_meta_device(declared) else fitted(declared, site.path, shape)
+
+
+def declared_device(site: Site) -> Any:
+    return flags_of(site.owner.value).device if site.owner else None
+
+
+def inherited(flags: Flags, parent: Flags) -> Flags:
+    """A child's flags, with its parent's device and dtype unless it names its own."""
+    if parent.device is not None and not flags.own_device:
+        flags = flags._replace(device=parent.device)
+    if parent.dtype is not None and not flags.own_dtype:
+        flags = flags._replace(dtype=parent.dtype)
+    return flags
+
+
+def _parameters_then_others(module: Node) -> Iterator[list[Site]]:
+    if type(storage(module)[1]) is not Draft:
+        sites = [site for site in leaf_sites(module) if isinstance(site.value, ARRAYS)]
+        yield [site for site in sites if is_kind(site.kind, Parameter)]
+        yield sites
+
+
+def device_of(module: Node) -> Any:
+    for sites in _parameters_then_others(module):
+        places = [place for site in sites if (place := location(site.value)) is not None]
+        if any(isinstance(site.value, jax.core.Tracer) for site in sites):
+            break
+        if not places:
+            continue
+        if isinstance(places[0], NamedSharding) and any(p != places[0] for p in places):
+            return places[0].update(spec=PartitionSpec())
+        return places[0]
+    declared = flags_of(module).device
+    if is_meta_device(declared):
+        return META
+    return declared.replicated if isinstance(declared, Plan) else declared or default_device()
+
+
+def dtype_of(module: Node) -> np.dtype[Any]:
+    declared = flags_of(module).dtype
+    for sites in _parameters_then_others(module):
+        for site in sites:
+            # A statistic stays float32 through casts, so it says nothing against a declaration.
+            if is_floating(site.value) and (declared is None or follows_casts(site.kind)):
+                return np.dtype(site.value.dtype)
+    return FLOAT32 if declared is None else declared

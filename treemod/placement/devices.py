@@ -1,0 +1,127 @@
+"""Name devices, and find out where an array is."""
+
+import contextvars
+import re
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+from jax.sharding import Sharding
+
+from treemod.core.wording import brief
+
+META: Literal["meta"] = "meta"
+
+DeviceLike: TypeAlias = Any  # a jax.Device, a Sharding, or a name such as "cuda:0"
+
+_NAME = re.compile(r"(cpu|gpu|cuda|rocm|tpu|mps|meta)(?:\s*:\s*(.*))?")
+
+
+class Mock(NamedTuple):
+    """CPU devices that answer to an accelerator's name."""
+
+    platform: str
+    devices: tuple[Any, ...]
+
+    def answers_to(self, platform: str) -> bool:
+        return platform == self.platform or {platform, self.platform} == {"gpu", "cuda"}
+
+
+MOCK: contextvars.ContextVar[Mock | None] = contextvars.ContextVar("treemod_mock", default=None)
+
+
+def is_device_like(value: Any) -> bool:
+    if isinstance(value, str):
+        return _NAME.fullmatch(value.strip().lower()) is not None
+    return isinstance(value, jax.Device | Sharding)
+
+
+def resolve_device(device: DeviceLike) -> Any:
+    """The `jax.Device`, the sharding over several, or `META` that `device` stands for."""
+    if isinstance(device, jax.Device):
+        return device
+    if isinstance(device, Sharding):
+        return _simplest(device)
+    if not isinstance(device, str):
+        hint = " For a mesh, use `model.shard(mesh)`." * isinstance(device, jax.sharding.Mesh)
+        raise TypeError(
+            f"A device is a jax.Device, a sharding or a name such as 'cuda:0', not {brief(device)}."
+            f"{hint}"
+        )
+    named = _NAME.fullmatch(device.strip().lower())
+    if named and named[0] == META:
+        return META
+    index = "0" if named is None or named[2] is None else named[2]
+    found = _devices_of(named[1]) if named else []
+    if index.isascii() and index.isdigit() and int(index) < len(found):
+        return found[int(index)]
+    raise ValueError(
+        f"There is no device {device!r}. Present: {present_devices()}. To test code written for "
+        "other devices, see `treemod.testing.mock_devices`."
+    )
+
+
+def _devices_of(platform: str) -> list[Any]:
+    mock = MOCK.get()
+    if mock and mock.answers_to(platform):
+        return list(mock.devices)
+    try:
+        return jax.local_devices(backend=platform)
+    except RuntimeError:
+        return []
+
+
+def present_devices() -> str:
+    names = map(device_name, [*jax.local_devices(), *_devices_of("cpu")])
+    return ", ".join(dict.fromkeys([*names, META]))
+
+
+def platform_of(device: Any) -> str:
+    """The platform that a device belongs to, or that it is mocking."""
+    mock = MOCK.get()
+    if mock and device in mock.devices:
+        return mock.platform
+    if device.platform != "gpu":
+        return device.platform
+    return "cuda" if device in _devices_of("cuda") else "gpu"
+
+
+def device_name(device: Any) -> str:
+    """The name that `resolve_device` takes for a device; a short description of a sharding."""
+    if isinstance(device, jax.sharding.NamedSharding):
+        axes = ", ".join(f"{name}={size}" for name, size in device.mesh.shape.items())
+        return f"P({', '.join(map(repr, device.spec))}) on mesh({axes})"
+    if not isinstance(device, jax.Device):
+        return str(device)
+    platform = platform_of(device)
+    local = _devices_of(platform)
+    return f"{platform}:{local.index(device)}" if device in local else str(device)
+
+
+def default_device() -> Any:
+    """Where JAX puts an array that is given no place."""
+    chosen = jax.config.values["jax_default_device"]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def location(array: Any) -> Any:
+    """An array's device, its sharding if it spans several, or `META`. None if it has no place."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return META
+    if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
+        return None
+    return _simplest(array.sharding)
+
+
+def _simplest(sharding: Sharding) -> Any:
+    if isinstance(sharding, jax.sharding.NamedSharding) or sharding.num_devices > 1:
+        return sharding
+    (device,) = sharding.device_set
+    return device if sharding.memory_kind in (None, device.default_memory().kind) else sharding
+
+
+def as_sharding(device: Any) -> Sharding:
+    if isinstance(device, Sharding):
+        return device
+    # JAX 0.12 deprecates the class in favour of the function.
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return make(device) if make else jax.sharding.SingleDeviceSharding(device)

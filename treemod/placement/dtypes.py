@@ -1,0 +1,61 @@
+"""Name dtypes, and decide which leaves a cast touches."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treemod.core.kinds import BatchStat, MetricState, OptState, is_kind
+from treemod.core.storage import ARRAYS
+from treemod.core.wording import brief, nearest
+
+FLOAT32 = np.dtype("float32")
+
+_SHORT = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+_SHORT |= {"f16": "float16", "f32": "float32", "f64": "float64"}  # as JAX prints them
+
+# Sums over many steps: in 16 bits a small update would be rounded away.
+_NEVER_CAST = (BatchStat, OptState, MetricState)
+
+
+def resolve_dtype(dtype: Any) -> np.dtype[Any]:
+    """The floating dtype that `dtype` spells."""
+    text = dtype.strip().lower() if isinstance(dtype, str) else None
+    try:
+        resolved = np.dtype(dtype if text is None else _SHORT.get(text, text))
+    except (TypeError, ValueError, SyntaxError):
+        names = ["bfloat16", "float16", "float32", "float64", "half", "bf16", "fp16", "fp32"]
+        error = TypeError if text is None else ValueError
+        raise error(
+            f"{brief(dtype)} is not a dtype.{nearest(text or '', names)} "
+            f"The usual ones are {', '.join(names)}."
+        ) from None
+    if not jnp.issubdtype(resolved, jnp.floating) or resolved.itemsize > 8:
+        raise ValueError(
+            f"A module's dtype must be a floating one, such as float32 or bfloat16, not {resolved}. "
+            "To convert chosen leaves, use `model.map(lambda x: x.astype(...), selector)`."
+        )
+    if resolved == np.float64 and jax.dtypes.canonicalize_dtype(resolved) != resolved:
+        raise ValueError(
+            "float64 needs JAX's x64 mode, without which arrays would stay float32. Call "
+            "`jax.config.update('jax_enable_x64', True)` first, or use float32."
+        )
+    return resolved
+
+
+def is_floating(value: Any) -> bool:
+    return isinstance(value, ARRAYS) and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def follows_casts(kind: type | None) -> bool:
+    return not is_kind(kind, _NEVER_CAST)
+
+
+def cast(value: Any, dtype: Any, kind: type | None = None) -> Any:
+    """A leaf of this kind in `dtype`, if it is one that casts touch."""
+    if dtype is None or not is_floating(value) or not follows_casts(kind) or value.dtype == dtype:
+        return value
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(value.shape, dtype, sharding=value.sharding)
+    return value.astype(dtype)

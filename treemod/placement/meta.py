@@ -1,0 +1,83 @@
+"""Work with shapes in place of arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+
+from treemod.core.storage import ARRAYS
+
+_SHAPE = jax.ShapeDtypeStruct
+
+
+def is_meta(tree: Any) -> bool:
+    """Whether any leaf is only a shape."""
+    return _SHAPE in map(type, jax.tree.leaves(tree))
+
+
+def shape_of(array: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
+    dtype = array.dtype
+    if isinstance(array, np.ndarray):
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+    return _SHAPE(array.shape, dtype, sharding=sharding)
+
+
+def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
+    """A tree's arrays, and a function that builds the same tree around others.
+
+    This lets flags and strings pass by a JAX transform, and keeps the order of plain dicts.
+    """
+    arrays: list[Any] = []
+    plan = _take(tree, arrays)
+    return arrays, lambda new: _give(plan, iter(new))
+
+
+def _take(value: Any, arrays: list[Any]) -> tuple[str, Any, Any]:
+    if isinstance(value, ARRAYS):
+        arrays.append(value)
+        return "array", None, None
+    if type(value) is dict:
+        return "dict", list(value), [_take(item, arrays) for item in value.values()]
+    parts, treedef = jax.tree.flatten(value, is_leaf=lambda part: type(part) is dict)
+    if len(parts) == 1 and parts[0] is value:
+        return "other", value, None
+    return "tree", treedef, [_take(part, arrays) for part in parts]
+
+
+def _give(plan: tuple[str, Any, Any], arrays: Any) -> Any:
+    form, about, parts = plan
+    if parts is None:
+        return next(arrays) if form == "array" else about
+    filled = [_give(part, arrays) for part in parts]
+    return dict(zip(about, filled, strict=True)) if form == "dict" else about.unflatten(filled)
+
+
+def through(transform: Callable[..., Any], f: Callable[..., Any], *args: Any) -> Any:
+    """`transform(f, *args)`, with only the arrays of the arguments and result shown to it."""
+    arrays, rebuild_args = split_arrays(args)
+    rebuilders: list[Callable[[Any], Any]] = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        outputs, rebuild = split_arrays(f(*rebuild_args(arrays)))
+        rebuilders.append(rebuild)
+        return outputs
+
+    outputs = transform(flat, *arrays)
+    return rebuilders[-1](outputs)
+
+
+def abstractly(f: Callable[..., Any], *args: Any) -> Any:
+    """The shapes that `f(*args)` gives, without computing anything."""
+    return through(jax.eval_shape, f, *args)
+
+
+unknown_p = Primitive("treemod_unknown")
+unknown_p.def_abstract_eval(lambda *, shape, dtype: jax.core.ShapedArray(shape, dtype))
+
+
+def unknown(shape: Any) -> Any:
+    """A tracer of this shape that has no value, and that a jaxpr shows to have none."""
+    dtype = jax.dtypes.canonicalize_dtype(shape.dtype, allow_extended_dtype=True)
+    return unknown_p.bind(shape=tuple(shape.shape), dtype=dtype)

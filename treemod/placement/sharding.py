@@ -1,0 +1,148 @@
+"""Decide how each leaf is split over a mesh."""
+
+import copy
+import dataclasses
+import itertools
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from treemod.core.paths import Site, relative
+from treemod.core.selectors import Match, Selector, any_of, match
+from treemod.core.storage import ARRAYS, flags_of
+from treemod.core.wording import brief
+
+# Below this many elements, gathering an array costs more than keeping a copy on each device.
+SMALLEST_SPLIT = 1024
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """What `shard` declares as a module's device."""
+
+    mesh: Mesh
+    rules: tuple[tuple[Selector, PartitionSpec], ...] | None  # None: split every large array
+    meta: bool = False
+
+    def __repr__(self) -> str:
+        axes = ", ".join(f"{name}={size}" for name, size in self.mesh.shape.items())
+        how = "default" if self.rules is None else f"{len(self.rules)} rules"
+        return f"{'meta ' * self.meta}mesh({axes}; {how})"
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    @property
+    def gathers(self) -> bool:
+        """Whether leaves are gathered as they are read.
+
+        On `Auto` axes the compiler does so by itself. On `Explicit` ones JAX would refuse a
+        product of a batch and a weight that are split along the same axis.
+        """
+        return self.rules is None and AxisType.Explicit in self.mesh.axis_types
+
+    def sharding(self, site: Site, shape: tuple[int, ...]) -> NamedSharding:
+        if self.rules is None:
+            return NamedSharding(self.mesh, self._split(site.path, shape))
+        local = copy.copy(site)
+        local.path = relative(site.path, plan_root(site).path)
+        for selector, spec in self.rules:
+            if match(selector, local) >= Match.BENEATH:
+                return fitted(NamedSharding(self.mesh, spec), site.path, shape)
+        return self.replicated
+
+    def _split(self, path: str, shape: tuple[int, ...]) -> PartitionSpec:
+        """The longest axis that as much of the mesh as possible divides."""
+        sizes = {name: size for name, size in self.mesh.shape.items() if size > 1}
+        if math.prod(shape) < SMALLEST_SPLIT or not sizes:
+            return PartitionSpec()
+        groups = [g for n in range(len(sizes)) for g in itertools.combinations(sizes, n + 1)]
+        for names in sorted(groups, key=lambda names: -math.prod(map(sizes.__getitem__, names))):
+            parts = math.prod(map(sizes.__getitem__, names))
+            if axes := [axis for axis, size in enumerate(shape) if size % parts == 0]:
+                axis = max(axes, key=shape.__getitem__)
+                return PartitionSpec(*[None] * axis, names if len(names) > 1 else names[0])
+        warnings.warn(
+            f"{path!r}, of shape {shape}, has no axis that the mesh {sizes} divides, so every "
+            "device holds all of it. Pad one axis, or pass `rules` to say that this is meant.",
+            stacklevel=2,
+        )
+        return PartitionSpec()
+
+
+def make_plan(mesh: Any, rules: Any, meta: bool) -> Plan:
+    if not isinstance(mesh, Mesh):
+        raise TypeError(
+            f"`shard` takes a mesh, such as `jax.make_mesh((4,), ('data',))`, not {brief(mesh)}."
+        )
+    if rules is None:
+        return Plan(mesh, None, meta)
+    if not isinstance(rules, Mapping):
+        raise TypeError(f"`rules` is a dict of {{selector: PartitionSpec}}, not {brief(rules)}.")
+    for selector, spec in rules.items():
+        if not isinstance(spec, PartitionSpec):
+            raise TypeError(
+                f"The rule for {brief(selector)} must be a `jax.sharding.PartitionSpec`, "
+                f"not {brief(spec)}."
+            )
+        names = [name for entry in spec for name in _axis_names(entry)]
+        for name in names:
+            if name not in mesh.axis_names or names.count(name) > 1:
+                fault = "twice" if name in mesh.axis_names else "that the mesh lacks"
+                raise ValueError(
+                    f"The rule for {brief(selector)} names an axis {name!r} {fault}. "
+                    f"The mesh has {dict(mesh.shape)}."
+                )
+    return Plan(mesh, tuple((any_of([s]), spec) for s, spec in rules.items()), meta)
+
+
+def _axis_names(entry: Any) -> tuple[Any, ...]:
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def plan_root(site: Site) -> Site:
+    """The module that `shard` was called on, which is where its rules' paths start."""
+    root = site.owner or site
+    while not flags_of(root.value).own_device and root.owner is not None:
+        root = root.owner
+    return root
+
+
+def fitted(sharding: Any, path: str, shape: tuple[int, ...]) -> Any:
+    """`sharding`, once it is known to suit the shape. A scalar is always replicated."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    spec = tuple(sharding.spec)
+    if not shape:
+        return sharding.update(spec=PartitionSpec())
+    if len(spec) > len(shape):
+        raise ValueError(
+            f"{path!r} has shape {shape}, which is too few axes for {sharding.spec}. Use "
+            "`model.shard(mesh, rules)` with a selector that leaves it out, such as '**.kernel'."
+        )
+    for axis, entry in enumerate(spec):
+        parts = math.prod(sharding.mesh.shape[name] for name in _axis_names(entry))
+        if shape[axis] % parts:
+            raise ValueError(
+                f"{path!r} has shape {shape}, and axis {axis} ({shape[axis]}) does not divide "
+                f"into the {parts} parts of mesh axis {entry!r}. Split another axis, pad this "
+                "one, or leave it replicated."
+            )
+    while spec and spec[-1] is None:  # as `jit` returns it, so that a second step matches the first
+        spec = spec[:-1]
+    return sharding.update(spec=PartitionSpec(*spec))
+
+
+def gathered(value: Any, plan: Plan) -> Any:
+    """A field's value, whole on every device."""
+
+    def gather(leaf: Any) -> Any:
+        split = isinstance(leaf, ARRAYS[0]) and any(jax.typeof(leaf).sharding.spec)
+        return jax.sharding.reshard(leaf, plan.replicated) if split else leaf
+
+    return jax.tree.map(gather, value)
