@@ -1,0 +1,78 @@
+"""treemod: models for JAX as immutable pytrees."""
+
+from treemod import initializers, nn
+from treemod.core.diff import diff
+from treemod.core.kinds import (
+    BatchStat,
+    Buffer,
+    Cache,
+    Log,
+    LossLog,
+    MetricLog,
+    MetricState,
+    ModelState,
+    OptState,
+    Parameter,
+    Rng,
+    State,
+    TreePart,
+    node,
+    static,
+)
+from treemod.core.recipe import Initializer
+from treemod.core.selectors import FieldInfo, all_of, not_
+from treemod.core.vocabulary import MISSING, Hashable, MutabilityError, Nothing, field
+from treemod.gradients import grad, value_and_grad
+from treemod.key_seq import KeySeq
+from treemod.loss_scale import LossScale
+from treemod.module import Module
+from treemod.optimizer import Optimizer
+from treemod.placement.autocast import autocast
+from treemod.placement.safe_to import safe_to
+from treemod.run.capture import capture
+from treemod.run.inputs import Inputs
+from treemod.run.keys import next_key, rng_key
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MISSING",
+    "BatchStat",
+    "Buffer",
+    "Cache",
+    "FieldInfo",
+    "Hashable",
+    "Initializer",
+    "Inputs",
+    "KeySeq",
+    "Log",
+    "LossLog",
+    "LossScale",
+    "MetricLog",
+    "MetricState",
+    "ModelState",
+    "Module",
+    "MutabilityError",
+    "Nothing",
+    "OptState",
+    "Optimizer",
+    "Parameter",
+    "Rng",
+    "State",
+    "TreePart",
+    "all_of",
+    "autocast",
+    "capture",
+    "diff",
+    "field",
+    "grad",
+    "initializers",
+    "next_key",
+    "nn",
+    "node",
+    "not_",
+    "rng_key",
+    "safe_to",
+    "static",
+    "value_and_grad",
+]

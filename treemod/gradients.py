@@ -1,0 +1,68 @@
+"""Differentiate with respect to a model's trainable parameters."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from treemod.core.edits import NOTHING
+from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.recipe import Initializer
+from treemod.core.wording import brief
+
+
+def trainable_sites(sites: list[Site]) -> list[Site]:
+    """The unfrozen parameters, and any arrays that are beside the modules rather than in one."""
+    trainable = [s for s in sites if s.trainable or (s.owner is None and s.role is Role.LEAF)]
+    leaves = [site for site in trainable if site.role is Role.LEAF]
+    waiting = [s for s in trainable if s.role is Role.UNSET] * (not leaves)
+    for site in [*waiting, *(site for site in leaves if type(site.value) is Initializer)]:
+        raise RuntimeError(
+            f"{site.path!r} is not initialized. Call `model = model.init(key, inputs)` first."
+        )
+    return leaves
+
+
+def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+    """Like `jax.value_and_grad`, for the trainable parameters of the first argument only.
+
+    That argument is a module or any nest of modules. The gradients have the structure of
+    `model.trainable_parameters()`: `Nothing` stands for state, buffers and frozen weights.
+    """
+
+    @functools.wraps(f, updated=())
+    def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        sites = walk(model)
+        chosen = trainable_sites(sites)
+        for site in chosen:
+            if not jnp.issubdtype(jnp.result_type(site.value), jnp.inexact):
+                raise TypeError(
+                    f"{site.path!r} is trainable but holds {brief(site.value)}, which has no "
+                    "gradient. Freeze it, or declare it as a tm.Buffer or tm.State."
+                )
+
+        def of_leaves(leaves: list[Any]) -> Any:
+            return f(rebuild(sites, dict(zip(chosen, leaves, strict=True))), *args, **kwargs)
+
+        value, grads = jax.value_and_grad(of_leaves, has_aux=has_aux)([s.value for s in chosen])
+        holes = {site: NOTHING for site in sites if site.role is Role.LEAF}
+        return value, rebuild(sites, holes | dict(zip(chosen, grads, strict=True)))
+
+    return differentiated
+
+
+def grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+    """Like `jax.grad`, for the trainable parameters of the first argument only.
+
+    With `has_aux`, `f` returns `(loss, aux)` and the result is `(grads, aux)`.
+    """
+    both = value_and_grad(f, has_aux=has_aux)
+
+    @functools.wraps(f, updated=())
+    def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        value, grads = both(model, *args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return differentiated

@@ -1,0 +1,123 @@
+"""The usual initializers, as values that pickle and compare equal.
+
+Each draws the same bits as its namesake in `jax.nn.initializers`, without compiling a sampler for
+every shape. Each is called as `f(key, shape, dtype)`.
+"""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+
+from treemod.run import distributions
+
+__all__ = [
+    "constant",
+    "glorot_normal",
+    "glorot_uniform",
+    "he_normal",
+    "he_uniform",
+    "kaiming_normal",
+    "kaiming_uniform",
+    "lecun_normal",
+    "lecun_uniform",
+    "normal",
+    "ones",
+    "orthogonal",
+    "truncated_normal",
+    "uniform",
+    "variance_scaling",
+    "xavier_normal",
+    "xavier_uniform",
+    "zeros",
+]
+
+_Function = Callable[..., jax.Array]
+_Axes = int | Sequence[int]
+_MODES = ("fan_in", "fan_out", "fan_avg", "fan_geo_avg")
+_DISTRIBUTIONS = ("truncated_normal", "normal", "uniform")
+
+zeros: _Function = distributions.Constant(0)
+"""All zeros. Pass it without calling it."""
+
+ones: _Function = distributions.Constant(1)
+"""All ones. Pass it without calling it."""
+
+
+def constant(value: Any) -> _Function:
+    """Every element is `value`, a number or an array that broadcasts to the shape."""
+    if isinstance(value, numbers.Number):
+        return distributions.Constant(value)  # pyright: ignore[reportArgumentType]
+    return jax.nn.initializers.constant(value)
+
+
+def normal(stddev: float = 0.01) -> _Function:
+    """Normal, with mean 0."""
+    return distributions.Scaled("normal", float(stddev))
+
+
+def uniform(scale: float = 0.01) -> _Function:
+    """Uniform in `[0, scale)`."""
+    return distributions.Scaled("uniform", float(scale))
+
+
+def truncated_normal(stddev: float = 0.01, *, lower: float = -2.0, upper: float = 2.0) -> _Function:
+    """A standard normal cut to `(lower, upper)`, times `stddev`."""
+    bounds = (("lower", float(lower)), ("upper", float(upper)))
+    return distributions.Scaled("truncated_normal", float(stddev), bounds)
+
+
+def orthogonal(scale: float = 1.0, column_axis: int = -1) -> _Function:
+    """A random matrix with orthonormal rows or columns, times `scale`."""
+    return distributions.Orthogonal(float(scale), column_axis)
+
+
+def variance_scaling(
+    scale: float,
+    mode: Literal["fan_in", "fan_out", "fan_avg", "fan_geo_avg"],
+    distribution: Literal["truncated_normal", "normal", "uniform"],
+    in_axis: _Axes = -2,
+    out_axis: _Axes = -1,
+    batch_axis: _Axes = (),
+) -> _Function:
+    """Mean 0 and variance `scale / n`, where `n` is the number of units that `mode` names."""
+    for value, allowed in ((mode, _MODES), (distribution, _DISTRIBUTIONS)):
+        if value not in allowed:
+            raise ValueError(f"variance_scaling got {value!r}, and expected one of {allowed}.")
+    axes = (a if isinstance(a, int) else tuple(a) for a in (in_axis, out_axis, batch_axis))
+    return distributions.VarianceScaling(float(scale), mode, distribution, *axes)
+
+
+def lecun_normal(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:
+    """Truncated normal with variance `1 / fan_in`: the default for kernels."""
+    return variance_scaling(1.0, "fan_in", "truncated_normal", in_axis, out_axis, batch_axis)
+
+
+def lecun_uniform(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:
+    """Uniform with variance `1 / fan_in`."""
+    return variance_scaling(1.0, "fan_in", "uniform", in_axis, out_axis, batch_axis)
+
+
+def he_normal(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:
+    """Truncated normal with variance `2 / fan_in`. Also named `kaiming_normal`."""
+    return variance_scaling(2.0, "fan_in", "truncated_normal", in_axis, out_axis, batch_axis)
+
+
+def he_uniform(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:
+    """Uniform with variance `2 / fan_in`. Also named `kaiming_uniform`."""
+    return variance_scaling(2.0, "fan_in", "uniform", in_axis, out_axis, batch_axis)
+
+
+def glorot_normal(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:
+    """Truncated normal with variance `2 / (fan_in + fan_out)`. Also named `xavier_normal`."""
+    return variance_scaling(1.0, "fan_avg", "truncated_normal", in_axis, out_axis, batch_axis)
+
+
+def glorot_uniform(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:
+    """Uniform with variance `2 / (fan_in + fan_out)`. Also named `xavier_uniform`."""
+    return variance_scaling(1.0, "fan_avg", "uniform", in_axis, out_axis, batch_axis)
+
+
+kaiming_normal, kaiming_uniform = he_normal, he_uniform
+xavier_normal, xavier_uniform = glorot_normal, glorot_uniform

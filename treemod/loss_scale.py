@@ -1,0 +1,120 @@
+"""`LossScale`: dynamic loss scaling, for training in float16."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treemod import gradients
+from treemod.core.kinds import ModelState, OptState, is_kind
+from treemod.core.paths import Role, leaves_by_path, rebuild, walk
+from treemod.core.storage import is_module, modules_in
+from treemod.module import Module
+from treemod.optimizer import Optimizer
+
+T = TypeVar("T")
+
+_SMALLEST, _LARGEST = 2.0**-24, 2.0**64
+
+
+class LossScale(Module):
+    """Multiplies the loss so that small gradients survive float16, and skips steps that overflow.
+
+    Use `value_and_grad` and `update` in place of `tm.value_and_grad` and `Optimizer.update`.
+    It needs no `init`.
+
+    Args:
+        initial: The first scale.
+        factor: The scale is divided by this after an overflow, and multiplied by it after
+            `period` good steps in a row.
+        period: The number of good steps that raises the scale.
+
+    Attributes:
+        scale: The current scale.
+        skipped: How many steps have been skipped.
+    """
+
+    scale: jax.Array = OptState.node()
+    good_steps: jax.Array = OptState.node()
+    skipped: jax.Array = OptState.node()
+
+    def __init__(self, initial: float = 2.0**15, *, factor: float = 2.0, period: int = 2000):
+        if not (0 < initial < np.inf and factor >= 1 and period >= 1):
+            raise ValueError(
+                "LossScale needs a finite initial > 0, factor >= 1 and period >= 1, but got "
+                f"initial={initial}, factor={factor} and period={period}."
+            )
+        self.factor, self.period = float(factor), int(period)
+        self.scale = jnp.asarray(initial, jnp.float32)
+        self.good_steps, self.skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+
+    def value_and_grad(self, f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+        """Like `tm.value_and_grad`. The loss and the gradients that come back are unscaled.
+
+        If the gradients overflow, a copy of the model in `aux` gets back its earlier
+        `ModelState`, so that running statistics never absorb an infinity.
+        """
+
+        def scaled(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            value = f(model, *args, **kwargs)
+            loss = value[0] if has_aux else value
+            return jnp.asarray(loss, jnp.float32) * self.scale, value
+
+        @functools.wraps(f, updated=())
+        def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            grads, value = gradients.grad(scaled, has_aux=True)(model, *args, **kwargs)
+            grads = jax.tree.map(lambda g: (g / self.scale).astype(g.dtype), grads)
+            if has_aux:
+                value = value[0], _with_earlier_state(value[1], model, _all_finite(grads))
+            return value, grads
+
+        return differentiated
+
+    def update(
+        self, opt: Optimizer, grads: Any, model: T, /, **extra: Any
+    ) -> tuple[T, Optimizer, Self]:
+        """`opt.update`, unless a gradient is not finite; returns the model, `opt` and this scale."""
+        finite = _all_finite(grads)
+        stepped = opt.update(grads, model, **extra)
+        model, opt = jax.tree.map(functools.partial(_choose, finite), stepped, (model, opt))
+        streak = jnp.where(finite, self.good_steps + 1, 0)
+        grows = streak >= self.period
+        change = jnp.where(finite, jnp.where(grows, self.factor, 1.0), 1 / self.factor)
+        adjusted = self.replace(
+            scale=jnp.clip(self.scale * change, _SMALLEST, _LARGEST),
+            good_steps=jnp.where(grows, 0, streak),
+            skipped=self.skipped + ~finite,
+        )
+        return model, opt, adjusted
+
+
+def _all_finite(tree: Any) -> jax.Array:
+    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
+
+
+def _choose(finite: jax.Array, new: Any, old: Any) -> Any:
+    return new if new is old else jnp.where(finite, new, old)
+
+
+def _with_earlier_state(aux: Any, model: Any, finite: jax.Array) -> Any:
+    originals: dict[Any, list[Any]] = {}
+    for module in filter(is_module, jax.tree.leaves(model, is_leaf=is_module)):
+        originals.setdefault(jax.tree.structure(module), []).append(module)
+
+    def restored(part: Any) -> Any:
+        # Models of one structure are paired in order.
+        twins = originals.get(jax.tree.structure(part)) if is_module(part) else None
+        if not twins:
+            return part
+        before, sites = leaves_by_path(twins.pop(0)), walk(part)
+        state = [s for s in sites if s.role is Role.LEAF and is_kind(s.kind, ModelState)]
+        return rebuild(sites, {s: _choose(finite, s.value, before[s.path]) for s in state})
+
+    return (
+        jax.tree.map(restored, aux, is_leaf=is_module)
+        if any(True for _ in modules_in(aux))
+        else aux
+    )

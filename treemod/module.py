@@ -1,0 +1,318 @@
+"""`Module`: a thin, documented front for the functions over trees."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+
+import jax
+
+from treemod.core import classes, edits, freezing, kinds, paths, storage, surgery
+from treemod.core.fields import Schema
+from treemod.core.selectors import Selector
+from treemod.core.vocabulary import MISSING
+from treemod.placement import autocast, declared, moving, portable
+from treemod.placement.safe_to import safe_to
+from treemod.run import access, call, lazy, state
+from treemod.run.apply import apply
+from treemod.run.construction import construct
+from treemod.run.init import init, init_in_place
+from treemod.run.keys import KeyLike
+
+_Method = str | Callable[..., Any]
+
+
+@dataclass_transform(
+    eq_default=False,
+    field_specifiers=(dataclasses.field, kinds.node, kinds.static, kinds.TreePart.node),
+)
+class _ModuleMeta(classes.NodeMeta):
+    if not TYPE_CHECKING:
+
+        def __call__(cls, /, *args, **kwargs):
+            return construct(cls, args, kwargs)
+
+
+class Module(storage.Node, metaclass=_ModuleMeta):
+    """An immutable pytree of arrays, settings and other modules.
+
+    Annotate fields to get a dataclass's constructor, or write `__init__`. Declare the fields that
+    hold arrays with a kind, such as `tm.Parameter.node()`. Every constructor also takes the
+    keywords `name`, `device` and `dtype`.
+
+    Attributes:
+        name: A label for profiles and summaries; by default the class name in snake case.
+        device: Where the parameters are, else the other arrays, else the declared device, else
+            JAX's default. A sharding if the model is sharded; the declared device under a trace.
+            If the parameters are on several devices, that of the first.
+        dtype: The dtype of the first floating parameter, else of another floating array, else the
+            declared dtype, else float32.
+        autocast: Set it to False on a class to keep its calls out of mixed precision.
+    """
+
+    __slots__ = ()
+    autocast: ClassVar[bool] = True
+
+    if TYPE_CHECKING:
+        name: Any = dataclasses.field(default=None, kw_only=True)
+        device: Any = dataclasses.field(default=None, kw_only=True)
+        dtype: Any = dataclasses.field(default=None, kw_only=True)
+    else:
+        # Hidden from type checkers, which would otherwise accept any misspelt attribute.
+        __getattribute__ = access.read
+        __setattr__ = access.write
+        __delattr__ = access.delete
+        name = property(lambda self: storage.flags_of(self).name or call.default_name(type(self)))
+        device = property(declared.device_of)
+        dtype = property(declared.dtype_of)
+
+    @classes.generated
+    def __init__(self, *, name: str | None = None, device: Any = None, dtype: Any = None) -> None:
+        self.name, self.device, self.dtype = name, device, dtype
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        classes.define(cls)
+        call.wrap_call(cls)
+
+    # Flags
+
+    @property
+    def training(self) -> bool:
+        """True until `eval()`."""
+        return storage.flags_of(self).training
+
+    @property
+    def initialized(self) -> bool:
+        """Whether `init` has nothing left to do, in this module or beneath it."""
+        return storage.is_initialized(self)
+
+    @property
+    def frozen(self) -> bool:
+        """Whether the module was frozen whole, which makes BatchNorm and Dropout act as in eval."""
+        return storage.flags_of(self).frozen
+
+    def train(self, mode: bool = True) -> Self:
+        """A copy with `training` set to `mode` throughout."""
+        if mode not in (True, False):
+            raise TypeError(f"`train` takes True or False, not {mode!r}.")
+        return storage.map_flags(lambda flags: flags._replace(training=bool(mode)), self)
+
+    def eval(self) -> Self:
+        """A copy with `training` off throughout."""
+        return self.train(False)
+
+    def freeze(self, *selectors: Selector) -> Self:
+        """A copy in which the selected leaves, or all, are left out of gradients and updates."""
+        return freezing.set_frozen(self, selectors, True)
+
+    def unfreeze(self, *selectors: Selector) -> Self:
+        """A copy in which the selected leaves, or all, are no longer frozen."""
+        return freezing.set_frozen(self, selectors, False)
+
+    # Running
+
+    def init(
+        self,
+        key: KeyLike,
+        inputs: Any = MISSING,
+        call_method: _Method = "__call__",
+        *,
+        inplace: bool = False,
+    ) -> Self:
+        """An initialized copy. What is already initialized stays as it is.
+
+        Runs every `Initializer`, then each `rng_init` (children first), then traces the method on
+        `inputs`, if given, so that layers can infer their shapes.
+
+        Args:
+            key: An integer seed or a JAX key. Each weight's key comes from it and the weight's path.
+            inputs: A plain tuple is `*args`, a dict is `**kwargs`, `tm.Inputs` is both, and
+                anything else is one argument. A `jax.ShapeDtypeStruct` can stand for any array.
+            call_method: A method's name, or a function of the module and the inputs.
+            inplace: Store the result in this object too. Only for a module that is fresh from its
+                constructor, nobody's child, and outside any transform.
+        """
+        return (init_in_place if inplace else init)(self, key, inputs, call_method)
+
+    def rng_init(self) -> None:
+        """Override this to assign fields from `tm.next_key()`. `init` calls it once."""
+
+    rng_init.does_nothing = True  # pyright: ignore[reportFunctionMemberAccess]
+
+    def initializing(self) -> bool:
+        """True inside `init`, until this module's first `__call__` has returned.
+
+        Once told True, a module may assign any field, and `init` keeps it. Of several assignments
+        to one `State` field the first is kept; the rest are updates, which `init` drops.
+
+        Raises:
+            RuntimeError: If the module is uninitialized, and this is not inside `init`.
+        """
+        return lazy.initializing(self)
+
+    def apply(
+        self,
+        /,
+        *args: Any,
+        rng: "KeyLike | None" = None,
+        call_method: _Method = "__call__",
+        **kwargs: Any,
+    ) -> tuple[Any, Self]:
+        """Call a private copy that may update its state; return the output and that copy.
+
+        Args:
+            *args: Passed to the method.
+            rng: A seed or key that reseeds every `Rng` leaf, and feeds `tm.next_key()`.
+            call_method: A method's name, or a function of the module and the arguments.
+            **kwargs: Passed to the method.
+        """
+        return apply(self, args, kwargs, rng, call_method)
+
+    @property
+    def applying(self) -> bool:
+        """Whether this module may assign its state now: inside `apply`, `init` or `tabulate`."""
+        return state.is_applying(self)
+
+    # Edits
+
+    def replace(self, /, **fields: Any) -> Self:
+        """A copy with these fields changed. The constructor does not run.
+
+        So a module with children refuses a static constructor argument, unless that is declared
+        `tm.static(replaceable=True)`. An array keeps its shape.
+        """
+        return surgery.replace(self, fields)
+
+    def copy(self) -> Self:
+        """A distinct module with its own buffers, safe to donate or to store beside this one."""
+        return edits.copy(self)
+
+    def filter(self, *selectors: Selector) -> Self:
+        """A copy with `Nothing` in place of each leaf that no selector selects."""
+        return edits.keep(self, selectors)
+
+    def parameters(self, *selectors: Selector) -> Self:
+        """`filter` for `Parameter` leaves, narrowed by any selectors."""
+        return edits.keep_kind(self, selectors, kinds.Parameter)
+
+    def trainable_parameters(self, *selectors: Selector) -> Self:
+        """`filter` for `Parameter` leaves that are not frozen, narrowed by any selectors."""
+        return edits.keep(self, selectors, lambda site: site.trainable)
+
+    def states(self, *selectors: Selector) -> Self:
+        """`filter` for `State` leaves, narrowed by any selectors."""
+        return edits.keep_kind(self, selectors, kinds.State)
+
+    def batch_stats(self, *selectors: Selector) -> Self:
+        """`filter` for `BatchStat` leaves, narrowed by any selectors."""
+        return edits.keep_kind(self, selectors, kinds.BatchStat)
+
+    def rngs(self, *selectors: Selector) -> Self:
+        """`filter` for `Rng` leaves, narrowed by any selectors."""
+        return edits.keep_kind(self, selectors, kinds.Rng)
+
+    def caches(self, *selectors: Selector) -> Self:
+        """`filter` for `Cache` leaves, narrowed by any selectors."""
+        return edits.keep_kind(self, selectors, kinds.Cache)
+
+    def logs(self, *selectors: Selector) -> Self:
+        """`filter` for `Log` leaves, narrowed by any selectors."""
+        return edits.keep_kind(self, selectors, kinds.Log)
+
+    def merge(self, *others: Any) -> Self:
+        """A copy that takes each leaf from the last of `others` in which it is not `Nothing`.
+
+        `others` are modules or dicts by path. Static fields stay those of this module. A path
+        that it lacks, or an array of another shape, is an error.
+        """
+        return edits.merge(self, others)
+
+    def map(self, f: Callable[[Any], Any], *selectors: Selector) -> Self:
+        """A copy with `f(leaf)` in place of the selected leaves, or of all."""
+        return edits.map_leaves(self, f, selectors)
+
+    @property
+    def at(self) -> surgery.At[Self]:
+        """Surgery: `model.at[selector].get()`, `.set(value)` and `.apply(f)`.
+
+        `get` gives a dict by path. `set` copies its value for each match. A later `init` fills
+        only what is new.
+        """
+        return surgery.At(self)
+
+    def named_modules(self) -> dict[str, "Module"]:
+        """Every module by path, in definition order. This one comes first, with the path `""`."""
+        return paths.modules_by_path(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every leaf by path, in definition order."""
+        return paths.leaves_by_path(self)
+
+    # Placement
+
+    def to(self, *targets: Any, device: Any = None, dtype: Any = None) -> Self:
+        """A copy on another device, in another dtype, or both.
+
+        A target is a device (`"cpu"`, `"cuda:1"`, `"meta"`, a `jax.Device`), a sharding, a floating
+        dtype (`"bf16"`, `jnp.float16`), or an array whose device and dtype to take. A cast leaves
+        `BatchStat`, `OptState` and `MetricState` alone. Before `init`, this says where and how
+        arrays will be created, for all children that name no device or dtype themselves.
+        """
+        return moving.move(self, *moving.parse_targets(targets, device, dtype))
+
+    safe_to = staticmethod(safe_to)
+
+    def shard(
+        self,
+        mesh: jax.sharding.Mesh,
+        rules: Mapping[Any, jax.sharding.PartitionSpec] | None = None,
+    ) -> Self:
+        """A copy split over a mesh. Before `init` or `tm.load`, its arrays are born split.
+
+        Args:
+            mesh: The devices.
+            rules: `{selector: PartitionSpec}`. The first match wins, and other leaves are
+                replicated. By default each large array is split along its longest axis (FSDP).
+        """
+        return moving.shard(self, mesh, rules)
+
+    def setup_mixed_precision(self, enabled: bool = True, dtype: Any = None) -> Self:
+        """A copy whose calls compute in `dtype` (bfloat16 by default) from float32 weights.
+
+        If its device cannot compute in `dtype`, this warns and leaves mixed precision off.
+        """
+        return autocast.set_mixed_precision(self, enabled, dtype)
+
+    @property
+    def use_mixed_precision(self) -> bool:
+        """Whether `setup_mixed_precision` has turned it on."""
+        return storage.flags_of(self).mixed_dtype is not None
+
+    @property
+    def autocast_available(self) -> bool:
+        """Whether this module's device can compute in its mixed-precision dtype, or in bfloat16."""
+        dtype = storage.flags_of(self).mixed_dtype
+        return autocast.can_compute(self.device, autocast.BFLOAT16 if dtype is None else dtype)
+
+    def autocast_context(self) -> contextlib.AbstractContextManager[Any]:
+        """The precision of this module's calls, for its other methods. Does nothing when off."""
+        return autocast.context_for(self) if self.use_mixed_precision else contextlib.nullcontext()
+
+    # Python's protocols
+
+    def __dir__(self) -> list[str]:
+        return list({*dir(type(self)), *storage.fields_of(self)})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return portable.reduce_module(self)
+
+    def __copy__(self) -> Self:
+        return edits.clone(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return edits.copy(self)
+
+
+Module._schema = Schema(object)  # pyright: ignore[reportAttributeAccessIssue]
+storage.register(Module)

@@ -1,0 +1,58 @@
+"""Checks that layers share, with errors that name the layer."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treemod.core.wording import brief
+from treemod.module import Module
+from treemod.run.frames import describe
+
+
+def positive(layer: Module, name: str, value: Any) -> int:
+    """A constructor's size argument, as a Python int."""
+    try:
+        size = operator.index(value) if not isinstance(value, bool) else None
+    except TypeError:
+        size = None
+    if size is None or size < 1:
+        raise (TypeError if size is None else ValueError)(
+            f"{type(layer).__name__} needs a positive integer for `{name}`, not {brief(value)}."
+        )
+    return size
+
+
+def as_array(layer: Module, x: Any, min_rank: int = 1) -> jax.Array:
+    """A call's input, which must be an array of at least this rank."""
+    if not isinstance(x, jax.Array | np.ndarray | np.generic | float | int):
+        raise TypeError(f"{describe(layer)} takes an array, not {brief(x)}.")
+    if jnp.ndim(x) < min_rank:
+        raise ValueError(
+            f"{describe(layer)} expected an input with at least {min_rank} "
+            f"{'axis' if min_rank == 1 else 'axes'}, but got shape {jnp.shape(x)}."
+        )
+    return jnp.asarray(x)
+
+
+def check_width(layer: Module, x: jax.Array, expected: int | None, axis: int = -1) -> None:
+    if x.shape[axis] != expected:
+        raise ValueError(
+            f"{describe(layer)} expected {expected} input features, but got {x.shape[axis]} "
+            f"(an input of shape {x.shape}). Features go on the last axis; a layer keeps the "
+            "width that it was initialized with."
+            if axis == -1
+            else f"{describe(layer)} expected {expected} features on axis {axis}, but got "
+            f"{x.shape[axis]} (an input of shape {x.shape})."
+        )
+
+
+def check_weight(layer: Module, name: str, weight: Any, expected: tuple[int, ...]) -> None:
+    """Refuse a weight that broadcasting might let through, after a `map` or a `replace`."""
+    if getattr(weight, "shape", None) != expected:
+        raise ValueError(
+            f"{describe(layer)} should have a {name} of shape {expected}, but has {brief(weight)}. "
+            "To change its size, make a new layer. Call a stack of layers under `jax.vmap`."
+        )

@@ -1,0 +1,85 @@
+"""Chains of layers and functions."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from treemod.core.storage import fields_of
+from treemod.core.wording import brief
+from treemod.module import Module
+
+
+class Sequential(Module):
+    """Calls its entries in turn, each on the output of the one before.
+
+    Entries are modules or plain functions. A positional entry's path is its position, and a
+    named entry's is its name: `Sequential(Linear(8), jax.nn.relu, head=Linear(2))` has the leaves
+    `0.kernel` and `head.kernel`. Index it by position, name or slice.
+    """
+
+    def __init__(
+        self,
+        /,
+        *layers: Callable[..., Any],
+        name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+        **named: Callable[..., Any],
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        entries = {str(position): layer for position, layer in enumerate(layers)}
+        if twice := entries.keys() & named.keys():
+            raise ValueError(f"Sequential has two entries named {min(twice)!r}. Rename one.")
+        for key, layer in (entries | named).items():
+            if not callable(layer) or isinstance(layer, type):
+                hint = " Unpack a list: `Sequential(*layers)`." * isinstance(layer, list | tuple)
+                hint += f" Construct it: `{brief(layer)}(...)`." * isinstance(layer, type)
+                raise TypeError(
+                    f"Entry {key!r} of Sequential must be a module or a function, "
+                    f"not {brief(layer)}.{hint}"
+                )
+            setattr(self, key, layer)
+        self._order = (*entries, *named)
+
+    @property
+    def layers(self) -> tuple[Any, ...]:
+        """The entries, in order."""
+        fields = fields_of(self)
+        return tuple(fields[key] for key in self._order)
+
+    def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Any further arguments go to the first entry."""
+        if not self._order and (args or kwargs):
+            raise TypeError("An empty Sequential takes one argument.")
+        for key in self._order:
+            x, args, kwargs = getattr(self, key)(x, *args, **kwargs), (), {}
+        return x
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self, key) for key in self._order)
+
+    def __getitem__(self, index: int | str | slice) -> Any:
+        if isinstance(index, slice):  # the entries keep their paths
+            return Sequential(**{key: getattr(self, key) for key in self._order[index]})
+        if isinstance(index, str) and index not in self._order:
+            raise KeyError(f"Sequential has no entry {index!r}, only {self._order}.")
+        return getattr(self, index if isinstance(index, str) else self._order[index])
+
+
+class Lambda(Module):
+    """A function as a module, so that it has a row in summaries and can be captured.
+
+    Args:
+        f: The function. It may not refer to a module, whose weights it would hide.
+    """
+
+    f: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.f):
+            raise TypeError(f"Lambda takes a function, not {brief(self.f)}.")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.f(*args, **kwargs)

@@ -1,0 +1,185 @@
+"""`Optimizer`: an Optax transformation and its state, matched to a model by path."""
+
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from treemod.core.kinds import OptState
+from treemod.core.paths import Site, leaves_by_path, rebuild, walk
+from treemod.core.spec import Stage
+from treemod.core.storage import flags_of, with_fields, with_flags
+from treemod.core.vocabulary import Hashable
+from treemod.core.wording import brief, listing
+from treemod.gradients import trainable_sites
+from treemod.module import Module
+from treemod.placement.devices import location
+from treemod.placement.meta import is_meta, shape_of
+from treemod.placement.moving import constrain, planned_shardings
+from treemod.run.recipes import strong
+
+T = TypeVar("T")
+
+
+class Optimizer(Module):
+    """An Optax transformation with its state, as a pytree.
+
+    Optax sees the trainable parameters as a `{path: array}` dict, so masks and labels are such
+    dicts, or functions of them. Frozen weights are not in it, so not even decay moves them.
+
+    Attributes:
+        tx: The transformation.
+        state: Optax's state, after `init`.
+    """
+
+    state: Any = OptState.node(init=False)
+
+    def __init__(self, tx: Any) -> None:
+        if not callable(getattr(tx, "init", None)) or not callable(getattr(tx, "update", None)):
+            raise TypeError(
+                f"Optimizer takes an Optax transformation, such as `optax.adam(1e-3)`, "
+                f"not {brief(tx)}."
+            )
+        # A schedule or a mask may close over the model, which hides no weights from training.
+        self._tx = _Transformation(tx)
+        self._shapes: tuple[tuple[str, tuple[int, ...]], ...] | None = None
+
+    @property
+    def tx(self) -> Any:
+        return self._tx.get()
+
+    def init(self, model: Any) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """A copy with fresh state for `model`, a module or a nest of them, placed as it is."""
+        params = {site.path: site.value for site in trainable_sites(walk(model))}
+        if not params:
+            raise ValueError(
+                f"{brief(model)} has no trainable parameters. `init` it first, `unfreeze` some, or "
+                "declare its weights with `tm.Parameter.node()`."
+            )
+        if is_meta(params):
+            state = jax.eval_shape(self.tx.init, params)
+        else:
+            state = jax.tree.map(strong, self.tx.init(params))
+        state = _following(state, params, _places(model, params))
+        filled = with_fields(self, {"state": (True, state), "_shapes": (False, _shapes(params))})
+        return with_flags(filled, flags_of(self)._replace(stage=Stage.READY))
+
+    def update(self, grads: Any, model: T, /, **extra: Any) -> tuple[T, Self]:
+        """The model and the optimizer after one step. `extra` is passed on to Optax."""
+        if self._shapes is None:
+            raise RuntimeError("This Optimizer has no state. Use `tm.Optimizer(tx).init(model)`.")
+        sites = walk(model)
+        trainable = trainable_sites(sites)
+        params = {site.path: site.value for site in trainable}
+        _check_trainable(dict(self._shapes), dict(_shapes(params)))
+        places = _places(model, params)
+        state = _following(self.state, params, places)
+        updates, after = self.tx.update(_gradients(grads, params), state, params, **extra)
+        moved: dict[Site, Any] = {}
+        for site in trainable:
+            if (update := updates[site.path]) is not None:
+                new = jnp.asarray(site.value + update, jnp.result_type(site.value))
+                moved[site] = constrain(new, places.get(site.path))
+        after = _following(_in_dtypes_of(state, after), params, places)
+        return rebuild(sites, moved), with_fields(self, {"state": (True, after)})
+
+
+class _Transformation:
+    """Holds an Optax transformation as a static value that is equal for the same functions."""
+
+    def __init__(self, tx: Any) -> None:
+        self._held = Hashable(tx)
+
+    def get(self) -> Any:
+        return self._held.value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Transformation) and self.get().update == other.get().update
+
+    def __hash__(self) -> int:
+        return hash(self.get().update)
+
+    def __repr__(self) -> str:
+        return f"<transformation {hash(self) % 16**6:06x}>"
+
+
+def _shapes(params: dict[str, Any]) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    return tuple((path, jnp.shape(value)) for path, value in params.items())
+
+
+def _check_trainable(before: dict[str, Any], now: dict[str, Any]) -> None:
+    if before == now:
+        return
+    both = [path for path in now if path in before]
+    changes = {
+        "newly trainable": [path for path in now if path not in before],
+        "no longer trainable": [path for path in before if path not in now],
+        "resized": [f"{p} from {before[p]} to {now[p]}" for p in both if before[p] != now[p]],
+    }
+    told = "; ".join(f"{what}: {listing(paths)}" for what, paths in changes.items() if paths)
+    raise ValueError(
+        f"The model's trainable parameters have changed since `Optimizer.init` ({told}). After "
+        "`freeze`, `unfreeze` or surgery, make new state with `opt = opt.init(model)`."
+    )
+
+
+def _gradients(grads: Any, params: dict[str, Any]) -> dict[str, Any]:
+    given = leaves_by_path(grads)
+    if missing := [path for path in params if path not in given]:
+        raise ValueError(
+            f"There are no gradients for {listing(missing)}. Take them with `tm.grad`, from a "
+            "model that is frozen in the same way, and call `opt.update(grads, model)`."
+        )
+    for path, value in params.items():
+        if jnp.shape(given[path]) != jnp.shape(value):
+            raise ValueError(
+                f"{path!r} has shape {jnp.shape(value)}, but its gradient has shape "
+                f"{jnp.shape(given[path])}. Average a batch of gradients before the update."
+            )
+    return {path: given[path] for path in params}
+
+
+def _in_dtypes_of(before: Any, after: Any) -> Any:
+    """Keep the state's dtypes through a cast of the model, so that a step compiles once."""
+    if jax.tree.structure(before) != jax.tree.structure(after):
+        return after
+    return jax.tree.map(
+        lambda old, new: new if jax.typeof(old) == jax.typeof(new) else jnp.asarray(new, old.dtype),
+        before,
+        after,
+    )
+
+
+def _places(model: Any, params: dict[str, Any]) -> dict[str, Any]:
+    """Where each parameter is committed to be; under a trace, how it is declared to be sharded."""
+    if any(isinstance(value, jax.core.Tracer) for value in params.values()):
+        return planned_shardings(model)
+    return {
+        path: value.sharding if type(value) is jax.ShapeDtypeStruct else location(value)
+        for path, value in params.items()
+        if getattr(value, "committed", False) or type(value) is jax.ShapeDtypeStruct
+    }
+
+
+def _following(state: Any, params: dict[str, Any], places: dict[str, Any]) -> Any:
+    """State placed as the parameter it belongs to, and the rest of it beside them all."""
+    known = [place for place in places.values() if place is not None]
+    if not known:
+        return state
+    shared = known[0]
+    if isinstance(shared, NamedSharding):
+        shared = shared.update(spec=PartitionSpec())
+
+    def place(keys: tuple[Any, ...], leaf: Any) -> Any:
+        owner = next((k.key for k in keys if getattr(k, "key", None) in params), None)
+        target = places.get(owner) if owner is not None else shared
+        if owner is not None and jnp.shape(params[owner]) != jnp.shape(leaf):
+            target = shared if isinstance(target, NamedSharding) else target
+        if type(leaf) is jax.ShapeDtypeStruct:
+            return shape_of(leaf, target)
+        if target is None or isinstance(leaf, jax.core.Tracer):
+            return constrain(leaf, target)
+        return leaf if leaf.committed and location(leaf) == target else jax.device_put(leaf, target)
+
+    return jax.tree.map_with_path(place, state)

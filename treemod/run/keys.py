@@ -1,0 +1,139 @@
+"""Random keys, made from a seed and a path."""
+
+import collections
+import contextlib
+import contextvars
+import hashlib
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from treemod.core.wording import brief
+from treemod.run import threefry
+from treemod.run.frames import FRAME, describe
+from treemod.run.tracing import trace_state
+
+KeyLike: TypeAlias = "int | np.integer[Any] | jax.Array | np.ndarray[Any, Any]"
+
+
+def as_key(key: Any) -> jax.Array:
+    """One typed key, from an integer seed, a typed key or a legacy key."""
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        bits = 64 if jax.config.values["jax_enable_x64"] else 32
+        if not -(2 ** (bits - 1)) <= key < 2 ** max(32, bits - 1):
+            raise ValueError(
+                f"The seed {key} does not fit in {bits} bits, so JAX would treat it as another "
+                f"seed. Use a smaller one, such as `seed % 2**{bits - 1}`."
+            )
+        if jax.config.values["jax_default_prng_impl"] == "threefry2x32" and 0 <= key < 2**32:
+            with jax.core.eval_context():
+                return threefry.key_of((0, int(key)))  # spares the compilation of jax.random.key
+        return jax.random.key(int(key))
+    batch = ""
+    if isinstance(key, jax.Array | np.ndarray):
+        typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if key.shape == () and typed:
+            return key  # pyright: ignore[reportReturnType]
+        if key.shape == () and np.issubdtype(key.dtype, np.integer):
+            return jax.random.key(key)
+        if key.dtype == np.uint32 and key.shape in ((2,), (4,)):
+            return jax.random.wrap_key_data(jax.numpy.asarray(key))
+        batch = " For a batch of keys, use `jax.vmap`." * (typed or key.ndim > 1)
+    raise TypeError(
+        "Expected an integer seed or one JAX key (`jax.random.key(0)` or `PRNGKey(0)`), "
+        f"not {brief(key)}.{batch}"
+    )
+
+
+class Seed:
+    """A key from which others are derived by name."""
+
+    def __init__(self, key: Any) -> None:
+        self._key = as_key(key)
+        self._words = threefry.words_of(self._key)
+
+    def words(self, name: str) -> threefry.Words | None:
+        """The key for `name`, if it can be worked out on the host."""
+        if self._words is None:
+            return None
+        first, second = _digest(name)
+        return threefry.fold_in(threefry.fold_in(self._words, first), second)
+
+    def key(self, name: str) -> jax.Array:
+        if (words := self.words(name)) is not None:
+            return threefry.key_of(words)
+        first, second = map(np.uint32, _digest(name))
+        return jax.random.fold_in(jax.random.fold_in(self._key, first), second)
+
+
+def _digest(name: str) -> tuple[int, int]:
+    # 64 bits: with 32, two of 10,000 paths would share a key in one model out of a hundred.
+    digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:], "little")
+
+
+class _Source:
+    """Hands out a sequence of keys to each path, within one trace."""
+
+    def __init__(self, seed: Seed, purpose: str) -> None:
+        self.seed = seed
+        self.purpose = purpose
+        self.trace = trace_state()
+        self.given: collections.Counter[str] = collections.Counter()
+
+    def next(self) -> jax.Array:
+        frame = FRAME.get()
+        path = frame.path if frame else ""
+        self.given[path] += 1
+        return self.seed.key(f"{path}..{self.purpose}.{self.given[path]}")
+
+
+_SOURCE: contextvars.ContextVar[_Source | None] = contextvars.ContextVar(
+    "treemod_keys", default=None
+)
+
+
+@contextlib.contextmanager
+def keys_from(seed: Seed, purpose: str = "call") -> Iterator[None]:
+    token = _SOURCE.set(_Source(seed, purpose))
+    try:
+        yield
+    finally:
+        _SOURCE.reset(token)
+
+
+def rng_key(key: KeyLike) -> contextlib.AbstractContextManager[None]:
+    """A context in which `tm.next_key()` draws its keys from `key`."""
+    return keys_from(Seed(key))
+
+
+def next_key() -> jax.Array:
+    """A fresh key, inside `init`, `apply(rng=...)` or `with tm.rng_key(key)`.
+
+    It depends on the seed, the calling module's path and how many keys that module has taken.
+
+    Raises:
+        RuntimeError: Elsewhere, and inside a JAX transform entered since.
+    """
+    source, frame = _SOURCE.get(), FRAME.get()
+    if source is not None and source.trace == trace_state():
+        return source.next()
+    caller = f"{describe(frame.module, frame.path)} called" if frame else "Something called"
+    if source is None:
+        raise RuntimeError(
+            f"{caller} `tm.next_key()`, but no seed was given. Call it inside `init`, "
+            "`model.apply(x, rng=key)` or `with tm.rng_key(key):`, or keep a `tm.KeySeq`."
+        )
+    raise RuntimeError(
+        f"{caller} `tm.next_key()` inside a transform (jit, vmap, scan, ...) entered after the "
+        "seed was given, so every step or row would get the same key. Take a key outside, split "
+        "it, and pass it in: `module.apply(x, rng=key)` or `with tm.rng_key(key):`."
+    )
+
+
+def key_if_any() -> jax.Array | None:
+    """What `next_key` gives, or None where it would raise."""
+    source = _SOURCE.get()
+    return source.next() if source is not None and source.trace == trace_state() else None

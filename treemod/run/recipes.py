@@ -1,0 +1,132 @@
+"""Run one `Initializer`, so that its arrays are born where and as their module declares."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Sharding
+
+from treemod.core.paths import Role, Site, rebuild, walk_from
+from treemod.core.recipe import Initializer
+from treemod.core.storage import ARRAYS, flags_of
+from treemod.core.wording import brief
+from treemod.placement.declared import destination, is_meta_device
+from treemod.placement.devices import as_sharding
+from treemod.placement.dtypes import FLOAT32, cast, follows_casts
+from treemod.placement.meta import shape_of
+from treemod.placement.moving import put
+from treemod.run.distributions import Distribution
+from treemod.run.keys import Seed
+from treemod.run.sampling import LARGEST_VIA_HOST
+from treemod.run.tracing import evaluate, is_eager, is_tracer, under
+
+
+class Job:
+    """The making of the value at `site`, which holds an `Initializer`."""
+
+    def __init__(self, site: Site, seed: Seed) -> None:
+        assert site.owner is not None
+        self.site = site
+        self.seed = seed
+        self.recipe: Initializer = site.value
+        flags = flags_of(site.owner.value)
+        self.device, self.cast_to = flags.device, flags.dtype
+        declared = flags.dtype if follows_casts(site.kind) else None
+        asked = next(d for d in (self.recipe.dtype, declared, FLOAT32) if d is not None)
+        self.dtype = jax.dtypes.canonicalize_dtype(asked, allow_extended_dtype=True)
+
+    @property
+    def is_meta(self) -> bool:
+        return is_meta_device(self.device)
+
+    def shapes(self) -> Any:
+        """The value with shapes in place of arrays."""
+        if self.recipe.shape is not None:
+            value = jax.ShapeDtypeStruct(self.recipe.shape, self.dtype)
+        else:
+            value = jax.eval_shape(lambda: self._call(self.seed.key(self.site.path)))
+        sites, leaves = self._sites(value)
+        return rebuild(sites, {s: shape_of(s.value, self._sharding(s)) for s in leaves})
+
+    def run(self, outer: Any, call_trace: Any | None) -> Any:
+        """The value, computed in the trace that `init` began in.
+
+        A recipe made during the call may use that call's tracers, and is then left to `call_trace`.
+        """
+        with under(outer):
+            if (drawn := self._on_host()) is not None:
+                target = destination(self.device, self.site, drawn.shape)
+                if isinstance(target, Sharding):  # each process takes its own parts
+                    return jax.make_array_from_callback(drawn.shape, target, drawn.__getitem__)
+                return jax.device_put(drawn, target)
+            key = self.seed.key(self.site.path)
+            own_device = isinstance(self.device, jax.Device) and is_eager()
+            plain = call_trace is None or isinstance(self.recipe.f, Distribution)
+            if plain and (self.device is None or own_device):
+                with jax.default_device(self.device or jax.config.values["jax_default_device"]):
+                    return self._placed(self._call(key))
+            closed, shapes = jax.make_jaxpr(self._call, return_shape=True)(key)
+            compute = functools.partial(evaluate, closed.jaxpr)
+            rebuilt = jax.tree.structure(shapes).unflatten
+            if call_trace is None or not any(map(is_tracer, closed.consts)):
+                if self.device is None or own_device or not is_eager():
+                    return self._placed(rebuilt(compute(closed.consts, [key])))
+                sites, leaves = self._sites(shapes)
+                shardings = rebuild(sites, {site: self._sharding(site) for site in leaves})
+                return jax.jit(
+                    lambda consts, key: rebuilt(compute(consts, [key], stepwise=True)),
+                    out_shardings=shardings,
+                )(closed.consts, key)
+        with under(call_trace):
+            return rebuilt(compute(closed.consts, [key]))
+
+    def _on_host(self) -> Any:
+        f, shape = self.recipe.f, self.recipe.shape
+        if not isinstance(f, Distribution) or shape is None or not is_eager():
+            return None
+        is_split = self.device is not None and not isinstance(self.device, jax.Device)
+        if is_split and math.prod(shape) > LARGEST_VIA_HOST:
+            return None
+        words = self.seed.words(self.site.path)
+        return None if words is None else f.on_host(words, shape, self.dtype)
+
+    def _call(self, key: jax.Array) -> Any:
+        f, shape = self.recipe.f, self.recipe.shape
+        value = f(key) if shape is None else f(key, shape, self.dtype)
+        if value is None or (shape is not None and jnp.shape(value) != shape):
+            wanted = "an array" if shape is None else f"an array of shape {shape}"
+            raise ValueError(
+                f"The Initializer at {self.site.path!r} must return {wanted}, not {brief(value)}."
+            )
+        sites = walk_from(self._site_of(value))
+        # A module has cast its own leaves already, and a recipe's dtype wins over its module's.
+        own = [s for s in sites if s.role is Role.LEAF and s.owner is self.site.owner]
+        to = self.cast_to if self.recipe.dtype is None else None
+        return rebuild(sites, {site: cast(strong(site.value), to, site.kind) for site in own})
+
+    def _site_of(self, value: Any) -> Site:
+        return Site(self.site.path, value, self.site.parent, self.site.key)
+
+    def _sites(self, value: Any) -> tuple[list[Site], list[Site]]:
+        sites = walk_from(self._site_of(value))
+        return sites, [s for s in sites if s.role is Role.LEAF and isinstance(s.value, ARRAYS)]
+
+    def _sharding(self, site: Site) -> Any:
+        target = destination(self.device, site, site.value.shape)
+        return None if target is None else as_sharding(target)
+
+    def _placed(self, value: Any) -> Any:
+        sites, leaves = self._sites(value)
+        placed = put(leaves, [site.value for site in leaves], [self.device] * len(leaves))
+        return rebuild(sites, dict(zip(leaves, placed, strict=True)))
+
+
+def strong(value: Any) -> Any:
+    """An array with a settled dtype. A weak one would firm up in the first step, and recompile."""
+    if isinstance(value, jax.Array) and not getattr(value, "weak_type", False):
+        return value
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return value
+    return jnp.asarray(value, jnp.result_type(value))

@@ -1,0 +1,104 @@
+"""Draw arrays of any shape from one compiled sampler, with the bits that JAX would give.
+
+A first `init` is nearly all compile time, since JAX compiles a sampler for each shape. But its
+default generator makes element `i` from the key and `i` alone. So JAX's own formulas are run here
+on fixed-size rows, through a generator that starts counting at an offset, and the rows are joined
+and cut to shape on the host.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import random
+
+from treemod.run.threefry import Words
+from treemod.run.tracing import as_if_eager
+
+_ROW = 4096
+_BLOCK = 64 * _ROW  # what one call of the sampler can fill
+_IN_FLIGHT = 8
+
+# Above this many elements an accelerator gains more by drawing for itself than by not compiling.
+LARGEST_VIA_HOST = 2**22
+
+# Takes a scale and returns a `jax.nn.initializers` function. It must be hashable.
+Family = Callable[[Any], Callable[..., jax.Array]]
+
+
+def can_draw(shape: tuple[int, ...], dtype: Any) -> bool:
+    size = math.prod(shape)
+    return (
+        jax.config.values["jax_threefry_partitionable"]
+        and jnp.issubdtype(dtype, jnp.floating)
+        and np.dtype(dtype).itemsize in (2, 4)
+        and size < (2**32 - _BLOCK if jax.default_backend() == "cpu" else LARGEST_VIA_HOST)
+    )
+
+
+def draw(family: Family, scale: float, key: Words, shape: tuple[int, ...], dtype: Any) -> Any:
+    """The values of `family(scale)(key, shape, dtype)`, were its fan-in 1, as a NumPy array."""
+    size = math.prod(shape)
+    result = aligned_empty((size,), dtype)
+    starts = range(0, size, _BLOCK)
+    for first in range(0, len(starts), _IN_FLIGHT):
+        # Dispatch is asynchronous, so several blocks keep the cores busy while one is copied.
+        blocks = [
+            (
+                result[start : start + _BLOCK],
+                _sample(
+                    family,
+                    np.array([*key, start, min(size - start, _BLOCK)], np.uint32),
+                    np.asarray(scale, dtype),
+                ),
+            )
+            for start in starts[first : first + _IN_FLIGHT]
+        ]
+        for part, block in blocks:
+            part[:] = np.asarray(block).reshape(-1)[: part.size]
+    return result.reshape(shape)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Host memory that JAX's CPU backend adopts without a copy, which takes 64-byte alignment."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _sample(family: Family, request: jax.Array, scale: jax.Array) -> jax.Array:
+    """`request` is the key's two words, the first element wanted, and how many."""
+
+    def row(counter: jax.Array, scale: jax.Array) -> jax.Array:
+        key = jax.random.wrap_key_data(counter, impl=_offset_generator())
+        return family(scale)(key, (1, _ROW), scale.dtype)
+
+    def fill(index: jax.Array, block: jax.Array) -> jax.Array:
+        counter = jnp.stack([request[0], request[1], request[2] + index * np.uint32(_ROW)])
+        values = as_if_eager(row, counter, scale)
+        return jax.lax.dynamic_update_slice(block, values, (index, np.uint32(0)))
+
+    rows = jax.lax.div(request[3] + np.uint32(_ROW - 1), np.uint32(_ROW))
+    empty = jnp.zeros((_BLOCK // _ROW, _ROW), scale.dtype)
+    return jax.lax.fori_loop(np.uint32(0), rows, fill, empty)
+
+
+@functools.cache
+def _offset_generator() -> Any:
+    def bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+        counts = (jax.lax.iota(np.uint32, math.prod(shape)) + key[2]).reshape(shape)
+        left, right = random.threefry2x32_p.bind(key[0], key[1], jnp.zeros_like(counts), counts)
+        return (left ^ right).astype(f"uint{width}")
+
+    def unused(*_args: Any) -> NoReturn:
+        raise NotImplementedError("The offset generator only makes bits.")
+
+    return random.define_prng_impl(
+        key_shape=(3,), seed=unused, split=unused, fold_in=unused, random_bits=bits, name="offset"
+    )

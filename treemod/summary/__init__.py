@@ -1,0 +1,1 @@
+"""Summaries: calls, then rows, then text, HTML and data."""
