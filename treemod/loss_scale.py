@@ -11,7 +11,7 @@ import numpy as np
 from treemod import gradients
 from treemod.core.kinds import ModelState, OptState, is_kind
 from treemod.core.paths import Role, leaves_by_path, rebuild, walk
-from treemod.core.storage import is_module, modules_in
+from treemod.core.storage import is_module
 from treemod.module import Module
 from treemod.optimizer import Optimizer
 
@@ -41,7 +41,9 @@ class LossScale(Module):
     good_steps: jax.Array = OptState.node()
     skipped: jax.Array = OptState.node()
 
-    def __init__(self, initial: float = 2.0**15, *, factor: float = 2.0, period: int = 2000):
+    def __init__(
+        self, initial: float = 2.0**15, *, factor: float = 2.0, period: int = 2000
+    ) -> None:
         if not (0 < initial < np.inf and factor >= 1 and period >= 1):
             raise ValueError(
                 "LossScale needs a finite initial > 0, factor >= 1 and period >= 1, but got "
@@ -76,7 +78,7 @@ class LossScale(Module):
     def update(
         self, opt: Optimizer, grads: Any, model: T, /, **extra: Any
     ) -> tuple[T, Optimizer, Self]:
-        """`opt.update`, unless a gradient is not finite; returns the model, `opt` and this scale."""
+        """`opt.update`, unless a gradient is not finite. Returns the model, `opt` and the scale."""
         finite = _all_finite(grads)
         stepped = opt.update(grads, model, **extra)
         model, opt = jax.tree.map(functools.partial(_choose, finite), stepped, (model, opt))
@@ -113,8 +115,6 @@ def _with_earlier_state(aux: Any, model: Any, finite: jax.Array) -> Any:
         state = [s for s in sites if s.role is Role.LEAF and is_kind(s.kind, ModelState)]
         return rebuild(sites, {s: _choose(finite, s.value, before[s.path]) for s in state})
 
-    return (
-        jax.tree.map(restored, aux, is_leaf=is_module)
-        if any(True for _ in modules_in(aux))
-        else aux
-    )
+    # A map would sort the keys of a dict, so an `aux` without modules is left alone.
+    has_modules = any(map(is_module, jax.tree.leaves(aux, is_leaf=is_module)))
+    return jax.tree.map(restored, aux, is_leaf=is_module) if has_modules else aux

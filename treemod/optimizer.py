@@ -4,19 +4,20 @@ from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from treemod.core.kinds import OptState
 from treemod.core.paths import Site, leaves_by_path, rebuild, walk
 from treemod.core.spec import Stage
-from treemod.core.storage import flags_of, with_fields, with_flags
+from treemod.core.storage import fields_of, flags_of, with_fields, with_flags
 from treemod.core.vocabulary import Hashable
 from treemod.core.wording import brief, listing
 from treemod.gradients import trainable_sites
 from treemod.module import Module
-from treemod.placement.devices import location
+from treemod.placement.dtypes import is_floating
+from treemod.placement.holding import constrain, planned_sharding
 from treemod.placement.meta import is_meta, shape_of
-from treemod.placement.moving import constrain, planned_shardings
+from treemod.placement.sharding import as_jit_spells
 from treemod.run.recipes import strong
 
 T = TypeVar("T")
@@ -51,7 +52,8 @@ class Optimizer(Module):
 
     def init(self, model: Any) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         """A copy with fresh state for `model`, a module or a nest of them, placed as it is."""
-        params = {site.path: site.value for site in trainable_sites(walk(model))}
+        trainable = trainable_sites(walk(model))
+        params = {site.path: site.value for site in trainable}
         if not params:
             raise ValueError(
                 f"{brief(model)} has no trainable parameters. `init` it first, `unfreeze` some, or "
@@ -61,26 +63,33 @@ class Optimizer(Module):
             state = jax.eval_shape(self.tx.init, params)
         else:
             state = jax.tree.map(strong, self.tx.init(params))
-        state = _following(state, params, _places(model, params))
+        state = _following(state, params, _places(trainable))
         filled = with_fields(self, {"state": (True, state), "_shapes": (False, _shapes(params))})
-        return with_flags(filled, flags_of(self)._replace(stage=Stage.READY))
+        flags = flags_of(self)._replace(stage=Stage.READY, device=None, own_device=False)
+        return with_flags(filled, flags)
 
     def update(self, grads: Any, model: T, /, **extra: Any) -> tuple[T, Self]:
-        """The model and the optimizer after one step. `extra` is passed on to Optax."""
+        """The model and the optimizer after one step.
+
+        Args:
+            grads: What `tm.grad` gives, or a `{path: array}` dict.
+            model: The model, with the trainable parameters that `init` saw.
+            **extra: Passed on to the transformation, such as `value=loss`.
+        """
         if self._shapes is None:
             raise RuntimeError("This Optimizer has no state. Use `tm.Optimizer(tx).init(model)`.")
         sites = walk(model)
         trainable = trainable_sites(sites)
         params = {site.path: site.value for site in trainable}
         _check_trainable(dict(self._shapes), dict(_shapes(params)))
-        places = _places(model, params)
-        state = _following(self.state, params, places)
+        places = _places(trainable)
+        state = _following(fields_of(self)["state"], params, places)  # as stored: never gathered
         updates, after = self.tx.update(_gradients(grads, params), state, params, **extra)
         moved: dict[Site, Any] = {}
         for site in trainable:
             if (update := updates[site.path]) is not None:
                 new = jnp.asarray(site.value + update, jnp.result_type(site.value))
-                moved[site] = constrain(new, places.get(site.path))
+                moved[site] = constrain(new, places[site.path])
         after = _following(_in_dtypes_of(state, after), params, places)
         return rebuild(sites, moved), with_fields(self, {"state": (True, after)})
 
@@ -141,45 +150,44 @@ def _gradients(grads: Any, params: dict[str, Any]) -> dict[str, Any]:
 
 
 def _in_dtypes_of(before: Any, after: Any) -> Any:
-    """Keep the state's dtypes through a cast of the model, so that a step compiles once."""
-    if jax.tree.structure(before) != jax.tree.structure(after):
-        return after
-    return jax.tree.map(
-        lambda old, new: new if jax.typeof(old) == jax.typeof(new) else jnp.asarray(new, old.dtype),
-        before,
-        after,
-    )
+    """Keep the state's precision through a cast of the model, so that a step compiles once."""
+
+    def kept(old: Any, new: Any) -> Any:
+        floating = is_floating(old) and is_floating(new)
+        return jnp.asarray(new, old.dtype) if floating and new.dtype != old.dtype else strong(new)
+
+    same = jax.tree.structure(before) == jax.tree.structure(after)
+    return jax.tree.map(kept, before, after) if same else after
 
 
-def _places(model: Any, params: dict[str, Any]) -> dict[str, Any]:
+def _places(trainable: list[Site]) -> dict[str, Sharding | None]:
     """Where each parameter is committed to be; under a trace, how it is declared to be sharded."""
-    if any(isinstance(value, jax.core.Tracer) for value in params.values()):
-        return planned_shardings(model)
-    return {
-        path: value.sharding if type(value) is jax.ShapeDtypeStruct else location(value)
-        for path, value in params.items()
-        if getattr(value, "committed", False) or type(value) is jax.ShapeDtypeStruct
-    }
+
+    def place(site: Site) -> Sharding | None:
+        value = site.value
+        if isinstance(value, jax.core.Tracer):
+            return planned_sharding(site)
+        placed = type(value) is jax.ShapeDtypeStruct or getattr(value, "committed", False)
+        return value.sharding if placed else None
+
+    return {site.path: place(site) for site in trainable}
 
 
-def _following(state: Any, params: dict[str, Any], places: dict[str, Any]) -> Any:
+def _following(state: Any, params: dict[str, Any], places: dict[str, Sharding | None]) -> Any:
     """State placed as the parameter it belongs to, and the rest of it beside them all."""
-    known = [place for place in places.values() if place is not None]
-    if not known:
+    if not any(places.values()):
         return state
-    shared = known[0]
-    if isinstance(shared, NamedSharding):
-        shared = shared.update(spec=PartitionSpec())
+    first, *others = places.values()
+    together = first and all(p and p.device_set == first.device_set for p in others)
 
     def place(keys: tuple[Any, ...], leaf: Any) -> Any:
-        owner = next((k.key for k in keys if getattr(k, "key", None) in params), None)
-        target = places.get(owner) if owner is not None else shared
-        if owner is not None and jnp.shape(params[owner]) != jnp.shape(leaf):
-            target = shared if isinstance(target, NamedSharding) else target
-        if type(leaf) is jax.ShapeDtypeStruct:
-            return shape_of(leaf, target)
-        if target is None or isinstance(leaf, jax.core.Tracer):
-            return constrain(leaf, target)
-        return leaf if leaf.committed and location(leaf) == target else jax.device_put(leaf, target)
+        owner = next((k.key for k in reversed(keys) if getattr(k, "key", None) in params), None)
+        # A step count stays free to follow each part of a model that is on several devices.
+        target = places[owner] if owner is not None else first if together else None
+        alike = owner is not None and jnp.shape(params[owner]) == jnp.shape(leaf)
+        if isinstance(target, NamedSharding) and not alike:
+            target = as_jit_spells(target.update(spec=PartitionSpec()), jnp.ndim(leaf))
+        is_shape = type(leaf) is jax.ShapeDtypeStruct
+        return shape_of(leaf, target) if is_shape else constrain(leaf, target)
 
     return jax.tree.map_with_path(place, state)

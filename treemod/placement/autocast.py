@@ -29,7 +29,7 @@ def autocast(dtype: Any = "bfloat16") -> contextlib.AbstractContextManager[Any]:
     Stored weights and their gradients keep their dtype. `autocast(None)` turns it off again.
     If the default device cannot compute in `dtype`, it warns and changes nothing.
     """
-    return casting_to(None if dtype is None else _usable(dtype, default_device()))
+    return casting_to(None if dtype is None else _usable(dtype, default_device(), 3))
 
 
 def casting_to(dtype: np.dtype[Any] | None) -> contextlib.AbstractContextManager[Any]:
@@ -49,7 +49,7 @@ def is_exempt(cls: type) -> bool:
 
 
 def autocast_input(module: Node, x: Any) -> Any:
-    """The input of a matrix product or a convolution, in the dtype of its weights under autocast."""
+    """The input of a product or a convolution, in the dtype of its weights under autocast."""
     return cast(x, compute_dtype(module))
 
 
@@ -67,14 +67,14 @@ def can_compute(device: Any, dtype: np.dtype[Any]) -> bool:
     return dtype != BFLOAT16 or float(capability) >= 8
 
 
-def _usable(dtype: Any, device: Any) -> np.dtype[Any] | None:
+def _usable(dtype: Any, device: Any, stacklevel: int) -> np.dtype[Any] | None:
     resolved = resolve_dtype(dtype)
     if can_compute(device, resolved):
         return resolved
     warnings.warn(
         f"{device_name(device)} cannot compute in {resolved}, so mixed precision is off and the "
         "model stays in float32.",
-        stacklevel=4,
+        stacklevel=stacklevel,
     )
     return None
 
@@ -85,20 +85,28 @@ def set_mixed_precision(module: N, enabled: bool, dtype: Any) -> N:
             f"`enabled` is True or False, not {enabled!r}. Give a dtype second: "
             "`setup_mixed_precision(True, 'float16')`."
         )
-    chosen = _usable(BFLOAT16 if dtype is None else dtype, device_of(module)) if enabled else None
+    dtype = resolve_dtype(BFLOAT16 if dtype is None else dtype)
+    chosen = _usable(dtype, device_of(module), 4) if enabled else None
     sites = walk(module)
     # Every module is marked, so that calling a child directly computes as its parent would.
     reached: dict[Site | None, Any] = {None: chosen}
     for site in sites:
         if site.role is Role.MODULE:
-            reached[site] = None if is_exempt(type(site.value)) else reached[site.owner]
+            above = reached[site.owner]
+            asked_itself = site.owner is None and not is_exempt(type(site.value))
+            reached[site] = above if asked_itself else mixed_dtype_beneath(site.value, above)
     flags = {s: flags_of(s.value)._replace(mixed_dtype=to) for s, to in reached.items() if s}
     return rebuild(sites, flags=flags)
 
 
+def mixed_dtype_beneath(child: Node, parents: Any) -> Any:
+    """The mixed-precision dtype that a child takes from its parent."""
+    return None if is_exempt(type(child)) or flags_of(child).keeps_precision else parents
+
+
 def context_for(module: Node) -> contextlib.AbstractContextManager[Any]:
-    """The precision in which a module's methods run."""
-    if is_exempt(type(module)):
+    """The precision in which a module's methods, and so its children, run."""
+    flags = flags_of(module)
+    if is_exempt(type(module)) or (flags.keeps_precision and flags.mixed_dtype is None):
         return casting_to(None)
-    dtype = flags_of(module).mixed_dtype
-    return contextlib.nullcontext() if dtype is None else casting_to(dtype)
+    return contextlib.nullcontext() if flags.mixed_dtype is None else casting_to(flags.mixed_dtype)

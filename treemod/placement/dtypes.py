@@ -1,5 +1,6 @@
 """Name dtypes, and decide which leaves a cast touches."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,8 +20,10 @@ _SHORT |= {"f16": "float16", "f32": "float32", "f64": "float64"}  # as JAX print
 _NEVER_CAST = (BatchStat, OptState, MetricState)
 
 
-def resolve_dtype(dtype: Any) -> np.dtype[Any]:
-    """The floating dtype that `dtype` spells."""
+def resolve_dtype(dtype: Any, hint: Callable[[], str] = str) -> np.dtype[Any]:
+    """The floating dtype that `dtype` spells. If it spells none, `hint` ends the error."""
+    if dtype is float:  # to JAX, the default one
+        return np.dtype(jax.dtypes.canonicalize_dtype(float))
     text = dtype.strip().lower() if isinstance(dtype, str) else None
     try:
         resolved = np.dtype(dtype if text is None else _SHORT.get(text, text))
@@ -29,11 +32,11 @@ def resolve_dtype(dtype: Any) -> np.dtype[Any]:
         error = TypeError if text is None else ValueError
         raise error(
             f"{brief(dtype)} is not a dtype.{nearest(text or '', names)} "
-            f"The usual ones are {', '.join(names)}."
+            f"The usual ones are {', '.join(names)}.{hint()}"
         ) from None
     if not jnp.issubdtype(resolved, jnp.floating) or resolved.itemsize > 8:
         raise ValueError(
-            f"A module's dtype must be a floating one, such as float32 or bfloat16, not {resolved}. "
+            f"A module's dtype is a floating one, such as float32 or bfloat16, not {resolved}. "
             "To convert chosen leaves, use `model.map(lambda x: x.astype(...), selector)`."
         )
     if resolved == np.float64 and jax.dtypes.canonicalize_dtype(resolved) != resolved:
@@ -41,7 +44,7 @@ def resolve_dtype(dtype: Any) -> np.dtype[Any]:
             "float64 needs JAX's x64 mode, without which arrays would stay float32. Call "
             "`jax.config.update('jax_enable_x64', True)` first, or use float32."
         )
-    return resolved
+    return np.dtype(resolved.type)  # in this machine's byte order
 
 
 def is_floating(value: Any) -> bool:

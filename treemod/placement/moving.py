@@ -1,30 +1,31 @@
 """Move and cast a module: `to`, `shard`, and a constructor's `device=` and `dtype=`."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import AxisType, NamedSharding
 
-from treemod.core.paths import Role, Site, leaf_sites, rebuild, walk
+from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.selectors import any_of, check_globs
 from treemod.core.spec import Flags
 from treemod.core.storage import ARRAYS, Node, flags_of, is_initialized, map_flags, with_flags
 from treemod.core.wording import brief
-from treemod.placement.declared import declared_device, destination, is_meta_device
+from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import (
+    META,
     as_sharding,
     is_device_like,
     location,
     present_devices,
     resolve_device,
 )
-from treemod.placement.dtypes import cast, resolve_dtype
+from treemod.placement.dtypes import cast, is_floating, resolve_dtype
+from treemod.placement.holding import constrain
 from treemod.placement.meta import is_meta, shape_of
 from treemod.placement.sharding import Plan, make_plan
 
 N = TypeVar("N", bound=Node)
-T = TypeVar("T")
 
 
 def parse_targets(targets: Sequence[Any], device: Any, dtype: Any) -> tuple[Any, Any]:
@@ -33,11 +34,11 @@ def parse_targets(targets: Sequence[Any], device: Any, dtype: Any) -> tuple[Any,
     for target in targets:
         if isinstance(target, ARRAYS):
             devices.append(location(target))
-            dtypes.append(target.dtype)
+            dtypes.append(target.dtype if is_floating(target) else None)
         elif is_device_like(target) or isinstance(target, jax.sharding.Mesh):
             devices.append(target)
         elif target is not None:
-            dtypes.append(_as_dtype(target))
+            dtypes.append(resolve_dtype(target, _nor_a_device))
     devices, dtypes = ([v for v in values if v is not None] for values in (devices, dtypes))
     for what, values in (("device", devices), ("dtype", dtypes)):
         if len(values) > 1:
@@ -45,17 +46,18 @@ def parse_targets(targets: Sequence[Any], device: Any, dtype: Any) -> tuple[Any,
     return next(map(resolve_device, devices), None), next(map(resolve_dtype, dtypes), None)
 
 
-def _as_dtype(target: Any) -> Any:
-    try:
-        return resolve_dtype(target)
-    except (TypeError, ValueError) as error:
-        if "is not a dtype" not in str(error):
-            raise
-        raise type(error)(f"{error} Nor is it a device; present: {present_devices()}.") from None
+def _nor_a_device() -> str:
+    return f" Nor is it a device. Present: {present_devices()}."
 
 
 def move(module: N, device: Any, dtype: Any) -> N:
     """`module` on a resolved device and in a resolved dtype; None leaves either as it is."""
+    if device == META and isinstance(plan := flags_of(module).device, Plan):
+        device = dataclasses.replace(plan, meta=True)  # so that `load` still fills it split
+    if isinstance(device, jax.Device) and dtype is None:
+        moved = _move_whole(module, device)
+        if moved is not None:
+            return moved
     return _place(module, device, dtype, overrule=True)
 
 
@@ -80,55 +82,46 @@ def check_rules(plan: Plan, module: Node) -> None:
 
 def _place(module: N, device: Any, dtype: Any, overrule: bool) -> N:
     """Children that name their own keep it, unless `overrule` is set and they have arrays."""
-    if overrule and isinstance(device, jax.Device) and dtype is None:
-        moved = _move_whole(module, device)
-        if moved is not None:
-            return moved
     sites = walk(module)
     reached: dict[Site | None, tuple[Any, Any]] = {None: (device, dtype)}
     flags: dict[Site, Flags] = {}
     for site in sites:
         if site.role is not Role.MODULE:
             continue
-        old, is_root = flags_of(site.value), site.owner is None
+        new, is_root = flags_of(site.value), site.owner is None
         to_device, to_dtype = reached[site.owner]
-        names_its_own = not is_root and (old.own_device or old.own_dtype)
+        names_its_own = not is_root and (new.own_device or new.own_dtype)
         if names_its_own and not (overrule and jax.tree.leaves(site.value)):
-            to_device = None if old.own_device else to_device
-            to_dtype = None if old.own_dtype else to_dtype
-        reached[site] = to_device, to_dtype
+            to_device = None if new.own_device else to_device
+            to_dtype = None if new.own_dtype else to_dtype
         if to_device is not None:
-            old = old._replace(device=to_device, own_device=is_root)
+            new = new._replace(device=to_device, own_device=is_root)
         if to_dtype is not None:
-            old = old._replace(dtype=to_dtype, own_dtype=is_root)
-        flags[site] = old
-    declared = rebuild(sites, flags=flags)
-    # Rules are matched in the tree as it is now declared.
-    by_path = {site.path: targets for site, targets in reached.items() if site}
-    sites = walk(declared)
-    leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, ARRAYS) and s.owner]
-    targets = [by_path[site.owner.path] for site in leaves if site.owner]
-    values = [cast(s.value, to, s.kind) for s, (_, to) in zip(leaves, targets, strict=True)]
-    placed = put(leaves, values, [to for to, _ in targets])
-    return rebuild(sites, dict(zip(leaves, placed, strict=True)))
+            new = new._replace(dtype=to_dtype, own_dtype=is_root)
+        reached[site], flags[site] = (to_device, to_dtype), new
+        if isinstance(to_device, Plan):  # its rules look at the tree as it is now declared
+            site.value = with_flags(site.value, new)
+    leaves = [site for site in sites if site.role is Role.LEAF and isinstance(site.value, ARRAYS)]
+    values = [cast(site.value, reached[site.owner][1], site.kind) for site in leaves]
+    placed = put(leaves, values, [reached[site.owner][0] for site in leaves])
+    return rebuild(sites, dict(zip(leaves, placed, strict=True)), flags)
 
 
 def _move_whole(module: N, device: Any) -> N | None:
-    """The common move, without a walk by path. None if some part needs thought."""
+    """The common move, without the cost of a walk by path. None if some part needs one."""
     leaf_types = set(map(type, jax.tree.leaves(module)))
-    if not all(issubclass(t, jax.Array) and not issubclass(t, jax.core.Tracer) for t in leaf_types):
+    if not all(issubclass(leaf_type, jax.Array) for leaf_type in leaf_types):
         return None
-    named: list[Flags] = []
+    seen: list[Flags] = []
 
     def declare(flags: Flags) -> Flags:
-        named.extend([flags] * flags.own_device)
+        seen.append(flags)
         return flags._replace(device=device, own_device=False)
 
-    unnamed = with_flags(module, flags_of(module)._replace(own_device=False))
-    declared = map_flags(declare, unnamed)
-    if named:
+    declared = map_flags(declare, with_flags(module, flags_of(module)._replace(own_device=False)))
+    if any(flags.own_device for flags in seen):
         return None
-    moved = jax.device_put(declared, device)
+    moved = jax.device_put(declared, as_sharding(device))
     return with_flags(moved, flags_of(moved)._replace(own_device=True))
 
 
@@ -142,39 +135,15 @@ def put(sites: Sequence[Site], values: Sequence[Any], declared: Sequence[Any]) -
         target = destination(device, site, value.shape)
         if is_meta_device(device):
             placed[index] = shape_of(value, target)
-        elif isinstance(value, jax.ShapeDtypeStruct):
+        elif type(value) is jax.ShapeDtypeStruct:
             raise ValueError(
-                f"Cannot move {site.path or 'an array'!r} out of meta: it has a shape but no "
-                "values. Either `init` the uninitialized model on a real device, or fill this one "
-                "from a checkpoint with `tm.load(model, path, device=...)`."
+                f"Cannot move {repr(site.path) if site.path else 'an array'} out of meta: it has a "
+                "shape but no values. Either `init` the uninitialized model on a real device, or "
+                "fill this one from a checkpoint with `tm.load(model, path, device=...)`."
             )
-        elif isinstance(value, jax.core.Tracer):
-            placed[index] = constrain(jax.device_put(value, as_sharding(target)), target)
         else:
-            batch[index] = target
+            batch[index] = as_sharding(target)  # under `jit`, a bare device would be ignored
     moved = jax.device_put([values[index] for index in batch], list(batch.values()))
-    for index, value in zip(batch, moved, strict=True):
-        # Under `jit`, even a concrete array comes back traced, and a bare device is ignored.
-        if isinstance(value, jax.core.Tracer):
-            value = constrain(jax.device_put(value, as_sharding(batch[index])), batch[index])
-        placed[index] = value
+    for (index, target), value in zip(batch.items(), moved, strict=True):
+        placed[index] = constrain(value, target) if isinstance(value, jax.core.Tracer) else value
     return placed
-
-
-def constrain(value: Any, target: Any) -> Any:
-    """Hold a tracer to a sharding, which `device_put` under `jit` does not on `Auto` axes."""
-    if not isinstance(target, NamedSharding) or not isinstance(value, jax.core.Tracer):
-        return value
-    if AxisType.Explicit in target.mesh.axis_types:
-        return jax.sharding.reshard(value, target)
-    return jax.lax.with_sharding_constraint(value, target)
-
-
-def planned_shardings(tree: Any) -> dict[str, Any]:
-    """The sharding that `shard` or `to` declared for each leaf, by path."""
-    return {
-        site.path: destination(device, site, site.value.shape)
-        for site in leaf_sites(tree)
-        if isinstance(device := declared_device(site), Plan | NamedSharding)
-        and isinstance(site.value, ARRAYS)
-    }

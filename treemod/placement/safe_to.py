@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import jax
+import numpy as np
 
 from treemod.core.containers import Container
 from treemod.core.paths import Site
@@ -24,7 +25,7 @@ def safe_to(obj: Any, device: Any = None, dtype: Any = None) -> Any:
         to_dtype = None if dtype is None else resolve_dtype(dtype)
         if isinstance(obj, Node):
             return move(obj, to_device, to_dtype)
-        if obj.dtype.kind in "OSU" if hasattr(obj.dtype, "kind") else False:
+        if isinstance(obj, np.ndarray) and obj.dtype.kind in "MOSUm":  # dates, objects, text
             return obj
         return put([Site("", obj)], [cast(obj, to_dtype)], [to_device])[0]
     if callable(getattr(obj, "to", None)) and not isinstance(obj, type):
@@ -39,27 +40,38 @@ def safe_to(obj: Any, device: Any = None, dtype: Any = None) -> Any:
 
 
 def _foreign_to(obj: Any, targets: dict[str, Any]) -> Any:
+    if any(target is not None for target in targets.values()):
+        for args, kwargs in _calls(obj.to, targets):
+            moved = obj.to(*args, **kwargs)
+            obj = obj if moved is None else moved  # None: it moved in place
+    return obj
+
+
+def _calls(to: Any, targets: dict[str, Any]) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """The arguments of the calls that give a `to` method as much of `targets` as it takes."""
     given = {name: target for name, target in targets.items() if target is not None}
     try:
-        parameters = inspect.signature(obj.to).parameters
+        parameters = inspect.signature(to).parameters
     except ValueError:  # written in C, as torch.Tensor.to is
-        return obj.to(**given)
-    kinds = {name: parameter.kind for name, parameter in parameters.items()}
-    by_keyword = {
+        return [((), given)]
+    positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    if len(positional) > 1 and positional[1].default is inspect.Parameter.empty:
+        order = ["dtype", "device"] if positional[0].name == "dtype" else ["device", "dtype"]
+        return [(tuple(targets[name] for name in order), {})]
+    keywords = [p.name for p in parameters.values() if p.kind > p.POSITIONAL_ONLY]
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    first = next((p.name for p in parameters.values() if p.kind <= p.VAR_POSITIONAL), None)
+    takes_either = bool(positional) and first not in targets  # such as `to(target)`
+    named = {
         name: target
         for name, target in given.items()
-        if kinds.get(name) is not inspect.Parameter.POSITIONAL_ONLY
-        and (name in kinds or inspect.Parameter.VAR_KEYWORD in kinds.values())
+        if name in keywords or (takes_any and name != first and not takes_either)
     }
-    first = next(iter(kinds), None)
-    # A first parameter with another name, such as `target`, takes either; one call for each.
     in_turn = [
-        target
+        ((target,), {})
         for name, target in given.items()
-        if name not in by_keyword and first is not None and (first == name or first not in targets)
+        if name not in named and first is not None and (first == name or first not in targets)
     ]
-    calls = [((), by_keyword)] * bool(by_keyword) + [((target,), {}) for target in in_turn]
-    for args, kwargs in calls:
-        moved = obj.to(*args, **kwargs)
-        obj = obj if moved is None else moved  # None: it moved in place
-    return obj
+    if first in targets and first not in named and in_turn:  # positional only
+        return [(in_turn[0][0], named)]
+    return [((), named)] * bool(named) + in_turn

@@ -9,12 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treemod.core.paths import Site, relative
 from treemod.core.selectors import Match, Selector, any_of, match
-from treemod.core.storage import ARRAYS, flags_of
+from treemod.core.storage import flags_of
 from treemod.core.wording import brief
+from treemod.core.wrappers import Stacking
+from treemod.placement.explicit import axis_names, whole
 
 # Below this many elements, gathering an array costs more than keeping a copy on each device.
 SMALLEST_SPLIT = 1024
@@ -39,37 +41,37 @@ class Plan:
 
     @property
     def gathers(self) -> bool:
-        """Whether leaves are gathered as they are read.
-
-        On `Auto` axes the compiler does so by itself. On `Explicit` ones JAX would refuse a
-        product of a batch and a weight that are split along the same axis.
-        """
-        return self.rules is None and AxisType.Explicit in self.mesh.axis_types
+        """Whether `gathered` has anything to do. On `Auto` axes the compiler does it all."""
+        return bool(self.mesh.explicit_axes)
 
     def sharding(self, site: Site, shape: tuple[int, ...]) -> NamedSharding:
+        return fitted(NamedSharding(self.mesh, self._spec(site, shape)), site.path, shape)
+
+    def _spec(self, site: Site, shape: tuple[int, ...]) -> PartitionSpec:
         if self.rules is None:
-            return NamedSharding(self.mesh, self._split(site.path, shape))
+            return self._split(site, shape)
         local = copy.copy(site)
         local.path = relative(site.path, plan_root(site).path)
         for selector, spec in self.rules:
             if match(selector, local) >= Match.BENEATH:
-                return fitted(NamedSharding(self.mesh, spec), site.path, shape)
-        return self.replicated
+                return spec
+        return PartitionSpec()
 
-    def _split(self, path: str, shape: tuple[int, ...]) -> PartitionSpec:
+    def _split(self, site: Site, shape: tuple[int, ...]) -> PartitionSpec:
         """The longest axis that as much of the mesh as possible divides."""
         sizes = {name: size for name, size in self.mesh.shape.items() if size > 1}
-        if math.prod(shape) < SMALLEST_SPLIT or not sizes:
+        usable = range(_stacked_axes(site), len(shape))  # a scan needs each of its steps at hand
+        if math.prod(shape[axis] for axis in usable) < SMALLEST_SPLIT or not sizes:
             return PartitionSpec()
         groups = [g for n in range(len(sizes)) for g in itertools.combinations(sizes, n + 1)]
         for names in sorted(groups, key=lambda names: -math.prod(map(sizes.__getitem__, names))):
             parts = math.prod(map(sizes.__getitem__, names))
-            if axes := [axis for axis, size in enumerate(shape) if size % parts == 0]:
+            if axes := [axis for axis in usable if shape[axis] % parts == 0]:
                 axis = max(axes, key=shape.__getitem__)
                 return PartitionSpec(*[None] * axis, names if len(names) > 1 else names[0])
         warnings.warn(
-            f"{path!r}, of shape {shape}, has no axis that the mesh {sizes} divides, so every "
-            "device holds all of it. Pad one axis, or pass `rules` to say that this is meant.",
+            f"{site.path!r}, of shape {shape}, has no axis that the mesh {sizes} divides, so "
+            "every device holds all of it. Pad one axis, or pass `rules` if this is meant.",
             stacklevel=2,
         )
         return PartitionSpec()
@@ -90,7 +92,7 @@ def make_plan(mesh: Any, rules: Any, meta: bool) -> Plan:
                 f"The rule for {brief(selector)} must be a `jax.sharding.PartitionSpec`, "
                 f"not {brief(spec)}."
             )
-        names = [name for entry in spec for name in _axis_names(entry)]
+        names = [name for entry in spec for name in axis_names(entry)]
         for name in names:
             if name not in mesh.axis_names or names.count(name) > 1:
                 fault = "twice" if name in mesh.axis_names else "that the mesh lacks"
@@ -101,8 +103,9 @@ def make_plan(mesh: Any, rules: Any, meta: bool) -> Plan:
     return Plan(mesh, tuple((any_of([s]), spec) for s, spec in rules.items()), meta)
 
 
-def _axis_names(entry: Any) -> tuple[Any, ...]:
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+def _stacked_axes(site: Site) -> int:
+    owner = site.owner
+    return 0 if owner is None else isinstance(owner.value, Stacking) + _stacked_axes(owner)
 
 
 def plan_root(site: Site) -> Site:
@@ -126,23 +129,31 @@ def fitted(sharding: Any, path: str, shape: tuple[int, ...]) -> Any:
             "`model.shard(mesh, rules)` with a selector that leaves it out, such as '**.kernel'."
         )
     for axis, entry in enumerate(spec):
-        parts = math.prod(sharding.mesh.shape[name] for name in _axis_names(entry))
+        parts = math.prod(sharding.mesh.shape[name] for name in axis_names(entry))
         if shape[axis] % parts:
             raise ValueError(
                 f"{path!r} has shape {shape}, and axis {axis} ({shape[axis]}) does not divide "
                 f"into the {parts} parts of mesh axis {entry!r}. Split another axis, pad this "
                 "one, or leave it replicated."
             )
-    while spec and spec[-1] is None:  # as `jit` returns it, so that a second step matches the first
-        spec = spec[:-1]
+    return as_jit_spells(sharding, len(shape))
+
+
+def as_jit_spells(sharding: NamedSharding, rank: int) -> NamedSharding:
+    """`P("x")` and `P("x", None)` mean the same, but a step compiles again for the other one."""
+    spec = [*sharding.spec, *[None] * (rank - len(sharding.spec))]
+    while spec and spec[-1] is None and not sharding.mesh.explicit_axes:
+        spec.pop()
     return sharding.update(spec=PartitionSpec(*spec))
 
 
 def gathered(value: Any, plan: Plan) -> Any:
-    """A field's value, whole on every device."""
+    """A field's value as a call needs it, on `Explicit` axes.
 
-    def gather(leaf: Any) -> Any:
-        split = isinstance(leaf, ARRAYS[0]) and any(jax.typeof(leaf).sharding.spec)
-        return jax.sharding.reshard(leaf, plan.replicated) if split else leaf
-
-    return jax.tree.map(gather, value)
+    JAX refuses to combine a batch and a weight that are split along the same mesh axis. So by
+    default every leaf is made whole as it is used, which is FSDP. Under rules, matrices stay
+    split for their products, and only vectors, such as biases, are made whole.
+    """
+    return jax.tree.map(
+        lambda leaf: whole(leaf) if plan.rules is None or jax.numpy.ndim(leaf) < 2 else leaf, value
+    )

@@ -1,0 +1,149 @@
+"""Test code that is written for accelerators, on a machine that has none.
+
+With `pytest_plugins = ["treemod.testing"]` in `conftest.py`, tests get the fixtures `mock_cuda`
+and `cpu_mesh`. PYTEST_DONT_REWRITE lets that file import this module too, without a warning.
+"""
+
+import contextlib
+import operator
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from treemod.core.paths import leaves_by_path
+from treemod.core.storage import ARRAYS
+from treemod.core.wording import brief, listing
+from treemod.placement.devices import MOCK, Mock, device_name, location, resolve_device
+
+__all__ = ["assert_on_device", "fake_devices", "mock_devices"]
+
+_PLATFORMS = ("cuda", "gpu", "rocm", "tpu")
+_DEFAULT_COUNT = 8
+
+
+def fake_devices(n: int) -> list[Any]:
+    """Split the CPU into `n` devices that hold real data, and return them.
+
+    Call it before JAX first computes or lists its devices. After that the number is fixed, and
+    asking for another is a `RuntimeError`.
+    """
+    n = _count(n)
+    with contextlib.suppress(RuntimeError):  # JAX has started, perhaps with this very number
+        jax.config.update("jax_num_cpu_devices", n)
+    devices = jax.local_devices(backend="cpu")
+    if len(devices) != n:
+        raise RuntimeError(
+            f"Cannot make {n} CPU devices: JAX has already started, with {len(devices)}. "
+            + _in_time(n)
+        )
+    return devices
+
+
+@contextlib.contextmanager
+def mock_devices(platform: str = "cuda", n: int = 1) -> Iterator[list[Any]]:
+    """A context in which names such as `"cuda:0"` and `"gpu"` stand for `n` fake devices.
+
+    They are CPU devices other than `"cpu"`, so `n + 1` are needed; if JAX has not started, they
+    are made. Calling a module there on an input that is on another device, or that was never
+    moved, raises. JAX itself is not changed: `jax.devices("gpu")` still fails.
+
+    Args:
+        platform: `"cuda"`, `"gpu"`, `"rocm"` or `"tpu"`.
+        n: The number of devices.
+
+    Yields:
+        The devices.
+    """
+    name, n = str(platform).strip().lower(), _count(n)
+    if name not in _PLATFORMS:
+        raise ValueError(f"Cannot mock {brief(platform)}. Choose from {', '.join(_PLATFORMS)}.")
+    _ask_for(max(n + 1, _DEFAULT_COUNT))
+    devices = jax.local_devices(backend="cpu")
+    if len(devices) <= n:
+        raise RuntimeError(
+            f"Mocking {n} {name} devices takes {n + 1} CPU devices, since one stays 'cpu', but JAX "
+            f"has started with {len(devices)}. " + _in_time(n + 1)
+        )
+    token = MOCK.set(Mock(name, tuple(devices[1 : n + 1])))
+    try:
+        yield devices[1 : n + 1]
+    finally:
+        MOCK.reset(token)
+
+
+def assert_on_device(tree: Any, device: Any) -> None:
+    """Raise `AssertionError`, naming the stray paths, unless every array is on `device`.
+
+    Args:
+        tree: A module, an array or any nest of them, with at least one array.
+        device: Anything that `Module.to` takes as a device, or a mesh. For a mesh or a sharding,
+            each array must be spread over exactly its devices, however it is split.
+    """
+    __tracebackhide__ = True
+    if isinstance(device, jax.sharding.Mesh):
+        device = jax.NamedSharding(device, jax.sharding.PartitionSpec())
+    wanted = resolve_device(device)
+    arrays = {path: x for path, x in leaves_by_path(tree).items() if isinstance(x, ARRAYS)}
+    if not arrays:
+        raise AssertionError(f"{brief(tree)} holds no arrays to check. Has it been initialized?")
+    if any(isinstance(array, jax.core.Tracer) for array in arrays.values()):
+        raise TypeError("A traced array has no device. Check the results, outside the transform.")
+    strays = [
+        f"{repr(path) if path else 'it'} is on {device_name(place or 'the host (NumPy)')}"
+        for path, array in arrays.items()
+        if _spread(place := location(array)) != _spread(wanted)
+    ]
+    if strays:
+        raise AssertionError(
+            f"Expected every array on {device_name(wanted)}, but {listing(strays, most=20)}."
+        )
+
+
+def _spread(place: Any) -> set[Any]:
+    return getattr(place, "device_set", {place})
+
+
+def _count(n: Any) -> int:
+    if isinstance(n, bool) or not isinstance(n, int | np.integer):
+        raise TypeError(f"The number of devices is an integer, not {brief(n)}.")
+    if n < 1:
+        raise ValueError(f"The number of devices must be at least 1, not {n}.")
+    return operator.index(n)
+
+
+def _in_time(n: int) -> str:
+    return (
+        f"Call `treemod.testing.fake_devices({n})` before anything computes or lists devices: at "
+        f"the top of the script or of conftest.py. Or set JAX_NUM_CPU_DEVICES={n}."
+    )
+
+
+def _ask_for(n: int) -> None:
+    """Have `n` CPU devices, unless a number has been chosen or JAX has started."""
+    flagged = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if jax.config.values["jax_num_cpu_devices"] < 0 and not flagged:
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", n)
+
+
+def pytest_configure(config: Any) -> None:
+    """Pytest calls this before it imports any test, which might start JAX."""
+    import pytest
+
+    class Fixtures:
+        @pytest.fixture
+        def mock_cuda(self) -> Iterator[list[Any]]:
+            """Run the test with "cuda:0" and "cuda:1" mocked; gives the two devices."""
+            with mock_devices("cuda", 2) as devices:
+                yield devices
+
+        @pytest.fixture
+        def cpu_mesh(self) -> jax.sharding.Mesh:
+            """A mesh over every CPU device, with one `Auto` axis named "data"."""
+            return jax.sharding.Mesh(np.array(jax.devices("cpu")), ("data",))
+
+    _ask_for(_DEFAULT_COUNT)
+    config.pluginmanager.register(Fixtures(), "treemod-fixtures")
