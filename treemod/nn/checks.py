@@ -1,5 +1,7 @@
 """Checks that layers share, with errors that name the layer."""
 
+import math
+import numbers
 import operator
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.run.frames import describe
+from treemod.run.tracing import is_tracer
 
 
 def positive(layer: Module, name: str, value: Any) -> int:
@@ -23,6 +26,26 @@ def positive(layer: Module, name: str, value: Any) -> int:
             f"{type(layer).__name__} needs a positive integer for `{name}`, not {brief(value)}."
         )
     return size
+
+
+def within(layer: Module, name: str, value: Any, low: float, high: float = math.inf) -> float:
+    """A constructor's real argument, as a Python float."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or not low <= float(value) <= high:
+        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise (ValueError if real else TypeError)(
+            f"{type(layer).__name__} needs a number {span} for `{name}`, not {brief(value)}."
+        )
+    return float(value)
+
+
+def axis_of(layer: Module, x: jax.Array, axis: int) -> int:
+    """An axis of the input, counted from the front."""
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(
+            f"{describe(layer)} works on axis {axis}, which an input of shape {x.shape} lacks."
+        )
+    return axis % x.ndim
 
 
 def as_array(layer: Module, x: Any, min_rank: int = 1) -> jax.Array:
@@ -56,3 +79,10 @@ def check_weight(layer: Module, name: str, weight: Any, expected: tuple[int, ...
             f"{describe(layer)} should have a {name} of shape {expected}, but has {brief(weight)}. "
             "To change its size, make a new layer. Call a stack of layers under `jax.vmap`."
         )
+
+
+def known(array: Any) -> np.ndarray | None:
+    """An array's values, if they can be looked at now."""
+    if is_tracer(array) or not getattr(array, "is_fully_addressable", True):
+        return None
+    return np.asarray(array)

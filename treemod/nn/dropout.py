@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from treemod.core.kinds import Rng
 from treemod.module import Module
-from treemod.nn.checks import as_array
+from treemod.nn.checks import as_array, axis_of, within
 from treemod.run.keys import next_key
 
 
@@ -28,9 +28,8 @@ class Dropout(Module):
     key: jax.Array = Rng.node(init=False)
 
     def __post_init__(self) -> None:
-        if not 0 <= self.rate <= 1:
-            raise ValueError(f"Dropout needs a rate from 0 to 1, not {self.rate}.")
-        self.rate, self.broadcast_dims = float(self.rate), tuple(self.broadcast_dims)
+        self.rate = within(self, "rate", self.rate, 0, 1)
+        self.broadcast_dims = tuple(self.broadcast_dims)
 
     def rng_init(self) -> None:
         self.key = next_key()
@@ -44,6 +43,6 @@ class Dropout(Module):
             return jnp.zeros_like(x)
         shape = list(x.shape)
         for axis in self.broadcast_dims:
-            shape[axis] = 1
+            shape[axis_of(self, x, axis)] = 1
         kept = jax.random.bernoulli(key, 1 - self.rate, shape)
         return jnp.where(kept, x / (1 - self.rate), 0)

@@ -1,6 +1,5 @@
 """The dense layer."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,15 +7,14 @@ import jax.numpy as jnp
 
 from treemod import initializers
 from treemod.core.kinds import Parameter
-from treemod.core.recipe import Initializer
-from treemod.module import Module
-from treemod.nn.checks import as_array, check_weight, check_width, positive
+from treemod.nn.checks import as_array, positive
+from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
 
 KERNEL_INIT = initializers.lecun_normal()
 
 
-class Linear(Module):
+class Linear(Weighted):
     """`x @ kernel + bias`, over the last axis.
 
     Args:
@@ -37,8 +35,8 @@ class Linear(Module):
         *,
         features_in: int | None = None,
         use_bias: bool = True,
-        kernel_init: Callable[..., Any] = KERNEL_INIT,
-        bias_init: Callable[..., Any] = initializers.zeros,
+        kernel_init: Init = KERNEL_INIT,
+        bias_init: Init = initializers.zeros,
         precision: jax.lax.PrecisionLike = None,
         name: str | None = None,
         device: Any = None,
@@ -48,27 +46,12 @@ class Linear(Module):
         self.features_out = positive(self, "features_out", features_out)
         self.use_bias = bool(use_bias)
         self.precision = precision
-        self.features_in: int | None = None
-        self._inits: Any = (kernel_init, bias_init)
-        if not use_bias:
-            self.bias = None
-        if features_in is not None:
-            self._build(positive(self, "features_in", features_in))
+        self._declare(features_in, kernel=kernel_init, bias=bias_init if use_bias else ABSENT)
 
-    def _build(self, features_in: int) -> None:
-        kernel_init, bias_init = self._inits
-        self.features_in = features_in
-        self._inits = None  # so that two builds of a model share one compilation
-        self.kernel = Initializer(kernel_init, (features_in, self.features_out))
-        if self.use_bias:
-            self.bias = Initializer(bias_init, (self.features_out,))
+    def _shapes(self, features_in: int) -> Shapes:
+        return {"kernel": (features_in, self.features_out), "bias": (self.features_out,)}
 
     def __call__(self, x: Any) -> jax.Array:
         x = as_array(self, x)
-        if self.features_in is None and self.initializing():
-            self._build(x.shape[-1])
-        check_width(self, x, self.features_in)
-        kernel, bias = self.kernel, self.bias
-        check_weight(self, "kernel", kernel, (x.shape[-1], self.features_out))
-        y = jnp.matmul(autocast_input(self, x), kernel, precision=self.precision)
-        return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
+        kernel, bias = self._weights(x)
+        return add_bias(jnp.matmul(autocast_input(self, x), kernel, precision=self.precision), bias)

@@ -1,0 +1,83 @@
+"""The arithmetic of attention, on arrays of shape `(*batch, length, heads, depth)`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treemod.nn.precision import narrowed, widened
+
+
+def rotated(x: jax.Array, positions: jax.Array, base: float) -> jax.Array:
+    """Turn each pair `(i, i + depth / 2)` by the angle `position * base ** (-2i / depth)`."""
+    wide, half = widened(x), x.shape[-1] // 2
+    speeds = jnp.asarray(base ** (-np.arange(half) / half), wide.dtype)
+    turns = jax.lax.broadcast_to_rank(positions.astype(wide.dtype)[..., None, None], x.ndim)
+    angles = turns * jax.lax.broadcast_to_rank(speeds, x.ndim)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = wide[..., :half], wide[..., half:]
+    return narrowed(
+        jnp.concat([first * cos - second * sin, second * cos + first * sin], axis=-1), x
+    )
+
+
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    mask: jax.Array | None,
+    bias: jax.Array | None,
+    causal: bool,
+    dropout: Callable[[jax.Array], jax.Array] | None,
+    implementation: Any,
+) -> jax.Array:
+    """Each query's weighted mean of the values, or zeros if it may see none.
+
+    `mask` and `bias` have the axes `(*batch, heads, queries, keys)`, any of which may be 1.
+    """
+    shape, dtype = query.shape, jnp.result_type(query, key, value)
+    query, key, value = (_one_batch_axis(x.astype(dtype), shape[:-3]) for x in (query, key, value))
+    mask, bias = (None if x is None else _one_batch_axis(x, shape[:-3]) for x in (mask, bias))
+    if causal and (mask is not None or dropout is not None):
+        earlier = jnp.tri(shape[-3], dtype=bool)[None, None]
+        mask, causal = earlier if mask is None else mask & earlier, False
+    if dropout is not None:
+        y = _with_dropout(query, key, value, mask, bias, dropout)
+    else:
+        y = jax.nn.dot_product_attention(
+            query, key, value, bias, mask, is_causal=causal, implementation=implementation
+        )
+    if mask is not None:  # softmax would spread such a query over all it must not see
+        y = jnp.where(mask.any(-1).swapaxes(1, 2)[..., None], y, 0)
+    return y.reshape(shape)
+
+
+def _one_batch_axis(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    if math.prod(x.shape[:-3]) != 1:
+        x = jnp.broadcast_to(x, batch + x.shape[-3:])
+    return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+
+
+def _with_dropout(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: jax.Array | None,
+    bias: jax.Array | None,
+    dropout: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """`jax.nn.dot_product_attention` never shows its weights, so here they are spelled out."""
+    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
+    wide = jnp.promote_types(query.dtype, jnp.float32)
+    logits = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=wide)
+    logits /= math.sqrt(query.shape[-1])
+    if bias is not None:
+        logits += bias.astype(wide)
+    if mask is not None:
+        logits = jnp.where(mask, logits, jnp.finfo(wide).min)
+    weights = dropout(jax.nn.softmax(logits)).astype(value.dtype)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, value)

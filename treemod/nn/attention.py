@@ -1,0 +1,342 @@
+"""Multi-head attention, and its key-value cache."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from treemod import initializers
+from treemod.core.kinds import Cache
+from treemod.core.storage import ARRAYS, fields_of, flags_of
+from treemod.core.wording import brief
+from treemod.module import Module
+from treemod.nn.attending import attend, rotated
+from treemod.nn.checks import as_array, known, positive, within
+from treemod.nn.dropout import Dropout
+from treemod.nn.linear import KERNEL_INIT, Linear
+from treemod.nn.precision import as_part_of
+from treemod.nn.weighted import Init
+from treemod.placement.devices import location
+from treemod.placement.dtypes import resolve_dtype
+from treemod.run.frames import describe
+
+
+class MultiHeadAttention(Module):
+    """Scaled dot-product attention over inputs of shape `(*batch, length, features)`.
+
+    Its projections are the `Linear` children `query`, `key`, `value` and `out`, with the heads
+    side by side on their last axis, as in PyTorch.
+
+    Args:
+        features_out: The width of the output.
+        num_heads: The number of query heads.
+        num_kv_heads: The number of key and value heads, if fewer: each serves a run of
+            consecutive query heads.
+        qkv_features: The width of all query heads together; by default `features_out`.
+        causal: Whether each position sees only itself and earlier ones.
+        rotary: Whether to rotate queries and keys by their positions. The two halves of a head
+            are paired, as in Hugging Face's Llama.
+        rotary_base: The base of the rotations' wavelengths, also known as `rope_theta`.
+        dropout_rate: The probability of dropping each attention weight in training. While it is
+            dropping, the layer forms the weights in full and `implementation` is not used.
+        features_in: The width of the inputs; by default `init` infers it.
+        kv_features_in: The width of the keys' and values' inputs, if it is not `features_in`.
+        use_bias: Whether the projections add a bias.
+        kernel_init: Draws the kernels.
+        out_kernel_init: Draws the kernel of `out`; by default `kernel_init` does.
+        bias_init: Draws the biases.
+        implementation: Passed to `jax.nn.dot_product_attention`.
+    """
+
+    cached_key: jax.Array | None = Cache.node(init=False)
+    cached_value: jax.Array | None = Cache.node(init=False)
+    cache_index: jax.Array | None = Cache.node(init=False)
+
+    def __init__(
+        self,
+        features_out: int,
+        num_heads: int,
+        *,
+        num_kv_heads: int | None = None,
+        qkv_features: int | None = None,
+        causal: bool = False,
+        rotary: bool = False,
+        rotary_base: float = 10_000.0,
+        dropout_rate: float = 0.0,
+        features_in: int | None = None,
+        kv_features_in: int | None = None,
+        use_bias: bool = True,
+        kernel_init: Init = KERNEL_INIT,
+        out_kernel_init: Init | None = None,
+        bias_init: Init = initializers.zeros,
+        implementation: Literal["xla", "cudnn"] | None = None,
+        name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        self.features_out = positive(self, "features_out", features_out)
+        self.num_heads = positive(self, "num_heads", num_heads)
+        self.num_kv_heads = positive(self, "num_kv_heads", _or(num_kv_heads, num_heads))
+        self.qkv_features = positive(self, "qkv_features", _or(qkv_features, features_out))
+        self.causal, self.rotary = bool(causal), bool(rotary)
+        self.rotary_base = within(self, "rotary_base", rotary_base, 1)
+        self.implementation = implementation
+        self._check_heads()
+
+        def linear(width: int, width_in: int | None, init: Init = kernel_init) -> Linear:
+            layer = Linear(
+                width,
+                features_in=width_in,
+                use_bias=use_bias,
+                kernel_init=init,
+                bias_init=bias_init,
+            )
+            return as_part_of(self, layer)
+
+        kv_in, kv_out = _or(kv_features_in, features_in), self.num_kv_heads * self.head_dim
+        self.query = linear(self.qkv_features, features_in)
+        self.key = linear(kv_out, kv_in)
+        self.value = linear(kv_out, kv_in)
+        rate = within(self, "dropout_rate", dropout_rate, 0, 1)
+        self.dropout = Dropout(rate) if rate else None
+        self.out = linear(features_out, self.qkv_features, _or(out_kernel_init, kernel_init))
+        self.cached_key = self.cached_value = self.cache_index = None
+
+    @property
+    def head_dim(self) -> int:
+        """The width of one head."""
+        return self.qkv_features // self.num_heads
+
+    def _check_heads(self) -> None:
+        if self.qkv_features % self.num_heads:
+            raise ValueError(
+                f"MultiHeadAttention cannot split {self.qkv_features} features into "
+                f"{self.num_heads} heads. The width comes first, then `num_heads`, which must "
+                "divide it (or `qkv_features`, if given)."
+            )
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(
+                f"MultiHeadAttention cannot share {self.num_kv_heads} key heads among "
+                f"{self.num_heads} query heads. `num_kv_heads` must divide `num_heads`."
+            )
+        if self.rotary and self.head_dim % 2:
+            raise ValueError(
+                "MultiHeadAttention rotates features in pairs, so `rotary` needs heads of even "
+                f"width, not {self.head_dim}. Change `num_heads` or `qkv_features`."
+            )
+
+    def __call__(
+        self,
+        inputs_q: Any,
+        inputs_k: Any = None,
+        inputs_v: Any = None,
+        *,
+        mask: Any = None,
+        bias: Any = None,
+        positions: Any = None,
+    ) -> jax.Array:
+        """Attend from `inputs_q` to itself, or to `inputs_k`.
+
+        Args:
+            inputs_q: The queries' input.
+            inputs_k: The keys' input, for cross-attention; by default `inputs_q`.
+            inputs_v: The values' input; by default `inputs_k`.
+            mask: Booleans, True where a query may see a key, with the axes
+                `(*batch, heads, queries, keys)`, any of which may be 1, or `(queries, keys)`.
+                With a cache, `keys` is its `max_length`. A query that may see nothing gets zeros.
+            bias: Added to the logits; shaped like `mask`.
+            positions: For `rotary`, of shape `(length,)` or `(*batch, length)`. By default they
+                count from 0, or on from the tokens in the cache.
+        """
+        x_q, x_k, x_v = self._inputs(inputs_q, inputs_k, inputs_v)
+        query = self.query(x_q).reshape(*x_q.shape[:-1], self.num_heads, self.head_dim)
+        key = self.key(x_k).reshape(*x_k.shape[:-1], self.num_kv_heads, self.head_dim)
+        value = self.value(x_v).reshape(key.shape)
+        index = self.cache_index
+        slots = None if index is None else index + jnp.arange(x_q.shape[-2])
+        if self.rotary or positions is not None:
+            positions = self._positions(x_q, positions, slots)
+            query, key = (rotated(x, positions, self.rotary_base) for x in (query, key))
+        if slots is not None:
+            key, value = self._remember(key, value, slots)
+        pairs = (*x_q.shape[:-2], self.num_heads, x_q.shape[-2], key.shape[-3])
+        mask, bias = self._pairwise("mask", mask, pairs), self._pairwise("bias", bias, pairs)
+        if slots is not None:
+            filled = jnp.arange(key.shape[-3])[None, :] <= slots[:, None]
+            filled = jax.lax.broadcast_to_rank(filled, len(pairs))
+            mask = filled if mask is None else mask & filled
+        dropout = self.dropout
+        y = attend(
+            query,
+            key,
+            value,
+            mask=mask,
+            bias=bias,
+            causal=self.causal and slots is None,
+            dropout=dropout if dropout and dropout.training and not dropout.frozen else None,
+            implementation=self.implementation,
+        ).reshape(*x_q.shape[:-1], self.qkv_features)
+        if slots is not None:  # under a transform, an overflow cannot raise
+            fits = jax.lax.broadcast_to_rank(slots[:, None] < key.shape[-3], y.ndim)
+            y = jnp.where(fits, y, jnp.nan)
+        return self.out(y)
+
+    def _inputs(self, inputs_q: Any, inputs_k: Any, inputs_v: Any) -> list[jax.Array]:
+        if inputs_k is None and inputs_v is not None:
+            raise TypeError(
+                f"{describe(self)} got `inputs_v` without `inputs_k`. For cross-attention, call "
+                "`attention(x, context)`."
+            )
+        if inputs_k is not None and as_array(self, inputs_k).dtype == bool:
+            raise TypeError(
+                f"{describe(self)} got booleans for `inputs_k`. Pass a mask by name: `mask=...`."
+            )
+        given = (inputs_q, _or(inputs_k, inputs_q), _or(inputs_v, _or(inputs_k, inputs_q)))
+        q, k, v = (as_array(self, x, min_rank=2) for x in given)
+        if q.shape[:-2] != k.shape[:-2] or k.shape[:-1] != v.shape[:-1]:
+            raise ValueError(
+                f"{describe(self)} needs the same batch axes in all its inputs, and as many values "
+                f"as keys, but got the shapes {q.shape}, {k.shape} and {v.shape}."
+            )
+        if (self.causal or self.rotary) and q.shape[-2] != k.shape[-2]:
+            raise ValueError(
+                f"{describe(self)} is {'causal' if self.causal else 'rotary'}, so its queries and "
+                f"keys share positions, but got {q.shape[-2]} and {k.shape[-2]} of them. To decode "
+                "step by step, use `with_cache`; for cross-attention, a layer that is neither."
+            )
+        return [q, k, v]
+
+    def _positions(self, x: jax.Array, given: Any, slots: jax.Array | None) -> jax.Array:
+        if given is None:
+            return jnp.arange(x.shape[-2]) if slots is None else slots
+        if not self.rotary:
+            raise TypeError(f"{describe(self)} got `positions`, which only `rotary=True` uses.")
+        positions, each = as_array(self, given), x.shape[:-1]
+        if positions.shape not in (each, each[-1:], (1,) * (len(each) - 1) + each[-1:]):
+            raise ValueError(
+                f"{describe(self)} expected `positions` of shape {each} or {each[-1:]}, but got "
+                f"{positions.shape}."
+            )
+        return positions
+
+    def _pairwise(self, name: str, given: Any, full: tuple[int, ...]) -> jax.Array | None:
+        """A mask or a bias, with every axis of `full`."""
+        if given is None:
+            return None
+        array = as_array(self, given)
+        if (array.dtype == bool) != (name == "mask"):
+            raise TypeError(
+                f"{describe(self)} got {brief(array)} for `{name}`. `mask` takes booleans, True "
+                "where a query may see a key (`mask.astype(bool)`), and `bias` takes numbers to "
+                "add to the logits."
+            )
+        # With as many examples as queries, this shape could be a row of padding for each example.
+        ambiguous = array.shape == (*full[:-3], full[-1]) and array.shape[0] > 1
+        if array.shape == full[-2:] and not ambiguous:
+            return jax.lax.broadcast_to_rank(array, len(full))
+        sizes = zip(array.shape, full, strict=False)
+        if array.ndim != len(full) or any(size not in (1, wanted) for size, wanted in sizes):
+            raise ValueError(
+                f"{describe(self)} expected a {name} with the axes (*batch, heads, queries, keys), "
+                f"of shape {full} or with 1 for any of those, but got {array.shape}. For padding, "
+                f"write `{name}[..., None, None, :]`; for one that all examples share, "
+                f"`{name}[{', '.join(['None'] * (len(full) - 2))}]`."
+            )
+        return array
+
+    def _remember(
+        self, key: jax.Array, value: jax.Array, slots: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Add keys and values to the cache, and return all that it holds."""
+        keys, values, index = self.cached_key, self.cached_value, self.cache_index
+        assert keys is not None and values is not None and index is not None
+        if keys.shape[:-3] != key.shape[:-3]:
+            raise ValueError(
+                f"{describe(self)} has a cache for a batch of shape {keys.shape[:-3]}, but got one "
+                f"of shape {key.shape[:-3]}. Make another with `with_cache`."
+            )
+        used = known(index)
+        needed = len(slots) + (0 if used is None else int(used))
+        if needed > keys.shape[-3]:
+            raise ValueError(
+                f"{describe(self)} has a cache for {keys.shape[-3]} tokens, but this call needs "
+                f"{needed}. Use `with_cache` with a larger `max_length`, or `reset_cache`."
+            )
+
+        def written(cache: jax.Array, new: jax.Array) -> jax.Array:
+            # `dynamic_update_slice` would shift an overflowing write back, over earlier tokens.
+            return cache.at[..., slots, :, :].set(
+                new.astype(cache.dtype), mode="drop", indices_are_sorted=True, unique_indices=True
+            )
+
+        keys, values = written(keys, key), written(values, value)
+        self.cached_key, self.cached_value, self.cache_index = keys, values, index + len(slots)
+        return keys.astype(key.dtype), values.astype(value.dtype)
+
+    def with_cache(self, batch: int | Sequence[int], max_length: int, dtype: Any = None) -> Self:
+        """A copy with an empty key-value cache, in place of any that it had.
+
+        Each `apply` then adds its tokens to the cache and attends to all so far, whose number is
+        `cache_index`. Going past `max_length` raises. Under `jit` or in a `Scan`, where the count
+        cannot be seen, the tokens that don't fit give NaN, and the cache stays as it was.
+
+        Args:
+            batch: The size of the batch axis, or the shape of all of them; `()` for none.
+            max_length: The number of tokens to make room for.
+            dtype: By default that of mixed precision if it is set up, else of the weights.
+        """
+        if not self.causal:
+            raise ValueError(
+                "Only a causal MultiHeadAttention can have a cache: in this one, earlier tokens "
+                "see later ones. Construct it with `causal=True`, or leave it out of the selection."
+            )
+        sizes = batch if isinstance(batch, Sequence) else [batch]
+        batch = [positive(self, "batch", size) for size in sizes]
+        kernel = self._a_kernel()
+        stack = kernel.shape[:-2]  # inside Scan, every leaf has a leading axis
+        room = (positive(self, "max_length", max_length), self.num_kv_heads, self.head_dim)
+        dtype = resolve_dtype(_or(dtype, _or(flags_of(self).mixed_dtype, kernel.dtype)))
+        return self.without_cache().replace(
+            cached_key=_zeros_beside(kernel, (*stack, *batch, *room), dtype),
+            cached_value=_zeros_beside(kernel, (*stack, *batch, *room), dtype),
+            cache_index=_zeros_beside(kernel, stack, jnp.int32),
+        )
+
+    def reset_cache(self) -> Self:
+        """A copy whose cache, if it has one, is empty again."""
+        keys, index = self.cached_key, self.cache_index
+        if keys is None or index is None:
+            return self
+        return self.with_cache(keys.shape[index.ndim : -3], keys.shape[-3], keys.dtype)
+
+    def without_cache(self) -> Self:
+        """A copy with no cache, for training, saving or whole sequences."""
+        return self.replace(cached_key=None, cached_value=None, cache_index=None)
+
+    def _a_kernel(self) -> Any:
+        for layer in self.named_modules().values():
+            if isinstance(kernel := fields_of(layer).get("kernel"), ARRAYS):
+                return kernel
+        raise RuntimeError(
+            "This MultiHeadAttention is not initialized. Call `model = model.init(key, inputs)` "
+            "before `with_cache`."
+        )
+
+
+def _or(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
+def _zeros_beside(weight: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    """Zeros on the device or the mesh of a weight, or just their shape if it is only one."""
+    if isinstance(weight, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(shape, dtype)
+    place = location(weight)
+    if place is None or not weight.committed:
+        return jnp.zeros(shape, dtype)
+    if isinstance(place, NamedSharding):
+        place = place.update(spec=PartitionSpec())
+    return jnp.zeros(shape, dtype, device=place)

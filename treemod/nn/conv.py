@@ -1,0 +1,220 @@
+"""Convolutions over any number of spatial axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treemod import initializers
+from treemod.core.kinds import Parameter
+from treemod.nn import windows
+from treemod.nn.checks import as_array, positive
+from treemod.nn.linear import KERNEL_INIT
+from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
+from treemod.placement.autocast import autocast_input
+from treemod.run.frames import describe
+
+
+class Conv(Weighted):
+    """A convolution of an input of shape `(*batch, *spatial, features_in)`.
+
+    Args:
+        features_out: The number of output channels.
+        kernel_size: One size for each spatial axis: `(3, 3)` for images, `(3,)` for sequences.
+            A bare integer is refused, since it would not say which axes are spatial.
+        strides: The step between windows, for all axes or for each.
+        padding: `"SAME"`, `"VALID"`, `"CIRCULAR"`, `"REFLECT"`, `"CAUSAL"` (1-D only), an
+            integer, or for each axis an integer or a `(before, after)` pair.
+        input_dilation: The spacing of the input's elements. It needs numbers for `padding`.
+        kernel_dilation: The spacing of the kernel's elements.
+        feature_group_count: Splits the channels into this many independent groups.
+        features_in: The number of input channels; by default `init` infers it.
+        use_bias: Whether to add a bias.
+        kernel_init: Draws the kernel, of shape
+            `(*kernel_size, features_in // feature_group_count, features_out)`.
+        bias_init: Draws the bias.
+        precision: The precision of the products, as in `jax.lax.conv_general_dilated`.
+    """
+
+    kernel: jax.Array = Parameter.node(init=False)
+    bias: jax.Array | None = Parameter.node(init=False)
+
+    def __init__(
+        self,
+        features_out: int,
+        kernel_size: Sequence[int],
+        strides: windows.Steps = 1,
+        *,
+        padding: windows.PaddingLike = "SAME",
+        input_dilation: windows.Steps = 1,
+        kernel_dilation: windows.Steps = 1,
+        feature_group_count: int = 1,
+        features_in: int | None = None,
+        use_bias: bool = True,
+        kernel_init: Init = KERNEL_INIT,
+        bias_init: Init = initializers.zeros,
+        precision: jax.lax.PrecisionLike = None,
+        name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        self.features_out = positive(self, "features_out", features_out)
+        self.kernel_size = windows.window(self, "kernel_size", kernel_size)
+        rank = len(self.kernel_size)
+        modes = ("SAME", "VALID", "CIRCULAR", "REFLECT") + ("CAUSAL",) * (rank == 1)
+        self.strides = windows.steps(self, "strides", strides, rank)
+        self.padding = windows.padding_of(self, padding, rank, modes)
+        self.input_dilation = windows.steps(self, "input_dilation", input_dilation, rank)
+        self.kernel_dilation = windows.steps(self, "kernel_dilation", kernel_dilation, rank)
+        self.feature_group_count = positive(self, "feature_group_count", feature_group_count)
+        self.use_bias = bool(use_bias)
+        self.precision = precision
+        if max(self.input_dilation) > 1 and isinstance(self.padding, str):
+            raise ValueError(
+                f"Conv cannot work out {self.padding!r} padding for a dilated input. Give "
+                "`padding` as numbers, or use `tm.nn.ConvTranspose`."
+            )
+        self._per_group("output", self.features_out)
+        self._declare(features_in, kernel=kernel_init, bias=bias_init if use_bias else ABSENT)
+
+    def _per_group(self, side: str, channels: int) -> int:
+        if channels % self.feature_group_count:
+            raise ValueError(
+                f"{describe(self)} cannot split {channels} {side} channels into "
+                f"{self.feature_group_count} groups. `feature_group_count` must divide them."
+            )
+        return channels // self.feature_group_count
+
+    def _shapes(self, features_in: int) -> Shapes:
+        kernel = (*self.kernel_size, self._per_group("input", features_in), self.features_out)
+        return {"kernel": kernel, "bias": (self.features_out,)}
+
+    def __call__(self, x: Any) -> jax.Array:
+        rank = len(self.kernel_size)
+        x = as_array(self, x, min_rank=rank + 1)
+        kernel, bias = self._weights(x)
+        batch, kernel = _operands(autocast_input(self, x), kernel)
+        spans = [
+            (k - 1) * d + 1 for k, d in zip(self.kernel_size, self.kernel_dilation, strict=True)
+        ]
+        padding = self.padding
+        if padding == "CAUSAL":
+            padding = [(spans[0] - 1, 0)]
+        elif padding in ("CIRCULAR", "REFLECT"):
+            edges = [(0, 0), *(((span - 1) // 2, span // 2) for span in spans), (0, 0)]
+            batch = jnp.pad(batch, edges, "wrap" if padding == "CIRCULAR" else "reflect")
+            padding = "VALID"
+        y = jax.lax.conv_general_dilated(
+            batch,
+            kernel,
+            self.strides,
+            padding,
+            self.input_dilation,
+            self.kernel_dilation,
+            _channels_last(rank),
+            self.feature_group_count,
+            precision=self.precision,
+        )
+        windows.check_fits(self, x, y, spans)
+        return add_bias(y.reshape(x.shape[: -rank - 1] + y.shape[1:]), bias)
+
+
+class ConvTranspose(Weighted):
+    """A transposed convolution, which with `"SAME"` padding makes each axis `strides` times longer.
+
+    Args:
+        features_out: The number of output channels.
+        kernel_size: One size for each spatial axis, as in `Conv`.
+        strides: The factor of upsampling, for all axes or for each.
+        padding: `"SAME"`, `"VALID"`, `"CIRCULAR"`, or numbers as in `Conv`. Numbers pad the
+            upsampled input, as in Flax: PyTorch's `padding=p` is `kernel_size - 1 - p` here.
+        kernel_dilation: The spacing of the kernel's elements.
+        transpose_kernel: Store the kernel of the `Conv` whose gradient this is, as PyTorch does:
+            flipped, and of shape `(*kernel_size, features_out, features_in)`.
+        features_in: The number of input channels; by default `init` infers it.
+        use_bias: Whether to add a bias.
+        kernel_init: Draws the kernel, of shape `(*kernel_size, features_in, features_out)`.
+        bias_init: Draws the bias.
+        precision: The precision of the products, as in `jax.lax.conv_transpose`.
+    """
+
+    kernel: jax.Array = Parameter.node(init=False)
+    bias: jax.Array | None = Parameter.node(init=False)
+
+    def __init__(
+        self,
+        features_out: int,
+        kernel_size: Sequence[int],
+        strides: windows.Steps = 1,
+        *,
+        padding: windows.PaddingLike = "SAME",
+        kernel_dilation: windows.Steps = 1,
+        transpose_kernel: bool = False,
+        features_in: int | None = None,
+        use_bias: bool = True,
+        kernel_init: Init = KERNEL_INIT,
+        bias_init: Init = initializers.zeros,
+        precision: jax.lax.PrecisionLike = None,
+        name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        self.features_out = positive(self, "features_out", features_out)
+        self.kernel_size = windows.window(self, "kernel_size", kernel_size)
+        rank = len(self.kernel_size)
+        self.strides = windows.steps(self, "strides", strides, rank)
+        self.padding = windows.padding_of(self, padding, rank, ("SAME", "VALID", "CIRCULAR"))
+        self.kernel_dilation = windows.steps(self, "kernel_dilation", kernel_dilation, rank)
+        self.transpose_kernel = bool(transpose_kernel)
+        self.use_bias = bool(use_bias)
+        self.precision = precision
+        self._declare(features_in, kernel=kernel_init, bias=bias_init if use_bias else ABSENT)
+
+    def _shapes(self, features_in: int) -> Shapes:
+        channels = (features_in, self.features_out)[:: -1 if self.transpose_kernel else 1]
+        return {"kernel": (*self.kernel_size, *channels), "bias": (self.features_out,)}
+
+    def __call__(self, x: Any) -> jax.Array:
+        rank = len(self.kernel_size)
+        x = as_array(self, x, min_rank=rank + 1)
+        kernel, bias = self._weights(x)
+        batch, kernel = _operands(autocast_input(self, x), kernel)
+        y = jax.lax.conv_transpose(
+            batch,
+            kernel,
+            self.strides,
+            "VALID" if self.padding == "CIRCULAR" else self.padding,
+            self.kernel_dilation,
+            _channels_last(rank),
+            self.transpose_kernel,
+            self.precision,
+        )
+        if self.padding == "CIRCULAR":
+            for axis, stride in enumerate(self.strides, start=1):
+                y = self._wrapped(y, axis, batch.shape[axis] * stride)
+        windows.check_fits(self, x, y, self.kernel_size)
+        return add_bias(y.reshape(x.shape[: -rank - 1] + y.shape[1:]), bias)
+
+    def _wrapped(self, y: jax.Array, axis: int, period: int) -> jax.Array:
+        """Centre an axis on one period, and add what hangs over each end to the other."""
+        overhang = (y.shape[axis] - period + self.transpose_kernel) // 2
+        targets = (np.arange(y.shape[axis]) - overhang) % period
+        total = jnp.zeros_like(y, shape=(*y.shape[:axis], period, *y.shape[axis + 1 :]))
+        return total.at[(slice(None),) * axis + (targets,)].add(y)
+
+
+def _operands(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The input with exactly one batch axis, and the kernel, in one dtype."""
+    split, dtype = x.ndim - kernel.ndim + 1, jnp.result_type(x, kernel)
+    batch = x.reshape(math.prod(x.shape[:split]), *x.shape[split:])
+    return batch.astype(dtype), kernel.astype(dtype)
+
+
+def _channels_last(rank: int) -> jax.lax.ConvDimensionNumbers:
+    data = (0, rank + 1, *range(1, rank + 1))
+    return jax.lax.ConvDimensionNumbers(data, (rank + 1, rank, *range(rank)), data)

@@ -1,0 +1,83 @@
+"""The embedding table."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from treemod import initializers
+from treemod.core.kinds import Parameter
+from treemod.core.recipe import Initializer
+from treemod.core.wording import brief
+from treemod.module import Module
+from treemod.nn.checks import as_array, check_weight, check_width, known, positive
+from treemod.nn.weighted import Init
+from treemod.placement.autocast import autocast_input, casting_to
+from treemod.run.call import require_initialized
+from treemod.run.frames import describe
+
+EMBEDDING_INIT = initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
+
+
+class Embed(Module):
+    """Looks up a vector for each integer id.
+
+    An id outside `range(num_embeddings)`, a negative one too, raises `IndexError`. Under a JAX
+    transform its value cannot be seen, and its vector is NaN.
+
+    Args:
+        num_embeddings: The number of ids.
+        features: The width of each vector.
+        embedding_init: Draws the table, of shape `(num_embeddings, features)`.
+    """
+
+    embedding: jax.Array = Parameter.node(init=False)
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        *,
+        embedding_init: Init = EMBEDDING_INIT,
+        name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        self.num_embeddings = positive(self, "num_embeddings", num_embeddings)
+        self.features = positive(self, "features", features)
+        self.embedding = Initializer(embedding_init, (self.num_embeddings, self.features))
+
+    def _table(self) -> jax.Array:
+        table = self.embedding
+        check_weight(self, "embedding", table, (self.num_embeddings, self.features))
+        return table
+
+    def __call__(self, ids: Any) -> jax.Array:
+        array = as_array(self, ids, min_rank=0)
+        if not jnp.issubdtype(array.dtype, jnp.integer):
+            raise TypeError(
+                f"{describe(self)} takes integer ids, not {brief(array)}. Convert them with "
+                "`.astype(int)`, or multiply one-hot rows by `embed.embedding`."
+            )
+        if (values := known(ids)) is not None:
+            outside = values[(values < 0) | (values >= self.num_embeddings)]
+            if outside.size:
+                raise IndexError(
+                    f"{describe(self)} has the ids 0 to {self.num_embeddings - 1}, but got "
+                    f"{outside[0]}. Replace padding with a real id, or raise `num_embeddings`."
+                )
+        # The rows are cast, not the table, so that a repeated id's gradient is summed in float32.
+        with casting_to(None):
+            table = self._table()
+        if array.dtype.itemsize < 4:  # too narrow to be compared with the table's length
+            array = array.astype(jnp.int32)
+        rows = table.at[array].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+        return autocast_input(self, rows)
+
+    def attend(self, query: Any) -> jax.Array:
+        """`query @ embedding.T`: the logits of an output head that shares this table."""
+        require_initialized(self)
+        query = as_array(self, query)
+        check_width(self, query, self.features)
+        return jnp.inner(autocast_input(self, query), self._table())

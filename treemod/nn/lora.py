@@ -1,0 +1,86 @@
+"""Low-rank adaptation of a dense layer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from treemod import initializers
+from treemod.core.kinds import Parameter
+from treemod.core.wording import brief
+from treemod.nn.checks import as_array, positive, within
+from treemod.nn.linear import Linear
+from treemod.nn.precision import widened
+from treemod.nn.weighted import Init, Shapes, Weighted
+from treemod.placement.autocast import autocast_input, casting_to
+from treemod.placement.devices import location
+from treemod.placement.meta import is_meta
+from treemod.run.call import require_initialized
+
+A_INIT = initializers.he_uniform()
+
+
+class LoRA(Weighted):
+    """`base(x) + alpha / rank * x @ lora_a @ lora_b`. It starts equal to `base`.
+
+    Freeze a model, wrap the layers to adapt, and `init` what is new:
+    `model.freeze().at["**.query"].apply(lambda layer: tm.nn.LoRA(layer, 8)).init(key)`.
+
+    Args:
+        base: The layer to adapt. It stays frozen or trainable, as it was.
+        rank: The rank of the update.
+        alpha: Scales the update by `alpha / rank`. By default it equals `rank`.
+        a_init: Draws `lora_a`, of shape `(features_in, rank)`.
+        b_init: Draws `lora_b`, of shape `(rank, features_out)`.
+    """
+
+    lora_a: jax.Array = Parameter.node(init=False)
+    lora_b: jax.Array = Parameter.node(init=False)
+
+    def __init__(
+        self,
+        base: Linear,
+        rank: int,
+        *,
+        alpha: float | None = None,
+        a_init: Init = A_INIT,
+        b_init: Init = initializers.zeros,
+        name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        if not isinstance(base, Linear):
+            raise TypeError(
+                f"LoRA adapts a Linear, not {brief(base)}. Narrow the selector to those layers, "
+                "as in `model.at['**.attention.key']` or `model.at[tm.nn.Linear]`."
+            )
+        self.base = base
+        self.rank = positive(self, "rank", rank)
+        self.alpha = within(self, "alpha", self.rank if alpha is None else alpha, 0)
+        # The widths come from the base's settings: inside Scan its kernel has a leading axis.
+        self.features_out = base.features_out
+        self._declare(base.features_in, lora_a=a_init, lora_b=b_init)
+
+    def _shapes(self, features_in: int) -> Shapes:
+        return {"lora_a": (features_in, self.rank), "lora_b": (self.rank, self.features_out)}
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = as_array(self, x)
+        y = self.base(x)
+        a, b = self._weights(x)
+        update = autocast_input(self, x) @ a @ b
+        return y + (self.alpha / self.rank * update).astype(y.dtype)
+
+    def merged(self) -> Linear:
+        """The base with the update added to its kernel: the same outputs, at the base's cost."""
+        require_initialized(self)
+        if is_meta(self):
+            return self.base
+        with casting_to(None):
+            kernel, a, b = self.base.kernel, self.lora_a, self.lora_b
+        update = jnp.matmul(widened(a), widened(b), precision="highest")
+        total = (widened(kernel) + self.alpha / self.rank * update).astype(kernel.dtype)
+        if location(kernel) is not None and location(total) != location(kernel):
+            total = jax.device_put(total, location(kernel))
+        return self.base.replace(kernel=total)

@@ -1,0 +1,299 @@
+"""Normalization layers, which compute in float32 and return their input's dtype."""
+
+import math
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from treemod import initializers
+from treemod.core.kinds import BatchStat, Parameter
+from treemod.core.storage import flags_of
+from treemod.nn.checks import as_array, axis_of, positive, within
+from treemod.nn.precision import narrowed, widened
+from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted
+from treemod.run.frames import describe
+from treemod.run.lazy import pass_of
+
+
+class BatchNorm(Weighted):
+    """`(x - mean) / sqrt(var + epsilon) * scale + bias`, with statistics over all other axes.
+
+    In training it uses the batch's statistics and updates the running `mean` and `var`, so call it
+    through `apply`. In `eval()` mode, frozen, or with its statistics frozen, it uses the running
+    ones. `var` is the biased variance, as in Flax.
+
+    Args:
+        features_in: The number of features; by default `init` infers it.
+        axis: The axis of the features.
+        momentum: The share of the running statistics that each step keeps. PyTorch's `momentum`
+            is one minus this.
+        epsilon: Added to the variance.
+        axis_name: The axis or axes of `jax.vmap` or `jax.shard_map` that the batch is spread over.
+        use_scale: Whether to multiply by a learned scale.
+        use_bias: Whether to add a learned bias.
+        scale_init: Draws the scale.
+        bias_init: Draws the bias.
+    """
+
+    autocast = False
+    scale: jax.Array | None = Parameter.node(init=False)
+    bias: jax.Array | None = Parameter.node(init=False)
+    mean: jax.Array = BatchStat.node(init=False)
+    var: jax.Array = BatchStat.node(init=False)
+
+    def __init__(
+        self,
+        features_in: int | None = None,
+        *,
+        axis: int = -1,
+        momentum: float = 0.99,
+        epsilon: float = 1e-5,
+        axis_name: Hashable | Sequence[Hashable] = None,
+        use_scale: bool = True,
+        use_bias: bool = True,
+        scale_init: Init = initializers.ones,
+        bias_init: Init = initializers.zeros,
+        name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        self.axis = operator.index(axis)
+        self.momentum = within(self, "momentum", momentum, 0, 1)
+        self.epsilon = within(self, "epsilon", epsilon, 0)
+        self.axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+        self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
+        self._declare(
+            features_in,
+            scale=scale_init if use_scale else ABSENT,
+            bias=bias_init if use_bias else ABSENT,
+            mean=initializers.zeros,
+            var=initializers.ones,
+        )
+
+    def _shapes(self, features_in: int) -> Shapes:
+        return dict.fromkeys(("scale", "bias", "mean", "var"), (features_in,))
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = as_array(self, x)
+        axis = axis_of(self, x, self.axis)
+        scale, bias, mean, var = self._weights(x, self.axis)
+        others = tuple(other for other in range(x.ndim) if other != axis)
+        wide = widened(x)
+        if self.training and not self.frozen and not flags_of(self).frozen_leaves & {"mean", "var"}:
+            old_mean, old_var, kept = mean, var, self.momentum
+            mean, var = self._batch_statistics(wide, others)
+            self.mean = kept * old_mean + (1 - kept) * jax.lax.stop_gradient(mean)
+            self.var = kept * old_var + (1 - kept) * jax.lax.stop_gradient(var)
+        mean, var = jnp.expand_dims(mean, others), jnp.expand_dims(var, others)
+        y = (wide - mean) * jax.lax.rsqrt(var + self.epsilon)
+        return narrowed(_affine(y, scale, bias, axis), x)
+
+    def _batch_statistics(self, x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+        count = math.prod(x.shape[axis] for axis in axes)
+        # `init` and `tabulate` only want shapes: one example will do, outside any named axis.
+        rehearsing = pass_of(self) is not None
+        axis_name = self.axis_name
+        try:
+            count *= 1 if axis_name is None else jax.lax.axis_size(axis_name)
+        except NameError:
+            if not rehearsing:
+                raise NameError(
+                    f"{describe(self)} averages over the axis {axis_name!r}, which is not bound "
+                    f"here. Call it under `jax.vmap(..., axis_name={axis_name!r})` or "
+                    "`jax.shard_map`, or in `eval()` mode. Under plain `jax.jit`, a sharded batch "
+                    "needs no `axis_name`."
+                ) from None
+            axis_name = None
+        if count < 2 and not rehearsing:
+            raise ValueError(
+                f"{describe(self)} is training, and needs at least 2 values of each feature, but "
+                f"got {count} (an input of shape {x.shape}), so its output would not depend on its "
+                "input. Use a larger batch, `eval()` to predict, or `axis_name=` under `vmap`."
+            )
+
+        def average(values: jax.Array) -> jax.Array:
+            local = values.mean(axes)
+            return local if axis_name is None else jax.lax.pmean(local, axis_name)
+
+        mean = average(x)
+        return mean, average(_squared(x - jnp.expand_dims(mean, axes)))
+
+
+class LayerNorm(Weighted):
+    """`(x - mean) / sqrt(var + epsilon) * scale + bias`, with statistics over the last axis.
+
+    Args:
+        features_in: The width of the input; by default `init` infers it.
+        epsilon: Added to the variance. PyTorch's default is 1e-5.
+        use_scale: Whether to multiply by a learned scale.
+        use_bias: Whether to add a learned bias.
+        scale_init: Draws the scale.
+        bias_init: Draws the bias.
+    """
+
+    autocast = False
+    scale: jax.Array | None = Parameter.node(init=False)
+    bias: jax.Array | None = Parameter.node(init=False)
+
+    def __init__(
+        self,
+        features_in: int | None = None,
+        *,
+        epsilon: float = 1e-6,
+        use_scale: bool = True,
+        use_bias: bool = True,
+        scale_init: Init = initializers.ones,
+        bias_init: Init = initializers.zeros,
+        name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        self.epsilon = within(self, "epsilon", epsilon, 0)
+        self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
+        self._declare(
+            features_in,
+            scale=scale_init if use_scale else ABSENT,
+            bias=bias_init if use_bias else ABSENT,
+        )
+
+    def _shapes(self, features_in: int) -> Shapes:
+        return dict.fromkeys(("scale", "bias"), (features_in,))
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = as_array(self, x)
+        scale, bias = self._weights(x)
+        return narrowed(_affine(_standardized(widened(x), (-1,), self.epsilon), scale, bias), x)
+
+
+class RMSNorm(Weighted):
+    """`x / sqrt(mean(x ** 2) + epsilon) * scale`, over the last axis.
+
+    Args:
+        features_in: The width of the input; by default `init` infers it.
+        epsilon: Added to the mean square.
+        use_scale: Whether to multiply by a learned scale.
+        scale_init: Draws the scale.
+    """
+
+    autocast = False
+    scale: jax.Array | None = Parameter.node(init=False)
+
+    def __init__(
+        self,
+        features_in: int | None = None,
+        *,
+        epsilon: float = 1e-6,
+        use_scale: bool = True,
+        scale_init: Init = initializers.ones,
+        name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        self.epsilon = within(self, "epsilon", epsilon, 0)
+        self.use_scale = bool(use_scale)
+        self._declare(features_in, scale=scale_init if use_scale else ABSENT)
+
+    def _shapes(self, features_in: int) -> Shapes:
+        return {"scale": (features_in,)}
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = as_array(self, x)
+        (scale,) = self._weights(x)
+        return narrowed(_affine(_unit_rms(widened(x), (-1,), self.epsilon), scale, None), x)
+
+
+class GroupNorm(Weighted):
+    """Normalizes each example over its spatial axes and each group of channels.
+
+    Args:
+        num_groups: The number of groups, which must divide the number of channels.
+        reduction_axes: The spatial axes and the last. By default all but the first, which suits
+            exactly one batch axis. For images with any number, or none, give `(-3, -2, -1)`.
+        features_in: The number of channels; by default `init` infers it.
+        epsilon: Added to the variance. PyTorch's default is 1e-5.
+        use_scale: Whether to multiply each channel by a learned scale.
+        use_bias: Whether to add a learned bias to each channel.
+        scale_init: Draws the scale.
+        bias_init: Draws the bias.
+    """
+
+    autocast = False
+    scale: jax.Array | None = Parameter.node(init=False)
+    bias: jax.Array | None = Parameter.node(init=False)
+
+    def __init__(
+        self,
+        num_groups: int = 32,
+        *,
+        reduction_axes: Sequence[int] | None = None,
+        features_in: int | None = None,
+        epsilon: float = 1e-6,
+        use_scale: bool = True,
+        use_bias: bool = True,
+        scale_init: Init = initializers.ones,
+        bias_init: Init = initializers.zeros,
+        name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        self.num_groups = positive(self, "num_groups", num_groups)
+        self.reduction_axes = (
+            None if reduction_axes is None else tuple(map(operator.index, reduction_axes))
+        )
+        self.epsilon = within(self, "epsilon", epsilon, 0)
+        self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
+        self._declare(
+            features_in,
+            scale=scale_init if use_scale else ABSENT,
+            bias=bias_init if use_bias else ABSENT,
+        )
+
+    def _shapes(self, features_in: int) -> Shapes:
+        if features_in % self.num_groups:
+            raise ValueError(
+                f"{describe(self)} cannot split {features_in} channels into {self.num_groups} "
+                "groups. `num_groups` must divide the length of the last axis."
+            )
+        return dict.fromkeys(("scale", "bias"), (features_in,))
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = as_array(self, x)
+        scale, bias = self._weights(x)
+        last = x.ndim - 1
+        axes = {*range(1, last), last}
+        if self.reduction_axes is not None:
+            axes = {axis_of(self, x, axis) for axis in self.reduction_axes}
+        if last not in axes:
+            raise ValueError(
+                f"{describe(self)} has `reduction_axes={self.reduction_axes}`, which leaves out "
+                f"the channels of an input of shape {x.shape}. Add -1."
+            )
+        groups = widened(x).reshape(*x.shape[:-1], self.num_groups, x.shape[-1] // self.num_groups)
+        y = _standardized(groups, (*sorted(axes - {last}), -1), self.epsilon)
+        return narrowed(_affine(y.reshape(x.shape), scale, bias), x)
+
+
+def _squared(x: jax.Array) -> jax.Array:
+    return jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else x)
+
+
+def _unit_rms(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
+    return x * jax.lax.rsqrt(_squared(x).mean(axes, keepdims=True) + epsilon)
+
+
+def _standardized(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
+    # Centred first: E[x²] - E[x]² loses every digit when the mean is large.
+    return _unit_rms(x - x.mean(axes, keepdims=True), axes, epsilon)
+
+
+def _affine(y: jax.Array, scale: Any, bias: Any, axis: int = -1) -> jax.Array:
+    others = [other for other in range(y.ndim) if other != axis % y.ndim]
+    y = y if scale is None else y * jnp.expand_dims(scale, others)
+    return y if bias is None else y + jnp.expand_dims(bias, others)

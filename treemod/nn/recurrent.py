@@ -1,0 +1,201 @@
+"""Recurrent layers, which run over a whole sequence."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from treemod import initializers
+from treemod.core.kinds import Parameter
+from treemod.core.wording import brief
+from treemod.nn.checks import as_array, known, positive
+from treemod.nn.linear import KERNEL_INIT
+from treemod.nn.precision import widened
+from treemod.nn.weighted import Init, Shapes, Weighted, add_bias
+from treemod.placement.autocast import autocast_input
+from treemod.run.frames import describe
+
+RECURRENT_KERNEL_INIT = initializers.orthogonal()
+
+_Carry = tuple[jax.Array, ...]  # the last of which is the output
+
+
+class _Recurrent(Weighted):
+    _gates: ClassVar[int]
+    _carried: ClassVar[tuple[str, ...]]
+
+    kernel: jax.Array = Parameter.node(init=False)
+    recurrent_kernel: jax.Array = Parameter.node(init=False)
+    bias: jax.Array = Parameter.node(init=False)
+
+    def __init__(
+        self,
+        features_out: int,
+        *,
+        reverse: bool = False,
+        features_in: int | None = None,
+        kernel_init: Init = KERNEL_INIT,
+        recurrent_kernel_init: Init = RECURRENT_KERNEL_INIT,
+        bias_init: Init = initializers.zeros,
+        name: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        self.features_out = positive(self, "features_out", features_out)
+        self.reverse = bool(reverse)
+        inits = {"kernel": kernel_init, "recurrent_kernel": recurrent_kernel_init}
+        self._declare(features_in, **{leaf: inits.get(leaf, bias_init) for leaf in self._shapes(1)})
+
+    def _shapes(self, features_in: int) -> Shapes:
+        width = self._gates * self.features_out
+        return {
+            "kernel": (features_in, width),
+            "recurrent_kernel": (self.features_out, width),
+            "bias": (width,),
+        }
+
+    @staticmethod
+    def _cell(carry: _Carry, from_x: jax.Array, from_h: jax.Array, *weights: jax.Array) -> _Carry:
+        """The next carry, given the gates' inputs and any weights after the first three."""
+        raise NotImplementedError
+
+    def __call__(
+        self,
+        x: Any,
+        initial_carry: Any = None,
+        *,
+        seq_lengths: Any = None,
+        return_carry: bool = False,
+    ) -> Any:
+        """The output at every step, of shape `(*batch, time, features_out)`.
+
+        Args:
+            x: The input, of shape `(*batch, time, features_in)`.
+            initial_carry: The carry to start from; by default zeros.
+            seq_lengths: The length of each sequence, of shape `batch`. Later steps are padding:
+                they leave the carry as it is, and their outputs are zeros.
+            return_carry: Return `(carry, outputs)`, with the carry after the last step. It is
+                float32 even when the outputs are in lower precision.
+        """
+        x = as_array(self, x, min_rank=2)
+        kernel, recurrent_kernel, bias, *weights = self._weights(x)
+        live = self._live_steps(x, seq_lengths)
+        if live is not None:  # padding may hold anything, and a NaN would reach the gradients
+            x = jnp.where(live, x, 0)
+        from_x = add_bias(autocast_input(self, x) @ kernel, bias)
+        dtype, from_x = from_x.dtype, widened(from_x)
+
+        def step(carry: _Carry, inputs: tuple[jax.Array, Any]) -> tuple[_Carry, jax.Array]:
+            from_x, live = inputs
+            from_h = widened(carry[-1].astype(dtype) @ recurrent_kernel)
+            new = self._cell(carry, from_x, from_h, *weights)
+            if live is None:
+                return new, new[-1]
+            kept = tuple(jnp.where(live, a, b) for a, b in zip(new, carry, strict=True))
+            return kept, jnp.where(live, new[-1], 0)
+
+        by_time = jax.tree.map(lambda array: jnp.moveaxis(array, -2, 0), (from_x, live))
+        start = self._start(from_x, initial_carry)
+        carry, outputs = jax.lax.scan(step, start, by_time, reverse=self.reverse)
+        outputs = jnp.moveaxis(outputs, 0, -2).astype(dtype)
+        return (carry if len(carry) > 1 else carry[0], outputs) if return_carry else outputs
+
+    def _start(self, from_x: jax.Array, given: Any) -> _Carry:
+        # Made like the input, so that under `shard_map` it varies as the input does.
+        zeros = jnp.zeros_like(from_x, shape=(*from_x.shape[:-2], self.features_out))
+        count = len(self._carried)
+        if given is None:
+            return (zeros,) * count
+        parts = given if count > 1 and isinstance(given, tuple | list) else [given]
+        if [getattr(part, "shape", None) for part in parts] != [zeros.shape] * count:
+            what = f"a pair ({', '.join(self._carried)}) of arrays" if count > 1 else "an array"
+            raise ValueError(
+                f"{describe(self)} expected {what} of shape {zeros.shape} for `initial_carry`, "
+                f"but got {brief(given)}."
+            )
+        return tuple(zeros + jnp.asarray(part, zeros.dtype) for part in parts)
+
+    def _live_steps(self, x: jax.Array, seq_lengths: Any) -> jax.Array | None:
+        """Booleans of shape `(*batch, time, 1)`, False for padding."""
+        if seq_lengths is None:
+            return None
+        lengths, time = as_array(self, seq_lengths, min_rank=0), x.shape[-2]
+        if lengths.shape != x.shape[:-2] or not jnp.issubdtype(lengths.dtype, jnp.integer):
+            raise ValueError(
+                f"{describe(self)} expected integers of shape {x.shape[:-2]} for `seq_lengths`, "
+                f"but got {brief(lengths)}."
+            )
+        if (values := known(seq_lengths)) is not None and ((values < 0) | (values > time)).any():
+            raise ValueError(
+                f"{describe(self)} got {time} steps, so `seq_lengths` must be from 0 to {time}, "
+                f"but they run from {values.min()} to {values.max()}."
+            )
+        steps = jax.lax.broadcast_to_rank(jnp.arange(time)[:, None], x.ndim)
+        return steps < lengths[..., None, None]
+
+
+class GRU(_Recurrent):
+    """A gated recurrent unit, over inputs of shape `(*batch, time, features_in)`.
+
+    The carry is `h`, of shape `(*batch, features_out)`. The gates `r`, `z` and `n` lie side by
+    side in the weights. With `a = x @ kernel + bias` and `b = h @ recurrent_kernel`:
+
+        r, z = sigmoid(a_r + b_r), sigmoid(a_z + b_z)
+        n = tanh(a_n + r * (b_n + recurrent_bias))
+        h = (1 - z) * n + z * h
+
+    Args:
+        features_out: The width of the carry and the output.
+        reverse: Run from the last step to the first. Outputs stay in the order of the inputs.
+        features_in: The width of the input; by default `init` infers it.
+        kernel_init: Draws the kernel, of shape `(features_in, 3 * features_out)`.
+        recurrent_kernel_init: Draws the recurrent kernel, `(features_out, 3 * features_out)`.
+        bias_init: Draws both biases.
+    """
+
+    _gates = 3
+    _carried = ("h",)
+
+    recurrent_bias: jax.Array = Parameter.node(init=False)
+
+    def _shapes(self, features_in: int) -> Shapes:
+        return super()._shapes(features_in) | {"recurrent_bias": (self.features_out,)}
+
+    @staticmethod
+    def _cell(carry: _Carry, from_x: jax.Array, from_h: jax.Array, *weights: jax.Array) -> _Carry:
+        (h,), (recurrent_bias,) = carry, weights
+        x_r, x_z, x_n = jnp.split(from_x, 3, axis=-1)
+        h_r, h_z, h_n = jnp.split(from_h, 3, axis=-1)
+        r, z = jax.nn.sigmoid(x_r + h_r), jax.nn.sigmoid(x_z + h_z)
+        n = jnp.tanh(x_n + r * add_bias(h_n, recurrent_bias))
+        return ((1 - z) * n + z * h,)
+
+
+class LSTM(_Recurrent):
+    """A long short-term memory, over inputs of shape `(*batch, time, features_in)`.
+
+    The carry is `(c, h)`, in Flax's order, each of shape `(*batch, features_out)`. The gates lie
+    side by side in the weights:
+
+        i, f, g, o = split(x @ kernel + h @ recurrent_kernel + bias)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+
+    Args:
+        features_out: The width of the carry and the output.
+        reverse: Run from the last step to the first. Outputs stay in the order of the inputs.
+        features_in: The width of the input; by default `init` infers it.
+        kernel_init: Draws the kernel, of shape `(features_in, 4 * features_out)`.
+        recurrent_kernel_init: Draws the recurrent kernel, `(features_out, 4 * features_out)`.
+        bias_init: Draws the bias.
+    """
+
+    _gates = 4
+    _carried = ("c", "h")
+
+    @staticmethod
+    def _cell(carry: _Carry, from_x: jax.Array, from_h: jax.Array, *weights: jax.Array) -> _Carry:
+        i, f, g, o = jnp.split(from_x + from_h, 4, axis=-1)
+        c = jax.nn.sigmoid(f) * carry[0] + jax.nn.sigmoid(i) * jnp.tanh(g)
+        return c, jax.nn.sigmoid(o) * jnp.tanh(c)
