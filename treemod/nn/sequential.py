@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from treemod.core.storage import fields_of
+from treemod.core.storage import fields_of, flags_of, with_flags
 from treemod.core.wording import brief
 from treemod.module import Module
 
@@ -62,7 +62,8 @@ class Sequential(Module):
 
     def __getitem__(self, index: int | str | slice) -> Any:
         if isinstance(index, slice):  # the entries keep their paths
-            return Sequential(**{key: getattr(self, key) for key in self._order[index]})
+            part = Sequential(**{key: getattr(self, key) for key in self._order[index]})
+            return with_flags(part, flags_of(self)._replace(tag=None))
         if isinstance(index, str) and index not in self._order:
             raise KeyError(f"Sequential has no entry {index!r}, only {self._order}.")
         return getattr(self, index if isinstance(index, str) else self._order[index])

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from treemod.core.kinds import Log, State, is_kind
-from treemod.core.paths import join
+from treemod.core.paths import Role, join
 from treemod.core.storage import is_initialized
 from treemod.core.wording import brief
 from treemod.core.wrappers import Stacking, Tying, drop_aliases, fill_aliases, tied_sites
@@ -161,6 +161,13 @@ class Tied(Module, Tying):
 
     def resolved(self) -> Any:
         """The wrapped module with every alias filled in, for calling its other methods."""
+        if not pass_of(self) and self.initialized:
+            for alias, source in tied_sites(self.module, self.ties):
+                if alias.role is Role.LEAF:
+                    raise ValueError(
+                        f"{describe(self)} was given a value for {alias.path!r}, which is tied to "
+                        f"{source.path!r} and would be ignored. Set {source.path!r} instead."
+                    )
         return fill_aliases(self.module, self.ties)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

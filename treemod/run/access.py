@@ -27,9 +27,9 @@ def read(module: Node, name: str) -> Any:
     if type(spec) is Draft:
         value = spec.fields.get(name, MISSING)
         return _from_class(module, name) if value is MISSING else value
-    if spec.flags.tag is not None and (init := pass_of(module)) is not None:
-        if (value := init.read(module, name)) is not MISSING:
-            return _as_used(module, name, value)
+    init = None if spec.flags.tag is None else pass_of(module)
+    if init is not None and (value := init.read(module, name)) is not MISSING:
+        return _as_used(module, name, value)
     layout = spec.layout
     if name in layout.index:
         value = children[layout.index[name]]

@@ -56,9 +56,7 @@ def default_name(cls: type) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _snake_case(name: str) -> str:
-    return re.sub(
-        r"(?<=[a-z0-9])(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name
-    ).lower()
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", name).lower()
 
 
 class _Calling:

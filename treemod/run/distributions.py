@@ -21,7 +21,7 @@ Axes = int | tuple[int, ...]
 
 
 class Distribution(abc.ABC):
-    """A function `(key, shape, dtype)` that gives the same bits as its `jax.nn.initializers` twin."""
+    """A function `(key, shape, dtype)` with the same bits as its `jax.nn.initializers` twin."""
 
     @abc.abstractmethod
     def twin(self) -> Callable[..., jax.Array]: ...

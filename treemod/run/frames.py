@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import itertools
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from treemod.core.paths import Role, Site, join, rebuild, walk, walk_from
 from treemod.core.spec import Tag
@@ -16,14 +16,15 @@ T = TypeVar("T")
 class Frame:
     """One module whose method is running."""
 
-    __slots__ = ("_below", "calling", "module", "parent", "path")
+    __slots__ = ("_sites", "calling", "module", "parent", "path", "stale")
 
     def __init__(self, module: Node, path: str, calling: bool = False) -> None:
         self.module = module
         self.path = path
         self.calling = calling  # in `__call__`, as opposed to having been entered by `apply`
         self.parent = FRAME.get()
-        self._below: dict[Any, str | None] = {}
+        self.stale = True  # whether there may be modules beneath that `_sites` lacks
+        self._sites: dict[int, Site] = {}
 
     def find(self, module: Node) -> str | None:
         """The path of a module that is this frame's, or is beneath it."""
@@ -34,25 +35,21 @@ class Frame:
             for name, child in zip(spec.layout.dynamic, children, strict=True):
                 if child is module:
                     return join(self.path, name)
-        return self._index().get(id(module))
+        if id(module) not in self._sites and self.stale:
+            self._index()
+        site = self._sites.get(id(module))
+        return None if site is None else site.path
 
     def find_rebuilt(self, module: Node) -> str | None:
         """The path of the only module here that a transform could have rebuilt into this one."""
         spec = storage(module)[1]
-        return self.path if spec is storage(self.module)[1] else self._index().get(spec)
+        paths = [site.path for site in self._sites.values() if storage(site.value)[1] is spec]
+        return paths[0] if len(paths) == 1 else None
 
-    def _index(self) -> dict[Any, str | None]:
-        if not self._below:
-            for site in walk_from(Site(self.path, self.module)):
-                if site.role is Role.MODULE:
-                    spec = storage(site.value)[1]
-                    self._below[spec] = None if spec in self._below else site.path
-                    self._below.setdefault(id(site.value), site.path)
-        return self._below
-
-    def forget(self) -> None:
-        """Note that a child has been swapped."""
-        self._below = {}
+    def _index(self) -> None:
+        sites = walk_from(Site(self.path, self.module))
+        self._sites = {id(s.value): s for s in reversed(sites) if s.role is Role.MODULE}
+        self.stale = False
 
 
 FRAME: contextvars.ContextVar[Frame | None] = contextvars.ContextVar("treemod_frame", default=None)

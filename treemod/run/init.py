@@ -76,7 +76,7 @@ def init(
     outcome = _Outcome(abstract)
 
     def run(*tracers: Any) -> list[Any]:
-        state = InitPass(seed, outer, abstract=abstract, has_inputs=call is not None)
+        state = InitPass(seed, outer, abstract=abstract, has_inputs=call is not None or not finish)
         with state.active(), casting_to(None):
             root = state.adopt(Site(path, module))
             if call is not None:
@@ -102,7 +102,7 @@ class _Outcome:
         self.abstract = abstract
 
     def take(self, state: InitPass, model: Any) -> list[Any]:
-        self.created = state.created
+        self.unplaced = state.unplaced
         leaves, self.treedef = jax.tree.flatten(model)
         leaves = [state.shapes.get(id(leaf), (None, leaf))[1] for leaf in leaves]
         tracers = list(filter(is_tracer, leaves))
@@ -122,9 +122,8 @@ class _Outcome:
                     values[site] = jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype)
                 else:
                     wanted[site] = var
-            elif site.owner and isinstance(site.value, jax.Array):
-                if join(site.owner.path, site.field) in self.created:
-                    values[site] = site.value
+            elif isinstance(site.value, jax.Array) and self._was_assigned(site):
+                values[site] = site.value
         _check_known(closed.jaxpr, wanted)
         results = evaluate(closed.jaxpr, closed.consts, args, list(wanted.values()))
         # A literal comes back as a NumPy scalar.
@@ -132,6 +131,9 @@ class _Outcome:
         devices = [self._device(site, value) for site, value in values.items()]
         placed = put(list(values), list(values.values()), devices)
         return rebuild(sites, dict(zip(values, placed, strict=True)))
+
+    def _was_assigned(self, site: Site) -> bool:
+        return site.owner is not None and join(site.owner.path, site.field) in self.unplaced
 
     def _device(self, site: Site, value: Any) -> Any:
         device = declared_device(site)

@@ -110,7 +110,7 @@ def update(module: Node, name: str, value: Any) -> None:
             scope.modules.pop(id(stale), None)
         scope.modules.update({id(child): child for child in modules_in(new)})
         for frame in frames():
-            frame.forget()
+            frame.stale = True
     store(module, storage(swap_children(module, {name: new})))
 
 
