@@ -18,6 +18,9 @@ from treemod.run.apply import apply
 from treemod.run.construction import construct
 from treemod.run.init import init, init_in_place
 from treemod.run.keys import KeyLike
+from treemod.summary import outline
+from treemod.summary.summary import Summary
+from treemod.summary.tabulate import tabulate
 
 _Method = str | Callable[..., Any]
 
@@ -298,6 +301,62 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     def autocast_context(self) -> contextlib.AbstractContextManager[Any]:
         """The precision of this module's calls, for its other methods. Does nothing when off."""
         return autocast.context_for(self) if self.use_mixed_precision else contextlib.nullcontext()
+
+    # Seeing
+
+    def tabulate(
+        self,
+        inputs: Any = MISSING,
+        depth: int = -1,
+        signature: bool = False,
+        param_types: bool = True,
+        *,
+        call_method: _Method = "__call__",
+        flops: bool = False,
+        stats: bool = False,
+        fold: bool = True,
+        width: int | None = None,
+    ) -> Summary:
+        """A table of this model's modules, leaves and calls, made without computing anything.
+
+        The model may be uninitialized or on the meta device, and is left as it is. If the forward
+        pass fails, its exception is raised with the table so far in a note.
+
+        Args:
+            inputs: As in `init`. With them, the table shows every call's inputs and outputs.
+            depth: How many levels of modules to show; -1 for all. A row at the limit counts all
+                that is beneath it.
+            signature: Show each module's constructor arguments.
+            param_types: Show each leaf's kind.
+            call_method: A method's name, or a function of the module and the inputs.
+            flops: Add forward FLOPs (two for each multiply-add in matrix products and
+                convolutions) and output bytes. A row's FLOPs include the modules that it calls.
+            stats: Run the model for real, add each output's mean, deviation and non-finite count,
+                and mark the first layer that made a NaN.
+            fold: Show a run of identical, numbered blocks once.
+            width: The most characters in a line of text; by default as many as it needs.
+        """
+        return tabulate(
+            self,
+            inputs,
+            depth,
+            signature,
+            param_types,
+            call_method=call_method,
+            flops=flops,
+            stats=stats,
+            fold=fold,
+            width=width,
+        )
+
+    def __repr__(self) -> str:
+        return outline.outline(self, Module.__repr__)
+
+    def _repr_html_(self) -> str:
+        return tabulate(self, signature=True).to_html()
+
+    def __treescope_repr__(self, path: Any, subtree_renderer: Any) -> Any:
+        return outline.for_treescope(self, path, subtree_renderer)
 
     # Python's protocols
 

@@ -5,14 +5,13 @@ import contextvars
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from treemod.core.storage import Node, flags_of
 from treemod.placement.meta import shape_of, split_arrays
 from treemod.run.frames import describe
-from treemod.run.inputs import Inputs
 from treemod.run.tracing import trace_state
 
 # A transform that has cached a trace runs no Python the second time, so calls would go unheard.
@@ -20,56 +19,62 @@ from treemod.run.tracing import trace_state
 _EPOCH = jax.make_user_context(0)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Call:
-    """One call of one module. Arrays in `inputs` and `output` are reduced to shapes."""
+    """One call of one module. Arrays in its arguments and output are reduced to shapes."""
 
-    number: int
     path: str
+    scope: str  # a name that marks this call's equations in a jaxpr's name stacks
     parent: "Call | None"
-    inputs: Inputs
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     repeats: int  # how often it runs for being traced once, as under `nn.Scan`
     output: Any = None
     returned: bool = False
-
-    @property
-    def scope(self) -> str:
-        """A name that marks this call's equations in a jaxpr's name stacks."""
-        return f"call#{self.number}"
 
 
 Probed = list[tuple[Call, Any]]
 
 
-@dataclasses.dataclass
-class _Level:
+class _Open(NamedTuple):
+    """A call that has yet to return."""
+
+    call: Call | None
+    trace: Any
+    inputs: Any = None
+
+
+class _Level(NamedTuple):
     """A trace from which values can reach the listener."""
 
     trace: Any
-    probed: Probed = dataclasses.field(default_factory=list)
+    probed: Probed
+    repeats: int
 
 
 class Listener:
-    """Hears every call of the modules tagged for `run`.
+    """Hears every call of the modules tagged for `run`, and passes it on to any earlier listener.
 
-    `probe(output)` is kept for the calls whose path is `wanted`. Where an inner transform stands
-    in the way, the call is an error if `insists` is set, and is passed over if not.
+    `probe(inputs, output)` is kept for the calls whose path is `wanted`. Where an inner transform
+    stands in the way, the call is an error if `insists` is set, and is passed over if not.
     """
 
     def __init__(
         self,
         run: int,
-        probe: Callable[[Any], Any] | None = None,
+        probe: Callable[[Any, Any], Any] | None = None,
         wanted: Callable[[str], bool] = lambda _: True,
         insists: bool = False,
     ) -> None:
         self.run = run
         self.calls: list[Call] = []
+        self.outer = _listener_for(run)
+        self.met_transform = False  # whether some call was inside a transform of the user's own
         self._probe, self._wanted, self._insists = probe, wanted, insists
-        self._open: list[tuple[Call | None, Any]] = [(None, trace_state())]
-        self._levels = [_Level(trace_state())]
-        self._repeats = 1
-        self._epochs = itertools.count(1)
+        self._open = [_Open(None, trace_state())]
+        self._levels = [_Level(trace_state(), [], 1)]
+        self._numbers = itertools.count()
+        self._epochs = contextlib.ExitStack()
 
     @property
     def probed(self) -> Probed:
@@ -78,31 +83,40 @@ class Listener:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        token = LISTENERS.set((*LISTENERS.get(), self))
+        token = _LISTENERS.set((self, *_LISTENERS.get()))
         try:
-            with _EPOCH(_EPOCH.value), contextlib.ExitStack() as self._entered_epochs:
+            with self._epochs:
                 yield
         finally:
-            LISTENERS.reset(token)
+            _LISTENERS.reset(token)
 
     def enter(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        inputs = Inputs(*_shapes(args), **_shapes(kwargs))
-        call = Call(len(self.calls), path, self._open[-1][0], inputs, self._repeats)
+        if self.outer is None:
+            scope = f"call#{self.run}.{next(self._numbers)}"
+        else:
+            scope = self.outer.enter(path, args, kwargs).scope
+        shapes = _shapes(args), {name: _shapes(value) for name, value in kwargs.items()}
+        call = Call(path, scope, self._open[-1].call, *shapes, self._levels[-1].repeats)
         self.calls.append(call)
-        self._open.append((call, trace_state()))
+        self._open.append(_Open(call, trace_state(), (args, kwargs)))
         return call
 
     def leave(self) -> None:
-        _, trace = self._open.pop()
-        if trace != self._open[-1][1]:
-            self._entered_epochs.enter_context(_EPOCH(next(self._epochs)))
+        left = self._open.pop()
+        if self.outer is not None:
+            self.outer.leave()
+        elif left.trace != self._open[-1].trace:
+            self.met_transform = True
+            self._epochs.enter_context(_EPOCH(_EPOCH.value + 1))
 
     def returned(self, call: Call, module: Node, output: Any) -> None:
+        if self.outer is not None and (heard := self.outer._open[-1].call) is not None:
+            self.outer.returned(heard, module, output)
         call.output, call.returned = _shapes(output), True
         if self._probe is None or not self._wanted(call.path):
             return
-        if self._levels[-1].trace == trace_state():
-            self._levels[-1].probed.append((call, self._probe(output)))
+        if self.is_reachable():
+            self._levels[-1].probed.append((call, self._probe(self._open[-1].inputs, output)))
         elif self._insists:
             raise RuntimeError(
                 f"Cannot capture {describe(module)}: it is called inside a transform (vmap, scan, "
@@ -115,29 +129,42 @@ class Listener:
 
     @contextlib.contextmanager
     def inside(self, reachable: bool, repeats: int) -> Iterator[Probed]:
-        """Listen inside a transform that will bring out what is probed."""
-        self._levels.append(_Level(trace_state() if reachable else None))
-        self._repeats, before = self._repeats * repeats, self._repeats
+        """Listen inside an uncached transform that will bring out what is probed."""
+        level = _Level(trace_state() if reachable else None, [], self._levels[-1].repeats * repeats)
+        self._levels.append(level)
+        self._open.append(_Open(self._open[-1].call, trace_state()))
         try:
-            yield self._levels[-1].probed
+            yield level.probed
         finally:
-            self._repeats = before
+            self._open.pop()
             self._levels.pop()
 
     def receive(self, probed: Probed) -> None:
-        self._levels[-1].probed += probed
+        self._levels[-1].probed.extend(probed)
 
 
-LISTENERS: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextVar(
+_LISTENERS: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextVar(
     "treemod_listeners", default=()
 )
 
 
+def _listener_for(run: int) -> Listener | None:
+    for listener in _LISTENERS.get():
+        if listener.run == run:
+            return listener
+    return None
+
+
 def listener_of(module: Node) -> Listener | None:
+    """The latest listener to a module's calls."""
     tag = flags_of(module).tag
-    return tag and next((each for each in LISTENERS.get() if each.run == tag.run), None)
+    return None if tag is None else _listener_for(tag.run)
 
 
 def _shapes(tree: Any) -> Any:
+    if isinstance(tree, jax.core.Tracer):
+        return jax.typeof(tree)
+    if type(tree) is tuple:
+        return tuple(map(_shapes, tree))
     arrays, rebuild = split_arrays(tree)
     return rebuild(map(shape_of, arrays))

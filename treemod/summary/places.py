@@ -1,0 +1,61 @@
+"""Say where each leaf is, and add up the bytes on each device."""
+
+import collections
+import functools
+from collections.abc import Container
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, Sharding
+
+from treemod.core.paths import Site
+from treemod.placement.declared import declared_device, destination, is_meta_device
+from treemod.placement.devices import META, default_device, device_name, location
+from treemod.summary.values import array_bytes
+
+
+class Places:
+    """Looks at each leaf of a model once. Those not `existing` are where `init` would put them."""
+
+    def __init__(self, existing: Container[str] | None) -> None:
+        self._existing = existing
+        self._default = default_device()
+        self._name = functools.cache(device_name)
+        self._bytes: collections.Counter[Any] = collections.Counter()
+        self.home = self._name(self._default)
+
+    def note(self, site: Site, nbytes: int) -> str:
+        """The name of a leaf's place."""
+        value = site.value
+        place, meta = self._place(site)
+        if isinstance(place, Sharding):
+            nbytes = array_bytes(value.dtype, place.shard_shape(value.shape))
+        self._bytes[place] += nbytes
+        return f"{META} {self._name(place)}" if meta and place != META else self._name(place)
+
+    def _place(self, site: Site) -> tuple[Any, bool]:
+        value = site.value
+        if type(value) is not jax.ShapeDtypeStruct and (place := location(value)) is not None:
+            return place, False
+        declared = declared_device(site)
+        meta = type(value) is jax.ShapeDtypeStruct and (
+            self._existing is None or site.path in self._existing or is_meta_device(declared)
+        )
+        if meta:
+            return (value.sharding if isinstance(value.sharding, NamedSharding) else META), True
+        return destination(declared, site, getattr(value, "shape", ())) or self._default, False
+
+    def held(self) -> tuple[tuple[str, int], ...]:
+        """The bytes that each device holds, or would hold."""
+        held: collections.Counter[Any] = collections.Counter()
+        for place, nbytes in self._bytes.items():
+            for device in _devices_of(place):
+                held[device] += nbytes
+        order = sorted(held, key=lambda d: (getattr(d, "platform", "~"), getattr(d, "id", 0)))
+        return tuple((self._name(device), held[device]) for device in order)
+
+
+def _devices_of(place: Any) -> list[Any]:
+    if isinstance(place, NamedSharding) and isinstance(place.mesh, jax.sharding.AbstractMesh):
+        return [f"device {number}" for number in range(place.mesh.size)]
+    return list(place.device_set) if isinstance(place, Sharding) else [place]

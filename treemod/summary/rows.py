@@ -1,0 +1,137 @@
+"""A summary as plain data."""
+
+from typing import NamedTuple
+
+ROOT = "*"
+TIMES = "\N{MULTIPLICATION SIGN}"
+NOT_CALLED, NOT_BUILT, FAILED = "not called", "not built", "failed"
+
+
+class Leaf(NamedTuple):
+    """One array of a model.
+
+    Attributes:
+        name: Its path from the module whose row it is in.
+        kind: The name of its kind, or `"Other"`.
+        shape: None if there is no array here; `note` then says what there is.
+        dtype: The name of its dtype.
+        size: The number of elements.
+        nbytes: The number of bytes, for one whole copy.
+        is_parameter: Whether its kind is `Parameter`, or beneath it.
+        frozen: Whether it is a parameter that training leaves alone.
+        device: A device's name, `"meta"`, or a sharding.
+        note: What stands in place of an array: a tie, `Nothing`, or a field that is not built yet.
+    """
+
+    name: str
+    kind: str
+    shape: tuple[int, ...] | None
+    dtype: str = ""
+    size: int = 0
+    nbytes: int = 0
+    is_parameter: bool = False
+    frozen: bool = False
+    device: str = ""
+    note: str = ""
+
+
+class Stats(NamedTuple):
+    """The values of one output array. `mean` and `std` are those of its finite elements."""
+
+    mean: float | None
+    std: float | None
+    non_finite: int
+
+
+class Call(NamedTuple):
+    """One call of a module.
+
+    Attributes:
+        inputs: Each argument as text, with arrays as their shapes.
+        output: The output as text; None if the call raised.
+        output_shapes: The shape of each array in the output.
+        output_bytes: Their size together.
+        repeats: How often it runs for being traced once, as under `scan`.
+        stats: One for each output array, with `stats=True`, if values could be brought out.
+    """
+
+    inputs: tuple[str, ...]
+    output: str | None
+    output_shapes: tuple[tuple[int, ...], ...]
+    output_bytes: int
+    repeats: int = 1
+    stats: tuple[Stats, ...] = ()
+
+
+class Row(NamedTuple):
+    """One module.
+
+    Attributes:
+        path: Its path; `"*"` for the model itself.
+        module: The name of its class.
+        name: The name it was given, if any.
+        depth: How many modules are above it.
+        arguments: Its constructor's arguments, as `name=value`.
+        leaves: Its own leaves; at the depth limit, all those beneath it too.
+        calls: Its calls, in order.
+        flops: The work of its calls, with that of the modules they call. None if it was not asked
+            for, if the module never ran, or if it is unknown.
+        uncounted: The operations that make `flops` unknown.
+        marks: Remarks such as `"frozen"`, `"not called"` and `"first NaN"`.
+    """
+
+    path: str
+    module: str
+    name: str | None
+    depth: int
+    arguments: tuple[str, ...]
+    leaves: tuple[Leaf, ...]
+    calls: tuple[Call, ...]
+    flops: int | None
+    uncounted: tuple[str, ...]
+    marks: tuple[str, ...]
+
+    @property
+    def parameters(self) -> int:
+        """The number of elements in its `Parameter` leaves."""
+        return sum(leaf.size for leaf in self.leaves if leaf.is_parameter)
+
+    @property
+    def trainable_parameters(self) -> int:
+        """Those of `parameters` that are not frozen."""
+        return sum(leaf.size for leaf in self.leaves if leaf.is_parameter and not leaf.frozen)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its leaves, of every kind."""
+        return sum(leaf.nbytes for leaf in self.leaves)
+
+    @property
+    def output_bytes(self) -> int:
+        """The size of all that its calls return."""
+        return sum(call.output_bytes * call.repeats for call in self.calls)
+
+
+class Report(NamedTuple):
+    """All that was found out about a model."""
+
+    rows: tuple[Row, ...]
+    likeness: tuple[int, ...]  # for each row, a number shared by the rows of identical subtrees
+    kinds: tuple[str, ...]  # those present, in the order of their columns
+    unbuilt: tuple[str, ...]  # paths whose size is not known
+    home: str  # the default device, which needs no mention
+    held: tuple[tuple[str, int], ...]  # bytes by device
+    flops: int | None  # those that could be counted
+    uncounted: tuple[str, ...]
+    finding: str  # where values first went wrong
+
+
+class View(NamedTuple):
+    """What to show of a report."""
+
+    signature: bool = False
+    param_types: bool = True
+    calls: bool = False
+    stats: bool = False
+    fold: bool = True
+    totals: bool = True

@@ -1,0 +1,94 @@
+"""Measure what each call returns, and find the call in which values first went wrong."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from treemod.core.storage import is_module
+from treemod.placement.meta import split_arrays
+from treemod.run.listening import Call, Probed
+from treemod.summary.rows import Stats
+
+
+class Moments(NamedTuple):
+    """Of one array. The mean and deviation are those of its finite elements."""
+
+    finite: Any
+    mean: Any
+    std: Any
+    nans: Any
+    infinities: Any
+
+
+class Fault(NamedTuple):
+    """The first NaN, or failing that the first infinity."""
+
+    what: str
+    call: Call | None  # None if it came in with the model's inputs
+    step: int  # how many times that call had already returned, as under `nn.Scan`
+
+
+def probe(inputs: Any, output: Any) -> tuple[list[Moments], list[Moments]]:
+    return _measured(inputs), _measured(output)
+
+
+def _measured(tree: Any) -> list[Moments]:
+    if any(map(is_module, jax.tree.leaves(tree, is_leaf=is_module))):  # weights are no activations
+        tree = jax.tree.map(lambda part: None if is_module(part) else part, tree, is_leaf=is_module)
+    return [
+        _moments(array)
+        for array in split_arrays(tree)[0]
+        if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
+    ]
+
+
+@jax.jit
+def _moments(x: jax.Array) -> Moments:
+    x = jnp.abs(x) if jnp.iscomplexobj(x) else x
+    x = x.astype(x.dtype if x.dtype == "float64" else "float32")
+    good = jnp.isfinite(x)
+    finite = good.sum(dtype=x.dtype)
+    # A power of two, by which division is exact, keeps the squares of huge values finite.
+    largest = jnp.max(jnp.abs(x), where=good, initial=0)
+    scale = jnp.where(largest > 2.0**40, 2.0**80, 1.0).astype(x.dtype)
+    scaled = jnp.where(good, x, 0) / scale
+    mean = scaled.sum() / jnp.maximum(finite, 1)
+    variance = jnp.square(jnp.where(good, scaled - mean, 0)).sum() / jnp.maximum(finite, 1)
+    nans, infinities = jnp.isnan(x).sum(), jnp.isinf(x).sum()
+    return Moments(finite, mean * scale, jnp.sqrt(variance) * scale, nans, infinities)
+
+
+def gathered(probed: Probed) -> tuple[dict[Call, tuple[Stats, ...]], Fault | None]:
+    """Each call's statistics, pooled over the steps of a scan, and the first fault."""
+    values = jax.tree.map(lambda x: x.item(), jax.device_get([value for _, value in probed]))
+    probed = [(call, value) for (call, _), value in zip(probed, values, strict=True)]
+    steps: dict[Call, list[list[Moments]]] = {}
+    for call, (_, outputs) in probed:
+        steps.setdefault(call, []).append(outputs)
+    stats = {call: tuple(map(_pooled, zip(*each, strict=True))) for call, each in steps.items()}
+    return stats, _first(probed, "nans", "NaN") or _first(probed, "infinities", "inf")
+
+
+def _pooled(parts: tuple[Moments, ...]) -> Stats:
+    bad = sum(part.nans + part.infinities for part in parts)
+    finite = sum(part.finite for part in parts)
+    if not finite:
+        return Stats(None, None, bad)
+    mean = sum(part.mean * (part.finite / finite) for part in parts)
+    spreads = (math.hypot(p.std, p.mean - mean) * math.sqrt(p.finite / finite) for p in parts)
+    return Stats(mean, math.hypot(*spreads), bad)
+
+
+def _first(probed: Probed, field: str, what: str) -> Fault | None:
+    """The first call to return such a value; or its caller, if it was handed one."""
+    handed: Call | None = None
+    for position, (call, (inputs, outputs)) in enumerate(probed):
+        came_in, went_out = (any(getattr(m, field) for m in side) for side in (inputs, outputs))
+        if not (went_out if handed is None else call is handed.parent):
+            continue
+        if not came_in:
+            return Fault(what, call, sum(earlier is call for earlier, _ in probed[:position]))
+        handed = call
+    return None if handed is None else Fault(what, None, 0)

@@ -1,0 +1,286 @@
+"""Turn a model's sites and calls into rows."""
+
+import functools
+import math
+from collections.abc import Container, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from treemod.core import kinds
+from treemod.core.containers import Container as ReadOnly
+from treemod.core.fields import schema_of
+from treemod.core.paths import Role, Site, join, relative
+from treemod.core.recipe import Initializer
+from treemod.core.spec import Layout, fingerprint
+from treemod.core.storage import Node, flags_of, storage
+from treemod.core.wrappers import Stacking, Tying
+from treemod.placement.meta import split_arrays
+from treemod.run import listening
+from treemod.summary.flops import FREE, Cost
+from treemod.summary.places import Places
+from treemod.summary.rows import (
+    FAILED,
+    NOT_BUILT,
+    NOT_CALLED,
+    ROOT,
+    TIMES,
+    Call,
+    Leaf,
+    Report,
+    Row,
+    Stats,
+)
+from treemod.summary.stats import Fault
+from treemod.summary.values import SHAPED, Settings, argument_texts, array_bytes, value_text
+
+_KINDS = (
+    *(kinds.Parameter, kinds.Buffer, kinds.BatchStat, kinds.Cache, kinds.ModelState, kinds.Rng),
+    *(kinds.OptState, kinds.MetricState, kinds.State, kinds.LossLog, kinds.MetricLog, kinds.Log),
+    object,
+)
+
+
+class Evidence(NamedTuple):
+    """What running the model showed."""
+
+    calls: list[listening.Call] | None = None  # None if it was not run
+    cost: Cost | None = None
+    costs: Mapping[listening.Call, Cost] = {}
+    stats: Mapping[listening.Call, tuple[Stats, ...]] = {}
+    fault: Fault | None = None
+    failed: bool = False
+    existing: Container[str] | None = None  # the leaves it had before an abstract `init`, if any
+    unfinished: Container[str] = ()  # the modules that were uninitialized
+
+
+class _Entry:
+    """All that is known of one module."""
+
+    def __init__(self, site: Site, parent: "_Entry | None", limit: int) -> None:
+        self.site, self.parent = site, parent
+        self.depth: int = 0 if parent is None else parent.depth + 1
+        beyond = parent is not None and 0 <= limit <= parent.depth
+        self.shown: _Entry = parent.shown if parent and beyond else self  # the row that counts it
+        self.leaves: list[Leaf] = []
+        self.calls: list[Call] = []
+        self.marks: list[str] = []
+        self.cost: Cost | None = None
+        self.reached = False
+        self.traits: list[Hashable] = []  # all else that sets it apart from a like module
+        self.likeness = 0
+
+    def holds(self, path: str) -> bool:
+        own = self.site.path
+        return not own or path == own or path.startswith(f"{own}.")
+
+
+def survey(sites: list[Site], depth: int, evidence: Evidence) -> Report:
+    return _Survey(sites, depth, evidence).report()
+
+
+class _Survey:
+    def __init__(self, sites: list[Site], depth: int, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.entries: dict[str, _Entry] = {}
+        self.places = Places(evidence.existing)
+        self.kinds: dict[type | None, None] = {}
+        self.ties: dict[str, str] = {}
+        self.unbuilt: list[str] = []
+        self.numbers: dict[Hashable, int] = {}
+        self.settings_number = functools.cache(lambda layout: self._number(_settings(layout)))
+        self.dtype_name = functools.cache(str)
+        for site in sites:
+            owner = None if site.owner is None else self.entries[site.owner.path]
+            if site.role is Role.MODULE:
+                self._add_module(site, _Entry(site, owner, depth))
+            elif owner is not None:
+                self._add_part(site, owner)
+        for call in evidence.calls or ():
+            self._add_call(call)
+
+    def _number(self, key: Hashable) -> int:
+        return self.numbers.setdefault(key, len(self.numbers))
+
+    def _add_module(self, site: Site, entry: _Entry) -> None:
+        self.entries[site.path] = entry
+        module, flags = site.value, flags_of(site.value)
+        if flags.frozen:
+            entry.marks.append("frozen")
+        if isinstance(module, Stacking):
+            entry.marks.append(f"{TIMES}{module.length} stacked")
+        if isinstance(module, Tying):
+            inside = join(site.path, "module")
+            self.ties |= {join(inside, a): join(inside, b) for a, b in module.ties.items()}
+        layout = storage(site.value)[1].layout
+        entry.traits += self.settings_number(layout), flags.name, flags.training, flags.mixed_dtype
+
+    def _add_part(self, site: Site, owner: _Entry) -> None:
+        if site.role is Role.BRANCH:
+            if isinstance(site.value, ReadOnly) and site.value._node[1].statics:
+                owner.traits.append(self.settings_number(site.value._node[1]))
+            return
+        leaf = self._leaf(site, relative(site.path, owner.shown.site.path))
+        owner.shown.leaves.append(leaf)
+        if leaf.shape is not None:
+            self.kinds[site.kind] = None
+        if leaf.note == NOT_BUILT:
+            self.unbuilt.append(site.path)
+
+    def _leaf(self, site: Site, name: str) -> Leaf:
+        value = site.value
+        kind = "Other" if site.kind is None else site.kind.__name__
+        if isinstance(value, SHAPED):
+            shape, dtype = value.shape, value.dtype
+        elif isinstance(value, bool | int | float | complex | jnp.generic):
+            shape, dtype = (), jnp.result_type(value)
+        elif site.path in self.ties:
+            return Leaf(name, kind, None, note=f"tied to {self.ties[site.path]}")
+        else:
+            unbuilt = site.role is Role.UNSET or isinstance(value, Initializer)
+            return Leaf(name, kind, None, note=NOT_BUILT if unbuilt else value_text(value))
+        nbytes, is_parameter = array_bytes(dtype, shape), kinds.is_kind(site.kind, kinds.Parameter)
+        device = "" if self.evidence.failed else self.places.note(site, nbytes)
+        about = shape, self.dtype_name(dtype), math.prod(shape), nbytes
+        return Leaf(name, kind, *about, is_parameter, is_parameter and site.frozen, device)
+
+    def _add_call(self, call: listening.Call) -> None:
+        entry = self.entries.get(call.path)
+        if entry is None:  # a child that the failed pass made, and that was lost with it
+            return
+        arrays = _arrays_in(call.output)
+        entry.calls.append(
+            Call(
+                argument_texts(call.args, call.kwargs),
+                value_text(call.output) if call.returned else None,
+                tuple(array.shape for array in arrays),
+                sum(array_bytes(array.dtype, array.shape) for array in arrays),
+                call.repeats,
+                self.evidence.stats.get(call, ()),
+            )
+        )
+        # The work counts for each module that the call entered from outside.
+        while entry is not None and not (call.parent and entry.holds(call.parent.path)):
+            entry.reached = True
+            if self.evidence.cost is not None:
+                entry.cost = (entry.cost or FREE).plus(self.evidence.costs.get(call, FREE))
+            entry = entry.parent
+
+    def _mark(self) -> str:
+        """Mark the modules that call for it, and say where values went wrong."""
+        evidence = self.evidence
+        for path, entry in self.entries.items():
+            schema = schema_of(type(entry.site.value))
+            # Such a module makes fields in its first call, and no declaration tells of them.
+            grows = schema.may_grow and not schema.kinds and path in evidence.unfinished
+            if grows and not entry.reached and not isinstance(entry.site.value, Stacking):
+                entry.shown.marks.append(NOT_BUILT)
+                self.unbuilt.append(path or ROOT)
+            if evidence.calls is not None and not entry.reached and callable(entry.site.value):
+                entry.marks.append(NOT_CALLED)
+        if evidence.failed and (culprit := _culprit(evidence.calls or [], self.entries)):
+            culprit.shown.marks.append(FAILED)
+        if evidence.fault is None:
+            return ""
+        what, call, step = evidence.fault
+        if call is None:
+            return f"First {what}: in the inputs"
+        entry = self.entries[call.path]
+        entry.shown.marks.append(f"first {what}")
+        when = f", at step {step} of {call.repeats} (from 0)" if call.repeats > 1 else ""
+        return (
+            f"First {what}: made by {type(entry.site.value).__name__} at {call.path or ROOT}{when}"
+        )
+
+    def _compare(self) -> None:
+        for entry in reversed(self.entries.values()):
+            leaves = (leaf if leaf.shape else _untied(leaf) for leaf in entry.leaves)
+            key = *entry.traits, *leaves, *entry.calls, *entry.marks, entry.cost
+            entry.likeness = self._number(key)
+            if entry.parent is not None:
+                entry.parent.traits.append((entry.site.local_path, entry.likeness))
+
+    def report(self) -> Report:
+        finding, cost, settings = self._mark(), self.evidence.cost, Settings()
+        self._compare()
+        shown = [entry for entry in self.entries.values() if entry.shown is entry]
+        if self.evidence.failed:
+            shown = [entry for entry in shown if entry.reached or entry.parent is None]
+        names = (kind.__name__ if kind else "Other" for kind in sorted(self.kinds, key=_rank))
+        return Report(
+            rows=tuple(_row(entry, settings) for entry in shown),
+            likeness=tuple(entry.likeness for entry in shown),
+            kinds=tuple(dict.fromkeys(names)),
+            unbuilt=tuple(self.unbuilt),
+            home=self.places.home,
+            held=self.places.held(),
+            flops=None if cost is None else cost.flops,
+            uncounted=() if cost is None else tuple(sorted(cost.uncounted)),
+            finding=finding,
+        )
+
+
+def _row(entry: _Entry, settings: Settings) -> Row:
+    module, cost = entry.site.value, entry.cost
+    spec = storage(module)[1]
+    return Row(
+        entry.site.path or ROOT,
+        type(module).__name__,
+        spec.flags.name,
+        entry.depth,
+        settings.arguments(spec.layout),
+        tuple(entry.leaves),
+        tuple(entry.calls),
+        None if cost is None or cost.uncounted else cost.flops,
+        () if cost is None else tuple(sorted(cost.uncounted)),
+        tuple(dict.fromkeys(entry.marks)),
+    )
+
+
+def _culprit(calls: list[listening.Call], entries: dict[str, _Entry]) -> _Entry | None:
+    """The innermost call that was running when the pass failed."""
+    call = calls[-1] if calls else None
+    while call is not None and (call.returned or call.path not in entries):
+        call = call.parent
+    return None if call is None else entries[call.path]
+
+
+def _arrays_in(output: Any) -> list[Any]:
+    if isinstance(output, SHAPED):
+        return [output]
+    if isinstance(output, tuple | list | dict):
+        parts = output.values() if isinstance(output, dict) else output
+        return [array for part in parts for array in _arrays_in(part)]
+    return [] if isinstance(output, Node) else split_arrays(output)[0]
+
+
+def _untied(leaf: Leaf) -> Leaf:
+    """Each block's ties name paths of its own; the wrapper's settings compare them."""
+    return leaf._replace(note="tied") if leaf.note.startswith("tied to ") else leaf
+
+
+def _rank(kind: type | None) -> tuple[int, bool, str]:
+    """A user's kind follows the built-in one that it comes from."""
+    if kind is None:
+        return len(_KINDS), False, ""
+    base = next(base for base in kind.__mro__ if base in _KINDS)
+    return _KINDS.index(base), kind is not base, kind.__name__
+
+
+def _settings(layout: Layout) -> Hashable:
+    statics = layout.statics.items()
+    return layout.cls, tuple((name, _setting(value)) for name, value in statics)
+
+
+def _setting(value: Any) -> Hashable:
+    """Equal for like settings, even for a function that each block defines afresh."""
+    if type(value) is tuple:
+        return tuple(map(_setting, value))
+    code = getattr(value, "__code__", None)
+    if code is None:
+        return fingerprint(value)
+    try:
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return code, fingerprint([cells, value.__defaults__, value.__kwdefaults__])
+    except (TypeError, ValueError):
+        return id(value)

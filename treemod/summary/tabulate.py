@@ -1,0 +1,158 @@
+"""`tabulate`: check the arguments, run the model, and survey what happened."""
+
+import collections
+import contextlib
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from treemod.core.paths import Role, Site, walk
+from treemod.core.spec import Stage
+from treemod.core.storage import Node, flags_of, waiting_fields
+from treemod.core.vocabulary import MISSING
+from treemod.core.wording import brief
+from treemod.placement.meta import is_meta
+from treemod.run.inputs import Inputs, as_inputs, resolve_method
+from treemod.run.listening import Call
+from treemod.run.tracing import is_eager, is_tracer
+from treemod.summary.flops import FREE, costs
+from treemod.summary.forward import Forward, built, measured, traced
+from treemod.summary.rows import View
+from treemod.summary.stats import gathered
+from treemod.summary.summary import Summary
+from treemod.summary.survey import Evidence, survey
+
+_SO_FAR = "The table so far:"
+
+
+def tabulate(
+    model: Node,
+    inputs: Any = MISSING,
+    depth: int = -1,
+    signature: bool = False,
+    param_types: bool = True,
+    *,
+    call_method: Any = "__call__",
+    flops: bool = False,
+    stats: bool = False,
+    fold: bool = True,
+    width: int | None = None,
+) -> Summary:
+    _check_integer("depth", depth, -1, "-1 shows every level, and 0 only the model itself")
+    if width is not None:
+        _check_integer("width", width, 1, "None lets the table be as wide as it needs")
+    _check_flags(signature=signature, param_types=param_types, flops=flops, stats=stats, fold=fold)
+    view = View(bool(signature), bool(param_types), inputs is not MISSING, bool(stats), bool(fold))
+    forward = None
+    if inputs is not MISSING:
+        on_failure = functools.partial(_add_table_so_far, depth, view, width)
+        method = resolve_method(model, call_method)
+        forward = Forward(method, as_inputs(inputs), call_method == "__call__", on_failure)
+    elif flops or stats or call_method != "__call__":
+        resolve_method(model, call_method)
+        asked = "flops=True" if flops else "stats=True" if stats else "call_method"
+        raise ValueError(
+            f"`{asked}` needs a forward pass. Give inputs: `model.tabulate(x, ...)`, or `()` for "
+            "a method that takes none."
+        )
+    sites, evidence = walk(model), Evidence()
+    unfinished = {site.path for site in sites if _is_unfinished(site)}
+    if stats and forward:
+        _check_real(model, forward.inputs, unfinished)
+    if unfinished and not stats and _can_build(sites):
+        existing = {site.path for site in sites if type(site.value) is jax.ShapeDtypeStruct}
+        sites, evidence = walk(built(model, forward)), Evidence(existing=existing)
+    if forward:
+        evidence = _with_calls(evidence, sites, forward, bool(flops), bool(stats))
+    return Summary._of(survey(sites, depth, evidence._replace(unfinished=unfinished)), view, width)
+
+
+def _with_calls(
+    evidence: Evidence, sites: list[Site], forward: Forward, flops: bool, stats: bool
+) -> Evidence:
+    if stats:
+        listener = measured(sites, forward)
+        found, fault = gathered(listener.probed)
+        evidence = evidence._replace(calls=listener.calls, stats=found, fault=fault)
+        if not flops:
+            return evidence
+    calls, jaxpr = traced(sites, forward)
+    shown = calls if evidence.calls is None else evidence.calls
+    if not flops:
+        return evidence._replace(calls=shown)
+    total, by_scope = costs(jaxpr, {call.scope for call in calls})
+    # The real pass and the traced one make the same calls of each module, in the same order.
+    twins: dict[str, collections.deque[Call]] = collections.defaultdict(collections.deque)
+    for call in calls:
+        twins[call.path].append(call)
+    by_call = {c: by_scope.get(twins[c.path].popleft().scope, FREE) for c in shown if twins[c.path]}
+    return evidence._replace(calls=shown, cost=total, costs=by_call)
+
+
+def _is_unfinished(site: Site) -> bool:
+    if site.role is not Role.MODULE:
+        return False
+    return flags_of(site.value).stage is not Stage.READY or bool(waiting_fields(site.value))
+
+
+def _can_build(sites: list[Site]) -> bool:
+    """False once a map has put labels or the like in place of leaves."""
+    kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, numbers.Number, np.generic)
+    leaves = (site.value for site in sites if site.role is Role.LEAF)
+    return all(isinstance(leaf, kinds) or not jax.tree.leaves(leaf) for leaf in leaves)
+
+
+def _add_table_so_far(
+    depth: int,
+    view: View,
+    width: int | None,
+    error: Exception,
+    model: Callable[[], Any],
+    calls: list[Call],
+) -> None:
+    with contextlib.suppress(Exception):  # whatever happens here, the user's error comes first
+        report = survey(walk(model()), depth, Evidence(calls, failed=True))
+        table = Summary._of(
+            report._replace(kinds=()), view._replace(stats=False, totals=False), width
+        )
+        error.add_note(f"{_SO_FAR}\n{table}")
+
+
+def _check_integer(name: str, value: Any, least: int, hint: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct) and name == "depth":
+            hint = "for several inputs, write `model.tabulate((x, y))`"
+        raise TypeError(f"`{name}` is an integer, not {brief(value)}: {hint}.")
+    if value < least:
+        raise ValueError(f"`{name}` must be at least {least}, not {value}: {hint}.")
+
+
+def _check_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"`{name}` is True or False, not {brief(value)}.")
+
+
+def _check_real(model: Node, inputs: Inputs, unfinished: set[str]) -> None:
+    start = "`stats=True` runs the model for real, but"
+    if "" in unfinished and flags_of(model).stage is Stage.NEW:
+        raise ValueError(
+            f"{start} this {type(model).__name__} is not initialized. Call "
+            "`model = model.init(key, inputs)` first."
+        )
+    if is_meta(model):
+        raise ValueError(
+            f"{start} this {type(model).__name__} is on the meta device and has no values. Use "
+            "`tm.load`, or `init` the uninitialized model on a real device."
+        )
+    if is_meta(inputs):
+        raise ValueError(f"{start} an input is only a shape. Give real arrays.")
+    if not is_eager() or any(map(is_tracer, jax.tree.leaves((model, inputs)))):
+        raise ValueError(
+            f"{start} this call is inside a JAX transform, where values are not known. Call "
+            "`tabulate` outside it, or use `tm.capture`."
+        )

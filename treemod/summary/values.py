@@ -1,0 +1,136 @@
+"""Values and settings as one line of text, the same in every process."""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import math
+import re
+from collections.abc import Mapping, Set
+from typing import Any
+
+import jax
+import numpy as np
+
+from treemod.core.fields import schema_of
+from treemod.core.recipe import Initializer
+from treemod.core.spec import Layout
+from treemod.core.storage import Node
+from treemod.core.vocabulary import Hashable, Nothing
+from treemod.core.wording import listing
+
+SHAPED = (jax.core.ShapedArray, jax.ShapeDtypeStruct, jax.core.Tracer, np.ndarray, jax.Array)
+
+_MOST_ITEMS = 16
+_LONGEST = 200
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+def printable(text: str) -> str:
+    """Text with line breaks, escape codes and the like spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+@functools.lru_cache(maxsize=4096)
+def array_text(dtype: Any, shape: tuple[int, ...]) -> str:
+    return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def array_bytes(dtype: Any, shape: tuple[int, ...]) -> int:
+    return (math.prod(shape) * _bits(dtype) + 7) // 8
+
+
+@functools.lru_cache(maxsize=64)
+def _bits(dtype: Any) -> int:
+    if isinstance(dtype, np.dtype) and dtype.kind == "V" and dtype.itemsize == 1:
+        return jax.dtypes.itemsize_bits(dtype)  # devices pack int4 and its like
+    return 8 * dtype.itemsize
+
+
+def value_text(value: Any) -> str:
+    """Arrays as their shapes, functions by name, and containers item by item."""
+    if isinstance(value, SHAPED):
+        return array_text(value.dtype, value.shape)
+    if isinstance(value, Node):
+        return f"{type(value).__name__}(...)"
+    if isinstance(value, Nothing):
+        return "Nothing"
+    if isinstance(value, Hashable):
+        return value_text(value.value)
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, np.dtype | np.number | np.bool_):
+        return str(value)
+    if isinstance(value, Initializer):
+        return f"Initializer({'' if value.shape is None else value.shape})"
+    if isinstance(value, functools.partial):
+        return _call_text("partial", (value.func, *value.args), value.keywords)
+    if isinstance(value, tuple | list | Mapping | Set):
+        return _container_text(value)
+    if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
+        return printable(name)
+    if dataclasses.is_dataclass(value):
+        shown = (field.name for field in dataclasses.fields(value) if field.repr)
+        return _call_text(type(value).__name__, (), {n: getattr(value, n, None) for n in shown})
+    if jax.tree_util.is_tree_node(type(value)) and (leaves := jax.tree.leaves(value)):
+        return _call_text(type(value).__name__, tuple(leaves), {})
+    text = repr(value)
+    if not isinstance(value, str):
+        text = _ADDRESS.sub("", " ".join(text.split()))
+    cut = len(text) > _LONGEST and not isinstance(value, int)
+    return printable(f"{text[:_LONGEST]}..." if cut else text)
+
+
+def _container_text(value: Any) -> str:
+    if hasattr(value, "_asdict"):
+        return _call_text(type(value).__name__, (), value._asdict())
+    if isinstance(value, Mapping):
+        items = (f"{value_text(key)}: {value_text(item)}" for key, item in value.items())
+        return f"{{{listing(items, _MOST_ITEMS)}}}"
+    if isinstance(value, Set):
+        return f"{{{listing(sorted(map(value_text, value)), _MOST_ITEMS)}}}" if value else "set()"
+    inside = listing(map(value_text, value), _MOST_ITEMS)
+    return f"[{inside}]" if isinstance(value, list) else f"({inside}{',' * (len(value) == 1)})"
+
+
+def _call_text(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    return f"{name}({listing(argument_texts(args, kwargs), _MOST_ITEMS)})"
+
+
+def argument_texts(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+    named = (f"{printable(name)}={value_text(value)}" for name, value in kwargs.items())
+    return (*map(value_text, args), *named)
+
+
+class Settings:
+    """Which of a module's fields are worth showing. Each layout is looked at once."""
+
+    def __init__(self) -> None:
+        self._parameters = functools.cache(lambda cls: inspect.signature(cls).parameters)
+        self.shown = functools.cache(self._shown)
+        self.arguments = functools.cache(self._arguments)
+
+    def _shown(self, layout: Layout) -> dict[str, str]:
+        """Static fields as text, but for private ones and keyword-only options left as they are."""
+        parameters = self._parameters(layout.cls)
+        shown = {}
+        for name, value in layout.statics.items():
+            if name.startswith("_") or is_hidden(layout.cls, name):
+                continue
+            text, parameter = value_text(value), parameters.get(name)
+            is_option = parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+            if not (is_option and text == value_text(parameter.default)):
+                shown[name] = text
+        return shown
+
+    def _arguments(self, layout: Layout) -> tuple[str, ...]:
+        shown = self.shown(layout)
+        return tuple(f"{n}={shown[n]}" for n in self._parameters(layout.cls) if n in shown)
+
+
+def is_hidden(cls: type, name: str) -> bool:
+    """Whether a field is declared with `repr=False`."""
+    field = schema_of(cls).fields.get(name)
+    return field is not None and not field.repr
