@@ -42,11 +42,13 @@ def attend(
     shape, dtype = query.shape, jnp.result_type(query, key, value)
     query, key, value = (_one_batch_axis(x.astype(dtype), shape[:-3]) for x in (query, key, value))
     mask, bias = (None if x is None else _one_batch_axis(x, shape[:-3]) for x in (mask, bias))
-    if causal and (mask is not None or dropout is not None):
+    # JAX's function never shows its weights, and in float16 it does not compile for a CPU.
+    by_hand = dropout is not None or (dtype == jnp.float16 and implementation != "cudnn")
+    if causal and (mask is not None or by_hand):
         earlier = jnp.tri(shape[-3], dtype=bool)[None, None]
         mask, causal = earlier if mask is None else mask & earlier, False
-    if dropout is not None:
-        y = _with_dropout(query, key, value, mask, bias, dropout)
+    if by_hand:
+        y = _by_hand(query, key, value, mask, bias, dropout)
     else:
         y = jax.nn.dot_product_attention(
             query, key, value, bias, mask, is_causal=causal, implementation=implementation
@@ -62,15 +64,14 @@ def _one_batch_axis(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
     return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
 
 
-def _with_dropout(
+def _by_hand(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
     mask: jax.Array | None,
     bias: jax.Array | None,
-    dropout: Callable[[jax.Array], jax.Array],
+    dropout: Callable[[jax.Array], jax.Array] | None,
 ) -> jax.Array:
-    """`jax.nn.dot_product_attention` never shows its weights, so here they are spelled out."""
     key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
     wide = jnp.promote_types(query.dtype, jnp.float32)
     logits = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=wide)
@@ -79,5 +80,6 @@ def _with_dropout(
         logits += bias.astype(wide)
     if mask is not None:
         logits = jnp.where(mask, logits, jnp.finfo(wide).min)
-    weights = dropout(jax.nn.softmax(logits)).astype(value.dtype)
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+    weights = jax.nn.softmax(logits)
+    weights = weights if dropout is None else dropout(weights)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(value.dtype), value)

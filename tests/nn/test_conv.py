@@ -1,0 +1,90 @@
+"""Conv and ConvTranspose."""
+
+import flax.linen as fnn
+import jax
+import numpy as np
+import pytest
+
+import treemod as tm
+from tests.nn.reference import assert_close, assert_matches, data, flax, randomized
+
+IMAGES = data(2, 5, 6, 4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "options"),
+    [
+        ((2, 5, 6, 4), (3, 2), {}),
+        ((5, 6, 4), (3, 3), {"strides": 2, "padding": 1, "use_bias": False}),
+        ((2, 3, 5, 4), (3,), {"padding": "CAUSAL", "kernel_dilation": 2}),
+        ((2, 5, 6, 4), (2, 3), {"padding": "CIRCULAR", "kernel_dilation": (1, 2)}),
+        ((2, 5, 4), (4,), {"padding": "REFLECT", "feature_group_count": 2}),
+        ((2, 5, 6, 4), (2, 2), {"padding": [(2, 0), 1], "input_dilation": 2, "strides": (1, 2)}),
+        ((3, 3, 3, 4), (2, 2, 2), {"padding": "VALID"}),
+    ],
+)
+def test_conv_matches_flax(shape, size, options):
+    reference = flax(fnn.Conv(6, size, **options))
+    assert_matches(tm.nn.Conv(6, size, **options), reference, data(*shape))
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "options"),
+    [
+        ((2, 5, 6, 4), (3, 2), {"strides": (2, 2)}),
+        ((5, 4), (3,), {"strides": (2,), "padding": "VALID", "transpose_kernel": True}),
+        ((2, 3, 5, 4), (3,), {"padding": [(1, 2)], "kernel_dilation": (2,), "use_bias": False}),
+        ((2, 3, 2, 4), (3, 7), {"strides": (2, 1), "padding": "CIRCULAR"}),
+        (
+            (2, 3, 2, 4),
+            (3, 6),
+            {"strides": (2, 1), "padding": "CIRCULAR", "transpose_kernel": True},
+        ),
+    ],
+)
+def test_conv_transpose_matches_flax(shape, size, options):
+    reference = flax(fnn.ConvTranspose(6, size, **options))
+    assert_matches(tm.nn.ConvTranspose(6, size, **options), reference, data(*shape))
+
+
+def test_integer_pixels_are_promoted():
+    pixels = np.arange(240, dtype=np.uint8).reshape(IMAGES.shape)
+    layer = randomized(tm.nn.Conv(6, (3, 3)), pixels)
+    assert_close(layer(pixels), layer(pixels.astype(np.float32)))
+
+
+def test_an_empty_batch_passes():
+    layer = randomized(tm.nn.Conv(6, (3, 3)), IMAGES)
+    assert jax.eval_shape(layer, IMAGES[:0]).shape == (0, 5, 6, 6)
+
+
+@pytest.mark.parametrize("cls", [tm.nn.Conv, tm.nn.ConvTranspose])
+def test_a_bare_kernel_size_is_refused(cls):
+    with pytest.raises(TypeError, match=r"`\(5, 5\)` for images, or `\(5,\)` for sequences"):
+        cls(6, 5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"strides": (1, 1, 1)}, "2-D window, so `strides`"),
+        ({"strides": 0}, "positive integer for `strides`"),
+        ({"padding": "CAUSAL"}, "cannot pad with 'CAUSAL'"),
+        ({"padding": [1]}, r"cannot pad with \[1\]"),
+        ({"padding": 1.5}, "cannot pad with 1.5"),
+        ({"input_dilation": 2}, "'SAME' padding for a dilated input"),
+        ({"feature_group_count": 4}, "6 output channels into 4 groups"),
+        ({"feature_group_count": 3}, "Conv at 'conv' cannot split 4 input channels into 3"),
+        ({"feature_group_count": 3, "features_in": 4}, "Conv cannot split 4 input channels"),
+        ({"features_in": 3}, "Conv at 'conv' expected 3 input features, but got 4"),
+        ({"padding": "VALID", "kernel_dilation": 3}, r"\(7, 7\), which does not fit .* \(5, 6\)"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        tm.nn.Sequential(conv=tm.nn.Conv(6, (3, 3), **options), device="meta").init(0, IMAGES)
+
+
+def test_an_input_without_the_spatial_axes_is_refused():
+    with pytest.raises(ValueError, match=r"at least 3 axes, but got shape \(6, 4\)"):
+        tm.nn.Conv(6, (3, 3)).init(0, IMAGES[0, 0])

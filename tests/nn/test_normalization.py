@@ -1,0 +1,154 @@
+"""BatchNorm, LayerNorm, RMSNorm and GroupNorm."""
+
+import flax.linen as fnn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import treemod as tm
+from tests.nn.reference import assert_close, assert_matches, data, flax, randomized
+
+X = data(4, 3, 6) * 2 + 1
+apply = jax.jit(lambda layer, x: layer.apply(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "x"),
+    [
+        ("LayerNorm", {}, X),
+        ("LayerNorm", {"use_bias": False, "epsilon": 0.1}, X[0, 0]),
+        ("LayerNorm", {"use_bias": False, "use_scale": False}, X),
+        ("RMSNorm", {}, X),
+        ("RMSNorm", {"use_scale": False, "epsilon": 0.1}, X[0, 0]),
+        ("GroupNorm", {"num_groups": 2}, X),
+        ("GroupNorm", {"num_groups": 2, "reduction_axes": (-2, -1)}, X.reshape(2, 2, 3, 6)),
+    ],
+)
+def test_stateless_norms_match_flax(name, options, x):
+    assert_matches(getattr(tm.nn, name)(**options), flax(getattr(fnn, name)(**options)), x)
+
+
+def test_group_norm_without_a_batch_axis():
+    layer = randomized(tm.nn.GroupNorm(2, reduction_axes=(-2, -1)), X)
+    assert_close(*jax.jit(lambda: (layer(X[0]), layer(X)[0]))())
+
+
+@pytest.mark.parametrize(
+    ("training", "options"),
+    [(True, {}), (False, {}), (True, {"axis": 1, "momentum": 0.5, "use_scale": False})],
+)
+def test_batch_norm_and_its_statistics_match_flax(training, options):
+    layer = randomized(tm.nn.BatchNorm(**options), X).train(training)
+    theirs = fnn.BatchNorm(use_running_average=not training, **options)
+
+    def reference(weights, x):
+        variables = {"params": weights, "batch_stats": layer.batch_stats().state_dict()}
+        y, new = theirs.apply(variables, x, mutable="batch_stats")
+        return y, jax.lax.stop_gradient(new["batch_stats"])
+
+    def call(layer, x):
+        y, new = layer.apply(x)
+        return y, new.batch_stats().state_dict()
+
+    assert_matches(layer, reference, X, call)
+
+
+@pytest.mark.parametrize("features_in", [None, 6])
+def test_init_needs_no_batch_or_named_axis_and_leaves_fresh_statistics(features_in):
+    layer = tm.nn.BatchNorm(features_in, axis_name="batch").init(0, X[0, :1])
+    zeros, ones = np.zeros(6, np.float32), np.ones(6, np.float32)
+    assert_close(layer.state_dict(), {"scale": ones, "bias": zeros, "mean": zeros, "var": ones})
+
+
+@pytest.mark.parametrize("transform", ["vmap", "shard_map"])
+def test_axis_name_gives_the_statistics_of_the_whole_batch(transform):
+    x = X[:, 0]  # one example in each part
+    layer = randomized(tm.nn.BatchNorm(axis_name="batch"), x)
+    mesh = Mesh(np.array(jax.devices()), "batch")
+    spread = {
+        "vmap": lambda f: jax.vmap(f, (None, 0), (0, None), axis_name="batch"),
+        "shard_map": lambda f: jax.shard_map(
+            f, mesh=mesh, in_specs=(P(), P("batch")), out_specs=(P("batch"), P())
+        ),
+    }[transform]
+    y, new = jax.jit(spread(lambda layer, x: layer.apply(x)))(layer, x)
+    old = jax.device_get(layer)
+    assert_close(y, (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5) * old.scale + old.bias)
+    assert_close(new.mean, 0.99 * old.mean + 0.01 * x.mean(0))
+    assert_close(new.var, 0.99 * old.var + 0.01 * x.var(0))
+
+
+def test_an_unbound_axis_is_explained():
+    with pytest.raises(NameError, match="BatchNorm averages over the axis 'batch'"):
+        apply(randomized(tm.nn.BatchNorm(axis_name="batch"), X), X)
+
+
+@pytest.mark.parametrize("selectors", [(), (tm.BatchStat,), ("mean",)])
+def test_frozen_statistics_are_used_and_kept(selectors):
+    layer = randomized(tm.nn.BatchNorm(), X)
+    y, new = apply(layer.freeze(*selectors).train(), X)
+    assert_close(y, apply(layer.eval(), X)[0])
+    assert_close(new.state_dict(), layer.state_dict(), tolerance=0)
+
+
+def test_frozen_parameters_leave_the_statistics_running():
+    layer = randomized(tm.nn.BatchNorm(), X).freeze("scale", "bias")
+    assert_close(apply(layer, X)[1].mean, 0.99 * np.asarray(layer.mean) + 0.01 * X.mean((0, 1)))
+
+
+def test_a_plain_call_in_training_names_apply():
+    with pytest.raises(tm.MutabilityError, match=r"model\.apply"):
+        jax.jit(randomized(tm.nn.BatchNorm(), X))(X)
+
+
+@pytest.mark.parametrize("shape", [(6,), (1, 1, 6), (0, 6)])
+def test_too_small_a_batch_is_refused_in_training_only(shape):
+    layer = randomized(tm.nn.BatchNorm(), X)
+    with pytest.raises(ValueError, match="at least 2 values of each feature"):
+        apply(layer, data(*shape))
+    assert jax.eval_shape(layer.eval(), data(*shape)).shape == shape
+
+
+NORMS = [tm.nn.BatchNorm(), tm.nn.LayerNorm(), tm.nn.RMSNorm(), tm.nn.GroupNorm(2)]
+
+
+@pytest.mark.parametrize("layer", NORMS, ids=lambda layer: layer.name)
+def test_low_precision_is_computed_in_float32(layer):
+    x = (X * 300).astype(np.float16)  # its squares overflow float16
+    layer = randomized(layer, x).to("float16")
+    (y, new), (wide, _) = jax.jit(lambda: (layer.apply(x), layer.apply(x.astype(np.float32))))()
+    assert_close(y, np.asarray(wide, np.float16), tolerance=2e-3)
+    assert all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(new.batch_stats()))
+
+
+def test_bfloat16_in_and_out_with_float32_statistics():
+    layer = tm.nn.BatchNorm(6, dtype="bf16").init(0)
+    y, new = jax.eval_shape(apply, layer, X.astype(jnp.bfloat16))
+    assert (y.dtype, new.scale.dtype, new.var.dtype) == (jnp.bfloat16, jnp.bfloat16, np.float32)
+
+
+@pytest.mark.parametrize(("cls", "shape"), [(tm.nn.LayerNorm, (2,)), (tm.nn.BatchNorm, (2, 1))])
+def test_a_large_mean_does_not_swamp_the_variance(cls, shape):
+    x = np.array([9999, 10001], np.float32).reshape(shape)
+    y, _ = apply(cls(use_scale=False, use_bias=False).init(0, x), x)
+    assert_close(y, x - 10000)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: tm.nn.BatchNorm(momentum=1.5), "from 0 to 1 for `momentum`"),
+        (lambda: tm.nn.BatchNorm(axis=3), "works on axis 3"),
+        (lambda: tm.nn.BatchNorm(6, axis=1), "expected 6 features on axis 1, but got 3"),
+        (lambda: tm.nn.LayerNorm(epsilon=-1), "at least 0 for `epsilon`"),
+        (lambda: tm.nn.LayerNorm(1), "expected 1 input features, but got 6"),
+        (lambda: tm.nn.GroupNorm(4), "6 channels into 4 groups"),
+        (lambda: tm.nn.GroupNorm(2, reduction_axes=[1]), "leaves out the channels"),
+    ],
+)
+def test_bad_arguments(build, message):
+    with pytest.raises(ValueError, match=message):
+        build().to("meta").init(0, X)

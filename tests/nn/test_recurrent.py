@@ -1,0 +1,95 @@
+"""GRU and LSTM."""
+
+import flax.linen as fnn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import treemod as tm
+from tests.nn.reference import assert_close, assert_matches, data, randomized
+
+X = data(4, 5, 2)
+LENGTHS = np.array([5, 2, 1, 3])
+LIVE = (np.arange(5) < LENGTHS[:, None])[..., None]
+BOTH = pytest.mark.parametrize("cls", [tm.nn.GRU, tm.nn.LSTM])
+
+
+def run_flax(cls, weights, x, **options):
+    """Flax keeps a dense layer for each gate."""
+    gates, biased = ("rzn", "i") if cls is tm.nn.GRU else ("ifgo", "h")
+    cell = {side + gate: {} for side in "ih" for gate in gates}
+    for side, ours, theirs in [
+        ("i", "kernel", "kernel"),
+        ("h", "recurrent_kernel", "kernel"),
+        (biased, "bias", "bias"),
+    ]:
+        for gate, part in zip(gates, jnp.split(weights[ours], len(gates), -1), strict=True):
+            cell[side + gate][theirs] = part
+    if cls is tm.nn.GRU:
+        cell["hn"]["bias"] = weights["recurrent_bias"]
+    # Flax traces its initializers on every call, and its default ones are slow.
+    inits = dict.fromkeys(["kernel_init", "recurrent_kernel_init"], fnn.initializers.zeros)
+    rnn = fnn.RNN(getattr(fnn, f"{cls.__name__}Cell")(3, **inits), keep_order=True)
+    return rnn.apply({"params": {"cell": cell}}, x, return_carry=True, **options)
+
+
+@BOTH
+def test_outputs_and_carry_match_flax(cls):
+    start = data(4, 3) if cls is tm.nn.GRU else (data(4, 3), data(4, 3, seed=1))
+    assert_matches(
+        cls(3),
+        lambda weights, x: run_flax(cls, weights, x, initial_carry=start),
+        X,
+        lambda layer, x: layer(x, start, return_carry=True),
+    )
+
+
+@pytest.mark.parametrize(("cls", "reverse"), [(tm.nn.GRU, False), (tm.nn.LSTM, True)])
+def test_padding_is_ignored_whatever_it_holds(cls, reverse):
+    def reference(weights, x):
+        carry, y = run_flax(cls, weights, x, seq_lengths=jnp.asarray(LENGTHS), reverse=reverse)
+        return carry, jnp.where(LIVE, y, 0)
+
+    def call(layer, x):
+        return layer(jnp.where(LIVE, x, jnp.nan), seq_lengths=LENGTHS, return_carry=True)
+
+    assert_matches(cls(3, reverse=reverse), reference, X, call)
+
+
+@BOTH
+def test_the_carry_continues_a_sequence_with_any_batch_axes(cls):
+    @jax.jit
+    def run(layer, x):
+        carry, _ = layer(x[0, :2], return_carry=True)
+        return layer(x[0, 2:], carry), layer(x.reshape(2, 2, 5, 2))[0, 0, 2:]
+
+    assert_close(*run(randomized(cls(3), X), X))
+
+
+def test_the_carry_is_float32_under_autocast():
+    layer = randomized(tm.nn.LSTM(3), X).setup_mixed_precision()
+    (c, h), y = jax.eval_shape(lambda: layer(X, return_carry=True))
+    assert (c.dtype, h.dtype, y.dtype) == (np.float32, np.float32, jnp.bfloat16)
+
+
+def test_it_runs_under_shard_map():
+    layer, mesh = randomized(tm.nn.GRU(3), X), Mesh(np.array(jax.devices()), "batch")
+    spread = jax.shard_map(lambda x: layer(x), mesh=mesh, in_specs=P("batch"), out_specs=P("batch"))
+    assert_close(*jax.jit(lambda x: (spread(x), layer(x)))(X))
+
+
+@pytest.mark.parametrize(
+    ("cls", "options", "message"),
+    [
+        (tm.nn.GRU, {"initial_carry": data(3)}, r"an array of shape \(4, 3\)"),
+        (tm.nn.LSTM, {"initial_carry": data(4, 3)}, r"a pair \(c, h\) of arrays"),
+        (tm.nn.GRU, {"seq_lengths": LENGTHS[:1]}, r"integers of shape \(4,\)"),
+        (tm.nn.GRU, {"seq_lengths": LENGTHS + 1}, "from 0 to 5, but they run from 2 to 6"),
+    ],
+)
+def test_bad_arguments(cls, options, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda: randomized(cls(3), X)(X, **options))
