@@ -63,7 +63,7 @@ class Scan(Module, Stacking):
     def _repeated(self, leaf: Any) -> Any:
         if isinstance(leaf, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct((self.length, *leaf.shape), leaf.dtype)
-        if jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
+        if jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
             # Repeated, a key would give every copy the same dropout mask.
             return jax.random.split(leaf.ravel()[0], (self.length, *leaf.shape))
         return jnp.broadcast_to(leaf, (self.length, *jnp.shape(leaf)))

@@ -13,7 +13,7 @@ from treemod.core.kinds import Log, Rng, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.storage import Node
 from treemod.placement.autocast import context_for
-from treemod.placement.devices import location
+from treemod.placement.holding import sharded_like, with_state_held
 from treemod.placement.meta import abstractly, is_meta
 from treemod.run.call import require_initialized
 from treemod.run.frames import FRAME, describe, entered, path_of
@@ -40,9 +40,11 @@ def apply(
         with contextlib.nullcontext() if seed is None else keys_from(seed):
             return run_on_copy(_prepared(module, seed), path, call, args, kwargs)
 
-    if FRAME.get() is None and is_meta((module, args, kwargs)):
+    outermost = FRAME.get() is None
+    if outermost and is_meta((module, args, kwargs)):
         return abstractly(run, module, args, kwargs, rng)
-    return run(module, args, kwargs, rng)
+    output, after = run(module, args, kwargs, rng)
+    return output, with_state_held(after) if outermost and not is_eager() else after
 
 
 def run_on_copy(
@@ -80,7 +82,7 @@ def _prepared(module: N, seed: Seed | None) -> N:
 
 def _reseeded(old: Any, key: jax.Array) -> Any:
     """Keys in the form of `old`: typed or legacy, single or stacked, and in the same place."""
-    typed = jax.dtypes.issubdtype(jnp.result_type(old), jax.dtypes.prng_key)
+    typed = jnp.issubdtype(jnp.result_type(old), jax.dtypes.prng_key)
     if not typed and jnp.ndim(old) == 0:  # a counter kept beside a key
         return jnp.zeros_like(old)
     like = old if typed else jax.random.wrap_key_data(old)
@@ -91,4 +93,4 @@ def _reseeded(old: Any, key: jax.Array) -> Any:
     elif like.shape:
         key = jax.random.split(key, like.shape)
     new = key if typed else jax.random.key_data(key)
-    return jax.device_put(new, location(old)) if is_eager() and old.committed else new
+    return sharded_like(new, old)

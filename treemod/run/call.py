@@ -10,9 +10,10 @@ from typing import Any
 import jax
 
 from treemod.core.paths import Role, join, walk
-from treemod.core.storage import Draft, Node, flags_of, is_module, storage, waiting_fields
+from treemod.core.storage import Draft, Node, flags_of, storage, waiting_fields
 from treemod.placement.autocast import context_for
-from treemod.placement.devices import MOCK, device_name, location
+from treemod.placement.clashes import checking_devices, clash_note
+from treemod.placement.devices import MOCK
 from treemod.placement.meta import abstractly, is_meta
 from treemod.run.frames import FRAME, Frame, describe, path_of
 from treemod.run.inputs import arguments_text
@@ -83,7 +84,8 @@ class _Calling:
                 require_initialized(module)
                 contexts.enter_context(context_for(module))
             if MOCK.get() is not None:
-                self._check_devices()
+                name = functools.partial(describe, module, self.frame.path)
+                contexts.enter_context(checking_devices(module, (self.args, self.kwargs), name))
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -118,44 +120,12 @@ class _Calling:
         note = f"{_NOTE}{describe(self.module, path)} with {inputs}."
         if type(storage(self.module)[1]) is Draft:
             return note
-        if (clash := self._clash(strict=False)) is not None:
-            note += f" It is on {clash[0]}, but an input is on {clash[1]}."
+        note += clash_note(self.module, (self.args, self.kwargs))
         sites = walk(self.module)
         holes = [s.path for s in sites if s.role is Role.HOLE and s.owner is sites[0]]
         if holes:
             note += f" Its leaf {join(path, holes[0])!r} is Nothing: filtered out, or tied."
         return note
-
-    def _clash(self, strict: bool) -> tuple[str, str] | None:
-        """The device of the module's own arrays and that of an input, if they differ.
-
-        JAX copies an input that was never placed; with `strict`, that counts as well.
-        """
-        own = jax.tree.leaves(storage(self.module)[0], is_leaf=is_module)
-        home = next((leaf for leaf in own if isinstance(leaf, jax.Array) and location(leaf)), None)
-        if home is None:
-            return None
-        strict = strict and _is_mocked(home)
-        for leaf in jax.tree.leaves((self.args, self.kwargs)):
-            if isinstance(leaf, jax.Array) and location(leaf) is not None:
-                apart = leaf.sharding.device_set != home.sharding.device_set
-                if apart and (strict or (leaf.committed and (home.committed or _is_mocked(leaf)))):
-                    return device_name(location(home)), device_name(location(leaf))
-            elif strict and type(leaf).__name__ == "ndarray":
-                return device_name(location(home)), "cpu:0 (as a NumPy array)"
-        return None
-
-    def _check_devices(self) -> None:
-        if (clash := self._clash(strict=True)) is not None:
-            raise ValueError(
-                f"{describe(self.module, self.frame.path)} is on {clash[0]}, but was called with "
-                f"an input on {clash[1]}. Move it first: `x = tm.safe_to(x, model.device)`."
-            )
-
-
-def _is_mocked(array: jax.Array) -> bool:
-    mock = MOCK.get()
-    return mock is not None and not array.sharding.device_set.isdisjoint(mock.devices)
 
 
 def require_initialized(module: Node) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import jax
+import jax.core
+import jax.numpy as jnp
 import numpy as np
 
 from treemod.core.wording import brief
@@ -33,13 +35,13 @@ def as_key(key: Any) -> jax.Array:
         return jax.random.key(int(key))
     batch = ""
     if isinstance(key, jax.Array | np.ndarray):
-        typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
         if key.shape == () and typed:
             return key  # pyright: ignore[reportReturnType]
         if key.shape == () and np.issubdtype(key.dtype, np.integer):
             return jax.random.key(key)
         if key.dtype == np.uint32 and key.shape in ((2,), (4,)):
-            return jax.random.wrap_key_data(jax.numpy.asarray(key))
+            return jax.random.wrap_key_data(jnp.asarray(key))
         batch = " For a batch of keys, use `jax.vmap`." * (typed or key.ndim > 1)
     raise TypeError(
         "Expected an integer seed or one JAX key (`jax.random.key(0)` or `PRNGKey(0)`), "

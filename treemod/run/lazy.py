@@ -161,8 +161,8 @@ class InitPass(Seeder):
 
         def complete(children: tuple[Any, ...], spec: Spec) -> Node:
             module = make(children, spec)
-            if isinstance(module, Tying):
-                stored = drop_aliases(fields_of(module)["module"], fields_of(module)["ties"])
+            if issubclass(spec.layout.cls, Tying):
+                stored = drop_aliases(module.module, module.ties)
                 module = with_fields(module, {"module": (True, stored)})
             stage = Stage.READY if finished and self._is_ready(module) else spec.flags.stage
             return with_flags(module, spec.flags._replace(stage=stage, tag=None))

@@ -22,6 +22,7 @@ from treemod.core.storage import (
     with_flags,
 )
 from treemod.core.wrappers import Stacking
+from treemod.placement.autocast import mixed_dtype_beneath
 from treemod.placement.declared import inherited, is_meta_device
 from treemod.placement.dtypes import cast
 from treemod.placement.meta import unknown
@@ -93,9 +94,9 @@ class Seeder:
             flags = flags._replace(
                 training=flags.training and parent.training,
                 frozen=flags.frozen or parent.frozen,
-                mixed_dtype=parent.mixed_dtype,
+                mixed_dtype=mixed_dtype_beneath(site.value, parent.mixed_dtype),
             )
-        if isinstance(site.value, Stacking) and not is_initialized(site.value):
+        if issubclass(type(site.value), Stacking) and not is_initialized(site.value):
             flags = flags._replace(stage=Stage.NEW)
         return flags._replace(tag=tag)
 

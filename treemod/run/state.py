@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
 
 from treemod.core.diff import diff
 from treemod.core.edits import clone
@@ -18,7 +17,7 @@ from treemod.core.sealing import seal
 from treemod.core.storage import Node, fields_of, flags_of, modules_in, storage, store
 from treemod.core.vocabulary import MutabilityError
 from treemod.core.wording import brief, listing
-from treemod.placement.moving import constrain
+from treemod.placement.holding import sharded_like
 from treemod.run.frames import FRAME, describe, frames, path_of
 from treemod.run.tracing import trace_state
 
@@ -175,16 +174,14 @@ def _conform_leaf(site: Site, new: Any) -> Any:
             "keeps its shape and dtype, so that each step has the same treedef. Create it with "
             "the shape and dtype that it will need."
         )
-    if not jax.dtypes.issubdtype(before.dtype, jax.dtypes.prng_key):
+    if not jnp.issubdtype(before.dtype, jax.dtypes.prng_key):
         firm = isinstance(new, jax.Array) and after.dtype == before.dtype and not after.weak_type
         new = new if firm else jnp.asarray(new, before.dtype)
-    if isinstance(before.sharding, NamedSharding) and any(before.sharding.spec):
-        new = constrain(new, before.sharding)
-    return new
+    return sharded_like(new, old)
 
 
 def _can_hold(old: Any, new: Any) -> bool:
     """Whether a cast to `old` loses no more than precision."""
     ladder = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
-    ranks = [[jax.dtypes.issubdtype(dtype, rung) for rung in ladder] for dtype in (old, new)]
+    ranks = [[jnp.issubdtype(dtype, rung) for rung in ladder] for dtype in (old, new)]
     return old == new or (all(map(any, ranks)) and ranks[0].index(True) >= ranks[1].index(True))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 Words = tuple[int, int]  # the two 32-bit halves of a key

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.core
 from jax.extend import core
 
 trace_state: Callable[[], Any] = core.get_opaque_trace_state
