@@ -1,0 +1,86 @@
+"""The package's imports keep to the rules in docs/architecture.md."""
+
+import ast
+import graphlib
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+PACKAGE = pathlib.Path(__file__).parents[1] / "treemod"
+FILES = {
+    ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in sorted(PACKAGE.rglob("*.py"))
+}
+TREES = {name: ast.parse(file.read_text(encoding="utf-8")) for name, file in FILES.items()}
+LEVELS = ["core", "placement", "run", "summary", "module"]
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                yield inner if inner in FILES else node.module
+
+
+def level(name):
+    part = [*name.split("."), ""][1]
+    return LEVELS.index(part) if part in LEVELS else len(LEVELS) + (part == "")
+
+
+def test_imports_point_down():
+    upward = [
+        (name, other)
+        for name, tree in TREES.items()
+        for other in imports(tree)
+        if other in FILES and level(other) > level(name)
+    ]
+    assert upward == []
+
+
+def test_there_is_no_cycle_and_none_is_dodged():
+    graph = {name: set(imports(tree)) & FILES.keys() for name, tree in TREES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+    late = [
+        (name, other)
+        for name, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef)
+        for other in imports(node)
+        if other in FILES
+    ]
+    assert late == []
+
+
+@pytest.mark.parametrize(
+    ("package", "importers"),
+    [
+        ("treeo", {"treemod.core.vocabulary"}),
+        *[(name, set()) for name in ("jax._src", "flax", "equinox", "optax", "torch")],
+    ],
+)
+def test_who_imports(package, importers):
+    found = {
+        name
+        for name, tree in TREES.items()
+        if any(f"{other}.".startswith(f"{package}.") for other in imports(tree))
+    }
+    assert found == importers
+
+
+def test_every_file_says_its_job():
+    assert [name for name, tree in TREES.items() if not ast.get_docstring(tree)] == []
+
+
+def test_importing_starts_no_backend_and_loads_nothing_heavy():
+    program = """
+import sys, jax, treemod
+assert not {"rich", "safetensors", "treescope", "pytest", "treemod.testing"} & sys.modules.keys()
+jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
