@@ -1,6 +1,8 @@
 """Read-only lists, dicts and tuples that keep their order, and their static items, through JAX."""
 
+import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -59,13 +61,19 @@ class FrozenDict(Container, dict[Any, Any]):
 
 
 class MixedTuple(Container, tuple[Any, ...]):
-    """A tuple, plain or named, with static items beside its children."""
+    """A tuple with static items beside its children."""
 
-    def __getattr__(self, name: str) -> Any:
-        keys = self._node[1].keys
-        if name not in keys:
-            raise AttributeError(f"'tuple' object has no attribute {name!r}")
-        return self[keys.index(name)]
+    def __new__(cls, items: Any = ()) -> Any:
+        return tuple(items)
+
+
+@functools.cache
+def _mixed_version(named: Any) -> type:
+    """The subclass of a named tuple that can hold static items beside its children."""
+    body = {"__new__": lambda _, *args, **kwargs: named(*args, **kwargs), "_make": named._make}
+    mixed = type(named.__name__, (MixedTuple, named), body)
+    _register(mixed, _make_tuple)
+    return mixed
 
 
 def _make_list(layout: Layout, children: tuple[Any, ...]) -> FrozenList:
@@ -83,25 +91,45 @@ def _make_dict(layout: Layout, children: tuple[Any, ...]) -> FrozenDict:
 
 
 def _make_tuple(layout: Layout, children: tuple[Any, ...]) -> MixedTuple:
-    made = MixedTuple(layout.values(children))
+    cls: Any = MixedTuple if layout.cls is tuple else _mixed_version(layout.cls)
+    made = tuple.__new__(cls, layout.values(children))
     made._node = children, layout
     return made
 
 
-_MAKERS: dict[type, Callable[..., Any]] = {
-    FrozenList: _make_list,
-    FrozenDict: _make_dict,
-    MixedTuple: _make_tuple,
-}
+_MAKERS: dict[type, Callable[..., Any]] = {list: _make_list, dict: _make_dict}
 
 
 def assemble(layout: Layout, children: tuple[Any, ...]) -> Any:
     """The container with this layout and these children."""
-    return _MAKERS[layout.cls](layout, children)
+    return _MAKERS.get(layout.cls, _make_tuple)(layout, children)
+
+
+def items_of(value: Any) -> dict[Any, Any] | None:
+    """The items of a list, tuple or dict, read-only or not, by key; None for anything else."""
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(getattr(value, "_fields"), value, strict=True))  # noqa: B009
+    if isinstance(value, list | MixedTuple) or type(value) is tuple:
+        return dict(enumerate(value))
+    return dict(value) if isinstance(value, dict | types.MappingProxyType) else None
+
+
+def plain_type(container: Any) -> type:
+    """`list`, `dict`, `tuple` or a named tuple: what a container is, read-only or not."""
+    if isinstance(container, Container):
+        return container._node[1].cls
+    if isinstance(container, tuple):
+        return type(container)
+    return list if isinstance(container, list) else dict
+
+
+def plain_of(cls: Any, items: dict[Any, Any]) -> Any:
+    """The ordinary container of this `plain_type`."""
+    return items if cls is dict else getattr(cls, "_make", cls)(items.values())
 
 
 def container_of(cls: type, items: dict[Any, Any], statics: dict[Any, Any]) -> Any:
-    """A container of `items`, of which `statics` are hidden from JAX."""
+    """A read-only list, dict or (named) tuple of `items`, with `statics` hidden from JAX."""
     layout = layout_of(cls, tuple(items), statics)
     return assemble(layout, tuple(items[key] for key in layout.dynamic))
 
@@ -110,7 +138,7 @@ def _flatten_with_keys(container: Container) -> tuple[list[tuple[Any, Any]], Lay
     children, layout = container._node
 
     def entry(key: Any) -> Any:
-        if layout.cls is FrozenDict:
+        if layout.cls is dict:
             return jax.tree_util.DictKey(key)
         named = isinstance(key, str)
         return jax.tree_util.GetAttrKey(key) if named else jax.tree_util.SequenceKey(key)
@@ -118,7 +146,10 @@ def _flatten_with_keys(container: Container) -> tuple[list[tuple[Any, Any]], Lay
     return list(zip(map(entry, layout.dynamic), children, strict=True)), layout
 
 
-for _cls, _make in _MAKERS.items():
-    jax.tree_util.register_pytree_node(
-        _cls, operator.attrgetter("_node"), _make, _flatten_with_keys
-    )
+def _register(cls: type, make: Callable[..., Any]) -> None:
+    jax.tree_util.register_pytree_node(cls, operator.attrgetter("_node"), make, _flatten_with_keys)
+
+
+_register(FrozenList, _make_list)
+_register(FrozenDict, _make_dict)
+_register(MixedTuple, _make_tuple)

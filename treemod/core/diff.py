@@ -1,14 +1,19 @@
 """Say how two modules differ in the ways that make `jit` compile again."""
 
+import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
+from treemod.core.containers import Container, items_of
 from treemod.core.paths import Role, Site, join, walk
+from treemod.core.recipe import Initializer
 from treemod.core.spec import Stage, fingerprint
-from treemod.core.storage import ARRAYS, flags_of
-from treemod.core.wording import brief, shape_text
+from treemod.core.storage import flags_of, is_array
+from treemod.core.vocabulary import Tree
+from treemod.core.wording import brief, listing, shape_text
 
 _FLAG_NAMES = {
     "stage": "initialized",
@@ -25,7 +30,10 @@ def diff(a: Any, b: Any) -> list[str]:
     The values of arrays are not compared. An empty list means that a function jitted for one
     is not traced again for the other.
     """
-    return list(_differences(a, b))
+    lines = list(_differences(a, b))
+    if not lines and jax.tree.structure(a) != jax.tree.structure(b):
+        return ["*: a static value was changed in place between making the two"]
+    return lines
 
 
 def _differences(a: Any, b: Any) -> Iterator[str]:
@@ -36,19 +44,24 @@ def _differences(a: Any, b: Any) -> Iterator[str]:
         if left is None or right is None:
             site = left or right
             assert site is not None
-            yield f"{site.path}: {_text(left)} != {_text(right)}"
-            continue
-        if _identity(left) != _identity(right):
-            texts = _text(left), _text(right)
-            note = " (another object, which is not equal to it)" if texts[0] == texts[1] else ""
-            yield f"{left.path or '*'}: {texts[0]} != {texts[1]}{note}"
-            continue
-        if left.role is Role.MODULE:
-            yield from _flag_differences(left, right)
-        below = ours.get(left, {}), theirs.get(right, {})
-        if below[0].keys() == below[1].keys() and list(below[0]) != list(below[1]):
-            yield f"{left.path or '*'}: order {list(below[0])} != {list(below[1])}"
-        stack += [(below[0].get(key), below[1].get(key)) for key in reversed(below[0] | below[1])]
+            yield _line(site.path, _text(left), _text(right))
+        elif left.role is Role.STATIC and right.role is Role.STATIC:
+            yield from _static_differences(left.path, left.value, right.value)
+        elif left.role is not right.role or _identity(left) != _identity(right):
+            yield _line(left.path, _text(left), _text(right))
+        else:
+            below = ours.get(left, {}), theirs.get(right, {})
+            if left.role is Role.MODULE:
+                yield from _flag_differences(left, right)
+            if below[0].keys() == below[1].keys():
+                yield from _layout_differences(left, right, *map(list, below))
+            keys = reversed(below[0] | below[1])
+            stack += [(below[0].get(key), below[1].get(key)) for key in keys]
+
+
+def _line(path: str, one: str, other: str) -> str:
+    note = " (another object, which is not equal to it)" if one == other else ""
+    return f"{path or '*'}: {one} != {other}{note}"
 
 
 def _beneath(sites: list[Site]) -> dict[Site | None, dict[Any, Site]]:
@@ -58,12 +71,50 @@ def _beneath(sites: list[Site]) -> dict[Site | None, dict[Any, Site]]:
     return found
 
 
+def _layout_differences(left: Site, right: Site, *keys: list[Any]) -> Iterator[str]:
+    """How two nodes with the same keys differ, apart from what is beneath them."""
+    if fingerprint(keys[0]) != fingerprint(keys[1]):
+        one, other = (listing(map(repr, each)) for each in keys)
+        yield f"{left.path or '*'}: order [{one}] != [{other}]"
+    elif left.role is Role.BRANCH and not isinstance(left.value, Container):
+        one, other = _foreign_statics(left.value), _foreign_statics(right.value)
+        if one != other:
+            yield _line(left.path, f"static data {brief(one)}", brief(other))
+
+
+def _foreign_statics(value: Any) -> Any:
+    data = jax.tree.structure(value, is_leaf=lambda part: part is not value).node_data()
+    statics: Any = data and data[1]
+    if isinstance(value, Tree):  # treeo's own records only add noise
+        return {name: item for name, item in statics.items() if not name.startswith("_")}
+    return statics
+
+
+def _static_differences(path: str, one: Any, other: Any) -> Iterator[str]:
+    """The innermost items in which two settings differ."""
+    if fingerprint(one) == fingerprint(other):
+        return
+    lines: list[str] = []
+    ours, theirs = _static_items(one), _static_items(other)
+    if type(one) is type(other) and list(ours) == list(theirs):
+        for key in ours:
+            with contextlib.suppress(TypeError):  # a dataclass may hold what it does not hash
+                lines += _static_differences(join(path, key), ours[key], theirs[key])
+    yield from lines or [_line(path, brief(one), brief(other))]
+
+
+def _static_items(value: Any) -> dict[Any, Any]:
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return items_of(value) or {}
+
+
 def _flag_differences(left: Site, right: Site) -> Iterator[str]:
     ours, theirs = flags_of(left.value), flags_of(right.value)
     for name, one, other in zip(ours._fields, ours, theirs, strict=True):
-        if fingerprint(one) != fingerprint(other):
+        if (one is None) != (other is None) or one != other:  # to NumPy, float64 equals None
             label = join(left.path, _FLAG_NAMES.get(name, name))
-            yield f"{label}: {_flag_text(one)} != {_flag_text(other)}"
+            yield _line(label, _flag_text(one), _flag_text(other))
 
 
 def _flag_text(value: Any) -> str:
@@ -73,22 +124,25 @@ def _flag_text(value: Any) -> str:
 
 
 def _identity(site: Site) -> Any:
-    value = site.value
-    if site.role is Role.STATIC:
-        return fingerprint(value)
+    """What `jit` sees of one place, apart from what is beneath it."""
     if site.role is not Role.LEAF:
-        return type(value)
-    return _text(site) if jax.tree_util.all_leaves([value]) else value
+        return type(site.value)
+    if type(site.value) is Initializer:
+        return site.value
+    try:
+        return jax.typeof(site.value)
+    except TypeError:
+        return type(site.value)
 
 
 def _text(site: Site | None) -> str:
-    if site is None:
-        return "absent"
-    if site.role is Role.UNSET:
-        return "unset"
-    if site.role is Role.LEAF and isinstance(site.value, ARRAYS):
-        weak = " (weakly typed)" if getattr(site.value, "weak_type", False) else ""
-        return shape_text(site.value) + weak
-    if site.role is Role.LEAF and jax.tree_util.all_leaves([site.value]):
-        return type(site.value).__name__
-    return brief(site.value)
+    if site is None or site.role is Role.UNSET:
+        return "absent" if site is None else "unset"
+    if site.role is not Role.LEAF:
+        return brief(site.value)
+    seen = _identity(site)
+    if not isinstance(seen, jax.core.ShapedArray):
+        return brief(site.value if is_array(site.value) else seen)
+    text = shape_text(seen) + " (weakly typed)" * seen.weak_type
+    mesh = seen.sharding.mesh
+    return text if mesh.empty else f"{text} on mesh {dict(mesh.shape)} as {seen.sharding.spec}"

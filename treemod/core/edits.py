@@ -1,36 +1,41 @@
 """Edits that keep a tree's structure: filter, merge, map and copy."""
 
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from treemod.core.kinds import is_kind
-from treemod.core.paths import Role, Site, leaf_sites, rebuild, walk
+from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
 from treemod.core.recipe import Initializer
+from treemod.core.sealing import as_jax_array
 from treemod.core.selectors import Selector, select
-from treemod.core.storage import ARRAYS, make, map_modules
+from treemod.core.storage import Node, is_array, make, map_modules
 from treemod.core.vocabulary import Nothing
-from treemod.core.wording import listing, nearest
+from treemod.core.wording import brief, listing, nearest
 
 T = TypeVar("T")
 
 NOTHING = Nothing()
 
 
-def _selected_leaves(sites: list[Site], selectors: Sequence[Selector]) -> list[Site]:
-    chosen = select(selectors, sites) if selectors else None
-    return [s for s in sites if s.role is Role.LEAF and (chosen is None or s in chosen)]
+def _selected(sites: list[Site], selectors: Sequence[Selector]) -> list[Site]:
+    if not selectors:
+        return sites
+    chosen = select(selectors, sites)
+    return [site for site in sites if site in chosen]
 
 
 def keep(
     tree: T, selectors: Sequence[Selector] = (), wanted: Callable[[Site], bool] = lambda _: True
 ) -> T:
     """Put `Nothing` in place of each leaf, unless it is selected and `wanted`."""
-    sites = walk(tree)
-    kept = set(filter(wanted, _selected_leaves(sites, selectors)))
-    return rebuild(sites, {s: NOTHING for s in sites if s.role is Role.LEAF and s not in kept})
+    sites, leaf = walk(tree), Role.LEAF
+    kept = {site for site in _selected(sites, selectors) if site.role is leaf and wanted(site)}
+    return rebuild(sites, {s: NOTHING for s in sites if s.role is leaf and s not in kept})
 
 
 def keep_kind(tree: T, selectors: Sequence[Selector], kind: type) -> T:
@@ -39,8 +44,18 @@ def keep_kind(tree: T, selectors: Sequence[Selector], kind: type) -> T:
 
 def map_leaves(tree: T, f: Callable[[Any], Any], selectors: Sequence[Selector]) -> T:
     sites = walk(tree)
-    leaves = [s for s in _selected_leaves(sites, selectors) if type(s.value) is not Initializer]
+    selected = _selected(sites, selectors)
+    leaves = [s for s in selected if s.role is Role.LEAF and type(s.value) is not Initializer]
+    if selectors and not leaves:
+        refuse_unmade([s for s in selected if s.role in (Role.LEAF, Role.UNSET)])
     return rebuild(sites, {site: f(site.value) for site in leaves})
+
+
+def refuse_unmade(sites: Sequence[Site]) -> None:
+    """Refuse an edit to leaves that don't exist yet, since `init` would not repeat it."""
+    if sites:
+        paths = listing(repr(site.path) for site in sites)
+        raise ValueError(f"`init(key, inputs)` has yet to create {paths}. Call it first.")
 
 
 def merge(tree: T, others: Sequence[Any]) -> T:
@@ -49,25 +64,41 @@ def merge(tree: T, others: Sequence[Any]) -> T:
     places = {site.path: site for site in sites if site.role in (Role.LEAF, Role.HOLE)}
     values: dict[Site, Any] = {}
     for other in others:
-        leaves = leaf_sites(other)
-        if strays := [leaf.path for leaf in leaves if leaf.path not in places]:
-            waiting = any(site.role is Role.UNSET and site.path in strays for site in sites)
-            hint = " Call `init(key, inputs)` first." if waiting else nearest(strays[0], places)
-            raise ValueError(
-                f"Cannot merge into {type(tree).__name__}: it has no leaf at "
-                f"{listing(map(repr, strays))}.{hint} To leave paths out, `filter` the other first."
-            )
-        for leaf in leaves:
-            site = places[leaf.path]
-            check_shape(site.path, values.get(site, site.value), leaf.value)
-            values[site] = leaf.value
+        if not isinstance(other, Node | Mapping):
+            raise TypeError(f"`merge` takes modules, or dicts by path, not {brief(other)}.")
+        leaves = leaves_by_path(other)
+        _check_paths(sites, places, leaves)
+        by_hand = not isinstance(other, Node)  # a module's leaves may be anything, such as labels
+        for path, leaf in leaves.items():
+            site = places[path]
+            if by_hand or is_array(leaf) or type(leaf) is Initializer:
+                check_shape(path, values.get(site, site.value), leaf)
+            values[site] = as_jax_array(leaf) if by_hand and type(leaf) is np.ndarray else leaf
     return rebuild(sites, values)
+
+
+def _check_paths(sites: list[Site], places: dict[str, Site], leaves: dict[str, Any]) -> None:
+    strays = [path for path in leaves if path not in places]
+    if not strays:
+        return
+    waiting = any(site.role is Role.UNSET and site.path in leaves for site in sites)
+    hint = " Call `init(key, inputs)` first." if waiting else nearest(strays[0], places)
+    raise ValueError(
+        f"Cannot merge into {type(sites[0].value).__name__}: it has no leaf at "
+        f"{listing(map(repr, strays))}.{hint} To leave paths out, `filter` the other first."
+    )
+
+
+def _shape(leaf: Any) -> tuple[int, ...] | None:
+    if is_array(leaf) or type(leaf) is Initializer:
+        return leaf.shape
+    return () if isinstance(leaf, numbers.Number) else None
 
 
 def check_shape(path: str, old: Any, new: Any) -> None:
     """Refuse to put an array where one of another shape was."""
-    shapes = [v.shape if isinstance(v, (*ARRAYS, Initializer)) else None for v in (old, new)]
-    if None not in shapes and shapes[0] != shapes[1]:
+    shapes = _shape(old), _shape(new)
+    if shapes[0] != shapes[1] and None not in shapes and not isinstance(old, numbers.Number):
         raise ValueError(
             f"{path!r} has shape {shapes[0]}, and cannot take a value of shape {shapes[1]}. To "
             "change a layer's size, swap the whole layer: `model.at[layer_path].set(new_layer)`."
@@ -76,13 +107,18 @@ def check_shape(path: str, old: Any, new: Any) -> None:
 
 def copy(tree: T) -> T:
     """Distinct modules with their own buffers, and the same static values."""
-
-    def own(leaf: Any) -> Any:
+    leaves, treedef = jax.tree.flatten(tree)
+    concrete = {}
+    for index, leaf in enumerate(leaves):
         if isinstance(leaf, jax.core.Tracer):
-            return jnp.copy(leaf)
-        return jax.device_put(leaf, may_alias=False) if isinstance(leaf, jax.Array) else leaf
-
-    return jax.tree.map(own, tree)
+            leaves[index] = jnp.copy(leaf)
+        elif isinstance(leaf, np.ndarray):
+            leaves[index] = leaf.copy()
+        elif isinstance(leaf, jax.Array):
+            concrete[index] = leaf
+    for index, leaf in jax.device_put(concrete, may_alias=False).items():
+        leaves[index] = leaf
+    return treedef.unflatten(leaves)
 
 
 def clone(tree: T) -> T:

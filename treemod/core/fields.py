@@ -4,11 +4,16 @@ import copy
 import dataclasses
 import functools
 import inspect
+import sys
+import types
+import typing
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+
+Field: TypeAlias = dataclasses.Field[Any]
 
 # Constructor arguments of every module. They are kept in its flags, not among its fields.
 COMMON = ("name", "device", "dtype")
@@ -21,6 +26,9 @@ RESERVED = frozenset(
     trainable_parameters training unfreeze use_mixed_precision""".split()  # noqa: SIM905
 )
 
+_ABSENT: Any = dataclasses.MISSING
+_MARKERS = {"ClassVar": ClassVar, "InitVar": dataclasses.InitVar, "KW_ONLY": dataclasses.KW_ONLY}
+
 
 class Declaration(NamedTuple):
     node: bool
@@ -32,34 +40,34 @@ class Schema:
     """A class's fields, including those of its bases and mixins."""
 
     def __init__(self, cls: type) -> None:
-        bases = [(base, _own_fields(base)) for base in reversed(cls.__mro__[1:])]
-        inherited = {name: field for _, fields in bases for name, field in fields.items()}
+        inherited: dict[str, Field] = {}
+        for base in reversed(cls.__mro__[1:]):
+            inherited |= _own_fields(base)
         self.own = _collect(cls, inherited)
         self.entries = inherited | self.own  # with ClassVar and InitVar, as dataclasses keeps them
-        self.init_vars = tuple(n for n, f in self.entries.items() if _is_marked(f, "InitVar"))
-        self.fields = {
-            name: field
-            for name, field in self.entries.items()
-            if name not in self.init_vars and not _is_marked(field, "ClassVar")
-        }
+        markers = {name: _marker(cls, field.type) for name, field in self.entries.items()}
+        self.init_vars = tuple(name for name in markers if markers[name] is dataclasses.InitVar)
+        self.fields = {name: self.entries[name] for name in markers if markers[name] is None}
         self.declared = {
             name: _declaration(field.metadata)
             for name, field in self.fields.items()
             if "node" in field.metadata
         }
         self.kinds = {name: d.kind for name, d in self.declared.items() if d.node}
-        # Such a module may gain arrays in `init` without any field saying so.
-        self.may_grow = any(
-            "initializing" in member.__code__.co_names
-            for base in cls.__mro__
-            for member in map(inspect.unwrap, filter(inspect.isfunction, vars(base).values()))
-            if inspect.isfunction(member) and member.__name__ != "initializing"
-        )
-        for name in self.fields:
+        self.may_grow = _may_grow(cls)
+        for name in (*self.fields, *self.init_vars):
             check_name(cls, name)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A class pickled by value comes back with copies of `dataclasses.MISSING`.
+        vars(self).update(state)
+        for field in self.entries.values():
+            for name in ("default", "default_factory"):
+                if isinstance(getattr(field, name), type(_ABSENT)):
+                    setattr(field, name, _ABSENT)
 
-def schema_of(cls: type) -> Schema:
+
+def schema_of(cls: Any) -> Schema:
     return cls._schema
 
 
@@ -76,14 +84,13 @@ def check_name(cls: type, name: str) -> None:
         )
 
 
-def has_default(field: dataclasses.Field[Any]) -> bool:
-    missing = dataclasses.MISSING
-    return field.default is not missing or field.default_factory is not missing
+def has_default(field: Field) -> bool:
+    return field.default is not _ABSENT or field.default_factory is not _ABSENT
 
 
-def default_of(field: dataclasses.Field[Any]) -> Any:
-    factory = field.default_factory
-    return field.default if factory is dataclasses.MISSING else factory()
+def default_of(field: Field) -> Any:
+    factory: Any = field.default_factory
+    return field.default if factory is _ABSENT else factory()
 
 
 def _declaration(metadata: Mapping[str, Any]) -> Declaration:
@@ -92,15 +99,41 @@ def _declaration(metadata: Mapping[str, Any]) -> Declaration:
     return Declaration(metadata["node"], kind, metadata.get("replaceable", False))
 
 
-def _is_marked(field: dataclasses.Field[Any], marker: str) -> bool:
-    """Whether the annotation, which may be a string, is `ClassVar` or `InitVar`."""
-    text = field.type if isinstance(field.type, str) else repr(field.type)
-    return text.partition("[")[0].rstrip("'>").rpartition(".")[2] == marker
+def _may_grow(cls: type) -> bool:
+    """Whether `init` may give the class's modules arrays that no field announces."""
+    methods = [
+        (name, inspect.unwrap(member))
+        for base in cls.__mro__
+        for name, member in vars(base).items()
+        if inspect.isfunction(member)
+    ]
+    overrides_rng_init = sum(name == "rng_init" for name, _ in methods) > 1
+    return overrides_rng_init or any(
+        name != "initializing" and inspect.isfunction(method) and _asks(method.__code__)
+        for name, method in methods
+    )
 
 
-def _own_fields(base: type) -> dict[str, dataclasses.Field[Any]]:
+def _asks(code: types.CodeType) -> bool:
+    inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
+    return "initializing" in code.co_names or any(map(_asks, inner))
+
+
+def _marker(cls: type, annotation: Any) -> Any:
+    """`ClassVar`, `InitVar` or `KW_ONLY`, if the annotation is one, in whatever spelling."""
+    if isinstance(annotation, str):
+        # The name may be an alias, or have been imported for type checkers only.
+        name = annotation.partition("[")[0].strip(" '\"").rpartition(".")[2]
+        annotation = getattr(sys.modules.get(cls.__module__), name, _MARKERS.get(name))
+    if isinstance(annotation, dataclasses.InitVar):
+        return dataclasses.InitVar
+    head = typing.get_origin(annotation) or annotation
+    return head if any(head is marker for marker in _MARKERS.values()) else None
+
+
+def _own_fields(base: type) -> dict[str, Field]:
     members = vars(base)
-    if "_schema" in members:
+    if isinstance(members.get("_schema"), Schema):
         return members["_schema"].own
     if "__dataclass_fields__" in members:
         return members["__dataclass_fields__"]
@@ -108,39 +141,52 @@ def _own_fields(base: type) -> dict[str, dataclasses.Field[Any]]:
     return _collect(base, {}) if declares else {}
 
 
-def _collect(
-    cls: type, inherited: dict[str, dataclasses.Field[Any]]
-) -> dict[str, dataclasses.Field[Any]]:
+def _collect(cls: type, inherited: dict[str, Field]) -> dict[str, Field]:
     """The fields written in a class's own body, as `dataclasses` reads them from a stand-in."""
-    members = vars(cls)
-    annotations = dict(inspect.get_annotations(cls))
+    # A property or a slot is how a field is reached, and not its default.
+    members = {k: v for k, v in vars(cls).items() if not inspect.isdatadescriptor(v)}
+    annotations = {
+        name: (_marker(cls, written) if isinstance(written, str) else None) or written
+        for name, written in inspect.get_annotations(cls).items()
+    }
     for name, member in members.items():
+        if name in annotations:
+            continue
         # Left to dataclasses, `rate = 0.5` in a subclass would be ignored in favour of the base's.
-        overrides = (name in inherited or name in COMMON) and not hasattr(member, "__set__")
-        if isinstance(member, dataclasses.Field) or overrides:
-            annotations.setdefault(name, inherited[name].type if name in inherited else Any)
+        if name in inherited:
+            annotations[name] = inherited[name].type
+        elif isinstance(member, dataclasses.Field):
+            annotations[name] = Any
+        elif name in COMMON:
+            annotations[name] = Any
+            members[name] = dataclasses.field(default=member, kw_only=True)
     if not annotations:
         return {}
     body = {
-        name: _as_field(members.get(name, dataclasses.MISSING), inherited.get(name))
-        for name in annotations
+        name: members[name]
+        if name in members and _marker(cls, annotation) is ClassVar
+        else _as_field(members.get(name, _ABSENT), inherited.get(name))
+        for name, annotation in annotations.items()
         if name in members or name in inherited
     }
-    body |= {"__annotations__": annotations, "__module__": cls.__module__, "__doc__": "-"}
-    stand_in: Any = type(cls.__name__, (), body)
-    return dataclasses.dataclass(stand_in, init=False, repr=False, eq=False).__dataclass_fields__
+    namespace = {**body, "__annotations__": annotations, "__module__": __name__, "__doc__": "-"}
+    stand_in = type(cls.__name__, (), namespace)
+    finished: Any = dataclasses.dataclass(stand_in, init=False, repr=False, eq=False)
+    return finished.__dataclass_fields__
 
 
-def _as_field(member: Any, base: dataclasses.Field[Any] | None) -> dataclasses.Field[Any]:
+def _as_field(member: Any, base: Field | None) -> Field:
+    field: Any
     if isinstance(member, dataclasses.Field):
         field = copy.copy(member)
     elif base is None:
         field = dataclasses.field(default=member)
     else:  # a new default or annotation keeps the inherited declaration
         field = copy.copy(base)
-        if member is not dataclasses.MISSING:
-            field.default, field.default_factory = member, dataclasses.MISSING
-    if isinstance(field.default, jax.Array | np.ndarray):  # dataclasses refuses these as mutable
-        field.default_factory = functools.partial(copy.copy, field.default)
-        field.default = dataclasses.MISSING
+        if member is not _ABSENT:
+            field.default, field.default_factory = member, _ABSENT
+    default = field.default
+    if isinstance(default, jax.Array | np.ndarray) or hasattr(type(default), "_schema"):
+        # Each instance gets its own, so that two can sit in one tree.
+        field.default, field.default_factory = _ABSENT, functools.partial(copy.deepcopy, default)
     return field

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from treemod.core.edits import refuse_unmade
 from treemod.core.paths import Role, Site, rebuild, walk
-from treemod.core.selectors import Selector, select
+from treemod.core.selectors import Match, Selector, any_of, match, select
 from treemod.core.spec import Flags
 from treemod.core.storage import flags_of, map_flags
 
@@ -18,6 +19,10 @@ def set_frozen(tree: T, selectors: Sequence[Selector], frozen: bool) -> T:
         return map_flags(lambda f: f._replace(frozen=frozen, frozen_leaves=frozenset()), tree)
     sites = walk(tree)
     chosen = select(selectors, sites)
+    # A choice that must wait for a leaf's value cannot be made, and would not be made later.
+    anything = any_of(selectors)
+    unset = (site for site in sites if site.role is Role.UNSET)
+    refuse_unmade([site for site in unset if match(anything, site) is Match.SILENT])
     leaves: dict[Site | None, list[Site]] = {}
     thawing: set[Site | None] = set()  # modules with something unfrozen beneath them
     flags: dict[Site, Flags] = {}
@@ -31,7 +36,8 @@ def set_frozen(tree: T, selectors: Sequence[Selector], frozen: bool) -> T:
             whole = frozen if site in chosen else old.frozen and site not in thawing
             own = [] if whole else leaves.get(site, [])
             named = [leaf.local_path for leaf in own if (frozen if leaf in chosen else leaf.frozen)]
-            flags[site] = old._replace(frozen=whole, frozen_leaves=frozenset(named))
+            if (whole, frozenset(named)) != (old.frozen, old.frozen_leaves):
+                flags[site] = old._replace(frozen=whole, frozen_leaves=frozenset(named))
     return rebuild(sites, flags=flags)
 
 

@@ -1,7 +1,7 @@
 """Kinds, which say what a leaf is for, and the functions that declare fields."""
 
 import dataclasses
-from types import MappingProxyType
+from types import MappingProxyType, NoneType
 from typing import Any
 
 from treemod.core import vocabulary
@@ -19,7 +19,7 @@ def _declare(default: Any, kw_only: Any, replaceable: bool = False, **options: A
 def node(
     default: Any = _NO_DEFAULT,
     *,
-    kind: type = type(None),
+    kind: type = NoneType,
     default_factory: Any = _NO_DEFAULT,
     init: bool = True,
     repr: bool = True,
@@ -30,6 +30,8 @@ def node(
     The other arguments are those of `dataclasses.field`. A field that is left unset
     (`init=False` and no default) keeps its module uninitialized until `init` fills it.
     """
+    if not isinstance(kind, type):
+        raise TypeError(f"A kind is a class, such as tm.Parameter, not {kind!r}.")
     return _declare(
         default,
         kw_only,

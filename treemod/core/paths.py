@@ -10,8 +10,8 @@ from treemod.core.containers import Container, assemble
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Parameter, is_kind
 from treemod.core.recipe import Initializer
-from treemod.core.spec import Flags, spec_of
-from treemod.core.storage import ARRAYS, Node, flags_of, make, storage
+from treemod.core.spec import Flags, Layout, spec_of
+from treemod.core.storage import ARRAY_TYPES, Node, flags_of, is_array, make, storage
 from treemod.core.vocabulary import MISSING, Nothing, Tree
 
 
@@ -24,30 +24,35 @@ class Role(enum.Enum):
     STATIC = enum.auto()  # a static value, or None
 
 
+# Looking a member up on its enum takes longer than anything else in a walk.
+_MODULE, _BRANCH, _LEAF, _HOLE, _UNSET, _STATIC = Role
+
+
 class Site:
     """One place in a tree."""
 
     __slots__ = ("field", "key", "kind", "owner", "parent", "path", "role", "value")
+    owner: "Site | None"  # the nearest module above
+    field: str  # the field of the owner that this place is in
+    kind: type | None
 
-    def __init__(self, path: str, value: Any, parent: "Site | None" = None, key: Any = None):
+    def __init__(
+        self, path: str, value: Any, parent: "Site | None" = None, key: Any = None
+    ) -> None:
         self.path = path
         self.value = value
         self.parent = parent
         self.key = key
-        self.role = Role.LEAF
-        self.owner: Site | None = None  # the nearest module above
-        self.field = ""  # the field of the owner that this place is in
-        self.kind: type | None = None
+        self.role: Role = _LEAF  # until a walk settles it
         if parent is None:
-            return
-        if parent.role is Role.MODULE:
+            self.owner, self.field, self.kind = None, "", None
+        elif parent.role is _MODULE:
             self.owner, self.field = parent, key
-            self.kind = schema_of(type(parent.value)).kinds.get(key)
+            self.kind = type(parent.value)._schema.kinds.get(key)
         else:
             self.owner, self.field, self.kind = parent.owner, parent.field, parent.kind
-            if isinstance(parent.value, Tree):
-                kind = getattr(parent.value.field_metadata.get(key), "kind", type(None))
-                self.kind = self.kind if kind is type(None) else kind
+            if Tree in type(parent.value).__mro__:
+                self.kind = _kind_in_tree(parent.value, key) or self.kind
 
     def child(self, key: Any, value: Any) -> "Site":
         return Site(join(self.path, key), value, self, key)
@@ -70,6 +75,12 @@ class Site:
         return is_kind(self.kind, Parameter) and not self.frozen
 
 
+def _kind_in_tree(tree: Tree, field: str) -> type | None:
+    kind = getattr(tree.field_metadata.get(field), "kind", type(None))
+    # treeo gives an undeclared child its own class as a kind.
+    return None if kind is type(None) or issubclass(kind, Tree) else kind
+
+
 def join(path: str, key: Any) -> str:
     return f"{path}.{key}" if path and key != "" else path or str(key)
 
@@ -90,15 +101,15 @@ def walk_from(start: Site, *, statics: bool = False) -> list[Site]:
     stack = [start]
     while stack:
         site = stack.pop()
-        if site.role is Role.LEAF:
+        if type(site.value) not in ARRAY_TYPES and site.role not in (_UNSET, _STATIC):
             stack += reversed(_open(site, statics))
-        if statics or site.role is not Role.STATIC:
+        if statics or site.role is not _STATIC:
             sites.append(site)
     return sites
 
 
 def leaf_sites(tree: Any) -> list[Site]:
-    return [site for site in walk(tree) if site.role is Role.LEAF]
+    return [site for site in walk(tree) if site.role is _LEAF]
 
 
 def leaves_by_path(tree: Any) -> dict[str, Any]:
@@ -106,57 +117,59 @@ def leaves_by_path(tree: Any) -> dict[str, Any]:
 
 
 def modules_by_path(tree: Any) -> dict[str, Any]:
-    return {site.path: site.value for site in walk(tree) if site.role is Role.MODULE}
+    return {site.path: site.value for site in walk(tree) if site.role is _MODULE}
 
 
 def _open(site: Site, statics: bool) -> list[Site]:
     """Settle a site's role, and return the sites directly beneath it."""
     value = site.value
     if isinstance(value, Node):
-        site.role = Role.MODULE
+        site.role = _MODULE
         children, spec = storage(value)
         layout = spec.layout
-        unset = [
-            _with_role(site.child(name, MISSING), Role.UNSET)
-            for name in schema_of(type(value)).kinds
-            if name not in layout.index and name not in layout.statics
-        ]
-    elif isinstance(value, Container):
-        site.role = Role.BRANCH
+        below = _laid_out(site, layout, children, statics)
+        for name in schema_of(layout.cls).kinds:
+            if name not in layout.index and name not in layout.statics:
+                below.append(site.child(name, MISSING))
+                below[-1].role = _UNSET
+        return below
+    if value is None or type(value) is Nothing:
+        site.role = _STATIC if value is None else _HOLE
+        return []
+    if isinstance(value, Container):
+        site.role = _BRANCH
         children, layout = value._node
-        unset = []
-    elif isinstance(value, (*ARRAYS, Initializer)):
+        return _laid_out(site, layout, children, statics)
+    if type(value) is Initializer or is_array(value) or (opened := _open_foreign(value)) is None:
         return []
-    elif value is None or isinstance(value, Nothing):
-        site.role = Role.STATIC if value is None else Role.HOLE
-        return []
-    else:
-        opened = _open_foreign(value)
-        if opened is None:
-            return []
-        site.role = Role.BRANCH
-        return [site.child(key, child) for key, child in opened[0].items()]
+    site.role = _BRANCH
+    return [site.child(key, child) for key, child in opened[0].items()]
+
+
+def _laid_out(site: Site, layout: Layout, children: tuple[Any, ...], statics: bool) -> list[Site]:
     if not statics:
-        return [*map(site.child, layout.dynamic, children), *unset]
-    return [
-        _with_role(child, Role.STATIC) if child.key in layout.statics else child
-        for child in map(site.child, layout.keys, layout.values(children))
-    ] + unset
-
-
-def _with_role(site: Site, role: Role) -> Site:
-    site.role = role
-    return site
+        start = f"{site.path}." if site.path else ""
+        pairs = zip(layout.dynamic, children, strict=True)
+        return [Site(f"{start}{key}", child, site, key) for key, child in pairs]
+    below = list(map(site.child, layout.keys, layout.values(children)))
+    for child in below:
+        if child.key in layout.statics:
+            child.role = _STATIC
+    return below
 
 
 def _open_foreign(value: Any) -> tuple[dict[Any, Any], Callable[[Any], Any]] | None:
     """Any other pytree's children by key, and the function that rebuilds it. None for a leaf."""
+    if type(value) in (tuple, list):
+        return dict(enumerate(value)), type(value)
     if isinstance(value, Tree):
         (fields,), statics = value.tree_flatten()
-        return fields, lambda new: value.tree_unflatten(statics, (dict(zip(fields, new)),))  # noqa: B905
-    pairs, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
-    if pairs and not pairs[0][0]:
+        return fields, lambda new: value.tree_unflatten(
+            statics, (dict(zip(fields, new, strict=True)),)
+        )
+    if not jax.tree_util.is_tree_node(type(value)):
         return None
+    pairs, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
     return {_key_of(path[0]): child for path, child in pairs}, treedef.unflatten
 
 
@@ -199,7 +212,8 @@ def rebuild(
         if site in values:
             new = values[site]
         elif site in changes:
-            new = swap(site, changes[site]) if swap else swap_children(site.value, changes[site])
+            changed = changes.pop(site)
+            new = swap(site, changed) if swap else swap_children(site.value, changed)
         elif site in flags:
             new = site.value
         else:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
 from treemod.core.wording import brief
 
@@ -45,11 +46,17 @@ class Initializer(_StandIn):
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("An Initializer cannot be changed; make a new one.")
 
+    def __delattr__(self, name: str) -> None:
+        self.__setattr__(name, None)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Initializer, (self.f, self.shape, self.dtype)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Initializer) and self.__reduce__() == other.__reduce__()
+        return isinstance(other, Initializer) and self._identity() == other._identity()
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self.f, self.shape, self.dtype is None, self.dtype  # NumPy: float64 == None
 
     def __hash__(self) -> int:
         return hash(self.shape)
@@ -61,7 +68,7 @@ class Initializer(_StandIn):
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
     try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     except TypeError:
         raise TypeError(f"A shape is a tuple of integers, not {shape!r}.") from None
     if any(size < 0 for size in sizes):

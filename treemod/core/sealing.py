@@ -2,29 +2,30 @@
 
 import dataclasses
 import numbers
-import types
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.core.containers import FrozenDict, FrozenList, MixedTuple, container_of
+from treemod.core.containers import container_of, items_of, plain_of, plain_type
 from treemod.core.fields import Declaration, schema_of
-from treemod.core.hiding import hidden_module
+from treemod.core.hiding import hidden_modules
 from treemod.core.paths import walk
 from treemod.core.recipe import Initializer
 from treemod.core.spec import Stage, fingerprint
 from treemod.core.storage import (
-    ARRAYS,
+    ARRAY_TYPES,
     Draft,
     Node,
     Sealed,
-    children_of,
     flags_of,
+    is_array,
     is_module,
     mark_fresh,
     modules_in,
+    parts_of,
     storage,
     waiting_fields,
 )
@@ -32,10 +33,10 @@ from treemod.core.vocabulary import Nothing, Tree
 from treemod.core.wording import brief
 
 # Both leave room under Python's default recursion limit for a call through every level.
-MAX_DEPTH = 128
+MAX_DEPTH = 128  # modules within modules, or containers within one field
 MAX_NESTING = 256  # modules and containers together
 
-_SCALARS = (int, float, bool, str, type(None))
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
 def seal(cls: type, name: str, value: Any) -> Sealed:
@@ -43,78 +44,86 @@ def seal(cls: type, name: str, value: Any) -> Sealed:
     declared = schema_of(cls).declared.get(name)
     if declared is None and type(value) in _SCALARS:
         return False, value
-    return _Field(cls, name, declared).seal(value, 0)
+    field = _Field(cls, name, declared, declared is not None and declared.node)
+    dynamic, sealed = field.seal(value, 1)
+    if not dynamic and declared is not None and declared.kind is not None and declared.node:
+        hint = " Wrap a function of a key: `tm.Initializer(f)`." * callable(value)
+        raise TypeError(
+            f"{field} is declared {declared.kind.__name__}, so it holds arrays, not "
+            f"{brief(value)}.{hint} For a setting, remove the declaration."
+        )
+    return dynamic, sealed
 
 
-def items_of(value: Any) -> dict[Any, Any] | None:
-    """The items of a list, tuple or dict by key; None for anything else."""
-    if isinstance(value, MixedTuple):
-        return dict(zip(value._node[1].keys, value, strict=True))
-    if isinstance(value, dict | types.MappingProxyType):
-        return dict(value)
-    if isinstance(value, list) or type(value) is tuple:
-        return dict(enumerate(value))
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return dict(zip(value._fields, value, strict=True))  # pyright: ignore[reportAttributeAccessIssue]
-    return None
+def as_jax_array(array: np.ndarray[Any, Any]) -> jax.Array:
+    """A copy that its owner cannot write to, and that is no tracer even under `jit`."""
+    with jax.core.eval_context():
+        return jax.device_put(np.array(array, jnp.result_type(array)))
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class _Field:
     cls: type
     name: str
     declared: Declaration | None
+    is_node: bool
 
     def __str__(self) -> str:
         return f"{self.cls.__name__}.{self.name}"
 
-    @property
-    def is_node(self) -> bool:
-        return self.declared is not None and self.declared.node
-
     def seal(self, value: Any, depth: int) -> Sealed:
-        if isinstance(value, Node | Tree):
+        if isinstance(value, Node) or Tree in type(value).__mro__:
             self._check_child(value)
             return True, value
-        if isinstance(value, (*ARRAYS, Initializer)):
+        if type(value) in _SCALARS:
+            return self.is_node and type(value) is not str, value
+        if type(value) is Initializer or is_array(value):
             return True, self._leaf(value)
         if isinstance(value, Nothing) and (self.is_node or self.declared is None):
             return True, value
-        if self.is_node and (value is None or isinstance(value, numbers.Number | np.bool_)):
+        if self.is_node and isinstance(value, numbers.Number | np.bool_):
             return True, value
-        if (items := items_of(value)) is not None:
-            if depth > MAX_NESTING:
-                raise ValueError(
-                    f"{self} contains itself, or nests more than {MAX_NESTING} containers deep. "
-                    "A module must be a tree: flatten the container."
-                )
-            if self.is_node and hasattr(value, "_fields") and not any(map(callable, value)):
-                return True, self._foreign(value)  # such as Optax's states, which expect dicts
-            sealed = {key: self.seal(item, depth + 1) for key, item in items.items()}
-            return self._container(value, sealed)
-        if self.is_node and not callable(value) and not jax.tree_util.all_leaves([value]):
+        if self.is_node and _is_foreign(value):
             return True, self._foreign(value)
+        if (items := items_of(value)) is not None:
+            return self._container(plain_type(value), items, depth)
         self._check_static(value)
         return False, value
 
-    def _container(self, value: Any, sealed: dict[Any, Sealed]) -> Sealed:
-        items = {key: item for key, (_, item) in sealed.items()}
-        dynamic = self.is_node or any(seen for seen, _ in sealed.values())
+    def _container(self, cls: type, given: dict[Any, Any], depth: int) -> Sealed:
+        if depth > MAX_DEPTH:
+            raise ValueError(
+                f"{self} contains itself, or nests containers more than {MAX_DEPTH} deep, which "
+                "is the limit. A module must be a tree: flatten the container."
+            )
+        items, statics = {}, {}
+        for key, item in given.items():
+            seen, items[key] = self.seal(item, depth + 1)
+            if not seen:
+                statics[key] = items[key]
+        dynamic = self.is_node or len(statics) < len(items)
+        if cls is dict:
+            self._check_keys(items, [key for key in items if key not in statics])
         # A wholly static container lives in the spec. Taken out, it is a pytree like any other.
-        statics = {key: item for key, (seen, item) in sealed.items() if dynamic and not seen}
-        if isinstance(value, list):
-            return dynamic, container_of(FrozenList, items, statics)
-        if not isinstance(value, tuple):
-            self._check_keys(items, [key for key in items if dynamic and key not in statics])
-            return dynamic, container_of(FrozenDict, items, statics)
-        if statics or isinstance(value, MixedTuple):
-            return dynamic, container_of(MixedTuple, items, statics)
-        return dynamic, getattr(value, "_make", tuple)(items.values())
+        statics = statics if dynamic else {}
+        if statics or cls in (list, dict):
+            return dynamic, container_of(cls, items, statics)
+        return dynamic, plain_of(cls, items)
 
     def _foreign(self, value: Any) -> Any:
-        for module in filter(is_module, jax.tree.leaves(value, is_leaf=is_module)):
-            self._check_child(module)
-        return value
+        leaves, treedef = jax.tree.flatten(value, is_leaf=is_module)
+        treedefs = [treedef]
+        for inner in treedefs:
+            treedefs += inner.children()
+            self._check_hides_nothing(inner.node_data(), value)
+        for leaf in leaves:
+            if isinstance(leaf, Node):
+                self._check_child(leaf)
+            elif not is_array(leaf):
+                self._check_hides_nothing(leaf, value)
+        if not any(type(leaf) is np.ndarray for leaf in leaves):
+            return value
+        return treedef.unflatten(self._leaf(x) if type(x) is np.ndarray else x for x in leaves)
 
     def _leaf(self, value: Any) -> Any:
         if not self.is_node:
@@ -126,12 +135,9 @@ class _Field:
                 f"    {self.name}: jax.Array = tm.Parameter.node()\n"
                 "or use tm.Buffer for a constant, and tm.State for an array that calls update."
             )
-        if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
+        if isinstance(value, np.ndarray) and value.dtype.kind in "OSUMm":
             raise TypeError(f"{self} holds an array of {value.dtype}; JAX only takes numbers.")
-        if isinstance(value, np.ndarray):  # a copy, since its owner could still write to it
-            with jax.core.eval_context():
-                return jax.device_put(np.array(value, jnp.result_type(value)))
-        return value
+        return as_jax_array(value) if isinstance(value, np.ndarray) else value
 
     def _check_child(self, child: Any) -> None:
         what = type(child).__name__
@@ -151,16 +157,32 @@ class _Field:
                 "whose leaves have kinds of their own. Remove the declaration."
             )
 
+    def _check_hides_nothing(self, part: Any, value: Any) -> None:
+        if (hidden := next(hidden_modules(part), None)) is None:
+            return
+        fix = (
+            "Store the module itself, and wrap it where it is used, in a method: "
+            "`jax.vmap(self.layer)(x)`, `self.layer.method(x)`. A function that only needs a "
+            "setting can take it from a local variable instead of `self`."
+        )
+        if not callable(value):
+            fix = "Store the module in a field of its own, or in a list, tuple or dict."
+        if part is value and list(modules_in(value)):
+            fix = f"It is a pytree, so declare the field:\n    {self.name}: Any = tm.node()"
+        raise TypeError(
+            f"{self} holds a {type(value).__name__} that refers to a module "
+            f"({type(hidden).__name__}). JAX cannot see it there, so those weights would never "
+            f"be trained. {fix}"
+        )
+
     def _check_static(self, value: Any) -> None:
         if type(value) in _SCALARS:
             return
-        if (hidden := hidden_module(value)) is not None:
+        self._check_hides_nothing(value, value)
+        if isinstance(value, Iterator):
             raise TypeError(
-                f"{self} holds a {type(value).__name__} that refers to a module "
-                f"({type(hidden).__name__}). JAX cannot see into it, so those weights would "
-                "never be trained. Store the module itself, and wrap it where it is used, in a "
-                "method: `jax.vmap(self.layer)(x)`, `self.layer.method(x)`. A function that only "
-                "needs a setting can take it from a local variable instead of `self`."
+                f"{self} holds a {type(value).__name__}, which reading would use up. "
+                "Store `list(...)` of it."
             )
         try:
             fingerprint(value)
@@ -182,40 +204,59 @@ class _Field:
                     f"{self} has the key {key!r}. Keys that lead to arrays become parts of dotted "
                     "paths, so they must be ints or dot-free, non-empty strings."
                 )
-        texts = [str(key) for key in in_paths]
-        if len(set(texts)) < len(texts):
-            twice = next(text for text in texts if texts.count(text) > 1)
-            raise ValueError(
-                f"{self} has two keys that both read {twice!r} in a path. Rename one of them."
-            )
+        texts: set[str] = set()
+        for text in map(str, in_paths):
+            if text in texts:
+                raise ValueError(
+                    f"{self} has two keys that both read {text!r} in a path. Rename one of them."
+                )
+            texts.add(text)
+
+
+def _is_foreign(value: Any) -> bool:
+    """Whether a value is another library's pytree, to be kept as it is."""
+    if not isinstance(value, tuple) or not hasattr(value, "_fields"):
+        return items_of(value) is None and jax.tree_util.is_tree_node(type(value))
+    # A named tuple of arrays, such as one of Optax's states, whose code expects plain dicts in it.
+    return all(map(is_array, jax.tree.leaves(value, is_leaf=is_module)))
 
 
 def check_tree(root: Node) -> None:
     """Refuse a tree that is too deep, or that has the same weights in two places."""
     seen: set[int] = set()
-    level, depth = children_of(root), 1
-    for child in level:
-        mark_fresh(child, False)
-    while level:
-        if (depth := depth + 1) > MAX_DEPTH:
-            raise ValueError(
-                f"{type(root).__name__} nests modules more than {MAX_DEPTH} deep, which is the "
-                "limit. Keep long chains of layers in a list or a Sequential."
-            )
-        below: list[Node] = []
-        for module in level:
-            if id(module) not in seen:
-                seen.add(id(module))
-                below += children_of(module)
-            elif any(map(has_arrays, modules_in(module))):
-                paths = [site.path for site in walk(root) if site.value is module]
-                raise shared_module_error(type(root).__name__, module, *paths[:2])
-        level = below
-    if depth > 8 and any(site.path.count(".") >= MAX_NESTING for site in walk(root)):
+    level: list[tuple[Any, int]] = [(root, 1)]  # each with the number of modules down to it
+    for _ in range(MAX_NESTING):
+        below = []
+        for value, depth in level:
+            for part in parts_of(value):
+                cls = type(part)
+                if cls in ARRAY_TYPES or cls is Initializer or part is None:
+                    continue
+                if issubclass(cls, Node) or Tree in cls.__mro__:
+                    _check_place(root, part, depth + 1, seen)
+                    below.append((part, depth + 1))
+                elif parts_of(part):
+                    below.append((part, depth))
+        if not (level := below):
+            return
+    raise ValueError(
+        f"{type(root).__name__} nests modules and containers more than {MAX_NESTING} deep, "
+        "which is the limit. Keep long chains of layers in one flat list."
+    )
+
+
+def _check_place(root: Node, module: Any, depth: int, seen: set[int]) -> None:
+    if depth > MAX_DEPTH:
         raise ValueError(
-            f"{type(root).__name__} nests modules and containers more than {MAX_NESTING} deep, "
-            "which is the limit. Keep long chains of layers in one flat list."
+            f"{type(root).__name__} nests modules more than {MAX_DEPTH} deep, which is the "
+            "limit. Keep long chains of layers in a list or a Sequential."
         )
+    if id(module) in seen and (jax.tree.leaves(module) or any(map(has_arrays, modules_in(module)))):
+        first, second, *_ = (site.path for site in walk(root) if site.value is module)
+        raise shared_module_error(type(root).__name__, module, first, second)
+    seen.add(id(module))
+    if depth == 2 and isinstance(module, Node):
+        mark_fresh(module, False)
 
 
 def shared_module_error(parent: str, module: Node, first: str, second: str) -> ValueError:

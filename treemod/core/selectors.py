@@ -2,15 +2,15 @@
 
 import dataclasses
 import enum
-import functools
-import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
+from treemod.core import globs
+from treemod.core.kinds import is_kind
 from treemod.core.paths import Role, Site
 from treemod.core.storage import Node
-from treemod.core.vocabulary import KindMixin
-from treemod.core.wording import brief, listing, nearest
+from treemod.core.vocabulary import KindMixin, Tree
+from treemod.core.wording import brief
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,6 +32,17 @@ class FieldInfo:
     module: Any
 
 
+class _NoValueYet(Exception):
+    """A predicate asked for the value of a field that `init` has yet to set."""
+
+
+class _UnsetInfo(FieldInfo):
+    def _unknown(self) -> NoReturn:
+        raise _NoValueYet
+
+    value: Any = property(_unknown, lambda _self, _value: None)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Combination:
     operator: str
@@ -39,6 +50,11 @@ class _Combination:
 
     def __repr__(self) -> str:
         return f"{self.operator}({', '.join(map(brief, self.parts))})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.operator == "any_of":
+            return tuple, (self.parts,)
+        return all_of if self.operator == "all_of" else not_, self.parts
 
 
 Selector: TypeAlias = (
@@ -57,30 +73,25 @@ def not_(*selectors: Selector) -> Selector:
 
 
 def any_of(selectors: Sequence[Selector]) -> Selector:
-    return _Combination("any_of", _checked(selectors, "A selection"))
+    parts = _checked(selectors, "A selection")
+    return parts[0] if len(parts) == 1 else _Combination("any_of", parts)
 
 
 def _checked(selectors: Sequence[Any], user: str) -> tuple[Any, ...]:
     if not selectors:
         raise TypeError(f"{user} needs at least one selector.")
     for selector in selectors:
-        if isinstance(selector, Node) or not (
-            isinstance(selector, str | _Combination | tuple | list)
-            or (
-                issubclass(selector, KindMixin | Node)
-                if _is_class(selector)
-                else callable(selector)
-            )
-        ):
-            raise TypeError(
-                f"{brief(selector)} is not a selector. Use a kind (tm.Parameter), a module class "
-                "(tm.nn.Linear), a glob ('blocks.*.attn') or a function of tm.FieldInfo."
-            )
+        known = isinstance(selector, str | _Combination | tuple | list) or callable(selector)
+        if isinstance(selector, Node) or not known:
+            raise _not_a_selector(selector)
     return tuple(any_of(s) if isinstance(s, tuple | list) else s for s in selectors)
 
 
-def _is_class(selector: Any) -> bool:
-    return not isinstance(selector, Node) and isinstance(selector, type)
+def _not_a_selector(value: Any) -> TypeError:
+    return TypeError(
+        f"{brief(value)} is not a selector. Use a kind (tm.Parameter), a module class "
+        "(tm.nn.Linear), a glob ('blocks.*.attn') or a function of tm.FieldInfo."
+    )
 
 
 class Match(enum.IntEnum):
@@ -92,102 +103,133 @@ class Match(enum.IntEnum):
     NAMED = 3
 
 
+_NO, _SILENT, _BENEATH, _NAMED = Match
+_NOT_LEAF_LIKE = (Role.MODULE, Role.BRANCH, Role.STATIC)
+
+_Matcher: TypeAlias = Callable[[Site], Match]
+
+
 def match(selector: Selector, site: Site) -> Match:
+    return _matcher(selector)(site)
+
+
+def _matcher(selector: Selector) -> _Matcher:
     if isinstance(selector, str):
-        found = _pattern(selector).match(site.path + "." if site.path else "")
-        if found is None:
-            return Match.NO
-        return Match.NAMED if found.end() >= len(site.path) else Match.BENEATH
+        return _by_glob(selector)
+    if isinstance(selector, tuple | list):
+        return _matcher(any_of(selector))
     if isinstance(selector, _Combination):
-        return _combine(selector, site)
-    if isinstance(selector, type) and issubclass(selector, Node):
-        if site.role is Role.MODULE and isinstance(site.value, selector):
-            return Match.NAMED
-        owner = site.owner
-        while owner is not None and not isinstance(owner.value, selector):
-            owner = owner.owner
-        return Match.NO if owner is None else Match.BENEATH
-    if site.role in (Role.MODULE, Role.BRANCH, Role.STATIC):
-        return Match.SILENT
-    kind = site.kind or type(None)
+        parts = list(map(_matcher, selector.parts))
+        if selector.operator == "all_of":
+            return _by_all(parts)
+        return _by_any(parts) if selector.operator == "any_of" else _by_none(parts)
     if isinstance(selector, type):
-        return Match.NAMED if issubclass(kind, selector) else Match.NO
-    if site.role is not Role.LEAF:
-        return Match.SILENT
-    assert callable(selector)
-    info = FieldInfo(site.path, site.field, kind, site.value, site.owner and site.owner.value)
-    return Match.NAMED if selector(info) else Match.NO
+        return _by_class(selector) if issubclass(selector, Node | Tree) else _by_kind(selector)
+    return _by_predicate(selector)
 
 
-def _combine(combination: _Combination, site: Site) -> Match:
-    if combination.operator == "all_of":
-        best = worst = match(combination.parts[0], site)
-        for part in combination.parts[1:]:
-            if worst is Match.NO:  # so that an earlier selector can guard a predicate
-                break
-            found = match(part, site)
+def _by_glob(glob: str) -> _Matcher:
+    pattern = globs.pattern(glob)
+
+    def matcher(site: Site) -> Match:
+        found = pattern.match(globs.dotted(site.path))
+        return _NO if found is None else _NAMED if found.end() >= len(site.path) else _BENEATH
+
+    return matcher
+
+
+def _by_class(cls: type) -> _Matcher:
+    def matcher(site: Site) -> Match:
+        place: Site | None = site
+        while place is not None and cls not in type(place.value).__mro__:
+            place = place.parent
+        return _NO if place is None else _NAMED if place is site else _BENEATH
+
+    return matcher
+
+
+def _by_kind(kind: type) -> _Matcher:
+    def matcher(site: Site) -> Match:
+        if site.role in _NOT_LEAF_LIKE:
+            return _SILENT
+        return _NAMED if issubclass(site.kind or type(None), kind) else _NO
+
+    return matcher
+
+
+def _by_predicate(predicate: Callable[[FieldInfo], Any]) -> _Matcher:
+    def matcher(site: Site) -> Match:
+        if site.role in _NOT_LEAF_LIKE or site.role is Role.HOLE:
+            return _SILENT
+        cls = _UnsetInfo if site.role is Role.UNSET else FieldInfo
+        module = site.owner and site.owner.value
+        try:
+            chosen = predicate(
+                cls(site.path, site.field, site.kind or type(None), site.value, module)
+            )
+        except _NoValueYet:
+            return _SILENT
+        return _NAMED if chosen else _NO
+
+    return matcher
+
+
+def _by_any(parts: list[_Matcher]) -> _Matcher:
+    return lambda site: max([part(site) for part in parts])
+
+
+def _by_none(parts: list[_Matcher]) -> _Matcher:
+    opposites, any_part = (_NAMED, _SILENT, _NO, _NO), _by_any(parts)
+    return lambda site: opposites[any_part(site)]
+
+
+def _by_all(parts: list[_Matcher]) -> _Matcher:
+    def matcher(site: Site) -> Match:
+        best, worst = _NO, _NAMED
+        for part in parts:
+            if (found := part(site)) is _NO:  # stop, so that a selector can guard a later predicate
+                return _NO
             best, worst = max(best, found), min(worst, found)
-        return best if worst >= Match.BENEATH else worst
-    best = max(match(part, site) for part in combination.parts)
-    if combination.operator == "any_of" or best is Match.SILENT:
-        return best
-    return Match.NAMED if best is Match.NO else Match.NO
+        return best if worst >= _BENEATH else worst
+
+    return matcher
 
 
-@functools.lru_cache(maxsize=256)
-def _pattern(glob: str) -> re.Pattern[str]:
-    """Matches the start of a path that has a dot after every part, all of it if it can."""
-    pieces = [
-        r"(?:[^.]*\.)*"
-        if part == "**"
-        else re.sub(r"(\\\*)+", "[^.]*", re.escape(part)).replace(r"\?", "[^.]") + r"\."
-        for part in re.sub(r"(?<![^.])\*\*(\.\*\*)+(?![^.])", "**", glob).split(".")
-    ]
-    return re.compile("".join(pieces) if glob else "")
-
-
-def globs_in(selector: Selector) -> Iterator[str]:
-    if isinstance(selector, str):
+def _atoms(selector: Selector) -> Iterator[Selector]:
+    if isinstance(selector, _Combination | tuple | list):
+        for part in selector.parts if isinstance(selector, _Combination) else selector:
+            yield from _atoms(part)
+    else:
         yield selector
-    elif isinstance(selector, _Combination):
-        for part in selector.parts:
-            yield from globs_in(part)
 
 
 def unmatched_glob(selector: Selector, sites: Sequence[Site]) -> str | None:
-    for glob in globs_in(selector):
-        if not any(match(glob, site) for site in sites):
-            return glob
-    return None
+    written = (atom for atom in _atoms(selector) if isinstance(atom, str))
+    return next((glob for glob in written if not globs.matches_any(glob, sites)), None)
 
 
 def check_globs(selector: Selector, sites: Sequence[Site]) -> None:
-    """Refuse a glob that matches nothing, since it is surely a slip."""
-    glob = unmatched_glob(selector, sites)
-    if glob is None:
-        return
-    paths = [site.path for site in sites if site.path]
-    deeper = [path for path in paths if _pattern(f"**.{glob}").fullmatch(path + ".")]
-    hint = nearest(glob, paths) or nearest(glob.rpartition(".")[2], (str(s.key) for s in sites[1:]))
-    if deeper:
-        hint = f" A glob starts at the root: '**.{glob}' would match {listing(deeper, 3)}."
-    top = listing(path for path in paths if "." not in path) or "nothing"
-    raise ValueError(
-        f"{glob!r} matches no path in {type(sites[0].value).__name__}.{hint} "
-        f"The top level has {top}."
-    )
+    """Refuse a glob that matches nothing, or a class that is no kind, since it is surely a slip."""
+    if (glob := unmatched_glob(selector, sites)) is not None:
+        raise globs.no_match(glob, sites)
+    for atom in _atoms(selector):
+        if not isinstance(atom, type) or issubclass(atom, KindMixin | Node | Tree):
+            continue
+        if not any(is_kind(site.kind, atom) for site in sites):  # treeo lets any class be a kind
+            raise _not_a_selector(atom)
 
 
 def select(selectors: Sequence[Selector], sites: Sequence[Site]) -> set[Site]:
     """The sites that any selector chooses whole: each itself, and everything beneath it."""
     selector = any_of(selectors)
     check_globs(selector, sites)
+    matcher = _matcher(selector)
     chosen: set[Site] = set()
     partial: set[Site | None] = set()
     for site in reversed(sites):
-        found = Match.NO if site in partial else match(selector, site)
-        if found >= Match.BENEATH:
+        found = _NO if site in partial else matcher(site)
+        if found >= _BENEATH:
             chosen.add(site)
-        elif found is Match.NO or site.role is not Role.STATIC:
+        elif found is _NO or site.role is not Role.STATIC:
             partial.add(site.parent)
     return chosen

@@ -62,7 +62,7 @@ class Layout:
         if not self.statics:
             return children
         index, statics = self.index, self.statics
-        return tuple(statics[key] if key in statics else children[index[key]] for key in self.keys)
+        return tuple([statics[k] if k in statics else children[index[k]] for k in self.keys])
 
     def parts(self) -> list[str]:
         statics = self.statics
@@ -86,19 +86,15 @@ class Spec:
 
     def __repr__(self) -> str:
         flags = self.flags
-        marks = {
-            "eval": not flags.training,
-            "uninitialized": flags.stage is not Stage.READY,
-            "frozen": flags.frozen,
-            f"frozen={sorted(flags.frozen_leaves)}": bool(flags.frozen_leaves),
-            **{
-                f"{name}={value}": value is not None
-                for name in ("name", "device", "dtype", "mixed_dtype")
-                for value in [getattr(flags, name)]
-            },
-        }
-        shown = [mark for mark, on in marks.items() if on]
-        return f"<{', '.join([*shown, listing(self.layout.parts(), 6)])}>"
+        marks = ["eval"] * (not flags.training)
+        marks += ["uninitialized"] * (flags.stage is not Stage.READY)
+        marks += ["frozen"] * flags.frozen
+        if flags.frozen_leaves:
+            marks.append(f"frozen={brief(sorted(flags.frozen_leaves))}")
+        for name in ("name", "device", "dtype", "mixed_dtype"):
+            if (value := getattr(flags, name)) is not None:
+                marks.append(f"{name}={value}")
+        return f"<{', '.join([*marks, listing(self.layout.parts(), 6)])}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return spec_of, (self.layout, self.flags)
@@ -110,8 +106,8 @@ _interning = threading.RLock()
 
 def layout_of(cls: type, keys: tuple[Any, ...], statics: dict[Any, Any]) -> Layout:
     """The one layout with these contents."""
-    typed_keys = fingerprint(keys) if issubclass(cls, dict) else keys
-    values = tuple((key, fingerprint(statics[key])) for key in keys if key in statics)
+    typed_keys = fingerprint(keys) if cls is dict else keys
+    values = tuple([(key, fingerprint(statics[key])) for key in keys if key in statics])
     key = (cls, typed_keys, values)
     return _interned.get(key) or _intern(key, Layout(cls, keys, statics))
 
@@ -127,22 +123,27 @@ def _intern(key: Hashable, value: Any) -> Any:
         return _interned.setdefault(key, value)
 
 
+_EXACT = frozenset({int, str, bool, type(None)})
+
+
 def fingerprint(value: Any) -> Hashable:
     """A key that is equal only for interchangeable values: `1`, `1.0` and `True` differ.
 
     Raises `TypeError` if the value is unhashable.
     """
     cls = type(value)
-    if cls in (int, str, bool, type(None)):
+    if cls in _EXACT:
         return cls, value
     if isinstance(value, float | complex | np.inexact):
         return cls, repr(value)  # tells 0.0 from -0.0, and lets NaN equal itself
     if isinstance(value, tuple | list):
-        return cls, getattr(value, "_fields", None), tuple(map(fingerprint, value))
+        return cls, tuple(map(fingerprint, value))
     if isinstance(value, dict):
         return cls, tuple(map(fingerprint, value.items()))
     if isinstance(value, frozenset):
         return cls, frozenset(map(fingerprint, value))
+    if cls is slice:  # hashable only since Python 3.12
+        return cls, fingerprint((value.start, value.stop, value.step))
     hash(value)
     if cls is functools.partial:
         return cls, _contents([value.func, value.args, value.keywords], otherwise=value)

@@ -1,7 +1,7 @@
 """How a module is stored: one slot holding `(children, spec)`, which is also its flattened form."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar, cast
 
 import jax
 import numpy as np
@@ -26,6 +26,7 @@ class Node:
 # The slots' own accessors: they run in C and pass by the attribute hooks of `Module`.
 storage: Callable[[Node], tuple[Any, Any]] = vars(Node)["_node"].__get__
 store: Callable[[Node, tuple[Any, Any]], None] = vars(Node)["_node"].__set__
+_freshness: Callable[[Node], bool] = vars(Node)["_fresh"].__get__
 mark_fresh: Callable[[Node, bool], None] = vars(Node)["_fresh"].__set__
 
 
@@ -43,7 +44,7 @@ class Draft:
             "Use it once its constructor has returned."
         )
 
-    __iter__ = _refuse
+    __iter__ = __reversed__ = _refuse
     layout = property(_refuse)
 
 
@@ -77,7 +78,10 @@ def is_module(value: Any) -> bool:
 
 def is_fresh(module: Node) -> bool:
     """Whether this very object came from a constructor and has not been made a child."""
-    return getattr(module, "_fresh", False)
+    try:
+        return _freshness(module)
+    except AttributeError:
+        return False
 
 
 def flags_of(module: Node) -> Flags:
@@ -114,7 +118,7 @@ def pack(cls: type, fields: dict[str, Sealed], flags: Flags) -> tuple[tuple[Any,
     ]
     keys = tuple(dict.fromkeys([*first, *fields]))
     layout = layout_of(cls, keys, {k: v for k, (dynamic, v) in fields.items() if not dynamic})
-    return tuple(fields[key][1] for key in layout.dynamic), spec_of(layout, flags)
+    return tuple([fields[key][1] for key in layout.dynamic]), spec_of(layout, flags)
 
 
 def with_fields(module: N, changes: dict[str, Sealed]) -> N:
@@ -124,31 +128,52 @@ def with_fields(module: N, changes: dict[str, Sealed]) -> N:
     return make(*pack(type(module), fields | changes, spec.flags))
 
 
+# `isinstance(x, jax.Array)` is slow, so the types that passed it are remembered.
+ARRAY_TYPES: set[type] = set()
+
+
+def is_array(value: Any) -> bool:
+    """Whether a value is one of `ARRAYS`."""
+    if type(value) in ARRAY_TYPES:
+        return True
+    if isinstance(value, Node) or not isinstance(value, ARRAYS):
+        return False
+    ARRAY_TYPES.add(type(value))
+    return True
+
+
+def parts_of(value: Any) -> Sequence[Any]:
+    """What JAX sees directly beneath any value."""
+    if isinstance(value, Node):
+        return storage(value)[0]
+    if isinstance(value, Container):
+        return value._node[0]
+    cls = type(value)
+    if cls is tuple or cls is list:
+        return value
+    if cls is dict:
+        return list(value.values())
+    if value is None or cls is Initializer or not jax.tree_util.is_tree_node(cls):
+        return ()
+    return jax.tree.leaves(value, is_leaf=lambda part: part is not value)
+
+
 def map_modules(f: Callable[[tuple[Any, ...], Spec], Any], tree: T) -> T:
     """Rebuild every module as `f(children, spec)`, children first. `f=make` copies the tree."""
-
-    def visit(value: Any) -> Any:
-        if isinstance(value, Node):
-            children, spec = storage(value)
-            return f(tuple(map(visit, children)), spec)
-        if type(value) in _plain_leaves:
-            return value
-        if isinstance(value, Container):
-            children, layout = value._node
-            return assemble(layout, tuple(map(visit, children)))
-        if isinstance(value, ARRAYS):
-            _plain_leaves.add(type(value))
-            return value
-        return jax.tree.map(lambda v: visit(v) if is_module(v) else v, value, is_leaf=is_module)
-
-    try:
-        return visit(tree)
-    finally:
-        del visit  # it refers to itself, and the cycle would keep `f`'s tracers alive
-
-
-# `isinstance(x, jax.Array)` is slow, so the types that passed it are remembered.
-_plain_leaves: set[type] = {type(None)}
+    value: Any = tree
+    cls = type(value)
+    if cls in ARRAY_TYPES or cls is Initializer or value is None:
+        return tree
+    if issubclass(cls, (Node, Container)) or cls is tuple:
+        parts = []
+        for part in parts_of(value):  # a comprehension would take a second frame for each level
+            parts.append(part if type(part) in ARRAY_TYPES else map_modules(f, part))
+        if issubclass(cls, Node):
+            return f(tuple(parts), storage(value)[1])
+        return cast(T, tuple(parts) if cls is tuple else assemble(value._node[1], tuple(parts)))
+    if is_array(value):
+        return tree
+    return jax.tree.map(lambda v: map_modules(f, v) if is_module(v) else v, tree, is_leaf=is_module)
 
 
 def map_flags(f: Callable[[Flags], Flags], tree: T) -> T:
@@ -163,25 +188,37 @@ def map_flags(f: Callable[[Flags], Flags], tree: T) -> T:
     return map_modules(change, tree)
 
 
+def _outermost(cls: type, values: Sequence[Any]) -> list[Any]:
+    """The instances of `cls` among and beneath `values`, in order, without entering a module."""
+    found, stack = [], list(reversed(values))
+    while stack:
+        value = stack.pop()
+        if issubclass(type(value), cls):
+            found.append(value)
+        elif type(value) not in ARRAY_TYPES and not isinstance(value, Node):
+            stack += reversed(parts_of(value))
+    return found
+
+
 def children_of(module: Node) -> list[Node]:
     """The modules directly beneath a module, through any containers."""
-    return list(filter(is_module, jax.tree.leaves(storage(module)[0], is_leaf=is_module)))
+    return _outermost(Node, storage(module)[0])
 
 
 def modules_in(tree: Any) -> Iterator[Node]:
     """Every module of a tree, in no particular order."""
-    stack = list(filter(is_module, jax.tree.leaves(tree, is_leaf=is_module)))
+    stack = [tree]
     while stack:
-        yield (module := stack.pop())
-        stack += children_of(module)
+        value = stack.pop()
+        if isinstance(value, Node):
+            yield value
+        if type(value) not in ARRAY_TYPES:
+            stack += parts_of(value)
 
 
 def holds_recipe(value: Any) -> bool:
     """Whether a field's value has an `Initializer` in it, other than inside a module."""
-    if isinstance(value, Node) or type(value) in _plain_leaves:
-        return False
-    parts = jax.tree.leaves(value, is_leaf=lambda part: isinstance(part, Node | Initializer))
-    return any(type(part) is Initializer for part in parts)
+    return type(value) not in ARRAY_TYPES and bool(_outermost(Initializer, (value,)))
 
 
 def waiting_fields(module: Node) -> list[str]:

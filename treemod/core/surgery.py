@@ -1,34 +1,31 @@
 """Edits that may change a tree's structure: `replace` and `at`."""
 
+import inspect
+import numbers
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from treemod.core.classes import constructor_arguments
-from treemod.core.containers import MixedTuple, container_of
-from treemod.core.edits import check_shape, copy
+from treemod.core.containers import Container, items_of, plain_of, plain_type
+from treemod.core.edits import check_shape, copy, refuse_unmade
 from treemod.core.fields import schema_of
 from treemod.core.freezing import frozen_by_leaf
-from treemod.core.paths import (
-    Role,
-    Site,
-    join,
-    leaves_by_path,
-    rebuild,
-    swap_children,
-    walk,
-)
-from treemod.core.sealing import check_tree, items_of, seal
+from treemod.core.paths import Role, Site, join, leaf_sites, rebuild, swap_children, walk
+from treemod.core.recipe import Initializer
+from treemod.core.sealing import check_tree, seal
 from treemod.core.selectors import Selector, any_of, select, unmatched_glob
+from treemod.core.spec import Stage, fingerprint
 from treemod.core.storage import (
     Node,
+    Sealed,
     children_of,
     fields_of,
     flags_of,
-    modules_in,
+    is_array,
     storage,
     with_fields,
     with_flags,
 )
+from treemod.core.vocabulary import MISSING
 from treemod.core.wording import brief, listing, nearest
 
 N = TypeVar("N", bound=Node)
@@ -43,26 +40,34 @@ _SET_BY = {
 
 
 def replace(module: N, changes: dict[str, Any]) -> N:
-    cls, fields = type(module), fields_of(module)
+    changes = dict(changes)
     if "name" in changes:
-        module = with_flags(module, flags_of(module)._replace(name=checked_name(changes["name"])))
-        changes = {name: value for name, value in changes.items() if name != "name"}
-    known = [*fields, *schema_of(cls).fields]
-    for name, value in changes.items():
-        if name in _SET_BY:
-            raise TypeError(f"`replace` cannot set {name!r}. Use {_SET_BY[name]}.")
-        on_class = getattr(cls, name, ...)
-        if name not in known and not (
-            on_class is None or type(on_class) in (int, float, bool, str)
-        ):
-            raise TypeError(
-                f"{cls.__name__} has no field {name!r}.{nearest(name, known)} "
-                f"Its fields are: {listing(dict.fromkeys(known), 20) or 'none'}."
-            )
-        _check_shapes(name, fields.get(name), value)
-    changed = _change_fields(module, changes)
+        name = checked_name(changes.pop("name"))
+        module = with_flags(module, flags_of(module)._replace(name=name))
+    for name in changes:
+        _check_exists(module, name)
+    changed = _change_fields(module, "", changes)
     check_tree(changed)
     return changed
+
+
+def _check_exists(module: Node, name: str) -> None:
+    cls, fields = type(module), fields_of(module)
+    schema = schema_of(cls)
+    if name in _SET_BY:
+        raise TypeError(f"`replace` cannot set {name!r}. Use {_SET_BY[name]}.")
+    if name in schema.kinds and name not in fields:
+        if schema.may_grow and flags_of(module).stage is not Stage.READY:
+            refuse_unmade([Site(name, MISSING)])
+        return
+    known = list(dict.fromkeys([*fields, *schema.fields]))
+    # `head = None` on the class stands for a field that the constructor left alone.
+    is_placeholder = getattr(cls, name, MISSING) is None and name not in schema.entries
+    if name not in known and not is_placeholder:
+        raise TypeError(
+            f"{cls.__name__} has no field {name!r}.{nearest(name, known)} "
+            f"Its fields are: {listing(known, 20) or 'none'}."
+        )
 
 
 def checked_name(name: Any) -> str | None:
@@ -71,49 +76,73 @@ def checked_name(name: Any) -> str | None:
     return name
 
 
-def _check_shapes(path: str, old: Any, new: Any) -> None:
-    """Arrays keep their shapes, unless the module around them is swapped too."""
-    if any(True for _ in modules_in((old, new))):
-        return
-    before = leaves_by_path(old)
-    for inner, leaf in leaves_by_path(new).items():
-        check_shape(join(path, inner), before.get(inner), leaf)
-
-
-def _change_fields(module: N, changes: dict[str, Any]) -> N:
-    cls = type(module)
+def _change_fields(module: N, path: str, changes: dict[str, Any]) -> N:
+    cls, fields = type(module), fields_of(module)
     sealed = {name: seal(cls, name, value) for name, value in changes.items()}
-    was_dynamic = storage(module)[1].layout.index
-    for name, (dynamic, _) in sealed.items():
-        if dynamic or name in was_dynamic or name not in constructor_arguments(cls):
-            continue
-        declared = schema_of(cls).declared.get(name)
-        if not (declared and declared.replaceable) and children_of(module):
-            raise ValueError(
-                f"Cannot replace {cls.__name__}.{name}: it is a constructor argument, and children "
-                f"built from it would keep the old value. Construct a new {cls.__name__}, or, if "
-                f"no child depends on it, declare `{name}: ... = tm.static(replaceable=True)`."
-            )
+    for name, new in sealed.items():
+        if name in schema_of(cls).kinds:
+            _check_shapes(join(path, name), fields.get(name), new[1])
+        elif name not in storage(module)[1].layout.index:
+            _check_not_stale(module, name, fields.get(name, MISSING), new)
     changed = with_fields(module, sealed)
     if flags_of(module).frozen and not all(flags_of(c).frozen for c in children_of(changed)):
         return with_flags(changed, frozen_by_leaf(changed))
     return changed
 
 
+def _check_shapes(path: str, old: Any, new: Any) -> None:
+    """Arrays keep their shapes, unless the module around them is swapped too."""
+    before, after = (
+        {site.path: site.value for site in leaf_sites(value) if site.owner is None}
+        for value in (old, new)
+    )
+    for inner, leaf in after.items():
+        check_shape(join(path, inner), before.get(inner), leaf)
+    numbers_only = all(isinstance(leaf, numbers.Number) for leaf in after.values())
+    if is_array(old) and isinstance(new, list | tuple) and numbers_only:
+        raise TypeError(f"{path!r} is an array, not a list. Give it `jnp.asarray(value)`.")
+
+
+def _check_not_stale(module: Node, name: str, old: Any, new: Sealed) -> None:
+    """Refuse a new setting that the constructor may have built children from."""
+    cls, (dynamic, value) = type(module), new
+    declared = schema_of(cls).declared.get(name)
+    if dynamic or (declared and declared.replaceable) or fingerprint(value) == fingerprint(old):
+        return
+    constructors = [vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)]
+    if any(name in inspect.signature(f).parameters for f in constructors) and children_of(module):
+        raise ValueError(
+            f"Cannot replace {cls.__name__}.{name}: it is a constructor argument, and children "
+            f"built from it would keep the old value. Construct a new {cls.__name__}, or, if "
+            f"no child depends on it, declare `{name}: ... = tm.static(replaceable=True)`."
+        )
+
+
 def _change(site: Site, changes: dict[Any, Any]) -> Any:
     """A changed module, or a changed container for its module to seal."""
     value = site.value
     if site.role is Role.MODULE:
-        return _change_fields(value, changes)
-    items = items_of(value)
-    if items is None:
-        return swap_children(value, changes)
-    items |= changes
-    if isinstance(value, MixedTuple):
-        return container_of(MixedTuple, items, {})
-    if isinstance(value, dict):
-        return items
-    return getattr(value, "_make", type(value))(items.values())
+        return _change_fields(value, site.path, changes)
+    if isinstance(value, Container):
+        return plain_of(plain_type(value), (items_of(value) or {}) | changes)
+    return swap_children(value, changes)
+
+
+def _copied(value: Any, copies: dict[int, Any]) -> Any:
+    """A copy in which dicts keep their order, and a module held twice is still held twice."""
+    if (items := items_of(value)) is not None:
+        return plain_of(plain_type(value), {k: _copied(v, copies) for k, v in items.items()})
+    if not isinstance(value, Node):
+        return copy(value)
+    if id(value) not in copies:
+        copies[id(value)] = copy(value)
+    return copies[id(value)]
+
+
+def _is_label(site: Site) -> bool:
+    """Whether a map has left something other than an array here: a string, an axis, a sharding."""
+    value = site.value
+    return site.role is Role.LEAF and not is_array(value) and type(value) is not Initializer
 
 
 class Selection(Generic[N]):
@@ -135,25 +164,28 @@ class Selection(Generic[N]):
 
     def set(self, value: Any) -> N:
         """The model with a copy of `value` in each selected place."""
-        return self.apply(lambda _: copy(value))
+        return self.apply(lambda _: _copied(value, {}))
 
     def apply(self, f: Callable[[Any], Any]) -> N:
         """The model with `f(part)` in place of each selected part."""
-        matches = [site for site in self._matches if site.role is not Role.UNSET]
-        if len(matches) < len(self._matches) or not matches:
-            unset = [repr(site.path) for site in self._matches if site.role is Role.UNSET]
+        root = self._sites[0]
+        refuse_unmade([site for site in self._matches if site.role is Role.UNSET])
+        if not self._matches:
             raise ValueError(
-                f"`init(key, inputs)` has yet to create {listing(unset)}. Call it first."
-                if unset
-                else f"{self._selector.parts[0]!r} selects nothing in "  # pyright: ignore
-                f"{type(self._sites[0].value).__name__}, so this edit would change nothing."
+                f"{brief(self._selector)} selects nothing in {type(root.value).__name__}, so "
+                "this edit would change nothing."
             )
-        values = {site: f(site.value) for site in matches}
-        for site, value in values.items():
-            if value is None and site.role is Role.MODULE and site.parent is None:
-                raise TypeError("The function given to `at[...].apply` must return a module.")
-            _check_shapes(site.path, site.value, value)
-        changed = rebuild(self._sites, values, swap=_change)
+        values = {site: f(site.value) for site in self._matches}
+        if root in values and not isinstance(values[root], Node):
+            raise TypeError(
+                f"{brief(self._selector)} selects the whole {type(root.value).__name__}, so its "
+                f"replacement must be a module, not {brief(values[root])}. To change every leaf, "
+                "use `model.map(f)`."
+            )
+        relabelled = all(
+            _is_label(site) and type(new) is type(site.value) for site, new in values.items()
+        )
+        changed = rebuild(self._sites, values, swap=None if relabelled else _change)
         check_tree(changed)
         return changed
 
@@ -166,3 +198,5 @@ class At(Generic[N]):
 
     def __getitem__(self, selector: Selector) -> Selection[N]:
         return Selection(self._module, selector)
+
+    __iter__ = None  # else Python would try to iterate by index

@@ -1,7 +1,11 @@
 """Phrases that error messages share."""
 
 import difflib
-from collections.abc import Iterable
+import heapq
+import itertools
+import operator
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,21 +17,30 @@ def shape_text(array: Any) -> str:
     return f"{array.dtype}[{', '.join(map(str, array.shape))}]"
 
 
-def brief(value: Any, limit: int = 60) -> str:
+def brief(value: Any, limit: int = 60, depth: int = 6) -> str:
     """A value on one short line, with arrays as their shapes."""
-    if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct | jax.core.ShapedArray):
-        return shape_text(value)
-    if isinstance(value, tuple | list):
-        inside = listing((brief(item, limit) for item in value), most=6)
-        return f"[{inside}]" if isinstance(value, list) else f"({inside})"
-    if isinstance(value, dict):
-        return "{" + listing((f"{k!r}: {brief(v, limit)}" for k, v in value.items()), most=6) + "}"
-    if jax.tree_util.is_tree_node(type(value)) and jax.tree.leaves(value):
-        return type(value).__name__
     if hasattr(type(value), "_schema"):  # a module, whose repr runs to many lines
         return type(value).__name__
-    text = getattr(value, "__name__", None) or " ".join(repr(value).split())
+    if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct | jax.core.ShapedArray):
+        return shape_text(value)
+    if isinstance(value, tuple | list | dict):
+        return _brief_container(value, limit, depth)
+    if jax.tree_util.is_tree_node(type(value)) and jax.tree.leaves(value):
+        return type(value).__name__
+    name = getattr(value, "__name__", None)
+    text = name if isinstance(name, str) else re.sub(r"\s*\n\s*", " ", repr(value))
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def _brief_container(value: Any, limit: int, depth: int) -> str:
+    if depth == 0:
+        inside = "..."
+    elif isinstance(value, dict):
+        inside = listing((f"{k!r}: {brief(v, limit, depth - 1)}" for k, v in value.items()), most=6)
+    else:
+        inside = listing((brief(item, limit, depth - 1) for item in value), most=6)
+    brackets = "{}" if isinstance(value, dict) else "[]" if isinstance(value, list) else "()"
+    return inside.join(brackets)
 
 
 def listing(items: Iterable[str], most: int = 8) -> str:
@@ -39,5 +52,23 @@ def listing(items: Iterable[str], most: int = 8) -> str:
 
 def nearest(word: str, candidates: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the closest spellings; empty if none is."""
-    close = difflib.get_close_matches(word, set(candidates), n=3, cutoff=0.5)
-    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+    return suggestion(closest(word, candidates))
+
+
+def suggestion(options: Sequence[str]) -> str:
+    return f" Did you mean {' or '.join(map(repr, options))}?" if options else ""
+
+
+def closest(word: str, candidates: Iterable[str]) -> list[str]:
+    """Up to three spellings near `word`, the nearest first."""
+
+    def shared_ends(text: str) -> int:
+        return _shared_start(word, text) + _shared_start(word[::-1], text[::-1])
+
+    # difflib takes seconds over all the paths of a large model.
+    likely = heapq.nlargest(300, dict.fromkeys(candidates), key=shared_ends)
+    return difflib.get_close_matches(word, likely, n=3, cutoff=0.5)
+
+
+def _shared_start(one: str, other: str) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))

@@ -1,0 +1,105 @@
+"""The constructor that a module's annotated fields give it."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from treemod.core.fields import COMMON, Schema, default_of, has_default, schema_of
+from treemod.core.storage import fields_of
+
+F = TypeVar("F", bound=Callable[..., None])
+
+_Parameter = inspect.Parameter
+
+
+def generated(constructor: F) -> F:
+    """Mark an `__init__` as one that a subclass's own fields supersede."""
+    vars(constructor)["_generated"] = True
+    return constructor
+
+
+def is_generated(constructor: Any) -> bool:
+    return getattr(constructor, "_generated", False)
+
+
+def signature_of(schema: Schema) -> inspect.Signature:
+    """As in a dataclass, but a required field that follows an optional one is keyword-only."""
+    positional: list[_Parameter] = []
+    keyword: list[_Parameter] = []
+    for name, field in schema.entries.items():
+        if not field.init or not (name in schema.fields or name in schema.init_vars):
+            continue
+        optional = has_default(field)
+        default = field.default if field.default is not dataclasses.MISSING else ...
+        after_optional = bool(positional) and positional[-1].default is not _Parameter.empty
+        by_keyword = field.kw_only is True or (after_optional and not optional)
+        (keyword if by_keyword else positional).append(
+            _Parameter(
+                name,
+                _Parameter.KEYWORD_ONLY if by_keyword else _Parameter.POSITIONAL_OR_KEYWORD,
+                default=default if optional else _Parameter.empty,
+                annotation=field.type,
+            )
+        )
+    keyword += [
+        _Parameter(name, _Parameter.KEYWORD_ONLY, default=None)
+        for name in COMMON
+        if name not in schema.entries
+    ]
+    receiver = _Parameter("self", _Parameter.POSITIONAL_ONLY)
+    return inspect.Signature([receiver, *positional, *keyword])
+
+
+def generate_constructor(cls: type) -> Callable[..., None]:
+    signature = signature_of(schema_of(cls))
+
+    # It only hands over, because cloudpickle copies this function's code along with its class.
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        fill_fields(cls, signature, self, args, kwargs)
+
+    __init__.__qualname__ = f"{cls.__qualname__}.__init__"
+    vars(__init__)["__signature__"] = signature
+    return generated(__init__)
+
+
+def fill_fields(
+    cls: type, signature: inspect.Signature, module: Any, args: Any, kwargs: dict[str, Any]
+) -> None:
+    schema = schema_of(cls)
+    try:
+        given = signature.bind(module, *args, **kwargs).arguments
+    except TypeError as error:
+        raise TypeError(_bad_arguments(cls, signature, error)) from None
+    already = fields_of(module)  # set by a subclass's constructor, which has called this one
+    for name in COMMON:
+        if name in given and name not in schema.entries:
+            setattr(module, name, given[name])
+    for name, field in schema.fields.items():
+        if name in given:
+            setattr(module, name, given[name])
+        elif has_default(field) and name not in already:
+            setattr(module, name, default_of(field))
+    if hasattr(type(module), "__post_init__"):
+        module.__post_init__(*(given.get(n, schema.entries[n].default) for n in schema.init_vars))
+
+
+def _bad_arguments(cls: type, signature: inspect.Signature, error: TypeError) -> str:
+    bare = [p.replace(annotation=_Parameter.empty) for p in signature.parameters.values()]
+    message = f"{cls.__name__}{inspect.Signature(bare[1:])}: {error}."
+    if "missing" in str(error):
+        fields = schema_of(cls).fields
+        name = next((name for name in fields if f"'{name}'" in str(error)), None)
+        if name in schema_of(cls).kinds:
+            message += " If `init` or `__post_init__` sets it, declare it with `.node(init=False)`."
+        elif name is not None and hasattr(cls, "__post_init__"):
+            message += " If `__post_init__` sets it, declare it `dataclasses.field(init=False)`."
+    return message
+
+
+@functools.cache  # JAX's registry keeps every module class alive anyway
+def constructor_arguments(cls: type) -> tuple[str, ...]:
+    """The names that a class's constructor takes; `**` stands for any keyword."""
+    parameters = inspect.signature(cls).parameters.values()
+    return tuple("**" if p.kind is p.VAR_KEYWORD else p.name for p in parameters)
