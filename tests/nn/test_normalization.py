@@ -152,3 +152,9 @@ def test_a_large_mean_does_not_swamp_the_variance(cls, shape):
 def test_bad_arguments(build, message):
     with pytest.raises(ValueError, match=message):
         build().to("meta").init(0, X)
+
+
+def test_tabulate_needs_no_batch_or_named_axis():
+    assert (
+        randomized(tm.nn.BatchNorm(axis_name="batch"), X).tabulate(X[0, :1]).total_parameters == 12
+    )

@@ -15,6 +15,7 @@ from treemod.nn.checks import as_array, positive
 from treemod.nn.linear import KERNEL_INIT
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
+from treemod.placement.explicit import explicit_spec, product_sharding, whole
 from treemod.run.frames import describe
 
 
@@ -118,6 +119,7 @@ class Conv(Weighted):
             _channels_last(rank),
             self.feature_group_count,
             precision=self.precision,
+            out_sharding=product_sharding(batch, kernel, batch.ndim - 1),
         )
         windows.check_fits(self, x, y, spans)
         return add_bias(y.reshape(x.shape[: -rank - 1] + y.shape[1:]), bias)
@@ -185,8 +187,8 @@ class ConvTranspose(Weighted):
         kernel, bias = self._weights(x)
         batch, kernel = _operands(autocast_input(self, x), kernel)
         y = jax.lax.conv_transpose(
-            batch,
-            kernel,
+            whole(batch, keep=1),
+            whole(kernel),
             self.strides,
             "VALID" if self.padding == "CIRCULAR" else self.padding,
             self.kernel_dilation,
@@ -212,6 +214,9 @@ def _operands(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The input with exactly one batch axis, and the kernel, in one dtype."""
     split, dtype = x.ndim - kernel.ndim + 1, jnp.result_type(x, kernel)
     batch = x.reshape(math.prod(x.shape[:split]), *x.shape[split:])
+    if any(explicit_spec(batch)) and not any(explicit_spec(kernel)):
+        # JAX cannot differentiate with respect to a kernel that is not on the batch's mesh.
+        kernel = jax.sharding.reshard(kernel, jax.typeof(batch).sharding.update(spec=jax.P()))
     return batch.astype(dtype), kernel.astype(dtype)
 
 

@@ -13,6 +13,7 @@ from treemod.module import Module
 from treemod.nn.checks import as_array, check_weight, check_width, known, positive
 from treemod.nn.weighted import Init
 from treemod.placement.autocast import autocast_input, casting_to
+from treemod.placement.explicit import product, product_sharding
 from treemod.run.call import require_initialized
 from treemod.run.frames import describe
 
@@ -72,7 +73,12 @@ class Embed(Module):
             table = self._table()
         if array.dtype.itemsize < 4:  # too narrow to be compared with the table's length
             array = array.astype(jnp.int32)
-        rows = table.at[array].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+        rows = table.at[array].get(
+            mode="fill",
+            fill_value=jnp.nan,
+            wrap_negative_indices=False,
+            out_sharding=product_sharding(array, table, array.ndim),
+        )
         return autocast_input(self, rows)
 
     def attend(self, query: Any) -> jax.Array:
@@ -80,4 +86,4 @@ class Embed(Module):
         require_initialized(self)
         query = as_array(self, query)
         check_width(self, query, self.features)
-        return jnp.inner(autocast_input(self, query), self._table())
+        return product(autocast_input(self, query), self._table().T)

@@ -3,13 +3,13 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from treemod import initializers
 from treemod.core.kinds import Parameter
 from treemod.nn.checks import as_array, positive
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
+from treemod.placement.explicit import product
 
 KERNEL_INIT = initializers.lecun_normal()
 
@@ -54,4 +54,4 @@ class Linear(Weighted):
     def __call__(self, x: Any) -> jax.Array:
         x = as_array(self, x)
         kernel, bias = self._weights(x)
-        return add_bias(jnp.matmul(autocast_input(self, x), kernel, precision=self.precision), bias)
+        return add_bias(product(autocast_input(self, x), kernel, self.precision), bias)

@@ -14,6 +14,7 @@ from treemod.nn.precision import widened
 from treemod.nn.weighted import Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input, casting_to
 from treemod.placement.devices import location
+from treemod.placement.explicit import product
 from treemod.placement.meta import is_meta
 from treemod.run.call import require_initialized
 
@@ -69,7 +70,7 @@ class LoRA(Weighted):
         x = as_array(self, x)
         y = self.base(x)
         a, b = self._weights(x)
-        update = autocast_input(self, x) @ a @ b
+        update = product(product(autocast_input(self, x), a), b)
         return y + (self.alpha / self.rank * update).astype(y.dtype)
 
     def merged(self) -> Linear:

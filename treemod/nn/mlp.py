@@ -10,7 +10,6 @@ from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.nn.checks import positive
 from treemod.nn.linear import KERNEL_INIT, Linear
-from treemod.nn.precision import as_part_of
 from treemod.nn.weighted import Init
 
 
@@ -56,7 +55,7 @@ class MLP(Module):
         self.activation = activation
         # Without `features_in` all are lazy, since an activation such as `glu` changes the width.
         widths = [None] * len(features) if features_in is None else [features_in, *features[:-1]]
-        layers = [
+        self.layers = [
             Linear(
                 width_out,
                 features_in=width_in,
@@ -67,7 +66,6 @@ class MLP(Module):
             )
             for width_in, width_out in zip(widths, self.features, strict=True)
         ]
-        self.layers = [as_part_of(self, layer) for layer in layers]
 
     def __call__(self, x: Any) -> jax.Array:
         *hidden, last = self.layers

@@ -1,20 +1,7 @@
-"""The precision in which layers compute."""
-
-from typing import TypeVar
+"""Do sums and statistics in float32, whatever the dtype of a layer's input."""
 
 import jax
 import jax.numpy as jnp
-
-from treemod.core.storage import flags_of, with_flags
-from treemod.module import Module
-
-M = TypeVar("M", bound=Module)
-
-
-def as_part_of(layer: Module, part: M) -> M:
-    """A child that autocast passes over if the layer was given its own `dtype=`."""
-    exempt = flags_of(layer).keeps_precision
-    return with_flags(part, flags_of(part)._replace(keeps_precision=exempt))
 
 
 def widened(x: jax.Array) -> jax.Array:

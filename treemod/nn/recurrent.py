@@ -13,6 +13,7 @@ from treemod.nn.linear import KERNEL_INIT
 from treemod.nn.precision import widened
 from treemod.nn.weighted import Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
+from treemod.placement.explicit import whole
 from treemod.run.frames import describe
 
 RECURRENT_KERNEL_INIT = initializers.orthogonal()
@@ -79,7 +80,8 @@ class _Recurrent(Weighted):
                 float32 even when the outputs are in lower precision.
         """
         x = as_array(self, x, min_rank=2)
-        kernel, recurrent_kernel, bias, *weights = self._weights(x)
+        kernel, recurrent_kernel, bias, *weights = map(whole, self._weights(x))
+        x = whole(x, keep=x.ndim - 2)
         live = self._live_steps(x, seq_lengths)
         if live is not None:  # padding may hold anything, and a NaN would reach the gradients
             x = jnp.where(live, x, 0)
@@ -102,8 +104,8 @@ class _Recurrent(Weighted):
         return (carry if len(carry) > 1 else carry[0], outputs) if return_carry else outputs
 
     def _start(self, from_x: jax.Array, given: Any) -> _Carry:
-        # Made like the input, so that under `shard_map` it varies as the input does.
-        zeros = jnp.zeros_like(from_x, shape=(*from_x.shape[:-2], self.features_out))
+        # Made like the input, so that it is split over a mesh as the input is.
+        zeros = jnp.zeros_like(from_x.sum(-2)[..., : self.features_out])
         count = len(self._carried)
         if given is None:
             return (zeros,) * count

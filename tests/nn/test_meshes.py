@@ -1,0 +1,55 @@
+"""Layers on a mesh with explicit axes, where JAX refuses any operation whose result is in doubt."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import treemod as tm
+from tests.nn.reference import assert_close, data, randomized
+from tests.nn.test_every_layer import LAYERS, build
+
+MESH = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+HEADS = {
+    "query.kernel": P(None, "model"),
+    "key.kernel": P(None, "model"),
+    "value.kernel": P(None, "model"),
+    "out.kernel": P("model"),
+}
+
+
+def by_example(x):
+    return jax.device_put(x, NamedSharding(MESH, P("data")))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_split_batch_stays_split(name):
+    layer, x = build(name)
+
+    def forward(layer, x):
+        y, _ = layer.apply(x)
+        assert jax.typeof(y).sharding.spec[0] == "data"
+        return y.sum()
+
+    with jax.set_mesh(MESH):
+        jax.eval_shape(tm.grad(forward), randomized(layer, x), by_example(x))
+
+
+@pytest.mark.parametrize("rules", [None, HEADS])
+def test_decoding_with_a_split_batch_and_split_heads(rules):
+    x, mask = data(2, 5, 8), np.array([[1, 1, 1, 1, 1], [0, 1, 0, 1, 1]], bool)[:, None, None]
+    layer = tm.nn.MultiHeadAttention(8, 4, num_kv_heads=2, causal=True, rotary=True)
+    layer, traced = randomized(layer, x), []
+
+    @jax.jit
+    def step(layer, x, mask):
+        traced.append(None)
+        return layer.apply(x, mask=mask)
+
+    cached, outputs = layer.shard(MESH, rules).with_cache(2, 5), []
+    for token in np.split(x, 5, axis=1):
+        y, cached = step(cached, by_example(token), by_example(mask))
+        outputs.append(y)
+    assert_close(np.concatenate(outputs, axis=1), jax.jit(layer)(x, mask=mask))
+    assert len(traced) == 1
