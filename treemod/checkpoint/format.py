@@ -1,0 +1,126 @@
+"""The saved format: safetensors, with a version and a way to hold the dtypes that it lacks."""
+
+import functools
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+VERSION = 1
+METADATA = "__metadata__"
+VERSION_KEY = "treemod.format"
+DTYPES_KEY = "treemod.dtypes"
+LARGEST_HEADER = 100_000_000  # safetensors refuses to open a longer one
+
+# Only the codes that every supported release of safetensors knows are written.
+_WRITTEN = {
+    "bool": "BOOL",
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+_READ = {code: name for name, code in _WRITTEN.items()} | {
+    "C64": "complex64",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}
+
+
+class Form(NamedTuple):
+    """An array as it is on the host. Keys are their `uint32` data, with one more axis."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    key: str | None = None  # the dtype of the keys, such as "key<fry>"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        dtype, shape = (self.key, self.shape[:-1]) if self.key else (self.dtype, self.shape)
+        return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def form_of(leaf: Any) -> Form | None:
+    """The form of an array, a shape or a Python number. None for anything else."""
+    if isinstance(leaf, int | float | complex | np.generic):
+        leaf = np.asarray(leaf)
+    if not isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        return None
+    dtype, shape = leaf.dtype, tuple(leaf.shape)
+    if not isinstance(dtype, np.dtype):
+        is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+        return Form(np.dtype("uint32"), shape + _key_shape(dtype), str(dtype)) if is_key else None
+    return Form(dtype.newbyteorder("="), shape) if category(dtype) else None
+
+
+@functools.cache
+def _key_shape(dtype: Any) -> tuple[int, ...]:
+    return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), dtype)).shape
+
+
+@functools.cache
+def category(dtype: np.dtype[Any]) -> type | None:
+    """The sort of number that a dtype holds, if it holds numbers."""
+    sorts = (np.bool_, np.integer, np.floating, np.complexfloating)
+    found = (sort for sort in sorts if dtype.kind != "m" and jnp.issubdtype(dtype, sort))
+    return next(found, None)
+
+
+def encode_header(forms: Mapping[str, Form]) -> bytes:
+    """All that comes before the data, for arrays that follow in this order."""
+    entries: dict[str, Any] = {}
+    dtypes: dict[str, str] = {}
+    start = 0
+    for name, form in forms.items():
+        code, shape = _WRITTEN.get(form.dtype.name), form.shape
+        if form.key or code is None:
+            dtypes[name] = form.key or form.dtype.name
+        if code is None:
+            code, shape = "U8", (*shape, form.dtype.itemsize)
+        end = start + form.nbytes
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
+        start = end
+    metadata = {VERSION_KEY: str(VERSION), DTYPES_KEY: json.dumps(dtypes, ensure_ascii=False)}
+    text = json.dumps({METADATA: metadata, **entries}, ensure_ascii=False, separators=(",", ":"))
+    header = text.encode()
+    header += b" " * (-len(header) % 8)
+    if len(header) > LARGEST_HEADER:
+        raise ValueError(
+            f"The paths of these {len(forms):,} leaves are more than one safetensors file can "
+            "list. Save the tree in parts."
+        )
+    return len(header).to_bytes(8, "little") + header
+
+
+def decode_forms(header: Mapping[str, Any]) -> dict[str, Form]:
+    """The form of each entry of a valid safetensors header."""
+    dtypes = json.loads((header.get(METADATA) or {}).get(DTYPES_KEY, "{}"))
+    if not isinstance(dtypes, dict):
+        raise ValueError(f"its {DTYPES_KEY!r} is not a JSON object")
+    return {
+        name: _decode(name, entry["dtype"], tuple(entry["shape"]), dtypes.get(name))
+        for name, entry in header.items()
+        if name != METADATA
+    }
+
+
+def _decode(name: str, code: str, shape: tuple[int, ...], true: Any) -> Form:
+    if true is None and code in _READ:
+        return Form(np.dtype(_READ[code]), shape)
+    if code == "U32" and shape and str(true).startswith("key<"):
+        return Form(np.dtype("uint32"), shape, true)
+    if code == "U8" and isinstance(true, str) and true in np.sctypeDict:
+        dtype = np.dtype(true)
+        if category(dtype) and shape[-1:] == (dtype.itemsize,):
+            return Form(dtype, shape[:-1])
+    raise ValueError(f"{name!r} has the dtype {true or code}, which this JAX cannot hold")

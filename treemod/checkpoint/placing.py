@@ -1,0 +1,106 @@
+"""Turn an array on the host into a leaf like the one that it replaces, in the right place."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, Sharding
+
+from treemod.checkpoint.format import category
+from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.spec import Flags
+from treemod.core.storage import flags_of
+from treemod.placement.declared import declared_device, destination, inherited, is_meta_device
+from treemod.placement.devices import location
+from treemod.placement.sharding import Plan
+from treemod.run.sampling import aligned_empty
+
+
+def redeclared(tree: Any, device: Any) -> Any:
+    """`tree`, declaring `device` if one is given, else whatever it would if it were not meta."""
+    sites = walk(tree)
+    flags: dict[Site, Flags] = {}
+    for site in sites:
+        if site.role is not Role.MODULE:
+            continue
+        old = flags_of(site.value)
+        if device is not None:
+            flags[site] = old._replace(device=device, own_device=site.owner is None)
+        elif isinstance(old.device, Plan) and old.device.meta:
+            flags[site] = old._replace(device=Plan(old.device.mesh, old.device.rules))
+        elif is_meta_device(old.device):
+            flags[site] = old._replace(device=None, own_device=False)
+            if site.owner is not None:
+                parent = flags.get(site.owner) or flags_of(site.owner.value)
+                flags[site] = flags[site]._replace(device=inherited(flags[site], parent).device)
+    return rebuild(sites, flags=flags)
+
+
+def stays_on_host(site: Site, device: Any) -> bool:
+    """Python numbers do, and NumPy arrays unless their module is being moved."""
+    if isinstance(site.value, np.ndarray):
+        return device is None or site.owner is None
+    return not isinstance(site.value, jax.Array | jax.ShapeDtypeStruct)
+
+
+def owned(array: Any, dtype: np.dtype[Any], scratch: Any = None) -> Any:
+    """`array` in `dtype`, in memory that JAX can adopt: `scratch` itself, if it is all of that."""
+    is_whole = scratch is not None and array.flags.c_contiguous and array.nbytes == scratch.nbytes
+    if is_whole and array.dtype == dtype and array.ctypes.data == scratch.ctypes.data:
+        return array
+    result = aligned_empty(array.shape, dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.copyto(result, array, casting="unsafe")
+    if _overflowed(array, result):
+        raise OverflowError(f"{array.dtype} in the file, with values that {dtype} cannot hold")
+    return result
+
+
+def _overflowed(before: Any, after: Any) -> bool:
+    if before.dtype == after.dtype or not before.size:
+        return False
+    if category(after.dtype) is np.integer:
+        limits = jnp.iinfo(after.dtype)
+        return int(before.min()) < limits.min or int(before.max()) > limits.max
+    finite = np.isfinite(after)
+    return not finite.all() and bool((np.isfinite(before) & ~finite).any())
+
+
+def as_leaf(array: Any, site: Site, device: Any) -> Any:
+    """The new value of `site`, which takes over the memory of `array`."""
+    like = site.value
+    if stays_on_host(site, device):
+        if isinstance(like, np.ndarray | np.generic):
+            return array if isinstance(like, np.ndarray) else array[()]
+        return array.item()
+    target = target_of(site, device)
+    is_weak = getattr(like, "weak_type", False) and not array.shape  # as `jnp.asarray(0)` is
+    if is_weak and jnp.result_type(array.item()) == array.dtype:
+        return jax.device_put(array.item(), target)
+    if isinstance(target, Sharding):  # each device, and each process, takes only its own parts
+        leaf = jax.make_array_from_callback(array.shape, target, array.__getitem__, array.dtype)
+    elif target is None and isinstance(like, jax.Array):
+        with jax.default_device(next(iter(like.sharding.device_set))):
+            leaf = jax.device_put(array)
+    else:
+        leaf = jax.device_put(array, target)
+    jax.block_until_ready(leaf)  # or the whole model could queue up in host memory
+    is_key = not isinstance(like.dtype, np.dtype)
+    return jax.random.wrap_key_data(leaf, dtype=like.dtype) if is_key else leaf
+
+
+def target_of(site: Site, device: Any) -> Any:
+    """Where a leaf is to be committed. None leaves it uncommitted, as `init` would."""
+    like = site.value
+    if device is not None:
+        return destination(device, site, like.shape)
+    if isinstance(like, jax.Array):
+        return location(like) if like.committed else None
+    sharding = like.sharding
+    if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh):
+        # `jax.eval_shape` knows a mesh only by its axes.
+        mesh = jax.sharding.get_mesh()
+        is_current = not mesh.empty and mesh.abstract_mesh == sharding.mesh
+        sharding = NamedSharding(mesh, sharding.spec) if is_current else None
+    return sharding or destination(declared_device(site), site, like.shape)

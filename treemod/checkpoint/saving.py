@@ -1,0 +1,72 @@
+"""`save`: write a tree's leaves to one file, an array at a time."""
+
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from treemod.checkpoint.atomic import replacing
+from treemod.checkpoint.files import as_path
+from treemod.checkpoint.format import METADATA, Form, encode_header
+from treemod.checkpoint.leaves import by_path, checked_form, is_waiting
+from treemod.core.paths import Site, walk
+from treemod.core.wording import listing
+
+
+def save(tree: Any, path: str | os.PathLike[str]) -> None:
+    """Write a tree's leaves to one safetensors file, each under its path.
+
+    Static fields are not saved, nor leaves that a filter took out. The file is replaced
+    atomically: if the save fails or is killed, the old one stays whole.
+
+    Args:
+        tree: A module, or any pytree of modules, arrays and Python numbers, such as
+            `{"model": model, "opt": opt, "step": 7}`.
+        path: The file to write, in a folder that exists.
+
+    Raises:
+        ValueError: If a leaf has no value in this process (it is uninitialized, meta, donated or
+            spread over several hosts), or two leaves have one path.
+        TypeError: If a leaf is traced, or is not an array or a number.
+    """
+    file_path = as_path(path, "save")
+    sites = walk(tree)
+    if waiting := [repr(site.path) for site in sites if is_waiting(site)]:
+        raise ValueError(
+            f"Cannot save a model that is not initialized: there is no value at "
+            f"{listing(waiting, 4)}. Call `model = model.init(key, inputs)` first."
+        )
+    leaves = by_path(sites, "save")
+    forms = {name: _saved_form(site) for name, site in leaves.items()}
+    # Widest first, so that every array is aligned for readers that map the file.
+    forms = dict(sorted(forms.items(), key=lambda item: -item[1].dtype.itemsize))
+    header = encode_header(forms)
+    with replacing(file_path) as file:
+        file.write(header)
+        for name, form in forms.items():
+            file.write(_on_host(leaves[name].value, form).reshape(-1).view(np.uint8).data)
+
+
+def _saved_form(site: Site) -> Form:
+    form, value = checked_form(site, "save"), site.value
+    if site.path == METADATA:
+        fault = "safetensors keeps that name for itself. Rename it."
+    elif isinstance(value, jax.ShapeDtypeStruct):
+        fault = "it is meta, a shape without values. `init` the model on a real device."
+    elif isinstance(value, jax.Array) and value.is_deleted():
+        fault = "its buffer was donated or deleted. Save what the step returned, not what it took."
+    elif isinstance(value, jax.Array) and not value.is_fully_addressable:
+        fault = "it is spread over several hosts. Use Orbax, which takes modules as they are."
+    else:
+        return form
+    raise ValueError(f"Cannot save {site.path!r}: {fault}")
+
+
+def _on_host(leaf: Any, form: Form) -> np.ndarray[Any, Any]:
+    if isinstance(leaf, jax.Array):
+        leaf = jax.random.key_data(leaf) if form.key else leaf
+        # An array keeps the host copy that is made of it, so a passing alias is copied instead.
+        parts = [shard.data for shard in leaf.addressable_shards]
+        leaf = jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, parts)
+    return np.asarray(leaf, form.dtype, order="C")
