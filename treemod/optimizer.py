@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from treemod.core.hiding import Opaque
 from treemod.core.kinds import OptState
 from treemod.core.paths import Site, leaves_by_path, rebuild, walk
 from treemod.core.spec import Stage
 from treemod.core.storage import fields_of, flags_of, with_fields, with_flags
-from treemod.core.vocabulary import Hashable
 from treemod.core.wording import brief, listing
 from treemod.gradients import trainable_sites
 from treemod.module import Module
@@ -42,13 +42,12 @@ class Optimizer(Module):
                 f"Optimizer takes an Optax transformation, such as `optax.adam(1e-3)`, "
                 f"not {brief(tx)}."
             )
-        # A schedule or a mask may close over the model, which hides no weights from training.
         self._tx = _Transformation(tx)
         self._shapes: tuple[tuple[str, tuple[int, ...]], ...] | None = None
 
     @property
     def tx(self) -> Any:
-        return self._tx.get()
+        return self._tx.tx
 
     def init(self, model: Any) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         """A copy with fresh state for `model`, a module or a nest of them, placed as it is."""
@@ -94,23 +93,23 @@ class Optimizer(Module):
         return rebuild(sites, moved), with_fields(self, {"state": (True, after)})
 
 
-class _Transformation:
-    """Holds an Optax transformation as a static value that is equal for the same functions."""
+class _Transformation(Opaque):
+    """An Optax transformation as a static value, equal to another with the same `update`.
+
+    A schedule or a mask may close over the model, which hides no weights from training.
+    """
 
     def __init__(self, tx: Any) -> None:
-        self._held = Hashable(tx)
-
-    def get(self) -> Any:
-        return self._held.value
+        self.tx = tx
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Transformation) and self.get().update == other.get().update
+        return isinstance(other, _Transformation) and self.tx.update == other.tx.update
 
     def __hash__(self) -> int:
-        return hash(self.get().update)
+        return hash(self.tx.update)
 
     def __repr__(self) -> str:
-        return f"<transformation {hash(self) % 16**6:06x}>"
+        return f"<{type(self.tx).__name__}>"
 
 
 def _shapes(params: dict[str, Any]) -> tuple[tuple[str, tuple[int, ...]], ...]:

@@ -3,10 +3,11 @@
 On `Auto` axes the compiler decides, and these functions change nothing.
 """
 
+import contextlib
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 
 def axis_names(entry: Any) -> tuple[Any, ...]:
@@ -49,3 +50,15 @@ def whole(array: Any, keep: int = 0) -> Any:
         return array
     sharding = jax.typeof(array).sharding.update(spec=PartitionSpec(*spec[:keep]))
     return jax.sharding.reshard(array, sharding)
+
+
+def drawing_split() -> contextlib.AbstractContextManager[Any]:
+    """A context for making an array that will be split.
+
+    Under `jax.set_mesh`, a new array is typed as whole on `Explicit` axes, so every device would
+    make all of it. With no mesh set, the compiler works back from the sharding of the result.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.explicit_axes or mesh.manual_axes:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))

@@ -108,7 +108,10 @@ def _place(module: N, device: Any, dtype: Any, overrule: bool) -> N:
 
 
 def _move_whole(module: N, device: Any) -> N | None:
-    """The common move, without the cost of a walk by path. None if some part needs one."""
+    """The common move, without a walk by path, which would add a third to its cost.
+
+    None if some part needs one.
+    """
     leaf_types = set(map(type, jax.tree.leaves(module)))
     if not all(issubclass(leaf_type, jax.Array) for leaf_type in leaf_types):
         return None

@@ -1,11 +1,15 @@
-"""Carry a declared device through pickle, which cannot store devices."""
+"""Carry a declared device through pickle, which cannot store devices.
+
+Pickles call `restore_module` and the `find_` functions by name, with plain data. So their names,
+their arguments and this file's place are a saved format, and must not change.
+"""
 
 import warnings
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from treemod.core.paths import Role, rebuild, walk
 from treemod.core.pickling import Rebuilt, from_records, to_records
@@ -32,12 +36,15 @@ def _portable(device: Any) -> Any:
     if isinstance(device, jax.Device):
         return Rebuilt(find_device, device.platform, device.id)
     if isinstance(device, NamedSharding):
-        return Rebuilt(on_mesh, NamedSharding, _portable(device.mesh), device.spec)
+        memory = None if device.memory_kind == "device" else device.memory_kind
+        return Rebuilt(find_sharding, _portable(device.mesh), tuple(device.spec), memory)
     if isinstance(device, Plan):
-        return Rebuilt(on_mesh, Plan, _portable(device.mesh), device.rules, device.meta)
-    if isinstance(device, Mesh):
-        devices = [_portable(each) for each in device.devices.flat]
-        return Rebuilt(find_mesh, devices, device.axis_sizes, device.axis_names, device.axis_types)
+        rules = device.rules and [(selector, tuple(spec)) for selector, spec in device.rules]
+        return Rebuilt(find_plan, _portable(device.mesh), rules, device.meta)
+    if isinstance(device, Mesh | AbstractMesh):
+        devices = list(map(_portable, device.devices.flat)) if isinstance(device, Mesh) else None
+        types = [axis_type.name for axis_type in device.axis_types]
+        return Rebuilt(find_mesh, devices, device.axis_sizes, device.axis_names, types)
     return device
 
 
@@ -54,9 +61,18 @@ def find_device(platform: str, number: int) -> Any:
         return None
 
 
-def find_mesh(devices: list[Any], shape: Any, names: Any, axis_types: Any) -> Mesh | None:
+def find_mesh(devices: list[Any] | None, shape: Any, names: Any, types: list[str]) -> Any:
+    axis_types = tuple(AxisType[name] for name in types)
+    if devices is None:
+        return AbstractMesh(shape, names, axis_types)
     return None if None in devices else Mesh(np.reshape(devices, shape), names, axis_types)
 
 
-def on_mesh(cls: type, mesh: Mesh | None, *args: Any) -> Any:
-    return None if mesh is None else cls(mesh, *args)
+def find_sharding(mesh: Any, spec: tuple[Any, ...], memory: str | None) -> NamedSharding | None:
+    return None if mesh is None else NamedSharding(mesh, PartitionSpec(*spec), memory_kind=memory)
+
+
+def find_plan(mesh: Any, rules: Any, meta: bool) -> Plan | None:
+    if rules is not None:
+        rules = tuple((selector, PartitionSpec(*spec)) for selector, spec in rules)
+    return None if mesh is None else Plan(mesh, rules, meta)

@@ -53,7 +53,7 @@ class Plan:
         local = copy.copy(site)
         local.path = relative(site.path, plan_root(site).path)
         for selector, spec in self.rules:
-            if match(selector, local) >= Match.BENEATH:
+            if match(any_of([selector]), local) >= Match.BENEATH:
                 return spec
         return PartitionSpec()
 
@@ -87,6 +87,7 @@ def make_plan(mesh: Any, rules: Any, meta: bool) -> Plan:
     if not isinstance(rules, Mapping):
         raise TypeError(f"`rules` is a dict of {{selector: PartitionSpec}}, not {brief(rules)}.")
     for selector, spec in rules.items():
+        any_of([selector])  # refuses what is not a selector
         if not isinstance(spec, PartitionSpec):
             raise TypeError(
                 f"The rule for {brief(selector)} must be a `jax.sharding.PartitionSpec`, "
@@ -100,7 +101,7 @@ def make_plan(mesh: Any, rules: Any, meta: bool) -> Plan:
                     f"The rule for {brief(selector)} names an axis {name!r} {fault}. "
                     f"The mesh has {dict(mesh.shape)}."
                 )
-    return Plan(mesh, tuple((any_of([s]), spec) for s, spec in rules.items()), meta)
+    return Plan(mesh, tuple(rules.items()), meta)
 
 
 def _stacked_axes(site: Site) -> int:
@@ -142,7 +143,10 @@ def fitted(sharding: Any, path: str, shape: tuple[int, ...]) -> Any:
 def as_jit_spells(sharding: NamedSharding, rank: int) -> NamedSharding:
     """`P("x")` and `P("x", None)` mean the same, but a step compiles again for the other one."""
     spec = [*sharding.spec, *[None] * (rank - len(sharding.spec))]
-    while spec and spec[-1] is None and not sharding.mesh.explicit_axes:
+    # It writes every axis out only where the result's type says it all.
+    named, mesh = {name for entry in spec for name in axis_names(entry)}, sharding.mesh
+    typed = mesh.explicit_axes and named.isdisjoint(mesh.auto_axes)
+    while spec and spec[-1] is None and not typed:
         spec.pop()
     return sharding.update(spec=PartitionSpec(*spec))
 

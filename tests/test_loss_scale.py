@@ -1,0 +1,86 @@
+"""`LossScale`: small gradients survive float16, and an overflow costs one step."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import treemod as tm
+from treemod import nn
+
+X = np.linspace(-1, 1, 8, dtype="float32").reshape(2, 4)
+TX = optax.adamw(0.1)
+
+
+@pytest.fixture(scope="module")
+def model():
+    layers = nn.Linear(4), nn.BatchNorm(), nn.Dropout(0.25), nn.Linear(4)
+    return nn.Sequential(*layers).init(0, X).setup_mixed_precision(True, "float16")
+
+
+@jax.jit
+def step(model, opt, scale, x):
+    def loss(model):
+        y, model = model.apply(x)
+        return (y.astype("float32") ** 2).mean(), model
+
+    (_, model), grads = scale.value_and_grad(loss, has_aux=True)(model)
+    return scale.update(opt, grads, model)
+
+
+def changed(before, after):
+    old, new = before.state_dict(), after.state_dict()
+    return [path for path in old if not (old[path] == new[path]).all()]
+
+
+def test_the_scale_grows_after_a_period_of_good_steps(model):
+    state, scales = (model, tm.Optimizer(TX).init(model), tm.LossScale(8, period=2)), []
+    for _ in range(5):
+        state = step(*state, X)
+        scales.append(float(state[2].scale))
+    assert scales == [8, 16, 16, 32, 32]
+    assert {"0.kernel", "1.mean", "3.bias"} <= set(changed(model, state[0]))
+    assert (state[1].state[0].count, state[2].skipped) == (5, 0)
+
+
+@pytest.mark.parametrize(
+    ("initial", "x"), [(2.0**30, X), (8, X * 1e6)], ids=["backward", "forward"]
+)
+def test_an_overflow_skips_the_step_and_lowers_the_scale(model, initial, x):
+    opt, scale = tm.Optimizer(TX).init(model), tm.LossScale(initial, period=2)
+    after, opt_after, scale = step(model, opt, scale, x)
+    assert changed(model, after) == ["2.key"]  # the next try gets a new mask
+    assert changed(opt, opt_after) == []
+    assert (scale.scale, scale.skipped, scale.good_steps) == (initial / 2, 1, 0)
+
+
+def test_a_gradient_that_would_underflow_comes_back_unscaled():
+    layer = nn.Linear(4).init(0, X).setup_mixed_precision(True, "float16")
+
+    def loss(layer):
+        return layer(X).astype("float32").sum() * 2.0**-30
+
+    assert not jax.jit(tm.grad(loss))(layer).bias.any()
+    value, grads = jax.jit(tm.LossScale().value_and_grad(loss))(layer)
+    np.testing.assert_array_equal(grads.bias, jnp.full(4, 2.0**-29))  # two rows
+    assert value == pytest.approx(float(loss(layer)), rel=1e-2)
+
+
+def test_a_sharded_step_keeps_its_shardings(model):
+    mesh = jax.make_mesh((4,), ("data",))
+    model = model.shard(mesh, {"**.kernel": jax.P("data")})
+    before = model, tm.Optimizer(TX).init(model), tm.LossScale(8).shard(mesh)
+    after = step(*before, X)
+    assert jax.tree.map(lambda x: x.sharding, jax.tree.leaves(after)) == [
+        x.sharding for x in jax.tree.leaves(before)
+    ]
+    assert "0.kernel" in changed(model, after[0])
+
+
+@pytest.mark.parametrize(
+    "settings", [{"initial": 0}, {"initial": np.nan}, {"factor": 0.5}, {"period": 0}], ids=str
+)
+def test_bad_settings(settings):
+    with pytest.raises(ValueError, match="LossScale needs"):
+        tm.LossScale(**settings)
