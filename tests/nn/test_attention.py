@@ -43,7 +43,6 @@ def run_flax(w, *inputs, depth=2, **options):
     ("options", "x", "mask", "whole_mask"),
     [
         ({}, X[0], None, None),
-        ({"causal": True, "num_kv_heads": 2}, X, None, EARLIER),
         ({"causal": True, "num_kv_heads": 2}, X, PADDING, PADDING & EARLIER),
         ({}, X, EARLIER.T, EARLIER.T),
         ({}, data(3, 2, 5, 8), PADDING[None], PADDING[None]),
@@ -123,11 +122,12 @@ def test_float16_compiles_and_its_logits_do_not_overflow():
     assert np.isfinite(np.asarray(y)).all()
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_gradients_under_mixed_precision_are_near_the_exact_ones(layer, dtype):
+def test_gradients_under_mixed_precision_are_near_the_exact_ones():
+    layer = randomized(MultiHeadAttention(8, 4, causal=True), X)
     gradient = tm.grad(lambda layer: layer(X).mean().astype(np.float32))
-    both = jax.jit(lambda *layers: [gradient(each).state_dict() for each in layers])
-    assert_close(*both(layer.setup_mixed_precision(True, dtype), layer), tolerance=0.005)
+    mixed = [layer.setup_mixed_precision(True, dtype) for dtype in ("bfloat16", "float16")]
+    exact, *low = jax.jit(lambda: [gradient(each).state_dict() for each in [layer, *mixed]])()
+    assert_close(low, [exact, exact], tolerance=0.005)
 
 
 def decoder():

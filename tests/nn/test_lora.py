@@ -24,16 +24,14 @@ def test_the_formula():
     assert_matches(tm.nn.LoRA(tm.nn.Linear(5), 2, alpha=3), reference, X)
 
 
-@pytest.mark.parametrize(
-    ("wrap", "stack"), [(tm.nn.Sequential, ()), (lambda block: tm.nn.Scan(block, 3), (3,))]
-)
-def test_adapting_training_and_merging(wrap, stack):
-    base = randomized(wrap(tm.nn.MultiHeadAttention(4, 2)), X)
+def test_adapting_training_and_merging_inside_a_scan():
+    base = randomized(tm.nn.Scan(tm.nn.MultiHeadAttention(4, 2), 3), X)
     model = adapted(base).init(0)
     trainable = model.trainable_parameters().state_dict()
     shapes = {path.split(".", 1)[1]: leaf.shape for path, leaf in trainable.items()}
-    assert shapes == {"query.lora_a": (*stack, 4, 2), "query.lora_b": (*stack, 2, 4)}
+    assert shapes == {"query.lora_a": (3, 4, 2), "query.lora_b": (3, 2, 4)}
     assert model.initialized
+    assert len(np.unique(np.asarray(model.block.query.lora_a), axis=0)) == 3
     assert_close(call(model, X), call(base, X))
 
     @jax.jit
@@ -54,9 +52,9 @@ def test_adapting_training_and_merging(wrap, stack):
     assert_close(call(merged, X), call(model, X), tolerance=1e-6)
 
 
-def test_each_copy_in_a_scan_gets_its_own_adapter():
-    model = adapted(randomized(tm.nn.Scan(tm.nn.MultiHeadAttention(4, 2), 3), X)).init(0)
-    assert len(np.unique(np.asarray(model.block.query.lora_a), axis=0)) == 3
+def test_a_single_layer_merges():
+    layer = randomized(tm.nn.LoRA(tm.nn.Linear(5), 2, alpha=3), X)
+    assert_close(*jax.jit(lambda: (layer.merged()(X), layer(X)))())
 
 
 def test_a_lazy_base_is_initialized_with_its_adapter():

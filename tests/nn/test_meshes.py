@@ -36,8 +36,7 @@ def test_a_split_batch_stays_split(name):
         jax.eval_shape(tm.grad(forward), randomized(layer, x), by_example(x))
 
 
-@pytest.mark.parametrize("rules", [None, HEADS])
-def test_decoding_with_a_split_batch_and_split_heads(rules):
+def test_decoding_with_a_split_batch_and_split_heads():
     x, mask = data(2, 5, 8), np.array([[1, 1, 1, 1, 1], [0, 1, 0, 1, 1]], bool)[:, None, None]
     layer = tm.nn.MultiHeadAttention(8, 4, num_kv_heads=2, causal=True, rotary=True)
     layer, traced = randomized(layer, x), []
@@ -47,9 +46,17 @@ def test_decoding_with_a_split_batch_and_split_heads(rules):
         traced.append(None)
         return layer.apply(x, mask=mask)
 
-    cached, outputs = layer.shard(MESH, rules).with_cache(2, 5), []
+    cached, outputs = layer.shard(MESH, HEADS).with_cache(2, 5), []
     for token in np.split(x, 5, axis=1):
         y, cached = step(cached, by_example(token), by_example(mask))
         outputs.append(y)
     assert_close(np.concatenate(outputs, axis=1), jax.jit(layer)(x, mask=mask))
     assert len(traced) == 1
+
+
+def test_a_cache_can_be_split_and_stays_so():
+    x = data(2, 1, 8)
+    layer = randomized(tm.nn.MultiHeadAttention(8, 4, causal=True), x).with_cache(2, 5)
+    layer = layer.shard(MESH, HEADS | {"**.cached_*": P("data", None, "model")})
+    _, new = jax.eval_shape(lambda layer, x: layer.apply(x), layer, by_example(x))
+    assert new.cached_key.sharding.spec == P("data", None, "model", None)

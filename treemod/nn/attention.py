@@ -16,10 +16,10 @@ from treemod.nn.attending import attend, rotated
 from treemod.nn.checks import as_array, known, positive, within
 from treemod.nn.dropout import Dropout
 from treemod.nn.linear import KERNEL_INIT, Linear
+from treemod.nn.resharding import converted_to
 from treemod.nn.weighted import Init
 from treemod.placement.devices import location
 from treemod.placement.dtypes import resolve_dtype
-from treemod.placement.explicit import explicit_spec
 from treemod.run.frames import describe
 
 
@@ -268,12 +268,12 @@ class MultiHeadAttention(Module):
         def written(cache: jax.Array, new: jax.Array) -> jax.Array:
             # `dynamic_update_slice` would shift an overflowing write back, over earlier tokens.
             return cache.at[..., slots, :, :].set(
-                _like(new, cache), mode="drop", indices_are_sorted=True, unique_indices=True
+                converted_to(cache, new), mode="drop", indices_are_sorted=True, unique_indices=True
             )
 
         keys, values = written(keys, key), written(values, value)
         self.cached_key, self.cached_value, self.cache_index = keys, values, index + len(slots)
-        return _like(keys, key), _like(values, value)
+        return converted_to(key, keys), converted_to(value, values)
 
     def with_cache(self, batch: int | Sequence[int], max_length: int, dtype: Any = None) -> Self:
         """A copy with an empty key-value cache, in place of any that it had.
@@ -327,14 +327,6 @@ class MultiHeadAttention(Module):
 
 def _or(value: Any, default: Any) -> Any:
     return default if value is None else value
-
-
-def _like(x: jax.Array, other: jax.Array) -> jax.Array:
-    """`x` in the dtype of `other`, and split as it is over any `Explicit` mesh axes."""
-    if (spec := explicit_spec(other)) != explicit_spec(x):
-        mesh = jax.typeof(other if any(spec) else x).sharding.mesh
-        x = jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
-    return x.astype(other.dtype)
 
 
 def _zeros_beside(weight: Any, shape: tuple[int, ...], dtype: Any) -> Any:

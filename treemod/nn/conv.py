@@ -13,9 +13,10 @@ from treemod.core.kinds import Parameter
 from treemod.nn import windows
 from treemod.nn.checks import as_array, positive
 from treemod.nn.linear import KERNEL_INIT
+from treemod.nn.resharding import on_mesh_of
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
-from treemod.placement.explicit import explicit_spec, product_sharding, whole
+from treemod.placement.explicit import product_sharding, whole
 from treemod.run.frames import describe
 
 
@@ -214,10 +215,7 @@ def _operands(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The input with exactly one batch axis, and the kernel, in one dtype."""
     split, dtype = x.ndim - kernel.ndim + 1, jnp.result_type(x, kernel)
     batch = x.reshape(math.prod(x.shape[:split]), *x.shape[split:])
-    if any(explicit_spec(batch)) and not any(explicit_spec(kernel)):
-        # JAX cannot differentiate with respect to a kernel that is not on the batch's mesh.
-        kernel = jax.sharding.reshard(kernel, jax.typeof(batch).sharding.update(spec=jax.P()))
-    return batch.astype(dtype), kernel.astype(dtype)
+    return batch.astype(dtype), on_mesh_of(batch, kernel.astype(dtype))
 
 
 def _channels_last(rank: int) -> jax.lax.ConvDimensionNumbers:

@@ -11,6 +11,7 @@ from treemod.core.recipe import Initializer
 from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.nn.checks import as_array, check_weight, check_width, known, positive
+from treemod.nn.resharding import on_mesh_of
 from treemod.nn.weighted import Init
 from treemod.placement.autocast import autocast_input, casting_to
 from treemod.placement.explicit import product, product_sharding
@@ -70,7 +71,7 @@ class Embed(Module):
                 )
         # The rows are cast, not the table, so that a repeated id's gradient is summed in float32.
         with casting_to(None):
-            table = self._table()
+            table = on_mesh_of(array, self._table())
         if array.dtype.itemsize < 4:  # too narrow to be compared with the table's length
             array = array.astype(jnp.int32)
         rows = table.at[array].get(

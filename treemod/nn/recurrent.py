@@ -101,7 +101,7 @@ class _Recurrent(Weighted):
         start = self._start(from_x, initial_carry)
         carry, outputs = jax.lax.scan(step, start, by_time, reverse=self.reverse)
         outputs = jnp.moveaxis(outputs, 0, -2).astype(dtype)
-        return (carry if len(carry) > 1 else carry[0], outputs) if return_carry else outputs
+        return (carry[0] if len(carry) == 1 else carry, outputs) if return_carry else outputs
 
     def _start(self, from_x: jax.Array, given: Any) -> _Carry:
         # Made like the input, so that it is split over a mesh as the input is.
