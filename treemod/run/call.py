@@ -38,17 +38,28 @@ def wrap_call(cls: type) -> None:
 
     @functools.wraps(method)
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        parent = FRAME.get()
-        if parent is None:
-            if type(storage(self)[1]) is not Draft and is_meta((self, args, kwargs)):
-                return abstractly(lambda m, a, k: __call__(m, *a, **k), self, args, kwargs)
-        elif parent.calling and parent.module is self and type(self).__call__ is not __call__:
-            return function(self, *args, **kwargs)  # super().__call__ is not a second call
-        with _Calling(self, args, kwargs) as calling:
-            return calling.returns(function(self, *args, **kwargs))
+        # cloudpickle copies this function with every global it names, so it names only one.
+        return run_call(__call__, function, self, args, kwargs)
 
     __call__._wrapper = __call__  # pyright: ignore[reportAttributeAccessIssue]
     cls.__call__ = __call__
+
+
+def run_call(
+    wrapper: Callable[..., Any],
+    function: Callable[..., Any],
+    module: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    parent = FRAME.get()
+    if parent is None:
+        if type(storage(module)[1]) is not Draft and is_meta((module, args, kwargs)):
+            return abstractly(lambda m, a, k: wrapper(m, *a, **k), module, args, kwargs)
+    elif parent.calling and parent.module is module and type(module).__call__ is not wrapper:
+        return function(module, *args, **kwargs)  # super().__call__ is not a second call
+    with _Calling(module, args, kwargs) as calling:
+        return calling.returns(function(module, *args, **kwargs))
 
 
 def default_name(cls: type) -> str:

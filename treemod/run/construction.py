@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from treemod.core.classes import constructor_arguments, is_generated
+from treemod.core.constructors import constructor_arguments, is_generated
 from treemod.core.fields import COMMON, default_of, has_default, schema_of
 from treemod.core.sealing import check_tree, seal
 from treemod.core.storage import Draft, mark_fresh, pack, storage, store

@@ -15,6 +15,7 @@ from treemod.core.wording import brief
 from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import as_sharding
 from treemod.placement.dtypes import FLOAT32, cast, follows_casts
+from treemod.placement.explicit import drawing_split
 from treemod.placement.meta import shape_of
 from treemod.placement.moving import put
 from treemod.run.distributions import Distribution
@@ -55,7 +56,7 @@ class Job:
 
         A recipe made during the call may use that call's tracers, and is then left to `call_trace`.
         """
-        with under(outer):
+        with under(outer), drawing_split():
             if (drawn := self._on_host()) is not None:
                 target = destination(self.device, self.site, drawn.shape)
                 if isinstance(target, Sharding):  # each process takes its own parts

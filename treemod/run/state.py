@@ -57,12 +57,13 @@ def scope_of(module: Node) -> Scope | None:
     return next((scope for scope in _scopes() if id(module) in scope.modules), None)
 
 
-def _is_discarded(module: Node) -> bool:
+def is_discarded(module: Node) -> bool:
+    """Whether a module is running in `init` or `tabulate`, which drop its updates."""
     return flags_of(module).tag is not None and any(scope.discards for scope in _scopes())
 
 
 def is_applying(module: Node) -> bool:
-    return scope_of(module) is not None or _is_discarded(module)
+    return scope_of(module) is not None or is_discarded(module)
 
 
 def holds_modules(value: Any) -> bool:
@@ -94,7 +95,7 @@ def update(module: Node, name: str, value: Any) -> None:
     fields = fields_of(module)
     check_updatable(module, name, fields.get(name))
     if scope is None or scope.trace != trace_state():
-        if _is_discarded(module):
+        if is_discarded(module):
             return
         raise _lost_update(module, name, scope)
     if name not in fields:
