@@ -1,0 +1,81 @@
+"""One model in each library: 64 blocks of four dense layers, or 512 arrays in 321 modules."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import treemod as tm
+
+WIDTH = 8
+NAMES = ("a", "b", "c", "d")
+
+
+def _block_call(self, x):
+    return x + self.d(jnp.tanh(self.c(self.b(jnp.tanh(self.a(x))))))
+
+
+def _tower_call(self, x):
+    for block in self.blocks:
+        x = block(x)
+    return x
+
+
+class Block(tm.Module):
+    def __init__(self):
+        self.a, self.b, self.c, self.d = (tm.nn.Linear(WIDTH) for _ in NAMES)
+
+    __call__ = _block_call
+
+
+class Tower(tm.Module):
+    def __init__(self, blocks=64):
+        self.blocks = [Block() for _ in range(blocks)]
+
+    __call__ = _tower_call
+
+
+class EquinoxBlock(eqx.Module):
+    a: eqx.nn.Linear
+    b: eqx.nn.Linear
+    c: eqx.nn.Linear
+    d: eqx.nn.Linear
+
+    def __init__(self):
+        layers = (eqx.nn.Linear(WIDTH, WIDTH, key=jax.random.key(0)) for _ in NAMES)
+        self.a, self.b, self.c, self.d = layers
+
+
+class EquinoxTower(eqx.Module):
+    blocks: list
+
+    def __init__(self):
+        self.blocks = [EquinoxBlock() for _ in range(64)]
+
+
+class FlaxBlock(nnx.Module):
+    def __init__(self, rngs):
+        self.a, self.b, self.c, self.d = (nnx.Linear(WIDTH, WIDTH, rngs=rngs) for _ in NAMES)
+
+    __call__ = _block_call
+
+
+class FlaxTower(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.blocks = nnx.List([FlaxBlock(rngs) for _ in range(64)])
+
+    __call__ = _tower_call
+
+
+def inputs():
+    return jnp.ones((2, WIDTH))
+
+
+def as_dict(tower):
+    """The same arrays in the same nesting."""
+    return {
+        "blocks": [
+            {name: getattr(block, name).state_dict() for name in NAMES} for block in tower.blocks
+        ]
+    }
