@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 import jax
 
-from treemod.core import classes, edits, freezing, kinds, paths, storage, surgery
+from treemod.core import classes, constructors, edits, freezing, kinds, paths, storage, surgery
 from treemod.core.fields import Schema
 from treemod.core.selectors import Selector
 from treemod.core.vocabulary import MISSING
@@ -32,7 +32,7 @@ _Method = str | Callable[..., Any]
 class _ModuleMeta(classes.NodeMeta):
     if not TYPE_CHECKING:
 
-        def __call__(cls, /, *args, **kwargs):
+        def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
             return construct(cls, args, kwargs)
 
 
@@ -69,7 +69,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         device = property(declared.device_of)
         dtype = property(declared.dtype_of)
 
-    @classes.generated
+    @constructors.generated
     def __init__(self, *, name: str | None = None, device: Any = None, dtype: Any = None) -> None:
         self.name, self.device, self.dtype = name, device, dtype
 
@@ -129,7 +129,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         `inputs`, if given, so that layers can infer their shapes.
 
         Args:
-            key: An integer seed or a JAX key. Each weight's key comes from it and the weight's path.
+            key: An integer seed or a JAX key. A weight's key comes from it and the weight's path.
             inputs: A plain tuple is `*args`, a dict is `**kwargs`, `tm.Inputs` is both, and
                 anything else is one argument. A `jax.ShapeDtypeStruct` can stand for any array.
             call_method: A method's name, or a function of the module and the inputs.

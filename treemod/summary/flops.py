@@ -1,8 +1,8 @@
-"""Count the multiply-adds of a jaxpr, and share them out among the calls that made them."""
+"""Count the multiply-adds of a jaxpr, and share them out among the modules that made them."""
 
 import functools
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -36,39 +36,36 @@ class Cost(NamedTuple):
     flops: int = 0
     uncounted: frozenset[str] = frozenset()
 
-    def plus(self, other: "Cost", times: int = 1) -> "Cost":
-        return Cost(self.flops + times * other.flops, self.uncounted | other.uncounted)
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(self.flops + other.flops, self.uncounted | other.uncounted)
 
 
 FREE = Cost()
 
 
-def costs(jaxpr: Any, scopes: Container[str]) -> tuple[Cost, dict[str, Cost]]:
-    """The cost of a jaxpr, and of all that is done under each of some named scopes."""
-    known: dict[int, tuple[Cost, dict[str, Cost]]] = {}
+def costs(jaxpr: Any, paths: Mapping[str, str]) -> dict[str, Cost]:
+    """The cost of all that is done at or beneath each path, given the path of each named scope."""
+    known: dict[int, dict[str, Cost]] = {}
     free = _free_primitives()
 
-    def visit(jaxpr: Any) -> tuple[Cost, dict[str, Cost]]:
+    def visit(jaxpr: Any) -> dict[str, Cost]:
         if id(jaxpr) in known:
             return known[id(jaxpr)]
-        total, by_scope = FREE, {}
+        by_path = known[id(jaxpr)] = {"": FREE}
         for equation in jaxpr.eqns:
             if equation.primitive.name in free:
                 continue
             inner = list(map(visit, _jaxprs_in(equation)))
-            cost, times = _cost(equation, [each for each, _ in inner]), _times(equation)
-            if cost == FREE:
+            whole = _cost(equation, [each[""] for each in inner])
+            if whole == FREE:
                 continue
-            total = total.plus(cost)
-            around = _scopes_of(equation, scopes)
-            for scope in around:
-                by_scope[scope] = by_scope.get(scope, FREE).plus(cost)
-            for scope, part in (item for _, parts in inner for item in parts.items()):
-                if scope not in around:
-                    part = cost._replace(flops=0) if times is None else part
-                    by_scope[scope] = by_scope.get(scope, FREE).plus(part, times or 0)
-        known[id(jaxpr)] = total, by_scope
-        return total, by_scope
+            around = _with_parents(paths[scope] for scope in _scopes_of(equation, paths))
+            for path in around:
+                by_path[path] = by_path.get(path, FREE).plus(whole)
+            for path in {path for each in inner for path in each} - around:
+                part = _cost(equation, [each.get(path, FREE) for each in inner])
+                by_path[path] = by_path.get(path, FREE).plus(part)
+        return by_path
 
     return visit(jaxpr)
 
@@ -97,6 +94,15 @@ def _free_primitives() -> frozenset[str]:
 
 def _scopes_of(equation: Any, scopes: Container[str]) -> set[str]:
     return {e.name for e in equation.source_info.name_stack.stack if e.name in scopes}
+
+
+def _with_parents(paths: Iterable[str]) -> set[str]:
+    found = {""}
+    for path in paths:
+        while path not in found:
+            found.add(path)
+            path = path.rpartition(".")[0]
+    return found
 
 
 def _jaxprs_in(equation: Any) -> Iterator[Any]:
@@ -128,7 +134,8 @@ def _cost(equation: Any, inner: list[Cost]) -> Cost:
     if times is None:
         return Cost(0, frozenset(["while_loop" if name == "while" else name]))
     flops = (max if name == "cond" else sum)([cost.flops for cost in inner])
-    return Cost(times * flops, frozenset().union(*(cost.uncounted for cost in inner)))
+    uncounted = frozenset(name for cost in inner for name in cost.uncounted)
+    return Cost(times * flops, uncounted)
 
 
 def _dot(equation: Any) -> int:

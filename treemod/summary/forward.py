@@ -91,7 +91,9 @@ def traced(sites: list[Site], forward: Forward) -> tuple[list[Call], Any]:
 def measured(sites: list[Site], forward: Forward) -> Listener:
     """A listener that has heard a real forward pass, and probed its values."""
     listener = Listener(new_run(), stats.probe)
-    _run(sites, {}, forward, forward.inputs, listener)
+    arrays, rebuild_inputs = split_arrays(forward.inputs)
+    # NumPy's arithmetic and dtypes are not those that the model meets under `jit`.
+    _run(sites, {}, forward, rebuild_inputs(map(jax.numpy.asarray, arrays)), listener)
     return listener
 
 

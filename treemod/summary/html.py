@@ -8,7 +8,7 @@ from treemod.summary.rows import ROOT, Report
 from treemod.summary.table import Cell, Line, Span, Table, amount
 
 _MOST_OPEN_ROWS = 60  # deeper levels start closed once the table would be longer
-_SHAPE = re.compile(r"(\w+(?:&lt;\w+&gt;)?\[[\d, ]*\])")
+_SHAPE = re.compile(r"(\w+(?:&lt;\w+&gt;)?\[[\d, ]*\]|\([\d, ]+\))")
 
 # Notebooks choose a theme by setting colours, so every colour here is mixed from the text's own.
 # The selectors are heavy enough to beat the styles that notebooks give every table.
@@ -19,9 +19,10 @@ max-width:100%;margin:.4em 0}
 .treemod>.tm-scroll{overflow-x:auto}
 .treemod.treemod.treemod table{border:0;border-collapse:collapse;table-layout:auto;width:auto;
 margin:0;font:inherit;color:inherit;background:none}
-.treemod.treemod.treemod :is(thead,tbody,tfoot,tr,th,td){border:0;background:none;color:inherit}
+.treemod.treemod.treemod :is(thead,tbody,tfoot,tr,th,td){border:0;background:none;color:inherit;
+line-height:inherit}
 .treemod.treemod.treemod :is(th,td){padding:.35em .8em;text-align:left;vertical-align:top;
-white-space:nowrap;max-width:none;line-height:inherit;border-bottom:1px solid var(--line)}
+white-space:nowrap;max-width:none;border-bottom:1px solid var(--line)}
 .treemod.treemod.treemod :is(thead th,tbody tr:last-child td){
 border-bottom:1px solid color-mix(in srgb,currentColor 45%,transparent)}
 .treemod.treemod.treemod th{font-weight:600}
@@ -45,7 +46,7 @@ border:.33em solid transparent;border-left:.5em solid;border-right:0;transition:
 .treemod .tm-mark{color:color-mix(in srgb,#d9800a 70%,currentColor)}
 .treemod .tm-alert{color:color-mix(in srgb,#f03e3e 78%,currentColor);font-weight:600}
 .treemod .tm-bar{display:inline-block;width:7ch;height:.6em;margin-left:1ch;border-radius:1em;
-overflow:hidden;background:linear-gradient(var(--hue) 0 0) 0/var(--share) 100% no-repeat var(--line)}
+background:linear-gradient(var(--hue) 0 0) 0/var(--share) 100% no-repeat var(--line)}
 .treemod .tm-group .tm-bar{--hue:#3d8bfd80}
 .treemod .tm-caption{padding:.6em .8em 0;overflow-wrap:anywhere}
 .treemod.treemod tr:has(details:not([open])) .tm-own{display:none}

@@ -45,8 +45,7 @@ class Evidence(NamedTuple):
     """What running the model showed."""
 
     calls: list[listening.Call] | None = None  # None if it was not run
-    cost: Cost | None = None
-    costs: Mapping[listening.Call, Cost] = {}
+    costs: Mapping[str, Cost] | None = None
     stats: Mapping[listening.Call, tuple[Stats, ...]] = {}
     fault: Fault | None = None
     failed: bool = False
@@ -69,10 +68,6 @@ class _Entry:
         self.reached = False
         self.traits: list[Hashable] = []  # all else that sets it apart from a like module
         self.likeness = 0
-
-    def holds(self, path: str) -> bool:
-        own = self.site.path
-        return not own or path == own or path.startswith(f"{own}.")
 
 
 def survey(sites: list[Site], depth: int, evidence: Evidence) -> Report:
@@ -159,11 +154,10 @@ class _Survey:
                 self.evidence.stats.get(call, ()),
             )
         )
-        # The work counts for each module that the call entered from outside.
-        while entry is not None and not (call.parent and entry.holds(call.parent.path)):
+        while entry is not None and not entry.reached:
             entry.reached = True
-            if self.evidence.cost is not None:
-                entry.cost = (entry.cost or FREE).plus(self.evidence.costs.get(call, FREE))
+            if self.evidence.costs is not None:
+                entry.cost = self.evidence.costs.get(entry.site.path, FREE)
             entry = entry.parent
 
     def _mark(self) -> str:
@@ -201,7 +195,8 @@ class _Survey:
                 entry.parent.traits.append((entry.site.local_path, entry.likeness))
 
     def report(self) -> Report:
-        finding, cost, settings = self._mark(), self.evidence.cost, Settings()
+        finding, settings = self._mark(), Settings()
+        cost = self.entries[""].cost
         self._compare()
         shown = [entry for entry in self.entries.values() if entry.shown is entry]
         if self.evidence.failed:

@@ -53,7 +53,7 @@ def make_table(report: Report, view: View) -> Table:
             cells += _call_cells(calls)
         cells += amounts(row.leaves, report.kinds, each.times)
         if flops:
-            cells += _flops(row), _line(bytes_text(row.output_bytes)) if row.calls else ()
+            cells += _work(row, each.times)
         if stats:
             cells += _stats_cells([each for call, _ in calls for each in call.stats])
         rows.append(tuple(cells))
@@ -81,7 +81,7 @@ def _path(row: Row, shown: Shown) -> Cell:
 
 def _module(row: Row, view: View) -> Cell:
     first: Line = ((printable(row.module), "type"),)
-    if view.signature:
+    if view.signature and row.arguments:
         first += ((f"({', '.join(row.arguments)})", "dim"),)
     lines = [first] if row.name is None else [first, ((printable(row.name), ""),)]
     for mark in row.marks:
@@ -143,14 +143,19 @@ def amounts(leaves: Iterable[Leaf], kinds: tuple[str, ...], times: int = 1) -> l
 
 
 def amount(size: int, nbytes: int, times: int) -> Cell:
-    repeat: Line = ((f"{times} {TIMES} ", "dim"),) * (times > 1)
+    repeat = _repeat(times)
     return (*repeat, (f"{size:,}", "")), (*repeat, (bytes_text(nbytes), "dim"))
 
 
-def _flops(row: Row) -> Cell:
-    if row.uncounted:
-        return _line("unknown", "mark")
-    return () if row.flops is None else _line(f"{row.flops:,}")
+def _repeat(times: int) -> Line:
+    return ((f"{times} {TIMES} ", "dim"),) * (times > 1)
+
+
+def _work(row: Row, times: int) -> tuple[Cell, Cell]:
+    flops = _line("unknown", "mark") if row.uncounted else ()
+    if row.flops is not None:
+        flops = ((*_repeat(times if row.flops else 1), (f"{row.flops:,}", "")),)
+    return flops, ((*_repeat(times), (bytes_text(row.output_bytes), "")),) if row.calls else ()
 
 
 def _stats_cells(stats: list[Stats]) -> tuple[Cell, Cell, Cell]:

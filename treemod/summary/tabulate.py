@@ -1,6 +1,5 @@
 """`tabulate`: check the arguments, run the model, and survey what happened."""
 
-import collections
 import contextlib
 import functools
 import numbers
@@ -19,7 +18,7 @@ from treemod.placement.meta import is_meta
 from treemod.run.inputs import Inputs, as_inputs, resolve_method
 from treemod.run.listening import Call
 from treemod.run.tracing import is_eager, is_tracer
-from treemod.summary.flops import FREE, costs
+from treemod.summary.flops import costs
 from treemod.summary.forward import Forward, built, measured, traced
 from treemod.summary.rows import View
 from treemod.summary.stats import gathered
@@ -81,16 +80,8 @@ def _with_calls(
         if not flops:
             return evidence
     calls, jaxpr = traced(sites, forward)
-    shown = calls if evidence.calls is None else evidence.calls
-    if not flops:
-        return evidence._replace(calls=shown)
-    total, by_scope = costs(jaxpr, {call.scope for call in calls})
-    # The real pass and the traced one make the same calls of each module, in the same order.
-    twins: dict[str, collections.deque[Call]] = collections.defaultdict(collections.deque)
-    for call in calls:
-        twins[call.path].append(call)
-    by_call = {c: by_scope.get(twins[c.path].popleft().scope, FREE) for c in shown if twins[c.path]}
-    return evidence._replace(calls=shown, cost=total, costs=by_call)
+    by_path = costs(jaxpr, {call.scope: call.path for call in calls}) if flops else None
+    return evidence._replace(calls=evidence.calls if stats else calls, costs=by_path)
 
 
 def _is_unfinished(site: Site) -> bool:

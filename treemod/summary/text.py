@@ -10,7 +10,7 @@ from treemod.summary.table import Cell, Line, Span, Table
 _ROOMY = 64  # with no width to keep to, longer lines of a cell are wrapped all the same
 
 # Where a line may break, in order of preference. Shapes and numbers never do.
-_WHOLE = r"\[[\d, ]*\]|\d[\d,]*(?:\.\d+)? [kMGTP]?B\b|(?<![\w.])\d+\.\d+(?![\w.])"
+_WHOLE = r"[\[(][\d, ]*[\])]|\d[\d,]*(?:\.\d+)? [kMGTP]?B\b|(?<![\w.])\d+\.\d+(?![\w.])"
 _AT_DOTS = re.compile(rf"(?:{_WHOLE}|[^ .])+\.* *|\.+ *| +")
 _AT_PARTS = re.compile(rf"(?:{_WHOLE})[^\w \[]* *|[^ ._\[(]+[._(]* *|. *")
 _UNBREAKABLE = re.compile(r"[\d\s,.\[\](){}e+-]*")
@@ -134,7 +134,7 @@ def _boxed(table: Table, rows: list[tuple[Cell, ...]], widths: list[int]) -> lis
         """A cell's lines, each with the border to its right."""
         width, lines = widths[column], []
         border = (" │" if column == len(widths) - 1 else " │ ", "dim")
-        for line in [part for line in cell or ((),) for part in _wrapped(line, width)]:
+        for line in [part for whole in cell or ((),) for part in _wrapped(whole, width)]:
             gap = (" " * (width - width_of(plain(line))), "")
             lines.append(
                 (*line, gap, border) if column < table.text_columns else (gap, *line, border)

@@ -119,15 +119,21 @@ class Settings:
         for name, value in layout.statics.items():
             if name.startswith("_") or is_hidden(layout.cls, name):
                 continue
-            text, parameter = value_text(value), parameters.get(name)
+            parameter = parameters.get(name)
             is_option = parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
-            if not (is_option and text == value_text(parameter.default)):
-                shown[name] = text
+            if not (parameter and is_option and _is_default(value, parameter.default)):
+                shown[name] = value_text(value)
         return shown
 
     def _arguments(self, layout: Layout) -> tuple[str, ...]:
         shown = self.shown(layout)
         return tuple(f"{n}={shown[n]}" for n in self._parameters(layout.cls) if n in shown)
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    """A constructor may have repeated the default for each axis, as with `strides=1`."""
+    per_axis = type(default) is int and type(value) is tuple and len(value) > 0
+    return all(value_text(v) == value_text(default) for v in (value if per_axis else (value,)))
 
 
 def is_hidden(cls: type, name: str) -> bool:

@@ -1,0 +1,117 @@
+"""`capture`: the outputs of modules inside a model."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import treemod as tm
+from tests.summary.models import Gain, Tower, around, linear, shape
+
+X = np.arange(4, dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Tower([Gain(2.0), Tower([Gain(3.0)]), Gain(5.0)]).init(0)
+
+
+def factors(seen):
+    return {path: [float(output[1]) for output in outputs] for path, outputs in seen.items()}
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [
+        ("blocks.*", {"blocks.0": [2], "blocks.1": [6], "blocks.2": [30]}),
+        ("blocks.1", {"blocks.1": [6]}),
+        (Gain, {"blocks.0": [2], "blocks.1.blocks.0": [6], "blocks.2": [30]}),
+    ],
+)
+def test_selectors(model, selector, expected):
+    output, seen = tm.capture(model, selector)(X)
+    np.testing.assert_array_equal(output, 30 * X)
+    assert factors(seen) == expected
+
+
+def test_one_entry_for_each_call():
+    def call(tower, x, *, times):
+        for _ in range(times):
+            x = tower.blocks[0](x)
+        return x
+
+    captured = tm.capture(around(call, Tower([Gain(2.0), Gain(3.0)])).init(0), Gain)
+    for _ in range(2):
+        assert factors(captured(X, times=2)[1]) == {"layer.blocks.0": [2, 4], "layer.blocks.1": []}
+
+
+def test_under_jit_and_grad(model):
+    def loss(model):
+        return tm.capture(model, "blocks.1")(X)[1]["blocks.1"][0].sum()
+
+    grads = jax.jit(tm.grad(loss))(model)
+    assert [float(leaf) for leaf in jax.tree.leaves(grads)] == [3 * 6, 2 * 6, 0]
+
+
+def test_through_scan_and_remat():
+    model = tm.nn.Scan(tm.nn.Remat(tm.nn.Scan(Gain(2.0), 2)), 2).init(0)
+    _, seen = jax.jit(lambda model: tm.capture(model, Gain)(X))(model)
+    assert factors(seen) == {"block.module.block": [2, 4, 8, 16]}
+
+
+_cached = jax.jit(lambda layer, x: layer(x))
+
+
+@pytest.mark.parametrize("how", [lambda f, x: jax.vmap(f)(x), _cached], ids=["vmap", "jit"])
+def test_other_transforms_are_an_error(how):
+    model = around(how, Gain(2.0)).init(0)
+    model(X)
+    with pytest.raises(RuntimeError, match="Cannot capture Gain at 'layer'"):
+        tm.capture(model, Gain)(X)
+    assert factors(tm.capture(Tower([model]).init(0), "blocks.0")(X)[1]) == {"blocks.0": [2]}
+
+
+class Counter(tm.Module):
+    count: jax.Array = tm.State.node(default_factory=lambda: jnp.zeros(()))
+
+    def __call__(self, x):
+        self.count += 1
+        return x
+
+
+def test_state_needs_apply_and_is_kept_there():
+    model = Tower([Counter(), Gain(2.0)]).init(0)
+    with pytest.raises(tm.MutabilityError, match="apply"):
+        tm.capture(model, Gain)(X)
+    (_, seen), after = model.apply(X, call_method=lambda m, x: tm.capture(m, Gain)(x))
+    assert factors(seen) == {"blocks.1": [2]}
+    assert after.blocks[0].count == 1
+    assert jax.tree.structure(after) == jax.tree.structure(model)
+
+
+def test_inside_a_model_that_is_initialized_and_tabulated():
+    def features(backbone, x):
+        return tm.capture(backbone, tm.nn.Linear)(x)[1]
+
+    backbone = Tower([tm.nn.Linear(4), tm.nn.Scan(tm.nn.Linear(4), 2)])
+    model = around(features, backbone).to("meta").init(0, shape(2, 3))
+    assert {k: len(v) for k, v in model(shape(2, 3)).items()} == {
+        "blocks.0": 1,
+        "blocks.1.block": 2,
+    }
+    summary = model.tabulate(shape(2, 3), flops=True)
+    assert [row.flops for row in summary.rows] == [176, 176, 48, 128, 128]
+
+
+def test_a_meta_model_gives_shapes():
+    _, seen = tm.capture(Tower([linear(device="meta")]).init(0), "blocks.0")(X)
+    assert seen["blocks.0"][0].shape == (4,)
+
+
+def test_bad_arguments(model):
+    with pytest.raises(ValueError, match=r"blocks\.0"):
+        tm.capture(model, "blokcs.0")
+    with pytest.raises(ValueError, match="selects no module"):
+        tm.capture(model, tm.Parameter)
+    with pytest.raises(TypeError, match="takes a module"):
+        tm.capture(jnp.sin, "*")

@@ -1,0 +1,182 @@
+"""FLOPs against values worked by hand."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import pallas
+from jax.extend.core import Primitive
+from jax.sharding import PartitionSpec as P
+
+import treemod as tm
+from tests.summary.models import Tower, around, cells_of, linear, rows_of, shape
+
+X = shape(2, 4)
+ONE = 2 * 2 * 4 * 4  # a 4 -> 4 layer on X
+
+
+def flops(f, *inputs):
+    return tm.nn.Lambda(f).tabulate(inputs, flops=True).total_flops
+
+
+def scanned(layer, x, length=10):
+    return jax.lax.scan(lambda x, _: (layer(x), None), x, length=length)[0]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Tower([linear(16, 16) for _ in range(10)]),
+        lambda: around(scanned, linear(16, 16)),
+        lambda: tm.nn.Scan(tm.nn.Linear(16), 10),
+        lambda: tm.nn.Scan(tm.nn.Remat(tm.nn.Scan(tm.nn.Linear(16), 5)), 2),
+        lambda: around(lambda f, x: jax.lax.fori_loop(0, 10, lambda _, x: f(x), x), linear(16, 16)),
+    ],
+    ids=["loop", "scan", "Scan", "nested", "fori_loop"],
+)
+def test_ten_products(make):
+    summary = make().tabulate(shape(1, 16), flops=True)
+    assert summary.total_flops == summary.rows[0].flops == 5120
+    assert sum(row.flops for row in summary.rows if row.module == "Linear") == 5120
+    assert sum(row.output_bytes for row in summary.rows if row.module == "Linear") == 640
+    assert "Forward FLOPs: 5,120" in summary
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes", "multiply_adds"),
+    [
+        (lambda: tm.nn.Linear(7), (2, 3, 5), 2 * 3 * 5 * 7),
+        (lambda: tm.nn.Conv(6, (3, 3)), (2, 8, 8, 4), 2 * 8 * 8 * 6 * 9 * 4),
+        (lambda: tm.nn.Conv(6, (3, 3), padding="VALID"), (2, 8, 8, 4), 2 * 6 * 6 * 6 * 9 * 4),
+        (lambda: tm.nn.Conv(6, (3, 3), strides=2), (2, 8, 8, 4), 2 * 4 * 4 * 6 * 9 * 4),
+        (lambda: tm.nn.Conv(6, (3,), feature_group_count=2), (1, 8, 4), 8 * 6 * 3 * 2),
+        (lambda: tm.nn.Conv(4, (3,), feature_group_count=4), (1, 8, 4), 8 * 4 * 3),
+        (lambda: tm.nn.Conv(6, (3,), kernel_dilation=2, padding="VALID"), (1, 8, 4), 4 * 6 * 3 * 4),
+        # Transposed, each input position meets the whole kernel once.
+        (lambda: tm.nn.ConvTranspose(6, (4, 4), strides=2), (1, 5, 5, 3), 25 * 16 * 3 * 6),
+        (lambda: tm.nn.ConvTranspose(6, (4, 4), padding="VALID"), (1, 1, 1, 3), 16 * 3 * 6),
+        (lambda: tm.nn.Embed(10, 4), None, 0),
+    ],
+)
+def test_layers(make, sizes, multiply_adds):
+    x = shape(3, dtype=jnp.int32) if sizes is None else shape(*sizes)
+    assert make().tabulate(x, flops=True).total_flops == 2 * multiply_adds
+
+
+def test_batched_products_and_attention():
+    assert flops(jnp.matmul, shape(7, 2, 3), shape(7, 3, 5)) == 2 * 7 * 2 * 3 * 5
+    query, key = shape(2, 5, 4, 8), shape(2, 7, 2, 8)  # batch, length, heads, width
+    assert flops(jax.nn.dot_product_attention, query, key, key) == 2 * (2 * 2 * 4 * 5 * 7 * 8)
+    groups = shape(3, dtype=jnp.int32)
+    assert flops(jax.lax.ragged_dot, shape(6, 4), shape(3, 4, 5), groups) == 2 * 6 * 4 * 5
+
+
+_cached = jax.jit(lambda layer, x: layer(x))
+
+
+def _sharded(layer, x):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
+    specs = {"in_specs": (P(), P("data")), "out_specs": P("data")}
+    return jax.shard_map(lambda layer, x: layer(x), mesh=mesh, **specs)(layer, x)
+
+
+@pytest.mark.parametrize(
+    ("how", "times"),
+    [
+        (lambda f, x: jax.vmap(f)(x), 1),
+        (lambda f, x: jax.vmap(lambda x: scanned(f, x, 3))(x), 3),
+        (lambda f, x: _cached(f, _cached(f, x)), 2),
+        (lambda f, x: jax.checkpoint(lambda x: f(x))(x), 1),
+        (lambda f, x: jax.vjp(f, x)[1](x), 2),
+        (_sharded, 1),
+    ],
+    ids=["vmap", "vmap of scan", "jit", "checkpoint", "vjp", "shard_map"],
+)
+def test_through_transforms(how, times):
+    summary = around(how).tabulate(X, flops=True)
+    assert [summary.total_flops, *(row.flops for row in summary.rows)] == [times * ONE] * 3
+
+
+def test_a_row_includes_what_it_calls_and_its_own_work():
+    model = around(lambda f, x: f(x) @ x.T, Tower([linear(), linear()]))
+    rows = rows_of(model.tabulate(X, flops=True))
+    assert [row.flops for row in rows.values()] == [2 * ONE + 32, 2 * ONE, ONE, ONE]
+    assert model.tabulate(X, depth=0, flops=True).rows[0].flops == 2 * ONE + 32
+    assert model.tabulate(X).total_flops is None
+
+
+def test_a_module_that_is_bypassed_still_sums_its_children():
+    model = around(lambda tower, x: tower.blocks[0](x), Tower([linear(), linear()]))
+    summary = model.tabulate(X, flops=True)
+    assert [row.flops for row in summary.rows] == [ONE, ONE, ONE, None]
+    assert [row.marks for row in summary.rows] == [(), (), (), ("not called",)]
+
+
+def test_recursion_counts_once():
+    class Recursive(tm.Module):
+        def __call__(self, x, n=3):
+            return x if n == 0 else self(x @ jnp.ones((4, 4)), n - 1)
+
+    assert Recursive().tabulate(X, flops=True).rows[0].flops == 3 * ONE
+
+
+def test_a_cond_costs_its_dearest_branch():
+    def call(tower, x):
+        cheap, dear = tower.blocks
+        return jax.lax.cond(x[0, 0] > 0, cheap, lambda x: dear(dear(x)), x)
+
+    summary = around(call, Tower([linear(), linear()])).tabulate(X, flops=True)
+    assert summary.total_flops == 2 * ONE
+    assert [row.flops for row in summary.rows] == [2 * ONE, 2 * ONE, ONE, 2 * ONE]
+    both = around(lambda f, x: jax.lax.cond(x[0, 0] > 0, f, lambda x: -f(x), x))
+    assert both.tabulate(X, flops=True).rows[1].flops == ONE
+
+
+_mystery = Primitive("mystery")
+_mystery.def_abstract_eval(lambda x: x)
+
+
+def _kernel(x_ref, out_ref):
+    out_ref[...] = x_ref[...]
+
+
+@pytest.mark.parametrize(
+    ("f", "name"),
+    [
+        (lambda x: jax.lax.while_loop(lambda x: x.sum() < 9, jnp.exp, x), "while_loop"),
+        (lambda x: jax.pure_callback(abs, X, x), "pure_callback"),
+        (lambda x: jax.ffi.ffi_call("fused", X)(x), "ffi_call"),
+        (lambda x: pallas.pallas_call(_kernel, X)(x), "pallas_call"),
+        (lambda x: jax.jit(_mystery.bind)(x), "mystery"),
+    ],
+)
+def test_work_that_cannot_be_counted_is_unknown(f, name):
+    summary = tm.nn.Sequential(linear(), tm.nn.Lambda(f)).tabulate(X, flops=True)
+    assert summary.total_flops is None
+    assert [row.flops for row in summary.rows] == [None, ONE, None]
+    assert [row["FLOPs"] for row in cells_of(summary)[:3]] == [["unknown"], ["64"], ["unknown"]]
+    assert f"Forward FLOPs: unknown (64 and the work of {name})" in summary
+
+
+def test_a_layer_in_a_while_loop_is_unknown():
+    model = around(lambda f, x: jax.lax.while_loop(lambda x: x.sum() < 9, f, x))
+    assert model.tabulate(X, flops=True).rows[1].uncounted == ("while_loop",)
+
+
+def test_everyday_operations_are_known():
+    def busy(x):
+        key = jax.random.fold_in(jax.random.split(tm.next_key())[0], 1)
+        x = x * jax.random.bernoulli(key, 0.5, x.shape) + jax.random.normal(key, x.shape)
+        for f in (jax.nn.gelu, jax.nn.relu, jax.nn.silu, jax.nn.softplus, jax.nn.log_softmax):
+            x = f(x)
+        x = jnp.tril(jnp.sort(x)).at[0].add(jnp.cumsum(x, 0)[1]) + jax.nn.standardize(x)
+        jax.debug.print("{}", x)
+        return jax.nn.one_hot(jax.lax.top_k(x, 2)[1], 4), jnp.empty(3), jax.nn.logsumexp(x)
+
+    assert flops(busy, X) == 0
+
+
+def test_recurrent_and_attention_layers_are_known():
+    x = shape(2, 5, 4)
+    assert tm.nn.LSTM(3).tabulate(x, flops=True).total_flops == 2 * 2 * 5 * (4 + 3) * 4 * 3
+    attention = tm.nn.MultiHeadAttention(4, num_heads=2).tabulate(x, flops=True)
+    assert attention.total_flops == 2 * (4 * 2 * 5 * 4 * 4 + 2 * 2 * 5 * 5 * 4)
