@@ -1,6 +1,7 @@
 """treemod: models for JAX as immutable pytrees."""
 
 from treemod import initializers, nn
+from treemod.checkpoint import from_torch, load, save
 from treemod.core.diff import diff
 from treemod.core.kinds import (
     BatchStat,
@@ -32,6 +33,7 @@ from treemod.placement.safe_to import safe_to
 from treemod.run.capture import capture
 from treemod.run.inputs import Inputs
 from treemod.run.keys import next_key, rng_key
+from treemod.summary.summary import Summary
 
 __version__ = "0.1.0"
 
@@ -59,20 +61,24 @@ __all__ = [
     "Parameter",
     "Rng",
     "State",
+    "Summary",
     "TreePart",
     "all_of",
     "autocast",
     "capture",
     "diff",
     "field",
+    "from_torch",
     "grad",
     "initializers",
+    "load",
     "next_key",
     "nn",
     "node",
     "not_",
     "rng_key",
     "safe_to",
+    "save",
     "static",
     "value_and_grad",
 ]
