@@ -188,7 +188,7 @@ def test_the_dataclass_decorator_changes_nothing(base_form, child_form):
     class Base(tm.Module):
         width: int
         rate: float = 0.1
-        w: jax.Array = tm.Parameter.node(init=False)
+        w: jax.Array = tm.Parameter.node(init=False)  # noqa: RUF009
         mean = tm.BatchStat.node(None, init=False)
 
         def __post_init__(self):
@@ -469,3 +469,28 @@ def test_modules_hash_by_identity_even_with_their_own_equality():
     assert hash(model) == object.__hash__(model)
     assert weakref.ref(model)() is model
     np.testing.assert_array_equal(jax.jit(model)(X), [2, 2])
+
+
+def test_a_field_fulfils_an_abstract_property():
+    class Base(tm.Module):
+        @property
+        @abc.abstractmethod
+        def width(self): ...
+
+    class Model(Base):
+        width: int
+
+    class Child(Model):
+        pass
+
+    assert Model(3).width == Child(3).width == 3
+
+
+def test_init_subclass_must_call_super():
+    class Base(tm.Module):
+        def __init_subclass__(cls): ...
+
+    with pytest.raises(TypeError, match=r"super\(\)\.__init_subclass__"):
+
+        class Model(Base):
+            pass

@@ -1,6 +1,7 @@
 """What a field may hold, and the one-place rule."""
 
 import collections
+import enum
 import types
 from typing import Any
 
@@ -58,6 +59,12 @@ def test_an_array_needs_a_declaration(cls, value):
     assert "value: jax.Array = tm.Parameter.node()" in str(raised.value)
 
 
+@pytest.mark.parametrize("value", [Foreign(X), jax.tree_util.Partial(max, X)])
+def test_so_does_an_array_in_a_foreign_pytree(value):
+    with pytest.raises(TypeError, match=r"Holder\.value holds an array"):
+        Holder(value=value)
+
+
 @pytest.mark.parametrize("wrap", [lambda m: m, lambda m: [m], lambda m: Pair(m, m.copy())])
 def test_modules_may_not_be_static_or_have_a_kind(wrap):
     with pytest.raises(TypeError, match=r"Static\.value is static but holds a module"):
@@ -85,7 +92,7 @@ def test_a_numpy_array_is_copied(wrap):
     assert isinstance(leaf, jax.Array) and leaf.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("value", [{1}, bytearray(1), [types.SimpleNamespace()], Foreign(X)])
+@pytest.mark.parametrize("value", [{1}, bytearray(1), [types.SimpleNamespace()], Foreign(1)])
 def test_an_unhashable_setting_needs_wrapping(value):
     with pytest.raises(TypeError, match=r"Holder\.value is static.*tm\.Hashable"):
         Holder(value=value)
@@ -102,7 +109,9 @@ def test_slices_are_settings_in_every_python():
     assert Holder(part=slice(1, 3)).part == slice(1, 3)
 
 
-@pytest.mark.parametrize("key", ["a.b", "", 1.5, (1, 2), True, None])
+@pytest.mark.parametrize(
+    "key", ["a.b", "", 1.5, (1, 2), True, None, enum.Enum("Mode", {"a": "a"}, type=str).a]
+)
 def test_keys_that_lead_to_arrays_must_fit_a_path(key):
     with pytest.raises(ValueError, match="ints or dot-free"):
         Holder(parts={key: Gain()})
@@ -144,6 +153,7 @@ def test_modules_in_a_foreign_pytree_need_a_declaration():
 def test_a_treeo_tree_is_a_child_with_kinds():
     model = through_jit(Holder(tree=Tree(), more=[Tree(), abs]).init(0))
     assert paths(model.parameters()) == ["tree.w", "more.0.w"]
+    assert tm.diff(model, model.copy()) == []
     assert paths(model.filter(Tree).batch_stats("tree")) == ["tree.mean"]
     assert paths(model.freeze("tree.w").trainable_parameters()) == ["more.0.w"]
     merged = model.merge({"tree.w": X + 1})

@@ -7,19 +7,11 @@ import inspect
 import types
 from typing import TYPE_CHECKING, Any, Protocol
 
-from treemod.core.constructors import (
-    constructor_arguments,
-    generate_constructor,
-    generated,
-    is_generated,
-    signature_of,
-)
+from treemod.core.constructors import generate_constructor, is_generated, signature_of
 from treemod.core.fields import COMMON, Schema, schema_of
 from treemod.core.hiding import hidden_modules
 from treemod.core.sealing import has_arrays
 from treemod.core.storage import Node, modules_in, register
-
-__all__ = ["NodeMeta", "constructor_arguments", "define", "generated", "is_generated"]
 
 # The metaclass of protocols, so that a module can inherit from one. It is an ABCMeta.
 if TYPE_CHECKING:
@@ -40,7 +32,16 @@ class NodeMeta(_ProtocolMeta):
     def __new__(mcs, name: str, bases: tuple[type, ...], body: dict[str, Any], **kw: Any) -> Any:
         if _BEFORE in body:  # dataclass(slots=True) asks for a second class; it gets the first
             return _restore(body[_BEFORE][0])
-        return super().__new__(mcs, name, bases, body, **kw)
+        cls: Any = super().__new__(mcs, name, bases, body, **kw)
+        if any(isinstance(base, NodeMeta) for base in bases):
+            if "_schema" not in vars(cls):
+                raise TypeError(
+                    f"{name} would not be a pytree: an `__init_subclass__` among its bases does "
+                    "not call `super().__init_subclass__(**kwargs)`. Add that call."
+                )
+            # A field is as good as the abstract property of its name.
+            cls.__abstractmethods__ -= frozenset(schema_of(cls).fields)
+        return cls
 
     def __setattr__(cls, name: str, value: Any) -> None:
         if name == "__dataclass_params__" and not isinstance(value, types.SimpleNamespace):
@@ -134,7 +135,7 @@ def _overrule_dataclass_mixins(cls: type) -> None:
 
 def _has_written_constructor(cls: type) -> bool:
     for base in cls.__mro__[:-1]:
-        is_protocol = Protocol in base.__bases__ or base is Protocol
+        is_protocol = Protocol in (base, *base.__bases__)
         if "__init__" in vars(base) and not is_protocol and not _is_plain_dataclass(base):
             return not is_generated(vars(base)["__init__"])
     return False

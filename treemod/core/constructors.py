@@ -53,36 +53,52 @@ def signature_of(schema: Schema) -> inspect.Signature:
 
 
 def generate_constructor(cls: type) -> Callable[..., None]:
-    signature = signature_of(schema_of(cls))
+    fill = _Filler(cls)
 
     # It only hands over, because cloudpickle copies this function's code along with its class.
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        fill_fields(cls, signature, self, args, kwargs)
+        fill(self, args, kwargs)
 
     __init__.__qualname__ = f"{cls.__qualname__}.__init__"
-    vars(__init__)["__signature__"] = signature
+    vars(__init__)["__signature__"] = fill.signature
     return generated(__init__)
 
 
-def fill_fields(
-    cls: type, signature: inspect.Signature, module: Any, args: Any, kwargs: dict[str, Any]
-) -> None:
-    schema = schema_of(cls)
-    try:
-        given = signature.bind(module, *args, **kwargs).arguments
-    except TypeError as error:
-        raise TypeError(_bad_arguments(cls, signature, error)) from None
-    already = fields_of(module)  # set by a subclass's constructor, which has called this one
-    for name in COMMON:
-        if name in given and name not in schema.entries:
-            setattr(module, name, given[name])
-    for name, field in schema.fields.items():
-        if name in given:
-            setattr(module, name, given[name])
-        elif has_default(field) and name not in already:
-            setattr(module, name, default_of(field))
-    if hasattr(type(module), "__post_init__"):
-        module.__post_init__(*(given.get(n, schema.entries[n].default) for n in schema.init_vars))
+class _Filler:
+    """Assigns a class's fields from its constructor's arguments, then runs `__post_init__`."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+        self.signature = signature_of(schema_of(cls))
+        parameters = list(self.signature.parameters.values())[1:]
+        self.positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self.required = {p.name for p in parameters if p.default is p.empty}
+        self.allowed = {p.name for p in parameters}
+
+    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        schema = schema_of(self.cls)
+        given = dict(zip(self.positional, args, strict=False), **kwargs)
+        # `Signature.bind` is slow, so it is only asked to say what is wrong.
+        if (
+            len(given) < len(args) + len(kwargs)
+            or not self.required <= given.keys() <= self.allowed
+        ):
+            try:
+                self.signature.bind(module, *args, **kwargs)
+            except TypeError as error:
+                raise TypeError(_bad_arguments(self.cls, self.signature, error)) from None
+        already = fields_of(module)  # set by a subclass's constructor, which has called this one
+        for name in COMMON:
+            if given.get(name) is not None and name not in schema.entries:
+                setattr(module, name, given[name])
+        for name, field in schema.fields.items():
+            if name in given:
+                setattr(module, name, given[name])
+            elif name not in already and has_default(field):
+                setattr(module, name, default_of(field))
+        if hasattr(type(module), "__post_init__"):
+            extras = (given.get(n, schema.entries[n].default) for n in schema.init_vars)
+            module.__post_init__(*extras)
 
 
 def _bad_arguments(cls: type, signature: inspect.Signature, error: TypeError) -> str:

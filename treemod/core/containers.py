@@ -12,8 +12,8 @@ from treemod.core.spec import Layout, layout_of
 from treemod.core.vocabulary import MutabilityError
 
 
-def _refuse(container: Any, *_args: Any, **_kwargs: Any) -> NoReturn:
-    plain = "dict" if isinstance(container, dict) else "list"
+def _refuse(self: Any, *_args: Any, **_kwargs: Any) -> NoReturn:
+    plain = "dict" if isinstance(self, dict) else "list"
     raise MutabilityError(
         f"This {plain} belongs to a module, so it is read-only. Change a copy, "
         f"`items = {plain}(model.field)`, and store it with `model.replace(field=items)`."

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.core
 
 from treemod.core.containers import Container, items_of
 from treemod.core.paths import Role, Site, join, walk
 from treemod.core.recipe import Initializer
 from treemod.core.spec import Stage, fingerprint
 from treemod.core.storage import flags_of, is_array
-from treemod.core.vocabulary import Tree
 from treemod.core.wording import brief, listing, shape_text
 
 _FLAG_NAMES = {
@@ -79,15 +79,12 @@ def _layout_differences(left: Site, right: Site, *keys: list[Any]) -> Iterator[s
     elif left.role is Role.BRANCH and not isinstance(left.value, Container):
         one, other = _foreign_statics(left.value), _foreign_statics(right.value)
         if one != other:
-            yield _line(left.path, f"static data {brief(one)}", brief(other))
+            yield _line(left.path, f"static data {brief(one)}", f"static data {brief(other)}")
 
 
 def _foreign_statics(value: Any) -> Any:
     data = jax.tree.structure(value, is_leaf=lambda part: part is not value).node_data()
-    statics: Any = data and data[1]
-    if isinstance(value, Tree):  # treeo's own records only add noise
-        return {name: item for name, item in statics.items() if not name.startswith("_")}
-    return statics
+    return data and data[1]
 
 
 def _static_differences(path: str, one: Any, other: Any) -> Iterator[str]:

@@ -6,6 +6,7 @@ import dis
 import enum
 import functools
 import logging
+import sys
 import types
 import weakref
 from collections import deque
@@ -40,7 +41,7 @@ def hidden_modules(value: Any) -> Iterator[Any]:
     while queue:
         value, reach = queue.popleft()
         cls = type(value)
-        if issubclass(cls, _OPAQUE) or id(value) in seen:
+        if issubclass(cls, _OPAQUE) or id(value) in seen or _belongs_to_jax(value):
             continue
         seen[id(value)] = value
         if issubclass(cls, Node) or Tree in cls.__mro__:
@@ -51,6 +52,18 @@ def hidden_modules(value: Any) -> Iterator[Any]:
             reach -= not (callable(value) or cls is Hashable or dataclasses.is_dataclass(cls))
             parts += _attributes(value) if reach >= 0 else ()
         queue += [(part, reach) for part in parts if not issubclass(type(part), _OPAQUE)]
+
+
+def _belongs_to_jax(value: Any) -> bool:
+    """Whether a value is one of JAX's own functions, whose many wrappers are slow to search."""
+    if type(value) is not types.FunctionType and not type(value).__module__.startswith("jax"):
+        return False
+    home, name = str(getattr(value, "__module__", "")), str(getattr(value, "__name__", ""))
+    return (
+        home.startswith("jax.")
+        and home in sys.modules
+        and vars(sys.modules[home]).get(name) is value
+    )
 
 
 def _parts(value: Any) -> list[Any]:

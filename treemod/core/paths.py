@@ -103,7 +103,7 @@ def walk_from(start: Site, *, statics: bool = False) -> list[Site]:
         site = stack.pop()
         if type(site.value) not in ARRAY_TYPES and site.role not in (_UNSET, _STATIC):
             stack += reversed(_open(site, statics))
-        if statics or site.role is not _STATIC:
+        if statics or site.role is not _STATIC or site is start:
             sites.append(site)
     return sites
 
@@ -163,7 +163,8 @@ def _open_foreign(value: Any) -> tuple[dict[Any, Any], Callable[[Any], Any]] | N
     if type(value) in (tuple, list):
         return dict(enumerate(value)), type(value)
     if isinstance(value, Tree):
-        (fields,), statics = value.tree_flatten()
+        (unsorted,), statics = value.tree_flatten()
+        fields = dict(sorted(unsorted.items()))  # as JAX orders them
         return fields, lambda new: value.tree_unflatten(
             statics, (dict(zip(fields, new, strict=True)),)
         )

@@ -116,7 +116,7 @@ class _Writer:
             return "shape", (value.shape, value.dtype.name, value.weak_type, sharding)
         if not isinstance(value, jax.Array) or getattr(value, "weak_type", False):
             return "value", value
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             return "key", (np.asarray(jax.random.key_data(value)), str(jax.random.key_impl(value)))
         return "array", np.asarray(value)
 

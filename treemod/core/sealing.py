@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -179,6 +180,9 @@ class _Field:
         if type(value) in _SCALARS:
             return
         self._check_hides_nothing(value, value)
+        if not self.is_node and jax.tree_util.is_tree_node(type(value)):
+            for leaf in filter(is_array, jax.tree.leaves(value)):
+                self._leaf(leaf)
         if isinstance(value, Iterator):
             raise TypeError(
                 f"{self} holds a {type(value).__name__}, which reading would use up. "
@@ -199,7 +203,7 @@ class _Field:
             self._check_static(key)
         for key in in_paths:
             is_int = isinstance(key, int | np.integer) and not isinstance(key, bool)
-            if not is_int and not (isinstance(key, str) and key and "." not in key):
+            if not is_int and not (isinstance(key, str) and key and "." not in str(key)):
                 raise ValueError(
                     f"{self} has the key {key!r}. Keys that lead to arrays become parts of dotted "
                     "paths, so they must be ints or dot-free, non-empty strings."

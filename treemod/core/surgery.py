@@ -11,7 +11,7 @@ from treemod.core.fields import schema_of
 from treemod.core.freezing import frozen_by_leaf
 from treemod.core.paths import Role, Site, join, leaf_sites, rebuild, swap_children, walk
 from treemod.core.recipe import Initializer
-from treemod.core.sealing import check_tree, seal
+from treemod.core.sealing import MAX_DEPTH, check_tree, seal
 from treemod.core.selectors import Selector, any_of, select, unmatched_glob
 from treemod.core.spec import Stage, fingerprint
 from treemod.core.storage import (
@@ -128,15 +128,16 @@ def _change(site: Site, changes: dict[Any, Any]) -> Any:
     return swap_children(value, changes)
 
 
-def _copied(value: Any, copies: dict[int, Any]) -> Any:
+def _copied(value: Any, copies: dict[int, Any], depth: int = 0) -> Any:
     """A copy in which dicts keep their order, and a module held twice is still held twice."""
+    if id(value) in copies or depth > MAX_DEPTH:  # sealing refuses cycles, and what is too deep
+        return copies.get(id(value), value)
     if (items := items_of(value)) is not None:
-        return plain_of(plain_type(value), {k: _copied(v, copies) for k, v in items.items()})
-    if not isinstance(value, Node):
-        return copy(value)
-    if id(value) not in copies:
-        copies[id(value)] = copy(value)
-    return copies[id(value)]
+        copies[id(value)] = value
+        items = {key: _copied(item, copies, depth + 1) for key, item in items.items()}
+        del copies[id(value)]
+        return plain_of(plain_type(value), items)
+    return copies.setdefault(id(value), copy(value)) if isinstance(value, Node) else copy(value)
 
 
 def _is_label(site: Site) -> bool:

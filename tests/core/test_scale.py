@@ -1,0 +1,148 @@
+"""Deep and wide trees: everything works up to the limits, and work grows linearly with size."""
+
+import contextlib
+import copy
+import pickle
+import sys
+
+import jax
+import pytest
+
+import treemod as tm
+from tests.core.zoo import Gain, Holder, Layer, Lazy, X, paths
+from tests.trees import assert_same
+from treemod.core.sealing import MAX_DEPTH, MAX_NESTING
+
+
+class Counting(Lazy):
+    calls: jax.Array = tm.State.node(X)
+
+    def __call__(self, x):
+        self.calls = self.calls + 1
+        return super().__call__(x)
+
+
+class Nest(tm.Module):
+    inner: object
+
+    def __call__(self, x):
+        inner = self.inner
+        while not callable(inner):
+            inner = inner[0]
+        return inner(x)
+
+
+def repeated(wrap, times, value):
+    for _ in range(times):
+        value = wrap(value)
+    return value
+
+
+DEEPEST = {
+    "plain": lambda: repeated(Nest, MAX_DEPTH - 1, Counting()),
+    "through lists": lambda: repeated(lambda m: Nest([m, abs]), MAX_DEPTH - 1, Counting()),
+    "Sequential": lambda: repeated(tm.nn.Sequential, MAX_DEPTH - 1, Counting()),
+    "dicts in one field": lambda: Nest(repeated(lambda m: {0: m}, MAX_DEPTH, Counting())),
+}
+
+
+@pytest.mark.parametrize("build", DEEPEST.values(), ids=DEEPEST)
+def test_everything_works_at_the_limit(build, tmp_path):
+    model = build().init(0, X)
+    kernel, _, calls = paths(model)
+    assert kernel.count(".") >= MAX_DEPTH - 1
+
+    output, stepped = jax.jit(lambda m: m.apply(X))(model)
+    assert output.tolist() == [1, 1] and stepped.state_dict()[calls].tolist() == [2, 2]
+    assert_same(model.apply(X)[1], stepped)
+
+    assert_same(model.parameters("**.kernel", Lazy).merge(model.states()), model)
+    assert_same(model.eval().freeze(kernel).train().unfreeze(), model)
+    assert_same(model.at[calls].set(X + 1), stepped)
+    assert model.at[Lazy].set(Gain())(X).tolist() == [2, 2]
+    assert len(tm.diff(model, model.map(lambda x: x[None], tm.State))) == 1
+    with pytest.raises(ValueError, match=r"Did you mean '\*\*\.kernel'"):
+        model.filter("**.kernal")
+
+    for copied in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model), copy.copy(model)):
+        assert_same(copied, model)
+    tm.save(stepped, tmp_path / "deep.safetensors")
+    assert_same(tm.load(model, tmp_path / "deep.safetensors"), stepped)
+    assert type(model).__name__ in repr(model)
+    assert model.tabulate(X).total_parameters == 4
+
+
+def test_settings_may_nest_to_the_limit():
+    def build(leaf):
+        return Holder(value=repeated(lambda v: {0: v}, MAX_DEPTH, leaf))
+
+    assert jax.tree.structure(pickle.loads(pickle.dumps(build(1)))) == jax.tree.structure(build(1))
+    assert tm.diff(build(1), build(2)) == [f"value{'.0' * MAX_DEPTH}: 1 != 2"]
+    assert "Holder" in repr(build(1))
+
+
+@pytest.mark.parametrize(
+    ("build", "limit"),
+    [
+        (lambda: Nest(DEEPEST["plain"]()), MAX_DEPTH),
+        (lambda: DEEPEST["plain"]().at[Lazy].set(Nest(Gain())), MAX_DEPTH),
+        (lambda: repeated(lambda m: Nest([[m]]), 100, Gain()), MAX_NESTING),
+        (lambda: Nest(repeated(lambda m: [m], MAX_DEPTH + 1, Gain())), MAX_DEPTH),
+        (lambda: Nest(repeated(lambda m: (m,), 5000, 1)), MAX_DEPTH),
+        (lambda: Nest(1).at["inner"].set(repeated(lambda m: [m], 5000, 1)), MAX_DEPTH),
+    ],
+)
+def test_past_the_limit_comes_a_clear_error(build, limit):
+    with pytest.raises(ValueError, match=f"more than {limit} deep, which is the limit"):
+        build()
+
+
+def wide(n):
+    return Holder(blocks=[Holder(a=Layer(X, X, X, X), f=abs) for _ in range(n)])
+
+
+def misspelt(model):
+    with contextlib.suppress(ValueError):
+        model.filter("blocks.*.a.kernal")
+
+
+def steps(f, *args):
+    """How many functions are called, which unlike time is the same on every run."""
+    count = 0
+
+    def profile(frame, event, arg):
+        nonlocal count
+        count += 1
+
+    before = sys.getprofile()
+    sys.setprofile(profile)
+    try:
+        f(*args)
+    finally:
+        sys.setprofile(before)
+    return count
+
+
+OPERATIONS = {
+    "construction": lambda m: wide(len(m.blocks)),
+    "eval": lambda m: m.eval(),
+    "filter and merge": lambda m: m.filter(tm.Parameter, "**.mean").merge(m),
+    "at, one": lambda m: m.at["blocks.3.a"].set(Gain(X)),
+    "at, all": lambda m: m.at[Layer].apply(lambda layer: layer.eval()),
+    "freeze": lambda m: m.freeze("**.bias"),
+    "diff": lambda m: tm.diff(m, m.eval()),
+    "pickle": lambda m: pickle.loads(pickle.dumps(m)),
+    "unmatched glob": misspelt,
+}
+
+
+@pytest.fixture(scope="module")
+def sizes():
+    return wide(20), wide(200)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_ten_times_the_modules_take_about_ten_times_the_steps(operation, sizes):
+    small, large = sizes
+    operation(small)  # fills caches
+    assert steps(operation, large) < 10.5 * steps(operation, small)
