@@ -3,6 +3,7 @@
 from typing import Any, Self, TypeVar
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 

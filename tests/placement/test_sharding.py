@@ -63,7 +63,7 @@ def test_a_large_array_that_cannot_be_split_warns(cpu_mesh):
 
 
 def test_the_first_rule_wins_and_the_rest_is_replicated(model, cpu_mesh):
-    is_matrix = tm.all_of(nn.Linear, lambda field: field.name == "kernel")
+    is_matrix = tm.all_of(nn.Linear, lambda field: field.value.ndim == 2)
     rules = {"0.kernel": P(None, "data"), is_matrix: P("data")}
     for split in (model.shard(cpu_mesh, rules), build().shard(cpu_mesh, rules).init(0, X)):
         assert {path: part(x) for path, x in split.state_dict().items()} == {

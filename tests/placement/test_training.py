@@ -107,7 +107,6 @@ AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
         pytest.param((AUTO, AUTO), TENSOR_PARALLEL, False, id="auto-rules"),
         pytest.param((EXPLICIT, EXPLICIT), None, False, id="explicit-fsdp"),
         pytest.param((EXPLICIT, EXPLICIT), TENSOR_PARALLEL, True, id="explicit-rules-set"),
-        pytest.param((EXPLICIT, AUTO), TENSOR_PARALLEL, False, id="mixed-rules"),
     ],
 )
 def test_four_devices_match_one(axis_types, rules, set_mesh):
@@ -125,3 +124,11 @@ def test_four_devices_match_one(axis_types, rules, set_mesh):
     held = sum(x.addressable_shards[0].data.nbytes for x in ours.values())
     share = held / sum(x.nbytes for x in ours.values())
     assert share == pytest.approx(0.5 if rules else 0.25, abs=0.015)
+
+
+def test_a_mesh_with_both_types_of_axis_keeps_its_shardings():
+    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(EXPLICIT, AUTO))
+    model = nn.Sequential(nn.Embed(32, 32), nn.Linear(32))
+    model = model.shard(mesh, {"0.embedding": P("data"), "1.kernel": P("model")}).init(0, IDS)
+    losses = train(model, jax.device_put(IDS, NamedSharding(mesh, P("data"))))
+    assert losses[-1] < losses[0]

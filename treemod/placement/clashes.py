@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 from treemod.core.storage import Draft, Node, flags_of, is_module, storage

@@ -5,6 +5,7 @@ import re
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
+import jax.core
 from jax.sharding import Sharding
 
 from treemod.core.wording import brief

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import jax
+import jax.core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from treemod.core.kinds import Log, State, is_kind

@@ -1,10 +1,12 @@
 """Move and cast a module: `to`, `shard`, and a constructor's `device=` and `dtype=`."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.core
 
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.selectors import any_of, check_globs
@@ -135,6 +137,9 @@ def put(sites: Sequence[Site], values: Sequence[Any], declared: Sequence[Any]) -
     for index, (site, value, device) in enumerate(zip(sites, values, declared, strict=True)):
         if device is None:
             continue
+        if isinstance(device, Plan) and site.value is not value:  # its rules may look at it
+            site = copy.copy(site)
+            site.value = value
         target = destination(device, site, value.shape)
         if is_meta_device(device):
             placed[index] = shape_of(value, target)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treemod.core.paths import Site, relative
 from treemod.core.selectors import Match, Selector, any_of, match
-from treemod.core.storage import flags_of
+from treemod.core.storage import ARRAYS, flags_of
 from treemod.core.wording import brief
 from treemod.core.wrappers import Stacking
 from treemod.placement.explicit import axis_names, whole
@@ -52,6 +52,11 @@ class Plan:
             return self._split(site, shape)
         local = copy.copy(site)
         local.path = relative(site.path, plan_root(site).path)
+        if not isinstance(site.value, ARRAYS):  # `init` is making it, and a predicate may look
+            asked = getattr(site.value, "dtype", None)
+            declared = flags_of(site.owner.value).dtype if site.owner else None
+            dtype = next(each for each in (asked, declared, "float32") if each is not None)
+            local.value = jax.ShapeDtypeStruct(shape, dtype)
         for selector, spec in self.rules:
             if match(any_of([selector]), local) >= Match.BENEATH:
                 return spec
@@ -68,7 +73,7 @@ class Plan:
             parts = math.prod(map(sizes.__getitem__, names))
             if axes := [axis for axis in usable if shape[axis] % parts == 0]:
                 axis = max(axes, key=shape.__getitem__)
-                return PartitionSpec(*[None] * axis, names if len(names) > 1 else names[0])
+                return PartitionSpec(*[None] * axis, names)
         warnings.warn(
             f"{site.path!r}, of shape {shape}, has no axis that the mesh {sizes} divides, so "
             "every device holds all of it. Pad one axis, or pass `rules` if this is meant.",
