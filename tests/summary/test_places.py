@@ -41,6 +41,7 @@ def test_sharding_and_bytes_per_device(stage):
     summary = (model if stage == "declared" else model.init(0)).tabulate(X)
     mark = "meta " * (stage == "meta")
     assert cells_of(summary)[0]["params"][0].endswith(f"Parameter {mark}P('data')")
+    assert cells_of(summary)[0]["params"][1].endswith(f"Parameter {mark}replicated")
     assert "Sharded over: mesh(data=4)" in summary
     assert "Per device: 32 B on each of cpu:0 to cpu:3" in summary
     assert summary.bytes_per_device == {f"cpu:{n}": 16 + 16 for n in range(4)}

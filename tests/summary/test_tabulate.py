@@ -158,11 +158,12 @@ _cached = jax.jit(lambda layer, x: layer(x))
         (lambda f, x: jax.checkpoint(lambda f, x: f(x))(f, x), [1], "float32[2, 4]"),
         (lambda f, x: _cached(f, _cached(f, _cached(f, x))), [1, 1, 1], "float32[2, 4]"),
         (lambda f, x: jax.lax.scan(lambda x, _: (f(x), 0), x, length=5), [5], "float32[2, 4]"),
+        (lambda f, x: jax.lax.scan(lambda n, x: (n + f(x).sum(), 0), 0, x), [2], "float32[4]"),
         (lambda f, x: jax.lax.cond(x[0, 0] > 0, f, jnp.sin, x), [1], "float32[2, 4]"),
         (lambda f, x: jax.grad(lambda x: f(x).sum())(x), [1], "float32[2, 4]"),
         (lambda f, x: f.apply(x)[0], [1], "float32[2, 4]"),
     ],
-    ids=["vmap", "checkpoint", "jit", "scan", "cond", "grad", "apply"],
+    ids=["vmap", "checkpoint", "jit", "scan", "scan traced twice", "cond", "grad", "apply"],
 )
 def test_calls_under_transforms(how, calls, seen):
     model = around(how).init(0)
@@ -330,10 +331,19 @@ def test_records_are_unfolded_and_fit_json_and_pandas():
     summary = Tower([linear() for _ in range(3)]).tabulate(X, flops=True)
     records = json.loads(json.dumps(summary.to_records()))
     assert records[-1] == {
-        "path": "blocks.2", "module": "Linear", "name": None, "depth": 1, "marks": [],
-        "parameters": 20, "trainable_parameters": 20, "bytes": 80, "calls": 1,
-        "inputs": ["float32[2, 4]"], "outputs": ["float32[2, 4]"],
-        "flops": 64, "output_bytes": 32,
+        "path": "blocks.2",
+        "module": "Linear",
+        "name": None,
+        "depth": 1,
+        "marks": [],
+        "parameters": 20,
+        "trainable_parameters": 20,
+        "bytes": 80,
+        "calls": 1,
+        "inputs": ["float32[2, 4]"],
+        "outputs": ["float32[2, 4]"],
+        "flops": 64,
+        "output_bytes": 32,
     }
     assert pandas.DataFrame(records)["parameters"].sum() == summary.total_parameters == 60
 

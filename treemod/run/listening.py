@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 
 from treemod.core.storage import Node, flags_of
 from treemod.placement.meta import shape_of, split_arrays
@@ -69,7 +70,7 @@ class Listener:
         self.run = run
         self.calls: list[Call] = []
         self.outer = _listener_for(run)
-        self.met_transform = False  # whether some call was inside a transform of the user's own
+        self.transformed: list[Call] = []  # those made directly inside the user's own transforms
         self._probe, self._wanted, self._insists = probe, wanted, insists
         self._open = [_Open(None, trace_state())]
         self._levels = [_Level(trace_state(), [], 1)]
@@ -105,8 +106,8 @@ class Listener:
         left = self._open.pop()
         if self.outer is not None:
             self.outer.leave()
-        elif left.trace != self._open[-1].trace:
-            self.met_transform = True
+        elif left.call is not None and left.trace != self._open[-1].trace:
+            self.transformed.append(left.call)
             self._epochs.enter_context(_EPOCH(_EPOCH.value + 1))
 
     def returned(self, call: Call, module: Node, output: Any) -> None:

@@ -71,16 +71,14 @@ def costs(jaxpr: Any, paths: Mapping[str, str]) -> dict[str, Cost]:
 
 
 def repeats(jaxpr: Any, scopes: Container[str], times: int = 1) -> dict[str, int]:
-    """How often each named scope that is inside a `scan` runs."""
+    """How often each named scope that has an equation runs, given the `scan`s around it."""
     found: dict[str, int] = {}
     for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        if name in _CONTAINERS:
-            length = equation.params["length"] if name == "scan" else 1
-            for inner in _jaxprs_in(equation):
-                found |= repeats(inner, scopes, times * length)
-        if times > 1:
-            found |= dict.fromkeys(_scopes_of(equation, scopes), times)
+        length = equation.params["length"] if equation.primitive.name == "scan" else 1
+        found |= dict.fromkeys(_scopes_of(equation, scopes), times)
+        for inner in _jaxprs_in(equation):
+            for scope, count in repeats(inner, scopes, times * length).items():
+                found.setdefault(scope, count)
     return found
 
 

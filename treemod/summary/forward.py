@@ -1,7 +1,7 @@
 """Run a private copy of a model, abstractly or for real, and listen to its calls."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +20,7 @@ from treemod.run.lazy import InitPass
 from treemod.run.listening import Call, Listener
 from treemod.run.state import writable
 from treemod.summary import flops, stats
+from treemod.summary.values import SHAPED, value_text
 
 # Told of an exception, with a function that gives the model as far as it was built, and its calls.
 OnFailure = Callable[[Exception, Callable[[], Any], list[Call]], None]
@@ -80,12 +81,32 @@ def traced(sites: list[Site], forward: Forward) -> tuple[list[Call], Any]:
         _run(sites, values, forward, rebuild_inputs(arrays), listener)
 
     jaxpr = jax.make_jaxpr(run)([site.value for site in leaves], arrays).jaxpr
-    calls = listeners[-1].calls
-    if listeners[-1].met_transform:
-        by_scope = {call.scope: call for call in calls}
-        for scope, times in flops.repeats(jaxpr, by_scope).items():
-            by_scope[scope].repeats = times
-    return calls, jaxpr
+    listener = listeners[-1]
+    return _as_run(listener, jaxpr) if listener.transformed else listener.calls, jaxpr
+
+
+def _as_run(listener: Listener, jaxpr: Any) -> list[Call]:
+    """The calls, with the repeats of the scans around them, and without those of retracing.
+
+    JAX traces a loop's body again when the type of its carry settles. A call in the first trace
+    left no equation behind, though a later one like it did.
+    """
+    times = flops.repeats(jaxpr, {call.scope for call in listener.calls})
+    kept: set[Hashable] = set()
+    stale: set[Call | None] = set()
+    for call in reversed(listener.transformed):
+        leaves = jax.tree.leaves((call.args, call.kwargs))
+        key = call.path, call.parent, *(value_text(v) for v in leaves if not isinstance(v, SHAPED))
+        if call.scope in times:
+            kept.add(key)
+        elif key in kept:
+            stale.add(call)
+    for call in listener.calls:
+        if call.parent in stale:
+            stale.add(call)
+        inherited = call.parent.repeats if call.parent else 1
+        call.repeats = times.get(call.scope, max(call.repeats, inherited))
+    return [call for call in listener.calls if call not in stale]
 
 
 def measured(sites: list[Site], forward: Forward) -> Listener:

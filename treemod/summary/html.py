@@ -85,7 +85,7 @@ def to_html(report: Report, table: Table) -> str:
             contents.append(_share((counts[end] - counts[start]) * shown.times / total))
         body.append(_row(contents, "td", left, " ".join(classes)))
     headers = [*map(html.escape, table.headers), *["share"] * bool(total)]
-    footer = table.footer and [*map(_cell, table.footer), *[""] * bool(total)]
+    footer = [*map(_cell, table.footer), *[""] * bool(total)] if table.footer else []
     foot = f"<tfoot>{_row(footer, 'td', left)}</tfoot>" if footer else ""
     caption = "<br>".join(map(_line, table.caption))
     folding = f"{','.join(rules)}{{display:none}}" * bool(rules)

@@ -55,7 +55,7 @@ def _is_shown(site: Site, parent: Site, settings: Settings) -> bool:
 def _module(site: Site, inside: list[tuple[Any, _Lines]], has_children: bool) -> _Lines:
     """Settings first, then arrays and children. Functions in a chain of children stay in place."""
     statics = storage(site.value)[1].layout.statics
-    is_chain = has_children and isinstance(site.value, Iterable)
+    is_chain = has_children and issubclass(type(site.value), Iterable)
     settings = [item for item in inside if item[0] in statics and not is_chain]
     rest = [item for item in inside if item[0] not in statics or is_chain]
     flags = _flags(flags_of(site.value), site.owner and flags_of(site.owner.value))

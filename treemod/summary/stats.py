@@ -40,7 +40,7 @@ def _measured(tree: Any) -> list[Moments]:
     return [
         _moments(array)
         for array in split_arrays(tree)[0]
-        if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
+        if not jnp.issubdtype(array.dtype, jax.dtypes.extended)
     ]
 
 

@@ -1,6 +1,7 @@
 """Fill the cells of a table, which text, Markdown and HTML then each lay out."""
 
 import itertools
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ Line = tuple[Span, ...]
 Cell = tuple[Line, ...]
 
 _MOST_LEAVES = 16
+_UNSPLIT = re.compile(r"P\((None(, )?)*\)")
 _SPACE: Span = (" ", "")
 
 
@@ -83,7 +85,7 @@ def _module(row: Row, view: View) -> Cell:
     first: Line = ((printable(row.module), "type"),)
     if view.signature and row.arguments:
         first += ((f"({', '.join(row.arguments)})", "dim"),)
-    lines = [first] if row.name is None else [first, ((printable(row.name), ""),)]
+    lines: list[Line] = [first] if row.name is None else [first, ((printable(row.name), ""),)]
     for mark in row.marks:
         lines.append(((mark, "alert" if mark == FAILED or mark.startswith("first") else "mark"),))
     return tuple(lines)
@@ -107,7 +109,8 @@ def _leaf(leaf: Leaf, view: View, scattered: bool, all_frozen: bool) -> Line:
     if leaf.frozen and not all_frozen:
         line += _SPACE, ("frozen", "mark")
     if scattered:
-        line += _SPACE, (printable(leaf.device.partition(" on mesh(")[0]), "mark")
+        place = _UNSPLIT.sub("replicated", leaf.device.partition(" on mesh(")[0])
+        line += _SPACE, (printable(place), "mark")
     return line
 
 

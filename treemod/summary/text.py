@@ -161,7 +161,7 @@ def _stacked(table: Table, rows: list[tuple[Cell, ...]], width: int) -> list[Lin
     margin = max(map(width_of, table.headers)) + 4
     margin = margin if width >= 2 * margin else 0
     rule: Line = (("─" * width, "dim"),)
-    lines = [rule]
+    lines: list[Line] = [rule]
     for row in rows:
         lines += _wrapped(_joined((*row[0], *row[1]), "  "), width)
         for column in range(2, len(row)):

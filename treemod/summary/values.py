@@ -10,6 +10,7 @@ from collections.abc import Mapping, Set
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 from treemod.core.fields import schema_of
