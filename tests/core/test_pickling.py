@@ -122,7 +122,7 @@ def test_any_leaves_round_trip():
 def test_a_sharded_model_comes_back_sharded(device):
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
     rules = {tm.all_of(tm.Parameter, tm.not_(("bias", tm.Buffer))): jax.P("x")}
-    model = Layer(device=device).shard(mesh, rules)
+    model = Layer(table=jax.random.key(0, impl="rbg"), device=device).shard(mesh, rules)
     loaded = again(model)
     assert tm.diff(loaded, model) == []
     assert (loaded.kernel.sharding.spec, loaded.bias.sharding.spec) == (jax.P("x"), jax.P())

@@ -110,10 +110,12 @@ class _Writer:
             return "nothing", None
         if isinstance(value, jax.Device | Mesh | NamedSharding):
             return "value", self.portable_device(value)
-        if isinstance(value, jax.ShapeDtypeStruct) and isinstance(value.dtype, np.dtype):
+        if isinstance(value, jax.ShapeDtypeStruct):
             on_mesh = isinstance(value.sharding, NamedSharding)
             sharding = self.portable_device(value.sharding) if on_mesh else None
-            return "shape", (value.shape, value.dtype.name, value.weak_type, sharding)
+            if isinstance(value.dtype, np.dtype):
+                return "shape", (value.shape, value.dtype.name, value.weak_type, sharding)
+            return "key shape", (value.shape, _generator_name(value.dtype), sharding)
         if not isinstance(value, jax.Array) or getattr(value, "weak_type", False):
             return "value", value
         if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
@@ -166,6 +168,13 @@ def _public_names() -> dict[int, tuple[Any, str]]:
     return names
 
 
+def _generator_name(key_dtype: Any) -> str:
+    names: list[str] = []  # JAX only tells it for a key
+    key = jax.ShapeDtypeStruct((), key_dtype)
+    jax.eval_shape(lambda key: names.append(str(jax.random.key_impl(key))), key)
+    return names[0]
+
+
 def _read_module(details: Any, parts: list[Any]) -> Node:
     (keys, static_keys, settings), (cls, *values) = details, parts
     fields = dict(zip(keys, values, strict=True))
@@ -198,6 +207,12 @@ def _read_shape(details: Any, _: list[Any]) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), weak_type=weak_type, sharding=sharding)
 
 
+def _read_key_shape(details: Any, _: list[Any]) -> jax.ShapeDtypeStruct:
+    shape, generator, sharding = details
+    dtype = jax.eval_shape(lambda: jax.random.key(0, impl=generator)).dtype
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
 _READERS: dict[str, Callable[[Any, list[Any]], Any]] = {
     "value": lambda value, _: value,
     "nothing": lambda _details, _: NOTHING,
@@ -211,5 +226,6 @@ _READERS: dict[str, Callable[[Any, list[Any]], Any]] = {
     "partial": lambda _, parts: functools.partial(parts[0], *parts[1], **parts[2]),
     "dataclass": _read_dataclass,
     "shape": _read_shape,
+    "key shape": _read_key_shape,
     "key": lambda details, _: jax.random.wrap_key_data(jnp.asarray(details[0]), impl=details[1]),
 }
