@@ -1,8 +1,9 @@
 """Orbax takes modules as they are."""
 
+import importlib
+
 import jax
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
@@ -10,9 +11,17 @@ from jax.sharding import PartitionSpec as P
 import treemod as tm
 from tests.checkpoint.models import Net, X, assert_same
 
+# Orbax itself uses names that the newest JAX deprecates, some as it is imported.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
+
 
 @pytest.fixture
-def restored(tmp_path):
+def ocp():
+    return importlib.import_module("orbax.checkpoint")
+
+
+@pytest.fixture
+def restored(ocp, tmp_path):
     def through_orbax(tree, like):
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(tmp_path / "step", tree)
@@ -42,7 +51,7 @@ def test_containers_and_filtered_leaves(restored):
     assert_same(restored(model, Stack().init(1).parameters()), model)
 
 
-def test_sharded_one_way_and_restored_another(model, other, restored):
+def test_sharded_one_way_and_restored_another(model, other, ocp, restored):
     mesh = Mesh(jax.devices(), ("data",))
     rows, columns = {"**.kernel": P("data")}, {"**.kernel": P(None, "data")}
     like = jax.tree.map(ocp.utils.to_shape_dtype_struct, other.shard(mesh, columns))

@@ -103,3 +103,17 @@ def test_a_weak_scalar_stays_weak(path):
     tm.save([jnp.asarray(3), np.int32(4)], path)
     loaded = tm.load([jnp.asarray(0), jnp.int32(0)], path)
     assert [(int(x), x.weak_type) for x in loaded] == [(3, True), (4, False)]
+
+
+def test_under_a_current_mesh(model, other, path, mesh):
+    trees = [{"whole": each, "split": each.shard(mesh, RULES)} for each in (model, other)]
+    with jax.set_mesh(mesh):
+        tm.save(trees[0], path)
+        loaded = tm.load(trees[1], path)
+    assert_placed_alike(loaded, trees[0])
+
+
+def test_a_sharded_stack_of_keys_and_weights(path, mesh):
+    model = tm.nn.Scan(Net(), 4).init(0).shard(mesh, {"**": P("data")})
+    tm.save(model, path)
+    assert_placed_alike(tm.load(model.to("meta"), path), model)

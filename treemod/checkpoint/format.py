@@ -58,7 +58,7 @@ def form_of(leaf: Any) -> Form | None:
         return None
     dtype, shape = leaf.dtype, tuple(leaf.shape)
     if not isinstance(dtype, np.dtype):
-        is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+        is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
         return Form(np.dtype("uint32"), shape + _key_shape(dtype), str(dtype)) if is_key else None
     return Form(dtype.newbyteorder("="), shape) if category(dtype) else None
 

@@ -3,13 +3,12 @@
 import itertools
 from collections.abc import Iterable
 
-import jax
-
 from treemod.checkpoint.format import Form, form_of
 from treemod.core.paths import Role, Site, join, relative
 from treemod.core.recipe import Initializer
 from treemod.core.wording import brief
 from treemod.core.wrappers import Stacking
+from treemod.run.tracing import is_tracer
 
 
 def is_waiting(site: Site) -> bool:
@@ -31,7 +30,7 @@ def by_path(sites: Iterable[Site], verb: str) -> dict[str, Site]:
 
 def checked_form(site: Site, verb: str) -> Form:
     start = f"Cannot {verb} {site.path!r}" if site.path else f"Cannot {verb} this tree"
-    if isinstance(site.value, jax.core.Tracer):
+    if is_tracer(site.value):
         raise TypeError(
             f"{start}: it is traced by a JAX transform, such as `jit`. Call `tm.{verb}` outside."
         )

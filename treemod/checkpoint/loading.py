@@ -189,14 +189,14 @@ class _Filling:
 
     def _fill(self, slot: Slot, array: Any) -> None:
         site = slot.site
-        if slot.index:
+        if slot.position:
             shape = self.matching.leaves[site.path].form.shape
             if site not in self.stacks:
                 self.stacks[site] = aligned_empty(shape, array.dtype), set()
             stack, filled = self.stacks[site]
-            stack[slot.index] = array
-            filled.add(slot.index)
-            if len(filled) < math.prod(shape[: len(slot.index)]):
+            stack[slot.position] = array
+            filled.add(slot.position)
+            if len(filled) < math.prod(shape[: len(slot.position)]):
                 return
             array = self.stacks.pop(site)[0]
         self.values[site] = as_leaf(array, site, self.device)
@@ -216,7 +216,7 @@ class _Filling:
             elif site in self.stacks:
                 stack, filled = self.stacks.pop(site)
                 old = np.asarray(jax.random.key_data(like) if slot.form.key else like)
-                for index in {part.index for part in self.matching.slices[path]} - filled:
+                for index in {part.position for part in self.matching.slices[path]} - filled:
                     stack[index] = old[index]
                 self._fill(slot, stack)
             elif self.device is not None:

@@ -21,7 +21,7 @@ class Slot(NamedTuple):
     path: str
     site: Site
     form: Form
-    index: tuple[int, ...] = ()
+    position: tuple[int, ...] = ()  # of the slice
 
 
 def renamed(rename: Rename | None, name: str) -> tuple[str, ...]:
@@ -65,7 +65,7 @@ class Matching:
                     self.unexpected[path] = name
 
     def _pair(self, name: str, slot: Slot) -> None:
-        rivals = [slot.site.path] if slot.index else [s.path for s in self.slices[slot.path]]
+        rivals = [slot.site.path] if slot.position else [s.path for s in self.slices[slot.path]]
         for path in (slot.path, *rivals):
             if path in self.sources:
                 raise ValueError(

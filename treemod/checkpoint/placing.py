@@ -46,9 +46,10 @@ def stays_on_host(site: Site, device: Any) -> bool:
 
 def owned(array: Any, dtype: np.dtype[Any], scratch: Any = None) -> Any:
     """`array` in `dtype`, in memory that JAX can adopt: `scratch` itself, if it is all of that."""
-    is_whole = scratch is not None and array.flags.c_contiguous and array.nbytes == scratch.nbytes
-    if is_whole and array.dtype == dtype and array.ctypes.data == scratch.ctypes.data:
-        return array
+    if scratch is not None and array.dtype == dtype and array.flags.c_contiguous:
+        is_whole = array.nbytes == scratch.nbytes
+        if is_whole and array.ctypes.data == scratch.ctypes.data:
+            return array
     result = aligned_empty(array.shape, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         np.copyto(result, array, casting="unsafe")
@@ -86,8 +87,9 @@ def as_leaf(array: Any, site: Site, device: Any) -> Any:
     else:
         leaf = jax.device_put(array, target)
     jax.block_until_ready(leaf)  # or the whole model could queue up in host memory
-    is_key = not isinstance(like.dtype, np.dtype)
-    return jax.random.wrap_key_data(leaf, dtype=like.dtype) if is_key else leaf
+    dtype = site.value.dtype
+    is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    return jax.random.wrap_key_data(leaf, dtype=dtype) if is_key else leaf
 
 
 def target_of(site: Site, device: Any) -> Any:

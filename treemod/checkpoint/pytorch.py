@@ -149,7 +149,7 @@ def _unwrapped(site: Site, path: str) -> str:
     """The path of `site`, or of one of its slices, without the levels that wrappers add."""
     parts = path.split(".")
     while (parent := site.parent) is not None:
-        if any(isinstance(parent.value, cls) and site.key == key for cls, key in _WRAPPED):
+        if any(site.key == key and isinstance(parent.value, cls) for cls, key in _WRAPPED):
             del parts[site.path.count(".")]
         site = parent
     return ".".join(parts)
