@@ -17,6 +17,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/constructors.py]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
@@ -24,6 +25,7 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
+exclude_docs: "*.py"
 validation:
   anchors: warn
   omitted_files: warn

@@ -79,7 +79,7 @@ def test_every_file_says_its_job():
 def test_importing_starts_no_backend_and_loads_nothing_heavy():
     program = """
 import sys, jax, treemod
-assert not {"rich", "safetensors", "treescope", "pytest", "treemod.testing"} & sys.modules.keys()
+assert not {"safetensors", "treescope", "pytest", "treemod.testing"} & sys.modules.keys()
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

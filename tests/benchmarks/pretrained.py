@@ -18,9 +18,10 @@ def run():
     with tempfile.TemporaryDirectory() as folder:
         file = str(pathlib.Path(folder, "model.safetensors"))
         weights = write_gpt2(file)
-        readers = {"treemod": load_gpt2, "safetensors": read_file}
+        readers = {"treemod": load_gpt2, "safe_open": read_entries, "load_file": read_file}
         figures = race_in_new_processes({k: call_of(f, file) for k, f in readers.items()}, rounds=5)
-    yield Result("loading GPT-2", figures["seconds"], "safetensors", 1.3)
+    costs = figures["seconds"]
+    yield Result("loading GPT-2", costs, min(("safe_open", "load_file"), key=costs.get), 1.3)
     memory = figures["megabytes"] | {"the weights": weights}
     yield Result("its peak memory", memory, "the weights", 1.3, unit="MB")
 
@@ -57,6 +58,14 @@ def load_gpt2(file):
 
 def read_file(file):
     first_time(lambda: safetensors.flax.load_file(file))
+
+
+def read_entries(file):
+    def read():
+        with safetensors.safe_open(file, "numpy") as entries:
+            return [jax.device_put(entries.get_tensor(name)) for name in entries.keys()]  # noqa: SIM118
+
+    first_time(read)
 
 
 def build_resnet():
