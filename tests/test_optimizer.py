@@ -175,6 +175,13 @@ def test_misuse(model):
         fresh.init(model).update(jax.tree.map(lambda g: np.asarray(g)[None], model), model)
 
 
+def test_swapped_arguments_are_noticed_if_anything_is_not_trained(model):
+    for whole in (model.freeze("0.bias"), nn.Sequential(model, nn.Dropout(0.5)).init(0)):
+        opt = tm.Optimizer(optax.sgd(0.1)).init(whole)
+        with pytest.raises(ValueError, match=r"look swapped.*opt.update\(grads, model\)"):
+            opt.update(whole, whole.trainable_parameters())
+
+
 def test_a_mask_may_close_over_the_model(model):
     tx = optax.masked(optax.sgd(1.0), lambda _: dict.fromkeys(model.state_dict(), True))
     after, _ = tm.Optimizer(tx).init(model).update(model, model)

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from treemod.core.hiding import Opaque
 from treemod.core.kinds import OptState
-from treemod.core.paths import Site, leaves_by_path, rebuild, walk
+from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
 from treemod.core.spec import Stage
 from treemod.core.storage import fields_of, flags_of, with_fields, with_flags
 from treemod.core.wording import brief, listing
@@ -78,13 +78,14 @@ class Optimizer(Module):
         """
         if self._shapes is None:
             raise RuntimeError("This Optimizer has no state. Use `tm.Optimizer(tx).init(model)`.")
-        sites = walk(model)
+        sites, given = walk(model), leaves_by_path(grads)
+        _check_order(given, sites)
         trainable = trainable_sites(sites)
         params = {site.path: site.value for site in trainable}
         _check_trainable(dict(self._shapes), dict(_shapes(params)))
         places = _places(trainable)
         state = _following(fields_of(self)["state"], params, places)  # as stored: never gathered
-        updates, after = self.tx.update(_gradients(grads, params), state, params, **extra)
+        updates, after = self.tx.update(_gradients(given, params), state, params, **extra)
         moved: dict[Site, Any] = {}
         for site in trainable:
             if (update := updates[site.path]) is not None:
@@ -129,12 +130,22 @@ def _check_trainable(before: dict[str, Any], now: dict[str, Any]) -> None:
     told = "; ".join(f"{what}: {listing(paths)}" for what, paths in changes.items() if paths)
     raise ValueError(
         f"The model's trainable parameters have changed since `Optimizer.init` ({told}). After "
-        "`freeze`, `unfreeze` or surgery, make new state with `opt = opt.init(model)`."
+        "`freeze`, `unfreeze` or surgery, make new state with `opt = opt.init(model)`. Or is "
+        "this another model's optimizer?"
     )
 
 
-def _gradients(grads: Any, params: dict[str, Any]) -> dict[str, Any]:
-    given = leaves_by_path(grads)
+def _check_order(given: dict[str, Any], model: list[Site]) -> None:
+    """Gradients lack what is not trained. If the model lacks it instead, they have been swapped."""
+    holes = [s.path for s in model if s.role is Role.HOLE and not s.trainable and s.path in given]
+    if holes:
+        raise ValueError(
+            f"The arguments look swapped: the first has {listing(holes)}, which the second lacks. "
+            "Call `opt.update(grads, model)`, with the whole model second."
+        )
+
+
+def _gradients(given: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
     if missing := [path for path in params if path not in given]:
         raise ValueError(
             f"There are no gradients for {listing(missing)}. Take them with `tm.grad`, from a "
