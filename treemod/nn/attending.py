@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treemod.nn.precision import narrowed, widened
+from treemod.placement.explicit import explicit_spec, whole
 
 
 def rotated(x: jax.Array, positions: jax.Array, base: float) -> jax.Array:
@@ -41,6 +42,8 @@ def attend(
     """
     shape, dtype = query.shape, jnp.result_type(query, key, value)
     query, key, value = (_one_batch_axis(x.astype(dtype), shape[:-3]) for x in (query, key, value))
+    if len({explicit_spec(x)[2:] for x in (query, key, value)}) > 1 or explicit_spec(key)[3]:
+        query, key, value = (whole(x, keep=2) for x in (query, key, value))
     mask, bias = (None if x is None else _one_batch_axis(x, shape[:-3]) for x in (mask, bias))
     # JAX's function never shows its weights, and in float16 it does not compile for a CPU.
     by_hand = dropout is not None or (dtype == jnp.float16 and implementation != "cudnn")

@@ -208,7 +208,7 @@ class ConvTranspose(Weighted):
         overhang = (y.shape[axis] - period + self.transpose_kernel) // 2
         targets = (np.arange(y.shape[axis]) - overhang) % period
         total = jnp.zeros_like(y, shape=(*y.shape[:axis], period, *y.shape[axis + 1 :]))
-        return total.at[(slice(None),) * axis + (targets,)].add(y)
+        return total.at[(slice(None),) * axis + (targets,)].add(whole(y))
 
 
 def _operands(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:

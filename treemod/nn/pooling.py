@@ -13,6 +13,7 @@ from treemod.module import Module
 from treemod.nn import windows
 from treemod.nn.checks import as_array, axis_of
 from treemod.nn.precision import narrowed, widened
+from treemod.placement.explicit import whole
 
 
 class _Pool(Module):
@@ -100,4 +101,4 @@ class Flatten(Module):
     def __call__(self, x: Any) -> jax.Array:
         x = as_array(self, x)
         start = axis_of(self, x, self.start_axis)
-        return x.reshape(*x.shape[:start], math.prod(x.shape[start:]))
+        return whole(x, keep=start + 1).reshape(*x.shape[:start], math.prod(x.shape[start:]))
