@@ -10,6 +10,7 @@ from treemod import nn
 
 CENTRE, SPREAD, NOISE = np.float32([[2, -1]]), 0.5, (64, 2)
 MEMBERS, STEPS, RATE = 3, 40, 0.2
+SGD = tm.Optimizer(optax.sgd(0.2, momentum=0.9))
 
 X = np.random.default_rng(0).normal(size=NOISE).astype(np.float32)
 Y = (X[:, 0] * X[:, 1] > 0).astype(np.int32)
@@ -51,9 +52,9 @@ def test_a_gan_with_two_optimizers_learns_a_gaussian():
     assert step._cache_size() == 1
 
 
-def create(key):
+def create(seed):
     layers = nn.Linear(16), nn.BatchNorm(momentum=0.8), jax.nn.relu, nn.Dropout(0.1), nn.Linear(2)
-    return nn.Sequential(*layers).init(key, X)
+    return nn.Sequential(*layers).init(seed, X)
 
 
 def member_loss(model):
@@ -61,7 +62,9 @@ def member_loss(model):
     return optax.softmax_cross_entropy_with_integer_labels(logits, Y).mean(), model
 
 
-def member_step(model, opt, average):
+@jax.jit
+@jax.vmap
+def ensemble_step(model, opt, average):
     grads, model = tm.grad(member_loss, has_aux=True)(model)
     model, opt = opt.update(grads, model)
     return model, opt, optax.incremental_update(model.parameters(), average, RATE)
@@ -71,61 +74,55 @@ def predict(ensemble, x):
     return jax.vmap(lambda member: jax.nn.softmax(member(x)))(ensemble).mean(0)
 
 
-class TestAnEnsembleWithAveragedWeights:
-    # Not Adam, which would blow up the rounding error that is the gradient of a bias before a norm.
-    opt = tm.Optimizer(optax.sgd(0.2, momentum=0.9))
+def train_ensemble(seeds):
+    """The ensemble, its optimizer and its average, at the start and after each step."""
+    ensemble = jax.vmap(create)(np.array(seeds))
+    states = [(ensemble, jax.vmap(SGD.init)(ensemble), ensemble.parameters())]
+    for _ in range(STEPS):
+        states.append(ensemble_step(*states[-1]))
+    return states
 
-    @pytest.fixture(scope="class")
-    @classmethod
-    def keys(cls):
-        return jax.random.split(jax.random.key(0), MEMBERS)
 
-    @pytest.fixture(scope="class")
-    @classmethod
-    def history(cls, keys):
-        """The ensemble, its optimizer and its average, at the start and after each step."""
-        step = jax.jit(jax.vmap(member_step))
-        ensemble = jax.vmap(create)(keys)
-        states = [(ensemble, jax.vmap(cls.opt.init)(ensemble), ensemble.parameters())]
-        for _ in range(STEPS):
-            states.append(step(*states[-1]))
-        assert step._cache_size() == 1
-        return states
+@pytest.fixture(scope="module")
+def history():
+    return train_ensemble(range(MEMBERS))
 
-    @pytest.fixture(scope="class")
-    @classmethod
-    def averaged(cls, history):
-        ensemble, _, average = history[-1]
-        return ensemble.merge(average).eval()
 
-    def test_a_member_trains_as_it_would_alone(self, keys, history):
-        model = create(keys[1])
-        state = model, self.opt.init(model), model.parameters()
-        step = jax.jit(member_step)
-        for _ in range(5):
-            state = step(*state)
-        stacked = history[5][0].state_dict()
-        for path, leaf in state[0].filter(tm.Parameter, tm.BatchStat).state_dict().items():
-            np.testing.assert_allclose(np.asarray(stacked[path])[1], leaf, atol=1e-5)
+@pytest.fixture(scope="module")
+def averaged(history):
+    ensemble, _, average = history[-1]
+    return ensemble.merge(average).eval()
 
-    def test_the_average_is_that_of_numpy(self, history, averaged):
-        expected, *kernels = (np.asarray(ensemble[0].kernel) for ensemble, _, _ in history)
-        for kernel in kernels:
-            expected = (1 - RATE) * expected + RATE * kernel
-        np.testing.assert_allclose(averaged[0].kernel, expected, atol=1e-5)
-        np.testing.assert_array_equal(averaged[1].mean, history[-1][0][1].mean)
 
-    def test_it_classifies_well(self, averaged):
-        assert (np.asarray(jax.jit(predict)(averaged, X)).argmax(-1) == Y).mean() > 0.9
+def test_a_member_depends_on_its_own_seed_alone(history):
+    kernels = np.asarray(history[-1][0][0].kernel)
+    others = np.asarray(train_ensemble([1, 7, 8])[-1][0][0].kernel)
+    np.testing.assert_allclose(others[0], kernels[1], atol=1e-5)
+    assert not np.allclose(kernels[0], kernels[1], atol=0.1)
+    assert ensemble_step._cache_size() == 1
 
-    def test_its_summary_counts_every_member(self, averaged):
-        summary = averaged.tabulate(X, call_method=predict, flops=True)
-        assert summary.total_parameters == MEMBERS * (3 * 16 + 2 * 16 + 17 * 2)
-        assert summary.total_flops == MEMBERS * len(X) * 2 * (2 * 16 + 16 * 2)
 
-    def test_it_loads_into_shapes(self, keys, averaged, tmp_path):
-        tm.save(averaged, tmp_path / "ensemble.safetensors")
-        like = jax.eval_shape(jax.vmap(create), keys).eval()
-        loaded = tm.load(like, tmp_path / "ensemble.safetensors")
-        assert tm.diff(loaded, averaged) == []
-        np.testing.assert_array_equal(jax.jit(predict)(loaded, X), jax.jit(predict)(averaged, X))
+def test_the_average_is_that_of_numpy(history, averaged):
+    expected, *kernels = (np.asarray(ensemble[0].kernel) for ensemble, _, _ in history)
+    for kernel in kernels:
+        expected = (1 - RATE) * expected + RATE * kernel
+    np.testing.assert_allclose(averaged[0].kernel, expected, atol=1e-5)
+    np.testing.assert_array_equal(averaged[1].mean, history[-1][0][1].mean)
+
+
+def test_the_averaged_ensemble_classifies_well(averaged):
+    assert (np.asarray(jax.jit(predict)(averaged, X)).argmax(-1) == Y).mean() > 0.9
+
+
+def test_the_summary_counts_every_member(averaged):
+    summary = averaged.tabulate(X, call_method=predict, flops=True)
+    assert summary.total_parameters == MEMBERS * (3 * 16 + 2 * 16 + 17 * 2)
+    assert summary.total_flops == MEMBERS * len(X) * 2 * (2 * 16 + 16 * 2)
+
+
+def test_the_ensemble_loads_into_shapes(averaged, tmp_path):
+    tm.save(averaged, tmp_path / "ensemble.safetensors")
+    like = jax.eval_shape(jax.vmap(create), np.arange(MEMBERS)).eval()
+    loaded = tm.load(like, tmp_path / "ensemble.safetensors")
+    assert tm.diff(loaded, averaged) == []
+    np.testing.assert_array_equal(jax.jit(predict)(loaded, X), jax.jit(predict)(averaged, X))

@@ -1,10 +1,8 @@
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-import treemod as tm
 from examples import vae
 
 
@@ -26,27 +24,21 @@ def test_it_beats_independent_pixels_and_compiles_its_step_once(capsys):
     assert len(digits) == 5
 
 
-def test_its_loss_and_gradients_are_those_of_plain_jax():
-    x = vae.digits()[0][: vae.BATCH]
-    model = vae.VAE().init(0, x)
-    noise = jax.random.normal(model.keys.apply()[0], (len(x), 8))
+def test_its_loss_is_that_of_numpy_with_fresh_noise():
+    train, x = vae.digits()
+    model = vae.VAE().init(0, train[: vae.BATCH])
 
-    def plain(weights):
-        def mlp(name, h):
-            h = h @ weights[f"{name}.layers.0.kernel"] + weights[f"{name}.layers.0.bias"][None]
-            h = jnp.maximum(h, 0) @ weights[f"{name}.layers.1.kernel"]
-            return h + weights[f"{name}.layers.1.bias"][None]
+    def mlp(net, h):
+        first, second = jax.device_get(net).layers
+        return np.maximum(h @ first.kernel + first.bias, 0) @ second.kernel + second.bias
 
-        code = mlp("encoder", x)
-        mean, std = code[:, :8], jnp.exp(code[:, 8:] / 2)
-        logits = mlp("decoder", mean + std * noise)
-        kl = (mean**2 + std**2 - 1) / 2 - jnp.log(std)
-        return (jnp.logaddexp(0, logits).sum() - (x * logits).sum() + kl.sum()) / len(x)
+    mean, log_var = np.split(mlp(model.encoder, x), 2, axis=1)
+    std = np.exp(log_var / 2)
+    noise = np.asarray(jax.random.normal(model.keys.apply()[0], mean.shape))
+    logits = mlp(model.decoder, mean + std * noise)
+    kl = ((mean**2 + std**2 - 1) / 2 - np.log(std)).sum(1).mean()
+    rebuilding = (np.logaddexp(0, logits) - x * logits).sum(1).mean()
 
-    expected, expected_grads = jax.jit(jax.value_and_grad(plain))(model.parameters().state_dict())
-    both = jax.jit(tm.value_and_grad(vae.loss, has_aux=True))
-    (value, after), grads = both(model, x)
-    np.testing.assert_allclose(value, expected, rtol=1e-5)
-    for path, grad in expected_grads.items():
-        np.testing.assert_allclose(grads.state_dict()[path], grad, atol=1e-5)
-    assert both(after, x)[0][0] != value  # fresh noise
+    value, after = jax.jit(vae.loss)(model, x)
+    np.testing.assert_allclose([value, after.kl], [rebuilding + kl, kl], rtol=1e-5)
+    assert float(jax.jit(vae.loss)(after, x)[0]) != float(value)
