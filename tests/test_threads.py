@@ -1,6 +1,8 @@
 """No call's scope is seen by another thread, or outlives the call."""
 
+import asyncio
 import contextlib
+import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,6 +49,27 @@ def test_another_thread_cannot_write_to_a_module_being_applied():
 
     error, _ = Dropout(0.5).init(0).apply(call_method=meddle)
     assert isinstance(error, tm.MutabilityError)
+
+
+def test_nor_can_a_thread_that_was_given_the_context():
+    def meddle(model):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(contextvars.copy_context().run, model, X).exception()
+
+    error, _ = Dropout(0.5).init(0).apply(call_method=meddle)
+    assert isinstance(error, tm.MutabilityError)
+
+
+def test_a_task_that_outlives_apply_cannot_change_its_result():
+    async def later(model):
+        model(X)
+
+    async def main():
+        task, _ = Dropout(0.5).init(0).apply(call_method=lambda m: asyncio.create_task(later(m)))
+        await task
+
+    with pytest.raises(tm.MutabilityError, match="would be lost"):
+        asyncio.run(main())
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])

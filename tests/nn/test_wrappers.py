@@ -87,6 +87,31 @@ class TestScan:
         assert_same(stack[0].kernel[2], block[0].kernel)
         assert len(np.unique(jax.random.key_data(stack[1].key), axis=0)) == 3
 
+    def test_nor_are_its_legacy_keys(self):
+        class Legacy(tm.Module):
+            key: jax.Array = tm.Rng.node()
+
+        assert len(np.unique(Scan(Legacy(jax.random.PRNGKey(0)), 3).block.key, axis=0)) == 3
+
+    def test_the_device_that_a_block_names_is_kept(self):
+        assert Scan(Linear(4, device="meta"), 3).init(0, X).device == "meta"
+        model = Sequential(Scan(Linear(4, features_in=4, device="cpu:1"), 3), device="cpu:2")
+        assert model.init(0)[0].block.kernel.devices() == {jax.devices()[1]}
+        with pytest.raises(ValueError, match=r"Linear at 'block\.0' names its own device"):
+            Scan(Sequential(Linear(4, device="meta")), 3).init(0, X)
+
+    def test_a_block_that_changes_the_dtype(self):
+        half = jax.ShapeDtypeStruct(X.shape, jnp.bfloat16)
+        mixed = Scan(Linear(4), 3, device="meta").setup_mixed_precision(True).init(0, half)
+        assert mixed(half).dtype == jnp.bfloat16
+        assert Scan(mixed.block.map(lambda w: w.update(shape=w.shape[1:])), 3)(X).shape == X.shape
+        with pytest.raises(ValueError, match="Cast the input to float32"):
+            mixed.setup_mixed_precision(False)(half)
+
+    def test_surgery_may_bring_scalar_state(self, scan):
+        edited = scan.at["block.dense"].set(Block()).init(1, X)
+        assert edited.block.dense.seen.tolist() == [0] * 3
+
     def test_scans_nest(self):
         model = jax.eval_shape(lambda: Scan(Scan(Remat(Block()), 3), 2).init(0, X))
         assert model.initialized
@@ -164,6 +189,39 @@ class TestTied:
         for each in (stepped.to("cpu:1"), loaded, pickle.loads(pickle.dumps(stepped))):
             assert_same(each.resolved()[2].kernel, stepped.module[0].kernel)
         assert not np.allclose(stepped.module[0].kernel, model.module[0].kernel)
+
+    @pytest.mark.parametrize("ties", [{"1.kernel": "0.kernel"}, {"0.kernel": "1.kernel"}])
+    def test_weights_made_from_data_see_the_tie(self, ties):
+        class Keeps(tm.Module):
+            first: jax.Array = tm.Buffer.node(init=False)
+
+            def __call__(self, x):
+                if self.initializing():
+                    self.first = x
+                return x
+
+        model = Tied(Sequential(Linear(4), Linear(4), Keeps()), ties).init(0, X)
+        assert_close(model.module[2].first, model(X))
+
+    def test_inside_scan_and_remat(self):
+        model = Scan(Remat(tied()), 3).init(0, X)
+        assert "block.module.module.2.kernel" not in shapes(model)
+        x, after = X, []
+        for layer in layers_of(model):
+            x, resolved = layer.module.resolved().apply(x)
+            after.append(resolved[1].seen)
+        output, new = model.apply(X)
+        assert_close((output, new.block.module.module[1].seen), (x, np.stack(after)))
+
+    def test_freezing_goes_by_the_source(self):
+        model = tied().init(0, X)
+        assert "module.0.kernel" not in shapes(model.freeze("module.0").trainable_parameters())
+        assert "module.0.kernel" in shapes(model.freeze("module.2").trainable_parameters())
+
+    def test_ties_can_follow_surgery(self):
+        model = tied().init(0, X)
+        adapted = model.module.at["0"].apply(lambda layer: tm.nn.LoRA(layer, 2))
+        assert_close(Tied(adapted, {"2.kernel": "0.base.kernel"}).init(0, X)(X), model(X))
 
     def test_a_value_for_an_alias_is_refused(self):
         model = tied().init(0, X).merge({"module.2.kernel": jnp.eye(4)})

@@ -5,7 +5,8 @@ import pytest
 
 import treemod as tm
 from tests.trees import assert_close, assert_same, values
-from treemod.nn import Dropout, Linear, Sequential
+from treemod.nn import Dropout, Linear, Remat, Sequential
+from treemod.run.sampling import aligned_empty
 
 X = np.ones((3, 4), np.float32)
 ONES = np.ones(64, np.float32)
@@ -61,6 +62,11 @@ class TestUpdates:
         model = Sequential(blocks=Sequential(jnp.sin, dropout))
         with pytest.raises(tm.MutabilityError, match=r"(?s)at 'blocks\.1'.*apply.*eval"):
             run(lambda model, x: model(x))(model, X)
+
+    def test_eval_is_not_advised_where_it_would_not_help(self):
+        with pytest.raises(tm.MutabilityError, match="call_method=name") as raised:
+            tm.KeySeq().init(0).eval()()
+        assert "eval" not in str(raised.value)
 
     @pytest.mark.parametrize("name", ["weight", "setting", "other"])
     def test_only_state_may_be_assigned(self, name):
@@ -125,6 +131,30 @@ class TestUpdates:
         assert model.inner[0].total == 0
         assert model.apply(X)[1].inner[0].total == 12
 
+    @pytest.mark.parametrize(
+        "transform", [jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.cond(True, f, f, x)]
+    )
+    def test_a_transform_of_a_child_sees_its_latest_state(self, transform):
+        class Reads(tm.Module):
+            counter: Total
+
+            def __call__(self, x):
+                return self.counter.total
+
+        def read_around_updates(model):
+            return [(transform(model[0])(X), model[0].counter(X))[0] for _ in range(3)]
+
+        model = Sequential(Reads(Total())).init(0)
+        assert model.apply(call_method=read_around_updates)[0] == [0, 12, 24]
+
+    def test_state_does_not_follow_the_numpy_array_that_it_was_given(self):
+        given = aligned_empty((64,), np.float32)
+        given[:] = 1
+        new = Assigns(state=np.zeros(64, np.float32)).init(0).apply("state", given)[1]
+        jax.block_until_ready(new)
+        given[:] = 2
+        assert_same(new.state, ONES)
+
     def test_frozen_statistics_stand_still_in_a_users_layer(self):
         class Mean(tm.Module):
             mean: jax.Array = tm.BatchStat.node(0.0)
@@ -155,6 +185,37 @@ class TestLogs:
         model = self.Penalized().init(0, X).apply(X)[1].apply(X)[1]
         assert (model.penalty.tolist(), model.calls) == ([3] * 4, 1)
         assert not model.apply(X, False)[1].penalty.any()
+
+    def test_a_log_adds_up_over_the_calls_of_one_apply(self):
+        model = self.Penalized().init(0, X)
+        assert model.apply(call_method=lambda m: m(m(X)))[1].calls == 2
+
+    def test_mistakes_get_advice_that_fits_a_log(self):
+        class Unguarded(tm.Module):
+            rows: jax.Array = tm.Log.node(init=False)
+
+            def __call__(self, x):
+                self.rows = x.sum(1)
+
+        model = Unguarded().init(0, X)
+        with pytest.raises(tm.MutabilityError, match=r"if self\.applying:"):
+            model(X)
+        with pytest.raises(ValueError, match="reduce over the batch"):
+            model.apply(X[:2])
+
+    def test_a_log_that_cannot_leave_a_transform_is_refused_and_not_skipped(self):
+        def checkpointed(model):
+            return jax.checkpoint(lambda part: part(X))(model[0])
+
+        model = Sequential(part=Sequential(self.Penalized())).init(0, X)
+        assert_close(checkpointed(model), X)
+        with pytest.raises(tm.MutabilityError, match=r"Penalized at 'part\.0'.*would be lost"):
+            model.apply(call_method=checkpointed)
+
+    def test_a_twin_that_is_only_an_argument_is_not_being_applied(self):
+        student = Remat(self.Penalized()).init(0, X)
+        output, _ = student.apply(student.copy(), call_method=lambda _, teacher: teacher(X))
+        assert_close(output, X)
 
 
 class TestArguments:
@@ -211,6 +272,13 @@ class TestRandomness:
         new = model.apply(rng=1, call_method=lambda m: None)[1]
         assert tm.diff(model, new) == []
         assert len(np.unique(np.concatenate([model.key, new.key]), axis=0)) == 6
+
+    def test_reseeding_zeroes_counters_of_any_shape(self):
+        class Counted(tm.Module):
+            stream: dict = tm.Rng.node()
+
+        model = Counted({"key": jax.random.key(0), "uses": np.ones(3, np.int32)})
+        assert not model.apply(rng=1, call_method=lambda m: None)[1].stream["uses"].any()
 
     def test_next_key_depends_on_the_path_and_not_on_other_modules(self):
         def draw(model):

@@ -6,7 +6,10 @@ import pytest
 
 import treemod as tm
 from tests.trees import full_text
+from treemod.core.paths import walk_from
 from treemod.nn import Linear, Sequential
+from treemod.run import frames
+from treemod.run.frames import path_of
 
 X = np.ones((3, 4), np.float32)
 
@@ -115,3 +118,28 @@ def test_profiles_name_layers():
 )
 def test_the_default_name_is_snake_case(cls, name):
     assert type(cls, (tm.Module,), {})().name == name
+
+
+def test_finding_paths_takes_one_walk_however_many_children_are_swapped(monkeypatch):
+    class Tick(tm.Module):
+        def __call__(self):
+            return path_of(self)
+
+    def swap_each(model):
+        paths = []
+        for index in range(len(model)):
+            setattr(model, str(index), model[index].apply()[1])
+            paths.append(model[index]())
+        return paths
+
+    model, walks = Sequential(*(Tick() for _ in range(40))), []
+    monkeypatch.setattr(frames, "walk_from", lambda site: walks.append(site) or walk_from(site))
+    assert model.apply(call_method=swap_each)[0] == list(map(str, range(40)))
+    assert len(walks) == 1
+
+
+def test_a_model_may_be_128_modules_deep():
+    model = Linear(4)
+    for _ in range(127):
+        model = Sequential(model)
+    assert jax.eval_shape(model.init(0, X).apply, X, rng=0)[0].shape == X.shape

@@ -65,9 +65,10 @@ class TestKeys:
         with pytest.raises(TypeError, match="vmap"):
             net().init(jax.random.split(make(0), 2))
 
-    def test_a_seed_that_jax_would_truncate_is_refused(self):
+    @pytest.mark.parametrize("make", [int, np.array])
+    def test_a_seed_that_jax_would_truncate_is_refused(self, make):
         with pytest.raises(ValueError, match="does not fit"):
-            net().init(2**32 + 3)
+            net().init(make(2**32 + 3))
 
     def test_a_weight_keeps_its_value_while_its_path_does(self):
         small = Sequential(head=Linear(4)).init(0, X)
@@ -194,6 +195,9 @@ class TestInputs:
         model = self.Two()
         with pytest.raises(AttributeError, match="Did you mean 'second'"):
             model.init(0, X, "secnod")
+        with pytest.raises(AttributeError) as raised:
+            model.init(0, X, "nam")
+        assert "'name'" not in str(raised.value)
         with pytest.raises(TypeError, match="bound to one module"):
             model.init(0, X, model.second)
         with pytest.raises(TypeError, match="not callable"):
@@ -279,6 +283,34 @@ class TestLazyFields:
         count = Counter().init(0, X).count
         assert (int(count), count.dtype, count.weak_type) == (0, jnp.int32, False)
 
+    def test_numbers_assigned_during_init_become_arrays_too(self):
+        class Counts(tm.Module):
+            early: jax.Array = tm.State.node(init=False)
+            late: jax.Array = tm.State.node(init=False)
+
+            def rng_init(self):
+                self.early = 0.0
+
+            def __call__(self):
+                if self.initializing():
+                    self.late = 0
+
+        leaves = jax.tree.leaves(Counts().init(0, ()))
+        assert [(leaf.dtype, leaf.weak_type) for leaf in leaves] == [("f4", False), ("i4", False)]
+
+    def test_keys_taken_in_init_are_not_those_of_a_call_with_the_same_seed(self):
+        class Draws(tm.Module):
+            first: jax.Array = tm.Buffer.node(init=False)
+
+            def __call__(self):
+                drawn = jax.random.key_data(tm.next_key())
+                if self.initializing():
+                    self.first = drawn
+                return drawn
+
+        drawn, model = Draws().init(0, ()).apply(rng=0)
+        assert drawn.tolist() != model.first.tolist()
+
     def test_of_two_assignments_to_state_the_first_is_kept(self):
         class Total(tm.Module):
             total: jax.Array = tm.State.node(init=False)
@@ -350,7 +382,16 @@ def through_scan_carry(layer, x):
     return jax.lax.scan(lambda layer, row: layer.apply(row)[::-1], layer, x)[1]
 
 
+def with_custom_vjp(layer, x):
+    f = jax.custom_vjp(lambda layer, x: layer(x))
+    f.defvjp(lambda layer, x: jax.vjp(lambda m, x: m(x), layer, x), lambda back, g: back(g))
+    return jax.grad(lambda x: f(layer, x).sum())(x)
+
+
 TRANSFORMS = {
+    "while_loop": lambda layer, x: jax.lax.while_loop(lambda x: x.sum() < 0, layer, x),
+    "grad of custom_vjp": with_custom_vjp,
+    "nested": lambda layer, x: jax.vmap(jax.jit(jax.checkpoint(layer)))(x),
     "vmap": lambda layer, x: jax.vmap(layer)(x),
     "vmap argument": lambda layer, x: jax.vmap(lambda m, row: m(row), (None, 0))(layer, x),
     "scan": lambda layer, x: jax.lax.scan(lambda _, row: (None, layer(row)), None, x)[1],
@@ -391,6 +432,18 @@ class TestTransforms:
         assert model.cell[1].count == 0
         assert model.apply(X)[1].cell[1].count == 3
 
+    @pytest.mark.parametrize("transform", [jax.checkpoint, jax.jit])
+    def test_a_child_that_only_passed_through_a_transform_needs_no_data(self, transform):
+        class Wrapper(tm.Module):
+            def __call__(self, x):
+                if self.initializing():
+                    self.layer = Linear(4, features_in=4)
+                y, self.layer = transform(lambda layer, x: layer.apply(x))(self.layer, x)
+                return y
+
+        model = Wrapper().init(0, jax.ShapeDtypeStruct((3, 4), "float32"))
+        assert_same(model.layer, Sequential(layer=Linear(4)).init(0, X).layer)
+
     def test_an_array_cannot_be_assigned_inside(self):
         with pytest.raises(tm.MutabilityError, match=r"Centre at 'layer' .* tm\.Initializer"):
             Inside(Centre(), "jit").init(0, X)
@@ -409,6 +462,37 @@ class TestTransforms:
     def test_init_under_eval_shape(self):
         abstract = jax.eval_shape(lambda: net().init(0, X))
         assert tm.diff(abstract, net().init(0, X)) == []
+
+
+class TestDonation:
+    class Borrower(tm.Module):
+        given: jax.Array = tm.Buffer.node()
+        recipe: jax.Array = tm.Parameter.node()
+        seeded: jax.Array = tm.Parameter.node(init=False)
+        inputs: tuple = tm.State.node(init=False)
+
+        def __post_init__(self):
+            self.online = Linear(4, features_in=4)
+
+        def rng_init(self):
+            self.seeded = self.given
+            self.target = self.online.map(lambda leaf: leaf)
+
+        def __call__(self, x):
+            if self.initializing():
+                self.inputs = (x, x)
+
+    @pytest.mark.parametrize("device", [None, "cpu:0"])
+    def test_every_new_leaf_has_a_buffer_of_its_own(self, device):
+        x = jnp.asarray(X)
+        model = self.Borrower(x, tm.Initializer(lambda key: x), device=device).init(0, x)
+        buffers = [array.unsafe_buffer_pointer() for array in (x, *jax.tree.leaves(model))]
+        assert len(set(buffers)) == len(buffers) == 10
+        assert_same([model.given, model.recipe, model.seeded, *model.inputs], [x] * 5)
+
+    def test_what_was_initialized_is_not_copied(self):
+        model = net().init(0, X)
+        assert Sequential(model, Linear(4)).init(0, X)[0][0].kernel is model[0].kernel
 
 
 class TestInPlace:

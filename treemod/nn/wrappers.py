@@ -1,5 +1,6 @@
 """Modules that change how another is stored or run: `Scan`, `Remat` and `Tied`."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,19 +9,21 @@ import jax.numpy as jnp
 
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, join
-from treemod.core.storage import is_initialized
+from treemod.core.storage import flags_of, is_initialized, with_flags
 from treemod.core.wording import brief
 from treemod.core.wrappers import Stacking, Tying, drop_aliases, fill_aliases, tied_sites
 from treemod.module import Module
 from treemod.nn.checks import positive
 from treemod.placement.autocast import CONTEXT
-from treemod.placement.dtypes import cast, is_floating
+from treemod.placement.devices import META
+from treemod.placement.dtypes import is_floating
+from treemod.placement.holding import sharded_like
 from treemod.placement.meta import through
 from treemod.run.crossing import Crossing, call_child
 from treemod.run.frames import describe, path_of
 from treemod.run.inputs import Inputs
 from treemod.run.lazy import pass_of
-from treemod.run.stacking import stacked_init
+from treemod.run.stacking import stacked, stacked_init
 
 
 def _wrapped(wrapper: Module, module: Any) -> Any:
@@ -58,15 +61,11 @@ class Scan(Module, Stacking):
         super().__init__(name=name, device=device, dtype=dtype)
         self.length = positive(self, "length", length)
         self.unroll = unroll
-        self.block = jax.tree.map(self._repeated, _wrapped(self, block))
-
-    def _repeated(self, leaf: Any) -> Any:
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            return jax.ShapeDtypeStruct((self.length, *leaf.shape), leaf.dtype)
-        if jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
-            # Repeated, a key would give every copy the same dropout mask.
-            return jax.random.split(leaf.ravel()[0], (self.length, *leaf.shape))
-        return jnp.broadcast_to(leaf, (self.length, *jnp.shape(leaf)))
+        flags = flags_of(_wrapped(self, block))
+        if device is None and (isinstance(flags.device, jax.Device) or flags.device == META):
+            self.device = flags.device  # the stack is placed whole, so this is the Scan's to say
+            block = with_flags(block, flags._replace(own_device=False))
+        self.block = stacked(block, self.length)
 
     def rng_init(self) -> None:
         if not is_initialized(self.block):
@@ -87,14 +86,25 @@ class Scan(Module, Stacking):
         return x
 
     def _as_next_input(self, x: Any, y: Any) -> Any:
-        if jax.tree.structure(x) == jax.tree.structure(y):
-            if CONTEXT.value is not None:  # autocast may have changed the dtype on the way
-                y = jax.tree.map(lambda a, b: cast(b, a.dtype) if is_floating(a) else b, x, y)
-            if jax.tree.map(jnp.shape, x) == jax.tree.map(jnp.shape, y):
-                return y
-        raise ValueError(
+        shapes = [jax.tree.map(jnp.shape, tree) for tree in (x, y)]
+        if jax.tree.structure(x) != jax.tree.structure(y) or shapes[0] != shapes[1]:
+            raise self._mismatch(x, y, "Put a layer that changes the shape before the Scan.")
+        return jax.tree.map(self._carried, x, y)
+
+    def _carried(self, x: Any, y: Any) -> Any:
+        before, after = jax.typeof(x), jax.typeof(y)
+        if before.dtype != after.dtype and not (before.weak_type or after.weak_type):
+            # Autocast may change the dtype on the way, and `init` runs with it turned off.
+            casts = CONTEXT.value is not None or self.block.use_mixed_precision or pass_of(self)
+            if not (casts and is_floating(x) and is_floating(y)):
+                raise self._mismatch(x, y, f"Cast the input to {after.dtype} first.")
+            y = y.astype(before.dtype)
+        return sharded_like(y, x)
+
+    def _mismatch(self, x: Any, y: Any, fix: str) -> ValueError:
+        return ValueError(
             f"{describe(self)} feeds each copy's output to the next, but its block turned "
-            f"{brief(x)} into {brief(y)}. Put a layer that changes the shape before the Scan."
+            f"{brief(x)} into {brief(y)}. {fix}"
         )
 
 
@@ -133,6 +143,9 @@ class Remat(Module):
 class Tied(Module, Tying):
     """Shares weights within a module: each tied leaf is stored, counted and trained once.
 
+    It is frozen when its source is. If surgery moves a tied leaf, as wrapping its layer in `LoRA`
+    does, make a new `Tied` of `model.module` with the new paths.
+
     Args:
         module: The module to wrap. It holds `Nothing` at each alias.
         ties: `{alias: source}`, as paths within `module`. Both must have the same shape.
@@ -161,7 +174,9 @@ class Tied(Module, Tying):
 
     def resolved(self) -> Any:
         """The wrapped module with every alias filled in, for calling its other methods."""
-        if not pass_of(self) and self.initialized:
+        if pass_of(self):  # `init` may have just made both sides of a tie
+            return fill_aliases(drop_aliases(self.module, self.ties), self.ties)
+        if self.initialized:
             for alias, source in tied_sites(self.module, self.ties):
                 if alias.role is Role.LEAF:
                     raise ValueError(
@@ -173,6 +188,7 @@ class Tied(Module, Tying):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, path = self.resolved(), join(path_of(self), "module")
         output, after = call_child(module, path, self.applying, args, kwargs)
-        if self.applying and not pass_of(self):
+        changed = map(operator.is_not, jax.tree.leaves(module), jax.tree.leaves(after))
+        if not pass_of(self) and any(changed):
             self.module = drop_aliases(after, self.ties)
         return output

@@ -18,7 +18,7 @@ from treemod.placement.meta import abstractly, is_meta
 from treemod.run.call import require_initialized
 from treemod.run.frames import FRAME, describe, entered, path_of
 from treemod.run.inputs import resolve_method
-from treemod.run.keys import Seed, keys_from
+from treemod.run.keys import Seed, is_legacy_key, is_typed_key, keys_from
 from treemod.run.lazy import pass_of
 from treemod.run.state import writable
 from treemod.run.tracing import is_eager
@@ -82,8 +82,8 @@ def _prepared(module: N, seed: Seed | None) -> N:
 
 def _reseeded(old: Any, key: jax.Array) -> Any:
     """Keys in the form of `old`: typed or legacy, single or stacked, and in the same place."""
-    typed = jnp.issubdtype(jnp.result_type(old), jax.dtypes.prng_key)
-    if not typed and jnp.ndim(old) == 0:  # a counter kept beside a key
+    typed = is_typed_key(old)
+    if not typed and not is_legacy_key(old):  # a counter kept beside a key
         return jnp.zeros_like(old)
     like = old if typed else jax.random.wrap_key_data(old)
     if like.dtype != key.dtype:  # another generator

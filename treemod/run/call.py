@@ -19,6 +19,7 @@ from treemod.run.frames import FRAME, Frame, describe, path_of
 from treemod.run.inputs import arguments_text
 from treemod.run.lazy import not_initialized, pass_of
 from treemod.run.listening import listener_of
+from treemod.run.state import note_call
 from treemod.run.tracing import is_eager
 
 _NOTE = "While calling "
@@ -85,6 +86,7 @@ class _Calling:
         module, contexts = self.module, self.contexts
         try:
             contexts.callback(FRAME.reset, FRAME.set(self.frame))
+            note_call(self.frame)
             if self.listener is not None:
                 self.call = self.listener.enter(self.frame.path, self.args, self.kwargs)
                 contexts.callback(self.listener.leave)

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from treemod.core.paths import Role, Site, join, rebuild, walk, walk_from
-from treemod.core.spec import Tag
+from treemod.core.spec import Spec, Tag
 from treemod.core.storage import Node, flags_of, map_flags, storage
+from treemod.run.tracing import trace_state
 
 T = TypeVar("T")
 
@@ -16,15 +17,16 @@ T = TypeVar("T")
 class Frame:
     """One module whose method is running."""
 
-    __slots__ = ("_sites", "calling", "module", "parent", "path", "stale")
+    __slots__ = ("_by_spec", "_sites", "calling", "module", "parent", "path", "trace")
 
     def __init__(self, module: Node, path: str, calling: bool = False) -> None:
         self.module = module
         self.path = path
         self.calling = calling  # in `__call__`, as opposed to having been entered by `apply`
         self.parent = FRAME.get()
-        self.stale = True  # whether there may be modules beneath that `_sites` lacks
-        self._sites: dict[int, Site] = {}
+        self.trace = trace_state()
+        self._sites: dict[int, Site] = {}  # the modules beneath, once one has been looked for
+        self._by_spec: dict[Spec, set[str]] = {}
 
     def find(self, module: Node) -> str | None:
         """The path of a module that is this frame's, or is beneath it."""
@@ -35,21 +37,22 @@ class Frame:
             for name, child in zip(spec.layout.dynamic, children, strict=True):
                 if child is module:
                     return join(self.path, name)
-        if id(module) not in self._sites and self.stale:
-            self._index()
+        if id(self.module) not in self._sites:
+            self.learn(walk_from(Site(self.path, self.module)))
         site = self._sites.get(id(module))
         return None if site is None else site.path
 
     def find_rebuilt(self, module: Node) -> str | None:
         """The path of the only module here that a transform could have rebuilt into this one."""
-        spec = storage(module)[1]
-        paths = [site.path for site in self._sites.values() if storage(site.value)[1] is spec]
-        return paths[0] if len(paths) == 1 else None
+        paths = self._by_spec.get(storage(module)[1], ())
+        return next(iter(paths)) if len(paths) == 1 else None
 
-    def _index(self) -> None:
-        sites = walk_from(Site(self.path, self.module))
-        self._sites = {id(s.value): s for s in reversed(sites) if s.role is Role.MODULE}
-        self.stale = False
+    def learn(self, sites: list[Site]) -> None:
+        """Note the paths of some modules."""
+        for site in reversed(sites):
+            if site.role is Role.MODULE:
+                self._sites[id(site.value)] = site
+                self._by_spec.setdefault(storage(site.value)[1], set()).add(site.path)
 
 
 FRAME: contextvars.ContextVar[Frame | None] = contextvars.ContextVar("treemod_frame", default=None)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from treemod.core.paths import Role, Site, join, rebuild, walk, walk_from
+from treemod.core.paths import Role, Site, walk
 from treemod.core.sealing import check_tree
 from treemod.core.storage import (
     Node,
@@ -19,17 +19,16 @@ from treemod.core.storage import (
 )
 from treemod.core.vocabulary import MISSING, MutabilityError
 from treemod.placement.autocast import casting_to
-from treemod.placement.declared import declared_device, is_meta_device
-from treemod.placement.devices import META
-from treemod.placement.meta import split_arrays, unknown, unknown_p
-from treemod.placement.moving import check_rules, put
+from treemod.placement.meta import split_arrays, unknown
+from treemod.placement.moving import check_rules
 from treemod.placement.sharding import Plan
 from treemod.run.frames import entered
 from treemod.run.inputs import as_inputs, resolve_method
 from treemod.run.keys import Seed
 from treemod.run.lazy import InitPass
+from treemod.run.outcome import Outcome
 from treemod.run.state import writable
-from treemod.run.tracing import current_trace, evaluate, is_eager, is_tracer, needed_equations
+from treemod.run.tracing import current_trace, is_eager
 
 N = TypeVar("N", bound=Node)
 
@@ -73,7 +72,7 @@ def init(
     call = None if inputs is MISSING else resolve_method(module, method)
     arrays, rebuild_inputs = split_arrays(None if call is None else as_inputs(inputs))
     real = [array for array in arrays if type(array) is not jax.ShapeDtypeStruct]
-    outcome = _Outcome(abstract)
+    outcome = Outcome(path, abstract)
 
     def run(*tracers: Any) -> list[Any]:
         state = InitPass(seed, outer, abstract=abstract, has_inputs=call is not None or not finish)
@@ -90,73 +89,9 @@ def init(
             return outcome.take(state, state.result(root, finish))
 
     closed = jax.make_jaxpr(run)(*real)
-    result = outcome.computed(closed, real, path)
+    result = outcome.computed(closed, real)
     _check(result)
     return result
-
-
-class _Outcome:
-    """Carries the model out of the trace: its tracers as outputs, and all else as it is."""
-
-    def __init__(self, abstract: bool) -> None:
-        self.abstract = abstract
-
-    def take(self, state: InitPass, model: Any) -> list[Any]:
-        self.unplaced = state.unplaced
-        leaves, self.treedef = jax.tree.flatten(model)
-        leaves = [state.shapes.get(id(leaf), (None, leaf))[1] for leaf in leaves]
-        tracers = list(filter(is_tracer, leaves))
-        numbers = iter(range(len(tracers)))
-        self.leaves = [_Output(next(numbers)) if is_tracer(leaf) else leaf for leaf in leaves]
-        return tracers
-
-    def computed(self, closed: Any, args: list[Any], path: str) -> Any:
-        sites = walk_from(Site(path, self.treedef.unflatten(self.leaves)))
-        outvars = closed.jaxpr.outvars
-        values: dict[Site, Any] = {}
-        wanted: dict[Site, Any] = {}
-        for site in sites:
-            if type(site.value) is _Output:
-                var = outvars[site.value.number]
-                if self.abstract or is_meta_device(declared_device(site)):
-                    values[site] = jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype)
-                else:
-                    wanted[site] = var
-            elif isinstance(site.value, jax.Array) and self._was_assigned(site):
-                values[site] = site.value
-        _check_known(closed.jaxpr, wanted)
-        results = evaluate(closed.jaxpr, closed.consts, args, list(wanted.values()))
-        # A literal comes back as a NumPy scalar.
-        values |= {s: jax.numpy.asarray(value) for s, value in zip(wanted, results, strict=True)}
-        devices = [self._device(site, value) for site, value in values.items()]
-        placed = put(list(values), list(values.values()), devices)
-        return rebuild(sites, dict(zip(values, placed, strict=True)))
-
-    def _was_assigned(self, site: Site) -> bool:
-        return site.owner is not None and join(site.owner.path, site.field) in self.unplaced
-
-    def _device(self, site: Site, value: Any) -> Any:
-        device = declared_device(site)
-        if type(value) is not jax.ShapeDtypeStruct or is_meta_device(device):
-            return device
-        return Plan(device.mesh, device.rules, meta=True) if isinstance(device, Plan) else META
-
-
-class _Output:
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-def _check_known(jaxpr: Any, wanted: dict[Site, Any]) -> None:
-    def is_unknown(outvars: list[Any]) -> bool:
-        return any(e.primitive is unknown_p for e in needed_equations(jaxpr, outvars))
-
-    if is_unknown(list(wanted.values())):
-        path = next(site.path for site, var in wanted.items() if is_unknown([var]))
-        raise ValueError(
-            f"{path!r} is computed from the values of an array that is only a shape. Give `init` "
-            "real inputs. (The layers inside `tm.nn.Scan` see only the shapes of theirs.)"
-        )
 
 
 def _check(model: Node) -> None:

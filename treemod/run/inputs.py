@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from treemod.core.storage import Node
+from treemod.core.storage import Node, fields_of
 from treemod.core.wording import brief, nearest
 
 
@@ -68,7 +68,8 @@ def resolve_method(module: Node, method: Any) -> Callable[..., Any]:
             "another method with `call_method=`."
         )
     if not hasattr(module, method):
-        own = [name for name in dir(module) if not name.startswith("_")]
+        public = [name for name in dir(module) if not name.startswith("_")]
+        own = [name for name in public if callable(_peek(module, name))]
         raise AttributeError(
             f"{cls.__name__} has no method {method!r} for `call_method`.{nearest(method, own)}"
         )
@@ -77,3 +78,8 @@ def resolve_method(module: Node, method: Any) -> Callable[..., Any]:
             f"`call_method` is {method!r}, but {cls.__name__}.{method} is not callable."
         )
     return lambda module, /, *args, **kwargs: getattr(module, method)(*args, **kwargs)
+
+
+def _peek(module: Node, name: str) -> Any:
+    """An attribute, without running it if it is a property."""
+    return fields_of(module).get(name, getattr(type(module), name, None))

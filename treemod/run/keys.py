@@ -1,9 +1,9 @@
 """Random keys, made from a seed and a path."""
 
-import collections
 import contextlib
 import contextvars
 import hashlib
+import itertools
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -22,6 +22,8 @@ KeyLike: TypeAlias = "int | np.integer[Any] | jax.Array | np.ndarray[Any, Any]"
 
 def as_key(key: Any) -> jax.Array:
     """One typed key, from an integer seed, a typed key or a legacy key."""
+    if isinstance(key, np.ndarray) and key.shape == ():
+        key = key[()]
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
         bits = 64 if jax.config.values["jax_enable_x64"] else 32
         if not -(2 ** (bits - 1)) <= key < 2 ** max(32, bits - 1):
@@ -35,18 +37,27 @@ def as_key(key: Any) -> jax.Array:
         return jax.random.key(int(key))
     batch = ""
     if isinstance(key, jax.Array | np.ndarray):
-        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        typed = is_typed_key(key)
         if key.shape == () and typed:
             return key  # pyright: ignore[reportReturnType]
         if key.shape == () and np.issubdtype(key.dtype, np.integer):
             return jax.random.key(key)
-        if key.dtype == np.uint32 and key.shape in ((2,), (4,)):
+        if key.ndim == 1 and is_legacy_key(key):
             return jax.random.wrap_key_data(jnp.asarray(key))
         batch = " For a batch of keys, use `jax.vmap`." * (typed or key.ndim > 1)
     raise TypeError(
         "Expected an integer seed or one JAX key (`jax.random.key(0)` or `PRNGKey(0)`), "
         f"not {brief(key)}.{batch}"
     )
+
+
+def is_typed_key(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+
+
+def is_legacy_key(leaf: Any) -> bool:
+    """Whether a leaf has the form of one `PRNGKey`, or of a stack of them."""
+    return jnp.result_type(leaf) == np.uint32 and jnp.shape(leaf)[-1:] in ((2,), (4,))
 
 
 class Seed:
@@ -83,13 +94,14 @@ class _Source:
         self.seed = seed
         self.purpose = purpose
         self.trace = trace_state()
-        self.given: collections.Counter[str] = collections.Counter()
+        self.counters: dict[str, Iterator[int]] = {}
 
     def next(self) -> jax.Array:
         frame = FRAME.get()
         path = frame.path if frame else ""
-        self.given[path] += 1
-        return self.seed.key(f"{path}..{self.purpose}.{self.given[path]}")
+        # One step, since threads that copied the context share this source.
+        number = next(self.counters.setdefault(path, itertools.count(1)))
+        return self.seed.key(f"{path}..{self.purpose}.{number}")
 
 
 _SOURCE: contextvars.ContextVar[_Source | None] = contextvars.ContextVar(

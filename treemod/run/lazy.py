@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import numbers
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 
 from treemod.core.fields import COMMON, check_name, schema_of
 from treemod.core.kinds import Log, State, is_kind
-from treemod.core.paths import Role, rebuild, walk_from
+from treemod.core.paths import Role, Site, rebuild, walk_from
 from treemod.core.recipe import Initializer
 from treemod.core.sealing import seal
 from treemod.core.spec import Spec, Stage
@@ -35,7 +36,7 @@ from treemod.run.frames import describe
 from treemod.run.keys import Seed, keys_from
 from treemod.run.ledger import tagged_path
 from treemod.run.seeding import Seeder
-from treemod.run.state import check_updatable, conform, holds_modules, scope_of
+from treemod.run.state import check_updatable, conform, holds_modules, note_change, scope_of
 from treemod.run.tracing import is_tracer, trace_state, under
 
 
@@ -61,7 +62,7 @@ class InitPass(Seeder):
     @contextlib.contextmanager
     def calling(self, root: Node) -> Iterator[None]:
         self.in_call = True
-        with keys_from(self.seed):
+        with keys_from(self.seed, "init"):
             yield
         self.called.add(tagged_path(root))
 
@@ -139,6 +140,7 @@ class InitPass(Seeder):
         if path not in self.seeding:
             self._created[path].add(name)
         if not nested:
+            note_change(module)
             store(module, storage(self.ledger.caught_up(module)))
             self.ledger.commit(path)
 
@@ -150,9 +152,9 @@ class InitPass(Seeder):
             return False, value
         owner = self.ledger.sites[path]
         sites = walk_from(owner.child(name, value))
-        arrays = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, jax.Array)]
+        own = [site for site in sites if site.role is Role.LEAF and site.owner is owner]
         traced = path not in self.seeding
-        if settled := {s: self.settled(s, traced) for s in arrays if s.owner is owner}:
+        if settled := {site: self.settled(site, traced) for site in own if _is_value(site)}:
             value = rebuild(sites, settled)
         return True, self.adopt(owner.child(name, value))
 
@@ -177,6 +179,12 @@ class InitPass(Seeder):
         path = tagged_path(module)
         ran = path in self.called or path in self._told
         return ran or all(flags_of(child).stage is Stage.READY for child in children_of(module))
+
+
+def _is_value(site: Site) -> bool:
+    """Whether a leaf is an array, or a number in a field that is meant for arrays."""
+    is_number = isinstance(site.value, numbers.Number) and site.kind is not None
+    return is_number or isinstance(site.value, jax.Array)
 
 
 _PASSES: contextvars.ContextVar[Mapping[int, InitPass]] = contextvars.ContextVar(

@@ -1,13 +1,16 @@
 """Run one `Initializer`, so that its arrays are born where and as their module declares."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Sharding
 
+from treemod.core.edits import copy
 from treemod.core.paths import Role, Site, rebuild, walk_from
 from treemod.core.recipe import Initializer
 from treemod.core.storage import ARRAYS, flags_of
@@ -25,15 +28,16 @@ from treemod.run.tracing import evaluate, is_eager, is_tracer, under
 
 
 class Job:
-    """The making of the value at `site`, which holds an `Initializer`."""
+    """The making of the value at `site`, which holds an `Initializer`, from the key for `name`."""
 
-    def __init__(self, site: Site, seed: Seed) -> None:
+    def __init__(self, site: Site, seed: Seed, name: str) -> None:
         assert site.owner is not None
         self.site = site
-        self.seed = seed
+        self.seed, self.name = seed, name
         self.recipe: Initializer = site.value
         flags = flags_of(site.owner.value)
         self.device, self.cast_to = flags.device, flags.dtype
+        self.is_split = self.device is not None and not isinstance(self.device, jax.Device)
         declared = flags.dtype if follows_casts(site.kind) else None
         asked = next(d for d in (self.recipe.dtype, declared, FLOAT32) if d is not None)
         self.dtype = jax.dtypes.canonicalize_dtype(asked, allow_extended_dtype=True)
@@ -47,7 +51,7 @@ class Job:
         if self.recipe.shape is not None:
             value = jax.ShapeDtypeStruct(self.recipe.shape, self.dtype)
         else:
-            value = jax.eval_shape(lambda: self._call(self.seed.key(self.site.path)))
+            value = jax.eval_shape(lambda: self._call(self.seed.key(self.name)))
         sites, leaves = self._sites(value)
         return rebuild(sites, {s: shape_of(s.value, self._sharding(s)) for s in leaves})
 
@@ -57,41 +61,56 @@ class Job:
         A recipe made during the call may use that call's tracers, and is then left to `call_trace`.
         """
         with under(outer), drawing_split():
-            if (drawn := self._on_host()) is not None:
-                target = destination(self.device, self.site, drawn.shape)
-                if isinstance(target, Sharding):  # each process takes its own parts
-                    return jax.make_array_from_callback(drawn.shape, target, drawn.__getitem__)
-                return jax.device_put(drawn, target)
-            key = self.seed.key(self.site.path)
-            own_device = isinstance(self.device, jax.Device) and is_eager()
-            plain = call_trace is None or isinstance(self.recipe.f, Distribution)
-            if plain and (self.device is None or own_device):
-                with jax.default_device(self.device or jax.config.values["jax_default_device"]):
-                    return self._placed(self._call(key))
+            if (drawn := self._from_host()) is not None:
+                return drawn
+            key = self.seed.key(self.name)
+            born_split = self.is_split and is_eager()
+            self_contained = call_trace is None or isinstance(self.recipe.f, Distribution)
+            if self_contained and not born_split:
+                return self._whole(lambda: self._call(key))
             closed, shapes = jax.make_jaxpr(self._call, return_shape=True)(key)
-            compute = functools.partial(evaluate, closed.jaxpr)
-            rebuilt = jax.tree.structure(shapes).unflatten
-            if call_trace is None or not any(map(is_tracer, closed.consts)):
-                if self.device is None or own_device or not is_eager():
-                    return self._placed(rebuilt(compute(closed.consts, [key])))
+
+            def compute(consts: list[Any], key: jax.Array, stepwise: bool = False) -> Any:
+                leaves = evaluate(closed.jaxpr, consts, [key], stepwise=stepwise)
+                return jax.tree.structure(shapes).unflatten(leaves)
+
+            if self_contained or not any(map(is_tracer, closed.consts)):
+                if not born_split:
+                    return self._whole(lambda: compute(closed.consts, key))
                 sites, leaves = self._sites(shapes)
                 shardings = rebuild(sites, {site: self._sharding(site) for site in leaves})
-                return jax.jit(
-                    lambda consts, key: rebuilt(compute(consts, [key], stepwise=True)),
-                    out_shardings=shardings,
-                )(closed.consts, key)
+                stepwise = functools.partial(compute, stepwise=True)
+                return jax.jit(stepwise, out_shardings=shardings)(closed.consts, key)
         with under(call_trace):
-            return rebuilt(compute(closed.consts, [key]))
+            return compute(closed.consts, key)
 
-    def _on_host(self) -> Any:
+    def _from_host(self) -> Any:
+        """The array, drawn without a new compilation and placed; None if it cannot be."""
         f, shape = self.recipe.f, self.recipe.shape
         if not isinstance(f, Distribution) or shape is None or not is_eager():
             return None
-        is_split = self.device is not None and not isinstance(self.device, jax.Device)
-        if is_split and math.prod(shape) > LARGEST_VIA_HOST:
+        if self.is_split and math.prod(shape) > LARGEST_VIA_HOST:
             return None
-        words = self.seed.words(self.site.path)
-        return None if words is None else f.on_host(words, shape, self.dtype)
+        words = self.seed.words(self.name)
+        if words is None or (drawn := f.on_host(words, shape, self.dtype)) is None:
+            return None
+        target = destination(self.device, self.site, shape)
+        if isinstance(target, Sharding):  # each process takes its own parts
+            return jax.make_array_from_callback(shape, target, drawn.__getitem__)
+        return jax.device_put(drawn, target)
+
+    def _whole(self, make: Callable[[], Any]) -> Any:
+        """What `make` gives, computed on one device and then placed."""
+        has_device = self.device is not None and is_eager()
+        with jax.default_device(self.device) if has_device else contextlib.nullcontext():
+            sites, leaves = self._sites(make())
+        values = {site: site.value for site in leaves}
+        if is_eager() and not isinstance(self.recipe.f, Distribution):
+            # It may return an array that it was given, which donating the model would delete.
+            own = [site for site in leaves if site.owner is self.site.owner]
+            values |= zip(own, copy([site.value for site in own]), strict=True)
+        placed = put(leaves, list(values.values()), [self.device] * len(leaves))
+        return rebuild(sites, dict(zip(leaves, placed, strict=True)))
 
     def _call(self, key: jax.Array) -> Any:
         f, shape = self.recipe.f, self.recipe.shape
@@ -117,11 +136,6 @@ class Job:
     def _sharding(self, site: Site) -> Any:
         target = destination(self.device, site, site.value.shape)
         return None if target is None else as_sharding(target)
-
-    def _placed(self, value: Any) -> Any:
-        sites, leaves = self._sites(value)
-        placed = put(leaves, [site.value for site in leaves], [self.device] * len(leaves))
-        return rebuild(sites, dict(zip(leaves, placed, strict=True)))
 
 
 def strong(value: Any) -> Any:

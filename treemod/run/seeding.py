@@ -13,6 +13,7 @@ from treemod.core.spec import Flags, Stage, Tag
 from treemod.core.storage import (
     ARRAYS,
     Node,
+    fields_of,
     flags_of,
     is_initialized,
     make,
@@ -21,7 +22,7 @@ from treemod.core.storage import (
     store,
     with_flags,
 )
-from treemod.core.wrappers import Stacking
+from treemod.core.wrappers import Stacking, Tying
 from treemod.placement.autocast import mixed_dtype_beneath
 from treemod.placement.declared import inherited, is_meta_device
 from treemod.placement.dtypes import cast
@@ -47,14 +48,16 @@ class Seeder:
         self.in_call = False
         self.seeding: set[str] = set()  # modules whose `rng_init` is running
         self.unplaced: set[str] = set()  # fields that were given arrays, and not recipes
+        self.borrowed: set[str] = set()  # leaves that came from a constructor
         self.shapes: dict[int, tuple[Any, Any]] = {}  # each meta leaf's stand-in, and the leaf
         self._first_paths: dict[int, tuple[Node, str]] = {}
+        self._sources: dict[str, str] = {}  # the path that each tied alias will read from
 
     def adopt(self, start: Site) -> Any:
         """A tagged copy of the value at `start`, initialized as far as it can be without inputs."""
         start = Site(start.path, self._tagged(start), start.parent, start.key)
         sites = walk_from(start)
-        self.ledger.sites.update({site.path: site for site in sites if site.role is Role.MODULE})
+        self._register(sites)
         own = [site for site in sites if not _is_stacked(site)]
         own = sites if type(start.value) is Initializer else own
         made = {s: self._make(s) for s in own if type(s.value) is Initializer}
@@ -64,6 +67,17 @@ class Seeder:
         for site in _children_first([site for site in own if site.role is Role.MODULE]):
             self._rng_init(site)
         return value
+
+    def _register(self, sites: list[Site]) -> None:
+        for site in sites:
+            if site.role is Role.MODULE:
+                self.ledger.sites[site.path] = site
+                if isinstance(site.value, Tying):
+                    base = join(site.path, "module")
+                    for alias, source in site.value.ties.items():
+                        self._sources[join(base, alias)] = join(base, source)
+            elif isinstance(site.value, jax.Array) and _is_new(site):
+                self.borrowed.add(site.path)
 
     def restart(self, path: str) -> None:
         """Note that a module new to the pass has been put at `path`."""
@@ -109,14 +123,22 @@ class Seeder:
             raise shared_module_error("The model", module, first, site.path)
 
     def _make(self, site: Site) -> Any:
-        job = Job(site, self.seed)
+        # What a later weight computes from the data must come from the model as it will be: tied.
+        source = self._sources.get(site.path)
+        if source is not None:
+            made = self._leaf_at(source)
+            if isinstance(made, jax.Array) and made.shape == site.value.shape:
+                return made
+        job = Job(site, self.seed, source or site.path)
         try:
             if self.abstract or job.is_meta:
                 value = job.shapes()
             else:
                 value = job.run(self.outer, self.inner if self.in_call else None)
         except Exception as error:
-            error.add_note(f"While running the Initializer at {site.path!r}.")
+            leaked = isinstance(error, jax.errors.UnexpectedTracerError)
+            hint = " Inside an inner transform, it may use the inputs' shapes but not their values."
+            error.add_note(f"While running the Initializer at {site.path!r}.{hint * leaked}")
             raise
         if isinstance(value, ARRAYS):
             return self._stand_in(value)
@@ -124,6 +146,11 @@ class Seeder:
         if holds_modules(value) and site.kind is None:
             return self.adopt(Site(site.path, value, site.parent, site.key))
         return jax.tree.map(self._stand_in, seal(type(site.owner.value), site.field, value)[1])
+
+    def _leaf_at(self, path: str) -> Any:
+        owner, _, name = path.rpartition(".")
+        site = self.ledger.sites.get(owner)
+        return site and fields_of(self.ledger.caught_up(site.value)).get(name)
 
     def _stand_in(self, leaf: Any) -> Any:
         if type(leaf) is not jax.ShapeDtypeStruct:
@@ -166,12 +193,16 @@ def _is_stacked(site: Site) -> bool:
     return owner is not None
 
 
+def _is_new(site: Site) -> bool:
+    return site.owner is not None and flags_of(site.owner.value).stage is Stage.NEW
+
+
 def _is_loose(site: Site) -> bool:
     """Whether a leaf is a Python number or a weakly typed array, in a module new to `init`."""
-    if site.role is not Role.LEAF or site.kind is None or site.owner is None:
+    if site.role is not Role.LEAF or site.kind is None:
         return False
     loose = isinstance(site.value, numbers.Number) or getattr(site.value, "weak_type", False)
-    return loose and flags_of(site.owner.value).stage is Stage.NEW
+    return loose and _is_new(site)
 
 
 def _swap_in_place(site: Site, changes: dict[Any, Any]) -> Any:

@@ -2,6 +2,8 @@
 
 import contextlib
 import contextvars
+import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +16,17 @@ from treemod.core.fields import schema_of
 from treemod.core.kinds import BatchStat, Log, State, is_kind
 from treemod.core.paths import Role, Site, join, leaves_by_path, rebuild, swap_children, walk_from
 from treemod.core.sealing import seal
+from treemod.core.spec import Spec
 from treemod.core.storage import Node, fields_of, flags_of, modules_in, storage, store
 from treemod.core.vocabulary import MutabilityError
 from treemod.core.wording import brief, listing
 from treemod.placement.holding import sharded_like
-from treemod.run.frames import FRAME, describe, frames, path_of
+from treemod.run.frames import FRAME, Frame, describe, frames, path_of
 from treemod.run.tracing import trace_state
+
+# JAX caches a trace by the identity of its function, so `jax.jit(self.child)` would go on using
+# the child's old state. This context is part of every such cache's key.
+_VERSION = jax.make_user_context(0)
 
 
 class Scope:
@@ -32,6 +39,14 @@ class Scope:
         # Set for `init` and `tabulate`, which throw updates away and so cannot lose one.
         self.discards = discards
         self.scratch: dict[tuple[int, str], Any] = {}
+        # A task or thread may be given a copy of the context, and may outlive the call.
+        self.thread: int | None = threading.get_ident()
+        self.versions = contextlib.ExitStack()
+        self.closed_over: set[int] = set()  # modules whose values an inner transform has seen
+
+    @functools.cached_property
+    def specs(self) -> set[Spec]:
+        return {storage(module)[1] for module in self.modules.values()}
 
 
 SCOPE: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("treemod_scope", default=None)
@@ -39,16 +54,20 @@ SCOPE: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("treemod_sc
 
 @contextlib.contextmanager
 def writable(root: Node, discards: bool = False) -> Iterator[None]:
-    token = SCOPE.set(Scope(root, discards))
+    scope = Scope(root, discards)
+    token = SCOPE.set(scope)
     try:
-        yield
+        with scope.versions:
+            yield
     finally:
+        scope.thread = None
         SCOPE.reset(token)
 
 
 def _scopes() -> Iterator[Scope]:
+    """The scopes that are open in this thread, innermost first."""
     scope = SCOPE.get()
-    while scope is not None:
+    while scope is not None and scope.thread == threading.get_ident():
         yield scope
         scope = scope.parent
 
@@ -63,7 +82,37 @@ def is_discarded(module: Node) -> bool:
 
 
 def is_applying(module: Node) -> bool:
-    return scope_of(module) is not None or is_discarded(module)
+    return scope_of(module) is not None or is_discarded(module) or _is_rebuilt(module)
+
+
+def _is_rebuilt(module: Node) -> bool:
+    """Whether a module is, or is run by, an inner transform's copy of one that is being applied.
+
+    Were it told that it is not applying, it would skip its logs without a word.
+    """
+    scope, trace = next(_scopes(), None), trace_state()
+    if scope is None:
+        return False
+    for frame in frames():
+        if id(frame.module) in scope.modules:
+            break
+        module, trace = frame.module, frame.trace
+    return trace != scope.trace and storage(module)[1] in scope.specs
+
+
+def note_call(frame: Frame) -> None:
+    """Remember the modules that an inner transform calls without taking them as arguments."""
+    scope = scope_of(frame.module)
+    if scope and scope.trace != frame.trace and id(frame.module) not in scope.closed_over:
+        scope.closed_over.update(map(id, modules_in(frame.module)))
+
+
+def note_change(module: Node) -> None:
+    """Retire any cached trace that holds the values which a module is about to lose."""
+    scope = scope_of(module)
+    if scope and id(module) in scope.closed_over:
+        scope.closed_over.clear()
+        scope.versions.enter_context(_VERSION(_VERSION.value + 1))
 
 
 def holds_modules(value: Any) -> bool:
@@ -109,17 +158,19 @@ def update(module: Node, name: str, value: Any) -> None:
         for stale in modules_in(fields[name]):
             scope.modules.pop(id(stale), None)
         scope.modules.update({id(child): child for child in modules_in(new)})
+        sites = walk_from(Site(join(path_of(module), name), new))
         for frame in frames():
-            frame.stale = True
+            frame.learn(sites)
+    note_change(module)
     store(module, storage(swap_children(module, {name: new})))
 
 
 def _lost_update(module: Node, name: str, scope: Scope | None) -> MutabilityError:
     start = f"{describe(module)} tried to update {name!r}"
-    if scope is None and SCOPE.get() is None:
+    if next(_scopes(), None) is None:
         return MutabilityError(
             f"{start} in a plain call, where the new value would be lost.\n"
-            "Use `output, model = model.apply(x)` to keep it, or `model.eval()(x)` to predict."
+            f"Use `output, model = model.apply(x)` to keep it{_other_fix(module, name)}."
         )
     where = (
         "inside a transform (vmap, scan, cond, jit, checkpoint, grad) that `apply` is outside of"
@@ -130,8 +181,16 @@ def _lost_update(module: Node, name: str, scope: Scope | None) -> MutabilityErro
         f"{start} {where}, so the new value would be lost.\n"
         "Call `output, child = child.apply(x)` there, bring `child` out as a result, and assign "
         "it back; `tm.nn.Scan` and `tm.nn.Remat` do so. Under `vmap`, give each example its own "
-        "`apply(x, rng=key)`. Or use `model.eval()`."
+        f"`apply(x, rng=key)`.{' Or use `model.eval()`.' * flags_of(module).training}"
     )
+
+
+def _other_fix(module: Node, name: str) -> str:
+    if is_kind(schema_of(type(module)).kinds.get(name), Log):
+        return ", or assign the log under `if self.applying:`"
+    if flags_of(module).training:
+        return ", or `model.eval()(x)` to predict"
+    return "; for another method, add `call_method=name`"
 
 
 def conform(module: Node, name: str, old: Any, value: Any) -> Any:
@@ -170,14 +229,16 @@ def _conform_leaf(site: Site, new: Any) -> Any:
         return old
     before, after = jax.typeof(old), jax.typeof(new)
     if before.shape != after.shape or not _can_hold(before.dtype, after.dtype):
+        what, fix = "State", "Create it with the shape and dtype that it will need."
+        if is_kind(site.kind, Log):
+            what, fix = "A log", "For a value per example, reduce over the batch, or return it."
         raise ValueError(
-            f"{site.path!r} is {brief(before)} and cannot be updated to {brief(after)}. State "
-            "keeps its shape and dtype, so that each step has the same treedef. Create it with "
-            "the shape and dtype that it will need."
+            f"{site.path!r} is {brief(before)} and cannot be updated to {brief(after)}. {what} "
+            f"keeps its shape and dtype, so that each step has the same treedef. {fix}"
         )
     if not jnp.issubdtype(before.dtype, jax.dtypes.prng_key):
         firm = isinstance(new, jax.Array) and after.dtype == before.dtype and not after.weak_type
-        new = new if firm else jnp.asarray(new, before.dtype)
+        new = new if firm else jnp.array(new, before.dtype)  # a NumPy array may be written to later
     return sharded_like(new, old)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.core
 from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 
 trace_state: Callable[[], Any] = core.get_opaque_trace_state
 
@@ -34,9 +35,14 @@ def is_tracer(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def needed_equations(jaxpr: Any, outputs: Sequence[Any]) -> list[Any]:
-    """The equations that some of a jaxpr's output variables depend on, in order."""
-    needed = {var for var in outputs if isinstance(var, core.Var)}
+def pruned(jaxpr: Any, used: Sequence[bool]) -> Any:
+    """A jaxpr with only the used outputs, and with its inner transforms cut down to them."""
+    return dce_jaxpr(jaxpr, used, instantiate=True)[0]
+
+
+def needed_equations(jaxpr: Any) -> list[Any]:
+    """The equations that a jaxpr's outputs depend on, in order."""
+    needed = {var for var in jaxpr.outvars if isinstance(var, core.Var)}
     equations = []
     for equation in reversed(jaxpr.eqns):
         if not needed.isdisjoint(equation.outvars):
@@ -49,29 +55,27 @@ def evaluate(
     jaxpr: Any,
     consts: Sequence[Any],
     args: Sequence[Any],
-    outputs: Sequence[Any] | None = None,
     *,
     stepwise: bool = False,
 ) -> list[Any]:
-    """Compute some output variables of a jaxpr, or all, and nothing that they don't need.
+    """Compute a jaxpr's outputs, and nothing that they don't need, not even side effects.
 
     `stepwise` keeps XLA from reordering arithmetic between equations, so that the result under
     `jit` has the same bits as the eager one.
     """
-    outputs = list(jaxpr.outvars if outputs is None else outputs)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
     def read(var: Any) -> Any:
         return var.val if isinstance(var, core.Literal) else values[var]
 
-    for equation in needed_equations(jaxpr, outputs):
+    for equation in needed_equations(jaxpr):
         primitive, inputs = equation.primitive, list(map(read, equation.invars))
         if stepwise and inputs:
             inputs = jax.lax.optimization_barrier(inputs)
         results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
         results = results if primitive.multiple_results else [results]
         values.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, outputs))
+    return list(map(read, jaxpr.outvars))
 
 
 def as_if_eager(f: Callable[..., Any], *args: Any) -> Any:
