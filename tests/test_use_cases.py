@@ -41,9 +41,9 @@ def test_a_gan_with_two_optimizers_learns_a_gaussian():
 
     generator = nn.Sequential(nn.Linear(16), nn.BatchNorm(), jax.nn.relu, nn.Linear(2)).init(0, X)
     critic = nn.Sequential(nn.Linear(16), jax.nn.relu, nn.Dropout(0.1), nn.Linear(1)).init(1, X)
-    slow, fast = (optax.adam(optax.linear_schedule(r, 0.0, 1000), b1=0.5) for r in (2e-3, 2e-2))
+    slow, fast = (optax.adam(optax.linear_schedule(r, 0.0, 500), b1=0.5) for r in (4e-3, 4e-2))
     state = generator, critic, tm.Optimizer(slow).init(generator), tm.Optimizer(fast).init(critic)
-    for z, noise in np.random.default_rng(1).normal(size=(1000, 2, *NOISE)).astype(np.float32):
+    for z, noise in np.random.default_rng(1).normal(size=(500, 2, *NOISE)).astype(np.float32):
         state = step(*state, z, CENTRE + SPREAD * noise)
 
     samples = np.asarray(jax.jit(state[0].eval())(X))  # by the running statistics

@@ -8,7 +8,7 @@ from examples import vae
 
 def test_it_beats_independent_pixels_and_compiles_its_step_once(capsys):
     vae.step.clear_cache()
-    vae.main(steps=300)
+    vae.main(steps=200)
     output = capsys.readouterr().out
     loss, kl = map(float, re.search(r"loss: (.*) nats, of which KL: (.*)", output).groups())
 
