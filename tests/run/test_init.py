@@ -258,6 +258,17 @@ class TestLazyFields:
         assert model.initialized
         assert_close(model(X), X @ np.asarray(model.layers[0].kernel))
 
+    @pytest.mark.parametrize("make", [lambda x: X[0], lambda x: x[0]])
+    def test_a_new_childs_own_arrays_go_where_the_model_does(self, make):
+        class Grows(tm.Module):
+            def __call__(self, x):
+                if self.initializing():
+                    self.scale = Scale(make(x))
+
+        gain = Grows(device="cpu:1", dtype="bf16").init(0, X).scale.gain
+        assert (gain.devices(), gain.dtype) == ({jax.devices()[1]}, jnp.bfloat16)
+        assert_same(gain, X[0].astype(jnp.bfloat16))
+
     def test_a_layer_called_twice_is_initialized_once(self):
         draws = []
 

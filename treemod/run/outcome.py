@@ -60,12 +60,12 @@ class Outcome:
             else:
                 wanted[site.value.number] = site
         values |= _evaluated(closed, args, wanted)
-        devices = [_device(site, value) for site, value in values.items()]
-        values = dict(zip(values, put(list(values), list(values.values()), devices), strict=True))
         if not self._abstract:
             shared = self._maybe_shared(sites, values)
             values |= zip(shared, copy([values.get(s, s.value) for s in shared]), strict=True)
-        return rebuild(sites, values)
+        devices = [_device(site, value) for site, value in values.items()]
+        placed = put(list(values), list(values.values()), devices)
+        return rebuild(sites, dict(zip(values, placed, strict=True)))
 
     def _was_assigned(self, site: Site) -> bool:
         return site.owner is not None and join(site.owner.path, site.field) in self._assigned

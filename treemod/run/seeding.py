@@ -62,7 +62,8 @@ class Seeder:
         own = sites if type(start.value) is Initializer else own
         made = {s: self._make(s) for s in own if type(s.value) is Initializer}
         made |= {s: self._stand_in(s.value) for s in sites if type(s.value) is jax.ShapeDtypeStruct}
-        made |= {s: self.settled(s) for s in own if _is_loose(s)}
+        late = start.parent is not None  # so no constructor or `to` has cast its arrays
+        made |= {s: self.settled(s, self.in_call) for s in own if _is_loose(s, late)}
         value = rebuild(sites, made, swap=_swap_in_place)
         for site in _children_first([site for site in own if site.role is Role.MODULE]):
             self._rng_init(site)
@@ -164,7 +165,7 @@ class Seeder:
         abstract = self.abstract or is_meta_device(flags_of(module).device)
         return self.inner if abstract else self.outer
 
-    def settled(self, site: Site, traced: bool = False) -> Any:
+    def settled(self, site: Site, traced: bool) -> Any:
         """A leaf that no recipe made, as an array of the dtype that its module declares."""
         assert site.owner is not None
         self.unplaced.add(join(site.owner.path, site.field))
@@ -197,12 +198,12 @@ def _is_new(site: Site) -> bool:
     return site.owner is not None and flags_of(site.owner.value).stage is Stage.NEW
 
 
-def _is_loose(site: Site) -> bool:
-    """Whether a leaf is a Python number or a weakly typed array, in a module new to `init`."""
+def _is_loose(site: Site, late: bool) -> bool:
+    """Whether a leaf of a module that is new to `init` has yet to be given its dtype."""
     if site.role is not Role.LEAF or site.kind is None:
         return False
     loose = isinstance(site.value, numbers.Number) or getattr(site.value, "weak_type", False)
-    return loose and _is_new(site)
+    return (loose or (late and isinstance(site.value, jax.Array))) and _is_new(site)
 
 
 def _swap_in_place(site: Site, changes: dict[Any, Any]) -> Any:

@@ -160,7 +160,8 @@ def update(module: Node, name: str, value: Any) -> None:
         scope.modules.update({id(child): child for child in modules_in(new)})
         sites = walk_from(Site(join(path_of(module), name), new))
         for frame in frames():
-            frame.learn(sites)
+            if frame.trace == scope.trace:  # one from further out would keep the tracers alive
+                frame.learn(sites)
     note_change(module)
     store(module, storage(swap_children(module, {name: new})))
 
