@@ -1,25 +1,39 @@
-"""What `tabulate` costs."""
+"""What the first `tabulate` costs. A second `nnx.tabulate` in one process would be slower."""
 
 import jax
 from flax import nnx
 
 from tests.benchmarks import towers
-from tests.benchmarks.measure import race
+from tests.benchmarks.measure import call_of, first_time, race_in_new_processes
 from tests.benchmarks.report import Result
 
 
 def run():
-    x = towers.inputs()
-    ours, theirs = towers.Tower().init(0, x), towers.FlaxTower()
-    costs = race(
-        {
-            "folded": lambda: ours.tabulate(x),
-            "whole": lambda: ours.tabulate(x, fold=False),
-            "Flax NNX": lambda: nnx.tabulate(theirs, x),
-            "jax.eval_shape": lambda: jax.eval_shape(lambda model, x: model(x), ours, x),
-        },
-        rounds=5,
-    )
+    programs = {
+        "folded": call_of(with_treemod, True),
+        "whole": call_of(with_treemod, False),
+        "Flax NNX": call_of(with_flax),
+        "jax.eval_shape": call_of(trace_only),
+    }
+    costs = race_in_new_processes(programs)["seconds"]
     whole, folded = costs.pop("whole"), costs.pop("folded")
     yield Result("tabulate on 321 modules", {"treemod": folded, **costs}, "Flax NNX", sooner=5)
     yield Result("the same with fold=False", {"treemod": whole, **costs}, "Flax NNX", sooner=3)
+
+
+def with_treemod(fold):
+    x = towers.inputs()
+    model = towers.Tower().init(0, x)
+    first_time(lambda: model.tabulate(x, fold=fold))
+
+
+def trace_only():
+    x = towers.inputs()
+    model = towers.Tower().init(0, x)
+    first_time(lambda: jax.eval_shape(lambda model, x: model(x), model, x))
+
+
+def with_flax():
+    x, model = towers.inputs(), towers.FlaxTower()
+    jax.eval_shape(model, x)  # as treemod's `init` has traced these operations once
+    first_time(lambda: nnx.tabulate(model, x))

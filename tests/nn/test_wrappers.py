@@ -36,7 +36,7 @@ class Noise(tm.Module):
 
 
 def layers_of(scan):
-    return [jax.tree.map(lambda leaf, i=i: leaf[i], scan.block) for i in range(scan.length)]
+    return [jax.tree.map(lambda leaf, i=i: leaf[i], scan.block) for i in range(scan.n)]
 
 
 def loss(model):

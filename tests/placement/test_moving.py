@@ -240,3 +240,10 @@ def test_a_pickle_from_an_absent_device_warns_and_keeps_its_weights(model, monke
         copy = pickle.loads(data)
     assert copy.device == CPU[0]
     np.testing.assert_array_equal(copy[0].kernel, model[0].kernel)
+
+
+def test_a_copy_stays_where_it_is_keys_included():
+    model = tm.nn.Sequential(tm.nn.Linear(2, features_in=2), tm.nn.Dropout(0.5)).init(0)
+    assert not any(leaf.committed for leaf in jax.tree.leaves(model.copy()))
+    for leaf in jax.tree.leaves(model.to("cpu:1").copy()):
+        assert leaf.devices() == {jax.devices()[1]}

@@ -61,7 +61,7 @@ def slices_of(site: Site) -> dict[str, tuple[int, ...]]:
     stacks = stacks_above(site)
     scans = [stack.parent for stack in stacks if stack.parent]
     slices: dict[str, tuple[int, ...]] = {}
-    for index in itertools.product(*(range(scan.value.length) for scan in scans)) if scans else ():
+    for index in itertools.product(*(range(scan.value.n) for scan in scans)) if scans else ():
         path = site.path
         for scan, stack, position in reversed([*zip(scans, stacks, index, strict=True)]):
             path = join(join(scan.path, position), relative(path, stack.path))

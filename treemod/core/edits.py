@@ -117,7 +117,9 @@ def copy(tree: T) -> T:
             leaves[index] = leaf.copy()
         elif isinstance(leaf, jax.Array):
             concrete[index] = leaf
-    for index, leaf in jax.device_put(concrete, may_alias=False).items():
+    # Left to itself, `device_put` would move a typed key to the default device.
+    places = {index: leaf.sharding if leaf.committed else None for index, leaf in concrete.items()}
+    for index, leaf in jax.device_put(concrete, places, may_alias=False).items():
         leaves[index] = leaf
     return treedef.unflatten(leaves)
 

@@ -12,13 +12,13 @@ T = TypeVar("T")
 
 
 class Stacking:
-    """A module whose children's leaves have a leading axis of `length`, one entry for each repeat.
+    """A module whose children's leaves have a leading axis of `n`, one entry for each repeat.
 
     It initializes those children itself.
     """
 
     __slots__ = ()
-    length: int
+    n: int
 
 
 class Tying:

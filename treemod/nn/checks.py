@@ -75,9 +75,14 @@ def check_width(layer: Module, x: jax.Array, expected: int | None, axis: int = -
 def check_weight(layer: Module, name: str, weight: Any, expected: tuple[int, ...]) -> None:
     """Refuse a weight that broadcasting might let through, after a `map` or a `replace`."""
     if getattr(weight, "shape", None) != expected:
-        raise ValueError(
-            f"{describe(layer)} should have a {name} of shape {expected}, but has {brief(weight)}. "
+        fix = (
             "To change its size, make a new layer. Call a stack of layers under `jax.vmap`."
+            if hasattr(weight, "shape")
+            else "Call the whole model, or `merge` this part back into it."
+        )
+        raise ValueError(
+            f"{describe(layer)} needs its {name} to have shape {expected}, but it is "
+            f"{brief(weight)}. {fix}"
         )
 
 

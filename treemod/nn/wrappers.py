@@ -36,7 +36,7 @@ def _wrapped(wrapper: Module, module: Any) -> Any:
 
 
 class Scan(Module, Stacking):
-    """`length` copies of a block, called in turn, but stacked and traced once.
+    """`n` copies of a block, called in turn, but stacked and traced once.
 
     Each leaf of `block` gains a leading axis, and `init` gives each copy its own weights. (Arrays
     that the block already has are repeated.) The block's output must be like its first input; any
@@ -44,14 +44,14 @@ class Scan(Module, Stacking):
 
     Args:
         block: The module to repeat.
-        length: The number of copies.
+        n: The number of copies.
         unroll: How many copies to run in each step of the loop, as in `jax.lax.scan`.
     """
 
     def __init__(
         self,
         block: Module,
-        length: int,
+        n: int,
         *,
         unroll: int | bool = 1,
         name: str | None = None,
@@ -59,29 +59,29 @@ class Scan(Module, Stacking):
         dtype: Any = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
-        self.length = positive(self, "length", length)
+        self.n = positive(self, "n", n)
         self.unroll = unroll
         flags = flags_of(_wrapped(self, block))
         if device is None and (isinstance(flags.device, jax.Device) or flags.device == META):
             self.device = flags.device  # the stack is placed whole, so this is the Scan's to say
             block = with_flags(block, flags._replace(own_device=False))
-        self.block = stacked(block, self.length)
+        self.block = stacked(block, self.n)
 
     def rng_init(self) -> None:
         if not is_initialized(self.block):
-            self.block = stacked_init(self, self.block, self.length, None)
+            self.block = stacked_init(self, self.block, self.n, None)
 
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         if pass_of(self) and self.initializing() and not is_initialized(self.block):
-            self.block = stacked_init(self, self.block, self.length, Inputs(x, *args, **kwargs))
-        crossing = Crossing(self, "block", self.length)
-        keys = None if crossing.key is None else jax.random.split(crossing.key, self.length)
+            self.block = stacked_init(self, self.block, self.n, Inputs(x, *args, **kwargs))
+        crossing = Crossing(self, "block", self.n)
+        keys = None if crossing.key is None else jax.random.split(crossing.key, self.n)
 
         def step(x: Any, layer: tuple[Any, Any]) -> tuple[Any, Any]:
             y, cargo = crossing.call(*layer, x, *args, **kwargs)
             return self._as_next_input(x, y), cargo
 
-        x, cargo = jax.lax.scan(step, x, (self.block, keys), self.length, unroll=self.unroll)
+        x, cargo = jax.lax.scan(step, x, (self.block, keys), self.n, unroll=self.unroll)
         crossing.finish(cargo)
         return x
 

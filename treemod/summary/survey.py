@@ -103,7 +103,7 @@ class _Survey:
         if flags.frozen:
             entry.marks.append("frozen")
         if isinstance(module, Stacking):
-            entry.marks.append(f"{TIMES}{module.length} stacked")
+            entry.marks.append(f"{TIMES}{module.n} stacked")
         if isinstance(module, Tying):
             inside = join(site.path, "module")
             self.ties |= {join(inside, a): join(inside, b) for a, b in module.ties.items()}
