@@ -81,8 +81,7 @@ def check_weight(layer: Module, name: str, weight: Any, expected: tuple[int, ...
             else "Call the whole model, or `merge` this part back into it."
         )
         raise ValueError(
-            f"{describe(layer)} needs its {name} to have shape {expected}, but it is "
-            f"{brief(weight)}. {fix}"
+            f"{describe(layer)} expects {name} of shape {expected}, but has {brief(weight)}. {fix}"
         )
 
 
