@@ -86,4 +86,4 @@ def training_steps():
         "treemod": stepper(on_batch(ours), (model, tm.Optimizer(tx).init(model))),
         "plain JAX": stepper(on_batch(plain), (weights, tx.init(weights))),
     }
-    return race(steps, rounds=150, calls=5)
+    return race(steps, rounds=1500)

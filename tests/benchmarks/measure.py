@@ -1,6 +1,5 @@
 """Time contenders side by side, so that the machine's moods fall on all alike."""
 
-import gc
 import json
 import os
 import pathlib
@@ -20,9 +19,8 @@ _BYTECODE = tempfile.TemporaryDirectory()
 def race(contenders, rounds=15, calls=1):
     """The median seconds for one call of each function. They take turns, after one warm-up."""
     times = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
-        for name, f in contenders.items():
-            gc.collect()
+    for turn in range(rounds + 1):
+        for name, f in list(contenders.items())[:: -1 if turn % 2 else 1]:
             start = time.perf_counter()
             for _ in range(calls):
                 f()
