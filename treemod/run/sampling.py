@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import random
 
-from treemod.run.threefry import Words
+from treemod.run.threefry import Words, block
 from treemod.run.tracing import as_if_eager
 
 _ROW = 4096
@@ -58,8 +58,8 @@ def draw(family: Family, scale: float, key: Words, shape: tuple[int, ...], dtype
             )
             for start in starts[first : first + _IN_FLIGHT]
         ]
-        for part, block in blocks:
-            part[:] = np.asarray(block).reshape(-1)[: part.size]
+        for part, drawn in blocks:
+            part[:] = np.asarray(drawn).reshape(-1)[: part.size]
     return result.reshape(shape)
 
 
@@ -79,21 +79,22 @@ def _sample(family: Family, request: jax.Array, scale: jax.Array) -> jax.Array:
         key = jax.random.wrap_key_data(counter, impl=_offset_generator())
         return family(scale)(key, (1, _ROW), scale.dtype)
 
-    def fill(index: jax.Array, block: jax.Array) -> jax.Array:
+    def fill(index: jax.Array, rows: jax.Array) -> jax.Array:
         counter = jnp.stack([request[0], request[1], request[2] + index * np.uint32(_ROW)])
         values = as_if_eager(row, counter, scale)
-        return jax.lax.dynamic_update_slice(block, values, (index, np.uint32(0)))
+        return jax.lax.dynamic_update_slice(rows, values, (index, np.uint32(0)))
 
-    rows = jax.lax.div(request[3] + np.uint32(_ROW - 1), np.uint32(_ROW))
+    count = jax.lax.div(request[3] + np.uint32(_ROW - 1), np.uint32(_ROW))
     empty = jnp.zeros((_BLOCK // _ROW, _ROW), scale.dtype)
-    return jax.lax.fori_loop(np.uint32(0), rows, fill, empty)
+    return jax.lax.fori_loop(np.uint32(0), count, fill, empty)
 
 
 @functools.cache
 def _offset_generator() -> Any:
     def bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
         counts = (jax.lax.iota(np.uint32, math.prod(shape)) + key[2]).reshape(shape)
-        left, right = random.threefry2x32_p.bind(key[0], key[1], jnp.zeros_like(counts), counts)
+        # On a CPU, JAX's own primitive is a loop over the rounds, and three times slower.
+        left, right = block((key[0], key[1]), jnp.zeros_like(counts), counts, ~np.uint32(0))
         return (left ^ right).astype(f"uint{width}")
 
     def unused(*_args: Any) -> NoReturn:

@@ -1,4 +1,4 @@
-"""JAX's default generator on the host, for the few blocks that are not worth a compilation."""
+"""JAX's default generator, written out so that it runs on the host and fuses into one kernel."""
 
 from typing import Any
 
@@ -13,17 +13,22 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
 
 
-def fold_in(key: Words, data: int) -> Words:
-    """What `jax.random.fold_in` gives: one block of Threefry-2x32 with 20 rounds."""
+def block(key: Any, a: Any, b: Any, mask: Any = _MASK) -> tuple[Any, Any]:
+    """Threefry-2x32 with 20 rounds, on ints, or on uint32 arrays given a uint32 `mask`."""
     schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
-    a, b = key[0], (data + key[1]) & _MASK
+    a, b = (a + key[0]) & mask, (b + key[1]) & mask
     for group in range(1, 6):
         for rotation in _ROTATIONS[(group - 1) % 2]:
-            a = (a + b) & _MASK
-            b = ((b << rotation | b >> 32 - rotation) & _MASK) ^ a
-        a = (a + schedule[group % 3]) & _MASK
-        b = (b + schedule[(group + 1) % 3] + group) & _MASK
+            a = (a + b) & mask
+            b = ((b << rotation | b >> 32 - rotation) & mask) ^ a
+        a = (a + schedule[group % 3]) & mask
+        b = (b + schedule[(group + 1) % 3] + group) & mask
     return a, b
+
+
+def fold_in(key: Words, data: int) -> Words:
+    """What `jax.random.fold_in` gives, for the few keys that are not worth a compilation."""
+    return block(key, 0, data)
 
 
 def words_of(key: Any) -> Words | None:
