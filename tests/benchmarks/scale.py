@@ -34,14 +34,12 @@ def rejoined(model):
     return model.filter("**.kernel").merge(model.filter("**.bias"))
 
 
-def seconds(f):
-    """The median processor time of as many runs as fit in three seconds, and the result."""
-    times = []
-    while sum(times) < 3:
-        start = time.process_time()
+def seconds(f, calls):
+    """The mean processor time, which shares out the garbage collector's pauses, and the result."""
+    start = time.process_time()
+    for _ in range(calls):
         result = f()
-        times.append(time.process_time() - start)
-    return statistics.median(times), result
+    return (time.process_time() - start) / calls, result
 
 
 def peak_megabytes(f):
@@ -54,20 +52,21 @@ def peak_megabytes(f):
     return peak / 1e6
 
 
-def costs(modules, file):
-    made = {}
-    for name, operation in operations(modules, file).items():
-        f = functools.partial(operation, made)
-        taken, made[name] = seconds(f)
-        yield name, taken, peak_megabytes(f)
-
-
 def run():
     towers.Tower(1).init(0, towers.inputs())  # compiles the sampler
+    sizes = {SMALL: 1_000, "treemod": 10_000}
+    made = {size: {} for size in sizes}
     with tempfile.TemporaryDirectory() as folder:
-        small = list(costs(1_000, pathlib.Path(folder, "small")))
-        large = costs(10_000, pathlib.Path(folder, "large"))
-        for (name, *ours), (_, *base) in zip(large, small, strict=True):
-            times, memory = ({"treemod": a, SMALL: b} for a, b in zip(ours, base, strict=True))
-            yield Result(f"{name} on 10,000 modules", times, SMALL, 15)
+        work = {size: operations(n, pathlib.Path(folder, str(n))) for size, n in sizes.items()}
+        for name in work[SMALL]:
+            calls = {size: functools.partial(work[size][name], made[size]) for size in sizes}
+            times = {size: [] for size in sizes}
+            # The sizes take turns, with ten small calls to a large one, for at least five seconds.
+            while sum(times["treemod"]) < 5:
+                for size, f in calls.items():
+                    taken, made[size][name] = seconds(f, 10_000 // sizes[size])
+                    times[size].append(taken)
+            means = {size: statistics.mean(each) for size, each in times.items()}
+            yield Result(f"{name} on 10,000 modules", means, SMALL, 15)
+            memory = {size: peak_megabytes(f) for size, f in calls.items()}
             yield Result("its peak memory", memory, SMALL, 15, unit="MB")
