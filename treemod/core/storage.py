@@ -164,6 +164,8 @@ def map_modules(f: Callable[[tuple[Any, ...], Spec], Any], tree: T) -> T:
     cls = type(value)
     if cls in ARRAY_TYPES or cls is Initializer or value is None:
         return tree
+    if issubclass(cls, Node) and ARRAY_TYPES.issuperset(map(type, storage(value)[0])):
+        return f(*storage(value))  # most modules are layers, which can share their children
     if issubclass(cls, (Node, Container)) or cls is tuple:
         parts = []
         for part in parts_of(value):  # a comprehension would take a second frame for each level
