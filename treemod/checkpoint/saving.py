@@ -64,9 +64,22 @@ def _saved_form(site: Site) -> Form:
 
 
 def _on_host(leaf: Any, form: Form) -> np.ndarray[Any, Any]:
+    if not isinstance(leaf, jax.Array):
+        return np.asarray(leaf, form.dtype, order="C")
     leaf = jax.random.key_data(leaf) if form.key else leaf
-    if isinstance(leaf, jax.Array) and [d.platform for d in leaf.sharding.device_set] != ["cpu"]:
-        # An array keeps the host copy that is made of it, so a passing alias is copied instead.
-        parts = [shard.data for shard in leaf.addressable_shards]
-        leaf = jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, parts)
-    return np.asarray(leaf, form.dtype, order="C")
+    if [device.platform for device in leaf.sharding.device_set] == ["cpu"]:
+        return np.asarray(leaf, order="C")  # a view
+    # Not `np.asarray(leaf)`: the array would keep that copy for as long as it lives.
+    shards = leaf.addressable_shards
+    if shards[0].data.shape == form.shape:
+        return np.asarray(_alias(shards[0].data), order="C")
+    whole = np.empty(form.shape, form.dtype)
+    for shard in shards:
+        if shard.replica_id == 0:
+            whole[shard.index] = _alias(shard.data)
+    return whole
+
+
+def _alias(part: jax.Array) -> jax.Array:
+    """Another array on the same buffer, whose host copy is dropped with it."""
+    return jax.make_array_from_single_device_arrays(part.shape, part.sharding, [part])
