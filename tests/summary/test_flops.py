@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import pallas
+from jax.experimental import hijax, pallas
 from jax.extend.core import Primitive
 from jax.sharding import PartitionSpec as P
 
 import treemod as tm
-from tests.summary.models import Tower, around, cells_of, linear, rows_of, shape
+from tests.summary.models import Block, Tower, around, cells_of, linear, rows_of, shape
 
 X = shape(2, 4)
 ONE = 2 * 2 * 4 * 4  # a 4 -> 4 layer on X
@@ -180,3 +180,98 @@ def test_recurrent_and_attention_layers_are_known():
     assert tm.nn.LSTM(3).tabulate(x, flops=True).total_flops == 2 * 2 * 5 * (4 + 3) * 4 * 3
     attention = tm.nn.MultiHeadAttention(4, num_heads=2).tabulate(x, flops=True)
     assert attention.total_flops == 2 * (4 * 2 * 5 * 4 * 4 + 2 * 2 * 5 * 5 * 4)
+
+
+def _padded(x, kernel):
+    return jax.lax.conv_general_dilated(x, kernel, (1,), [(2, 2)])
+
+
+def _input_gradient(f):
+    return lambda x, kernel: jax.grad(lambda x: f(x, kernel).sum())(x)
+
+
+def _unpadded(x, kernel):
+    return jax.lax.conv(x, kernel, (1,), "VALID")
+
+
+def _transposed(x, kernel):
+    return jax.lax.conv_transpose(x.mT, kernel.T, (1,), "VALID")
+
+
+@pytest.mark.parametrize(
+    ("f", "places"),
+    [
+        (_padded, 6),
+        (_transposed, 4),
+        (jax.jit(_transposed), 4),
+        (_input_gradient(_unpadded), 2 + 2),
+        (_input_gradient(jax.jit(_unpadded)), 2 + 2),
+    ],
+)
+def test_full_padding_is_told_from_a_transposed_convolution(f, places):
+    assert flops(f, shape(1, 1, 4), shape(1, 1, 3)) == 2 * 3 * places
+
+
+@pytest.mark.parametrize("padding", [0, 1, 2, 3, 5])
+@pytest.mark.parametrize("options", [{}, {"strides": 2}, {"kernel_dilation": 2}])
+def test_a_convolution_counts_each_output_position_whatever_its_padding(padding, options):
+    layer = tm.nn.Conv(5, (3, 3), padding=padding, **options)
+    summary = layer.tabulate(shape(1, 6, 7, 2), flops=True)
+    ((_, height, width, _),) = summary.rows[0].calls[0].output_shapes
+    assert summary.total_flops == 2 * height * width * 9 * 2 * 5
+
+
+@pytest.mark.parametrize("padding", [2, 3])
+def test_a_transposed_convolution_counts_each_input_position(padding):
+    layer = tm.nn.ConvTranspose(5, (4,), padding=padding)
+    assert layer.tabulate(shape(1, 6, 2), flops=True).total_flops == 2 * 6 * 4 * 2 * 5
+
+
+@jax.custom_vjp
+def _own_gradient(x):
+    return x @ jnp.ones((4, 4))
+
+
+_own_gradient.defvjp(lambda x: (_own_gradient(x), None), lambda _, g: (g,))
+
+LOOPS = {
+    "Scan": (lambda: tm.nn.Scan(tm.nn.Sequential(tm.nn.Linear(4), jax.nn.relu), 3), 3),
+    "Remat": (lambda: tm.nn.Scan(tm.nn.Scan(tm.nn.Remat(Block(4)), 2), 3), 6),
+    "scan": (lambda: around(scanned), 10),
+    "vmap": (lambda: around(lambda f, x: jax.vmap(jax.checkpoint(f))(jax.nn.relu(x))), 1),
+    "shard_map": (lambda: around(_sharded, tm.nn.Remat(linear())), 1),
+    "custom_vjp": (lambda: around(lambda f, x: f(jax.vmap(_own_gradient)(x))), 2),
+    "vjp": (lambda: around(lambda f, x: jax.vjp(lambda x: jax.nn.relu(f(x)), x)[1](x)), 2),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("flag", ["scan3", "remat3", "custom_jvp3", "custom_vjp3", "disable_jit"])
+def test_the_flags_of_jax_change_no_row(name, flag):
+    flag = f"jax_{flag}"
+    if flag not in jax.config.values:
+        pytest.skip(f"this JAX has no {flag}")
+    make, products = LOOPS[name]
+    expected, before = make().tabulate(X, flops=True), jax.config.values[flag]
+    jax.config.update(flag, not before)
+    try:
+        summary = make().tabulate(X, flops=True)
+    finally:
+        jax.config.update(flag, before)
+    assert summary.total_flops == products * ONE
+    assert summary.rows == expected.rows
+
+
+def test_a_hijax_primitive_costs_its_expansion():
+    class Abstract(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
+        def __init__(self, x):
+            self.in_avals, self.out_aval, self.params = (jax.typeof(x),), jax.typeof(x), {}
+            super().__init__()
+
+    class Product(Abstract):
+        def expand(self, x):
+            return x @ jnp.ones((4, 4))
+
+    assert flops(lambda x: Product(x)(Product(x)(x)), X) == 2 * ONE
+    (row,) = tm.nn.Lambda(lambda x: Abstract(x)(x)).tabulate(X, flops=True).rows
+    assert (row.flops, row.uncounted) == (None, ("Abstract",))

@@ -1,19 +1,17 @@
 """Count the multiply-adds of a jaxpr, and share them out among the modules that made them."""
 
 import functools
+import inspect
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
-# Primitives that run the jaxprs in their parameters, once unless `_times` says otherwise.
-_CONTAINERS = frozenset(
-    """closed_call composite cond core_call custom_jvp_call custom_partitioning custom_vjp_call
-    custom_vmap_call eval_jaxpr jit remat2 run_state scan shard_map xla_metadata_call
-    """.split()  # noqa: SIM905
-)
+from treemod.summary.jaxprs import CONTAINERS, Nested, is_backward, nested_in, scopes_of
+
+_PRODUCTS = frozenset(["conv_general_dilated", "dot_general", "ragged_dot_general"])
 # Primitives of JAX's own that do heavy work, but not a number of products that shapes tell.
 _OPAQUE = frozenset(
     """cholesky custom_lin custom_linear_solve eig eigh fft hessenberg householder_product lu qr
@@ -45,41 +43,33 @@ FREE = Cost()
 
 def costs(jaxpr: Any, paths: Mapping[str, str]) -> dict[str, Cost]:
     """The cost of all that is done at or beneath each path, given the path of each named scope."""
-    known: dict[int, dict[str, Cost]] = {}
     free = _free_primitives()
 
-    def visit(jaxpr: Any) -> dict[str, Cost]:
-        if id(jaxpr) in known:
-            return known[id(jaxpr)]
-        by_path = known[id(jaxpr)] = {"": FREE}
+    @functools.cache
+    def visit(jaxpr: Any, in_backward: bool) -> dict[str, Cost]:
+        by_path = {"": FREE}
         for equation in jaxpr.eqns:
-            if equation.primitive.name in free:
+            name = equation.primitive.name
+            if name in free:
                 continue
-            inner = list(map(visit, _jaxprs_in(equation)))
-            whole = _cost(equation, [each[""] for each in inner])
+            backward = in_backward or is_backward(equation)
+            nested = nested_in(equation)
+            inner = [visit(each, backward) for each in nested.jaxprs]
+            if name in _PRODUCTS:
+                whole = Cost(2 * _multiply_adds(equation, backward))
+            else:
+                whole = _combined(nested, [each[""] for each in inner])
             if whole == FREE:
                 continue
-            around = _with_parents(paths[scope] for scope in _scopes_of(equation, paths))
+            around = _with_parents(paths[scope] for scope in scopes_of(equation, paths))
             for path in around:
                 by_path[path] = by_path.get(path, FREE).plus(whole)
             for path in {path for each in inner for path in each} - around:
-                part = _cost(equation, [each.get(path, FREE) for each in inner])
+                part = _combined(nested, [each.get(path, FREE) for each in inner])
                 by_path[path] = by_path.get(path, FREE).plus(part)
         return by_path
 
-    return visit(jaxpr)
-
-
-def repeats(jaxpr: Any, scopes: Container[str], times: int = 1) -> dict[str, int]:
-    """How often each named scope that has an equation runs, given the `scan`s around it."""
-    found: dict[str, int] = {}
-    for equation in jaxpr.eqns:
-        length = equation.params["length"] if equation.primitive.name == "scan" else 1
-        found |= dict.fromkeys(_scopes_of(equation, scopes), times)
-        for inner in _jaxprs_in(equation):
-            for scope, count in repeats(inner, scopes, times * length).items():
-                found.setdefault(scope, count)
-    return found
+    return visit(jaxpr, False)
 
 
 @functools.cache
@@ -87,11 +77,7 @@ def _free_primitives() -> frozenset[str]:
     """Those known to hold no product. Any other, such as a user's own, may hold anything."""
     members = [*vars(jax.lax).values(), *vars(core.primitives).values()]
     exported = {member.name for member in members if isinstance(member, core.Primitive)}
-    return frozenset((exported | _UNLISTED) - _CONTAINERS - _OPAQUE - _PRODUCTS.keys())
-
-
-def _scopes_of(equation: Any, scopes: Container[str]) -> set[str]:
-    return {e.name for e in equation.source_info.name_stack.stack if e.name in scopes}
+    return frozenset((exported | _UNLISTED) - CONTAINERS - _OPAQUE - _PRODUCTS)
 
 
 def _with_parents(paths: Iterable[str]) -> set[str]:
@@ -103,37 +89,19 @@ def _with_parents(paths: Iterable[str]) -> set[str]:
     return found
 
 
-def _jaxprs_in(equation: Any) -> Iterator[Any]:
-    for value in equation.params.values():
-        for item in value if type(value) is tuple else (value,):
-            if isinstance(item, core.Jaxpr):
-                yield item
-            elif hasattr(item, "consts") and hasattr(item, "jaxpr"):
-                yield item.jaxpr
-
-
-def _times(equation: Any) -> int | None:
-    """How often an equation runs its jaxprs; None if that is not known."""
-    name, params = equation.primitive.name, equation.params
-    if name == "scan":
-        return params["length"]
-    if name == "shard_map":
-        mesh = params["mesh"]
-        axes = params.get("manual_axes", params.get("newly_manual_axes", mesh.axis_names))
-        return math.prod(mesh.shape[axis] for axis in axes)
-    return 1 if name in _CONTAINERS else None
-
-
-def _cost(equation: Any, inner: list[Cost]) -> Cost:
-    name = equation.primitive.name
-    if name in _PRODUCTS:
-        return Cost(2 * _PRODUCTS[name](equation))
-    times = _times(equation)
-    if times is None:
-        return Cost(0, frozenset(["while_loop" if name == "while" else name]))
-    flops = (max if name == "cond" else sum)([cost.flops for cost in inner])
+def _combined(nested: Nested, inner: list[Cost]) -> Cost:
+    """The cost of an equation, given that of each of its jaxprs."""
+    if nested.times is None:
+        return Cost(0, frozenset(["while_loop" if nested.name == "while" else nested.name]))
+    flops = (max if nested.name == "cond" else sum)([cost.flops for cost in inner])
     uncounted = frozenset(name for cost in inner for name in cost.uncounted)
-    return Cost(times * flops, uncounted)
+    return Cost(nested.times * flops, uncounted)
+
+
+def _multiply_adds(equation: Any, backward: bool) -> int:
+    if equation.primitive.name == "conv_general_dilated":
+        return _convolution(equation, backward)
+    return _dot(equation) if equation.primitive.name == "dot_general" else _ragged_dot(equation)
 
 
 def _dot(equation: Any) -> int:
@@ -151,8 +119,12 @@ def _ragged_dot(equation: Any) -> int:
     return math.prod(left) * math.prod(n for axis, n in enumerate(right) if axis not in shared)
 
 
-def _convolution(equation: Any) -> int:
-    """Padding counts, as is usual. The zeros that a transposed convolution inserts do not."""
+def _convolution(equation: Any, backward: bool) -> int:
+    """Padding counts, as is usual. The zeros that a transposed convolution adds do not.
+
+    With a stride of 1, a transposed convolution is the same equation as a padded one, and only its
+    origin tells them apart: `jax.lax.conv_transpose`, or the gradient of an unpadded convolution.
+    """
     params = equation.params
     arrays = (*equation.invars, *equation.outvars)
     image, kernel, out = (
@@ -161,15 +133,19 @@ def _convolution(equation: Any) -> int:
     )
     count = out[0] * out[1] * kernel[1]  # a kernel's input axis spans one group
     for axis, (size, taps, places) in enumerate(zip(image[2:], kernel[2:], out[2:], strict=True)):
+        inputs = -(-size // params["window_strides"][axis])
         reach = (taps - 1) * params["rhs_dilation"][axis]
-        if params["lhs_dilation"][axis] > 1 or min(params["padding"][axis]) >= reach > 0:
-            places = min(places, -(-size // params["window_strides"][axis]))
+        if places > inputs and (
+            params["lhs_dilation"][axis] > 1
+            or (min(params["padding"][axis]) >= reach > 0 if backward else _is_transposed(equation))
+        ):
+            places = inputs
         count *= places * taps
     return count
 
 
-_PRODUCTS = {
-    "dot_general": _dot,
-    "ragged_dot_general": _ragged_dot,
-    "conv_general_dilated": _convolution,
-}
+def _is_transposed(equation: Any) -> bool:
+    """Whether `jax.lax.conv_transpose` made this convolution."""
+    frames = getattr(equation.source_info.traceback, "frames", ())
+    source = inspect.getsourcefile(jax.lax.conv_transpose)
+    return any((f.function_name, f.file_name) == ("conv_transpose", source) for f in frames)

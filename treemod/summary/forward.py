@@ -19,7 +19,7 @@ from treemod.run.keys import Seed, keys_from
 from treemod.run.lazy import InitPass
 from treemod.run.listening import Call, Listener
 from treemod.run.state import writable
-from treemod.summary import flops, stats
+from treemod.summary import jaxprs, stats
 from treemod.summary.values import SHAPED, value_text
 
 # Told of an exception, with a function that gives the model as far as it was built, and its calls.
@@ -47,6 +47,7 @@ class Forward(NamedTuple):
         return output
 
 
+@jax.disable_jit(False)  # or a scan would be traced step by step
 def built(model: Node, forward: Forward | None) -> Node:
     """The model as `init` would leave it, with shapes for its new leaves."""
     if forward is None:
@@ -69,6 +70,7 @@ def built(model: Node, forward: Forward | None) -> Node:
     return init(model, 0, forward.inputs, method, abstract=True, watcher=watching)
 
 
+@jax.disable_jit(False)
 def traced(sites: list[Site], forward: Forward) -> tuple[list[Call], Any]:
     """The calls that a forward pass makes, and its jaxpr."""
     leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, ARRAYS)]
@@ -91,7 +93,7 @@ def _as_run(listener: Listener, jaxpr: Any) -> list[Call]:
     JAX traces a loop's body again when the type of its carry settles. A call in the first trace
     left no equation behind, though a later one like it did.
     """
-    times = flops.repeats(jaxpr, {call.scope for call in listener.calls})
+    times = jaxprs.repeats(jaxpr, {call.scope for call in listener.calls})
     kept: set[Hashable] = set()
     stale: set[Call | None] = set()
     for call in reversed(listener.transformed):

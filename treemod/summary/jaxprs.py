@@ -1,0 +1,93 @@
+"""Read a jaxpr: which jaxprs an equation runs, how often, and in which named scopes."""
+
+import math
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+# Primitives that run the jaxprs in their parameters, once unless `_times` says otherwise.
+CONTAINERS = frozenset(
+    """closed_call composite cond core_call custom_jvp_call custom_partitioning custom_vjp_call
+    custom_vmap_call eval_jaxpr jit remat2 run_state scan shard_map xla_metadata_call
+    """.split()  # noqa: SIM905
+)
+# The classes that take their place when `jax_scan3`, `jax_remat3` and their like are on.
+_HI_CONTAINERS = {
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "RematTraced": "remat2",
+    "Scan3": "scan",
+}
+
+
+class Nested(NamedTuple):
+    """The jaxprs that an equation runs."""
+
+    name: str
+    jaxprs: list[Any]
+    times: int | None  # how often it runs them; None if that is not known
+
+
+def nested_in(equation: Any) -> Nested:
+    name, params = equation.primitive.name, equation.params
+    if name == "call_hi_primitive":
+        operation = params["_prim"]
+        if type(operation).__name__ not in _HI_CONTAINERS:
+            return _expanded(operation)
+        name, params = _HI_CONTAINERS[type(operation).__name__], operation.params
+    return Nested(name, list(_jaxprs_in(params)), _times(name, params))
+
+
+def _expanded(operation: Any) -> Nested:
+    """A primitive of `jax.experimental.hijax` does the work of its `expand` method."""
+    name = type(operation).__name__
+    try:
+        return Nested(name, [jax.make_jaxpr(operation.expand)(*operation.in_avals).jaxpr], 1)
+    except (NotImplementedError, NameError):  # it has none, or it needs an axis that is not bound
+        return Nested(name, [], None)
+
+
+def _jaxprs_in(params: Mapping[str, Any]) -> Iterator[Any]:
+    for value in params.values():
+        for item in value if type(value) is tuple else (value,):
+            if isinstance(item, jax.stages.Traced):
+                item = item.jaxpr
+            if isinstance(item, core.Jaxpr):
+                yield item
+            elif hasattr(item, "consts") and hasattr(item, "jaxpr"):
+                yield item.jaxpr
+
+
+def _times(name: str, params: Mapping[str, Any]) -> int | None:
+    if name == "scan":
+        return params["length"]
+    if name == "shard_map":
+        mesh = params["mesh"]
+        axes = params.get("manual_axes", params.get("newly_manual_axes", mesh.axis_names))
+        return math.prod(mesh.shape[axis] for axis in axes)
+    return 1 if name in CONTAINERS else None
+
+
+def scopes_of(equation: Any, scopes: Container[str]) -> set[str]:
+    return {e.name for e in equation.source_info.name_stack.stack if e.name in scopes}
+
+
+def is_backward(equation: Any) -> bool:
+    """Whether reverse-mode differentiation made it. Equations nested in it do not say so."""
+    stack = equation.source_info.name_stack.stack
+    return any(type(entry).__name__ == "Transform" and entry.name == "transpose" for entry in stack)
+
+
+def repeats(jaxpr: Any, scopes: Container[str], times: int = 1) -> dict[str, int]:
+    """How often each named scope that has an equation runs, given the `scan`s around it."""
+    found: dict[str, int] = {}
+    for equation in jaxpr.eqns:
+        found |= dict.fromkeys(scopes_of(equation, scopes), times)
+        name, jaxprs, length = nested_in(equation)
+        steps = length if name == "scan" and length is not None else 1
+        for inner in jaxprs:
+            for scope, count in repeats(inner, scopes, times * steps).items():
+                found.setdefault(scope, count)
+    return found
