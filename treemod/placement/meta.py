@@ -25,10 +25,19 @@ def shape_of(array: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
     return _SHAPE(array.shape, dtype, sharding=sharding)
 
 
+def is_traceable(value: Any) -> bool:
+    """Whether a value is an array that JAX computes with; not one of strings, dates or objects."""
+    if isinstance(value, np.ndarray):
+        dtype = value.dtype
+        is_number = dtype.kind not in "mM" and jax.dtypes.issubdtype(dtype, np.number)
+        return is_number or dtype in (np.bool_, jax.dtypes.float0)
+    return isinstance(value, ARRAYS)
+
+
 def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
     """A tree's arrays, and a function that builds the same tree around others.
 
-    This lets flags and strings pass by a JAX transform, and keeps the order of plain dicts.
+    This lets any other object pass by a JAX transform, and keeps the order of plain dicts.
     """
     arrays: list[Any] = []
     plan = _take(tree, arrays)
@@ -36,7 +45,7 @@ def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
 
 
 def _take(value: Any, arrays: list[Any]) -> tuple[str, Any, Any]:
-    if isinstance(value, ARRAYS):
+    if is_traceable(value):
         arrays.append(value)
         return "array", None, None
     if type(value) is dict:

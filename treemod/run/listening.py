@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.core
 
 from treemod.core.storage import Node, flags_of
-from treemod.placement.meta import shape_of, split_arrays
 from treemod.run.frames import describe
 from treemod.run.tracing import trace_state
 
@@ -22,15 +20,14 @@ _EPOCH = jax.make_user_context(0)
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Call:
-    """One call of one module. Arrays in its arguments and output are reduced to shapes."""
+    """One call of one module."""
 
     path: str
     scope: str  # a name that marks this call's equations in a jaxpr's name stacks
     parent: "Call | None"
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    inputs: Any  # what the listener keeps of them
     repeats: int  # how often it runs for being traced once, as under `nn.Scan`
-    output: Any = None
+    output: Any = None  # likewise
     returned: bool = False
 
 
@@ -56,6 +53,8 @@ class _Level(NamedTuple):
 class Listener:
     """Hears every call of the modules tagged for `run`, and passes it on to any earlier listener.
 
+    A call's record holds `keep(args, kwargs)` and `keep((output,), {})`, made on the spot.
+
     `probe(inputs, output)` is kept for the calls whose path is `wanted`. Where an inner transform
     stands in the way, the call is an error if `insists` is set, and is passed over if not.
     """
@@ -66,12 +65,13 @@ class Listener:
         probe: Callable[[Any, Any], Any] | None = None,
         wanted: Callable[[str], bool] = lambda _: True,
         insists: bool = False,
+        keep: Callable[[tuple[Any, ...], dict[str, Any]], Any] = lambda *_: None,
     ) -> None:
         self.run = run
         self.calls: list[Call] = []
         self.outer = _listener_for(run)
         self.transformed: list[Call] = []  # those made directly inside the user's own transforms
-        self._probe, self._wanted, self._insists = probe, wanted, insists
+        self._probe, self._wanted, self._insists, self._keep = probe, wanted, insists, keep
         self._open = [_Open(None, trace_state())]
         self._levels = [_Level(trace_state(), [], 1)]
         self._numbers = itertools.count()
@@ -96,8 +96,8 @@ class Listener:
             scope = f"call#{self.run}.{next(self._numbers)}"
         else:
             scope = self.outer.enter(path, args, kwargs).scope
-        shapes = _shapes(args), {name: _shapes(value) for name, value in kwargs.items()}
-        call = Call(path, scope, self._open[-1].call, *shapes, self._levels[-1].repeats)
+        inputs = self._keep(args, kwargs)
+        call = Call(path, scope, self._open[-1].call, inputs, self._levels[-1].repeats)
         self.calls.append(call)
         self._open.append(_Open(call, trace_state(), (args, kwargs)))
         return call
@@ -113,7 +113,7 @@ class Listener:
     def returned(self, call: Call, module: Node, output: Any) -> None:
         if self.outer is not None and (heard := self.outer._open[-1].call) is not None:
             self.outer.returned(heard, module, output)
-        call.output, call.returned = _shapes(output), True
+        call.output, call.returned = self._keep((output,), {}), True
         if self._probe is None or not self._wanted(call.path):
             return
         if self.is_reachable():
@@ -160,12 +160,3 @@ def listener_of(module: Node) -> Listener | None:
     """The latest listener to a module's calls."""
     tag = flags_of(module).tag
     return None if tag is None else _listener_for(tag.run)
-
-
-def _shapes(tree: Any) -> Any:
-    if isinstance(tree, jax.core.Tracer):
-        return jax.typeof(tree)
-    if type(tree) is tuple:
-        return tuple(map(_shapes, tree))
-    arrays, rebuild = split_arrays(tree)
-    return rebuild(map(shape_of, arrays))

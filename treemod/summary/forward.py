@@ -20,7 +20,8 @@ from treemod.run.lazy import InitPass
 from treemod.run.listening import Call, Listener
 from treemod.run.state import writable
 from treemod.summary import jaxprs, stats
-from treemod.summary.values import SHAPED, value_text
+from treemod.summary.arguments import described
+from treemod.summary.values import with_arrays_as
 
 # Told of an exception, with a function that gives the model as far as it was built, and its calls.
 OnFailure = Callable[[Exception, Callable[[], Any], list[Call]], None]
@@ -56,7 +57,7 @@ def built(model: Node, forward: Forward | None) -> Node:
 
     @contextlib.contextmanager
     def watching(state: InitPass, root: Any) -> Iterator[None]:
-        listeners.append(listener := Listener(state.run))
+        listeners.append(listener := Listener(state.run, keep=described))
         try:
             with listener.listening():
                 yield
@@ -78,7 +79,7 @@ def traced(sites: list[Site], forward: Forward) -> tuple[list[Call], Any]:
     listeners: list[Listener] = []
 
     def run(weights: list[Any], arrays: list[Any]) -> None:
-        listeners.append(listener := Listener(new_run()))
+        listeners.append(listener := Listener(new_run(), keep=described))
         values = dict(zip(leaves, weights, strict=True))
         _run(sites, values, forward, rebuild_inputs(arrays), listener)
 
@@ -97,8 +98,8 @@ def _as_run(listener: Listener, jaxpr: Any) -> list[Call]:
     kept: set[Hashable] = set()
     stale: set[Call | None] = set()
     for call in reversed(listener.transformed):
-        leaves = jax.tree.leaves((call.args, call.kwargs))
-        key = call.path, call.parent, *(value_text(v) for v in leaves if not isinstance(v, SHAPED))
+        settings = (with_arrays_as(lambda *_: "", text) for text in call.inputs.texts)
+        key = call.path, call.parent, *settings
         if call.scope in times:
             kept.add(key)
         elif key in kept:
@@ -113,7 +114,7 @@ def _as_run(listener: Listener, jaxpr: Any) -> list[Call]:
 
 def measured(sites: list[Site], forward: Forward) -> Listener:
     """A listener that has heard a real forward pass, and probed its values."""
-    listener = Listener(new_run(), stats.probe)
+    listener = Listener(new_run(), stats.probe, keep=described)
     arrays, rebuild_inputs = split_arrays(forward.inputs)
     # NumPy's arithmetic and dtypes are not those that the model meets under `jit`.
     _run(sites, {}, forward, rebuild_inputs(map(jax.numpy.asarray, arrays)), listener)

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from treemod.core.storage import is_module
-from treemod.placement.meta import split_arrays
 from treemod.run.listening import Call, Probed
+from treemod.summary.arguments import arrays_in
 from treemod.summary.rows import Stats
 
 
@@ -35,11 +34,9 @@ def probe(inputs: Any, output: Any) -> tuple[list[Moments], list[Moments]]:
 
 
 def _measured(tree: Any) -> list[Moments]:
-    if any(map(is_module, jax.tree.leaves(tree, is_leaf=is_module))):  # weights are no activations
-        tree = jax.tree.map(lambda part: None if is_module(part) else part, tree, is_leaf=is_module)
     return [
         _moments(array)
-        for array in split_arrays(tree)[0]
+        for array in arrays_in(tree)
         if not jnp.issubdtype(array.dtype, jax.dtypes.extended)
     ]
 

@@ -13,9 +13,8 @@ from treemod.core.fields import schema_of
 from treemod.core.paths import Role, Site, join, relative
 from treemod.core.recipe import Initializer
 from treemod.core.spec import Layout, fingerprint
-from treemod.core.storage import Node, flags_of, storage
+from treemod.core.storage import flags_of, storage
 from treemod.core.wrappers import Stacking, Tying
-from treemod.placement.meta import split_arrays
 from treemod.run import listening
 from treemod.summary.flops import FREE, Cost
 from treemod.summary.places import Places
@@ -32,7 +31,7 @@ from treemod.summary.rows import (
     Stats,
 )
 from treemod.summary.stats import Fault
-from treemod.summary.values import SHAPED, Settings, argument_texts, array_bytes, value_text
+from treemod.summary.values import SHAPED, Settings, array_bytes, value_text
 
 _KINDS = (
     *(kinds.Parameter, kinds.Buffer, kinds.BatchStat, kinds.Cache, kinds.ModelState, kinds.Rng),
@@ -143,17 +142,9 @@ class _Survey:
         entry = self.entries.get(call.path)
         if entry is None:  # a child that the failed pass made, and that was lost with it
             return
-        arrays = _arrays_in(call.output)
-        entry.calls.append(
-            Call(
-                argument_texts(call.args, call.kwargs),
-                value_text(call.output) if call.returned else None,
-                tuple(array.shape for array in arrays),
-                sum(array_bytes(array.dtype, array.shape) for array in arrays),
-                call.repeats,
-                self.evidence.stats.get(call, ()),
-            )
-        )
+        (output,), shapes, nbytes = call.output if call.returned else ((None,), (), 0)
+        stats = self.evidence.stats.get(call, ())
+        entry.calls.append(Call(call.inputs.texts, output, shapes, nbytes, call.repeats, stats))
         while entry is not None and not entry.reached:
             entry.reached = True
             if self.evidence.costs is not None:
@@ -238,15 +229,6 @@ def _culprit(calls: list[listening.Call], entries: dict[str, _Entry]) -> _Entry 
     while call is not None and (call.returned or call.path not in entries):
         call = call.parent
     return None if call is None else entries[call.path]
-
-
-def _arrays_in(output: Any) -> list[Any]:
-    if isinstance(output, SHAPED):
-        return [output]
-    if isinstance(output, tuple | list | dict):
-        parts = output.values() if isinstance(output, dict) else output
-        return [array for part in parts for array in _arrays_in(part)]
-    return [] if isinstance(output, Node) else split_arrays(output)[0]
 
 
 def _untied(leaf: Leaf) -> Leaf:

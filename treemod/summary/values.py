@@ -6,7 +6,8 @@ import functools
 import inspect
 import math
 import re
-from collections.abc import Mapping, Set
+import reprlib
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import jax
@@ -25,6 +26,10 @@ SHAPED = (jax.core.ShapedArray, jax.ShapeDtypeStruct, jax.core.Tracer, np.ndarra
 _MOST_ITEMS = 16
 _LONGEST = 200
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+# A quoted string, which is the user's own text, or an array as `array_text` writes it.
+_STRING_OR_ARRAY = re.compile(
+    r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|([<|]?[A-Za-z]\w*(?:<\w+>)?)\[([\d, ]*)\]"""
+)
 
 
 def printable(text: str) -> str:
@@ -37,6 +42,11 @@ def printable(text: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def array_text(dtype: Any, shape: tuple[int, ...]) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def with_arrays_as(write: Callable[[str, str], str], text: str) -> str:
+    """A value's text with `write(dtype, sizes)` in place of each `dtype[sizes]`."""
+    return _STRING_OR_ARRAY.sub(lambda m: write(m[1], m[2]) if m[1] else m[0], text)
 
 
 def array_bytes(dtype: Any, shape: tuple[int, ...]) -> int:
@@ -54,6 +64,11 @@ def value_text(value: Any) -> str:
     """Arrays as their shapes, functions by name, and containers item by item."""
     if isinstance(value, SHAPED):
         return array_text(value.dtype, value.shape)
+    return _object_text(value)
+
+
+@reprlib.recursive_repr()
+def _object_text(value: Any) -> str:
     if isinstance(value, Node):
         return f"{type(value).__name__}(...)"
     if isinstance(value, Nothing):
@@ -77,7 +92,10 @@ def value_text(value: Any) -> str:
         return _call_text(type(value).__name__, (), {n: getattr(value, n, None) for n in shown})
     if jax.tree_util.is_tree_node(type(value)) and (leaves := jax.tree.leaves(value)):
         return _call_text(type(value).__name__, tuple(leaves), {})
-    text = repr(value)
+    try:
+        text = repr(value)
+    except Exception:  # the model may take an object that cannot be shown
+        return f"<{type(value).__name__}>"
     if not isinstance(value, str):
         text = _ADDRESS.sub("", " ".join(text.split()))
     cut = len(text) > _LONGEST and not isinstance(value, int)
