@@ -20,7 +20,7 @@ from treemod.run.init import init, init_in_place
 from treemod.run.keys import KeyLike
 from treemod.summary import outline
 from treemod.summary.summary import Summary
-from treemod.summary.tabulate import tabulate
+from treemod.summary.tabulate import notebook_html, tabulate
 
 _Method = str | Callable[..., Any]
 
@@ -315,7 +315,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         flops: bool = False,
         stats: bool = False,
         fold: bool = True,
-        width: int | None = None,
+        width: float | None = None,
     ) -> Summary:
         """A table of this model's modules, leaves and calls, made without computing anything.
 
@@ -334,7 +334,8 @@ class Module(storage.Node, metaclass=_ModuleMeta):
             stats: Run the model for real, add each output's mean, deviation and non-finite count,
                 and mark the first layer that made a NaN.
             fold: Show a run of identical, numbered blocks once.
-            width: The most characters in a line of text; by default as many as it needs.
+            width: The most characters in a line; by default 100, and `math.inf` for no limit. A
+                table that would be wider is tightened, in text and in HTML.
         """
         return tabulate(
             self,
@@ -353,7 +354,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         return outline.outline(self, Module.__repr__)
 
     def _repr_html_(self) -> str:
-        return tabulate(self, signature=True).to_html()
+        return notebook_html(self)
 
     def __treescope_repr__(self, path: Any, subtree_renderer: Any) -> Any:
         return outline.for_treescope(self, path, subtree_renderer)

@@ -15,10 +15,10 @@ def run():
         "Flax NNX": call_of(with_flax),
         "jax.eval_shape": call_of(trace_only),
     }
-    costs = race_in_new_processes(programs)["seconds"]
+    costs = race_in_new_processes(programs, rounds=7)["seconds"]
     whole, folded = costs.pop("whole"), costs.pop("folded")
-    yield Result("tabulate on 321 modules", {"treemod": folded, **costs}, "Flax NNX", sooner=5)
-    yield Result("the same with fold=False", {"treemod": whole, **costs}, "Flax NNX", sooner=3)
+    yield Result("tabulate on 321 modules", {"treemod": folded, **costs}, "Flax NNX", sooner=20)
+    yield Result("the same with fold=False", {"treemod": whole, **costs}, "Flax NNX", sooner=12)
 
 
 def with_treemod(fold):

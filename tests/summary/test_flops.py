@@ -1,5 +1,7 @@
 """FLOPs against values worked by hand."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -150,7 +152,7 @@ def _kernel(x_ref, out_ref):
     ],
 )
 def test_work_that_cannot_be_counted_is_unknown(f, name):
-    summary = tm.nn.Sequential(linear(), tm.nn.Lambda(f)).tabulate(X, flops=True)
+    summary = tm.nn.Sequential(linear(), tm.nn.Lambda(f)).tabulate(X, flops=True, width=math.inf)
     assert summary.total_flops is None
     assert [row.flops for row in summary.rows] == [None, ONE, None]
     assert [row["FLOPs"] for row in cells_of(summary)[:3]] == [["unknown"], ["64"], ["unknown"]]

@@ -1,5 +1,7 @@
 """Runs of identical blocks are shown once, and nothing else is."""
 
+import math
+
 import jax
 import pytest
 
@@ -11,13 +13,13 @@ X = shape(2, 4)
 
 def test_a_run_is_shown_once_and_counted_in_full():
     model = Tower([Block(4), Block(4), Block(4), Block(5)])
-    summary = model.tabulate(X, depth=1)
+    summary = model.tabulate(X, depth=1, width=math.inf)
     assert paths_shown(summary) == ["*", "blocks.0 \xd73", "blocks.3", "total"]
     run = cells_of(summary)[1]
     assert run["path"][1] == "to blocks.2"
     assert run["Parameter"] == ["3 \xd7 28", "3 \xd7 112 B"]
     assert summary.total_parameters == 3 * 28 + 35
-    unfolded = model.tabulate(X, depth=1, fold=False)
+    unfolded = model.tabulate(X, depth=1, fold=False, width=math.inf)
     assert len(paths_shown(unfolded)) == 6
     assert unfolded.rows == summary.rows
 
@@ -53,7 +55,7 @@ def test_blocks_that_differ_do_not_fold(first, second):
 
 def test_blocks_that_are_called_differently_do_not_fold():
     model = Tower([linear(), linear(), lambda x: x[:1], linear()])
-    assert paths_shown(model.tabulate(X))[1:3] == ["blocks.0 \xd72", "blocks.3"]
+    assert paths_shown(model.tabulate(X, width=math.inf))[1:3] == ["blocks.0 \xd72", "blocks.3"]
 
 
 def test_only_numbered_names_fold():

@@ -1,7 +1,7 @@
 """The notebook view, in a real browser."""
 
-import os
-import shutil
+import math
+import re
 
 import pytest
 
@@ -9,26 +9,21 @@ import treemod as tm
 from tests.summary.models import HOSTILE, Block, Tower, hostile, nested, shape
 
 X = shape(2, 4)
-QUIET = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
 
 
-@pytest.fixture(scope="module")
-def page():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None:
-        reason = "Chromium is not on PATH, so the HTML was not opened in a browser"
-        (pytest.fail if os.environ.get("TREEMOD_REQUIRE_BROWSER") else pytest.skip)(reason)
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=QUIET)
-        yield browser.new_page()
-        browser.close()
+@pytest.fixture
+def page(browser):
+    with browser.new_page() as page:
+        yield page
 
 
 @pytest.fixture(scope="module")
 def html():
-    return tm.nn.Sequential(body=Tower([Block(4)]), head=tm.nn.Linear(3)).tabulate(X).to_html()
+    return (
+        tm.nn.Sequential(body=Tower([Block(4)]), head=tm.nn.Linear(3))
+        .tabulate(X, width=math.inf)
+        .to_html()
+    )
 
 
 def visible(page):
@@ -62,11 +57,42 @@ def test_bars_show_each_share(page, html):
 
 
 def test_hostile_names_stay_text(page):
-    page.set_content(hostile().tabulate(X, signature=True).to_html())
+    page.set_content(hostile().tabulate(X, signature=True, width=math.inf).to_html())
     cells = page.locator("tbody td:nth-child(2)").all_inner_texts()
     assert [cell.split("\n")[-1] for cell in cells[1:7]] == HOSTILE
     assert "<img src=x onerror=alert(1)>.layer" in visible(page)
     assert page.locator("script, img").count() == 0
+
+
+def test_hostile_names_stay_text_in_a_tightened_table(page):
+    page.set_content(hostile().tabulate(X, signature=True).to_html())
+    assert all(name in page.inner_text("table") for name in HOSTILE)
+    assert visible(page)[-2].split() == ["<img", "src=x", "onerror=alert(1)>"]
+    assert page.locator("script, img").count() == 0
+
+
+@pytest.mark.parametrize("width", [100, math.inf])
+def test_with_no_styles_at_all_it_is_still_right(page, width):
+    model = tm.nn.Sequential(body=Tower([Block(4)]), head=tm.nn.Linear(3))
+    html = model.tabulate(X, width=width).to_html()
+    html = re.sub(r'<style>.*</style>| (style|class)="[^"]*"', "", html, flags=re.DOTALL)
+
+    def column(header):
+        number = page.locator("th").all_inner_texts().index(header) + 1
+        return page.locator(f"tbody td:nth-child({number})")
+
+    page.set_content(html)
+    counts = [text.split()[:1] for text in column("Parameter").all_inner_texts()]
+    assert counts == [[], [], [], ["20"], ["8"], [], ["15"]]
+    assert "%" not in page.inner_text("table")
+    assert (
+        column("Parameter").last.evaluate("cell => getComputedStyle(cell).textAlign")[-5:]
+        == "right"
+    )
+    indents = [len(text) - len(text.lstrip()) for text in column("path").all_inner_texts()]
+    assert indents[0] < indents[1] == indents[-1] < indents[2] < indents[3] == indents[4]
+    page.set_content(html.replace(' hidden="hidden"', ""))
+    assert column("Parameter").nth(1).inner_text().split() == ["28", "112", "B", "in", "all"]
 
 
 def test_a_long_table_starts_partly_closed(page):

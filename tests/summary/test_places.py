@@ -1,5 +1,7 @@
 """Devices and shardings show where they tell something."""
 
+import math
+
 import jax
 import numpy as np
 import pytest
@@ -29,7 +31,7 @@ def test_one_other_device_is_in_the_caption(device):
 def test_several_devices_are_marked_on_leaves():
     with mock_devices("cuda", 2):
         model = tm.nn.Sequential(linear(device="cuda:0"), linear(4, 2, device="cuda:1")).init(0)
-        summary = model.tabulate(X)
+        summary = model.tabulate(X, width=math.inf)
     assert cells_of(summary)[2]["params"][0] == "kernel: float32[4, 2] Parameter cuda:1"
     assert "Per device: 80 B on cuda:0, 40 B on cuda:1" in summary
 
@@ -38,7 +40,7 @@ def test_several_devices_are_marked_on_leaves():
 def test_sharding_and_bytes_per_device(stage):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
     model = linear(device="meta" if stage == "meta" else None).shard(mesh, {"kernel": P("data")})
-    summary = (model if stage == "declared" else model.init(0)).tabulate(X)
+    summary = (model if stage == "declared" else model.init(0)).tabulate(X, width=math.inf)
     mark = "meta " * (stage == "meta")
     assert cells_of(summary)[0]["params"][0].endswith(f"Parameter {mark}P('data')")
     assert cells_of(summary)[0]["params"][1].endswith(f"Parameter {mark}replicated")

@@ -1,6 +1,7 @@
 """`stats=True`: real values, and where they first went wrong."""
 
 import json
+import math
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ def marked(summary):
 
 def test_values_match_numpy():
     model = tm.nn.Sequential(linear(), tm.nn.Lambda(lambda x: (x, {"big": x * 1e30}))).init(0)
-    summary = model.tabulate(X, stats=True, flops=True)
+    summary = model.tabulate(X, stats=True, flops=True, width=math.inf)
     y = X.astype("float64") @ np.asarray(model[0].kernel)
     small, big = summary.rows[2].calls[0].stats
     np.testing.assert_allclose(small, (y.mean(), y.std(), 0), rtol=1e-5)

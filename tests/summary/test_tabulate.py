@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import gc
 import json
+import math
+import pathlib
 import pickle
 import threading
 import weakref
@@ -95,7 +97,9 @@ def test_kinds_have_a_fixed_order_and_only_parameters_are_parameters():
         table: jax.Array = tm.Buffer.node()
         weight: jax.Array = tm.Parameter.node()
 
-    summary = Mixed(*map(shape, [1, 2, 4, 8, 16]), shape(32, dtype=jnp.int4)).tabulate()
+    summary = Mixed(*map(shape, [1, 2, 4, 8, 16]), shape(32, dtype=jnp.int4)).tabulate(
+        width=math.inf
+    )
     total = cells_of(summary)[-1]
     assert list(total)[3:] == ["Parameter", "Adapter", "Buffer", "BatchStat", "State", "Other"]
     assert [cell[0] for cell in list(total.values())[3:]] == ["32", "4", "16", "8", "2", "1"]
@@ -104,7 +108,7 @@ def test_kinds_have_a_fixed_order_and_only_parameters_are_parameters():
 
 def test_signature_and_param_types():
     model = tm.nn.Sequential(Block(4, rate=0.25), linear(use_bias=False))
-    rows = cells_of(model.tabulate(X, signature=True, param_types=False))
+    rows = cells_of(model.tabulate(X, signature=True, param_types=False, width=math.inf))
     assert rows[1]["module"] == ["Block(features=4, rate=0.25)"]
     assert rows[-2]["module"] == ["Linear(features_out=4, features_in=4, use_bias=False)"]
     assert rows[-2]["params"] == ["kernel: float32[4, 4]"]
@@ -124,7 +128,7 @@ def test_frozen_modules_and_leaves_are_marked(ready):
 
 
 def test_a_layer_called_twice_shows_both_calls_and_counts_once():
-    summary = around(lambda f, x: (f(x), f(x[:1]))).tabulate(X)
+    summary = around(lambda f, x: (f(x), f(x[:1]))).tabulate(X, width=math.inf)
     assert summary.total_parameters == 20
     row = cells_of(summary)[1]
     assert row["inputs"] == row["outputs"] == ["#1 float32[2, 4]", "#2 float32[1, 4]"]
@@ -132,8 +136,10 @@ def test_a_layer_called_twice_shows_both_calls_and_counts_once():
 
 def test_equal_calls_fold():
     model = around(lambda f, x: f(f(f(x))))
-    assert cells_of(model.tabulate(X))[1]["outputs"] == ["float32[2, 4] \xd73 calls"]
-    assert len(cells_of(model.tabulate(X, fold=False))[1]["outputs"]) == 3
+    assert cells_of(model.tabulate(X, width=math.inf))[1]["outputs"] == [
+        "float32[2, 4] \xd73 calls"
+    ]
+    assert len(cells_of(model.tabulate(X, fold=False, width=math.inf))[1]["outputs"]) == 3
 
 
 def test_any_inputs_and_outputs():
@@ -309,6 +315,8 @@ def test_a_failure_leaves_plain_calls_strict(ready):
         ({"depth": X}, TypeError, r"tabulate\(\(x, y\)\)"),
         ({"depth": -2}, ValueError, "at least -1"),
         ({"width": 0}, ValueError, "at least 1"),
+        ({"width": 0}, ValueError, "`math.inf` lets"),
+        ({"width": math.nan}, TypeError, "`width` is an integer, not nan"),
         ({"fold": "no"}, TypeError, "`fold` is True or False"),
         ({"inputs": X, "call_method": "encode"}, AttributeError, "no method 'encode'"),
         ({"call_method": "encode"}, AttributeError, "no method 'encode'"),
@@ -358,6 +366,17 @@ def test_a_summary_pickles_and_copies_and_keeps_nothing_alive():
     del model
     gc.collect()
     assert kernel() is None
+
+
+def test_a_summary_pickled_in_format_1_opens():
+    file = pathlib.Path(__file__).parent / "fixtures" / "format1.pickle"
+    summary, records = pickle.loads(file.read_bytes())
+    layers = tm.nn.Conv(8, (3, 3)), tm.nn.BatchNorm(), tm.nn.Flatten()
+    model = tm.nn.Sequential(*layers, head=tm.nn.Scan(tm.nn.Linear(128), 2))
+    new = model.tabulate(shape(2, 4, 4, 1), flops=True)
+    assert (summary.rows, summary.to_records(), records) == (new.rows, records, new.to_records())
+    assert (summary.to_html(), summary.to_markdown()) == (new.to_html(), new.to_markdown())
+    assert str(summary) == model.tabulate(shape(2, 4, 4, 1), flops=True, width=math.inf)
 
 
 def test_threads_hear_only_their_own_calls():

@@ -1,20 +1,23 @@
 """Text, colour and Markdown: aligned, whole, and never taken for markup."""
 
+import contextlib
 import html
 import io
+import math
 import os
 import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import rich.cells
 import rich.console
 from markdown_it import MarkdownIt
 
 import treemod as tm
-from tests.summary.models import HOSTILE, cells_of, hostile, linear, shape
-from treemod.summary.table import bytes_text
+from tests.summary.models import HOSTILE, Tower, cells_of, hostile, linear, shape
+from treemod.summary.table import bytes_text, rounded
 
 X = shape(2, 4)
 
@@ -34,9 +37,17 @@ def named():
     return hostile().tabulate(X)
 
 
-def test_names_stay_text_and_aligned(named):
+def test_names_stay_text_and_aligned():
+    named = hostile().tabulate(X, width=math.inf)
     assert [row["module"][1] for row in cells_of(named)[1:7]] == HOSTILE
     assert len(widths(named.splitlines()[:-3])) == 1
+
+
+def test_names_stay_text_and_aligned_in_a_tightened_table(named):
+    lines = named.splitlines()
+    start = lines[0].index("module")
+    assert [line[start:].split("  ")[0] for line in lines[4:15:2]] == HOSTILE
+    assert widths(line for line in lines if line.endswith(" 80 B")) == widths(lines[:2])
 
 
 def test_rich_prints_the_same_text_in_colour(named):
@@ -60,30 +71,9 @@ def test_markdown_renders_names_as_typed(named):
 
 def test_control_characters_are_spelt_out():
     model = tm.nn.Sequential(**{"a\nb": linear(name="\x1b[31mred")})
-    summary = model.tabulate(X)
+    summary = model.tabulate(X, width=math.inf)
     assert "\x1b" not in summary + repr(model)
     assert cells_of(summary)[1]["path"] == ["a\\nb"]
-
-
-@pytest.mark.parametrize("width", [24, 40, 80, 100, 120])
-def test_a_narrow_table_wraps_and_cuts_nothing(width):
-    names = ["a_rather_long_encoder_name", "multi_head_attention_block", "output_projection_layer"]
-    model = linear(12288, 49152)
-    for name in reversed(names):
-        model = tm.nn.Sequential(**{name: model})
-    summary = model.tabulate(shape(32, 2048, 12288), width=width)
-    assert max(widths(summary.splitlines())) <= width
-    for whole in ["[12288, 49152]", "[32, 2048, 49152]", "604,028,928", "2.4 GB"]:
-        assert whole in summary
-    if summary.startswith("┌"):
-        assert "".join(cells_of(summary)[3]["path"]) == ".".join(names)
-    else:
-        assert ".".join(names) in "".join(summary.splitlines())
-
-
-def test_at_any_width_numbers_and_shapes_are_whole():
-    summary = linear(12288, 49152).tabulate(width=1)
-    assert {"[12288, 49152]", "604,028,928"} <= {line.strip(",") for line in summary.splitlines()}
 
 
 @pytest.mark.parametrize(
@@ -92,6 +82,48 @@ def test_at_any_width_numbers_and_shapes_are_whole():
 )
 def test_sizes(count, text):
     assert bytes_text(count) == text
+
+
+@pytest.mark.parametrize(
+    ("count", "text"),
+    [(999, "999"), (1000, "1.0 k"), (99_960, "100 k"), (999_600, "1.0 M"), (3 * 10**19, "30.0 E")],
+)
+def test_rounded_counts(count, text):
+    assert rounded(count) == text
+
+
+def written(encoding, *values):
+    output = io.TextIOWrapper(io.BytesIO(), encoding)
+    with contextlib.redirect_stdout(output):
+        print(*values, sep="\n")
+    output.seek(0)
+    return output.read()
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii", "cp932"])
+@pytest.mark.parametrize("width", [20, 60, 100, math.inf])
+def test_printing_where_the_output_is_not_utf8(encoding, width):
+    model = Tower([linear(), linear(), tm.nn.Scan(linear(), 2), linear(4, 2)]).init(0)
+    summary = model.tabulate(np.ones((2, 4)), flops=True, stats=True, width=width)
+    text = written(encoding, summary)
+    assert text.isascii()
+    assert "x2" in text
+    assert max(widths(text.splitlines())) <= width
+    assert "2 x Linear" in written(encoding, model)
+    assert written(encoding, [summary, model]).startswith(f"[{text.rstrip()}, Tower(")
+    console = rich.console.Console(file=io.TextIOWrapper(io.BytesIO(), encoding), width=300)
+    console.print(summary)
+    console.file.seek(0)
+    assert console.file.read() == text
+    assert written("utf-8", summary) == summary + "\n"
+
+
+def test_only_what_cannot_be_written_is_escaped():
+    model = tm.nn.Sequential(linear(name="caf\xe9 \u5c42"))
+    *table, _, _, _ = written("cp1252", model.tabulate()).splitlines()
+    assert "| caf\xe9 \\u5c42 " in table[6]
+    assert len(widths(table)) == 1
+    assert "name='caf\\xe9 \\u5c42'" in written("ascii", model)
 
 
 SCRIPT = """

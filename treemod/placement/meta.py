@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
@@ -29,7 +30,7 @@ def is_traceable(value: Any) -> bool:
     """Whether a value is an array that JAX computes with; not one of strings, dates or objects."""
     if isinstance(value, np.ndarray):
         dtype = value.dtype
-        is_number = dtype.kind not in "mM" and jax.dtypes.issubdtype(dtype, np.number)
+        is_number = dtype.kind not in "mM" and jnp.issubdtype(dtype, np.number)
         return is_number or dtype in (np.bool_, jax.dtypes.float0)
     return isinstance(value, ARRAYS)
 

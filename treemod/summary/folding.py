@@ -16,6 +16,8 @@ class Shown(NamedTuple):
     run: int  # the number of blocks in the run that it heads; 1 if it heads none
     last: str  # the path of the last of them
     times: int  # how many rows it stands for, counting the runs that it is within
+    prefix: str  # what its path has from its parent's
+    is_unbroken: bool  # whether the numbers of its run go up by one
 
 
 def follows(before: str, after: str) -> bool:
@@ -23,8 +25,12 @@ def follows(before: str, after: str) -> bool:
 
     Only such names fold, since `query` and `key` may be alike but each deserves its row.
     """
+    return _rise(before, after) > 0
+
+
+def _rise(before: str, after: str) -> int:
     first, second = _NUMBERED.fullmatch(before), _NUMBERED.fullmatch(after)
-    return bool(first and second and first[1] == second[1] and int(first[2]) < int(second[2]))
+    return int(second[2]) - int(first[2]) if first and second and first[1] == second[1] else 0
 
 
 def shown_rows(report: Report, fold: bool) -> list[Shown]:
@@ -49,8 +55,12 @@ def shown_rows(report: Report, fold: bool) -> list[Shown]:
             if not follows(rows[last].path, rows[after].path):
                 break
             last, run = after, run + 1
-        times = run * (within[-1][0].times if within else 1)
-        shown.append(Shown(position, ends[position], run, rows[last].path, times))
+        parent = within[-1][0] if within else None
+        times = run * (parent.times if parent else 1)
+        prefix = f"{rows[parent.position].path}." if parent and parent.position else ""
+        is_unbroken = run == 1 or _rise(rows[position].path, rows[last].path) == run - 1
+        about = run, rows[last].path, times, prefix, is_unbroken
+        shown.append(Shown(position, ends[position], *about))
         within.append((shown[-1], ends[last]))
         position += 1
     return shown

@@ -1,128 +1,137 @@
-"""A table as HTML that folds without scripts, and takes its colours from the page."""
+"""A table as HTML that folds without scripts, and takes its colours from the page.
+
+A notebook that is not trusted loses its style sheets. So indentation and alignment are in the
+elements themselves, and whatever needs the style sheet to be right stays hidden without it.
+"""
 
 import html
 import itertools
-import re
 
-from treemod.summary.rows import ROOT, Report
-from treemod.summary.table import Cell, Line, Span, Table, amount
+from treemod.summary.cells import is_fault
+from treemod.summary.layout import Layout
+from treemod.summary.steps import Step
+from treemod.summary.table import Cell, Line, Span
 
 _MOST_OPEN_ROWS = 60  # deeper levels start closed once the table would be longer
-_SHAPE = re.compile(r"(\w+(?:&lt;\w+&gt;)?\[[\d, ]*\]|\([\d, ]+\))")
+_HIDDEN = ' hidden="hidden"'  # JupyterLab strips a bare `hidden`
 
 # Notebooks choose a theme by setting colours, so every colour here is mixed from the text's own.
 # The selectors are heavy enough to beat the styles that notebooks give every table.
 _STYLE = """
-.treemod{--line:color-mix(in srgb,currentColor 14%,transparent);--hue:#3d8bfd;
-font:12.5px/1.5 ui-monospace,SFMono-Regular,Menlo,Consolas,"DejaVu Sans Mono",monospace;
+.treemod{--line:color-mix(in srgb,currentColor 12%,transparent);--hue:#3d8bfd;line-height:1.5;
 max-width:100%;margin:.4em 0}
 .treemod>.tm-scroll{overflow-x:auto}
 .treemod.treemod.treemod table{border:0;border-collapse:collapse;table-layout:auto;width:auto;
-margin:0;font:inherit;color:inherit;background:none}
+color:inherit;background:none}
 .treemod.treemod.treemod :is(thead,tbody,tfoot,tr,th,td){border:0;background:none;color:inherit;
 line-height:inherit}
-.treemod.treemod.treemod :is(th,td){padding:.35em .8em;text-align:left;vertical-align:top;
-white-space:nowrap;max-width:none;border-bottom:1px solid var(--line)}
+.treemod.treemod.treemod :is(th,td){padding:.3em 1ch;max-width:none;
+border-bottom:1px solid var(--line)}
+.treemod.treemod.treemod :is(th,td):first-child{padding-left:2.2ch}
 .treemod.treemod.treemod :is(thead th,tbody tr:last-child td){
 border-bottom:1px solid color-mix(in srgb,currentColor 45%,transparent)}
-.treemod.treemod.treemod th{font-weight:600}
-.treemod.treemod.treemod .tm-number{text-align:right;font-variant-numeric:tabular-nums}
 .treemod.treemod.treemod tbody tr:hover{background:color-mix(in srgb,currentColor 5%,transparent)}
 .treemod.treemod.treemod tr.tm-fault{background:color-mix(in srgb,#f03e3e 13%,transparent)}
-.treemod .tm-long{display:inline-block;width:44ch;white-space:normal;vertical-align:top;
-overflow-wrap:anywhere;box-sizing:border-box;padding-left:2ch;text-indent:-2ch}
-.treemod .tm-whole{white-space:nowrap}
-.treemod .tm-path{padding-left:calc(min(var(--depth),12)*1.2ch + 2ch)}
 .treemod.treemod details{margin:0;padding:0;border:0;background:none;box-shadow:none;font:inherit}
-.treemod.treemod summary{display:block;position:relative;cursor:pointer;margin:0;padding:0}
+.treemod.treemod summary{cursor:pointer;margin:0;padding:0}
 .treemod summary::-webkit-details-marker{display:none}
-.treemod summary::before{content:"";position:absolute;left:-1.7ch;top:.42em;opacity:.6;
+.treemod .tm-toggle{position:relative}
+.treemod .tm-toggle::before{content:"";position:absolute;left:-1.6ch;top:.33em;opacity:.6;
 border:.33em solid transparent;border-left:.5em solid;border-right:0;transition:rotate .1s}
-.treemod details[open]>summary::before{rotate:90deg}
-.treemod .tm-strong{font-weight:600}
-.treemod .tm-dim{opacity:.66;font-weight:400}
+.treemod [open] .tm-toggle::before{rotate:90deg}
+.treemod :is(b,th){font-weight:600}
+.treemod .tm-dim{opacity:.66}
 .treemod .tm-type{color:color-mix(in srgb,#3d8bfd 68%,currentColor)}
 .treemod .tm-shape{color:color-mix(in srgb,#12a77c 62%,currentColor)}
 .treemod .tm-mark{color:color-mix(in srgb,#d9800a 70%,currentColor)}
-.treemod .tm-alert{color:color-mix(in srgb,#f03e3e 78%,currentColor);font-weight:600}
-.treemod .tm-bar{display:inline-block;width:7ch;height:.6em;margin-left:1ch;border-radius:1em;
+.treemod .tm-alert{color:color-mix(in srgb,#f03e3e 78%,currentColor)}
+.treemod .tm-all::before{content:"\\3a3\\a0";opacity:.66}
+.treemod .tm-label{display:none}
+.treemod .tm-share{display:table-cell!important}
+.treemod .tm-bar{display:inline-block;width:5ch;height:.6em;margin-left:1ch;border-radius:1em;
 background:linear-gradient(var(--hue) 0 0) 0/var(--share) 100% no-repeat var(--line)}
 .treemod .tm-group .tm-bar{--hue:#3d8bfd80}
-.treemod .tm-caption{padding:.6em .8em 0;overflow-wrap:anywhere}
-.treemod.treemod tr:has(details:not([open])) .tm-own{display:none}
-.treemod.treemod tr:has(details:not([open])) .tm-all{display:block!important}
+.treemod .tm-caption{padding:0 2.2ch;overflow-wrap:anywhere}
 """
+_FONT = "font-family:ui-monospace,Menlo,Consolas,monospace;font-size:12px"
 
 
-def to_html(report: Report, table: Table) -> str:
+def to_html(layout: Layout, width: float) -> str:
     """Each row with rows beneath it holds a `<details>`, whose state a style rule passes on."""
-    running = _running_totals(report)
-    total, left = running[""][0][-1], table.text_columns
-    open_above = _depth_to_open(report, table)
-    rules, body, groups = [], [], []
-    for number, (shown, cells) in enumerate(zip(table.shown, table.rows, strict=True)):
-        row, start, end = report.rows[shown.position], shown.position, shown.end
-        del groups[row.depth :]
-        classes = [f"tm-in{group}" for group, _ in groups]
-        path = _cell(_with_dim_prefix(cells[0], groups[-1][1] if groups else ""))
+    table, step, _ = layout.fit(width)
+    report, amounts, left = layout.report, layout.amounts, table.text_columns
+    total = amounts.sums(amounts.parameter_kinds, range(len(report.rows)))[1]
+    has_shares = total > 0 and not layout.is_sketch
+    open_above = _depth_to_open(layout)
+    body, groups, above = [], [], []
+    for number, (shown, cells) in enumerate(zip(layout.shown, table.rows, strict=True)):
+        row, subtree = report.rows[shown.position], range(shown.position, shown.end)
+        del above[row.depth :]
+        classes = [f"tm-in{group}" for group in above]
         contents = list(map(_cell, cells))
-        if end > start + 1:
-            groups.append((number, "" if row.path == ROOT else f"{row.path}."))
+        is_group = len(subtree) > 1
+        contents[0] = _path(cells[0], 0 if step >= Step.TREE else row.depth, is_group)
+        if is_group:
+            above.append(number)
+            groups.append(number)
             classes += "tm-group", f"tm-g{number}"
-            rules.append(f".tm-g{number}:has(details:not([open]))~.tm-in{number}")
-            state = " open" * (row.depth < open_above)
-            path = f"<details{state}><summary>{path}</summary></details>"
-            for at, kind in enumerate(report.kinds, left):
-                size, nbytes = (sums[end] - sums[start] for sums in running[kind])
-                whole = _cell(amount(size, nbytes, shown.times)) if size else ""
-                own = f'<div class="tm-own">{contents[at]}</div>'
-                contents[at] = f'{own}<div class="tm-all" hidden>{whole}</div>'
-        contents[0] = f'<div class="tm-path" style="--depth:{row.depth}">{path}</div>'
-        if any(style == "alert" for line in cells[1] for _, style in line):
+            state = ' open="open"' if row.depth < open_above else ""
+            summary = f'<summary style="display:block">{contents[0]}</summary>'
+            contents[0] = f"<details{state}>{summary}</details>"
+            for at, (_, kinds) in enumerate(amounts.columns(step), left):
+                whole = amounts.cell(kinds, subtree, shown.times, step)
+                contents[at] = _own_or_whole(contents[at], whole)
+        if any(map(is_fault, row.marks)):
             classes.append("tm-fault")
-        if total:
-            counts = running[""][0]
-            contents.append(_share((counts[end] - counts[start]) * shown.times / total))
-        body.append(_row(contents, "td", left, " ".join(classes)))
-    headers = [*map(html.escape, table.headers), *["share"] * bool(total)]
-    footer = [*map(_cell, table.footer), *[""] * bool(total)] if table.footer else []
-    foot = f"<tfoot>{_row(footer, 'td', left)}</tfoot>" if footer else ""
-    caption = "<br>".join(map(_line, table.caption))
-    folding = f"{','.join(rules)}{{display:none}}" * bool(rules)
+        count = amounts.sums(amounts.parameter_kinds, subtree)[1] * shown.times
+        share = _share(count / total) if has_shares else None
+        body.append(_row("td", contents, left, share, " ".join(classes)))
+    header = _row("th", list(map(_cell, table.header)), left, "share" if has_shares else None)
+    footer = ""
+    if table.footer:
+        totals = _row("td", list(map(_cell, table.footer)), left, "" if has_shares else None)
+        footer = f"<tfoot>{totals}</tfoot>"
     return (
-        f'<div class="treemod"><style>{_STYLE}{folding}</style><div class="tm-scroll"><table>'
-        f"<thead>{_row(headers, 'th', left)}</thead><tbody>{''.join(body)}</tbody>"
-        f'{foot}</table></div><div class="tm-caption">{caption}</div></div>'
+        f'<div class="treemod" style="{_FONT}"><style>{_STYLE}{_folding(groups)}</style>'
+        f'<div class="tm-scroll"><table style="margin:0;font-family:inherit;font-size:12px">'
+        f"<thead>{header}</thead><tbody>{''.join(body)}</tbody>{footer}</table></div>"
+        f'<div class="tm-caption" style="margin-top:7px">{_cell(table.caption)}</div></div>'
     )
 
 
-def _running_totals(report: Report) -> dict[str, tuple[list[int], list[int]]]:
-    """For each kind, and under "" for all parameters, the count and bytes before each row."""
-    totals = {}
-    for kind in ("", *report.kinds):
-        chosen = [
-            [leaf for leaf in row.leaves if (leaf.kind == kind if kind else leaf.is_parameter)]
-            for row in report.rows
-        ]
-        sizes = (sum(leaf.size for leaf in leaves) for leaves in chosen)
-        nbytes = (sum(leaf.nbytes for leaf in leaves) for leaves in chosen)
-        totals[kind] = [0, *itertools.accumulate(sizes)], [0, *itertools.accumulate(nbytes)]
-    return totals
+def _folding(groups: list[int]) -> str:
+    """The rules by which a closed row hides those beneath it, and shows their totals."""
+    if not groups:
+        return ""
+    closed = ":has(details:not([open]))"
+    beneath = ",".join(f".tm-g{number}{closed}~.tm-in{number}" for number in groups)
+    row = f":is({','.join(f'.tm-g{number}' for number in groups)}){closed}"
+    return f"{beneath},{row} .tm-own{{display:none}}{row} .tm-all{{display:block!important}}"
 
 
-def _depth_to_open(report: Report, table: Table) -> int:
+def _depth_to_open(layout: Layout) -> int:
     """Groups above this depth start open. Nothing that is marked as a fault starts hidden."""
-    depths = sorted(report.rows[shown.position].depth for shown in table.shown)
-    if len(depths) <= _MOST_OPEN_ROWS or report.finding:
+    depths = sorted(layout.report.rows[shown.position].depth for shown in layout.shown)
+    if len(depths) <= _MOST_OPEN_ROWS or layout.report.finding:
         return depths[-1]
     return max(1, depths[_MOST_OPEN_ROWS] - 1)
 
 
-def _with_dim_prefix(cell: Cell, prefix: str) -> Cell:
-    ((path, style), *rest), *others = cell
-    if not prefix or not path.startswith(prefix):
-        return cell
-    return ((prefix, "dim"), (path[len(prefix) :], style), *rest), *others
+def _path(cell: Cell, indent: int, is_group: bool) -> str:
+    """A path's lines, indented further, with a group's triangle where its name starts."""
+    lines = [((" " * indent, "indent"), *line) for line in cell]
+    margin = tuple(itertools.takewhile(lambda span: span[1] == "indent", lines[0]))
+    toggle = '<span class="tm-toggle"></span>' if is_group else ""
+    first = _line(margin) + toggle + _line(lines[0][len(margin) :])
+    return "<br>".join([first, *map(_line, lines[1:])])
+
+
+def _own_or_whole(own: str, whole: Cell) -> str:
+    """The subtotal is labelled, for pages that strip even `hidden`."""
+    if not whole:
+        return own
+    subtotal = f'{_cell(whole)}<div class="tm-label">in all</div>'
+    return f'<div class="tm-own">{own}</div><div class="tm-all"{_HIDDEN}>{subtotal}</div>'
 
 
 def _share(share: float) -> str:
@@ -133,21 +142,21 @@ def _share(share: float) -> str:
     return f'<span class="tm-dim">{text}</span>{bar}'
 
 
-def _row(contents: list[str], tag: str, left: int, classes: str = "") -> str:
-    starts = [f"<{tag}>"] * left + [f'<{tag} class="tm-number">'] * (len(contents) - left)
-    cells = "".join(f"{start}{text}</{tag}>" for start, text in zip(starts, contents, strict=True))
-    return f'<tr class="{classes}">{cells}</tr>\n' if classes else f"<tr>{cells}</tr>\n"
+def _row(tag: str, contents: list[str], left: int, share: str | None, classes: str = "") -> str:
+    def element(content: str, side: str, more: str = "") -> str:
+        style = f"text-align:{side};vertical-align:top;white-space:nowrap"
+        attributes = f' align="{side}" style="{style}"' if content else ""
+        return f"<{tag}{attributes}{more}>{content}</{tag}>"
+
+    cells = [element(text, "left" if at < left else "right") for at, text in enumerate(contents)]
+    if share is not None:
+        cells.append(element(share, "right", f' class="tm-share"{_HIDDEN}'))
+    start = f'<tr class="{classes}">' if classes else "<tr>"
+    return f"{start}{''.join(cells)}</tr>\n"
 
 
 def _cell(cell: Cell) -> str:
-    lines = []
-    for line in cell:
-        text = _line(line)
-        if sum(len(piece) for piece, _ in line) > 60:
-            text = _SHAPE.sub(r'<span class="tm-whole">\1</span>', text)
-            text = f'<span class="tm-long">{text}</span>'
-        lines.append(text)
-    return "<br>".join(lines)
+    return "<br>".join(map(_line, cell))
 
 
 def _line(line: Line) -> str:
@@ -156,6 +165,10 @@ def _line(line: Line) -> str:
 
 def _span(span: Span) -> str:
     text, style = span
+    if style == "indent":
+        return "&nbsp;" * len(text)
     # Notebooks typeset what lies between two dollars, unless an element interrupts it.
     text = html.escape(text).replace("$", "<span>$</span>")
+    if style in ("strong", "alert"):
+        return f'<b class="tm-alert">{text}</b>' if style == "alert" else f"<b>{text}</b>"
     return f'<span class="tm-{style}">{text}</span>' if style else text

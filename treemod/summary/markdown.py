@@ -2,8 +2,8 @@
 
 import re
 
-from treemod.summary.table import Cell, Line, Table
-from treemod.summary.text import plain, width_of
+from treemod.summary.fitting import width_of
+from treemod.summary.table import Cell, Line, Table, plain
 
 # An underscore within a word and the brackets of a shape mean nothing, so they stay readable.
 _SPECIAL = re.compile(r"(\[[\d, ]*\](?![(\[]))|[\\`*|\[\]<>&$~]|(?<![^\W_])_|_(?![^\W_])")
@@ -11,8 +11,7 @@ _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;", "$": "&#36;", "~": "&#126;"
 
 
 def to_markdown(table: Table) -> str:
-    body = [*table.rows, *([table.footer] if table.footer else [])]
-    rows = [list(map(_escaped, table.headers)), *(list(map(_cell, row)) for row in body)]
+    rows = [list(map(_cell, row)) for row in table.all_rows()]
     widths = [max(3, *map(width_of, column)) for column in zip(*rows, strict=True)]
     left = table.text_columns
     rows.insert(1, ["-" * (w - 1) + (":" if at >= left else "-") for at, w in enumerate(widths)])

@@ -7,6 +7,7 @@ from treemod.core.paths import Role, Site, walk
 from treemod.core.spec import Flags, Stage
 from treemod.core.storage import Draft, Node, fields_of, flags_of, storage
 from treemod.placement.devices import device_name
+from treemod.summary.encoding import encodable, stdout_options
 from treemod.summary.folding import follows
 from treemod.summary.rows import TIMES
 from treemod.summary.values import Settings, is_hidden, printable, value_text
@@ -36,7 +37,8 @@ def outline(module: Node, generic_repr: Callable[..., str]) -> str:
         else:
             lines = [value_text(value)]
         if parent is None:
-            return "\n".join(lines)
+            text = "\n".join(lines)
+            return text if text.isascii() else encodable(text, stdout_options())
         if site.role is Role.MODULE or site in holders:
             holders.add(parent)
         items.setdefault(parent, []).append((site.key, lines))

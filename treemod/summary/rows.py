@@ -135,3 +135,5 @@ class View(NamedTuple):
     stats: bool = False
     fold: bool = True
     totals: bool = True
+    bare: bool = False  # the model itself is displayed, with no call of `tabulate`
+    before_init: bool = False  # say what `init` has yet to do

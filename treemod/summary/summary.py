@@ -2,10 +2,12 @@
 
 from typing import Any, Self
 
+from treemod.summary.encoding import stdout_options
 from treemod.summary.html import to_html
+from treemod.summary.layout import Layout
 from treemod.summary.markdown import to_markdown
 from treemod.summary.rows import Report, Row, View
-from treemod.summary.table import make_table
+from treemod.summary.steps import DEFAULT_WIDTH, Step
 from treemod.summary.text import Colored, to_text
 
 
@@ -13,18 +15,27 @@ class Summary(str):
     """A model's table, as `Module.tabulate` returns it: plain text that also holds its data.
 
     `print` shows the text, `rich.print` shows it in colour, and a notebook shows a table that
-    folds. It keeps no array alive, and can be pickled.
+    folds. It keeps no array alive, and can be pickled. Where standard output is not UTF-8, `print`
+    and `str` draw it in ASCII.
     """
 
     _report: Report
     _view: View
-    _width: int | None
+    _width: float | None
 
     @classmethod
-    def _of(cls, report: Report, view: View, width: int | None) -> Self:
-        summary = cls(to_text(make_table(report, view), width))
+    def _of(cls, report: Report, view: View, width: float | None) -> Self:
+        summary = cls(to_text(Layout(report, view), width or DEFAULT_WIDTH))
         summary._report, summary._view, summary._width = report, view, width
         return summary
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self._report, self._view)
+
+    @property
+    def _limit(self) -> float:
+        return self._width or DEFAULT_WIDTH
 
     @property
     def rows(self) -> tuple[Row, ...]:
@@ -66,12 +77,12 @@ class Summary(str):
         return not self._report.unbuilt
 
     def to_markdown(self) -> str:
-        """The table and its caption in GitHub's Markdown."""
-        return to_markdown(make_table(self._report, self._view))
+        """The table and its caption in GitHub's Markdown, in full whatever the width."""
+        return to_markdown(self._layout.table(Step.FULL))
 
     def to_html(self) -> str:
         """What a notebook shows: one element with its own styles and no scripts."""
-        return to_html(self._report, make_table(self._report, self._view))
+        return to_html(self._layout, self._limit)
 
     def to_records(self) -> list[dict[str, Any]]:
         """A dict for each of `rows`, with the same keys, fit for `pandas.DataFrame` or JSON."""
@@ -101,6 +112,12 @@ class Summary(str):
             record["non_finite"] = sum(each.non_finite for each in stats) if stats else None
         return record
 
+    def __str__(self) -> str:
+        options = stdout_options()
+        if options.ascii_only:
+            return to_text(self._layout, self._limit, options)
+        return super().__str__()
+
     def __repr__(self) -> str:
         return str(self)
 
@@ -109,4 +126,4 @@ class Summary(str):
 
     def __rich__(self) -> Colored:
         # Not `__rich_console__`: rich would see a `str` first, and read names as markup.
-        return Colored(make_table(self._report, self._view), self._width)
+        return Colored(self._layout, self._limit)

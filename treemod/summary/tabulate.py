@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -20,8 +21,11 @@ from treemod.run.listening import Call
 from treemod.run.tracing import is_eager, is_tracer
 from treemod.summary.flops import costs
 from treemod.summary.forward import Forward, built, measured, traced
-from treemod.summary.rows import View
+from treemod.summary.html import to_html
+from treemod.summary.layout import Layout
+from treemod.summary.rows import Report, View
 from treemod.summary.stats import gathered
+from treemod.summary.steps import DEFAULT_WIDTH
 from treemod.summary.summary import Summary
 from treemod.summary.survey import Evidence, survey
 
@@ -39,11 +43,11 @@ def tabulate(
     flops: bool = False,
     stats: bool = False,
     fold: bool = True,
-    width: int | None = None,
+    width: float | None = None,
 ) -> Summary:
     _check_integer("depth", depth, -1, "-1 shows every level, and 0 only the model itself")
-    if width is not None:
-        _check_integer("width", width, 1, "None lets the table be as wide as it needs")
+    if width is not None and not (isinstance(width, float) and width == math.inf):
+        _check_integer("width", width, 1, "`math.inf` lets the table be as wide as it needs")
     _check_flags(signature=signature, param_types=param_types, flops=flops, stats=stats, fold=fold)
     view = View(bool(signature), bool(param_types), inputs is not MISSING, bool(stats), bool(fold))
     forward = None
@@ -58,6 +62,16 @@ def tabulate(
             f"`{asked}` needs a forward pass. Give inputs: `model.tabulate(x, ...)`, or `()` for "
             "a method that takes none."
         )
+    return Summary._of(_report(model, depth, forward, bool(flops), bool(stats)), view, width)
+
+
+def notebook_html(model: Node) -> str:
+    """What a notebook shows for a bare model."""
+    view = View(signature=True, bare=True, before_init=flags_of(model).stage is Stage.NEW)
+    return to_html(Layout(_report(model, -1, None, False, False), view), DEFAULT_WIDTH)
+
+
+def _report(model: Node, depth: int, forward: Forward | None, flops: bool, stats: bool) -> Report:
     sites, evidence = walk(model), Evidence()
     unfinished = {site.path for site in sites if _is_unfinished(site)}
     if stats and forward:
@@ -66,8 +80,8 @@ def tabulate(
         existing = {site.path for site in sites if type(site.value) is jax.ShapeDtypeStruct}
         sites, evidence = walk(built(model, forward)), Evidence(existing=existing)
     if forward:
-        evidence = _with_calls(evidence, sites, forward, bool(flops), bool(stats))
-    return Summary._of(survey(sites, depth, evidence._replace(unfinished=unfinished)), view, width)
+        evidence = _with_calls(evidence, sites, forward, flops, stats)
+    return survey(sites, depth, evidence._replace(unfinished=unfinished))
 
 
 def _with_calls(
@@ -100,7 +114,7 @@ def _can_build(sites: list[Site]) -> bool:
 def _add_table_so_far(
     depth: int,
     view: View,
-    width: int | None,
+    width: float | None,
     error: Exception,
     model: Callable[[], Any],
     calls: list[Call],

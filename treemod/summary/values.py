@@ -49,6 +49,11 @@ def with_arrays_as(write: Callable[[str, str], str], text: str) -> str:
     return _STRING_OR_ARRAY.sub(lambda m: write(m[1], m[2]) if m[1] else m[0], text)
 
 
+def dtypes_in(text: str) -> list[str]:
+    """Those of the arrays in a value's text."""
+    return [dtype for dtype, _ in _STRING_OR_ARRAY.findall(text) if dtype]
+
+
 def array_bytes(dtype: Any, shape: tuple[int, ...]) -> int:
     return (math.prod(shape) * _bits(dtype) + 7) // 8
 

@@ -1,0 +1,164 @@
+"""What each cell of a summary says, at each step of tightening."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable
+
+from treemod.summary.folding import Shown
+from treemod.summary.rows import FAILED, TIMES, Call, Leaf, Row, Stats, View
+from treemod.summary.steps import Step
+from treemod.summary.table import Cell, Line, Span, bytes_text, cell, rounded
+from treemod.summary.values import array_text, printable, with_arrays_as
+
+ARROW = "\N{RIGHTWARDS ARROW}"
+PLUS_MINUS = "\N{PLUS-MINUS SIGN}"
+
+_MOST_LEAVES = 16
+_UNSPLIT = re.compile(r"P\((None(, )?)*\)")
+_LONG_DTYPE = re.compile(r"^(bf|f|u|i|c)(?:loat|int|nt|omplex)(?=\d)")
+_SPACE: Span = (" ", "")
+
+
+class Cells:
+    """Writes the cells that hold text. `usual` is the dtype that the caption may name once."""
+
+    def __init__(self, view: View, step: Step, usual: str, scattered: bool) -> None:
+        self.view, self.step, self.usual, self.scattered = view, step, usual, scattered
+        self._shapes = functools.cache(self._shortened)
+
+    def path(self, row: Row, shown: Shown) -> Cell:
+        as_tree = self.step >= Step.TREE
+        prefix, indent = printable(shown.prefix), self._indent(row)
+        line: Line = ((printable(row.path).removeprefix(prefix), "strong"),)
+        if as_tree or prefix:
+            line = ((indent, "indent") if as_tree else (prefix, "dim"), *line)
+        if shown.run == 1:
+            return (line,)
+        line += _SPACE, (f"{TIMES}{shown.run}", "mark")
+        if as_tree and shown.is_unbroken:
+            return (line,)
+        last = printable(shown.last).removeprefix(prefix if as_tree else "")
+        return line, ((indent, "indent"), (f"to {last}", "dim"))
+
+    def _indent(self, row: Row) -> str:
+        return "  " * row.depth if self.step >= Step.TREE else ""
+
+    def module(self, row: Row) -> Cell:
+        first: Line = ((printable(row.module), "type"),)
+        if self.view.signature and row.arguments:
+            first += ((f"({', '.join(row.arguments)})", "dim"),)
+        lines: list[Line] = [first] if row.name is None else [first, ((printable(row.name), ""),)]
+        lines += [((mark, "alert" if is_fault(mark) else "mark"),) for mark in row.marks]
+        if self.step >= Step.MODULE_UNDER_PATH:
+            return tuple(((self._indent(row), "indent"), *line) for line in lines)
+        return tuple(lines)
+
+    def leaves(self, row: Row) -> Cell:
+        listed = row.leaves if len(row.leaves) <= _MOST_LEAVES else row.leaves[: _MOST_LEAVES - 1]
+        about = [(printable(leaf.name), self._leaf(leaf, "frozen" in row.marks)) for leaf in listed]
+        if self.step is Step.FULL:
+            lines = [((f"{name}: ", ""), *line) for name, line in about]
+        else:
+            alike: dict[Line, list[str]] = {}
+            for name, line in about:
+                alike.setdefault(line, []).append(name)
+            lines = [
+                ((", ".join(names) + (" " if line[0][1] == "shape" else ": "), ""), *line)
+                for line, names in alike.items()
+            ]
+        if len(listed) < len(row.leaves):
+            lines.append(((f"and {len(row.leaves) - len(listed):,} more", "dim"),))
+        return tuple(lines)
+
+    def _leaf(self, leaf: Leaf, all_frozen: bool) -> Line:
+        if leaf.shape is None:
+            return ((printable(leaf.note), "mark"),)
+        line: Line = (self._shapes(array_text(leaf.dtype, leaf.shape)),)
+        if self.view.param_types and (self.step is Step.FULL or leaf.kind != "Parameter"):
+            line += _SPACE, (printable(leaf.kind), "dim")
+        if leaf.frozen and not all_frozen:
+            line += _SPACE, ("frozen", "mark")
+        if self.scattered:
+            place = _UNSPLIT.sub("replicated", leaf.device.partition(" on mesh(")[0])
+            line += _SPACE, (printable(place), "mark")
+        return line
+
+    def _shortened(self, text: str) -> Span:
+        def array(dtype: str, sizes: str) -> str:
+            if self.step >= Step.USUAL_DTYPE_ONCE and dtype == self.usual:
+                dtype = ""
+            elif self.step >= Step.SHORT_DTYPES:
+                dtype = _LONG_DTYPE.sub(r"\1", dtype)
+            return f"{dtype}[{sizes.replace(' ', '')}]"
+
+        return text if self.step is Step.FULL else with_arrays_as(array, text), "shape"
+
+    def calls(self, row: Row) -> tuple[Cell, ...]:
+        """The inputs and the outputs: two cells, or one."""
+        calls, one_column = grouped(row.calls, self.view.fold), self.step >= Step.ONE_CALL_COLUMN
+        inputs: list[Line] = []
+        outputs: list[Line] = []
+        for number, (call, times) in enumerate(calls, 1):
+            label: Line = ((f"#{number} ", "dim"),) if len(calls) > 1 else ()
+            given: list[Line] = [(self._shapes(text),) for text in call.inputs]
+            given = given or [(("()", "dim"),)]
+            given[0] = label + given[0]
+            result = ("raised", "alert") if call.output is None else self._shapes(call.output)
+            count: Line = (_SPACE, (f"{TIMES}{times} calls", "mark")) if times > 1 else ()
+            if not one_column:
+                outputs += [*[()] * (len(inputs) - len(outputs)), (*label, result, *count)]
+                inputs += given
+            elif call.inputs == (call.output,):
+                inputs.append(given[0] + count)
+            else:
+                inputs += *given, ((f"{ARROW} ", "dim"), result, *count)
+        return (tuple(inputs),) if one_column else (tuple(inputs), tuple(outputs))
+
+    def flops(self, row: Row, times: int) -> Cell:
+        if row.flops is None:
+            return cell("unknown", "mark") if row.uncounted else ()
+        if self.step >= Step.ROUNDED_FLOPS:
+            return (repeated(rounded(row.flops), times),) if row.flops else ()
+        return (repeated(f"{row.flops:,}", times if row.flops else 1),)
+
+    def output_bytes(self, row: Row, times: int) -> Cell:
+        return (repeated(bytes_text(row.output_bytes), times),) if row.calls else ()
+
+    def stats(self, row: Row) -> tuple[Cell, ...]:
+        """Each output's mean, deviation and count of non-finite elements: three cells, or one."""
+        stats = [each for call, _ in grouped(row.calls, self.view.fold) for each in call.stats]
+        if self.step >= Step.ONE_STATS_COLUMN:
+            return (tuple(line for each in stats for line in _stats_lines(each)),)
+        return (
+            tuple(_number(each.mean) for each in stats),
+            tuple(_number(each.std) for each in stats),
+            tuple(((f"{s.non_finite:,}", "alert" if s.non_finite else "dim"),) for s in stats),
+        )
+
+
+def is_fault(mark: str) -> bool:
+    return mark == FAILED or mark.startswith("first")
+
+
+def grouped(calls: tuple[Call, ...], fold: bool) -> list[tuple[Call, int]]:
+    """Calls, each with the number of times that it is made in a row."""
+    if len(calls) == 1 or not fold:
+        return [(call, call.repeats) for call in calls]
+    return [(call, call.repeats * len(list(run))) for call, run in itertools.groupby(calls)]
+
+
+def repeated(text: str, times: int, style: str = "") -> Line:
+    """`12 × 590,592`."""  # noqa: RUF002
+    return ((f"{times} {TIMES} ", "dim"), (text, style)) if times > 1 else ((text, style),)
+
+
+def _number(value: float | None) -> Line:
+    return (("-", "dim"),) if value is None else ((f"{value:.4g}", ""),)
+
+
+def _stats_lines(stats: Stats) -> Iterable[Line]:
+    if stats.mean is not None:
+        yield from (_number(stats.mean), ((f"{PLUS_MINUS} ", "dim"), *_number(stats.std)))
+    if stats.non_finite:
+        yield from (((f"{stats.non_finite:,}", "alert"),), (("non-finite", "alert"),))

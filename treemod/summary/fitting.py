@@ -1,0 +1,113 @@
+"""Share a width out among a table's columns, and wrap its cells between words."""
+
+import bisect
+import collections
+import functools
+import re
+from collections.abc import Iterator
+
+from rich.cells import cell_len
+
+from treemod.summary.table import ROOMY, Cell, Line, Span, Table, plain
+
+GAP = 2  # between the columns of a table that is not boxed
+
+_SHAPE_OR_NUMBER = r"[\[(][\d, ]*[\])]|\d(?:[\d,.]*\d)?(?: [kMGTPE]?B\b| calls\b)?"
+# A word also takes in the arrow before an output, and the count after a path.
+_WORDS = re.compile(rf" *(?:{_SHAPE_OR_NUMBER}|(?:→|->) | [\xd7x]\d+$|[^ ])+ *")
+# Where a word breaks if it is longer than a whole line: after a dot, or else between characters.
+_DOTTED = re.compile(r"(?:\d\.\d|[^.])+\.*|\.+")
+_CHARACTERS = re.compile(rf"(?:{_SHAPE_OR_NUMBER}|.) *")
+_LONGEST_STRING = 24  # a quoted string is broken, rather than widen its column past this
+_HANG = "  "
+
+
+def width_of(text: str) -> int:
+    """In the cells of a terminal."""
+    return len(text) if text.isascii() else cell_len(text)
+
+
+def fitted(table: Table, width: float) -> tuple[Table, bool]:
+    """The table wrapped as little as `width` needs, but for its header; and whether it fits."""
+    count, hang = len(table.header), "" if table.boxed else _HANG
+    room = width - (3 * count + 1 if table.boxed else GAP * (count - 1))
+    least, widths, lengths = [], [], []
+    for number, column in enumerate(zip(*table.all_rows(), strict=True)):
+        texts = collections.Counter(plain(line) for cell in column for line in cell)
+        lengths.append(sorted(map(width_of, texts.elements())))
+        word = whole = lengths[-1][-1]
+        if number < table.text_columns and whole > table.wrap:
+            word = max(width_of(plain(column[0][0])), *(_narrowest(text, hang) for text in texts))
+        least.append(max(word, min(whole, table.wrap)))
+        widths.append(max(word, min(whole, ROOMY)))
+
+    def lines_to_wrap(column: int) -> int:
+        return len(lengths[column]) - bisect.bisect_left(lengths[column], widths[column])
+
+    while sum(widths) > max(room, sum(least)):
+        widths[min((at for at in range(count) if widths[at] > least[at]), key=lines_to_wrap)] -= 1
+
+    @functools.cache
+    def wrapped_cell(cell: Cell, column: int) -> Cell:
+        return tuple(part for line in cell for part in wrapped(line, widths[column], hang))
+
+    if widths != [each[-1] for each in lengths]:
+        table = table.map_cells(wrapped_cell)
+    return table, sum(widths) <= room
+
+
+def _narrowest(text: str, hang: str) -> int:
+    """The least width to which a line wraps with its names, shapes and numbers whole."""
+    widest, indent = 0, 0
+    for word in _WORDS.findall(text):
+        width = width_of(word.rstrip())
+        is_string = "'" in word or '"' in word
+        widest = max(widest, indent + (min(width, _LONGEST_STRING) if is_string else width))
+        indent = len(_indent(text) + hang)
+    return widest
+
+
+def _indent(text: str) -> str:
+    return text[: len(text) - len(text.lstrip(" "))]
+
+
+def wrapped(line: Line, width: int, hang: str = "") -> list[Line]:
+    """A line as several, the later ones indented by `hang`. Shapes and numbers stay whole."""
+    text = plain(line)
+    if width_of(text) <= width:
+        return [line]
+    indent = _indent(text) + hang
+    lines: list[Line] = []
+    start = end = 0
+
+    def add_line() -> None:
+        margin: Line = ((indent, "indent"),) if lines and indent else ()
+        lines.append(margin + _slice(line, start, start + len(text[start:end].rstrip())))
+
+    for piece in _pieces(text, width, width - len(indent)):
+        longer = (indent if lines else "") + text[start:end] + piece.rstrip()
+        if text[start:end].strip() and width_of(longer) > width:
+            add_line()
+            start = end
+        end += len(piece)
+    add_line()
+    return lines
+
+
+def _pieces(text: str, first_room: int, later_room: int) -> Iterator[str]:
+    for number, word in enumerate(_WORDS.findall(text)):
+        if width_of(word.rstrip()) <= (later_room if number else first_room):
+            yield word
+            continue
+        for part in _DOTTED.findall(word):
+            fits = width_of(part.rstrip()) <= later_room
+            yield from [part] if fits else _CHARACTERS.findall(part)
+
+
+def _slice(line: Line, start: int, end: int) -> Line:
+    spans: list[Span] = []
+    for text, style in line:
+        if piece := text[max(start, 0) : max(end, 0)]:
+            spans.append((piece, style))
+        start, end = start - len(text), end - len(text)
+    return tuple(spans)
