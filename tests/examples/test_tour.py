@@ -1,26 +1,51 @@
 """The tour notebook, in a real kernel."""
 
-import pathlib
 import re
 
-import nbclient
 import nbformat
 import pytest
 
-TOUR = pathlib.Path(__file__).parents[2] / "examples" / "tour.ipynb"
+from tests.examples.tour import TOUR, executed
+
+# These cells show computed values, whose last digits depend on the processor and on JAX.
+TOLERANCE = {"nan": {"rel": 0.01, "abs": 1e-3}, "capture": {"abs": 3}}
+MEASURED = re.compile(r"(-?\d+\.\d+(?:e[-+]\d+)?|\d+(?=%))")
+
+
+def outputs_of(notebook):
+    return {cell.id: cell.outputs for cell in notebook.cells if cell.cell_type == "code"}
 
 
 @pytest.fixture(scope="module")
-def outputs(tmp_path_factory):
+def outputs():
     """The outputs of each code cell, by its id."""
-    notebook = nbformat.read(TOUR, as_version=4)
-    folder = str(tmp_path_factory.mktemp("tour"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JUPYTER_PLATFORM_DIRS", "1")
-        patch.setenv("IPYTHONDIR", folder)
-        patch.delenv("MPLBACKEND", raising=False)
-        nbclient.NotebookClient(notebook, timeout=600, startup_timeout=300).execute(cwd=folder)
-    return {cell.id: cell.outputs for cell in notebook.cells if cell.cell_type == "code"}
+    return outputs_of(executed())
+
+
+def text_of(outputs):
+    """All that is shown, with only the presence of a picture."""
+    parts = []
+    for output in outputs:
+        data = output.get("data", {output.get("name"): output.get("text")})
+        parts += [kind if kind == "image/png" else text for kind, text in sorted(data.items())]
+    return "\n".join(parts)
+
+
+def test_the_saved_outputs_are_current(outputs):
+    saved = outputs_of(nbformat.read(TOUR, as_version=4))
+    for cell, fresh in outputs.items():
+        stale = f"Cell {cell!r} is stale. Run `python -m tests.examples.tour`."
+        old, new = text_of(saved[cell]), text_of(fresh)
+        if cell in TOLERANCE:
+            old, new = (MEASURED.split(re.sub("[ ─]+", " ", text)) for text in (old, new))
+            expected = pytest.approx(list(map(float, new[1::2])), **TOLERANCE[cell])
+            assert list(map(float, old[1::2])) == expected, stale
+            old, new = old[::2], new[::2]
+        assert old == new, stale
+
+
+def test_it_is_small():
+    assert TOUR.stat().st_size < 100_000
 
 
 def printed(outputs):
