@@ -31,6 +31,8 @@ def run(page, monkeypatch):
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run(page, monkeypatch)
-    if page.name == "README.md":
-        table = re.search(r"```text\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)[1]
-        assert table in capsys.readouterr().out
+    if page.name in ("README.md", "summaries.md"):
+        printed = capsys.readouterr().out
+        tables = re.findall(r"```text\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+        assert tables
+        assert [table for table in tables if table not in printed] == []
