@@ -90,6 +90,27 @@ def test_arrays_in_a_plain_dataclass_are_counted_and_measured():
     assert "First NaN: made by Around at *" in model.tabulate(X, stats=True)
 
 
+@pytest.mark.parametrize("metadata", [np.array([np.nan]), shape(3), np.ma.ones(2)])
+def test_metadata_in_a_plain_dataclass_is_not_measured(metadata):
+    model = around(lambda layer, x, notes: (layer(-x - 1), notes), tm.nn.Lambda(jnp.log)).init(0)
+    summary = model.tabulate((X, Result(metadata)), stats=True)
+    assert "First NaN: made by Lambda at layer" in summary
+    assert summary.rows[0].output_bytes == 32
+
+
+def test_a_large_graph_of_dataclasses_passes_through():
+    @dataclasses.dataclass
+    class Vertex:
+        neighbours: list = dataclasses.field(repr=False)
+
+    vertices, chain = [], None
+    for _ in range(2000):
+        vertices.append(Vertex(vertices))
+        chain = Result(0, chain)
+    summary = around(lambda layer, x, *notes: layer(x)).tabulate((X, vertices[0], chain))
+    assert summary.total_parameters == 20
+
+
 def test_an_argument_is_shown_as_it_was_at_the_call():
     def call(layer, x):
         queue = collections.deque([1])

@@ -41,14 +41,25 @@ def test_weights_that_are_known_are_shown_without_totals_or_shares():
     assert not re.search("not built|at least|Total|%", text)
 
 
+def test_it_names_the_lazy_layers_at_any_depth():
+    assert Tower([Block(8)]).tabulate(depth=0).endswith(f"{LAZY} Linear, BatchNorm.")
+
+
+def test_a_block_that_is_partly_known_has_no_subtotal_and_keeps_its_ties():
+    layers = tm.nn.Sequential(tm.nn.Embed(10, 4), tm.nn.Embed(10, 4), tm.nn.Linear(2))
+    text = shown(tm.nn.Tied(layers, {"1.embedding": "0.embedding"}))
+    assert "tied to" in text
+    assert "in all" not in text
+
+
 def test_with_every_shape_known_there_is_nothing_to_infer():
-    assert re.search("Total Parameters: +20 .*init.key. needs no inputs", shown(linear()))
+    assert re.search("Total Parameters: +20 .*init will create the weights", shown(linear()))
     assert "Not initialized" not in shown(linear().init(0))
 
 
 def test_a_bare_model_says_how_to_see_what_is_left_out():
     model = MODELS["gpt2"][0]()
-    assert "Left out: Rng (try .tabulate(width=math.inf))." in shown(model)
+    assert "No column for Rng (try .tabulate(width=math.inf))." in shown(model)
     assert "Rng" in cells_of(model.tabulate(width=math.inf))[0]
 
 

@@ -47,9 +47,10 @@ def test_real_models(name, flops):
     assert summary + "\n" == golden_file(name, flops).read_text(encoding="utf-8")
 
 
-def test_gpt2_is_a_table_in_a_terminal_of_80_columns():
-    model, inputs = MODELS["gpt2"]
-    summary = model().tabulate(inputs, width=80)
+@pytest.mark.parametrize("name", MODELS)
+def test_real_models_are_tables_in_a_terminal_of_80_columns(name):
+    model, inputs = MODELS[name]
+    summary = model().tabulate(inputs, flops=True, width=80)
     assert is_table(summary)
     assert widest(summary) <= 80
     assert_whole(summary)
@@ -83,7 +84,7 @@ def test_at_every_width_it_fits_and_only_the_text_changes(busy):
                 "encoder.blocks.0.dense",
                 "12,582,912",
             ]
-            signs.append([each in summary for each in present] + ["Left out" in summary, header])
+            signs.append([each in summary for each in present] + ["No column" in summary, header])
     assert busy(widest(full)) == full
     assert signs[0][:-1] == [True, True, False, False, True, True, False]
     assert signs[-1][:-1] == [False, False, True, True, False, False, True]
@@ -93,8 +94,8 @@ def test_at_every_width_it_fits_and_only_the_text_changes(busy):
 
 def test_what_is_left_out_is_named_and_counted(busy):
     summary = busy(100)
-    assert "Left out: BatchStat, Rng, output bytes (try width=math.inf)." in summary
-    assert "(with 6,144 BatchStat, 3 Rng)" in summary
+    assert "No column for BatchStat, Rng, output bytes (try width=math.inf)." in summary
+    assert "with BatchStat: 6,144 (24.6 kB), Rng: 3 (24 B)" in summary
     assert f"Forward FLOPs: {2 * 6 * 1024 * (3 * 1024 + 2):,}" in summary
 
 
@@ -136,12 +137,30 @@ def test_only_the_usual_dtype_goes_unsaid():
     assert "Arrays are bfloat16 unless marked." in summary
 
 
-def test_a_long_string_is_broken_rather_than_the_table():
-    path = "/data/" + "x" * 150
-    summary = around(lambda layer, x, path: layer(x)).tabulate((X, path))
-    assert is_table(summary)
-    assert widest(summary) <= 100
-    assert summary.count("x") >= 150
+@pytest.mark.parametrize("value", ["/" + "7" * 150, [77777] * 16, type("T7" * 60, (), {})])
+def test_a_long_value_is_wrapped_rather_than_the_table_lost(value):
+    summary = around(lambda layer, x, value: layer(x)).tabulate((X, value), flops=True)
+    assert is_table(summary) and widest(summary) <= 100
+    assert summary.count("7") >= getattr(value, "__name__", str(value)).count("7")
+
+
+def test_a_long_setting_is_wrapped():
+    summary = tm.nn.MLP([1024] * 16).tabulate(X, signature=True, flops=True)
+    assert is_table(summary) and widest(summary) <= 100
+    assert_whole(summary)
+
+
+def test_nothing_else_is_taken_for_an_array():
+    class Queue:
+        def __repr__(self):
+            return "Queue(items[0], items[1, 2], items[3])"
+
+    first = tm.nn.Lambda(lambda x, *_: x)
+    summary = first.tabulate((shape(4), Queue()), width=60)
+    assert "items[1, 2]" in summary
+    assert "Arrays are float32" in summary
+    summary = first.tabulate((shape(4), [4]), width=40)
+    assert sorted(re.findall(r"\w*\[4\]", summary)) == ["[4]", "f32[4]", "f32[4]"]
 
 
 def test_a_run_names_its_end_unless_its_length_tells_it():

@@ -264,6 +264,15 @@ def test_the_flags_of_jax_change_no_row(name, flag):
     assert summary.rows == expected.rows
 
 
+def test_statistics_of_a_scan_under_disable_jit():
+    model, x = tm.nn.Scan(linear(), 3).init(0), jnp.ones((2, 4))
+    with jax.disable_jit():
+        summary = model.tabulate(x, flops=True, stats=True)
+    (call,) = summary.rows[1].calls
+    assert (summary.rows[1].flops, call.repeats) == (3 * ONE, 3)
+    assert call.stats[0] == pytest.approx(model.tabulate(x, stats=True).rows[1].calls[0].stats[0])
+
+
 def test_a_hijax_primitive_costs_its_expansion():
     class Abstract(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
         def __init__(self, x):

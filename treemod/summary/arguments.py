@@ -1,7 +1,7 @@
 """What a summary keeps of a call's arguments and output: text and shapes, never the objects."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -36,25 +36,33 @@ def _narrowed(array: Any) -> Any:
 
 
 def arrays_in(value: Any) -> list[Any]:
-    """The arrays in pytrees and plain dataclasses, in order. A module's weights are left out."""
+    """The arrays in a pytree, in order, and JAX's arrays in its plain dataclasses.
 
-    def visit(value: Any, above: tuple[int, ...]) -> Iterator[Any]:
-        if is_traceable(value):
-            yield value
-        elif id(value) not in above:
-            for part in _parts(value):
-                yield from visit(part, (*above, id(value)))
+    A module's weights are left out.
+    """
+    arrays, seen, waiting = [], {}, [(value, False)]
+    while waiting:
+        value, in_dataclass = waiting.pop()
+        if isinstance(value, jax.Array) if in_dataclass else is_traceable(value):
+            arrays.append(value)
+            continue
+        in_dataclass = in_dataclass or _is_plain_dataclass(value)
+        if in_dataclass and id(value) in seen:  # unlike pytrees, these may refer to each other
+            continue
+        seen[id(value)] = value
+        waiting += [(part, in_dataclass) for part in _parts(value)][::-1]
+    return arrays
 
-    return list(visit(value, ()))
+
+def _is_plain_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value)) and not jax.tree_util.is_tree_node(type(value))
 
 
 def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, tuple | list | dict):
         return value.values() if isinstance(value, dict) else value
-    if isinstance(value, Node | type):
-        return ()
-    if jax.tree_util.is_tree_node(type(value)):
-        return jax.tree.leaves(value, is_leaf=lambda part: part is not value)
-    if dataclasses.is_dataclass(value):
+    if _is_plain_dataclass(value):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if jax.tree_util.is_tree_node(type(value)) and not isinstance(value, Node):
+        return jax.tree.leaves(value, is_leaf=lambda part: part is not value)
     return ()

@@ -8,8 +8,8 @@ from treemod.summary.table import Line, bytes_text
 from treemod.summary.values import printable
 
 
-def totals(report: Report, others: dict[str, int]) -> list[Line]:
-    """`others` are counts by kind to give beside the total size."""
+def totals(report: Report, others: dict[str, tuple[int, int]]) -> list[Line]:
+    """`others` are the count and bytes of each kind to give beside the total size."""
     leaves = [leaf for row in report.rows for leaf in row.leaves]
     parameters = [leaf for leaf in leaves if leaf.is_parameter]
     total = sum(leaf.size for leaf in parameters)
@@ -17,11 +17,11 @@ def totals(report: Report, others: dict[str, int]) -> list[Line]:
     least = "at least " if report.unbuilt else ""
     size = bytes_text(sum(leaf.nbytes for leaf in parameters))
     whole = f"Total size: {least}{bytes_text(sum(leaf.nbytes for leaf in leaves))}"
-    counts = ", ".join(f"{count:,} {printable(kind)}" for kind, count in others.items())
+    counts = ", ".join(f"{printable(k)}: {n:,} ({bytes_text(b)})" for k, (n, b) in others.items())
     lines: list[Line] = [
         (("Total Parameters: ", ""), (f"{least}{total:,}", "strong"), (f" ({size})", "dim")),
         ((f"Trainable: {total - frozen:,}, frozen: {frozen:,}", ""),),
-        ((whole, ""), (f" (with {counts})", "dim")) if others else ((whole, ""),),
+        ((whole, ""), (f", with {counts}", "dim")) if others else ((whole, ""),),
     ]
     devices = {leaf.device for leaf in leaves if leaf.shape is not None}
     lines += [((printable(text), ""),) for text in _placement(report, devices)]
@@ -41,11 +41,11 @@ def totals(report: Report, others: dict[str, int]) -> list[Line]:
     return lines
 
 
-def before_init(lazy: list[str]) -> Line:
+def before_init(lazy: tuple[str, ...]) -> Line:
     """What `init` has to do, given the class of each layer that infers its shapes."""
-    work = "init(key) needs no inputs, as every shape is known"
+    work = "init will create the weights, in the shapes shown"
     if lazy:
-        classes = printable(listing(dict.fromkeys(lazy), 3))
+        classes = printable(listing(lazy, 3))
         work = f"init(key, inputs) will infer the input sizes of {classes}"
     return ((f"Not initialized yet: {work}.", ""),)
 
@@ -55,7 +55,7 @@ def notes(usual_dtype: str, left_out: list[str], is_bare: bool) -> list[Line]:
     sentences = [f"Arrays are {usual_dtype} unless marked."] if usual_dtype else []
     if left_out:
         fix = ".tabulate(width=math.inf)" if is_bare else "width=math.inf"
-        sentences.append(f"Left out: {printable(', '.join(left_out))} (try {fix}).")
+        sentences.append(f"No column for {printable(', '.join(left_out))} (try {fix}).")
     return [((" ".join(sentences), "dim"),)] if sentences else []
 
 

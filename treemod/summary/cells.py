@@ -42,7 +42,9 @@ class Cells:
         return line, ((indent, "indent"), (f"to {last}", "dim"))
 
     def _indent(self, row: Row) -> str:
-        return "  " * row.depth if self.step >= Step.TREE else ""
+        if self.step < Step.TREE:
+            return ""
+        return (" " if self.step >= Step.NARROW_TREE else "  ") * row.depth
 
     def module(self, row: Row) -> Cell:
         first: Line = ((printable(row.module), "type"),)

@@ -12,19 +12,26 @@ from treemod.summary.table import ROOMY, Cell, Line, Span, Table, plain
 
 GAP = 2  # between the columns of a table that is not boxed
 
-_SHAPE_OR_NUMBER = r"[\[(][\d, ]*[\])]|\d(?:[\d,.]*\d)?(?: [kMGTPE]?B\b| calls\b)?"
+_SHAPE = r"(?<=[\w>])\[[\d, ]{,60}\]|[\[(][\d,]{,60}(?: \d+,?){,3}[\])]"  # or a short tuple
+_NUMBER = r"\d{1,20}(?:,\d{3}){,8}(?:\.\d{1,20})?(?: [kMGTPE]?B\b| calls\b)?"
+_SHAPE_OR_NUMBER = f"{_SHAPE}|{_NUMBER}"
 # A word also takes in the arrow before an output, and the count after a path.
 _WORDS = re.compile(rf" *(?:{_SHAPE_OR_NUMBER}|(?:→|->) | [\xd7x]\d+$|[^ ])+ *")
 # Where a word breaks if it is longer than a whole line: after a dot, or else between characters.
 _DOTTED = re.compile(r"(?:\d\.\d|[^.])+\.*|\.+")
 _CHARACTERS = re.compile(rf"(?:{_SHAPE_OR_NUMBER}|.) *")
-_LONGEST_STRING = 24  # a quoted string is broken, rather than widen its column past this
+_BROKEN = 24  # the width to which a quoted string, or a word too long to be a name, may be broken
 _HANG = "  "
 
 
 def width_of(text: str) -> int:
     """In the cells of a terminal."""
     return len(text) if text.isascii() else cell_len(text)
+
+
+def column_widths(table: Table) -> list[int]:
+    columns = zip(*table.all_rows(), strict=True)
+    return [max(width_of(plain(line)) for cell in set(each) for line in cell) for each in columns]
 
 
 def fitted(table: Table, width: float) -> tuple[Table, bool]:
@@ -53,6 +60,7 @@ def fitted(table: Table, width: float) -> tuple[Table, bool]:
 
     if widths != [each[-1] for each in lengths]:
         table = table.map_cells(wrapped_cell)
+        widths = column_widths(table)
     return table, sum(widths) <= room
 
 
@@ -61,8 +69,8 @@ def _narrowest(text: str, hang: str) -> int:
     widest, indent = 0, 0
     for word in _WORDS.findall(text):
         width = width_of(word.rstrip())
-        is_string = "'" in word or '"' in word
-        widest = max(widest, indent + (min(width, _LONGEST_STRING) if is_string else width))
+        may_break = width > ROOMY or "'" in word or '"' in word
+        widest = max(widest, indent + (min(width, _BROKEN) if may_break else width))
         indent = len(_indent(text) + hang)
     return widest
 

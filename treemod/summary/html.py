@@ -79,7 +79,7 @@ def to_html(layout: Layout, width: float) -> str:
             summary = f'<summary style="display:block">{contents[0]}</summary>'
             contents[0] = f"<details{state}>{summary}</details>"
             for at, (_, kinds) in enumerate(amounts.columns(step), left):
-                whole = amounts.cell(kinds, subtree, shown.times, step)
+                whole = () if layout.is_sketch else amounts.cell(kinds, subtree, shown.times, step)
                 contents[at] = _own_or_whole(contents[at], whole)
         if any(map(is_fault, row.marks)):
             classes.append("tm-fault")

@@ -10,7 +10,7 @@ from treemod.summary.amounts import Amounts
 from treemod.summary.cells import ARROW, PLUS_MINUS, Cells
 from treemod.summary.fitting import fitted
 from treemod.summary.folding import shown_rows
-from treemod.summary.rows import NOT_BUILT, Report, Row, View
+from treemod.summary.rows import NOT_BUILT, Leaf, Report, View
 from treemod.summary.steps import Step
 from treemod.summary.table import ROOMY, Cell, Line, Table, cell
 from treemod.summary.values import dtypes_in, printable
@@ -31,10 +31,9 @@ class Layout:
     """The tables of one report."""
 
     def __init__(self, report: Report, view: View) -> None:
-        self._lazy = [row.module for row in report.rows if _is_lazy(row)]
         # With no inputs, lazy layers are not at fault: show the settings, and not what is missing.
         asked_for_totals = not view.before_init and any(row.parameters for row in report.rows)
-        self.is_sketch = bool(self._lazy) and not view.calls and not asked_for_totals
+        self.is_sketch = bool(report.lazy) and not view.calls and not asked_for_totals
         if self.is_sketch:
             report = _known_parameters(report)
             view = view._replace(signature=True, totals=False, before_init=True)
@@ -82,7 +81,7 @@ class Layout:
         columns = [("path", paths), ("module", modules)]
         if step >= Step.MODULE_UNDER_PATH:
             columns = [("path, module", [a + b for a, b in zip(paths, modules, strict=True)])]
-        if self.report.kinds or not self.is_sketch:
+        if not self.is_sketch or any(row.leaves for row in self._rows):
             columns.append(("params", list(map(cells.leaves, self._rows))))
         if self.view.calls:
             headers = ["in", "out"] if step >= Step.MODULE_UNDER_PATH else ["inputs", "outputs"]
@@ -113,16 +112,16 @@ class Layout:
         if self.view.totals:
             others = [] if step is Step.FULL else amounts.other_kinds  # the footer has them
             everything = range(len(report.rows))
-            lines += caption.totals(report, {k: amounts.sums([k], everything)[1] for k in others})
+            lines += caption.totals(report, {k: amounts.sums([k], everything)[1:] for k in others})
         left_out = amounts.left_out(step)
         if report.flops is not None and step >= Step.NO_OUTPUT_BYTES:
             left_out.append("output bytes")
         lines += caption.notes(usual_dtype, left_out, self.view.bare)
-        return [*lines, caption.before_init(self._lazy)] if self.view.before_init else lines
+        return [*lines, caption.before_init(report.lazy)] if self.view.before_init else lines
 
     @functools.cached_property
     def _usual_dtype(self) -> str:
-        """The commonest in the table, or `""` if it shows no array."""
+        """The commonest in the table; `""` if a shape without it could be taken for a list."""
         counts = collections.Counter(
             leaf.dtype for row in self._rows for leaf in row.leaves if leaf.shape is not None
         )
@@ -131,25 +130,25 @@ class Layout:
         for text, times in texts.items():
             for dtype in dtypes_in(text):
                 counts[dtype] += times
-        return max(counts, key=counts.__getitem__, default="")
+        return "" if "" in counts else max(counts, key=counts.__getitem__, default="")
 
 
 def _side_by_side(headers: list[str], rows: list[tuple[Cell, ...]]) -> _Columns:
     return list(zip(headers, map(list, zip(*rows, strict=True)), strict=True))
 
 
-def _is_lazy(row: Row) -> bool:
-    return NOT_BUILT in row.marks or any(leaf.note == NOT_BUILT for leaf in row.leaves)
-
-
 def _known_parameters(report: Report) -> Report:
-    """The report with no other leaves, and no mention of those that are not built."""
+    """The report without its state, and with no mention of what is not built."""
+
+    def is_kept(leaf: Leaf) -> bool:
+        return leaf.note != NOT_BUILT if leaf.shape is None else leaf.is_parameter
+
     rows = tuple(
         row._replace(
-            leaves=tuple(leaf for leaf in row.leaves if leaf.is_parameter),
+            leaves=tuple(filter(is_kept, row.leaves)),
             marks=tuple(mark for mark in row.marks if mark != NOT_BUILT),
         )
         for row in report.rows
     )
-    kinds = {leaf.kind for row in rows for leaf in row.leaves}
+    kinds = {leaf.kind for row in rows for leaf in row.leaves if leaf.is_parameter}
     return report._replace(rows=rows, kinds=tuple(k for k in report.kinds if k in kinds))

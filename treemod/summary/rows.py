@@ -124,6 +124,7 @@ class Report(NamedTuple):
     flops: int | None  # those that could be counted
     uncounted: tuple[str, ...]
     finding: str  # where values first went wrong
+    lazy: tuple[str, ...] = ()  # the classes of the modules that the `unbuilt` paths belong to
 
 
 class View(NamedTuple):

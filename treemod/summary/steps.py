@@ -22,3 +22,4 @@ class Step(enum.IntEnum):
     ONE_STATS_COLUMN = enum.auto()
     WRAP_ALL_LINES = enum.auto()
     MODULE_UNDER_PATH = enum.auto()
+    NARROW_TREE = enum.auto()

@@ -80,7 +80,7 @@ class _Survey:
         self.places = Places(evidence.existing)
         self.kinds: dict[type | None, None] = {}
         self.ties: dict[str, str] = {}
-        self.unbuilt: list[str] = []
+        self.unbuilt: dict[str, _Entry] = {}  # each path, and its module
         self.numbers: dict[Hashable, int] = {}
         self.settings_number = functools.cache(lambda layout: self._number(_settings(layout)))
         self.dtype_name = functools.cache(str)
@@ -119,7 +119,7 @@ class _Survey:
         if leaf.shape is not None:
             self.kinds[site.kind] = None
         if leaf.note == NOT_BUILT:
-            self.unbuilt.append(site.path)
+            self.unbuilt[site.path] = owner
 
     def _leaf(self, site: Site, name: str) -> Leaf:
         value = site.value
@@ -160,7 +160,7 @@ class _Survey:
             grows = schema.may_grow and not schema.kinds and path in evidence.unfinished
             if grows and not entry.reached and not isinstance(entry.site.value, Stacking):
                 entry.shown.marks.append(NOT_BUILT)
-                self.unbuilt.append(path or ROOT)
+                self.unbuilt[path or ROOT] = entry
             if evidence.calls is not None and not entry.reached and callable(entry.site.value):
                 entry.marks.append(NOT_CALLED)
         if evidence.failed and (culprit := _culprit(evidence.calls or [], self.entries)):
@@ -203,6 +203,7 @@ class _Survey:
             flops=None if cost is None else cost.flops,
             uncounted=() if cost is None else tuple(sorted(cost.uncounted)),
             finding=finding,
+            lazy=tuple(dict.fromkeys(type(e.site.value).__name__ for e in self.unbuilt.values())),
         )
 
 

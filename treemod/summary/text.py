@@ -12,7 +12,7 @@ from rich.segment import Segment
 from rich.style import Style
 
 from treemod.summary.encoding import encodable
-from treemod.summary.fitting import GAP, width_of, wrapped
+from treemod.summary.fitting import GAP, column_widths, width_of, wrapped
 from treemod.summary.layout import Layout
 from treemod.summary.steps import DEFAULT_WIDTH, Step
 from treemod.summary.table import Cell, Line, Table, plain
@@ -30,7 +30,6 @@ _STYLES = {
 _BOXED = box.Box("┌─┬┐\n│ ││\n╞═╪╡\n│ ││\n├─┼┤\n╞═╪╡\n│ ││\n└─┴┘\n")
 _RULED = box.Box("    \n    \n ── \n" + "    \n" * 5)
 _RULED_IN_ASCII = box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)
-
 
 _Paint = Callable[[Line], list[Segment]]
 
@@ -104,10 +103,7 @@ def _drawn(
 ) -> Iterator[list[Segment]]:
     import rich.table
 
-    widths = [
-        max(width_of(plain(line)) for cell in set(column) for line in cell)
-        for column in zip(*table.all_rows(), strict=True)
-    ]
+    widths = column_widths(table)
     ruled = _RULED_IN_ASCII if options.ascii_only else _RULED
     drawn = rich.table.Table(
         box=_BOXED if table.boxed else ruled,

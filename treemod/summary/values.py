@@ -26,10 +26,10 @@ SHAPED = (jax.core.ShapedArray, jax.ShapeDtypeStruct, jax.core.Tracer, np.ndarra
 _MOST_ITEMS = 16
 _LONGEST = 200
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-# A quoted string, which is the user's own text, or an array as `array_text` writes it.
-_STRING_OR_ARRAY = re.compile(
-    r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|([<|]?[A-Za-z]\w*(?:<\w+>)?)\[([\d, ]*)\]"""
-)
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_DTYPE = r"bool|b?float\d\w*|u?int\d+|complex\d+|key<\w+>"
+# Strings are matched so that nothing in them is taken for an array. A list has no dtype.
+_STRING_OR_SHAPE = re.compile(rf"{_STRING}|(?<![\w\]])({_DTYPE}|)\[([\d, ]*)\]")
 
 
 def printable(text: str) -> str:
@@ -46,12 +46,12 @@ def array_text(dtype: Any, shape: tuple[int, ...]) -> str:
 
 def with_arrays_as(write: Callable[[str, str], str], text: str) -> str:
     """A value's text with `write(dtype, sizes)` in place of each `dtype[sizes]`."""
-    return _STRING_OR_ARRAY.sub(lambda m: write(m[1], m[2]) if m[1] else m[0], text)
+    return _STRING_OR_SHAPE.sub(lambda m: write(m[1], m[2]) if m[1] else m[0], text)
 
 
 def dtypes_in(text: str) -> list[str]:
-    """Those of the arrays in a value's text."""
-    return [dtype for dtype, _ in _STRING_OR_ARRAY.findall(text) if dtype]
+    """Those of the arrays in a value's text, and `""` for each list that looks like a shape."""
+    return [found[1] for found in _STRING_OR_SHAPE.finditer(text) if found[1] is not None]
 
 
 def array_bytes(dtype: Any, shape: tuple[int, ...]) -> int:
@@ -69,7 +69,10 @@ def value_text(value: Any) -> str:
     """Arrays as their shapes, functions by name, and containers item by item."""
     if isinstance(value, SHAPED):
         return array_text(value.dtype, value.shape)
-    return _object_text(value)
+    try:
+        return _object_text(value)
+    except Exception:  # a model may take an object whose repr fails, or that nests too deep
+        return f"<{type(value).__name__}>"
 
 
 @reprlib.recursive_repr()
@@ -97,10 +100,7 @@ def _object_text(value: Any) -> str:
         return _call_text(type(value).__name__, (), {n: getattr(value, n, None) for n in shown})
     if jax.tree_util.is_tree_node(type(value)) and (leaves := jax.tree.leaves(value)):
         return _call_text(type(value).__name__, tuple(leaves), {})
-    try:
-        text = repr(value)
-    except Exception:  # the model may take an object that cannot be shown
-        return f"<{type(value).__name__}>"
+    text = repr(value)
     if not isinstance(value, str):
         text = _ADDRESS.sub("", " ".join(text.split()))
     cut = len(text) > _LONGEST and not isinstance(value, int)
