@@ -1,11 +1,17 @@
 """The columns that count leaves by kind, for one row or for a range of rows."""
 
-import itertools
+from typing import NamedTuple
 
 from treemod.summary.cells import repeated
 from treemod.summary.rows import Report
 from treemod.summary.steps import Step
 from treemod.summary.table import Cell, bytes_text
+
+
+class Sums(NamedTuple):
+    leaves: int
+    size: int  # their elements
+    nbytes: int
 
 
 class Amounts:
@@ -39,19 +45,18 @@ class Amounts:
         return step is Step.FULL or not self._is_long
 
     def left_out(self, step: Step) -> list[str]:
-        shown = set(itertools.chain.from_iterable(kinds for _, kinds in self.columns(step)))
+        shown = {kind for _, kinds in self.columns(step) for kind in kinds}
         kinds = [kind for kind in self._before if kind not in shown]
         return kinds if self.shows_bytes(step) or not shown else [*kinds, "bytes"]
 
-    def sums(self, kinds: list[str], rows: range) -> tuple[int, int, int]:
-        """The leaves, elements and bytes of these kinds in these rows."""
+    def sums(self, kinds: list[str], rows: range) -> Sums:
         leaves = size = nbytes = 0
         for kind in kinds:
             start, stop = self._before[kind][rows.start], self._before[kind][rows.stop]
             leaves += stop[0] - start[0]
             size += stop[1] - start[1]
             nbytes += stop[2] - start[2]
-        return leaves, size, nbytes
+        return Sums(leaves, size, nbytes)
 
     def cell(self, kinds: list[str], rows: range, times: int, step: Step) -> Cell:
         leaves, size, nbytes = self.sums(kinds, rows)

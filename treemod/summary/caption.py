@@ -3,13 +3,14 @@
 import itertools
 
 from treemod.core.wording import listing
+from treemod.summary.amounts import Sums
 from treemod.summary.rows import NOT_BUILT, Report
 from treemod.summary.table import Line, bytes_text
 from treemod.summary.values import printable
 
 
-def totals(report: Report, others: dict[str, tuple[int, int]]) -> list[Line]:
-    """`others` are the count and bytes of each kind to give beside the total size."""
+def totals(report: Report, others: dict[str, Sums]) -> list[Line]:
+    """`others` are the kinds to give beside the total size."""
     leaves = [leaf for row in report.rows for leaf in row.leaves]
     parameters = [leaf for leaf in leaves if leaf.is_parameter]
     total = sum(leaf.size for leaf in parameters)
@@ -17,7 +18,10 @@ def totals(report: Report, others: dict[str, tuple[int, int]]) -> list[Line]:
     least = "at least " if report.unbuilt else ""
     size = bytes_text(sum(leaf.nbytes for leaf in parameters))
     whole = f"Total size: {least}{bytes_text(sum(leaf.nbytes for leaf in leaves))}"
-    counts = ", ".join(f"{printable(k)}: {n:,} ({bytes_text(b)})" for k, (n, b) in others.items())
+    counts = ", ".join(
+        f"{printable(kind)}: {sums.size:,} ({bytes_text(sums.nbytes)})"
+        for kind, sums in others.items()
+    )
     lines: list[Line] = [
         (("Total Parameters: ", ""), (f"{least}{total:,}", "strong"), (f" ({size})", "dim")),
         ((f"Trainable: {total - frozen:,}, frozen: {frozen:,}", ""),),

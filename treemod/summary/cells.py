@@ -21,7 +21,7 @@ _SPACE: Span = (" ", "")
 
 
 class Cells:
-    """Writes the cells that hold text. `usual` is the dtype that the caption may name once."""
+    """Writes the cells that hold text. `usual` is the dtype that the caption names, or empty."""
 
     def __init__(self, view: View, step: Step, usual: str, scattered: bool) -> None:
         self.view, self.step, self.usual, self.scattered = view, step, usual, scattered
@@ -88,7 +88,7 @@ class Cells:
 
     def _shortened(self, text: str) -> Span:
         def array(dtype: str, sizes: str) -> str:
-            if self.step >= Step.USUAL_DTYPE_ONCE and dtype == self.usual:
+            if dtype == self.usual:
                 dtype = ""
             elif self.step >= Step.SHORT_DTYPES:
                 dtype = _LONG_DTYPE.sub(r"\1", dtype)
@@ -98,7 +98,7 @@ class Cells:
 
     def calls(self, row: Row) -> tuple[Cell, ...]:
         """The inputs and the outputs: two cells, or one."""
-        calls, one_column = grouped(row.calls, self.view.fold), self.step >= Step.ONE_CALL_COLUMN
+        calls, one_column = _grouped(row.calls, self.view.fold), self.step >= Step.ONE_CALL_COLUMN
         inputs: list[Line] = []
         outputs: list[Line] = []
         for number, (call, times) in enumerate(calls, 1):
@@ -129,7 +129,7 @@ class Cells:
 
     def stats(self, row: Row) -> tuple[Cell, ...]:
         """Each output's mean, deviation and count of non-finite elements: three cells, or one."""
-        stats = [each for call, _ in grouped(row.calls, self.view.fold) for each in call.stats]
+        stats = [each for call, _ in _grouped(row.calls, self.view.fold) for each in call.stats]
         if self.step >= Step.ONE_STATS_COLUMN:
             return (tuple(line for each in stats for line in _stats_lines(each)),)
         return (
@@ -143,7 +143,7 @@ def is_fault(mark: str) -> bool:
     return mark == FAILED or mark.startswith("first")
 
 
-def grouped(calls: tuple[Call, ...], fold: bool) -> list[tuple[Call, int]]:
+def _grouped(calls: tuple[Call, ...], fold: bool) -> list[tuple[Call, int]]:
     """Calls, each with the number of times that it is made in a row."""
     if len(calls) == 1 or not fold:
         return [(call, call.repeats) for call in calls]

@@ -60,7 +60,7 @@ def to_html(layout: Layout, width: float) -> str:
     """Each row with rows beneath it holds a `<details>`, whose state a style rule passes on."""
     table, step, _ = layout.fit(width)
     report, amounts, left = layout.report, layout.amounts, table.text_columns
-    total = amounts.sums(amounts.parameter_kinds, range(len(report.rows)))[1]
+    total = amounts.sums(amounts.parameter_kinds, range(len(report.rows))).size
     has_shares = total > 0 and not layout.is_sketch
     open_above = _depth_to_open(layout)
     body, groups, above = [], [], []
@@ -68,22 +68,22 @@ def to_html(layout: Layout, width: float) -> str:
         row, subtree = report.rows[shown.position], range(shown.position, shown.end)
         del above[row.depth :]
         classes = [f"tm-in{group}" for group in above]
-        contents = list(map(_cell, cells))
         is_group = len(subtree) > 1
-        contents[0] = _path(cells[0], 0 if step >= Step.TREE else row.depth, is_group)
+        path = _path(cells[0], 0 if step >= Step.TREE else row.depth, is_group)
+        contents = [path, *map(_cell, cells[1:])]
         if is_group:
             above.append(number)
             groups.append(number)
             classes += "tm-group", f"tm-g{number}"
             state = ' open="open"' if row.depth < open_above else ""
-            summary = f'<summary style="display:block">{contents[0]}</summary>'
+            summary = f'<summary style="display:block">{path}</summary>'
             contents[0] = f"<details{state}>{summary}</details>"
             for at, (_, kinds) in enumerate(amounts.columns(step), left):
                 whole = () if layout.is_sketch else amounts.cell(kinds, subtree, shown.times, step)
                 contents[at] = _own_or_whole(contents[at], whole)
         if any(map(is_fault, row.marks)):
             classes.append("tm-fault")
-        count = amounts.sums(amounts.parameter_kinds, subtree)[1] * shown.times
+        count = amounts.sums(amounts.parameter_kinds, subtree).size * shown.times
         share = _share(count / total) if has_shares else None
         body.append(_row("td", contents, left, share, " ".join(classes)))
     header = _row("th", list(map(_cell, table.header)), left, "share" if has_shares else None)

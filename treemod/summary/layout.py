@@ -46,12 +46,13 @@ class Layout:
 
     def fit(self, width: float, rewrite: Callable[[Table], Table] = lambda table: table) -> Fit:
         """The first `rewrite(table)` that fits, wrapped."""
-        steps = iter(Step)
-        while True:
-            step = next(steps)
+
+        def attempt(step: Step) -> Fit:
             table, fits = fitted(rewrite(self.table(step)), width)
-            if fits or step is max(Step):
-                return Fit(table, step, fits)
+            return Fit(table, step, fits)
+
+        *earlier, last = Step
+        return next((fit for fit in map(attempt, earlier) if fit.fits), None) or attempt(last)
 
     def table(self, step: Step) -> Table:
         usual = self._usual_dtype if step >= Step.USUAL_DTYPE_ONCE else ""
@@ -112,7 +113,7 @@ class Layout:
         if self.view.totals:
             others = [] if step is Step.FULL else amounts.other_kinds  # the footer has them
             everything = range(len(report.rows))
-            lines += caption.totals(report, {k: amounts.sums([k], everything)[1:] for k in others})
+            lines += caption.totals(report, {k: amounts.sums([k], everything) for k in others})
         left_out = amounts.left_out(step)
         if report.flops is not None and step >= Step.NO_OUTPUT_BYTES:
             left_out.append("output bytes")
