@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from treemod.core.edits import NOTHING
 from treemod.core.paths import Role, Site, rebuild, walk
-from treemod.core.recipe import Initializer
 from treemod.core.wording import brief
 
 
@@ -17,10 +16,11 @@ def trainable_sites(sites: list[Site]) -> list[Site]:
     """The unfrozen parameters, and any arrays that are beside the modules rather than in one."""
     trainable = [s for s in sites if s.trainable or (s.owner is None and s.role is Role.LEAF)]
     leaves = [site for site in trainable if site.role is Role.LEAF]
-    waiting = [s for s in trainable if s.role is Role.UNSET] * (not leaves)
-    for site in [*waiting, *(site for site in leaves if type(site.value) is Initializer)]:
+    # Beside some weights, an unset field may belong to a layer that is never called.
+    waiting = [site for site in leaves or trainable if site.is_waiting]
+    if waiting:
         raise RuntimeError(
-            f"{site.path!r} is not initialized. Call `model = model.init(key, inputs)` first."
+            f"{waiting[0].path!r} is not initialized. Call `model = model.init(key, inputs)` first."
         )
     return leaves
 

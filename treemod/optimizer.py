@@ -7,6 +7,7 @@ import jax.core
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from treemod.core.arrays import strongly_typed
 from treemod.core.hiding import Opaque
 from treemod.core.kinds import OptState
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
@@ -19,7 +20,6 @@ from treemod.placement.dtypes import is_floating
 from treemod.placement.holding import constrain, planned_sharding
 from treemod.placement.meta import is_meta, shape_of
 from treemod.placement.sharding import as_jit_spells
-from treemod.run.recipes import strong
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class Optimizer(Module):
         if is_meta(params):
             state = jax.eval_shape(self.tx.init, params)
         else:
-            state = jax.tree.map(strong, self.tx.init(params))
+            state = jax.tree.map(strongly_typed, self.tx.init(params))
         state = _following(state, params, _places(trainable))
         filled = with_fields(self, {"state": (True, state), "_shapes": (False, _shapes(params))})
         flags = flags_of(self)._replace(stage=Stage.READY, device=None, own_device=False)
@@ -165,7 +165,11 @@ def _in_dtypes_of(before: Any, after: Any) -> Any:
 
     def kept(old: Any, new: Any) -> Any:
         floating = is_floating(old) and is_floating(new)
-        return jnp.asarray(new, old.dtype) if floating and new.dtype != old.dtype else strong(new)
+        return (
+            jnp.asarray(new, old.dtype)
+            if floating and new.dtype != old.dtype
+            else strongly_typed(new)
+        )
 
     same = jax.tree.structure(before) == jax.tree.structure(after)
     return jax.tree.map(kept, before, after) if same else after

@@ -14,8 +14,8 @@ import jax
 import jax.core
 import numpy as np
 
+from treemod.core.arrays import ARRAYS
 from treemod.core.paths import leaves_by_path
-from treemod.core.storage import ARRAYS
 from treemod.core.wording import brief, listing
 from treemod.placement.devices import MOCK, Mock, device_name, location, resolve_device
 

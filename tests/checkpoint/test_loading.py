@@ -109,7 +109,7 @@ def test_a_tie_survives_and_an_untied_file_is_refused(model, path):
     assert "module.head.kernel" not in load_file(path)
     assert_same(tm.load(tied(), path), tied().init(0))
     tm.save({"module": model}, path)
-    with pytest.raises(ValueError, match=r"module.head.kernel.*ties it to 'body.kernel'"):
+    with pytest.raises(ValueError, match=r"module.head.kernel.*ties it to 'module.body.kernel'"):
         tm.load(tied(), path)
 
 

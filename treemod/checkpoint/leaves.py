@@ -4,16 +4,9 @@ import itertools
 from collections.abc import Iterable
 
 from treemod.checkpoint.format import Form, form_of
+from treemod.core.arrays import is_tracer
 from treemod.core.paths import Role, Site, join, relative
-from treemod.core.recipe import Initializer
 from treemod.core.wording import brief
-from treemod.core.wrappers import Stacking
-from treemod.run.tracing import is_tracer
-
-
-def is_waiting(site: Site) -> bool:
-    """Whether `init` has yet to put an array here."""
-    return site.role is Role.UNSET or type(site.value) is Initializer
 
 
 def by_path(sites: Iterable[Site], verb: str) -> dict[str, Site]:
@@ -42,28 +35,17 @@ def checked_form(site: Site, verb: str) -> Form:
     return form
 
 
-def stacks_above(site: Site) -> list[Site]:
-    """The children of `Scan`s that a leaf is in, outermost first. Each gives it a leading axis."""
-    stacks: list[Site] = []
-    owner = site.owner
-    while owner is not None:
-        if owner.parent is not None and isinstance(owner.parent.value, Stacking):
-            stacks.insert(0, owner)
-        owner = owner.owner
-    return stacks
-
-
 def slices_of(site: Site) -> dict[str, tuple[int, ...]]:
     """The index of each slice of a stacked leaf, by the path that it would have in a list.
 
     Slice 3 of `layers.block.kernel` is `layers.3.kernel`. A leaf outside any `Scan` has none.
     """
-    stacks = stacks_above(site)
-    scans = [stack.parent for stack in stacks if stack.parent]
+    stacks = site.stacks
     slices: dict[str, tuple[int, ...]] = {}
-    for index in itertools.product(*(range(scan.value.n) for scan in scans)) if scans else ():
+    for index in itertools.product(*(range(stack.length) for stack in stacks)) if stacks else ():
         path = site.path
-        for scan, stack, position in reversed([*zip(scans, stacks, index, strict=True)]):
-            path = join(join(scan.path, position), relative(path, stack.path))
+        for stack, position in reversed([*zip(stacks, index, strict=True)]):
+            wrapper = stack.path.rpartition(".")[0]
+            path = join(join(wrapper, position), relative(path, stack.path))
         slices[path] = index
     return slices

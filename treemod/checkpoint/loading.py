@@ -12,7 +12,6 @@ import numpy as np
 
 from treemod.checkpoint.files import as_path, opened
 from treemod.checkpoint.format import form_of
-from treemod.checkpoint.leaves import is_waiting
 from treemod.checkpoint.matching import Matching, Rename, Slot
 from treemod.checkpoint.placing import as_leaf, owned, redeclared, stays_on_host, target_of
 from treemod.checkpoint.progress import progress
@@ -99,14 +98,14 @@ def _with_shapes(like: T) -> T:
     """`like`, with shapes wherever `init` has yet to put arrays."""
     sites = walk(like)
     roots: dict[Site, None] = {}
-    for site in filter(is_waiting, sites):
+    for site in (site for site in sites if site.is_waiting):
         while site.owner is not None:
             site = site.owner
         roots[site] = None
     if not roots:
         return like
     like = rebuild(sites, {s: init(s.value, 0, abstract=True, path=s.path) for s in roots})
-    if waiting := [repr(site.path) for site in walk(like) if is_waiting(site)]:
+    if waiting := [repr(site.path) for site in walk(like) if site.is_waiting]:
         raise ValueError(
             f"Cannot load into {listing(waiting, 4)}, whose shapes are not known yet. Use "
             "`model.to('meta').init(0, inputs)`, which allocates nothing, and for an optimizer "

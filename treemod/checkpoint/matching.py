@@ -8,9 +8,8 @@ import numpy as np
 
 from treemod.checkpoint.format import Form, category
 from treemod.checkpoint.leaves import by_path, checked_form, slices_of
-from treemod.core.paths import Role, Site, join
+from treemod.core.paths import Role, Site
 from treemod.core.wording import brief, nearest
-from treemod.core.wrappers import Tying
 
 Rename: TypeAlias = Callable[[str], str | Sequence[str] | None]
 
@@ -47,12 +46,7 @@ class Matching:
         self.sources: dict[str, str] = {}  # the name of the entry for each path
         self.unexpected: dict[str, str] = {}
         self.misfits: dict[str, str] = {}
-        self.aliases = {
-            join(join(site.path, "module"), alias): source
-            for site in sites
-            if isinstance(site.value, Tying)
-            for alias, source in site.value.ties.items()
-        }
+        self.aliases = {site.path: site.source for site in sites if site.source is not None}
         # A filter says that a leaf is not wanted. A tie says nothing of the values in the file.
         holes = [s for s in sites if s.role is Role.HOLE and s.path not in self.aliases]
         unwanted = {path for site in holes for path in (site.path, *slices_of(site))}

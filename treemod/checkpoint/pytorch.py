@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from treemod import nn
-from treemod.checkpoint.leaves import slices_of, stacks_above
+from treemod.checkpoint.leaves import slices_of
 from treemod.checkpoint.loading import Transform, check_functions
 from treemod.checkpoint.matching import Rename, renamed
 from treemod.core.paths import Role, Site, join, walk
@@ -122,7 +122,7 @@ class _Converter:
         layer = _layer(site)
         axis = 0  # that of the outputs
         if site is not None and site.field == "kernel" and isinstance(layer, _KERNELS):
-            stacked = len(stacks_above(site)) if path == site.path else 0
+            stacked = len(site.stacks) if path == site.path else 0
             array = array if site in self.kept else _kernel(layer, array, stacked)
             axis = -2 if getattr(layer, "transpose_kernel", False) else -1
         siblings = self.fused.get(path, ())

@@ -9,7 +9,7 @@ import numpy as np
 from treemod.checkpoint.atomic import replacing
 from treemod.checkpoint.files import as_path
 from treemod.checkpoint.format import METADATA, Form, encode_header
-from treemod.checkpoint.leaves import by_path, checked_form, is_waiting
+from treemod.checkpoint.leaves import by_path, checked_form
 from treemod.core.paths import Site, walk
 from treemod.core.wording import listing
 
@@ -32,7 +32,7 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
     """
     file_path = as_path(path, "save")
     sites = walk(tree)
-    if waiting := [repr(site.path) for site in sites if is_waiting(site)]:
+    if waiting := [repr(site.path) for site in sites if site.is_waiting]:
         raise ValueError(
             f"Cannot save a model that is not initialized: there is no value at "
             f"{listing(waiting, 4)}. Call `model = model.init(key, inputs)` first."

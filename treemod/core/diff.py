@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import jax.core
 
+from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of
 from treemod.core.paths import Role, Site, join, walk
 from treemod.core.recipe import Initializer
 from treemod.core.spec import Stage, fingerprint
-from treemod.core.storage import flags_of, is_array
+from treemod.core.storage import flags_of
 from treemod.core.wording import brief, listing, shape_text
 
 _FLAG_NAMES = {

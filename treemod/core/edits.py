@@ -9,12 +9,13 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.core.arrays import is_array
 from treemod.core.kinds import is_kind
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
 from treemod.core.recipe import Initializer
 from treemod.core.sealing import as_jax_array
 from treemod.core.selectors import Selector, select
-from treemod.core.storage import Node, is_array, make, map_modules
+from treemod.core.storage import Node, make, map_modules
 from treemod.core.vocabulary import Nothing
 from treemod.core.wording import brief, listing, nearest
 

@@ -2,16 +2,15 @@
 
 import enum
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-import jax
-
-from treemod.core.containers import Container, assemble
+from treemod.core.arrays import ARRAY_TYPES, is_array
+from treemod.core.containers import Container
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Parameter, is_kind
 from treemod.core.recipe import Initializer
 from treemod.core.spec import Flags, Layout, spec_of
-from treemod.core.storage import ARRAY_TYPES, Node, flags_of, is_array, make, storage
+from treemod.core.storage import Aliased, Node, Stacked, flags_of, make, open_node, storage
 from treemod.core.vocabulary import MISSING, Nothing, Tree
 
 
@@ -28,10 +27,41 @@ class Role(enum.Enum):
 _MODULE, _BRANCH, _LEAF, _HOLE, _UNSET, _STATIC = Role
 
 
+_NO_SPECIAL_FIELDS = Node.__treemod_fields__
+
+T = TypeVar("T")
+
+
+class Stack(NamedTuple):
+    """A stacked field, and its number of copies."""
+
+    path: str
+    length: int
+
+
+class Facts(NamedTuple):
+    """What the wrappers above a site say about it."""
+
+    stacks: tuple[Stack, ...] = ()
+    sources: Mapping[str, str] = {}  # by alias; both are full paths
+
+    def beneath(self, path: str, description: Stacked | Aliased | None) -> "Facts":
+        if description is None:
+            return self
+        if isinstance(description, Stacked):
+            return self._replace(stacks=(*self.stacks, Stack(path, description.length)))
+        ties = {join(path, a): join(path, b) for a, b in description.sources.items()}
+        return self._replace(sources={**self.sources, **ties})
+
+
+_NO_FACTS = Facts()
+
+
 class Site:
     """One place in a tree."""
 
-    __slots__ = ("field", "key", "kind", "owner", "parent", "path", "role", "value")
+    __slots__ = ("facts", "field", "key", "kind", "owner", "parent", "path", "role", "value")
+    facts: Facts
     owner: "Site | None"  # the nearest module above
     field: str  # the field of the owner that this place is in
     kind: type | None
@@ -45,8 +75,10 @@ class Site:
         self.key = key
         self.role: Role = _LEAF  # until a walk settles it
         if parent is None:
-            self.owner, self.field, self.kind = None, "", None
-        elif parent.role is _MODULE:
+            self.owner, self.field, self.kind, self.facts = None, "", None, _NO_FACTS
+            return
+        self.facts = parent.facts
+        if parent.role is _MODULE:
             self.owner, self.field = parent, key
             self.kind = type(parent.value)._schema.kinds.get(key)
         else:
@@ -54,8 +86,40 @@ class Site:
             if Tree in type(parent.value).__mro__:
                 self.kind = _kind_in_tree(parent.value, key) or self.kind
 
-    def child(self, key: Any, value: Any) -> "Site":
-        return Site(join(self.path, key), value, self, key)
+    def child(self, key: Any, value: Any, role: Role = _LEAF) -> "Site":
+        site = Site(join(self.path, key), value, self, key)
+        site.role = role
+        if self.role is _MODULE:
+            layout = storage(self.value)[1].layout
+            description = layout.cls.__treemod_fields__(layout.statics).get(key)
+            site.facts = self.facts.beneath(site.path, description)
+        return site
+
+    def holding(self, value: Any) -> "Site":
+        """The same place with another value in it."""
+        site = Site(self.path, value, self.parent, self.key)
+        site.facts = self.facts
+        return site
+
+    @property
+    def stacks(self) -> tuple[Stack, ...]:
+        """The stacks that this place is in, outermost first. Each gives a leaf a leading axis."""
+        return self.facts.stacks
+
+    @property
+    def starts_stack(self) -> bool:
+        """Whether this place is a stacked field itself."""
+        return bool(self.stacks) and self.stacks[-1].path == self.path
+
+    @property
+    def source(self) -> str | None:
+        """For an alias, the path of the leaf that it is read from."""
+        return self.facts.sources.get(self.path)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether `init` has yet to put a value here."""
+        return self.role is _UNSET or type(self.value) is Initializer
 
     @property
     def local_path(self) -> str:
@@ -128,10 +192,11 @@ def _open(site: Site, statics: bool) -> list[Site]:
         children, spec = storage(value)
         layout = spec.layout
         below = _laid_out(site, layout, children, statics)
+        if layout.cls.__treemod_fields__ is not _NO_SPECIAL_FIELDS:
+            below = [site.child(child.key, child.value, child.role) for child in below]
         for name in schema_of(layout.cls).kinds:
             if name not in layout.index and name not in layout.statics:
-                below.append(site.child(name, MISSING))
-                below[-1].role = _UNSET
+                below.append(site.child(name, MISSING, _UNSET))
         return below
     if value is None or type(value) is Nothing:
         site.role = _STATIC if value is None else _HOLE
@@ -140,59 +205,40 @@ def _open(site: Site, statics: bool) -> list[Site]:
         site.role = _BRANCH
         children, layout = value._node
         return _laid_out(site, layout, children, statics)
-    if type(value) is Initializer or is_array(value) or (opened := _open_foreign(value)) is None:
+    if is_array(value) or (opened := open_node(value)) is None:
         return []
     site.role = _BRANCH
-    return [site.child(key, child) for key, child in opened[0].items()]
+    return list(map(site.child, *opened[:2]))
 
 
 def _laid_out(site: Site, layout: Layout, children: tuple[Any, ...], statics: bool) -> list[Site]:
+    start = f"{site.path}." if site.path else ""
     if not statics:
-        start = f"{site.path}." if site.path else ""
         pairs = zip(layout.dynamic, children, strict=True)
         return [Site(f"{start}{key}", child, site, key) for key, child in pairs]
-    below = list(map(site.child, layout.keys, layout.values(children)))
+    pairs = zip(layout.keys, layout.values(children), strict=True)
+    below = [Site(join(site.path, key), value, site, key) for key, value in pairs]
     for child in below:
         if child.key in layout.statics:
             child.role = _STATIC
     return below
 
 
-def _open_foreign(value: Any) -> tuple[dict[Any, Any], Callable[[Any], Any]] | None:
-    """Any other pytree's children by key, and the function that rebuilds it. None for a leaf."""
-    if type(value) in (tuple, list):
-        return dict(enumerate(value)), type(value)
-    if isinstance(value, Tree):
-        (unsorted,), statics = value.tree_flatten()
-        fields = dict(sorted(unsorted.items()))  # as JAX orders them
-        return fields, lambda new: value.tree_unflatten(
-            statics, (dict(zip(fields, new, strict=True)),)
-        )
-    if not jax.tree_util.is_tree_node(type(value)):
-        return None
-    pairs, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
-    return {_key_of(path[0]): child for path, child in pairs}, treedef.unflatten
-
-
-def _key_of(entry: Any) -> Any:
-    for name in ("key", "idx", "name"):
-        if hasattr(entry, name):
-            return getattr(entry, name)
-    return str(entry)
-
-
 def swap_children(value: Any, changes: Mapping[Any, Any]) -> Any:
     """A module or branch with new values under some of its dynamic keys, unchecked."""
-    if isinstance(value, Node):
-        children, spec = storage(value)
-        return make(tuple(map(changes.get, spec.layout.dynamic, children)), spec)
-    if isinstance(value, Container):
-        children, layout = value._node
-        return assemble(layout, tuple(map(changes.get, layout.dynamic, children)))
-    opened = _open_foreign(value)
+    opened = open_node(value)
     assert opened is not None
-    children, unflatten = opened
-    return unflatten(list(map(changes.get, children, children.values())))
+    keys, children, close = opened
+    return close(tuple(map(changes.get, keys, children)))
+
+
+def pass_down(sites: list[Site], top: T, f: Callable[[Site, T], T]) -> dict[Site | None, T]:
+    """What each module gets from `f`, given what the module above it got. The first gets `top`."""
+    passed: dict[Site | None, T] = {sites[0].owner: top}
+    for site in sites:
+        if site.role is _MODULE:
+            passed[site] = f(site, passed[site.owner])
+    return passed
 
 
 def rebuild(

@@ -10,6 +10,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import container_of, items_of, plain_of, plain_type
 from treemod.core.fields import Declaration, schema_of
 from treemod.core.hiding import hidden_modules
@@ -17,12 +18,10 @@ from treemod.core.paths import walk
 from treemod.core.recipe import Initializer
 from treemod.core.spec import Stage, fingerprint
 from treemod.core.storage import (
-    ARRAY_TYPES,
     Draft,
     Node,
     Sealed,
     flags_of,
-    is_array,
     is_module,
     mark_fresh,
     modules_in,

@@ -1,26 +1,43 @@
 """How a module is stored: one slot holding `(children, spec)`, which is also its flattened form."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, TypeVar, cast
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import jax
-import numpy as np
 
+from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import Container, assemble
 from treemod.core.fields import schema_of
 from treemod.core.recipe import Initializer
 from treemod.core.spec import Flags, Spec, Stage, layout_of, spec_of
+from treemod.core.vocabulary import Tree
 
 T = TypeVar("T")
 N = TypeVar("N", bound="Node")
-
-ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 
 class Node:
     """A module, as far as the functions over trees are concerned."""
 
     __slots__ = ("__weakref__", "_fresh", "_node")
+
+    @staticmethod
+    def __treemod_fields__(settings: Mapping[str, Any], /) -> Mapping[str, "Stacked | Aliased"]:
+        """The fields that a wrapper stores in a special way, given its static fields."""
+        return {}
+
+
+class Stacked(NamedTuple):
+    """Each leaf in the field has a leading axis, with one entry for each copy of a module."""
+
+    length: int
+
+
+class Aliased(NamedTuple):
+    """Some leaves in the field are not stored, and are read from others."""
+
+    sources: Mapping[str, str]  # by alias; both are paths within the field
 
 
 # The slots' own accessors: they run in C and pass by the attribute hooks of `Module`.
@@ -93,6 +110,12 @@ def with_flags(module: N, flags: Flags) -> N:
     return make(children, spec_of(spec.layout, flags))
 
 
+def set_flags(module: Node, flags: Flags) -> None:
+    """Change a private copy's flags in place."""
+    children, spec = storage(module)
+    store(module, (children, spec_of(spec.layout, flags)))
+
+
 def fields_of(module: Node) -> dict[str, Any]:
     """The fields that are set, in order, as they are stored."""
     children, spec = storage(module)
@@ -128,34 +151,50 @@ def with_fields(module: N, changes: dict[str, Sealed]) -> N:
     return make(*pack(type(module), fields | changes, spec.flags))
 
 
-# `isinstance(x, jax.Array)` is slow, so the types that passed it are remembered.
-ARRAY_TYPES: set[type] = set()
+# A node's keys, the children that JAX sees under them, and a function that builds it from others.
+Opened = tuple[Iterable[Any], Sequence[Any], Callable[[tuple[Any, ...]], Any]]
 
 
-def is_array(value: Any) -> bool:
-    """Whether a value is one of `ARRAYS`."""
-    if type(value) in ARRAY_TYPES:
-        return True
-    if isinstance(value, Node) or not isinstance(value, ARRAYS):
-        return False
-    ARRAY_TYPES.add(type(value))
-    return True
+def open_node(value: Any) -> Opened | None:
+    """Take one level of any pytree apart, in JAX's order. None for a leaf."""
+    cls = type(value)
+    if issubclass(cls, Node):
+        children, spec = storage(value)
+        return spec.layout.dynamic, children, lambda new: make(new, spec)
+    if issubclass(cls, Container):
+        children, layout = value._node
+        return layout.dynamic, children, functools.partial(assemble, layout)
+    if cls is tuple or cls is list:
+        return range(len(value)), value, cls
+    if value is None or cls is Initializer or not jax.tree_util.is_tree_node(cls):
+        return None
+    if issubclass(cls, Tree):
+        (fields,), statics = value.tree_flatten()
+        names = sorted(fields)
+
+        def close(new: tuple[Any, ...]) -> Any:
+            return value.tree_unflatten(statics, (dict(zip(names, new, strict=True)),))
+
+        return names, [fields[name] for name in names], close
+    pairs, treedef = jax.tree.flatten_with_path(value, is_leaf=lambda part: part is not value)
+    return [_key_of(path[0]) for path, _ in pairs], [part for _, part in pairs], treedef.unflatten
+
+
+def _key_of(entry: Any) -> Any:
+    for name in ("key", "idx", "name"):
+        if hasattr(entry, name):
+            return getattr(entry, name)
+    return str(entry)
 
 
 def parts_of(value: Any) -> Sequence[Any]:
-    """What JAX sees directly beneath any value."""
+    """What JAX sees directly beneath any value. A plain dict's keys need not be sortable."""
     if isinstance(value, Node):
         return storage(value)[0]
-    if isinstance(value, Container):
-        return value._node[0]
-    cls = type(value)
-    if cls is tuple or cls is list:
-        return value
-    if cls is dict:
+    if type(value) is dict:
         return list(value.values())
-    if value is None or cls is Initializer or not jax.tree_util.is_tree_node(cls):
-        return ()
-    return jax.tree.leaves(value, is_leaf=lambda part: part is not value)
+    opened = open_node(value)
+    return () if opened is None else opened[1]
 
 
 def map_modules(f: Callable[[tuple[Any, ...], Spec], Any], tree: T) -> T:
@@ -218,6 +257,10 @@ def modules_in(tree: Any) -> Iterator[Node]:
             stack += parts_of(value)
 
 
+def holds_modules(value: Any) -> bool:
+    return next(modules_in(value), None) is not None
+
+
 def holds_recipe(value: Any) -> bool:
     """Whether a field's value has an `Initializer` in it, other than inside a module."""
     return type(value) not in ARRAY_TYPES and bool(_outermost(Initializer, (value,)))
@@ -234,8 +277,11 @@ def waiting_fields(module: Node) -> list[str]:
     ]
 
 
+def is_unfinished(module: Node) -> bool:
+    """Whether `init` has anything left to do in this module itself."""
+    return flags_of(module).stage is not Stage.READY or bool(waiting_fields(module))
+
+
 def is_initialized(module: Node) -> bool:
     """Whether `init` has nothing left to do, here or beneath."""
-    return flags_of(module).stage is Stage.READY and all(
-        flags_of(m).stage is Stage.READY and not waiting_fields(m) for m in modules_in(module)
-    )
+    return not any(map(is_unfinished, modules_in(module)))

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of, plain_of, plain_type
 from treemod.core.edits import check_shape, copy, refuse_unmade
 from treemod.core.fields import schema_of
@@ -20,7 +21,6 @@ from treemod.core.storage import (
     children_of,
     fields_of,
     flags_of,
-    is_array,
     storage,
     with_fields,
     with_flags,

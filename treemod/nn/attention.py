@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from treemod import initializers
+from treemod.core.arrays import ARRAYS
 from treemod.core.kinds import Cache
-from treemod.core.storage import ARRAYS, fields_of, flags_of
+from treemod.core.storage import fields_of, flags_of
 from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.nn.attending import attend, rotated

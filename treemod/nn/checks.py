@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.core.arrays import is_tracer
 from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.run.frames import describe
-from treemod.run.tracing import is_tracer
 
 
 def positive(layer: Module, name: str, value: Any) -> int:

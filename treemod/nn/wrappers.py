@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, join
-from treemod.core.storage import flags_of, is_initialized, with_flags
+from treemod.core.storage import Aliased, Stacked, flags_of, is_initialized, with_flags
 from treemod.core.wording import brief
 from treemod.core.wrappers import Stacking, Tying, drop_aliases, fill_aliases, tied_sites
 from treemod.module import Module
@@ -66,6 +66,10 @@ class Scan(Module, Stacking):
             self.device = flags.device  # the stack is placed whole, so this is the Scan's to say
             block = with_flags(block, flags._replace(own_device=False))
         self.block = stacked(block, self.n)
+
+    @staticmethod
+    def __treemod_fields__(settings: Mapping[str, Any], /) -> Mapping[str, Stacked]:
+        return {"block": Stacked(settings["n"])}
 
     def rng_init(self) -> None:
         if not is_initialized(self.block):
@@ -171,6 +175,10 @@ class Tied(Module, Tying):
                     "state would conflict. Store the layer once, and call it twice."
                 )
         self.module = drop_aliases(self.module, self.ties)
+
+    @staticmethod
+    def __treemod_fields__(settings: Mapping[str, Any], /) -> Mapping[str, Aliased]:
+        return {"module": Aliased(settings["ties"])}
 
     def resolved(self) -> Any:
         """The wrapped module with every alias filled in, for calling its other methods."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.paths import Site, pass_down, rebuild, walk
 from treemod.core.storage import Node, flags_of
 from treemod.placement.declared import device_of
 from treemod.placement.devices import META, default_device, device_name, platform_of
@@ -87,15 +87,15 @@ def set_mixed_precision(module: N, enabled: bool, dtype: Any) -> N:
         )
     dtype = resolve_dtype(BFLOAT16 if dtype is None else dtype)
     chosen = _usable(dtype, device_of(module), 4) if enabled else None
-    sites = walk(module)
+
+    def passed(site: Site, above: np.dtype[Any] | None) -> np.dtype[Any] | None:
+        asked_itself = site.owner is None and not is_exempt(type(site.value))
+        return above if asked_itself else mixed_dtype_beneath(site.value, above)
+
     # Every module is marked, so that calling a child directly computes as its parent would.
-    reached: dict[Site | None, Any] = {None: chosen}
-    for site in sites:
-        if site.role is Role.MODULE:
-            above = reached[site.owner]
-            asked_itself = site.owner is None and not is_exempt(type(site.value))
-            reached[site] = above if asked_itself else mixed_dtype_beneath(site.value, above)
-    flags = {s: flags_of(s.value)._replace(mixed_dtype=to) for s, to in reached.items() if s}
+    sites = walk(module)
+    dtypes = pass_down(sites, chosen, passed)
+    flags = {s: flags_of(s.value)._replace(mixed_dtype=to) for s, to in dtypes.items() if s}
     return rebuild(sites, flags=flags)
 
 

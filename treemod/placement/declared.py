@@ -8,10 +8,11 @@ import jax.core
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from treemod.core.arrays import ARRAYS
 from treemod.core.kinds import Parameter, is_kind
 from treemod.core.paths import Site, leaf_sites
 from treemod.core.spec import Flags
-from treemod.core.storage import ARRAYS, Draft, Node, flags_of, storage
+from treemod.core.storage import Draft, Node, flags_of, storage
 from treemod.placement.devices import META, default_device, location
 from treemod.placement.dtypes import FLOAT32, follows_casts, is_floating
 from treemod.placement.sharding import Plan, fitted

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.core.arrays import ARRAYS
 from treemod.core.kinds import BatchStat, MetricState, OptState, is_kind
-from treemod.core.storage import ARRAYS
 from treemod.core.wording import brief, nearest
 
 FLOAT32 = np.dtype("float32")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
-from treemod.core.storage import ARRAYS
+from treemod.core.arrays import ARRAYS
 
 _SHAPE = jax.ShapeDtypeStruct
 

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import jax
 import jax.core
 
-from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.arrays import ARRAYS
+from treemod.core.paths import Role, Site, pass_down, rebuild, walk
 from treemod.core.selectors import any_of, check_globs
 from treemod.core.spec import Flags
-from treemod.core.storage import ARRAYS, Node, flags_of, is_initialized, map_flags, with_flags
+from treemod.core.storage import Node, flags_of, is_initialized, map_flags, with_flags
 from treemod.core.wording import brief
 from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import (
@@ -84,14 +85,11 @@ def check_rules(plan: Plan, module: Node) -> None:
 
 def _place(module: N, device: Any, dtype: Any, overrule: bool) -> N:
     """Children that name their own keep it, unless `overrule` is set and they have arrays."""
-    sites = walk(module)
-    reached: dict[Site | None, tuple[Any, Any]] = {None: (device, dtype)}
     flags: dict[Site, Flags] = {}
-    for site in sites:
-        if site.role is not Role.MODULE:
-            continue
+
+    def declare(site: Site, above: tuple[Any, Any]) -> tuple[Any, Any]:
         new, is_root = flags_of(site.value), site.owner is None
-        to_device, to_dtype = reached[site.owner]
+        to_device, to_dtype = above
         names_its_own = not is_root and (new.own_device or new.own_dtype)
         if names_its_own and not (overrule and jax.tree.leaves(site.value)):
             to_device = None if new.own_device else to_device
@@ -100,9 +98,13 @@ def _place(module: N, device: Any, dtype: Any, overrule: bool) -> N:
             new = new._replace(device=to_device, own_device=is_root)
         if to_dtype is not None:
             new = new._replace(dtype=to_dtype, own_dtype=is_root)
-        reached[site], flags[site] = (to_device, to_dtype), new
+        flags[site] = new
         if isinstance(to_device, Plan):  # its rules look at the tree as it is now declared
             site.value = with_flags(site.value, new)
+        return to_device, to_dtype
+
+    sites = walk(module)
+    reached = pass_down(sites, (device, dtype), declare)
     leaves = [site for site in sites if site.role is Role.LEAF and isinstance(site.value, ARRAYS)]
     values = [cast(site.value, reached[site.owner][1], site.kind) for site in leaves]
     placed = put(leaves, values, [reached[site.owner][0] for site in leaves])

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from treemod.core.arrays import ARRAYS
 from treemod.core.containers import Container
 from treemod.core.paths import Site
-from treemod.core.storage import ARRAYS, Node
+from treemod.core.storage import Node
 from treemod.placement.devices import resolve_device
 from treemod.placement.dtypes import cast, resolve_dtype
 from treemod.placement.moving import move, put

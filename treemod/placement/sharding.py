@@ -11,11 +11,11 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from treemod.core.arrays import ARRAYS
 from treemod.core.paths import Site, relative
 from treemod.core.selectors import Match, Selector, any_of, match
-from treemod.core.storage import ARRAYS, flags_of
+from treemod.core.storage import flags_of
 from treemod.core.wording import brief
-from treemod.core.wrappers import Stacking
 from treemod.placement.explicit import axis_names, whole
 
 # Below this many elements, gathering an array costs more than keeping a copy on each device.
@@ -65,7 +65,7 @@ class Plan:
     def _split(self, site: Site, shape: tuple[int, ...]) -> PartitionSpec:
         """The longest axis that as much of the mesh as possible divides."""
         sizes = {name: size for name, size in self.mesh.shape.items() if size > 1}
-        usable = range(_stacked_axes(site), len(shape))  # a scan needs each of its steps at hand
+        usable = range(len(site.stacks), len(shape))  # a scan needs each of its steps at hand
         if math.prod(shape[axis] for axis in usable) < SMALLEST_SPLIT or not sizes:
             return PartitionSpec()
         groups = [g for n in range(len(sizes)) for g in itertools.combinations(sizes, n + 1)]
@@ -107,11 +107,6 @@ def make_plan(mesh: Any, rules: Any, meta: bool) -> Plan:
                     f"The mesh has {dict(mesh.shape)}."
                 )
     return Plan(mesh, tuple(rules.items()), meta)
-
-
-def _stacked_axes(site: Site) -> int:
-    owner = site.owner
-    return 0 if owner is None else isinstance(owner.value, Stacking) + _stacked_axes(owner)
 
 
 def plan_root(site: Site) -> Site:

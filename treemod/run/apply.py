@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from treemod.core.arrays import is_legacy_key, is_typed_key
 from treemod.core.edits import clone
 from treemod.core.kinds import Log, Rng, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk
@@ -18,7 +19,7 @@ from treemod.placement.meta import abstractly, is_meta
 from treemod.run.call import require_initialized
 from treemod.run.frames import FRAME, describe, entered, path_of
 from treemod.run.inputs import resolve_method
-from treemod.run.keys import Seed, is_legacy_key, is_typed_key, keys_from
+from treemod.run.keys import Seed, keys_from
 from treemod.run.lazy import pass_of
 from treemod.run.state import writable
 from treemod.run.tracing import is_eager

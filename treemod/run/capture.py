@@ -7,13 +7,21 @@ from typing import Any
 from treemod.core.paths import Role, join, walk
 from treemod.core.selectors import Match, Selector, any_of, check_globs, match
 from treemod.core.spec import Tag
-from treemod.core.storage import Node, flags_of, modules_in, storage, store, with_flags
+from treemod.core.storage import (
+    Node,
+    flags_of,
+    holds_modules,
+    modules_in,
+    storage,
+    store,
+    with_flags,
+)
 from treemod.core.wording import brief
 from treemod.placement.meta import abstractly, is_meta
 from treemod.run.frames import FRAME, new_run, path_of, tagged, untagged
 from treemod.run.inputs import resolve_method
 from treemod.run.listening import Listener
-from treemod.run.state import holds_modules, scope_of
+from treemod.run.state import scope_of
 
 
 def capture(model: Any, selector: Selector) -> Callable[..., tuple[Any, dict[str, list[Any]]]]:

@@ -12,6 +12,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.core.arrays import is_legacy_key, is_typed_key
 from treemod.core.wording import brief
 from treemod.run import threefry
 from treemod.run.frames import FRAME, describe
@@ -49,15 +50,6 @@ def as_key(key: Any) -> jax.Array:
         "Expected an integer seed or one JAX key (`jax.random.key(0)` or `PRNGKey(0)`), "
         f"not {brief(key)}.{batch}"
     )
-
-
-def is_typed_key(leaf: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
-
-
-def is_legacy_key(leaf: Any) -> bool:
-    """Whether a leaf has the form of one `PRNGKey`, or of a stack of them."""
-    return jnp.result_type(leaf) == np.uint32 and jnp.shape(leaf)[-1:] in ((2,), (4,))
 
 
 class Seed:

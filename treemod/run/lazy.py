@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from treemod.core.arrays import is_tracer
 from treemod.core.fields import COMMON, check_name, schema_of
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk_from
@@ -22,6 +23,7 @@ from treemod.core.storage import (
     children_of,
     fields_of,
     flags_of,
+    holds_modules,
     make,
     map_modules,
     storage,
@@ -36,8 +38,8 @@ from treemod.run.frames import describe
 from treemod.run.keys import Seed, keys_from
 from treemod.run.ledger import tagged_path
 from treemod.run.seeding import Seeder
-from treemod.run.state import check_updatable, conform, holds_modules, note_change, scope_of
-from treemod.run.tracing import is_tracer, trace_state, under
+from treemod.run.state import check_updatable, conform, note_change, scope_of
+from treemod.run.tracing import trace_state, under
 
 
 class InitPass(Seeder):

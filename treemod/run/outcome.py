@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from treemod.core.arrays import is_tracer
 from treemod.core.edits import copy
 from treemod.core.paths import Site, join, rebuild, walk_from
 from treemod.placement.declared import declared_device, is_meta_device
@@ -14,7 +15,7 @@ from treemod.placement.meta import unknown_p
 from treemod.placement.moving import put
 from treemod.placement.sharding import Plan
 from treemod.run.seeding import Seeder
-from treemod.run.tracing import evaluate, is_eager, is_tracer, needed_equations, pruned
+from treemod.run.tracing import evaluate, is_eager, needed_equations, pruned
 
 
 @dataclasses.dataclass

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Sharding
 
+from treemod.core.arrays import ARRAYS, is_tracer, strongly_typed
 from treemod.core.edits import copy
 from treemod.core.paths import Role, Site, rebuild, walk_from
 from treemod.core.recipe import Initializer
-from treemod.core.storage import ARRAYS, flags_of
+from treemod.core.storage import flags_of
 from treemod.core.wording import brief
 from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import as_sharding
@@ -24,7 +25,7 @@ from treemod.placement.moving import put
 from treemod.run.distributions import Distribution
 from treemod.run.keys import Seed
 from treemod.run.sampling import LARGEST_VIA_HOST
-from treemod.run.tracing import evaluate, is_eager, is_tracer, under
+from treemod.run.tracing import evaluate, is_eager, under
 
 
 class Job:
@@ -124,7 +125,9 @@ class Job:
         # A module has cast its own leaves already, and a recipe's dtype wins over its module's.
         own = [s for s in sites if s.role is Role.LEAF and s.owner is self.site.owner]
         to = self.cast_to if self.recipe.dtype is None else None
-        return rebuild(sites, {site: cast(strong(site.value), to, site.kind) for site in own})
+        return rebuild(
+            sites, {site: cast(strongly_typed(site.value), to, site.kind) for site in own}
+        )
 
     def _site_of(self, value: Any) -> Site:
         return Site(self.site.path, value, self.site.parent, self.site.key)
@@ -136,12 +139,3 @@ class Job:
     def _sharding(self, site: Site) -> Any:
         target = destination(self.device, site, site.value.shape)
         return None if target is None else as_sharding(target)
-
-
-def strong(value: Any) -> Any:
-    """An array with a settled dtype. A weak one would firm up in the first step, and recompile."""
-    if isinstance(value, jax.Array) and not getattr(value, "weak_type", False):
-        return value
-    if isinstance(value, jax.ShapeDtypeStruct):
-        return value
-    return jnp.asarray(value, jnp.result_type(value))

@@ -6,15 +6,16 @@ from typing import Any
 
 import jax
 
+from treemod.core.arrays import ARRAYS, strongly_typed
 from treemod.core.paths import Role, Site, join, rebuild, swap_children, walk_from
 from treemod.core.recipe import Initializer
 from treemod.core.sealing import has_arrays, seal, shared_module_error
 from treemod.core.spec import Flags, Stage, Tag
 from treemod.core.storage import (
-    ARRAYS,
     Node,
     fields_of,
     flags_of,
+    holds_modules,
     is_initialized,
     make,
     map_modules,
@@ -30,8 +31,7 @@ from treemod.placement.meta import unknown
 from treemod.run.frames import entered, new_run
 from treemod.run.keys import Seed, keys_from
 from treemod.run.ledger import Ledger
-from treemod.run.recipes import Job, strong
-from treemod.run.state import holds_modules
+from treemod.run.recipes import Job
 from treemod.run.tracing import current_trace, under
 
 
@@ -170,7 +170,7 @@ class Seeder:
         assert site.owner is not None
         self.unplaced.add(join(site.owner.path, site.field))
         with under(self.inner if traced else self._trace_for(site.owner.value)):
-            return cast(strong(site.value), flags_of(site.owner.value).dtype, site.kind)
+            return cast(strongly_typed(site.value), flags_of(site.owner.value).dtype, site.kind)
 
     def _rng_init(self, site: Site) -> None:
         module, flags = site.value, flags_of(site.value)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from treemod.core.arrays import is_legacy_key, is_typed_key
 from treemod.core.kinds import Rng, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk, walk_from
 from treemod.core.recipe import Initializer
@@ -14,7 +15,6 @@ from treemod.placement.meta import shape_of, split_arrays
 from treemod.run.frames import describe, path_of
 from treemod.run.init import init
 from treemod.run.inputs import Inputs
-from treemod.run.keys import is_legacy_key, is_typed_key
 from treemod.run.lazy import pass_of
 
 

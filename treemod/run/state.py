@@ -17,7 +17,15 @@ from treemod.core.kinds import BatchStat, Log, State, is_kind
 from treemod.core.paths import Role, Site, join, leaves_by_path, rebuild, swap_children, walk_from
 from treemod.core.sealing import seal
 from treemod.core.spec import Spec
-from treemod.core.storage import Node, fields_of, flags_of, modules_in, storage, store
+from treemod.core.storage import (
+    Node,
+    fields_of,
+    flags_of,
+    holds_modules,
+    modules_in,
+    storage,
+    store,
+)
 from treemod.core.vocabulary import MutabilityError
 from treemod.core.wording import brief, listing
 from treemod.placement.holding import sharded_like
@@ -113,10 +121,6 @@ def note_change(module: Node) -> None:
     if scope and id(module) in scope.closed_over:
         scope.closed_over.clear()
         scope.versions.enter_context(_VERSION(_VERSION.value + 1))
-
-
-def holds_modules(value: Any) -> bool:
-    return next(modules_in(value), None) is not None
 
 
 def check_updatable(module: Node, name: str, old: Any) -> None:

@@ -31,10 +31,6 @@ def under(trace: Any) -> Iterator[None]:
         yield
 
 
-def is_tracer(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
-
-
 def pruned(jaxpr: Any, used: Sequence[bool]) -> Any:
     """A jaxpr with only the used outputs, and with its inner transforms cut down to them."""
     return dce_jaxpr(jaxpr, used, instantiate=True)[0]

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from treemod.core.arrays import ARRAYS
 from treemod.core.paths import Role, Site, rebuild
 from treemod.core.spec import Tag
-from treemod.core.storage import ARRAYS, Node, flags_of
+from treemod.core.storage import Node, flags_of
 from treemod.core.vocabulary import MISSING
 from treemod.placement.autocast import context_for
 from treemod.placement.meta import split_arrays

@@ -10,11 +10,9 @@ import jax.numpy as jnp
 from treemod.core import kinds
 from treemod.core.containers import Container as ReadOnly
 from treemod.core.fields import schema_of
-from treemod.core.paths import Role, Site, join, relative
-from treemod.core.recipe import Initializer
+from treemod.core.paths import Role, Site, relative
 from treemod.core.spec import Layout, fingerprint
 from treemod.core.storage import flags_of, storage
-from treemod.core.wrappers import Stacking, Tying
 from treemod.run import listening
 from treemod.summary.flops import FREE, Cost
 from treemod.summary.places import Places
@@ -79,7 +77,6 @@ class _Survey:
         self.entries: dict[str, _Entry] = {}
         self.places = Places(evidence.existing)
         self.kinds: dict[type | None, None] = {}
-        self.ties: dict[str, str] = {}
         self.unbuilt: dict[str, _Entry] = {}  # each path, and its module
         self.numbers: dict[Hashable, int] = {}
         self.settings_number = functools.cache(lambda layout: self._number(_settings(layout)))
@@ -98,14 +95,11 @@ class _Survey:
 
     def _add_module(self, site: Site, entry: _Entry) -> None:
         self.entries[site.path] = entry
-        module, flags = site.value, flags_of(site.value)
+        flags = flags_of(site.value)
         if flags.frozen:
             entry.marks.append("frozen")
-        if isinstance(module, Stacking):
-            entry.marks.append(f"{TIMES}{module.n} stacked")
-        if isinstance(module, Tying):
-            inside = join(site.path, "module")
-            self.ties |= {join(inside, a): join(inside, b) for a, b in module.ties.items()}
+        if site.starts_stack and entry.parent is not None:
+            entry.parent.marks.append(f"{TIMES}{site.stacks[-1].length} stacked")
         layout = storage(site.value)[1].layout
         entry.traits += self.settings_number(layout), flags.name, flags.training, flags.mixed_dtype
 
@@ -128,11 +122,10 @@ class _Survey:
             shape, dtype = value.shape, value.dtype
         elif isinstance(value, bool | int | float | complex | jnp.generic):
             shape, dtype = (), jnp.result_type(value)
-        elif site.path in self.ties:
-            return Leaf(name, kind, None, note=f"tied to {self.ties[site.path]}")
+        elif site.source is not None:
+            return Leaf(name, kind, None, note=f"tied to {site.source}")
         else:
-            unbuilt = site.role is Role.UNSET or isinstance(value, Initializer)
-            return Leaf(name, kind, None, note=NOT_BUILT if unbuilt else value_text(value))
+            return Leaf(name, kind, None, note=NOT_BUILT if site.is_waiting else value_text(value))
         nbytes, is_parameter = array_bytes(dtype, shape), kinds.is_kind(site.kind, kinds.Parameter)
         device = "" if self.evidence.failed else self.places.note(site, nbytes)
         about = shape, self.dtype_name(dtype), math.prod(shape), nbytes
@@ -158,7 +151,7 @@ class _Survey:
             schema = schema_of(type(entry.site.value))
             # Such a module makes fields in its first call, and no declaration tells of them.
             grows = schema.may_grow and not schema.kinds and path in evidence.unfinished
-            if grows and not entry.reached and not isinstance(entry.site.value, Stacking):
+            if grows and not entry.reached and not any("stacked" in m for m in entry.marks):
                 entry.shown.marks.append(NOT_BUILT)
                 self.unbuilt[path or ROOT] = entry
             if evidence.calls is not None and not entry.reached and callable(entry.site.value):

@@ -10,15 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from treemod.core.arrays import is_tracer
 from treemod.core.paths import Role, Site, walk
 from treemod.core.spec import Stage
-from treemod.core.storage import Node, flags_of, waiting_fields
+from treemod.core.storage import Node, flags_of, is_unfinished
 from treemod.core.vocabulary import MISSING
 from treemod.core.wording import brief
 from treemod.placement.meta import is_meta
 from treemod.run.inputs import Inputs, as_inputs, resolve_method
 from treemod.run.listening import Call
-from treemod.run.tracing import is_eager, is_tracer
+from treemod.run.tracing import is_eager
 from treemod.summary.flops import costs
 from treemod.summary.forward import Forward, built, measured, traced
 from treemod.summary.html import to_html
@@ -73,7 +74,7 @@ def notebook_html(model: Node) -> str:
 
 def _report(model: Node, depth: int, forward: Forward | None, flops: bool, stats: bool) -> Report:
     sites, evidence = walk(model), Evidence()
-    unfinished = {site.path for site in sites if _is_unfinished(site)}
+    unfinished = {s.path for s in sites if s.role is Role.MODULE and is_unfinished(s.value)}
     if stats and forward:
         _check_real(model, forward.inputs, unfinished)
     if unfinished and not stats and _can_build(sites):
@@ -96,12 +97,6 @@ def _with_calls(
     calls, jaxpr = traced(sites, forward)
     by_path = costs(jaxpr, {call.scope: call.path for call in calls}) if flops else None
     return evidence._replace(calls=evidence.calls if stats else calls, costs=by_path)
-
-
-def _is_unfinished(site: Site) -> bool:
-    if site.role is not Role.MODULE:
-        return False
-    return flags_of(site.value).stage is not Stage.READY or bool(waiting_fields(site.value))
 
 
 def _can_build(sites: list[Site]) -> bool:

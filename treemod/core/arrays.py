@@ -1,0 +1,44 @@
+"""Tell what sort of array a leaf is."""
+
+from typing import Any
+
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+
+# `isinstance(x, jax.Array)` is slow, so the types that passed it are remembered.
+ARRAY_TYPES: set[type] = set()
+
+
+def is_array(value: Any) -> bool:
+    """Whether a value is one of `ARRAYS`."""
+    if type(value) in ARRAY_TYPES:
+        return True
+    if hasattr(type(value), "_schema") or not isinstance(value, ARRAYS):
+        return False
+    ARRAY_TYPES.add(type(value))
+    return True
+
+
+def is_tracer(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_typed_key(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+
+
+def is_legacy_key(leaf: Any) -> bool:
+    """Whether a leaf has the form of one `PRNGKey`, or of a stack of them."""
+    return jnp.result_type(leaf) == np.uint32 and jnp.shape(leaf)[-1:] in ((2,), (4,))
+
+
+def strongly_typed(value: Any) -> Any:
+    """A number or an array, without a weak type: that would change in a step, which recompiles."""
+    if isinstance(value, jax.Array) and not getattr(value, "weak_type", False):
+        return value
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return value
+    return jnp.asarray(value, jnp.result_type(value))
