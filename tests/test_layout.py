@@ -14,7 +14,7 @@ FILES = {
     for file in sorted(PACKAGE.rglob("*.py"))
 }
 TREES = {name: ast.parse(file.read_text(encoding="utf-8")) for name, file in FILES.items()}
-LEVELS = ["core", "placement", "run", "summary", "module"]
+LEVELS = ["core", "placement", "run", "init", "summary", "module"]
 
 
 def imports(tree):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from treemod.core.edits import NOTHING
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.wording import brief
+from treemod.run.dropped import noting_state_left_behind
 
 
 def trainable_sites(sites: list[Site]) -> list[Site]:
@@ -46,7 +47,8 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
         def of_leaves(leaves: list[Any]) -> Any:
             return f(rebuild(sites, dict(zip(chosen, leaves, strict=True))), *args, **kwargs)
 
-        value, grads = jax.value_and_grad(of_leaves, has_aux=has_aux)([s.value for s in chosen])
+        both = jax.value_and_grad(of_leaves, has_aux=has_aux)
+        value, grads = noting_state_left_behind(model, lambda: both([s.value for s in chosen]))
         holes = {site: NOTHING for site in sites if site.role is Role.LEAF}
         return value, rebuild(sites, holes | dict(zip(chosen, grads, strict=True)))
 

@@ -11,18 +11,18 @@ from treemod.core import classes, constructors, edits, freezing, kinds, paths, s
 from treemod.core.fields import Schema
 from treemod.core.selectors import Selector
 from treemod.core.vocabulary import MISSING
+from treemod.init.steps import init, init_in_place
 from treemod.placement import autocast, declared, moving, portable
 from treemod.placement.safe_to import safe_to
-from treemod.run import access, call, lazy, state
+from treemod.run import attributes, call
 from treemod.run.apply import apply
 from treemod.run.construction import construct
-from treemod.run.init import init, init_in_place
+from treemod.run.inputs import Method
 from treemod.run.keys import KeyLike
+from treemod.run.runs import edited, run_for
 from treemod.summary import outline
 from treemod.summary.summary import Summary
 from treemod.summary.tabulate import notebook_html, tabulate
-
-_Method = str | Callable[..., Any]
 
 
 @dataclass_transform(
@@ -34,6 +34,11 @@ class _ModuleMeta(classes.NodeMeta):
 
         def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
             return construct(cls, args, kwargs)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "__call__":  # from a class decorator, or a patch
+            call.wrap_call(cls)
 
 
 class Module(storage.Node, metaclass=_ModuleMeta):
@@ -62,9 +67,9 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         dtype: Any = dataclasses.field(default=None, kw_only=True)
     else:
         # Hidden from type checkers, which would otherwise accept any misspelt attribute.
-        __getattribute__ = access.read
-        __setattr__ = access.write
-        __delattr__ = access.delete
+        __getattribute__ = attributes.read
+        __setattr__ = attributes.write
+        __delattr__ = attributes.delete
         name = property(lambda self: storage.flags_of(self).name or call.default_name(type(self)))
         device = property(declared.device_of)
         dtype = property(declared.dtype_of)
@@ -99,7 +104,9 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         """A copy with `training` set to `mode` throughout."""
         if mode not in (True, False):
             raise TypeError(f"`train` takes True or False, not {mode!r}.")
-        return storage.map_flags(lambda flags: flags._replace(training=bool(mode)), self)
+        return edited(
+            self, storage.map_flags(lambda flags: flags._replace(training=bool(mode)), self)
+        )
 
     def eval(self) -> Self:
         """A copy with `training` off throughout."""
@@ -107,11 +114,11 @@ class Module(storage.Node, metaclass=_ModuleMeta):
 
     def freeze(self, *selectors: Selector) -> Self:
         """A copy in which the selected leaves, or all, are left out of gradients and updates."""
-        return freezing.set_frozen(self, selectors, True)
+        return edited(self, freezing.set_frozen(self, selectors, True))
 
     def unfreeze(self, *selectors: Selector) -> Self:
         """A copy in which the selected leaves, or all, are no longer frozen."""
-        return freezing.set_frozen(self, selectors, False)
+        return edited(self, freezing.set_frozen(self, selectors, False))
 
     # Running
 
@@ -119,7 +126,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         self,
         key: KeyLike,
         inputs: Any = MISSING,
-        call_method: _Method = "__call__",
+        call_method: Method = "__call__",
         *,
         inplace: bool = False,
     ) -> Self:
@@ -141,7 +148,8 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     def rng_init(self) -> None:
         """Override this to assign fields from `tm.next_key()`. `init` calls it once."""
 
-    rng_init.does_nothing = True  # pyright: ignore[reportFunctionMemberAccess]
+    # It marks itself, so that `functools.wraps` cannot pass the mark on to an override.
+    rng_init.does_nothing = rng_init  # pyright: ignore[reportFunctionMemberAccess]
 
     def initializing(self) -> bool:
         """True inside `init`, until this module's first `__call__` has returned.
@@ -152,14 +160,14 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         Raises:
             RuntimeError: If the module is uninitialized, and this is not inside `init`.
         """
-        return lazy.initializing(self)
+        return run_for(self).is_initializing(self)
 
     def apply(
         self,
         /,
         *args: Any,
         rng: "KeyLike | None" = None,
-        call_method: _Method = "__call__",
+        call_method: Method = "__call__",
         **kwargs: Any,
     ) -> tuple[Any, Self]:
         """Call a private copy that may update its state; return the output and that copy.
@@ -175,7 +183,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     @property
     def applying(self) -> bool:
         """Whether this module may assign its state now: inside `apply`, `init` or `tabulate`."""
-        return state.is_applying(self)
+        return run_for(self).is_applying(self)
 
     # Edits
 
@@ -185,7 +193,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         So a module with children refuses a static constructor argument, unless that is declared
         `tm.static(replaceable=True)`. An array keeps its shape.
         """
-        return surgery.replace(self, fields)
+        return edited(self, surgery.replace(self, fields))
 
     def copy(self) -> Self:
         """A distinct module with its own buffers, safe to donate or to store beside this one."""
@@ -193,35 +201,35 @@ class Module(storage.Node, metaclass=_ModuleMeta):
 
     def filter(self, *selectors: Selector) -> Self:
         """A copy with `Nothing` in place of each leaf that no selector selects."""
-        return edits.keep(self, selectors)
+        return edited(self, edits.keep(self, selectors))
 
     def parameters(self, *selectors: Selector) -> Self:
         """`filter` for `Parameter` leaves, narrowed by any selectors."""
-        return edits.keep_kind(self, selectors, kinds.Parameter)
+        return edited(self, edits.keep_kind(self, selectors, kinds.Parameter))
 
     def trainable_parameters(self, *selectors: Selector) -> Self:
         """`filter` for `Parameter` leaves that are not frozen, narrowed by any selectors."""
-        return edits.keep(self, selectors, lambda site: site.trainable)
+        return edited(self, edits.keep(self, selectors, lambda site: site.trainable))
 
     def states(self, *selectors: Selector) -> Self:
         """`filter` for `State` leaves, narrowed by any selectors."""
-        return edits.keep_kind(self, selectors, kinds.State)
+        return edited(self, edits.keep_kind(self, selectors, kinds.State))
 
     def batch_stats(self, *selectors: Selector) -> Self:
         """`filter` for `BatchStat` leaves, narrowed by any selectors."""
-        return edits.keep_kind(self, selectors, kinds.BatchStat)
+        return edited(self, edits.keep_kind(self, selectors, kinds.BatchStat))
 
     def rngs(self, *selectors: Selector) -> Self:
         """`filter` for `Rng` leaves, narrowed by any selectors."""
-        return edits.keep_kind(self, selectors, kinds.Rng)
+        return edited(self, edits.keep_kind(self, selectors, kinds.Rng))
 
     def caches(self, *selectors: Selector) -> Self:
         """`filter` for `Cache` leaves, narrowed by any selectors."""
-        return edits.keep_kind(self, selectors, kinds.Cache)
+        return edited(self, edits.keep_kind(self, selectors, kinds.Cache))
 
     def logs(self, *selectors: Selector) -> Self:
         """`filter` for `Log` leaves, narrowed by any selectors."""
-        return edits.keep_kind(self, selectors, kinds.Log)
+        return edited(self, edits.keep_kind(self, selectors, kinds.Log))
 
     def merge(self, *others: Any) -> Self:
         """A copy that takes each leaf from the last of `others` in which it is not `Nothing`.
@@ -229,11 +237,11 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         `others` are modules or dicts by path. Static fields stay those of this module. A path
         that it lacks, or an array of another shape, is an error.
         """
-        return edits.merge(self, others)
+        return edited(self, edits.merge(self, others))
 
     def map(self, f: Callable[[Any], Any], *selectors: Selector) -> Self:
         """A copy with `f(leaf)` in place of the selected leaves, or of all."""
-        return edits.map_leaves(self, f, selectors)
+        return edited(self, edits.map_leaves(self, f, selectors))
 
     @property
     def at(self) -> surgery.At[Self]:
@@ -242,7 +250,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         `get` gives a dict by path. `set` copies its value for each match. A later `init` fills
         only what is new.
         """
-        return surgery.At(self)
+        return surgery.At(self, edited)
 
     def named_modules(self) -> dict[str, "Module"]:
         """Every module by path, in definition order. This one comes first, with the path `""`."""
@@ -262,7 +270,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         `BatchStat`, `OptState` and `MetricState` alone. Before `init`, this says where and how
         arrays will be created, for all children that name no device or dtype themselves.
         """
-        return moving.move(self, *moving.parse_targets(targets, device, dtype))
+        return edited(self, moving.move(self, *moving.parse_targets(targets, device, dtype)))
 
     safe_to = staticmethod(safe_to)
 
@@ -278,14 +286,14 @@ class Module(storage.Node, metaclass=_ModuleMeta):
             rules: `{selector: PartitionSpec}`. The first match wins, and other leaves are
                 replicated. By default each large array is split along its longest axis (FSDP).
         """
-        return moving.shard(self, mesh, rules)
+        return edited(self, moving.shard(self, mesh, rules))
 
     def setup_mixed_precision(self, enabled: bool = True, dtype: Any = None) -> Self:
         """A copy whose calls compute in `dtype` (bfloat16 by default) from float32 weights.
 
         If its device cannot compute in `dtype`, this warns and leaves mixed precision off.
         """
-        return autocast.set_mixed_precision(self, enabled, dtype)
+        return edited(self, autocast.set_mixed_precision(self, enabled, dtype))
 
     @property
     def use_mixed_precision(self) -> bool:
@@ -300,7 +308,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
 
     def autocast_context(self) -> contextlib.AbstractContextManager[Any]:
         """The precision of this module's calls, for its other methods. Does nothing when off."""
-        return autocast.context_for(self) if self.use_mixed_precision else contextlib.nullcontext()
+        return autocast.precision_of(self) if self.use_mixed_precision else contextlib.nullcontext()
 
     # Seeing
 
@@ -311,7 +319,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         signature: bool = False,
         param_types: bool = True,
         *,
-        call_method: _Method = "__call__",
+        call_method: Method = "__call__",
         flops: bool = False,
         stats: bool = False,
         fold: bool = True,
@@ -368,7 +376,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         return portable.reduce_module(self)
 
     def __copy__(self) -> Self:
-        return edits.clone(self)
+        return edited(self, edits.clone(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return edits.copy(self)

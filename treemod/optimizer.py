@@ -13,13 +13,14 @@ from treemod.core.kinds import OptState
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
 from treemod.core.spec import Stage
 from treemod.core.storage import fields_of, flags_of, with_fields, with_flags
-from treemod.core.wording import brief, listing
+from treemod.core.wording import brief, listing, warn
 from treemod.gradients import trainable_sites
 from treemod.module import Module
 from treemod.placement.dtypes import is_floating
 from treemod.placement.holding import constrain, planned_sharding
 from treemod.placement.meta import is_meta, shape_of
 from treemod.placement.sharding import as_jit_spells
+from treemod.run.dropped import warn_of_state_left_behind
 
 T = TypeVar("T")
 
@@ -59,6 +60,7 @@ class Optimizer(Module):
                 f"{brief(model)} has no trainable parameters. `init` it first, `unfreeze` some, or "
                 "declare its weights with `tm.Parameter.node()`."
             )
+        _warn_of_shared_layers(trainable)
         if is_meta(params):
             state = jax.eval_shape(self.tx.init, params)
         else:
@@ -80,6 +82,7 @@ class Optimizer(Module):
             raise RuntimeError("This Optimizer has no state. Use `tm.Optimizer(tx).init(model)`.")
         sites, given = walk(model), leaves_by_path(grads)
         _check_order(given, sites)
+        warn_of_state_left_behind(sites)
         trainable = trainable_sites(sites)
         params = {site.path: site.value for site in trainable}
         _check_trainable(dict(self._shapes), dict(_shapes(params)))
@@ -116,6 +119,26 @@ class _Transformation(Opaque):
 
 def _shapes(params: dict[str, Any]) -> tuple[tuple[str, tuple[int, ...]], ...]:
     return tuple((path, jnp.shape(value)) for path, value in params.items())
+
+
+def _warn_of_shared_layers(trainable: list[Site]) -> None:
+    """A constructor refuses one layer in two places, but a dict of models has no constructor."""
+    first: dict[tuple[int, str], Site] = {}
+    for site in trainable:
+        if site.owner is None:
+            continue
+        twin = first.setdefault((id(site.value), site.local_path), site)
+        if isinstance(site.value, jax.Array) and _outermost(twin) is not _outermost(site):
+            warn(
+                f"{twin.path!r} and {site.path!r} are one array in two models. They are trained as "
+                "two, so they will drift apart. To share a layer, store it once, in a module that "
+                "holds both parts. If two are meant, say so with `layer.copy()`."
+            )
+            return
+
+
+def _outermost(site: Site) -> Site:
+    return site if site.owner is None else _outermost(site.owner)
 
 
 def _check_trainable(before: dict[str, Any], now: dict[str, Any]) -> None:

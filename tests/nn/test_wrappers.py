@@ -105,8 +105,9 @@ class TestScan:
         mixed = Scan(Linear(4), 3, device="meta").setup_mixed_precision(True).init(0, half)
         assert mixed(half).dtype == jnp.bfloat16
         assert Scan(mixed.block.map(lambda w: w.update(shape=w.shape[1:])), 3)(X).shape == X.shape
+        assert mixed.setup_mixed_precision(False)(half).dtype == jnp.float32
         with pytest.raises(ValueError, match="Cast the input to float32"):
-            mixed.setup_mixed_precision(False)(half)
+            mixed.setup_mixed_precision(False)(half.update(dtype=jnp.int32))
 
     def test_surgery_may_bring_scalar_state(self, scan):
         edited = scan.at["block.dense"].set(Block()).init(1, X)

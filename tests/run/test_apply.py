@@ -109,7 +109,8 @@ class TestUpdates:
             lambda m, x: jax.lax.cond(True, m, m, x),
             lambda m, x: jax.jit(m)(x),
             lambda m, x: jax.checkpoint(lambda m, x: m(x))(m, x),
-            lambda m, x: m.train()(x),
+            lambda m, x: m.copy()(x),
+            lambda m, x: jax.tree.map(jnp.negative, m)(x),
         ],
     )
     def test_an_update_that_cannot_get_out_is_refused(self, transform):

@@ -6,10 +6,9 @@ import pytest
 
 import treemod as tm
 from tests.trees import full_text
-from treemod.core.paths import walk_from
+from treemod.core.paths import Site
 from treemod.nn import Linear, Sequential
-from treemod.run import frames
-from treemod.run.frames import path_of
+from treemod.run.scope import path_of
 
 X = np.ones((3, 4), np.float32)
 
@@ -120,7 +119,7 @@ def test_the_default_name_is_snake_case(cls, name):
     assert type(cls, (tm.Module,), {})().name == name
 
 
-def test_finding_paths_takes_one_walk_however_many_children_are_swapped(monkeypatch):
+def test_finding_paths_is_linear_however_many_children_are_swapped(monkeypatch):
     class Tick(tm.Module):
         def __call__(self):
             return path_of(self)
@@ -132,10 +131,14 @@ def test_finding_paths_takes_one_walk_however_many_children_are_swapped(monkeypa
             paths.append(model[index]())
         return paths
 
-    model, walks = Sequential(*(Tick() for _ in range(40))), []
-    monkeypatch.setattr(frames, "walk_from", lambda site: walks.append(site) or walk_from(site))
-    assert model.apply(call_method=swap_each)[0] == list(map(str, range(40)))
-    assert len(walks) == 1
+    def sites_visited(count):
+        model, made, make = Sequential(*(Tick() for _ in range(count))), [], Site.__init__
+        with monkeypatch.context() as patch:
+            patch.setattr(Site, "__init__", lambda *args: made.append(make(*args)))
+            assert model.apply(call_method=swap_each)[0] == list(map(str, range(count)))
+        return len(made)
+
+    assert sites_visited(80) <= 2 * sites_visited(40)
 
 
 def test_a_model_may_be_128_modules_deep():

@@ -19,8 +19,8 @@ from treemod.checkpoint.reading import Entry
 from treemod.core.kinds import Cache, Log, Rng, is_kind
 from treemod.core.paths import Site, rebuild, walk
 from treemod.core.wording import brief, listing
+from treemod.init.steps import init
 from treemod.placement.devices import DeviceLike, resolve_device
-from treemod.run.init import init
 from treemod.run.sampling import aligned_empty
 
 T = TypeVar("T")

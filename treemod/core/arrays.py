@@ -35,6 +35,13 @@ def is_legacy_key(leaf: Any) -> bool:
     return jnp.result_type(leaf) == np.uint32 and jnp.shape(leaf)[-1:] in ((2,), (4,))
 
 
+def can_hold(old: Any, new: Any) -> bool:
+    """Whether a cast from the dtype `new` to `old` keeps the sort of number, or widens it."""
+    ladder = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    ranks = [[jnp.issubdtype(dtype, rung) for rung in ladder] for dtype in (old, new)]
+    return old == new or (all(map(any, ranks)) and ranks[0].index(True) >= ranks[1].index(True))
+
+
 def strongly_typed(value: Any) -> Any:
     """A number or an array, without a weak type: that would change in a step, which recompiles."""
     if isinstance(value, jax.Array) and not getattr(value, "weak_type", False):

@@ -9,7 +9,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.core.arrays import is_array
+from treemod.core.arrays import can_hold, is_array, is_tracer
 from treemod.core.kinds import is_kind
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
 from treemod.core.recipe import Initializer
@@ -75,7 +75,11 @@ def merge(tree: T, others: Sequence[Any]) -> T:
             site = places[path]
             if by_hand or is_array(leaf) or type(leaf) is Initializer:
                 check_shape(path, values.get(site, site.value), leaf)
-            values[site] = as_jax_array(leaf) if by_hand and type(leaf) is np.ndarray else leaf
+            if by_hand:
+                leaf = (
+                    as_jax_array(leaf) if type(leaf) is np.ndarray else like_array(site.value, leaf)
+                )
+            values[site] = leaf
     return rebuild(sites, values)
 
 
@@ -95,6 +99,22 @@ def _shape(leaf: Any) -> tuple[int, ...] | None:
     if is_array(leaf) or type(leaf) is Initializer:
         return leaf.shape
     return () if isinstance(leaf, numbers.Number) else None
+
+
+def like_array(old: Any, new: Any) -> Any:
+    """A Python number as an array like the scalar that it replaces, so that nothing recompiles."""
+    is_weak = type(new) in (bool, int, float, complex) or getattr(new, "weak_type", False)
+    if (
+        not is_weak
+        or not isinstance(old, jax.Array)
+        or old.shape != jnp.shape(new)
+        or old.weak_type
+    ):
+        return new
+    if type(new) is jax.ShapeDtypeStruct or not can_hold(old.dtype, jnp.result_type(new)):
+        return new
+    array = jnp.asarray(new, old.dtype)
+    return array if is_tracer(old) or not old.committed else jax.device_put(array, old.sharding)
 
 
 def check_shape(path: str, old: Any, new: Any) -> None:

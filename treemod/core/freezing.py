@@ -1,28 +1,83 @@
 """Freeze and unfreeze, by leaf."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, TypeVar
 
 from treemod.core.edits import refuse_unmade
-from treemod.core.paths import Role, Site, rebuild, walk
-from treemod.core.selectors import Match, Selector, any_of, match, select
+from treemod.core.fields import schema_of
+from treemod.core.paths import Role, Site, join, modules_by_path, rebuild, walk
+from treemod.core.selectors import Match, Selector, any_of, match, select, select_any
 from treemod.core.spec import Flags
-from treemod.core.storage import flags_of, map_flags
+from treemod.core.storage import (
+    Node,
+    flags_of,
+    is_unfinished,
+    map_flags,
+    modules_in,
+    set_flags,
+    waiting_fields,
+    with_flags,
+)
 
-T = TypeVar("T")
+N = TypeVar("N", bound=Node)
 
 _LEAF_LIKE = (Role.LEAF, Role.HOLE, Role.UNSET)
 
 
-def set_frozen(tree: T, selectors: Sequence[Selector], frozen: bool) -> T:
+def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
     if not selectors:
-        return map_flags(lambda f: f._replace(frozen=frozen, frozen_leaves=frozenset()), tree)
-    sites = walk(tree)
+        whole = {"frozen": frozen, "frozen_leaves": frozenset(), "later_freezes": ()}
+        return map_flags(lambda flags: flags._replace(**whole), tree)
+    sites, selector = walk(tree), any_of(selectors)
     chosen = select(selectors, sites)
     # A choice that must wait for a leaf's value cannot be made, and would not be made later.
-    anything = any_of(selectors)
     unset = (site for site in sites if site.role is Role.UNSET)
-    refuse_unmade([site for site in unset if match(anything, site) is Match.SILENT])
+    refuse_unmade([site for site in unset if match(selector, site) is Match.SILENT])
+    tree = _with_frozen(sites, chosen, frozen)
+    if any(_may_add_children(site.value) for site in sites if site.role is Role.MODULE):
+        flags = flags_of(tree)
+        set_flags(tree, flags._replace(later_freezes=(*flags.later_freezes, (selector, frozen))))
+    return tree
+
+
+def _may_add_children(module: Node) -> bool:
+    cls = type(module)
+    if not is_unfinished(module) or cls.__module__.startswith("treemod."):
+        return False
+    schema = schema_of(cls)
+    return schema.may_grow or any(schema.kinds[name] is None for name in waiting_fields(module))
+
+
+def freeze_new_children(before: Node, model: N) -> N:
+    """Repeat each earlier `freeze` and `unfreeze` on the modules that `init` has added."""
+    if not any(flags_of(module).later_freezes for module in modules_in(model)):
+        return model
+    existing = modules_by_path(before)
+    for path, module in reversed(modules_by_path(model).items()):  # children were frozen first
+        if flags_of(module).later_freezes:
+            sites = walk(model)
+            site = next(site for site in sites if site.path == path)
+            model = rebuild(sites, {site: _refrozen(site, existing)})
+    return model
+
+
+def _refrozen(start: Site, existing: Container[str]) -> Node:
+    module = start.value
+    for selector, frozen in flags_of(module).later_freezes:
+        sites = walk(module)
+        owners = {s: s if s.role is Role.MODULE else s.owner for s in select_any(selector, sites)}
+        new = {
+            s
+            for s, owner in owners.items()
+            if owner and join(start.path, owner.path) not in existing
+        }
+        module = _with_frozen(sites, new, frozen)
+    if any(map(_may_add_children, modules_in(module))):
+        return module
+    return with_flags(module, flags_of(module)._replace(later_freezes=()))
+
+
+def _with_frozen(sites: list[Site], chosen: set[Site], frozen: bool) -> Any:
     leaves: dict[Site | None, list[Site]] = {}
     thawing: set[Site | None] = set()  # modules with something unfrozen beneath them
     flags: dict[Site, Flags] = {}

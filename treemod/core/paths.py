@@ -180,6 +180,10 @@ def leaves_by_path(tree: Any) -> dict[str, Any]:
     return {site.path: site.value for site in leaf_sites(tree)}
 
 
+def module_sites(start: Site) -> list[Site]:
+    return [site for site in walk_from(start) if site.role is _MODULE]
+
+
 def modules_by_path(tree: Any) -> dict[str, Any]:
     return {site.path: site.value for site in walk(tree) if site.role is _MODULE}
 

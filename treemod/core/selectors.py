@@ -223,6 +223,11 @@ def select(selectors: Sequence[Selector], sites: Sequence[Site]) -> set[Site]:
     """The sites that any selector chooses whole: each itself, and everything beneath it."""
     selector = any_of(selectors)
     check_globs(selector, sites)
+    return select_any(selector, sites)
+
+
+def select_any(selector: Selector, sites: Sequence[Site]) -> set[Site]:
+    """As `select`, but a glob may match nothing."""
     matcher = _matcher(selector)
     chosen: set[Site] = set()
     partial: set[Site | None] = set()

@@ -24,7 +24,7 @@ class Stage(enum.IntEnum):
 class Tag(NamedTuple):
     """Marks a module of a private copy with its path, which survives JAX's transforms."""
 
-    run: int
+    run: object
     path: str
 
 
@@ -43,6 +43,8 @@ class Flags(NamedTuple):
     keeps_precision: bool = False  # the constructor named a dtype, so autocast passes it over
     mixed_dtype: Any = None
     tag: Tag | None = None
+    # Each selector given to `freeze` (True) or `unfreeze` while `init` could still add children.
+    later_freezes: tuple[tuple[Any, bool], ...] = ()
 
 
 class Layout:

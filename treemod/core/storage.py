@@ -197,6 +197,20 @@ def parts_of(value: Any) -> Sequence[Any]:
     return () if opened is None else opened[1]
 
 
+def leaves_of(tree: Any) -> list[Any]:
+    """The leaves of any arguments, even of a dict whose keys JAX cannot sort."""
+    try:
+        return jax.tree_util.tree_leaves(tree)
+    except (TypeError, ValueError):
+        return [leaf for part in parts_of(tree) for leaf in leaves_of(part)]
+
+
+def static_data(branch: Any) -> Any:
+    """What another library's pytree node keeps beside its children."""
+    data = jax.tree.structure(branch, is_leaf=lambda part: part is not branch).node_data()
+    return data and data[1]
+
+
 def map_modules(f: Callable[[tuple[Any, ...], Spec], Any], tree: T) -> T:
     """Rebuild every module as `f(children, spec)`, children first. `f=make` copies the tree."""
     value: Any = tree

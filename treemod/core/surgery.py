@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of, plain_of, plain_type
-from treemod.core.edits import check_shape, copy, refuse_unmade
+from treemod.core.edits import check_shape, copy, like_array, refuse_unmade
 from treemod.core.fields import schema_of
 from treemod.core.freezing import frozen_by_leaf
 from treemod.core.paths import Role, Site, join, leaf_sites, rebuild, swap_children, walk
@@ -15,12 +15,14 @@ from treemod.core.recipe import Initializer
 from treemod.core.sealing import MAX_DEPTH, check_tree, seal
 from treemod.core.selectors import Selector, any_of, select, unmatched_glob
 from treemod.core.spec import Stage, fingerprint
+from treemod.core.stacks import fitted_to_stack, with_distinct_keys
 from treemod.core.storage import (
     Node,
     Sealed,
     children_of,
     fields_of,
     flags_of,
+    holds_modules,
     storage,
     with_fields,
     with_flags,
@@ -46,9 +48,18 @@ def replace(module: N, changes: dict[str, Any]) -> N:
         module = with_flags(module, flags_of(module)._replace(name=name))
     for name in changes:
         _check_exists(module, name)
+    root = Site("", module)
+    root.role = Role.MODULE
+    fields = fields_of(module)
+    changes = {n: _fitted(root.child(n, fields.get(n)), new) for n, new in changes.items()}
     changed = _change_fields(module, "", changes)
     check_tree(changed)
     return changed
+
+
+def _fitted(old: Site, new: Any) -> Any:
+    """A new value in the form that its place needs."""
+    return like_array(old.value, fitted_to_stack(old, new))
 
 
 def _check_exists(module: Node, name: str) -> None:
@@ -85,6 +96,8 @@ def _change_fields(module: N, path: str, changes: dict[str, Any]) -> N:
         elif name not in storage(module)[1].layout.index:
             _check_not_stale(module, name, fields.get(name, MISSING), new)
     changed = with_fields(module, sealed)
+    if (check := getattr(cls, "_after_replace", None)) is not None:
+        changed = check(changed, module, frozenset(changes))
     if flags_of(module).frozen and not all(flags_of(c).frozen for c in children_of(changed)):
         return with_flags(changed, frozen_by_leaf(changed))
     return changed
@@ -149,7 +162,8 @@ def _is_label(site: Site) -> bool:
 class Selection(Generic[N]):
     """The parts of a model that `model.at[selector]` chose: the outermost that match whole."""
 
-    def __init__(self, module: N, selector: Selector) -> None:
+    def __init__(self, module: N, selector: Selector, finish: Callable[[N, N], N]) -> None:
+        self._finish = finish
         self._selector = any_of([selector])
         self._sites = walk(module)
         # Settings and None are reached only by a glob that could mean nothing else, so that
@@ -165,18 +179,28 @@ class Selection(Generic[N]):
 
     def set(self, value: Any) -> N:
         """The model with a copy of `value` in each selected place."""
-        return self.apply(lambda _: _copied(value, {}))
+        changed = self._changed(lambda _: _copied(value, {}))
+        changed = with_distinct_keys(changed) if holds_modules(value) else changed
+        return self._finish(self._sites[0].value, changed)
 
     def apply(self, f: Callable[[Any], Any]) -> N:
         """The model with `f(part)` in place of each selected part."""
+        return self._finish(self._sites[0].value, self._changed(f))
+
+    def _changed(self, f: Callable[[Any], Any]) -> N:
         root = self._sites[0]
-        refuse_unmade([site for site in self._matches if site.role is Role.UNSET])
-        if not self._matches:
+        # An alias is read from its source, so it follows whatever is done to that.
+        matches = [site for site in self._matches if site.source is None or site.role is Role.LEAF]
+        refuse_unmade([site for site in matches if site.role is Role.UNSET])
+        if self._matches and not matches:
+            alias = self._matches[0]
+            raise ValueError(f"{alias.path!r} is tied to {alias.source!r}. Select that instead.")
+        if not matches:
             raise ValueError(
                 f"{brief(self._selector)} selects nothing in {type(root.value).__name__}, so "
                 "this edit would change nothing."
             )
-        values = {site: f(site.value) for site in self._matches}
+        values = {site: _fitted(site, f(site.value)) for site in matches}
         if root in values and not isinstance(values[root], Node):
             raise TypeError(
                 f"{brief(self._selector)} selects the whole {type(root.value).__name__}, so its "
@@ -194,10 +218,11 @@ class Selection(Generic[N]):
 class At(Generic[N]):
     """What `model.at` returns; index it with a selector."""
 
-    def __init__(self, module: N) -> None:
-        self._module = module
+    def __init__(self, module: N, finish: Callable[[N, N], N]) -> None:
+        """`finish` gets the module and each edit of it, and gives what the edit returns."""
+        self._module, self._finish = module, finish
 
     def __getitem__(self, selector: Selector) -> Selection[N]:
-        return Selection(self._module, selector)
+        return Selection(self._module, selector, self._finish)
 
     __iter__ = None  # else Python would try to iterate by index

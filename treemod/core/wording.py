@@ -5,6 +5,9 @@ import heapq
 import itertools
 import operator
 import re
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -73,3 +76,12 @@ def closest(word: str, candidates: Iterable[str]) -> list[str]:
 
 def _shared_start(one: str, other: str) -> int:
     return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
+def warn(message: str) -> None:
+    """Issue a `UserWarning` from the user's own line, however deep in treemod or JAX this is."""
+    homes = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    ours = itertools.takewhile(lambda home: home.startswith(("treemod.", "jax.")), homes)
+    warnings.warn(message, stacklevel=1 + len(list(ours)))

@@ -21,7 +21,7 @@ from treemod.nn.resharding import converted_to
 from treemod.nn.weighted import Init
 from treemod.placement.devices import location
 from treemod.placement.dtypes import resolve_dtype
-from treemod.run.frames import describe
+from treemod.run.scope import describe
 
 
 class MultiHeadAttention(Module):

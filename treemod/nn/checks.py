@@ -12,7 +12,7 @@ import numpy as np
 from treemod.core.arrays import is_tracer
 from treemod.core.wording import brief
 from treemod.module import Module
-from treemod.run.frames import describe
+from treemod.run.scope import describe
 
 
 def positive(layer: Module, name: str, value: Any) -> int:

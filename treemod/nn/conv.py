@@ -17,7 +17,7 @@ from treemod.nn.resharding import on_mesh_of
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
 from treemod.placement.explicit import product_sharding, whole
-from treemod.run.frames import describe
+from treemod.run.scope import describe
 
 
 class Conv(Weighted):

@@ -15,8 +15,8 @@ from treemod.nn.resharding import on_mesh_of
 from treemod.nn.weighted import Init
 from treemod.placement.autocast import autocast_input, casting_to
 from treemod.placement.explicit import product, product_sharding
-from treemod.run.call import require_initialized
-from treemod.run.frames import describe
+from treemod.run.runs import require_initialized
+from treemod.run.scope import describe
 
 EMBEDDING_INIT = initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
 

@@ -16,7 +16,7 @@ from treemod.placement.autocast import autocast_input, casting_to
 from treemod.placement.devices import location
 from treemod.placement.explicit import product
 from treemod.placement.meta import is_meta
-from treemod.run.call import require_initialized
+from treemod.run.runs import require_initialized
 
 A_INIT = initializers.he_uniform()
 

@@ -14,8 +14,8 @@ from treemod.core.storage import flags_of
 from treemod.nn.checks import as_array, axis_of, positive, within
 from treemod.nn.precision import narrowed, widened
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted
-from treemod.run.frames import describe
-from treemod.run.state import is_discarded
+from treemod.run.runs import is_dry_run
+from treemod.run.scope import describe
 
 
 class BatchNorm(Weighted):
@@ -95,7 +95,7 @@ class BatchNorm(Weighted):
     def _batch_statistics(self, x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
         count = math.prod(x.shape[axis] for axis in axes)
         # `init` and `tabulate` only want shapes: one example will do, outside any named axis.
-        rehearsing = is_discarded(self)
+        rehearsing = is_dry_run(self)
         axis_name = self.axis_name
         try:
             count *= 1 if axis_name is None else jax.lax.axis_size(axis_name)

@@ -14,7 +14,7 @@ from treemod.nn.precision import widened
 from treemod.nn.weighted import Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
 from treemod.placement.explicit import whole
-from treemod.run.frames import describe
+from treemod.run.scope import describe
 
 RECURRENT_KERNEL_INIT = initializers.orthogonal()
 

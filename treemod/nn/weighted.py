@@ -7,6 +7,7 @@ import jax
 
 from treemod.core.recipe import Initializer
 from treemod.core.wording import brief
+from treemod.init.run import create_fields
 from treemod.module import Module
 from treemod.nn.checks import check_weight, check_width, positive
 
@@ -51,8 +52,8 @@ class Weighted(Module):
 
     def _weights(self, x: jax.Array, axis: int = -1) -> list[Any]:
         """The weights for this input, in the order of `_shapes`."""
-        if self._inits and self.initializing():
-            self._build(x.shape[axis])
+        if self._inits:
+            create_fields(self, lambda: self._build(x.shape[axis]))
         if self.features_in is not None:
             check_width(self, x, self.features_in, axis)
         shapes = self._shapes(x.shape[axis])

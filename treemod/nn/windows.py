@@ -9,7 +9,7 @@ import jax
 from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.nn.checks import positive
-from treemod.run.frames import describe
+from treemod.run.scope import describe
 
 Steps = int | Sequence[int] | None
 PaddingLike = str | int | Sequence[int | Sequence[int]]

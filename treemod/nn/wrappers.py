@@ -1,29 +1,31 @@
 """Modules that change how another is stored or run: `Scan`, `Remat` and `Tied`."""
 
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from treemod.core.aliases import drop_aliases, fill_aliases, tied_sites
 from treemod.core.kinds import Log, State, is_kind
-from treemod.core.paths import Role, join
-from treemod.core.storage import Aliased, Stacked, flags_of, is_initialized, with_flags
+from treemod.core.paths import Role, walk
+from treemod.core.stacks import stacked
+from treemod.core.storage import Aliased, Stacked, flags_of, with_flags
+from treemod.core.tracing import is_eager
 from treemod.core.wording import brief
-from treemod.core.wrappers import Stacking, Tying, drop_aliases, fill_aliases, tied_sites
+from treemod.init.run import init_stack
 from treemod.module import Module
 from treemod.nn.checks import positive
-from treemod.placement.autocast import CONTEXT
 from treemod.placement.devices import META
-from treemod.placement.dtypes import is_floating
+from treemod.placement.dtypes import cast, is_floating
 from treemod.placement.holding import sharded_like
-from treemod.placement.meta import through
-from treemod.run.crossing import Crossing, call_child
-from treemod.run.frames import describe, path_of
+from treemod.run.arguments import on_arrays
 from treemod.run.inputs import Inputs
-from treemod.run.lazy import pass_of
-from treemod.run.stacking import stacked, stacked_init
+from treemod.run.mutation import Watched
+from treemod.run.runs import edited, is_dry_run
+from treemod.run.scope import describe
+from treemod.run.transforms import Step, call_through
 
 
 def _wrapped(wrapper: Module, module: Any) -> Any:
@@ -35,7 +37,7 @@ def _wrapped(wrapper: Module, module: Any) -> Any:
     return module
 
 
-class Scan(Module, Stacking):
+class Scan(Module):
     """`n` copies of a block, called in turn, but stacked and traced once.
 
     Each leaf of `block` gains a leading axis, and `init` gives each copy its own weights. (Arrays
@@ -71,45 +73,87 @@ class Scan(Module, Stacking):
     def __treemod_fields__(settings: Mapping[str, Any], /) -> Mapping[str, Stacked]:
         return {"block": Stacked(settings["n"])}
 
-    def rng_init(self) -> None:
-        if not is_initialized(self.block):
-            self.block = stacked_init(self, self.block, self.n, None)
-
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if pass_of(self) and self.initializing() and not is_initialized(self.block):
-            self.block = stacked_init(self, self.block, self.n, Inputs(x, *args, **kwargs))
-        crossing = Crossing(self, "block", self.n)
-        keys = None if crossing.key is None else jax.random.split(crossing.key, self.n)
+        init_stack(self, "block", Inputs(x, *args, **kwargs))
+        shared, dtypes = Watched((args, kwargs)), []
 
-        def step(x: Any, layer: tuple[Any, Any]) -> tuple[Any, Any]:
-            y, cargo = crossing.call(*layer, x, *args, **kwargs)
-            return self._as_next_input(x, y), cargo
+        def scanned(step: Step, block: Module, key: jax.Array | None) -> tuple[Any, Any]:
+            def body(x: Any, copy: tuple[Module, jax.Array | None]) -> tuple[Any, Any]:
+                y, effects = step(*copy, x, *args, **kwargs)
+                self._check_step(x, y, shared)
+                dtypes[:] = map(jax.typeof, jax.tree.leaves(y))
+                return self._as_next_input(x, y), effects
 
-        x, cargo = jax.lax.scan(step, x, (self.block, keys), self.n, unroll=self.unroll)
-        crossing.finish(cargo)
-        return x
+            copies = block, None if key is None else jax.random.split(key, self.n)
+            carry = x
+            while True:
+                try:
+                    return _scan(body, carry, copies, self.n, self.unroll)
+                except _NeedsWiderCarry as wider:
+                    carry = _cast_leaves(carry, wider.args)
 
-    def _as_next_input(self, x: Any, y: Any) -> Any:
+        output = call_through(scanned, self.block, steps=self.n)
+        return _cast_leaves(output, [None if aval.weak_type else aval.dtype for aval in dtypes])
+
+    def _check_step(self, x: Any, y: Any, shared: Watched) -> None:
         shapes = [jax.tree.map(jnp.shape, tree) for tree in (x, y)]
         if jax.tree.structure(x) != jax.tree.structure(y) or shapes[0] != shapes[1]:
             raise self._mismatch(x, y, "Put a layer that changes the shape before the Scan.")
-        return jax.tree.map(self._carried, x, y)
+        if shared.changed():
+            shared.undo()
+            raise ValueError(
+                f"The block of {describe(self)} changed a list or dict among its arguments, but "
+                "it is traced once for all its copies. Return the value as part of the output, or "
+                "take each copy's with `tm.capture`."
+            )
 
-    def _carried(self, x: Any, y: Any) -> Any:
+    def _as_next_input(self, x: Any, y: Any) -> Any:
+        """The carry has the wider of the block's input and output dtypes, so nothing is rounded."""
+        before, after = jax.tree.leaves(x), jax.tree.leaves(y)
+        dtypes = list(map(self._carry_dtype, before, after))
+        if any(cast(leaf, dtype) is not leaf for leaf, dtype in zip(before, dtypes, strict=True)):
+            raise _NeedsWiderCarry(*dtypes)
+        return jax.tree.map(sharded_like, _cast_leaves(y, dtypes), x)
+
+    def _carry_dtype(self, x: Any, y: Any) -> np.dtype[Any] | None:
         before, after = jax.typeof(x), jax.typeof(y)
-        if before.dtype != after.dtype and not (before.weak_type or after.weak_type):
-            # Autocast may change the dtype on the way, and `init` runs with it turned off.
-            casts = CONTEXT.value is not None or self.block.use_mixed_precision or pass_of(self)
-            if not (casts and is_floating(x) and is_floating(y)):
-                raise self._mismatch(x, y, f"Cast the input to {after.dtype} first.")
-            y = y.astype(before.dtype)
-        return sharded_like(y, x)
+        if before.dtype == after.dtype or before.weak_type or after.weak_type:
+            return None
+        if not (is_floating(x) and is_floating(y)):
+            raise self._mismatch(x, y, f"Cast the input to {after.dtype} first.")
+        return jnp.promote_types(before.dtype, after.dtype)
 
     def _mismatch(self, x: Any, y: Any, fix: str) -> ValueError:
         return ValueError(
             f"{describe(self)} feeds each copy's output to the next, but its block turned "
             f"{brief(x)} into {brief(y)}. {fix}"
         )
+
+
+class _NeedsWiderCarry(Exception):
+    """Its arguments are a dtype, or None, for each leaf of the carry."""
+
+
+def _cast_leaves(tree: Any, dtypes: Sequence[Any]) -> Any:
+    leaves, treedef = jax.tree.flatten(tree)
+    return treedef.unflatten(map(cast, leaves, dtypes))
+
+
+def _scan(body: Callable[..., Any], carry: Any, xs: Any, length: int, unroll: int) -> Any:
+    """`jax.lax.scan`, but eagerly a loop, which does not compile at every call."""
+    if not is_eager():
+        return jax.lax.scan(body, carry, xs, length, unroll=unroll)
+    carry, ys = jax.tree.map(jnp.asarray, carry), []
+    leaves, treedef = jax.tree.flatten(xs)
+    for index in range(length):
+        carry, y = body(carry, treedef.unflatten(_sliced(leaves, index)))
+        ys.append(y)
+    return carry, jax.tree.map(lambda *steps: jnp.stack(steps), *ys)
+
+
+@jax.jit
+def _sliced(leaves: list[jax.Array], index: int) -> list[jax.Array]:
+    return [jax.lax.dynamic_index_in_dim(leaf, index, keepdims=False) for leaf in leaves]
 
 
 class Remat(Module):
@@ -129,22 +173,21 @@ class Remat(Module):
         _wrapped(self, self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        crossing = Crossing(self, "module")
-
         def checkpointed(f: Callable[..., Any], *arrays: Any) -> Any:
             return jax.checkpoint(f, policy=self.policy, prevent_cse=self.prevent_cse)(*arrays)
 
-        def run(module: Any, key: Any, inputs: Inputs) -> Any:
-            return crossing.call(module, key, *inputs.args, **inputs.kwargs)
+        def transform(step: Step, module: Module, key: jax.Array | None) -> tuple[Any, Any]:
+            def run(module: Module, key: jax.Array | None, inputs: Inputs) -> tuple[Any, Any]:
+                return step(module, key, *inputs.args, **inputs.kwargs)
 
-        output, cargo = through(
-            checkpointed, run, self.module, crossing.key, Inputs(*args, **kwargs)
-        )
-        crossing.finish(cargo)
-        return output
+            given = module, key, Inputs(*args, **kwargs)
+            # An eager call has no backward pass, and tracing it would compile any loop inside.
+            return run(*given) if is_eager() else on_arrays(checkpointed, run, *given)
+
+        return call_through(transform, self.module)
 
 
-class Tied(Module, Tying):
+class Tied(Module):
     """Shares weights within a module: each tied leaf is stored, counted and trained once.
 
     It is frozen when its source is. If surgery moves a tied leaf, as wrapping its layer in `LoRA`
@@ -163,7 +206,7 @@ class Tied(Module, Tying):
         if not isinstance(self.ties, Mapping):
             raise TypeError(f"`ties` is a dict of {{alias: source}} paths, not {brief(self.ties)}.")
         self.ties = dict(self.ties)
-        for alias, source in tied_sites(self.module, self.ties):
+        for alias, source in tied_sites(walk(self.module), self.ties):
             if source.path in self.ties:
                 raise ValueError(
                     f"Cannot tie {alias.path!r} to {source.path!r}, which is an alias itself. Tie "
@@ -182,21 +225,19 @@ class Tied(Module, Tying):
 
     def resolved(self) -> Any:
         """The wrapped module with every alias filled in, for calling its other methods."""
-        if pass_of(self):  # `init` may have just made both sides of a tie
-            return fill_aliases(drop_aliases(self.module, self.ties), self.ties)
-        if self.initialized:
-            for alias, source in tied_sites(self.module, self.ties):
-                if alias.role is Role.LEAF:
-                    raise ValueError(
-                        f"{describe(self)} was given a value for {alias.path!r}, which is tied to "
-                        f"{source.path!r} and would be ignored. Set {source.path!r} instead."
-                    )
-        return fill_aliases(self.module, self.ties)
+        return edited(self.module, self._filled(self.module))
+
+    def _filled(self, module: Module) -> Module:
+        for alias, source in tied_sites(walk(module), self.ties):
+            if alias.role is Role.LEAF and self.initialized and not is_dry_run(self):
+                raise ValueError(
+                    f"{describe(self)} was given a value for {alias.path!r}, which is tied to "
+                    f"{source.path!r} and would be ignored. Set {source.path!r} instead."
+                )
+        return fill_aliases(module, self.ties)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, path = self.resolved(), join(path_of(self), "module")
-        output, after = call_child(module, path, self.applying, args, kwargs)
-        changed = map(operator.is_not, jax.tree.leaves(module), jax.tree.leaves(after))
-        if not pass_of(self) and any(changed):
-            self.module = drop_aliases(after, self.ties)
-        return output
+        def filled(step: Step, module: Module, key: jax.Array | None) -> tuple[Any, Any]:
+            return step(self._filled(module), key, *args, **kwargs)
+
+        return call_through(filled, self.module, new_key=False)

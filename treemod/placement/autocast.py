@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from treemod.core.paths import Site, pass_down, rebuild, walk
-from treemod.core.storage import Node, flags_of
+from treemod.core.storage import Node, flags_of, storage
 from treemod.placement.declared import device_of
 from treemod.placement.devices import META, default_device, device_name, platform_of
 from treemod.placement.dtypes import cast, resolve_dtype
@@ -21,6 +21,8 @@ BFLOAT16 = np.dtype(jnp.bfloat16)
 
 # The name of the dtype, or None. It is part of jit's cache key, so entering it traces again.
 CONTEXT = jax.make_user_context(None)
+
+UNCHANGED = contextlib.nullcontext()
 
 
 def autocast(dtype: Any = "bfloat16") -> contextlib.AbstractContextManager[Any]:
@@ -104,9 +106,11 @@ def mixed_dtype_beneath(child: Node, parents: Any) -> Any:
     return None if is_exempt(type(child)) or flags_of(child).keeps_precision else parents
 
 
-def context_for(module: Node) -> contextlib.AbstractContextManager[Any]:
-    """The precision in which a module's methods, and so its children, run."""
-    flags = flags_of(module)
+def precision_of(module: Node) -> contextlib.AbstractContextManager[object]:
+    """The context in which a module's methods, and so its children, run."""
+    flags = storage(module)[1].flags
+    if flags.mixed_dtype is None and CONTEXT.value is None:
+        return UNCHANGED
     if is_exempt(type(module)) or (flags.keeps_precision and flags.mixed_dtype is None):
         return casting_to(None)
-    return contextlib.nullcontext() if flags.mixed_dtype is None else casting_to(flags.mixed_dtype)
+    return UNCHANGED if flags.mixed_dtype is None else casting_to(flags.mixed_dtype)

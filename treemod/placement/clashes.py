@@ -1,49 +1,26 @@
 """Notice a module being called on an input that is on another device."""
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.core
 import numpy as np
 
-from treemod.core.storage import Draft, Node, flags_of, is_module, storage
+from treemod.core.storage import Draft, Node, flags_of, is_module, leaves_of, storage
 from treemod.placement.devices import MOCK, device_name, location
-
-# Whether the outermost call was given an array that was never moved; None outside any call.
-# If not, such an array was made on the way, as by `jnp.arange`, and nobody forgot to move it.
-_GIVEN_UNMOVED: contextvars.ContextVar[bool | None] = contextvars.ContextVar(
-    "treemod_unmoved", default=None
-)
 
 
 def clash_note(module: Node, inputs: Any) -> str:
     """A sentence, with a leading space, if JAX would refuse these inputs for their device."""
-    clash = _clash(module, inputs, unmoved_counts=False)
+    clash = device_clash(module, inputs, unmoved_counts=False)
     return f" It is on {clash[0]}, but an input is on {clash[1]}." if clash else ""
 
 
-@contextlib.contextmanager
-def checking_devices(module: Node, inputs: Any, describe: Callable[[], str]) -> Iterator[None]:
-    """Around a call under `mock_devices`: refuse what JAX would copy without a word."""
-    unmoved = _GIVEN_UNMOVED.get()
-    if unmoved is None:
-        unmoved = any(map(_is_unmoved, jax.tree.leaves(inputs)))
-    if clash := _clash(module, inputs, unmoved):
-        raise ValueError(
-            f"{describe()} is on {clash[0]}, but was called with an input on {clash[1]}. Move "
-            "the input with `x = tm.safe_to(x, layer.device)`, or the model with `model.to(...)`."
-        )
-    token = _GIVEN_UNMOVED.set(unmoved)
-    try:
-        yield
-    finally:
-        _GIVEN_UNMOVED.reset(token)
+def has_unmoved(inputs: Any) -> bool:
+    return any(map(_is_unmoved, leaves_of(inputs)))
 
 
-def _clash(module: Node, inputs: Any, unmoved_counts: bool) -> tuple[str, str] | None:
+def device_clash(module: Node, inputs: Any, unmoved_counts: bool) -> tuple[str, str] | None:
     """The device of the module's own arrays and that of an input, if they differ."""
     children, spec = storage(module)
     own = () if type(spec) is Draft else jax.tree.leaves(children, is_leaf=is_module)
@@ -54,11 +31,11 @@ def _clash(module: Node, inputs: Any, unmoved_counts: bool) -> tuple[str, str] |
     home = flags_of(module).device if traced else location(weight)
     if home is None:
         return None
-    for leaf in jax.tree.leaves(inputs):
+    for leaf in leaves_of(inputs):
         if _is_unmoved(leaf):
             clashes = unmoved_counts and _is_mocked(home)
         elif traced or not isinstance(leaf, jax.Array) or (there := location(leaf)) is None:
-            clashes = False  # a declared device may be out of date, so it accuses nothing placed
+            clashes = False  # traced weights have no known device, so skip the check
         else:
             both_placed = leaf.committed and (weight.committed or _is_mocked(there))
             clashes = both_placed and _devices(there) != _devices(home)

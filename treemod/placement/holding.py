@@ -59,7 +59,7 @@ def planned_sharding(site: Site) -> NamedSharding | None:
     return None
 
 
-def with_state_held(module: T) -> T:
+def with_state_sharded(module: T) -> T:
     """A module whose traced state is held to its declared sharding.
 
     On `Auto` axes a tracer does not show its sharding, and the compiler is free to choose another.

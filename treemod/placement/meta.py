@@ -10,13 +10,14 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from treemod.core.arrays import ARRAYS
+from treemod.core.storage import leaves_of
 
 _SHAPE = jax.ShapeDtypeStruct
 
 
-def is_meta(tree: Any) -> bool:
+def is_meta(*trees: Any) -> bool:
     """Whether any leaf is only a shape."""
-    return _SHAPE in map(type, jax.tree.leaves(tree))
+    return _SHAPE in map(type, leaves_of(trees))
 
 
 def shape_of(array: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
@@ -63,25 +64,6 @@ def _give(plan: tuple[str, Any, Any], arrays: Any) -> Any:
         return next(arrays) if form == "array" else about
     filled = [_give(part, arrays) for part in parts]
     return dict(zip(about, filled, strict=True)) if form == "dict" else about.unflatten(filled)
-
-
-def through(transform: Callable[..., Any], f: Callable[..., Any], *args: Any) -> Any:
-    """`transform(f, *args)`, with only the arrays of the arguments and result shown to it."""
-    arrays, rebuild_args = split_arrays(args)
-    rebuilders: list[Callable[[Any], Any]] = []
-
-    def flat(*arrays: Any) -> list[Any]:
-        outputs, rebuild = split_arrays(f(*rebuild_args(arrays)))
-        rebuilders.append(rebuild)
-        return outputs
-
-    outputs = transform(flat, *arrays)
-    return rebuilders[-1](outputs)
-
-
-def abstractly(f: Callable[..., Any], *args: Any) -> Any:
-    """The shapes that `f(*args)` gives, without computing anything."""
-    return through(jax.eval_shape, f, *args)
 
 
 unknown_p = Primitive("treemod_unknown")

@@ -1,1 +1,1 @@
-"""The scope of a call: the call wrapper, `init`, `apply`, keys, initializers and capture."""
+"""A running model: the scope, attributes, calls, `apply`, hooks, transforms and keys."""

@@ -13,51 +13,57 @@ from treemod.core.edits import clone
 from treemod.core.kinds import Log, Rng, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.storage import Node
-from treemod.placement.autocast import context_for
-from treemod.placement.holding import sharded_like, with_state_held
-from treemod.placement.meta import abstractly, is_meta
-from treemod.run.call import require_initialized
-from treemod.run.frames import FRAME, describe, entered, path_of
-from treemod.run.inputs import resolve_method
-from treemod.run.keys import Seed, keys_from
-from treemod.run.lazy import pass_of
-from treemod.run.state import writable
-from treemod.run.tracing import is_eager
+from treemod.core.tracing import is_eager
+from treemod.placement.holding import sharded_like, with_state_sharded
+from treemod.placement.meta import is_meta
+from treemod.run.arguments import on_shapes
+from treemod.run.dropped import report_replaced_state, warn_of_dropped_apply
+from treemod.run.inputs import Method, resolve_method
+from treemod.run.keys import KeyLike, KeySource, Seed
+from treemod.run.runs import is_dry_run, require_initialized, run_for
+from treemod.run.scope import SCOPE, describe, path_of, within
 
 N = TypeVar("N", bound=Node)
 
 
 def apply(
-    module: N, args: tuple[Any, ...], kwargs: dict[str, Any], rng: Any, method: Any
+    module: N, args: tuple[Any, ...], kwargs: dict[str, Any], rng: "KeyLike | None", method: Method
 ) -> tuple[Any, N]:
-    call = resolve_method(module, method)
+    function, path = resolve_method(module, method), path_of(module)
     if rng is not None:
         _refuse_own_rng(module, method)
-    path = path_of(module)
     require_initialized(module)
 
     def run(module: N, args: tuple[Any, ...], kwargs: dict[str, Any], rng: Any) -> tuple[Any, N]:
         seed = None if rng is None else Seed(rng)
-        with contextlib.nullcontext() if seed is None else keys_from(seed):
-            return run_on_copy(_prepared(module, seed), path, call, args, kwargs)
+        keys = None if seed is None else KeySource(seed, "call", path)
+        before = _prepared(module, seed)
+        output, after = run_copy(before, path, lambda m: function(m, *args, **kwargs), keys)
+        if not is_dry_run(module):
+            report_replaced_state(before, after, reseeded=seed is not None)
+        return output, after
 
-    outermost = FRAME.get() is None
-    if outermost and is_meta((module, args, kwargs)):
-        return abstractly(run, module, args, kwargs, rng)
+    is_outermost = SCOPE.get().call is None
+    if is_outermost and is_meta(module, args, kwargs):
+        return on_shapes(run, module, args, kwargs, rng)
     output, after = run(module, args, kwargs, rng)
-    return output, with_state_held(after) if outermost and not is_eager() else after
+    return output, with_state_sharded(after) if is_outermost and not is_eager() else after
 
 
-def run_on_copy(
-    module: N, path: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+def run_copy(
+    module: N, path: str, f: Callable[[N], Any], keys: KeySource | None = None
 ) -> tuple[Any, N]:
+    """Call `f` on a private copy of a module, and give its output and that copy."""
     private = clone(module)
-    precision = contextlib.nullcontext() if pass_of(module) else context_for(module)
-    with writable(private), entered(private, path), precision:
-        return call(private, *args, **kwargs), private
+    run = run_for(module).nested(private, path)
+    with run.precision(module):
+        output = within(lambda: f(private), root=(private, path), keys=keys, run=run)
+    if run.replaced:
+        warn_of_dropped_apply(run, Site(path, private), reseeded=bool(keys or SCOPE.get().keys))
+    return output, private
 
 
-def _refuse_own_rng(module: Node, method: Any) -> None:
+def _refuse_own_rng(module: Node, method: Method) -> None:
     function = getattr(module, method) if isinstance(method, str) else method
     with contextlib.suppress(ValueError):  # some built-in functions have no signature
         if "rng" in inspect.signature(function).parameters:

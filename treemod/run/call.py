@@ -1,28 +1,40 @@
-"""The wrapper around every module's `__call__`."""
+"""The wrapper around every module's `__call__`.
+
+Classes that cloudpickle stored by value call `run_call` by name, so its place and its arguments
+are a saved format.
+"""
 
 import contextlib
 import functools
 import inspect
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from treemod.core.paths import Role, join, walk
-from treemod.core.storage import Draft, Node, flags_of, storage, waiting_fields
-from treemod.placement.autocast import context_for
-from treemod.placement.clashes import checking_devices, clash_note
-from treemod.placement.devices import MOCK
-from treemod.placement.meta import abstractly, is_meta
-from treemod.run.frames import FRAME, Frame, describe, path_of
+from treemod.core.arrays import ARRAY_TYPES
+from treemod.core.fields import schema_of
+from treemod.core.kinds import Log, State, is_kind
+from treemod.core.paths import Role, Site, walk_from
+from treemod.core.spec import Spec, Stage
+from treemod.core.storage import Draft, Node, fields_of, flags_of, is_fresh, storage
+from treemod.core.tracing import is_eager
+from treemod.placement.autocast import UNCHANGED, precision_of
+from treemod.placement.clashes import clash_note
+from treemod.placement.meta import is_meta
+from treemod.run.arguments import on_shapes
 from treemod.run.inputs import arguments_text
-from treemod.run.lazy import not_initialized, pass_of
-from treemod.run.listening import listener_of
-from treemod.run.state import note_call
-from treemod.run.tracing import is_eager
+from treemod.run.mutation import Watched
+from treemod.run.runs import run_for
+from treemod.run.scope import SCOPE, Call, Scope, describe, start_call
 
 _NOTE = "While calling "
+_new_tuple = tuple.__new__
+
+# By id, the uninitialized modules that a trace has called. `init(inplace=True)` outdates it.
+TRACED_BEFORE_INIT: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
 
 
 def wrap_call(cls: type) -> None:
@@ -53,14 +65,86 @@ def run_call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    parent = FRAME.get()
+    """Call `function`. All of it is in one Python frame, since a deep model has one per level."""
+    outer = parent, keys, hooks, runs = SCOPE.get()
+    children, spec = storage(module)
     if parent is None:
-        if type(storage(module)[1]) is not Draft and is_meta((module, args, kwargs)):
-            return abstractly(lambda m, a, k: wrapper(m, *a, **k), module, args, kwargs)
-    elif parent.calling and parent.module is module and type(module).__call__ is not wrapper:
+        if type(spec) is not Draft and is_meta(children, args, kwargs):
+            return on_shapes(lambda m, a, k: wrapper(m, *a, **k), module, args, kwargs)
+    elif parent.module is module and parent.method and type(module).__call__ is not wrapper:
         return function(module, *args, **kwargs)  # super().__call__ is not a second call
-    with _Calling(module, args, kwargs) as calling:
-        return calling.returns(function(module, *args, **kwargs))
+    call = Call(module, function, parent, args, kwargs)
+    try:
+        SCOPE.set(_new_tuple(Scope, (call, keys, hooks, runs)))  # twice as quick as `Scope(...)`
+        is_simple = _holds_plain_arrays(children, spec)
+        if is_simple and not (hooks or runs) and precision_of(module) is UNCHANGED and is_eager():
+            return function(module, *args, **kwargs)
+        start_call(call)
+        run = run_for(module)
+        run.note_call(module)
+        if spec.flags.stage is not Stage.READY and is_fresh(module) and not is_eager():
+            TRACED_BEFORE_INIT[id(module)] = module
+        for hook in hooks:
+            hook.enter(call)
+        state = {} if is_simple else _watched_state(module)
+        if not is_simple:
+            run.check_initialized(module)
+        with _named_scope(call), run.precision(module):
+            output = function(module, *args, **kwargs)
+        for name, watched in state.items():
+            _assign_if_changed(module, name, watched)
+        for hook in reversed(hooks):
+            output = hook.exit(call, output)
+        run.note_return(module)
+        return output
+    except Exception as error:
+        if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
+            error.add_note(_note(call))
+        raise
+    finally:
+        SCOPE.set(outer)
+
+
+def _holds_plain_arrays(children: tuple[Any, ...], spec: Spec | Draft) -> bool:
+    """Whether each declared field is an array or None, and so needs no closer look."""
+    layout = spec.layout
+    for name in layout.cls._schema.kinds:
+        if name not in layout.index:
+            return False
+        value = children[layout.index[name]]
+        if type(value) not in ARRAY_TYPES and value is not None:
+            return False
+    return True
+
+
+def _watched_state(module: Node) -> dict[str, Watched]:
+    kinds = schema_of(type(module)).kinds
+    fields = fields_of(module).items()
+    return {
+        name: Watched(value) for name, value in fields if is_kind(kinds.get(name), (State, Log))
+    }
+
+
+def _assign_if_changed(module: Node, name: str, watched: Watched) -> None:
+    """Treat `self.stats.total += 1` as the assignment to `self.stats` that it amounts to."""
+    if watched.changed():
+        changed = jax.tree.map(lambda leaf: leaf, fields_of(module)[name])
+        watched.undo()
+        setattr(module, name, changed)
+
+
+def _named_scope(call: Call) -> contextlib.AbstractContextManager[object]:
+    """`blocks.0[block]`: the path from the calling module, and the module's name."""
+    if call.label is not None:
+        return jax.named_scope(call.label)
+    if is_eager():
+        return UNCHANGED
+    name = flags_of(call.module).name or default_name(type(call.module))
+    above = call.parent
+    while above is not None and above.path == call.path:
+        above = above.parent
+    step = call.path.removeprefix(f"{above.path}.") if above else ""
+    return jax.named_scope(f"{step}[{name}]" if step else name)
 
 
 def default_name(cls: type) -> str:
@@ -72,75 +156,12 @@ def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", name).lower()
 
 
-class _Calling:
-    """Everything that happens around one call."""
-
-    def __init__(self, module: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.module, self.args, self.kwargs = module, args, kwargs
-        self.frame = Frame(module, path_of(module), calling=True)
-        self.init = pass_of(module)
-        self.listener = listener_of(module)
-        self.contexts = contextlib.ExitStack()
-
-    def __enter__(self) -> "_Calling":
-        module, contexts = self.module, self.contexts
-        try:
-            contexts.callback(FRAME.reset, FRAME.set(self.frame))
-            note_call(self.frame)
-            if self.listener is not None:
-                self.call = self.listener.enter(self.frame.path, self.args, self.kwargs)
-                contexts.callback(self.listener.leave)
-                contexts.enter_context(jax.named_scope(self.call.scope))
-            elif not is_eager():
-                contexts.enter_context(jax.named_scope(self._scope_name()))
-            if self.init is None:
-                require_initialized(module)
-                contexts.enter_context(context_for(module))
-            if MOCK.get() is not None:
-                name = functools.partial(describe, module, self.frame.path)
-                contexts.enter_context(checking_devices(module, (self.args, self.kwargs), name))
-        except BaseException as error:
-            self.__exit__(type(error), error, None)
-            raise
-        return self
-
-    def returns(self, output: Any) -> Any:
-        if self.init is not None:
-            self.init.called.add(self.frame.path)
-        if self.listener is not None:
-            self.listener.returned(self.call, self.module, output)
-        return output
-
-    def __exit__(self, _type: Any, error: BaseException | None, _traceback: Any) -> None:
-        self.contexts.close()
-        if isinstance(error, Exception):
-            notes = getattr(error, "__notes__", ())
-            if not any(note.startswith(_NOTE) for note in notes):
-                error.add_note(self._note())
-
-    def _scope_name(self) -> str:
-        """`blocks.0[block]`: the path from the calling module, and the module's name."""
-        name = flags_of(self.module).name or default_name(type(self.module))
-        above = self.frame.parent
-        while above is not None and above.path == self.frame.path:
-            above = above.parent
-        step = self.frame.path.removeprefix(f"{above.path}.") if above else ""
-        return f"{step}[{name}]" if step else name
-
-    def _note(self) -> str:
-        path = self.frame.path
-        inputs = arguments_text(self.args, self.kwargs) or "no arguments"
-        note = f"{_NOTE}{describe(self.module, path)} with {inputs}."
-        if type(storage(self.module)[1]) is Draft:
-            return note
-        note += clash_note(self.module, (self.args, self.kwargs))
-        sites = walk(self.module)
-        holes = [s.path for s in sites if s.role is Role.HOLE and s.owner is sites[0]]
-        if holes:
-            note += f" Its leaf {join(path, holes[0])!r} is Nothing: filtered out, or tied."
+def _note(call: Call) -> str:
+    inputs = arguments_text(call.args, call.kwargs) or "no arguments"
+    note = f"{_NOTE}{describe(call.module, call.path)} with {inputs}."
+    if type(storage(call.module)[1]) is Draft:
         return note
-
-
-def require_initialized(module: Node) -> None:
-    if pass_of(module) is None and waiting_fields(module):
-        raise not_initialized(module)
+    note += clash_note(call.module, (call.args, call.kwargs))
+    sites = walk_from(Site(call.path, call.module))
+    holes = [site.path for site in sites if site.role is Role.HOLE and site.owner is sites[0]]
+    return f"{note} Its leaf {holes[0]!r} is Nothing: filtered out, or tied." if holes else note

@@ -1,27 +1,18 @@
 """`capture`: the outputs of modules inside a model."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
-from treemod.core.paths import Role, join, walk
+from treemod.core.paths import Role, Site, join, walk
 from treemod.core.selectors import Match, Selector, any_of, check_globs, match
-from treemod.core.spec import Tag
-from treemod.core.storage import (
-    Node,
-    flags_of,
-    holds_modules,
-    modules_in,
-    storage,
-    store,
-    with_flags,
-)
+from treemod.core.storage import Node, flags_of, holds_modules
 from treemod.core.wording import brief
-from treemod.placement.meta import abstractly, is_meta
-from treemod.run.frames import FRAME, new_run, path_of, tagged, untagged
+from treemod.placement.meta import is_meta
+from treemod.run.arguments import on_shapes
+from treemod.run.hooks import Collector
 from treemod.run.inputs import resolve_method
-from treemod.run.listening import Listener
-from treemod.run.state import scope_of
+from treemod.run.scope import SCOPE, Call, describe, path_of, run_of, within
+from treemod.run.tags import tag_in_place, tagged
 
 
 def capture(model: Any, selector: Selector) -> Callable[..., tuple[Any, dict[str, list[Any]]]]:
@@ -42,7 +33,7 @@ def capture(model: Any, selector: Selector) -> Callable[..., tuple[Any, dict[str
     """
     if not isinstance(model, Node):
         raise TypeError(f"`capture` takes a module, not {brief(model)}.")
-    call = resolve_method(model, "__call__")
+    method = resolve_method(model, "__call__")
     sites, chosen = walk(model), any_of([selector])
     check_globs(chosen, sites)
     paths = [s.path for s in sites if s.role is Role.MODULE and match(chosen, s) is Match.NAMED]
@@ -53,47 +44,60 @@ def capture(model: Any, selector: Selector) -> Callable[..., tuple[Any, dict[str
         )
 
     def run(model: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with _identified(model) as (private, tag, plain):
-            seen: dict[str, list[Any]] = {join(tag.path, path): [] for path in paths}
-            listener = Listener(tag.run, lambda _, out: out, seen.__contains__, insists=True)
-            with listener.listening():
-                output = call(private, *args, **kwargs)
-        for heard, value in listener.probed:
-            seen[heard.path].append(plain(value))
-        return plain(output), dict(zip(paths, seen.values(), strict=True))
+        start = Site(path_of(model), model)
+        seen: dict[str, list[Any]] = {join(start.path, path): [] for path in paths}
+        # Equal selections have equal tags, so a `jit` inside the model is traced only once.
+        tag = flags_of(model).tag  # there is one inside `init`, `tabulate` or another capture
+        hook = _Capture(frozenset(seen) if tag is None else tag.run, seen)
+
+        def call(model: Node) -> Any:
+            hooks = (*SCOPE.get().hooks, hook)
+            return within(lambda: method(model, *args, **kwargs), hooks=hooks)
+
+        output = call(model) if tag is not None else _with_tags(start, hook.tag, call)
+        for path, value in hook.values:
+            seen[path].append(value)
+        found = output, dict(zip(paths, seen.values(), strict=True))
+        return found if tag is not None else _without_tags(found)
 
     def captured(*args: Any, **kwargs: Any) -> Any:
-        if FRAME.get() is None and is_meta((model, args, kwargs)):
-            return abstractly(run, model, args, kwargs)
+        if SCOPE.get().call is None and is_meta(model, args, kwargs):
+            return on_shapes(run, model, args, kwargs)
         return run(model, args, kwargs)
 
     return captured
 
 
-@contextlib.contextmanager
-def _identified(model: Node) -> Iterator[tuple[Node, Tag, Callable[[Any], Any]]]:
-    """The model with tags, its own tag, and a function that rids a value of the new tags."""
-    if (tag := flags_of(model).tag) is not None:  # inside `init`, `tabulate` or another capture
-        yield model, tag, lambda value: value
-        return
-    tag = Tag(new_run(), path_of(model))
-    if scope_of(model) is None:
-        yield tagged(model, *tag), tag, _plain
-        return
-    # `apply` knows its private copy by identity, and must get the updates: tag that very copy.
-    for site in walk(model):
-        if site.role is Role.MODULE:
-            _set_tag(site.value, Tag(tag.run, join(tag.path, site.path)))
-    try:
-        yield model, tag, _plain
+class _Capture(Collector):
+    def __init__(self, tag: object, paths: Collection[str]) -> None:
+        super().__init__(tag)
+        self._paths = paths
+
+    def exit(self, call: Call, output: Any) -> Any:
+        if not self.sees(call) or call.path not in self._paths:
+            return output
+        if not self.can_collect():
+            raise RuntimeError(
+                f"Cannot capture {describe(call.module)}: it is called inside a transform (vmap, "
+                "scan, cond, jit, checkpoint) that values cannot leave. Capture a module outside "
+                "that transform, or use `tm.nn.Scan` or `tm.nn.Remat`, which pass values out."
+            )
+        self.values.append((call.path, output))
+        return output
+
+
+def _with_tags(start: Site, tag: object, f: Callable[[Node], Any]) -> Any:
+    if run_of(start.value) is None:
+        return f(tagged(start.value, tag, start.path))
+    try:  # `apply` knows its private copy by identity, and must get the updates
+        tag_in_place(start, tag)
+        return f(start.value)
     finally:
-        for module in modules_in(model):
-            _set_tag(module, None)
+        tag_in_place(start, None)
 
 
-def _set_tag(module: Node, tag: Tag | None) -> None:
-    store(module, storage(with_flags(module, flags_of(module)._replace(tag=tag))))
+def _without_tags(found: tuple[Any, dict[str, list[Any]]]) -> tuple[Any, dict[str, list[Any]]]:
+    def plain(value: Any) -> Any:
+        return tagged(value, None) if holds_modules(value) else value
 
-
-def _plain(output: Any) -> Any:
-    return untagged(output) if holds_modules(output) else output
+    return plain(found[0]), {path: list(map(plain, each)) for path, each in found[1].items()}

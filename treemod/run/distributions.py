@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import initializers
 
+from treemod.core.tracing import is_eager
 from treemod.run import sampling
+from treemod.run.jaxprs import as_if_eager
 from treemod.run.threefry import Words, words_of
-from treemod.run.tracing import as_if_eager, is_eager
 
 Shape = tuple[int, ...]
 Axes = int | tuple[int, ...]

@@ -8,6 +8,9 @@ import jax
 from treemod.core.storage import Node, fields_of
 from treemod.core.wording import brief, nearest
 
+# A method's name, or a function of the module and the arguments.
+Method = str | Callable[..., Any]
+
 
 @jax.tree_util.register_pytree_node_class
 class Inputs:

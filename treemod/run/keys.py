@@ -1,7 +1,6 @@
 """Random keys, made from a seed and a path."""
 
 import contextlib
-import contextvars
 import hashlib
 import itertools
 from collections.abc import Iterator
@@ -13,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from treemod.core.arrays import is_legacy_key, is_typed_key
+from treemod.core.paths import relative
+from treemod.core.tracing import trace_state
 from treemod.core.wording import brief
 from treemod.run import threefry
-from treemod.run.frames import FRAME, describe
-from treemod.run.tracing import trace_state
+from treemod.run.scope import SCOPE, describe, scope_with
 
 KeyLike: TypeAlias = "int | np.integer[Any] | jax.Array | np.ndarray[Any, Any]"
 
@@ -45,7 +45,8 @@ def as_key(key: Any) -> jax.Array:
             return jax.random.key(key)
         if key.ndim == 1 and is_legacy_key(key):
             return jax.random.wrap_key_data(jnp.asarray(key))
-        batch = " For a batch of keys, use `jax.vmap`." * (typed or key.ndim > 1)
+        if typed or key.ndim > 1:
+            batch = " For a batch of keys, use `jax.vmap`."
     raise TypeError(
         "Expected an integer seed or one JAX key (`jax.random.key(0)` or `PRNGKey(0)`), "
         f"not {brief(key)}.{batch}"
@@ -79,40 +80,31 @@ def _digest(name: str) -> tuple[int, int]:
     return int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:], "little")
 
 
-class _Source:
-    """Hands out a sequence of keys to each path, within one trace."""
+class KeySource:
+    """Hands out a sequence of keys to each path beneath `root`, within one trace."""
 
-    def __init__(self, seed: Seed, purpose: str) -> None:
-        self.seed = seed
-        self.purpose = purpose
+    def __init__(self, seed: Seed, purpose: str, root: str = "") -> None:
+        self.root = root
         self.trace = trace_state()
-        self.counters: dict[str, Iterator[int]] = {}
+        self._seed, self._purpose = seed, purpose
+        self._counters: dict[str, Iterator[int]] = {}
 
-    def next(self) -> jax.Array:
-        frame = FRAME.get()
-        path = frame.path if frame else ""
+    def next(self, path: str) -> jax.Array:
         # One step, since threads that copied the context share this source.
-        number = next(self.counters.setdefault(path, itertools.count(1)))
-        return self.seed.key(f"{path}..{self.purpose}.{number}")
-
-
-_SOURCE: contextvars.ContextVar[_Source | None] = contextvars.ContextVar(
-    "treemod_keys", default=None
-)
-
-
-@contextlib.contextmanager
-def keys_from(seed: Seed, purpose: str = "call") -> Iterator[None]:
-    token = _SOURCE.set(_Source(seed, purpose))
-    try:
-        yield
-    finally:
-        _SOURCE.reset(token)
+        number = next(self._counters.setdefault(path, itertools.count(1)))
+        name = relative(path, self.root) if f"{path}.".startswith(f"{self.root}.") else path
+        return self._seed.key(f"{name}..{self._purpose}.{number}")
 
 
 def rng_key(key: KeyLike) -> contextlib.AbstractContextManager[None]:
     """A context in which `tm.next_key()` draws its keys from `key`."""
-    return keys_from(Seed(key))
+    return _drawing_from(Seed(key))
+
+
+@contextlib.contextmanager
+def _drawing_from(seed: Seed) -> Iterator[None]:
+    with scope_with(keys=KeySource(seed, "call")):
+        yield
 
 
 def next_key() -> jax.Array:
@@ -123,11 +115,11 @@ def next_key() -> jax.Array:
     Raises:
         RuntimeError: Elsewhere, and inside a JAX transform entered since.
     """
-    source, frame = _SOURCE.get(), FRAME.get()
-    if source is not None and source.trace == trace_state():
-        return source.next()
-    caller = f"{describe(frame.module, frame.path)} called" if frame else "Something called"
-    if source is None:
+    if (key := key_if_any()) is not None:
+        return key
+    call, keys, *_ = SCOPE.get()
+    caller = f"{describe(call.module, call.path)} called" if call else "Something called"
+    if keys is None:
         raise RuntimeError(
             f"{caller} `tm.next_key()`, but no seed was given. Call it inside `init`, "
             "`model.apply(x, rng=key)` or `with tm.rng_key(key):`, or keep a `tm.KeySeq`."
@@ -141,5 +133,7 @@ def next_key() -> jax.Array:
 
 def key_if_any() -> jax.Array | None:
     """What `next_key` gives, or None where it would raise."""
-    source = _SOURCE.get()
-    return source.next() if source is not None and source.trace == trace_state() else None
+    call, keys, *_ = SCOPE.get()
+    if keys is None or keys.trace != trace_state():
+        return None
+    return keys.next(call.path if call else "")

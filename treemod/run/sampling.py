@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import random
 
+from treemod.run.jaxprs import as_if_eager
 from treemod.run.threefry import Words, block
-from treemod.run.tracing import as_if_eager
 
 _ROW = 4096
 _BLOCK = 64 * _ROW  # what one call of the sampler can fill
@@ -40,6 +40,7 @@ def can_draw(shape: tuple[int, ...], dtype: Any) -> bool:
     )
 
 
+@jax.disable_jit(False)
 def draw(family: Family, scale: float, key: Words, shape: tuple[int, ...], dtype: Any) -> Any:
     """The values of `family(scale)(key, shape, dtype)`, were its fan-in 1, as a NumPy array."""
     size = math.prod(shape)

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from treemod.run.listening import Call, Probed
 from treemod.summary.arguments import arrays_in
+from treemod.summary.recording import Recorded
 from treemod.summary.rows import Stats
+
+Probed = list[tuple[Recorded, Any]]
 
 
 class Moments(NamedTuple):
@@ -25,7 +27,7 @@ class Fault(NamedTuple):
     """The first NaN, or failing that the first infinity."""
 
     what: str
-    call: Call | None  # None if it came in with the model's inputs
+    call: Recorded | None  # None if it came in with the model's inputs
     step: int  # how many times that call had already returned, as under `nn.Scan`
 
 
@@ -57,11 +59,11 @@ def _moments(x: jax.Array) -> Moments:
     return Moments(finite, mean * scale, jnp.sqrt(variance) * scale, nans, infinities)
 
 
-def gathered(probed: Probed) -> tuple[dict[Call, tuple[Stats, ...]], Fault | None]:
+def gathered(probed: Probed) -> tuple[dict[Recorded, tuple[Stats, ...]], Fault | None]:
     """Each call's statistics, pooled over the steps of a scan, and the first fault."""
     values = jax.tree.map(lambda x: x.item(), jax.device_get([value for _, value in probed]))
     probed = [(call, value) for (call, _), value in zip(probed, values, strict=True)]
-    steps: dict[Call, list[list[Moments]]] = {}
+    steps: dict[Recorded, list[list[Moments]]] = {}
     for call, (_, outputs) in probed:
         steps.setdefault(call, []).append(outputs)
     stats = {call: tuple(map(_pooled, zip(*each, strict=True))) for call, each in steps.items()}
@@ -80,7 +82,7 @@ def _pooled(parts: tuple[Moments, ...]) -> Stats:
 
 def _first(probed: Probed, field: str, what: str) -> Fault | None:
     """The first call to return such a value; or its caller, if it was handed one."""
-    handed: Call | None = None
+    handed: Recorded | None = None
     for position, (call, (inputs, outputs)) in enumerate(probed):
         came_in, went_out = (any(getattr(m, field) for m in side) for side in (inputs, outputs))
         if not (went_out if handed is None else call is handed.parent):

@@ -13,9 +13,9 @@ from treemod.core.fields import schema_of
 from treemod.core.paths import Role, Site, relative
 from treemod.core.spec import Layout, fingerprint
 from treemod.core.storage import flags_of, storage
-from treemod.run import listening
 from treemod.summary.flops import FREE, Cost
 from treemod.summary.places import Places
+from treemod.summary.recording import Recorded
 from treemod.summary.rows import (
     FAILED,
     NOT_BUILT,
@@ -41,9 +41,9 @@ _KINDS = (
 class Evidence(NamedTuple):
     """What running the model showed."""
 
-    calls: list[listening.Call] | None = None  # None if it was not run
+    calls: list[Recorded] | None = None  # None if it was not run
     costs: Mapping[str, Cost] | None = None
-    stats: Mapping[listening.Call, tuple[Stats, ...]] = {}
+    stats: Mapping[Recorded, tuple[Stats, ...]] = {}
     fault: Fault | None = None
     failed: bool = False
     existing: Container[str] | None = None  # the leaves it had before an abstract `init`, if any
@@ -131,11 +131,11 @@ class _Survey:
         about = shape, self.dtype_name(dtype), math.prod(shape), nbytes
         return Leaf(name, kind, *about, is_parameter, is_parameter and site.frozen, device)
 
-    def _add_call(self, call: listening.Call) -> None:
+    def _add_call(self, call: Recorded) -> None:
         entry = self.entries.get(call.path)
         if entry is None:  # a child that the failed pass made, and that was lost with it
             return
-        (output,), shapes, nbytes = call.output if call.returned else ((None,), (), 0)
+        (output,), shapes, nbytes = call.output or ((None,), (), 0)
         stats = self.evidence.stats.get(call, ())
         entry.calls.append(Call(call.inputs.texts, output, shapes, nbytes, call.repeats, stats))
         while entry is not None and not entry.reached:
@@ -151,7 +151,7 @@ class _Survey:
             schema = schema_of(type(entry.site.value))
             # Such a module makes fields in its first call, and no declaration tells of them.
             grows = schema.may_grow and not schema.kinds and path in evidence.unfinished
-            if grows and not entry.reached and not any("stacked" in m for m in entry.marks):
+            if grows and not entry.reached:
                 entry.shown.marks.append(NOT_BUILT)
                 self.unbuilt[path or ROOT] = entry
             if evidence.calls is not None and not entry.reached and callable(entry.site.value):
@@ -217,10 +217,10 @@ def _row(entry: _Entry, settings: Settings) -> Row:
     )
 
 
-def _culprit(calls: list[listening.Call], entries: dict[str, _Entry]) -> _Entry | None:
+def _culprit(calls: list[Recorded], entries: dict[str, _Entry]) -> _Entry | None:
     """The innermost call that was running when the pass failed."""
     call = calls[-1] if calls else None
-    while call is not None and (call.returned or call.path not in entries):
+    while call is not None and (call.output is not None or call.path not in entries):
         call = call.parent
     return None if call is None else entries[call.path]
 

@@ -14,16 +14,16 @@ from treemod.core.arrays import is_tracer
 from treemod.core.paths import Role, Site, walk
 from treemod.core.spec import Stage
 from treemod.core.storage import Node, flags_of, is_unfinished
+from treemod.core.tracing import is_eager
 from treemod.core.vocabulary import MISSING
 from treemod.core.wording import brief
 from treemod.placement.meta import is_meta
 from treemod.run.inputs import Inputs, as_inputs, resolve_method
-from treemod.run.listening import Call
-from treemod.run.tracing import is_eager
 from treemod.summary.flops import costs
 from treemod.summary.forward import Forward, built, measured, traced
 from treemod.summary.html import to_html
 from treemod.summary.layout import Layout
+from treemod.summary.recording import Recorded
 from treemod.summary.rows import Report, View
 from treemod.summary.stats import gathered
 from treemod.summary.steps import DEFAULT_WIDTH
@@ -89,9 +89,9 @@ def _with_calls(
     evidence: Evidence, sites: list[Site], forward: Forward, flops: bool, stats: bool
 ) -> Evidence:
     if stats:
-        listener = measured(sites, forward)
-        found, fault = gathered(listener.probed)
-        evidence = evidence._replace(calls=listener.calls, stats=found, fault=fault)
+        recorder = measured(sites[0].value, forward)
+        found, fault = gathered(recorder.values)
+        evidence = evidence._replace(calls=recorder.calls, stats=found, fault=fault)
         if not flops:
             return evidence
     calls, jaxpr = traced(sites, forward)
@@ -112,7 +112,7 @@ def _add_table_so_far(
     width: float | None,
     error: Exception,
     model: Callable[[], Any],
-    calls: list[Call],
+    calls: list[Recorded],
 ) -> None:
     with contextlib.suppress(Exception):  # whatever happens here, the user's error comes first
         report = survey(walk(model()), depth, Evidence(calls, failed=True))
@@ -141,7 +141,7 @@ def _check_real(model: Node, inputs: Inputs, unfinished: set[str]) -> None:
     start = "`stats=True` runs the model for real, but"
     if "" in unfinished and flags_of(model).stage is Stage.NEW:
         raise ValueError(
-            f"{start} this {type(model).__name__} is not initialized. Call "
+            f"{start} this {type(model).__name__} is not initialized. Recorded "
             "`model = model.init(key, inputs)` first."
         )
     if is_meta(model):
@@ -153,6 +153,6 @@ def _check_real(model: Node, inputs: Inputs, unfinished: set[str]) -> None:
         raise ValueError(f"{start} an input is only a shape. Give real arrays.")
     if not is_eager() or any(map(is_tracer, jax.tree.leaves((model, inputs)))):
         raise ValueError(
-            f"{start} this call is inside a JAX transform, where values are not known. Call "
+            f"{start} this call is inside a JAX transform, where values are not known. Recorded "
             "`tabulate` outside it, or use `tm.capture`."
         )

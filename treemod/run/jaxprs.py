@@ -1,34 +1,13 @@
-"""Tell which JAX transform is running, and evaluate jaxprs."""
+"""Cut jaxprs down, and evaluate them."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.core
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-trace_state: Callable[[], Any] = core.get_opaque_trace_state
-
-with jax.core.eval_context():
-    _EAGER = trace_state()
-
-
-def is_eager() -> bool:
-    return trace_state() == _EAGER
-
-
-def current_trace() -> Any:
-    with core.take_current_trace() as trace:
-        return trace
-
-
-@contextlib.contextmanager
-def under(trace: Any) -> Iterator[None]:
-    """Compute as if no transform had been entered since `trace` was current."""
-    with core.set_current_trace(trace):
-        yield
+from treemod.core.arrays import is_typed_key
 
 
 def pruned(jaxpr: Any, used: Sequence[bool]) -> Any:
@@ -66,8 +45,8 @@ def evaluate(
 
     for equation in needed_equations(jaxpr):
         primitive, inputs = equation.primitive, list(map(read, equation.invars))
-        if stepwise and inputs:
-            inputs = jax.lax.optimization_barrier(inputs)
+        if stepwise:  # a barrier would count as a use of a key, and keys have no arithmetic
+            inputs = [x if is_typed_key(x) else jax.lax.optimization_barrier(x) for x in inputs]
         results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
         results = results if primitive.multiple_results else [results]
         values.update(zip(equation.outvars, results, strict=True))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.sharding import Sharding
 
@@ -15,6 +16,7 @@ from treemod.core.edits import copy
 from treemod.core.paths import Role, Site, rebuild, walk_from
 from treemod.core.recipe import Initializer
 from treemod.core.storage import flags_of
+from treemod.core.tracing import is_eager, under
 from treemod.core.wording import brief
 from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import as_sharding
@@ -23,9 +25,9 @@ from treemod.placement.explicit import drawing_split
 from treemod.placement.meta import shape_of
 from treemod.placement.moving import put
 from treemod.run.distributions import Distribution
+from treemod.run.jaxprs import evaluate
 from treemod.run.keys import Seed
 from treemod.run.sampling import LARGEST_VIA_HOST
-from treemod.run.tracing import evaluate, is_eager, under
 
 
 class Job:
@@ -56,7 +58,7 @@ class Job:
         sites, leaves = self._sites(value)
         return rebuild(sites, {s: shape_of(s.value, self._sharding(s)) for s in leaves})
 
-    def run(self, outer: Any, call_trace: Any | None) -> Any:
+    def run(self, outer: jax.core.Trace, call_trace: jax.core.Trace | None) -> Any:
         """The value, computed in the trace that `init` began in.
 
         A recipe made during the call may use that call's tracers, and is then left to `call_trace`.
@@ -82,7 +84,7 @@ class Job:
                 shardings = rebuild(sites, {site: self._sharding(site) for site in leaves})
                 stepwise = functools.partial(compute, stepwise=True)
                 return jax.jit(stepwise, out_shardings=shardings)(closed.consts, key)
-        with under(call_trace):
+        with under(call_trace or outer):
             return compute(closed.consts, key)
 
     def _from_host(self) -> Any:
@@ -121,7 +123,7 @@ class Job:
             raise ValueError(
                 f"The Initializer at {self.site.path!r} must return {wanted}, not {brief(value)}."
             )
-        sites = walk_from(self._site_of(value))
+        sites = walk_from(self.site.holding(value))
         # A module has cast its own leaves already, and a recipe's dtype wins over its module's.
         own = [s for s in sites if s.role is Role.LEAF and s.owner is self.site.owner]
         to = self.cast_to if self.recipe.dtype is None else None
@@ -129,11 +131,8 @@ class Job:
             sites, {site: cast(strongly_typed(site.value), to, site.kind) for site in own}
         )
 
-    def _site_of(self, value: Any) -> Site:
-        return Site(self.site.path, value, self.site.parent, self.site.key)
-
     def _sites(self, value: Any) -> tuple[list[Site], list[Site]]:
-        sites = walk_from(self._site_of(value))
+        sites = walk_from(self.site.holding(value))
         return sites, [s for s in sites if s.role is Role.LEAF and isinstance(s.value, ARRAYS)]
 
     def _sharding(self, site: Site) -> Any:

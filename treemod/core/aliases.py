@@ -1,0 +1,53 @@
+"""Store a tied leaf once, and put it at its aliases for a call."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from treemod.core.edits import NOTHING
+from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.wording import nearest
+
+T = TypeVar("T")
+
+
+def tied_sites(sites: list[Site], sources: Mapping[str, str]) -> list[tuple[Site, Site]]:
+    """The site of each alias, with that of its source."""
+    places = {s.path: s for s in sites if s.role in (Role.LEAF, Role.HOLE, Role.UNSET)}
+    for path in (*sources, *sources.values()):
+        if path not in places:
+            raise ValueError(
+                f"Cannot tie {path!r}: {type(sites[0].value).__name__} has no leaf at that path."
+                f"{nearest(path, places)}"
+            )
+    return [(places[alias], places[source]) for alias, source in sources.items()]
+
+
+def drop_aliases(tree: T, sources: Mapping[str, str] | None = None) -> T:
+    """Put `Nothing` at each alias, once both it and its source have a known shape.
+
+    By default the aliases are those that the tree's own modules declare.
+    """
+    sites = walk(tree)
+    if sources is None:
+        sources = {a: b for s in sites if s.role is Role.MODULE for a, b in s.facts.sources.items()}
+    dropped: dict[Site, Any] = {}
+    for alias, source in tied_sites(sites, sources) if sources else ():
+        shapes = [getattr(site.value, "shape", None) for site in (alias, source)]
+        if None in shapes:
+            continue
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"Cannot tie {alias.path!r}, of shape {shapes[0]}, to {source.path!r}, of shape "
+                f"{shapes[1]}. For an output head that shares an embedding, call `embed.attend(x)`."
+            )
+        dropped[alias] = NOTHING
+    return rebuild(sites, dropped)
+
+
+def fill_aliases(tree: T, sources: Mapping[str, str]) -> T:
+    """Put each source's leaf at its alias, once the source has been made."""
+    sites = walk(drop_aliases(tree, sources))
+    pairs = tied_sites(sites, sources)
+    return rebuild(
+        sites, {alias: source.value for alias, source in pairs if alias.role is Role.HOLE}
+    )

@@ -1,0 +1,26 @@
+"""Tell which JAX transform is running, and step out of it."""
+
+import contextlib
+from collections.abc import Callable
+
+import jax.core
+from jax.extend import core
+
+# A value that is equal for two moments only if the same transforms are running.
+trace_state: Callable[[], object] = core.get_opaque_trace_state
+
+with jax.core.eval_context():
+    _EAGER = core.find_top_trace(())
+
+
+def is_eager() -> bool:
+    return core.find_top_trace(()) is _EAGER
+
+
+def current_trace() -> jax.core.Trace:
+    return core.find_top_trace(())
+
+
+def under(trace: jax.core.Trace) -> contextlib.AbstractContextManager[object]:
+    """Compute as if no transform had been entered since `trace` was current."""
+    return core.set_current_trace(trace)

@@ -1,0 +1,243 @@
+"""Bring a value into `init`: copy and tag it, run its `Initializer`s, and call `rng_init`."""
+
+import numbers
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax.core
+
+from treemod.core.arrays import is_array, strongly_typed
+from treemod.core.edits import clone
+from treemod.core.paths import Role, Site, module_sites, rebuild, swap_children, walk_from
+from treemod.core.recipe import Initializer
+from treemod.core.sealing import has_arrays, seal, shared_module_error
+from treemod.core.spec import Flags, Stage, Tag
+from treemod.core.storage import (
+    Node,
+    flags_of,
+    holds_modules,
+    is_initialized,
+    set_flags,
+    storage,
+    store,
+)
+from treemod.core.tracing import current_trace, under
+from treemod.init.leaves import Job
+from treemod.init.options import Options
+from treemod.init.records import Phase, Record
+from treemod.init.stacks import stack_initializer
+from treemod.placement.autocast import mixed_dtype_beneath
+from treemod.placement.declared import inherited, is_meta_device
+from treemod.placement.dtypes import cast
+from treemod.placement.meta import unknown
+from treemod.run.inputs import Inputs
+from treemod.run.keys import KeySource
+from treemod.run.runs import Apply
+from treemod.run.scope import within
+
+
+class Preparer:
+    """Does all that needs no inputs, for the model and for each field that is assigned later.
+
+    It is made inside the trace of `init`.
+    """
+
+    def __init__(self, options: Options, run: Apply) -> None:
+        self.options = options
+        self.run = run
+        self.trace = current_trace()  # of this `init`; it is never computed whole
+        self.in_call = False
+        self.records: dict[str, Record] = {}
+        self.stand_ins: dict[int, tuple[Any, jax.ShapeDtypeStruct]] = {}  # for meta leaves
+        self.early_sources: set[str] = set()  # those with an alias that was made before them
+        self._first_paths: dict[int, tuple[weakref.ref[Node], str]] = {}
+
+    def record_of(self, module: Node) -> Record:
+        tag = flags_of(module).tag
+        assert tag is not None
+        return self.records[tag.path]
+
+    def adopt(self, given: Site, late: bool = False) -> Any:
+        """A tagged copy of a site's value, initialized as far as it can be without inputs.
+
+        A `late` value was assigned during `init`, so it has missed what its parent was told before.
+        """
+        start, new = self._tagged(given, late)
+        sites = walk_from(start)
+        # A stack that starts beneath here is initialized whole, by `init_stack`.
+        depth = len(start.parent.stacks) if start.parent else 0
+        own = [site for site in sites if len(site.stacks) == depth]
+        made = {s: self._stand_in(s.value) for s in sites if type(s.value) is jax.ShapeDtypeStruct}
+        for site in sites:
+            if site.owner is not None and site.owner.path in new and site.role is Role.LEAF:
+                is_new = flags_of(site.owner.value).stage is Stage.NEW
+                if is_new and isinstance(site.value, jax.Array):
+                    self.records[site.owner.path].borrowed.add(site.path)
+                if _needs_dtype(site, is_new, late) and (late or len(site.stacks) == depth):
+                    made[site] = self.to_declared_dtype(site, self.in_call)
+        # Sources go first, so that their aliases can take their values.
+        waiting = [site for site in own if type(site.value) is Initializer]
+        known = {site.path: made.get(site, site.value) for site in sites if site.facts.sources}
+        for site in sorted(waiting, key=lambda site: site.source is not None):
+            made[site] = known[site.path] = self._make(site, known)
+        value = rebuild(sites, made, swap=_swap_in_place) if made else start.value
+        stacks = [s for s in sites if s.starts_stack and len(s.stacks) == depth + 1]
+        for site in _children_first([site for site in own if site.role is Role.MODULE]):
+            record = self.records[site.path]
+            for stack in stacks:
+                if stack.owner is site:
+                    self.init_stack(record, stack.field, None)
+            self._rng_init(record)
+        return value
+
+    def _tagged(self, given: Site, late: bool) -> tuple[Site, set[str]]:
+        """The private copy, with a record for each module; and the paths of the new records."""
+        start = given.holding(clone(given.value))
+        sites, new = walk_from(start), set()
+        originals = {site.path: site.value for site in module_sites(given)}
+        for site in sites:
+            if site.role is not Role.MODULE:
+                continue
+            module, tag = site.value, Tag(self.run.tag, site.path)
+            if flags_of(module).tag == tag:
+                # A child that comes back from an inner transform lacks the fields made there.
+                record = self.records[site.path]
+                store(module, storage(record.caught_up(module)))
+                record.site, record.pending = site, {}
+            else:
+                self.records[site.path] = Record(site, self._twin(originals[site.path], site.path))
+                set_flags(module, _inherited_flags(site, late)._replace(tag=tag))
+                new.add(site.path)
+            self.run.sites[id(module)] = site
+        return start, new
+
+    def _twin(self, module: Node, path: str) -> str | None:
+        """Another path at which this very object is. That is refused if it has arrays."""
+        seen, first = self._first_paths.get(id(module), (None, path))
+        if seen is None or seen() is not module:
+            self._first_paths[id(module)], first = (weakref.ref(module), path), path
+        if (site := self.run.sites.get(id(module))) is not None:
+            first = site.path
+        if first != path and has_arrays(module):
+            raise shared_module_error("The model", module, first, path)
+        return None if first == path else first
+
+    def _make(self, site: Site, known: Mapping[str, Any]) -> Any:
+        """The value for a site that holds an `Initializer`."""
+        # What a later weight computes from the data must come from the model as it will be: tied.
+        if site.source is not None:
+            source = self.options.sources.get(site.source, known.get(site.source))
+            source = self._leaf_at(site.source) if source is None else source
+            if isinstance(source, jax.Array) and source.shape == site.value.shape:
+                return source
+            self.early_sources.add(site.source)
+        value = self._run(Job(site, self.options.seed, site.source or site.path))
+        if is_array(value):
+            return self._stand_in(value)
+        assert site.owner is not None
+        if holds_modules(value) and site.kind is None:
+            return self.adopt(site.holding(value), late=True)
+        return jax.tree.map(self._stand_in, seal(type(site.owner.value), site.field, value)[1])
+
+    def _run(self, job: Job) -> Any:
+        try:
+            if self.options.abstract or job.is_meta:
+                return job.shapes()
+            return job.run(self.options.outer, self.trace if self.in_call else None)
+        except Exception as error:
+            note = f"While running the Initializer at {job.site.path!r}."
+            if isinstance(error, jax.errors.UnexpectedTracerError):
+                note += " In an inner transform, it may use the inputs' shapes but no values."
+            error.add_note(note)
+            raise
+
+    def _leaf_at(self, path: str) -> Any:
+        owner, _, name = path.rpartition(".")
+        return self.records[owner].field(name).value if owner in self.records else None
+
+    def _stand_in(self, leaf: Any) -> Any:
+        """A tracer in place of a meta leaf, so that the call can compute with it."""
+        if type(leaf) is not jax.ShapeDtypeStruct:
+            return leaf
+        with under(self.trace):
+            tracer = unknown(leaf)
+        self.stand_ins[id(tracer)] = tracer, leaf
+        return tracer
+
+    def _trace_for(self, module: Node) -> jax.core.Trace:
+        is_abstract = self.options.abstract or is_meta_device(flags_of(module).device)
+        return self.trace if is_abstract else self.options.outer
+
+    def to_declared_dtype(self, site: Site, traced: bool) -> Any:
+        """A leaf that no `Initializer` made, as an array of the dtype that its module declares."""
+        assert site.owner is not None
+        self.records[site.owner.path].unplaced.add(site.field)
+        with under(self.trace if traced else self._trace_for(site.owner.value)):
+            return cast(strongly_typed(site.value), flags_of(site.owner.value).dtype, site.kind)
+
+    def init_stack(self, record: Record, name: str, inputs: Inputs | None) -> None:
+        """Initialize each copy in a stacked field, on the shapes of one copy's inputs if given."""
+        site = record.field(name)
+        if not is_initialized(site.value):
+            recipe = stack_initializer(site, inputs, self.options.init_copy)
+            stack = self._run(Job(site.holding(recipe), self.options.seed, site.path))
+            record.pending[name] = True, self.adopt(site.holding(stack))
+            if inputs is None:
+                record.store_pending()
+
+    def _rng_init(self, record: Record) -> None:
+        module, flags = record.site.value, flags_of(record.site.value)
+        if flags.stage is not Stage.NEW:
+            return
+        set_flags(module, flags._replace(stage=Stage.SEEDED))
+        method = type(module).rng_init
+        if getattr(method, "does_nothing", None) is method:
+            return
+        record.phase = Phase.SEEDING
+        keys = self.options.seed, "rng_init"
+        with under(self._trace_for(module)):
+            within(module.rng_init, root=(module, record.site.path), keys=KeySource(*keys))
+        record.phase = Phase.WAITING
+
+
+def _inherited_flags(site: Site, late: bool) -> Flags:
+    """A module's flags, with what its parent declares."""
+    flags = flags_of(site.value)
+    if site.owner is None:
+        return flags
+    parent = flags_of(site.owner.value)
+    flags = inherited(flags, parent)
+    if late and flags.mixed_dtype is None:
+        flags = flags._replace(mixed_dtype=mixed_dtype_beneath(site.value, parent.mixed_dtype))
+    if late:
+        training, frozen = flags.training and parent.training, flags.frozen or parent.frozen
+        flags = flags._replace(training=training, frozen=frozen)
+    return flags
+
+
+def _needs_dtype(site: Site, is_new: bool, late: bool) -> bool:
+    """Whether no constructor and no `to` has given a leaf the dtype that its module declares."""
+    is_weak = isinstance(site.value, numbers.Number) or getattr(site.value, "weak_type", False)
+    return site.kind is not None and (
+        (is_new and is_weak) or (late and isinstance(site.value, jax.Array))
+    )
+
+
+def _swap_in_place(site: Site, changes: dict[Any, Any]) -> Any:
+    """Modules of the private copy keep their identity, since the records hold them."""
+    swapped = swap_children(site.value, changes)
+    if site.role is not Role.MODULE:
+        return swapped
+    store(site.value, storage(swapped))
+    return site.value
+
+
+def _children_first(modules: list[Site]) -> Iterator[Site]:
+    """Sites that are listed parents first, with each moved to just after its last descendant."""
+    waiting: list[Site] = []
+    for site in modules:
+        while waiting and waiting[-1] is not site.owner:
+            yield waiting.pop()
+        waiting.append(site)
+    yield from reversed(waiting)

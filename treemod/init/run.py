@@ -1,0 +1,227 @@
+"""The run of `init`: which assignments create a field, and which are updates to drop."""
+
+import contextlib
+import numbers
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from treemod.core.aliases import drop_aliases
+from treemod.core.arrays import is_tracer
+from treemod.core.fields import COMMON, check_name, schema_of
+from treemod.core.kinds import Log, State, is_kind
+from treemod.core.paths import Role, Site, rebuild, walk_from
+from treemod.core.sealing import seal, shared_module_error
+from treemod.core.spec import Spec, Stage
+from treemod.core.storage import (
+    Node,
+    children_of,
+    fields_of,
+    flags_of,
+    holds_modules,
+    make,
+    map_modules,
+    set_flags,
+    storage,
+    store,
+    waiting_fields,
+)
+from treemod.core.tracing import trace_state, under
+from treemod.core.vocabulary import MISSING, MutabilityError
+from treemod.init.options import Options
+from treemod.init.prepare import Preparer
+from treemod.init.records import Phase, Record
+from treemod.placement.autocast import UNCHANGED
+from treemod.run.inputs import Inputs
+from treemod.run.mutation import Watched
+from treemod.run.runs import DryRun, run_for
+from treemod.run.scope import describe, run_of
+from treemod.run.state import check_updatable, conformed
+
+
+class InitRun(DryRun):
+    """Answers for the modules of the private copy, and for any copy of them, by their tags."""
+
+    creates = True
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(None, object())
+        self.preparer = Preparer(options, self)
+        self._top = self.trace
+        self._unstored: set[Record] = set()  # those with pending fields
+        self._updates: dict[tuple[int, str], Any] = {}  # seen by the rest of the call, and no more
+
+    def nested(self, private: Node, path: str) -> Self:
+        inner = object.__new__(type(self))
+        vars(inner).update(vars(self), _updates={})
+        DryRun.__init__(inner, Site(path, private), self.tag)
+        return inner
+
+    def precision(self, module: Node) -> contextlib.AbstractContextManager[object]:
+        return UNCHANGED  # off, so that weights computed from the data are exact
+
+    def check_initialized(self, module: Node) -> None:
+        pass
+
+    def is_initializing(self, module: Node) -> bool:
+        record = self.preparer.record_of(module)
+        if record.phase is Phase.WAITING and flags_of(module).stage is not Stage.READY:
+            record.phase = Phase.CREATING
+        return record.phase in (Phase.SEEDING, Phase.CREATING)
+
+    def note_return(self, module: Node) -> None:
+        record = self.preparer.record_of(module)
+        if record.phase is not Phase.SEEDING:
+            record.phase = Phase.CALLED
+
+    def read(self, module: Node, name: str) -> Any:
+        if self._unstored and trace_state() == self._top:
+            self._store_pending()
+        super().read(module, name)
+        if (id(module), name) in self._updates:
+            return self._updates[id(module), name]
+        record = self.preparer.record_of(module)
+        if (field := record.lacking(module).get(name)) is not None:
+            return field[1]
+        if is_kind(schema_of(type(module)).kinds.get(name), (State, Log)):
+            value = fields_of(module).get(name)
+            # The call gets a copy of mutable state, so that what it changes there is dropped too.
+            if record.phase is not Phase.SEEDING and Watched(value).branches:
+                self.commit(module, name, value := jax.tree.map(lambda leaf: leaf, value))
+                return value
+        return MISSING
+
+    def assign(self, module: Node, name: str, value: Any) -> None:
+        record = self.preparer.record_of(module)
+        kind = schema_of(type(module)).kinds.get(name)
+        is_first = name not in record.made_in_call
+        if record.phase is Phase.SEEDING:
+            return self._create(record, module, name, value)
+        if is_kind(kind, Log) and is_first and flags_of(module).stage is not Stage.READY:
+            with under(self.preparer.trace):
+                zeros = jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.result_type(x)), value)
+            self._create(record, module, name, zeros)
+        # The first assignment of a state field creates it; later ones are the call's updates.
+        elif record.phase is Phase.CREATING and (is_first or not is_kind(kind, (State, Log))):
+            self._check_no_tracer(module, name, value)
+            return self._create(record, module, name, value)
+        old = fields_of(record.caught_up(module)).get(name, MISSING)
+        check_updatable(module, name, old)
+        if old is MISSING:
+            raise MutabilityError(
+                f"{describe(module)} tried to update {name!r}, which is not set yet. Create it in "
+                "the constructor, in `rng_init` or under `if self.initializing():`."
+            )
+        if self.can_keep(module) and not holds_modules(old):
+            self.commit(module, name, conformed(module, name, old, value))
+
+    def commit(self, module: Node, name: str, value: Any) -> None:
+        if self.can_keep(module) and not holds_modules(value):
+            self.note_change(module)
+            self._updates[id(module), name] = value
+
+    def _check_no_tracer(self, module: Node, name: str, value: Any) -> None:
+        if trace_state() != self._top and any(map(is_tracer, jax.tree.leaves(value))):
+            raise MutabilityError(
+                f"{describe(module)} assigned an array to {name!r} inside an inner transform "
+                "(vmap, scan, cond, jit, checkpoint), where it would leak a tracer. Assign a "
+                f"recipe instead: `self.{name} = tm.Initializer(tm.initializers.zeros, shape)`."
+            )
+
+    def _create(self, record: Record, module: Node, name: str, value: Any) -> None:
+        if name in COMMON:
+            raise MutabilityError(f"{describe(module)} may only set {name!r} in its constructor.")
+        check_name(type(module), name)
+        is_seeding = record.phase is Phase.SEEDING
+        dynamic, value = seal(type(module), name, value)
+        if dynamic:
+            value = self._adopted(record, record.site.child(name, value), not is_seeding)
+        record.pending[name] = dynamic, value
+        self._updates.pop((id(module), name), None)
+        if not is_seeding:
+            record.made_in_call.add(name)
+        self._store_if_able(record, module)
+
+    def _adopted(self, record: Record, site: Site, traced: bool) -> Any:
+        sites = walk_from(site)
+        own = [s for s in sites if s.role is Role.LEAF and s.owner is record.site and _is_value(s)]
+        if own:
+            cast = {leaf: self.preparer.to_declared_dtype(leaf, traced) for leaf in own}
+            site = site.holding(rebuild(sites, cast))
+        value = self.preparer.adopt(site, late=True)
+        if record.twin is not None and (jax.tree.leaves(value) or holds_modules(value)):
+            raise shared_module_error("The model", record.site.value, record.twin, record.site.path)
+        if record.site.stacks and jax.tree.leaves(value):
+            raise MutabilityError(
+                f"{describe(record.site.value)} created {site.field!r} for one copy, but it is in "
+                f"the stack at {record.site.stacks[-1].path!r}. Let `init` call the stack's owner."
+            )
+        return value
+
+    def _store_if_able(self, record: Record, module: Node) -> None:
+        if record.phase is not Phase.SEEDING and trace_state() != self._top:
+            self._unstored.add(record)
+            return
+        self.note_change(module)
+        if module is not record.site.value:
+            store(module, storage(record.caught_up(module)))
+        record.store_pending()
+
+    def _store_pending(self) -> None:
+        while self._unstored:
+            self._unstored.pop().store_pending()
+
+    def init_stack(self, module: Node, name: str, inputs: Inputs) -> None:
+        record = self.preparer.record_of(module)
+        if not record.site.stacks:  # else the stack around it has initialized it
+            self.preparer.init_stack(record, name, inputs)
+            self._store_if_able(record, module)
+
+    def result(self, root: Node, finished: bool = True) -> Any:
+        """The model with all that was created, untagged, and marked as far as it has come."""
+
+        def complete(children: tuple[Any, ...], spec: Spec) -> Node:
+            module = make(children, spec)
+            stage = Stage.READY if finished and self._is_ready(module) else spec.flags.stage
+            set_flags(module, spec.flags._replace(stage=stage, tag=None))
+            return module
+
+        self._store_pending()
+        return map_modules(complete, drop_aliases(root))
+
+    def _is_ready(self, module: Node) -> bool:
+        """An uncalled module is ready once its fields and its children are."""
+        if flags_of(module).stage is Stage.NEW or waiting_fields(module):
+            return False
+        has_run = self.preparer.record_of(module).phase in (Phase.CREATING, Phase.CALLED)
+        return has_run or all(flags_of(c).stage is Stage.READY for c in children_of(module))
+
+
+def _is_value(site: Site) -> bool:
+    """Whether a leaf is an array, or a number in a field that is meant for arrays."""
+    is_number = isinstance(site.value, numbers.Number) and site.kind is not None
+    return is_number or isinstance(site.value, jax.Array)
+
+
+def init_stack(module: Node, name: str, inputs: Inputs) -> None:
+    """In `init`, let the copies in a stacked field see one copy's inputs. Elsewhere, nothing."""
+    if isinstance(run := run_of(module), InitRun):
+        run.init_stack(module, name, inputs)
+
+
+def create_fields(module: Node, create: Callable[[], None]) -> None:
+    """`if module.initializing(): create()`, after which assignments are updates again.
+
+    A base class makes its weights this way, so that a subclass's `self.count += 1` creates nothing.
+    """
+    run = run_for(module)
+    if not isinstance(run, InitRun):
+        run.is_initializing(module)  # raises if the module is uninitialized
+        return
+    record = run.preparer.record_of(module)
+    before = record.phase
+    if run.is_initializing(module):
+        create()
+        record.phase = before

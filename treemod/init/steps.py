@@ -1,0 +1,139 @@
+"""The three steps of `init`: prepare, trace and evaluate."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+
+from treemod.core.freezing import freeze_new_children
+from treemod.core.paths import Site, walk_from
+from treemod.core.sealing import check_tree
+from treemod.core.stacks import with_distinct_keys
+from treemod.core.storage import (
+    Node,
+    flags_of,
+    is_fresh,
+    is_initialized,
+    mark_fresh,
+    modules_in,
+    storage,
+    store,
+)
+from treemod.core.tracing import current_trace, is_eager
+from treemod.core.vocabulary import MISSING, MutabilityError
+from treemod.init.evaluate import Traced, evaluated, take_tracers
+from treemod.init.options import Options
+from treemod.init.run import InitRun
+from treemod.placement.autocast import casting_to
+from treemod.placement.meta import split_arrays, unknown
+from treemod.placement.moving import check_rules
+from treemod.placement.sharding import Plan
+from treemod.run.call import TRACED_BEFORE_INIT
+from treemod.run.inputs import Inputs, Method, as_inputs, resolve_method
+from treemod.run.keys import KeyLike, KeySource, Seed
+from treemod.run.scope import within
+
+N = TypeVar("N", bound=Node)
+
+# Runs the call of `init`, given its tag, and a function that gives the model as far as it is built.
+Watcher = Callable[[Callable[[], object], object, Callable[[], Any]], object]
+
+
+def init_in_place(module: N, key: KeyLike, inputs: Any, method: Method) -> N:
+    if not is_fresh(module) or not is_eager():
+        why = (
+            "this call is inside a JAX transform, whose tracers would leak"
+            if is_fresh(module)
+            else "this one is a child, a copy or already initialized, and others may rely on it"
+        )
+        raise MutabilityError(
+            f"`init(inplace=True)` is only for a {type(module).__name__} fresh from its "
+            f"constructor, but {why}. Use `model = model.init(key)`."
+        )
+    store(module, storage(init(module, key, inputs, method)))
+    mark_fresh(module, not is_initialized(module))
+    if TRACED_BEFORE_INIT.pop(id(module), None) is not None:
+        jax.clear_caches()  # a trace that closed over this object holds its old values
+    return module
+
+
+def init(
+    module: N,
+    key: KeyLike,
+    inputs: Any = MISSING,
+    method: Method = "__call__",
+    *,
+    abstract: bool = False,
+    finish: bool = True,
+    path: str = "",
+    watcher: Watcher | None = None,
+) -> N:
+    """An initialized copy of `module`, which is at `path` in some larger model.
+
+    With `abstract`, every new leaf is a shape. Without `finish`, no module is marked as
+    initialized, since an `init` with inputs may follow.
+    """
+    function = None if inputs is MISSING else resolve_method(module, method)
+    arrays, rebuild_inputs = split_arrays(None if function is None else as_inputs(inputs))
+    real = [array for array in arrays if type(array) is not jax.ShapeDtypeStruct]
+    start = Site(path, module)
+
+    def prepare_and_call(run: InitRun, tracers: Iterator[Any]) -> Node:
+        root = run.preparer.adopt(start)
+        if function is not None:
+            given = rebuild_inputs(
+                unknown(a) if type(a) is jax.ShapeDtypeStruct else next(tracers) for a in arrays
+            )
+            _call(run, Site(path, root), function, given, watcher)
+        return run.result(root, finish)
+
+    def attempt(options: Options) -> tuple[Any, set[str]]:
+        traced: list[Traced] = []
+
+        def trace(*tracers: Any) -> list[Any]:
+            run = InitRun(options)
+            with casting_to(None):
+                model = within(lambda: prepare_and_call(run, iter(tracers)), run=run)
+            model, outputs = take_tracers(Site(path, model), run.preparer)
+            traced.append(model)
+            return outputs
+
+        closed = jax.make_jaxpr(trace)(*real)
+        early = traced[0].early_sources if closed.out_avals and not abstract else set()
+        return evaluated(traced[0], closed, real, abstract), early
+
+    options = Options(Seed(key), current_trace(), abstract, init)
+    model, early = attempt(options)
+    if early:  # something was computed from an alias before its source existed
+        leaves = {site.path: site.value for site in walk_from(Site(path, model))}
+        model, _ = attempt(options._replace(sources={source: leaves[source] for source in early}))
+    return _finished(module, model)
+
+
+def _call(
+    run: InitRun, root: Site, function: Callable[..., Any], inputs: Inputs, watcher: Watcher | None
+) -> None:
+    def call() -> object:
+        return within(
+            lambda: function(root.value, *inputs.args, **inputs.kwargs),
+            root=(root.value, root.path),
+            keys=KeySource(run.preparer.options.seed, "init"),
+        )
+
+    run.preparer.in_call = True
+    if watcher is None:
+        call()
+    else:
+        watcher(call, run.tag, lambda: run.result(root.value, False))
+    run.note_return(root.value)
+
+
+def _finished(before: Node, model: N) -> N:
+    """The checked model, with earlier freezing applied to new children, and no key held twice."""
+    model = with_distinct_keys(freeze_new_children(before, model))
+    check_tree(model)
+    for module in modules_in(model):
+        flags = flags_of(module)
+        if flags.own_device and isinstance(flags.device, Plan) and is_initialized(module):
+            check_rules(flags.device, module)
+    return model

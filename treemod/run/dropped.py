@@ -1,0 +1,90 @@
+"""Notice state that an `apply` moved past, and that is used on as if it had not.
+
+An array keeps its identity through `apply`, edits and `tm.grad`, also under `jit`. So each `apply`
+tells the runs around it which arrays it replaced, and they look for those later.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from treemod.core.kinds import Cache, Rng, State, is_kind
+from treemod.core.paths import Site, leaves_by_path, walk_from
+from treemod.core.storage import Node
+from treemod.core.wording import listing, warn
+from treemod.run.runs import Plain
+from treemod.run.scope import open_runs, within
+
+T = TypeVar("T")
+
+_HARM = (
+    "so the same random numbers are drawn at every step, and statistics never move. {fix} "
+    "If that is meant, say so by applying a copy: `{name}.copy().apply(x)`."
+)
+
+# Arrays by id, for as long as they live.
+_from_apply: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_left_behind: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def _state_sites(start: Site, reseeded: bool = False) -> list[Site]:
+    """State that should advance in training. A cache need not, nor keys that the caller seeds."""
+    exempt = (Cache, Rng) if reseeded else Cache
+    return [
+        site
+        for site in walk_from(start)
+        if is_kind(site.kind, State) and not is_kind(site.kind, exempt)
+        if isinstance(site.value, jax.Array)
+    ]
+
+
+def report_replaced_state(before: Node, after: Node, reseeded: bool) -> None:
+    """Tell the runs around an `apply` which arrays it replaced."""
+    around = [run for run in open_runs() if isinstance(run, Plain)]
+    sites = _state_sites(Site("", after), reseeded)
+    old = leaves_by_path(before) if sites else {}
+    for site in sites:
+        if site.value is not (leaf := old[site.path]):
+            _from_apply[id(site.value)] = site.value
+            for run in around if isinstance(leaf, jax.Array) else ():
+                run.replaced[id(leaf)] = leaf
+
+
+def warn_of_dropped_apply(run: Plain, result: Site, reseeded: bool) -> None:
+    """Warn if the result of a run still has state that an inner `apply` replaced."""
+    sites = _state_sites(result, reseeded)
+    if dropped := [repr(site.path) for site in sites if id(site.value) in run.replaced]:
+        fix = "Call the child plainly, or assign it back: `y, self.child = self.child.apply(x)`."
+        warn(
+            f"An inner `apply` updated {listing(dropped, 4)}, but its new module was dropped, "
+            + _HARM.format(fix=fix, name="self.child")
+        )
+
+
+def noting_state_left_behind(model: Any, f: Callable[[], T]) -> T:
+    """Call `f`, which differentiates `model`, and remember which of its state `f` moved past."""
+    run = Plain()
+    result = within(f, run=run)
+    if run.replaced:
+        for site in _state_sites(Site("", model)):
+            if id(site.value) in run.replaced and id(site.value) not in _from_apply:
+                _left_behind[id(site.value)] = site.value
+        for site in _state_sites(Site("", result)):
+            if id(site.value) not in run.replaced:
+                _from_apply[id(site.value)] = site.value
+    return result
+
+
+def warn_of_state_left_behind(sites: list[Site]) -> None:
+    """Warn if a model that is about to be updated is the one from before `apply`."""
+    if old := [repr(site.path) for site in sites if id(site.value) in _left_behind]:
+        fix = (
+            "Return the new model from the loss, and update that one: `(loss, model), grads = "
+            "tm.value_and_grad(loss_fn, has_aux=True)(model)`."
+        )
+        warn(
+            f"This is the model from before `apply`, which has since updated {listing(old, 4)}, "
+            + _HARM.format(fix=fix, name="model")
+        )

@@ -1,0 +1,61 @@
+"""What to say when a module assigns, or is called, where it may not."""
+
+from treemod.core.fields import schema_of
+from treemod.core.kinds import Log, is_kind
+from treemod.core.storage import Node, flags_of, waiting_fields
+from treemod.core.vocabulary import MutabilityError
+from treemod.run.scope import describe, open_runs
+
+IN_A_TRANSFORM = (
+    "inside a transform (vmap, scan, cond, jit, checkpoint, grad) that `apply` is outside of"
+)
+ON_A_COPY = "on a copy that `apply` will not return (a transform, a map or `copy` made it)"
+ON_AN_OLD_COPY = "on an edited copy, whose value for it is no longer that of the original"
+
+
+def immutable_error(module: Node, name: str) -> MutabilityError:
+    return MutabilityError(
+        f"Cannot assign {name!r}: a {type(module).__name__} is immutable once constructed. "
+        f"Use `model = model.replace({name}=...)` or `model.at[path].set(...)`. For a method "
+        "that updates state, use `output, model = model.apply(..., call_method=name)`."
+    )
+
+
+def plain_call_error(module: Node, name: str) -> MutabilityError:
+    if is_kind(schema_of(type(module)).kinds.get(name), Log):
+        other_fix = ", or assign the log under `if self.applying:`"
+    elif flags_of(module).training:
+        other_fix = ", or `model.eval()(x)` to predict"
+    else:
+        other_fix = "; for another method, add `call_method=name`"
+    return MutabilityError(
+        f"{describe(module)} tried to update {name!r} in a plain call, where the new value would "
+        f"be lost.\nUse `output, model = model.apply(x)` to keep it{other_fix}."
+    )
+
+
+def lost_update_error(module: Node, name: str, where: str) -> MutabilityError:
+    other_fix = " Or use `model.eval()`." if flags_of(module).training else ""
+    return MutabilityError(
+        f"{describe(module)} tried to update {name!r} {where}, so the new value would be lost.\n"
+        "Call `output, child = child.apply(x)` there, bring `child` out as a result, and assign "
+        "it back; `tm.nn.Scan` and `tm.nn.Remat` do so. Under `vmap`, give each example its own "
+        f"`apply(x, rng=key)`.{other_fix}"
+    )
+
+
+def not_initialized_error(module: Node) -> RuntimeError:
+    why = ""
+    if waiting := waiting_fields(module):
+        why = f": {', '.join(map(repr, waiting))} {'is' if len(waiting) == 1 else 'are'} not set"
+    if any(run.creates for run in open_runs()):
+        fix = (
+            "It is not part of the model being initialized. Assign it to a field, and call that: "
+            "`self.layer = layer`, then `self.layer(x)`."
+        )
+    else:
+        fix = (
+            "Call `model = model.init(key, inputs)`, and keep the result. A layer that infers its "
+            "shapes needs inputs that reach it."
+        )
+    return RuntimeError(f"{describe(module)} is not initialized{why}. {fix}")

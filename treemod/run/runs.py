@@ -1,0 +1,246 @@
+"""The runs: a plain call, which may assign nothing; an `apply`; and a dry run."""
+
+import contextlib
+import functools
+import weakref
+from typing import Any, TypeVar
+
+import jax.core
+
+from treemod.core.edits import clone
+from treemod.core.kinds import Log, State, is_kind
+from treemod.core.paths import Role, Site, modules_by_path, rebuild, swap_children, walk, walk_from
+from treemod.core.spec import Spec, Stage
+from treemod.core.storage import (
+    Node,
+    fields_of,
+    flags_of,
+    holds_modules,
+    modules_in,
+    storage,
+    store,
+    waiting_fields,
+)
+from treemod.core.tracing import trace_state
+from treemod.core.vocabulary import MISSING
+from treemod.placement.autocast import precision_of
+from treemod.run.errors import (
+    IN_A_TRANSFORM,
+    ON_A_COPY,
+    ON_AN_OLD_COPY,
+    immutable_error,
+    lost_update_error,
+    not_initialized_error,
+    plain_call_error,
+)
+from treemod.run.scope import SCOPE, Run, open_runs, retire_traces, run_of
+from treemod.run.state import check_updatable, conformed
+
+N = TypeVar("N", bound=Node)
+
+
+class Plain(Run):
+    """Answers for the modules that are in no run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # By id, the state that an `apply` inside this run has moved past.
+        self.replaced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def nested(self, private: Node, path: str) -> "Apply":
+        """The run for an `apply` of one of this run's modules."""
+        return Apply(Site(path, private))
+
+    def assign(self, module: Node, name: str, value: Any) -> None:
+        if SCOPE.get().call is None:
+            raise immutable_error(module, name)
+        check_updatable(module, name, fields_of(module).get(name))
+        self.commit(module, name, value)
+
+    def commit(self, module: Node, name: str, value: Any) -> None:
+        """Keep a value that has been checked."""
+        if any(isinstance(run, Apply) for run in open_runs()):
+            raise lost_update_error(module, name, ON_A_COPY)
+        raise plain_call_error(module, name)
+
+    def is_applying(self, module: Node) -> bool:
+        """True for an inner transform's copy of a module that is being applied, and what it calls.
+
+        Such a module then fails to assign its logs, instead of skipping them without a word.
+        """
+        run = next((run for run in open_runs() if isinstance(run, Apply)), None)
+        innermost, trace = SCOPE.get().call, trace_state()
+        if run is None or innermost is None:
+            return False
+        for call in innermost.and_callers():
+            if run.has(call.module):
+                break
+            module, trace = call.module, call.trace
+        return trace != run.trace and storage(module)[1] in run.specs
+
+    def is_initializing(self, module: Node) -> bool:
+        if flags_of(module).stage is not Stage.READY:
+            raise not_initialized_error(module)
+        return False
+
+    def note_call(self, module: Node) -> None:
+        pass
+
+    def note_return(self, module: Node) -> None:
+        pass
+
+    def precision(self, module: Node) -> contextlib.AbstractContextManager[object]:
+        return precision_of(module)
+
+    def check_initialized(self, module: Node) -> None:
+        if waiting_fields(module):
+            raise not_initialized_error(module)
+
+    def edited(self, module: Node, result: N) -> N:
+        """What an edit of one of this run's modules gives to its caller."""
+        return result
+
+
+class Apply(Plain):
+    """Lets the modules of a private copy update their state, in the trace that it began in."""
+
+    def __init__(self, root: Site | None) -> None:
+        super().__init__()
+        self._origins: dict[int, tuple[weakref.ref[Node], Node]] = {}  # of edited copies
+        self._closed_over: set[int] = set()  # modules whose values are constants of an inner trace
+        if root is not None:
+            self.add(root)
+
+    def add(self, start: Site) -> None:
+        """Take in the modules at and beneath a site."""
+        for site in walk_from(start):
+            if site.role is Role.MODULE:
+                self.sites[id(site.value)] = site
+            elif not self.has_state:
+                self.has_state = is_kind(site.kind, (State, Log))
+
+    @functools.cached_property
+    def specs(self) -> set[Spec]:
+        return {storage(site.value)[1] for site in self.sites.values()}
+
+    def has(self, module: Node) -> bool:
+        return id(module) in self.sites or (
+            bool(self._origins) and self._origin(module) is not None
+        )
+
+    def is_applying(self, module: Node) -> bool:
+        return True
+
+    def read(self, module: Node, name: str) -> Any:
+        children, spec = storage(module)
+        if name in spec.layout.index and trace_state() != self.trace and self.has(module):
+            beneath = modules_in(children[spec.layout.index[name]])
+            self._closed_over.update(map(id, (module, *beneath)))
+        return MISSING
+
+    def note_call(self, module: Node) -> None:
+        if trace_state() != self.trace and id(module) in self.sites:
+            self._closed_over.update(map(id, modules_in(module)))
+
+    def assign(self, module: Node, name: str, value: Any) -> None:
+        old = fields_of(module).get(name, MISSING)
+        check_updatable(module, name, old)
+        if self.can_keep(module):
+            value = conformed(module, name, old, value)
+        self.commit(module, name, value)
+
+    def can_keep(self, module: Node) -> bool:
+        return self.has(module) and trace_state() == self.trace
+
+    def commit(self, module: Node, name: str, value: Any) -> None:
+        if not self.can_keep(module):
+            raise lost_update_error(module, name, IN_A_TRANSFORM)
+        old = fields_of(module)[name]
+        if (origin := self._origin(module)) is not None:
+            if not _same_leaves(old, fields_of(origin).get(name)):
+                raise lost_update_error(module, name, ON_AN_OLD_COPY)
+            self.commit(origin, name, value)
+            value = fields_of(origin)[name]
+        elif holds_modules(value):
+            value = clone(value)
+            for child in modules_in(old):
+                self.sites.pop(id(child), None)
+            self.add(self.sites[id(module)].child(name, value))
+        self.note_change(module)
+        store(module, storage(swap_children(module, {name: value})))
+
+    def note_change(self, module: Node) -> None:
+        if id(module) in self._closed_over:
+            self._closed_over.clear()
+            retire_traces()
+
+    def edited(self, module: Node, result: N) -> N:
+        """The edited modules join the run, and pass their updates on to those they came from."""
+        if not self.has(module):
+            return result
+        origins, sites = modules_by_path(module), walk(result)
+        copies = {
+            site.path: site
+            for site in sites
+            if site.role is Role.MODULE
+            and type(origins.get(site.path)) is type(site.value)
+            and not self.has(site.value)
+        }
+        # Each is made anew, since it may be an object that the caller holds.
+        result = rebuild(sites, flags={site: flags_of(site.value) for site in copies.values()})
+        for path, copy in modules_by_path(result).items():
+            if path in copies:
+                self._origins[id(copy)] = weakref.ref(copy), origins[path]
+        return result
+
+    def _origin(self, module: Node) -> Node | None:
+        copy, origin = self._origins.get(id(module), (None, None))
+        return origin if copy is not None and copy() is module else None
+
+
+class DryRun(Apply):
+    """Rehearses the call of a tagged copy. Its updates are thrown away, so none can be lost."""
+
+    is_dry = True
+
+    def __init__(self, root: Site | None, tag: object) -> None:
+        super().__init__(root)
+        self.tag, self.has_state = tag, False  # its tags already set its traces apart
+
+    def nested(self, private: Node, path: str) -> Apply:
+        return DryRun(Site(path, private), self.tag)
+
+    def commit(self, module: Node, name: str, value: Any) -> None:
+        if self.can_keep(module):
+            super().commit(module, name, value)
+
+    def edited(self, module: Node, result: N) -> N:
+        return result
+
+
+def _same_leaves(one: Any, other: Any) -> bool:
+    return list(map(id, jax.tree.leaves(one))) == list(map(id, jax.tree.leaves(other)))
+
+
+with jax.core.eval_context():
+    _PLAIN = Plain()
+
+
+def run_for(module: Node) -> Plain:
+    """The run that answers for a module."""
+    run = run_of(module)
+    return run if isinstance(run, Plain) else _PLAIN
+
+
+def require_initialized(module: Node) -> None:
+    run_for(module).check_initialized(module)
+
+
+def is_dry_run(module: Node) -> bool:
+    """Whether a module is running in `init` or `tabulate`, which drop its updates."""
+    return run_for(module).is_dry
+
+
+def edited(module: Node, result: N) -> N:
+    """The result of an edit of `module`. Inside `apply`, its updates reach `module`."""
+    return run_for(module).edited(module, result) if SCOPE.get().runs else result

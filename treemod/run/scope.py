@@ -1,0 +1,253 @@
+"""The scope: all that is known of the running model, in one context variable."""
+
+import abc
+import contextlib
+import contextvars
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import jax
+
+from treemod.core.paths import Site, join, module_sites
+from treemod.core.storage import Node, flags_of, storage
+from treemod.core.tracing import trace_state
+from treemod.core.vocabulary import MISSING
+
+T = TypeVar("T")
+
+# JAX reuses a trace without running its Python. This context is part of the key of each such
+# cache, so a new version makes JAX trace again. It only grows until the outermost run ends.
+_VERSION = jax.make_user_context(0)
+
+
+class Call:
+    """One running method of one module."""
+
+    trace: object = None  # None for a plain, eager call, where nothing asks for it
+    label: str | None = None  # its name in JAX's name stack, if a hook chooses one
+    _path: str | None = None
+    _beneath: "_Beneath | None" = None
+
+    def __init__(
+        self,
+        module: Node,
+        method: Callable[..., Any] | None,
+        parent: "Call | None",
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.module = module
+        self.method = method  # None where `within` has entered the module, and no wrapper has
+        self.parent = parent
+        self.args = args
+        self.kwargs = kwargs
+
+    @functools.cached_property
+    def notes(self) -> dict[object, Any]:
+        """What others keep until the call ends, each under a key of its own."""
+        return {}
+
+    def and_callers(self) -> "Iterator[Call]":
+        call: Call | None = self
+        while call is not None:
+            yield call
+            call = call.parent
+
+    @property
+    def path(self) -> str:
+        """The module's path. It is worked out on demand, since a plain call rarely needs it."""
+        if self._path is None:
+            unknown = itertools.takewhile(lambda call: call._path is None, self.and_callers())
+            for call in reversed(list(unknown)):
+                call._path = _path_from(call.parent, call.module)
+        return self._path or ""
+
+    def find(self, module: Node) -> str | None:
+        """The path of a module that is this call's, or is beneath it."""
+        if module is self.module:
+            return self.path
+        children, spec = storage(self.module)
+        if len(children) <= 16:  # a quick look first, which spares most calls a walk
+            for name, child in zip(spec.layout.dynamic, children, strict=True):
+                if child is module:
+                    return join(self.path, name)
+        site = self._modules().by_id.get(id(module))
+        return None if site is None else site.path
+
+    def find_rebuilt(self, module: Node) -> str | None:
+        """The path of the only module here that a transform could have rebuilt into this one."""
+        spec = storage(module)[1]
+        paths = [site.path for site in self._modules().all if storage(site.value)[1] is spec]
+        return paths[0] if len(paths) == 1 else None
+
+    def _modules(self) -> "_Beneath":
+        if self._beneath is None:
+            sites = module_sites(Site(self.path, self.module))
+            self._beneath = _Beneath(sites, {id(site.value): site for site in reversed(sites)})
+        return self._beneath
+
+
+class _Beneath(NamedTuple):
+    all: list[Site]
+    by_id: dict[int, Site]
+
+
+class Hook:
+    """Sees each call of a module that is made while it is in the scope."""
+
+    def enter(self, call: Call) -> None:
+        pass
+
+    def exit(self, call: Call, output: Any) -> Any:
+        """The output that the caller gets. Not called if the call raises."""
+        return output
+
+
+class Keys(Protocol):
+    """Where `tm.next_key()` draws from."""
+
+    trace: object
+    root: str  # the path that the names of its keys start from
+
+    def next(self, path: str) -> jax.Array: ...
+
+
+class Run(abc.ABC):
+    """An `apply`, an `init` or a dry run. It decides what its modules may read and assign."""
+
+    tag: object = None  # if not None, it also has every module that is tagged with this
+    is_dry = False  # whether it only rehearses a call, and drops the updates
+    creates = False  # whether its modules may gain fields
+    has_state = False  # whether a trace that a plain call left could skip its updates
+
+    def __init__(self) -> None:
+        self.trace = trace_state()
+        self.thread: int | None = None  # while it is open; another may get a copy of the scope
+        self.sites: dict[int, Site] = {}  # the modules of its private copy, by id
+
+    def has(self, module: Node) -> bool:
+        return id(module) in self.sites
+
+    def read(self, module: Node, name: str) -> Any:
+        """A field's value, if it is not the stored one; else MISSING."""
+        return MISSING
+
+    @abc.abstractmethod
+    def assign(self, module: Node, name: str, value: Any) -> None: ...
+
+    @abc.abstractmethod
+    def is_applying(self, module: Node) -> bool: ...
+
+    @abc.abstractmethod
+    def is_initializing(self, module: Node) -> bool: ...
+
+
+class Scope(NamedTuple):
+    call: Call | None = None  # the innermost
+    keys: Keys | None = None
+    hooks: tuple[Hook, ...] = ()
+    runs: tuple[Run, ...] = ()  # innermost first
+
+
+SCOPE: contextvars.ContextVar[Scope] = contextvars.ContextVar("treemod_scope", default=Scope())  # noqa: B039
+
+
+def within(
+    f: Callable[[], T],
+    *,
+    root: tuple[Node, str] | None = None,
+    keys: Keys | None = None,
+    hooks: tuple[Hook, ...] | None = None,
+    run: Run | None = None,
+) -> T:
+    """Call `f` in a scope that has these parts, and the present scope's for the rest.
+
+    `root` is a module and its path. This is no context manager, since Ctrl-C can cut one short.
+    """
+    outer = SCOPE.get()
+    call = outer.call
+    if root is not None:
+        call = Call(root[0], None, call, (), {})
+        call._path, call.trace = root[1], trace_state()
+    runs = outer.runs if run is None else (run, *outer.runs)
+    scope = Scope(call, keys or outer.keys, outer.hooks if hooks is None else hooks, runs)
+    is_outermost = run is not None and not open_runs()
+    with _VERSION(_VERSION.value) if is_outermost else contextlib.nullcontext():
+        try:
+            SCOPE.set(scope)
+            if run is not None:
+                run.thread = threading.get_ident()
+                if run.has_state and not _VERSION.value:
+                    retire_traces()  # those of plain calls, which skipped `if self.applying:`
+            return f()
+        finally:
+            if run is not None:
+                run.thread = None
+            SCOPE.set(outer)
+
+
+@contextlib.contextmanager
+def scope_with(**parts: Any) -> Iterator[None]:
+    """`within`, for the `with` blocks that users write."""
+    token = SCOPE.set(SCOPE.get()._replace(**parts))
+    try:
+        yield
+    finally:
+        SCOPE.reset(token)
+
+
+def retire_traces() -> None:
+    """Make JAX trace each function anew, until the outermost run ends."""
+    _VERSION(_VERSION.value + 1).__enter__()
+
+
+def open_runs() -> list[Run]:
+    """The runs that are open in this thread, innermost first."""
+    thread = threading.get_ident()
+    return [run for run in SCOPE.get().runs if run.thread == thread]
+
+
+def run_of(module: Node) -> Run | None:
+    """The open run that a module belongs to."""
+    thread, tag, by_tag = threading.get_ident(), storage(module)[1].flags.tag, None
+    for run in SCOPE.get().runs:
+        if run.thread == thread:
+            if run.has(module):
+                return run
+            if by_tag is None and tag is not None and tag.run is run.tag:
+                by_tag = run
+    return by_tag
+
+
+def start_call(call: Call) -> None:
+    """Settle a call's trace and path now, for the runs and hooks."""
+    call.trace, call._path = trace_state(), _path_from(call.parent, call.module)
+
+
+def path_of(module: Node) -> str:
+    """A module's path from the outermost running module; `<Class>` stands for an unknown part."""
+    return _path_from(SCOPE.get().call, module)
+
+
+def _path_from(innermost: Call | None, module: Node) -> str:
+    if (tag := flags_of(module).tag) is not None:
+        return tag.path
+    if innermost is None:
+        return ""
+    for run in SCOPE.get().runs:
+        if (site := run.sites.get(id(module))) is not None:
+            return site.path
+    for call in innermost.and_callers():
+        if (path := call.find(module)) is not None:
+            return path
+    path = innermost.find_rebuilt(module)
+    return join(innermost.path, f"<{type(module).__name__}>") if path is None else path
+
+
+def describe(module: Node, path: str | None = None) -> str:
+    """`Linear at 'blocks.2.dense'`, to begin an error message."""
+    path = path_of(module) if path is None else path
+    return f"{type(module).__name__} at {path!r}" if path else type(module).__name__

@@ -1,0 +1,113 @@
+"""The one way to call a child through a JAX transform."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from treemod.core.paths import Role, Site, leaves_by_path, rebuild, swap_children, walk
+from treemod.core.storage import Node, fields_of, is_module
+from treemod.placement.holding import sharded_like
+from treemod.placement.meta import split_arrays
+from treemod.run.apply import run_copy
+from treemod.run.hooks import Collector
+from treemod.run.keys import KeySource, Seed, key_if_any
+from treemod.run.runs import run_for
+from treemod.run.scope import SCOPE, path_of, within
+
+# `step(child, key, *args, **kwargs)` calls the child, and gives its output and the call's effects.
+Step = Callable[..., tuple[Any, Any]]
+
+# `transform(step, child, key)` runs `step` inside a transform, and gives what came out of that.
+Transform = Callable[[Step, Any, jax.Array | None], tuple[Any, Any]]
+
+
+def call_through(
+    transform: Transform, child: Node, *, steps: int | None = None, new_key: bool = True
+) -> Any:
+    """Call a child inside a transform, as if there were none.
+
+    Its path, the hooks and a key go in. Its state, its logs and what the hooks collected come out.
+
+    Args:
+        transform: Hands the child and the key to the transform, and the effects back.
+        child: The module, which gets the updates.
+        steps: The length of the leading axis that the transform gives the effects, if any.
+        new_key: False for a transform that starts no trace, so that keys are drawn as outside.
+    """
+    scope, path, applying = SCOPE.get(), path_of(child), run_for(child).is_applying(child)
+    key = key_if_any() if new_key else None
+    collectors: dict[Any, Callable[[], Collector]] = {
+        h: h.through(steps or 1) for h in scope.hooks if isinstance(h, Collector)
+    }
+    unpackers: list[_Unpacker] = []  # one for each collector, from the latest trace
+
+    def step(child: Any, key: jax.Array | None, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        inner = {collector: inside() for collector, inside in collectors.items()}
+        hooks = tuple(inner.get(hook, hook) for hook in scope.hooks)
+        keys = (
+            None if key is None or not scope.keys else KeySource(Seed(key), "call", scope.keys.root)
+        )
+
+        def run() -> tuple[Any, dict[str, Any]]:
+            if not applying:
+                return child(*args, **kwargs), {}
+            output, after = run_copy(child, path, lambda private: private(*args, **kwargs))
+            return output, _updates(child, after)
+
+        output, updates = within(run, root=(child, path), keys=keys, hooks=hooks)
+        packed = [_pack(collector) for collector in inner.values()]
+        unpackers[:] = [unpack for _, unpack in packed]
+        return output, (updates, [arrays for arrays, _ in packed])
+
+    output, (updates, collected) = transform(step, child, key)
+    if updates:
+        _write_back(child, updates)
+    for collector, unpack, arrays in zip(collectors, unpackers, collected, strict=True):
+        for each in [arrays] if steps is None else _unstacked(arrays, steps):
+            collector.values += unpack(each)
+    return output
+
+
+def _updates(before: Node, after: Node) -> dict[str, Any]:
+    """Only the leaves that changed, or a scan would copy every weight."""
+    old = leaves_by_path(before)
+    return {
+        path: new for path, new in leaves_by_path(after).items() if old.get(path, new) is not new
+    }
+
+
+def _write_back(child: Node, updates: dict[str, Any]) -> None:
+    sites = walk(child)
+
+    def swap(site: Site, changes: dict[Any, Any]) -> Any:
+        if site.role is not Role.MODULE:
+            return swap_children(site.value, changes)
+        fields = fields_of(site.value)
+        for name, value in changes.items():
+            if list(map(id, _own_parts(value))) != list(map(id, _own_parts(fields[name]))):
+                run_for(site.value).commit(site.value, name, value)
+        return site.value
+
+    new = {s: sharded_like(updates[s.path], s.value) for s in sites if s.path in updates}
+    rebuild(sites, new, swap=swap)
+
+
+def _own_parts(value: Any) -> list[Any]:
+    return jax.tree.leaves(value, is_leaf=is_module)
+
+
+_Unpacker = Callable[[list[Any]], list[tuple[Any, Any]]]
+
+
+def _pack(collector: Collector) -> tuple[list[Any], _Unpacker]:
+    """A collector's arrays, which a transform can return, and the way back to its values."""
+    labels = [label for label, _ in collector.values]
+    arrays, rebuild_values = split_arrays([value for _, value in collector.values])
+    return arrays, lambda arrays: list(zip(labels, rebuild_values(arrays), strict=True))
+
+
+def _unstacked(arrays: list[Any], steps: int) -> list[list[Any]]:
+    parts = [jnp.unstack(array) for array in arrays]
+    return [[part[step] for part in parts] for step in range(steps)]
