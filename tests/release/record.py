@@ -1,0 +1,115 @@
+"""Write the files in `fixtures/` with treemod 0.1.0. Every later treemod must agree with them.
+
+Run it against a checkout of the release, commit 6d9908c, once for each version of Python:
+
+    git worktree add ../release 6d9908c
+    PYTHONPATH=../release python3.11 tests/release/record.py
+    PYTHONPATH=../release python3.12 tests/release/record.py
+
+It writes only the files that are missing. To add a case, delete the file that will hold it, and
+record again with the release. Never record with later code to make a test pass.
+"""
+
+import io
+import json
+import pickle
+import sys
+import types
+from pathlib import Path
+
+import cloudpickle
+import jax
+
+import treemod as tm
+from treemod.testing import fake_devices
+
+HERE = Path(__file__).resolve().parent
+CHECKOUT = Path(tm.__file__).resolve().parents[1]
+
+
+class PortablePickler(cloudpickle.Pickler):
+    """Leaves out what belongs to this machine or to this version of JAX."""
+
+    def reducer_override(self, value):
+        if value is jax.Array:
+            # With JAX 0.10 this annotation would be copied, and would name JAX's private functions.
+            return getattr, (jax, "Array")
+        if isinstance(value, types.CodeType):
+            name = value.co_filename.removeprefix(f"{CHECKOUT}/")
+            return self.dispatch_table[types.CodeType](value.replace(co_filename=name))
+        return super().reducer_override(value)
+
+
+def by_value(value):
+    file = io.BytesIO()
+    PortablePickler(file, protocol=4).dump(value)
+    return file.getvalue()
+
+
+def by_reference(value):
+    return pickle.dumps(value, protocol=4)
+
+
+def write_pickles(path, values, dumps):
+    """Each value is pickled alone, so that one that no longer loads fails only its own test."""
+    path.write_bytes(by_reference({name: dumps(value) for name, value in values.items()}))
+
+
+def write_values(path, groups):
+    lines = [f"{json.dumps(name)}: {json.dumps(group)}" for name, group in groups.items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def run_script():
+    """The globals of `script.py`, run as `__main__`."""
+    names = {"__name__": "__main__"}
+    exec(compile((HERE / "script.py").read_text(), "script.py", "exec"), names)
+    return names
+
+
+def main():
+    if HERE.parents[1] == CHECKOUT or tm.__version__ != "0.1.0":
+        sys.exit("Put a checkout of commit 6d9908c on PYTHONPATH: only the release may record.")
+    fake_devices(4)
+    sys.path.append(str(HERE.parents[1]))
+    from tests.release import cases, recorded, seeds
+
+    # cloudpickle stores the `__file__` of each function that it copies.
+    for name, module in sys.modules.items():
+        if name.startswith("treemod."):
+            module.__file__ = str(Path(module.__file__).resolve().relative_to(CHECKOUT))
+
+    def write_script_pickles(path):
+        script = run_script()
+        new = script["build"]()
+        values = {
+            "models": {"new": new, "initialized": new.init(0, cases.X), "build": script["build"]},
+            "function": script["gather"],
+            "treedef": cases.treedef(),
+            "jax version": jax.__version__,
+        }
+        write_pickles(path, values, by_value)
+
+    def write_results(path):
+        groups = {name: compute() for name, compute in (seeds.WEIGHTS | seeds.KEYS).items()}
+        groups["layers"] = cases.run_layers(cases.initialized(cases.layers()))
+        groups["optimizer"] = cases.scaled_step(*cases.pickled()["training"])
+        groups["script"] = cases.init_and_train(run_script()["build"]())
+        resumed = cases.train(cases.train(cases.training_state(0)))
+        groups["resumed"] = {name: part.state_dict() for name, part in resumed.items()}
+        write_values(path, {name: recorded.as_lists(tree) for name, tree in groups.items()})
+
+    writers = {
+        recorded.PICKLES: lambda path: write_pickles(path, cases.pickled(), by_reference),
+        recorded.CLOUDPICKLES: write_script_pickles,
+        recorded.CHECKPOINT: lambda path: tm.save(cases.train(cases.training_state(0)), path),
+        recorded.VALUES: write_results,
+    }
+    for path, write in writers.items():
+        if not path.exists():
+            write(path)
+            print("Wrote", path.name)
+
+
+if __name__ == "__main__":
+    main()

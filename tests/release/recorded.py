@@ -1,0 +1,53 @@
+"""Read what `record.py` wrote, and compare with it."""
+
+import functools
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from tests.trees import values
+
+FIXTURES = Path(__file__).parent / "fixtures"
+PICKLES = FIXTURES / "pickles.pickle"
+# Code that cloudpickle has copied loads only on the version of Python that wrote it.
+CLOUDPICKLES = FIXTURES / "cloudpickles_{}_{}.pickle".format(*sys.version_info)
+CHECKPOINT = FIXTURES / "training.safetensors"
+VALUES = FIXTURES / "values.json"
+
+
+def unpickle(name, path=PICKLES):
+    return pickle.loads(pickle.loads(path.read_bytes())[name])
+
+
+def as_lists(tree):
+    """`{path: [dtype, values]}` for a nest of dicts, lists and arrays."""
+    lists = {}
+    for keys, leaf in jax.tree.leaves_with_path(tree):
+        array = values(leaf)
+        if jax.dtypes.issubdtype(array.dtype, np.floating):
+            # The shortest decimals that give the same float32.
+            array = array.astype(np.float32).astype(str).astype(float)
+        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        lists[path] = [str(leaf.dtype), array.tolist()]
+    return lists
+
+
+@functools.cache
+def _groups():
+    return json.loads(VALUES.read_text())
+
+
+def assert_as_released(group, tree, tolerance=1e-6):
+    """The same paths, dtypes and shapes. Keys and integers are equal, and floats are close."""
+    now, released = as_lists(tree), _groups()[group]
+    assert now.keys() == released.keys()
+    for path, (dtype, numbers) in released.items():
+        assert now[path][0] == dtype, path
+        allowed = tolerance if "float" in dtype else 0
+        np.testing.assert_allclose(
+            now[path][1], numbers, rtol=allowed, atol=allowed, err_msg=path, strict=True
+        )
