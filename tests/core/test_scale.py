@@ -146,3 +146,39 @@ def test_ten_times_the_modules_take_about_ten_times_the_steps(operation, sizes):
     small, large = sizes
     operation(small)  # fills caches
     assert steps(operation, large) < 10.5 * steps(operation, small)
+
+
+def shard_by_rules(model, chosen):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
+    return model.shard(mesh, dict.fromkeys(chosen, jax.P("x")))
+
+
+WITH_A_PATH_FOR_EACH_BLOCK = {
+    "filter": lambda m, chosen: m.filter(*chosen),
+    "freeze": lambda m, chosen: m.freeze(chosen),
+    "at": lambda m, chosen: m.at[chosen].get(),
+    "not_": lambda m, chosen: m.filter(tm.all_of(tm.Parameter, tm.not_(*chosen))),
+    "not_ for each": lambda m, chosen: m.filter(tm.all_of(*map(tm.not_, chosen))),
+    "all_of for each": lambda m, chosen: m.filter([tm.all_of(Layer, path) for path in chosen]),
+    "globs": lambda m, chosen: m.filter([f"**.{path[:-1]}?" for path in chosen]),
+    "shard": shard_by_rules,
+}
+
+
+@pytest.mark.parametrize(
+    "operation", WITH_A_PATH_FOR_EACH_BLOCK.values(), ids=WITH_A_PATH_FOR_EACH_BLOCK
+)
+def test_steps_grow_with_the_sum_of_sites_and_selectors(operation, sizes):
+    small, large = ((m, [f"blocks.{i}.a.bias" for i in range(len(m.blocks))]) for m in sizes)
+    operation(*small), operation(*large)  # fills caches
+    assert steps(operation, *large) < 11 * steps(operation, *small)
+
+
+@pytest.mark.parametrize("operation", [tm.Module.freeze, tm.capture])
+def test_steps_grow_with_the_sum_of_lazy_layers_and_selectors(operation):
+    def count(size):
+        model = tm.nn.Sequential(*[tm.nn.Linear(2) for _ in range(size)])
+        return steps(operation, model, list(map(str, range(size))))
+
+    count(20)  # fills caches
+    assert count(200) < 11 * count(20)

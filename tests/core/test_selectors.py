@@ -1,10 +1,14 @@
 """Selectors: kinds, classes, globs, predicates and their combinations."""
 
+import itertools
+
 import jax
 import pytest
 
 import treemod as tm
 from tests.core.zoo import Gain, Holder, Layer, Lazy, Weights, X, network, paths
+from treemod.core.paths import leaf_sites
+from treemod.core.selectors import first_matcher
 
 MODEL = network()
 LEAVES = ("kernel", "bias", "mean", "table")
@@ -116,3 +120,24 @@ def test_every_edit_checks_its_selectors(edit):
             edit(wrong)
     with pytest.raises(TypeError, match="at least one selector"):
         edit([])
+
+
+MIXED = [
+    *("", "head", "head.bias", "blocks.1", "blocks.*.norm", "**.attn.mean", "*.[0].attn"),
+    *(Gain, tm.Buffer, ("head.mean", "blocks.0.norm"), tm.not_("blocks"), tm.not_(tm.State)),
+    tm.all_of("blocks.0", tm.Parameter),
+]
+
+
+def test_combinations_agree_with_their_parts():
+    alone = [set(paths(MODEL.filter(selector))) for selector in MIXED]
+    for (a, one), (b, other) in itertools.product(zip(MIXED, alone, strict=True), repeat=2):
+        assert set(paths(MODEL.filter(a, b))) == one | other
+        assert set(paths(MODEL.filter(tm.all_of(a, b)))) == one & other
+        assert set(paths(MODEL.filter(tm.not_(a, b)))) == set(paths(MODEL)) - one - other
+
+
+def test_the_first_of_several_selectors_is_found_in_their_order():
+    first = first_matcher(["blocks.0.attn.bias", tm.Buffer, "blocks", "**.bias", "blocks.0.attn"])
+    found = {site.path: first(site) for site in leaf_sites(MODEL)}
+    assert [found[path] for path in ATTN[:4] + HEAD] == [2, 0, 2, 1, None, 3, None, 1]

@@ -2,8 +2,10 @@
 
 import dataclasses
 import enum
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from treemod.core import globs
 from treemod.core.kinds import is_kind
@@ -45,16 +47,21 @@ class _UnsetInfo(FieldInfo):
 
 @dataclasses.dataclass(frozen=True)
 class _Combination:
-    operator: str
+    operator: Literal["any_of", "all_of", "not_"]
     parts: tuple["Selector", ...]
 
     def __repr__(self) -> str:
         return f"{self.operator}({', '.join(map(brief, self.parts))})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if self.operator == "any_of":
             return tuple, (self.parts,)
         return all_of if self.operator == "all_of" else not_, self.parts
+
+    @functools.cached_property
+    def matcher(self) -> "Matcher":
+        """Built once, so that asking about each site in turn does not index the parts again."""
+        return {"any_of": _by_any, "all_of": _by_all, "not_": _by_none}[self.operator](self.parts)
 
 
 Selector: TypeAlias = (
@@ -73,13 +80,14 @@ def not_(*selectors: Selector) -> Selector:
 
 
 def any_of(selectors: Sequence[Selector]) -> Selector:
+    """Select what at least one of `selectors` selects."""
     parts = _checked(selectors, "A selection")
     return parts[0] if len(parts) == 1 else _Combination("any_of", parts)
 
 
-def _checked(selectors: Sequence[Any], user: str) -> tuple[Any, ...]:
+def _checked(selectors: Sequence[Selector], caller: str) -> tuple[Selector, ...]:
     if not selectors:
-        raise TypeError(f"{user} needs at least one selector.")
+        raise TypeError(f"{caller} needs at least one selector.")
     for selector in selectors:
         known = isinstance(selector, str | _Combination | tuple | list) or callable(selector)
         if isinstance(selector, Node) or not known:
@@ -87,7 +95,7 @@ def _checked(selectors: Sequence[Any], user: str) -> tuple[Any, ...]:
     return tuple(any_of(s) if isinstance(s, tuple | list) else s for s in selectors)
 
 
-def _not_a_selector(value: Any) -> TypeError:
+def _not_a_selector(value: object) -> TypeError:
     return TypeError(
         f"{brief(value)} is not a selector. Use a kind (tm.Parameter), a module class "
         "(tm.nn.Linear), a glob ('blocks.*.attn') or a function of tm.FieldInfo."
@@ -95,70 +103,97 @@ def _not_a_selector(value: Any) -> TypeError:
 
 
 class Match(enum.IntEnum):
-    """Ordered so that "any" is the maximum and "all" the minimum."""
+    """What a selector says about one site. `any_of` gives the largest answer of its parts."""
 
     NO = 0
     SILENT = 1  # kinds and predicates say nothing about a module or a container
-    BENEATH = 2  # beneath something that was named
+    BENEATH = 2  # inside a module or container that the selector names
     NAMED = 3
 
 
 _NO, _SILENT, _BENEATH, _NAMED = Match
 _NOT_LEAF_LIKE = (Role.MODULE, Role.BRANCH, Role.STATIC)
 
-_Matcher: TypeAlias = Callable[[Site], Match]
+Matcher: TypeAlias = Callable[[Site], Match]
 
 
 def match(selector: Selector, site: Site) -> Match:
-    return _matcher(selector)(site)
+    """What a selector says about one site."""
+    return matcher(selector)(site)
 
 
-def _matcher(selector: Selector) -> _Matcher:
+def matcher(selector: Selector) -> Matcher:
+    """The function that gives a selector's `Match` for any site."""
     if isinstance(selector, str):
-        return _by_glob(selector)
+        return _by_path(selector) if globs.is_literal(selector) else _by_glob(selector)
     if isinstance(selector, tuple | list):
-        return _matcher(any_of(selector))
+        return matcher(any_of(selector))
     if isinstance(selector, _Combination):
-        parts = list(map(_matcher, selector.parts))
-        if selector.operator == "all_of":
-            return _by_all(parts)
-        return _by_any(parts) if selector.operator == "any_of" else _by_none(parts)
+        return selector.matcher
     if isinstance(selector, type):
         return _by_class(selector) if issubclass(selector, Node | Tree) else _by_kind(selector)
     return _by_predicate(selector)
 
 
-def _by_glob(glob: str) -> _Matcher:
+def first_matcher(selectors: Sequence[Selector]) -> Callable[[Site], int | None]:
+    """The function that gives the position of the first selector to select a site, or None."""
+    matchers, index = list(map(matcher, selectors)), globs.Index(map(_anchors, selectors))
+    return lambda site: next(
+        (i for i in index.candidates(site.path) if matchers[i](site) >= _BENEATH), None
+    )
+
+
+def _anchors(selector: Selector) -> set[globs.Anchor]:
+    """The selector answers `NO` for every path that has none of these anchors."""
+    if isinstance(selector, str):
+        return {globs.anchor_of(selector)}
+    if isinstance(selector, tuple | list):
+        return {anchor for part in selector for anchor in _anchors(part)}
+    if not isinstance(selector, _Combination) or selector.operator == "not_":
+        return {()}
+    if selector.operator == "any_of":
+        return _anchors(selector.parts)
+    return max(map(_anchors, selector.parts), key=lambda anchors: min(map(len, anchors)))
+
+
+def _by_path(path: str) -> Matcher:
+    start = globs.dotted(path)
+    return lambda site: (
+        _NAMED if site.path == path else _BENEATH if site.path.startswith(start) else _NO
+    )
+
+
+def _by_glob(glob: str) -> Matcher:
     pattern = globs.pattern(glob)
 
-    def matcher(site: Site) -> Match:
+    def answer(site: Site) -> Match:
         found = pattern.match(globs.dotted(site.path))
         return _NO if found is None else _NAMED if found.end() >= len(site.path) else _BENEATH
 
-    return matcher
+    return answer
 
 
-def _by_class(cls: type) -> _Matcher:
-    def matcher(site: Site) -> Match:
+def _by_class(cls: type) -> Matcher:
+    def answer(site: Site) -> Match:
         place: Site | None = site
         while place is not None and cls not in type(place.value).__mro__:
             place = place.parent
         return _NO if place is None else _NAMED if place is site else _BENEATH
 
-    return matcher
+    return answer
 
 
-def _by_kind(kind: type) -> _Matcher:
-    def matcher(site: Site) -> Match:
+def _by_kind(kind: type) -> Matcher:
+    def answer(site: Site) -> Match:
         if site.role in _NOT_LEAF_LIKE:
             return _SILENT
         return _NAMED if issubclass(site.kind or type(None), kind) else _NO
 
-    return matcher
+    return answer
 
 
-def _by_predicate(predicate: Callable[[FieldInfo], Any]) -> _Matcher:
-    def matcher(site: Site) -> Match:
+def _by_predicate(predicate: Callable[[FieldInfo], Any]) -> Matcher:
+    def answer(site: Site) -> Match:
         if site.role in _NOT_LEAF_LIKE or site.role is Role.HOLE:
             return _SILENT
         cls = _UnsetInfo if site.role is Role.UNSET else FieldInfo
@@ -171,20 +206,54 @@ def _by_predicate(predicate: Callable[[FieldInfo], Any]) -> _Matcher:
             return _SILENT
         return _NAMED if chosen else _NO
 
-    return matcher
+    return answer
 
 
-def _by_any(parts: list[_Matcher]) -> _Matcher:
-    return lambda site: max([part(site) for part in parts])
+def _by_any(selectors: Sequence[Selector]) -> Matcher:
+    selectors = list(_alternatives(selectors))
+    parts, index = list(map(matcher, selectors)), globs.Index(map(_anchors, selectors))
+
+    def answer(site: Site) -> Match:
+        best = _NO
+        for i in index.candidates(site.path):
+            if (best := max(best, parts[i](site))) is _NAMED:
+                break
+        return best
+
+    return answer
 
 
-def _by_none(parts: list[_Matcher]) -> _Matcher:
-    opposites, any_part = (_NAMED, _SILENT, _NO, _NO), _by_any(parts)
+def _alternatives(selectors: Sequence[Selector]) -> Iterator[Selector]:
+    """`selectors`, with each nested `any_of` replaced by its parts."""
+    for selector in selectors:
+        if isinstance(selector, _Combination) and selector.operator == "any_of":
+            yield from _alternatives(selector.parts)
+        else:
+            yield selector
+
+
+def _by_none(selectors: Sequence[Selector]) -> Matcher:
+    opposites, any_part = (_NAMED, _SILENT, _NO, _NO), _by_any(selectors)
     return lambda site: opposites[any_part(site)]
 
 
-def _by_all(parts: list[_Matcher]) -> _Matcher:
-    def matcher(site: Site) -> Match:
+def _excluded(selector: Selector) -> tuple[Selector, ...]:
+    """The parts of a `not_`, and nothing for any other selector."""
+    if isinstance(selector, _Combination) and selector.operator == "not_":
+        return selector.parts
+    return ()
+
+
+def _by_all(selectors: Sequence[Selector]) -> Matcher:
+    parts: list[Matcher] = []
+    # `not_(a), not_(b)` becomes `not_(a, b)`, which looks its paths up in one index.
+    for are_negations, run in itertools.groupby(selectors, lambda part: bool(_excluded(part))):
+        if are_negations:
+            parts.append(_by_none([inner for part in run for inner in _excluded(part)]))
+        else:
+            parts += map(matcher, run)
+
+    def answer(site: Site) -> Match:
         best, worst = _NO, _NAMED
         for part in parts:
             if (found := part(site)) is _NO:  # stop, so that a selector can guard a later predicate
@@ -192,7 +261,7 @@ def _by_all(parts: list[_Matcher]) -> _Matcher:
             best, worst = max(best, found), min(worst, found)
         return best if worst >= _BENEATH else worst
 
-    return matcher
+    return answer
 
 
 def _atoms(selector: Selector) -> Iterator[Selector]:
@@ -204,12 +273,13 @@ def _atoms(selector: Selector) -> Iterator[Selector]:
 
 
 def unmatched_glob(selector: Selector, sites: Sequence[Site]) -> str | None:
-    written = (atom for atom in _atoms(selector) if isinstance(atom, str))
-    return next((glob for glob in written if not globs.matches_any(glob, sites)), None)
+    """The first glob in a selector that matches none of `sites`."""
+    written = [atom for atom in _atoms(selector) if isinstance(atom, str)]
+    return globs.first_unmatched(written, sites) if written else None
 
 
 def check_globs(selector: Selector, sites: Sequence[Site]) -> None:
-    """Refuse a glob that matches nothing, or a class that is no kind, since it is surely a slip."""
+    """Refuse a glob that matches nothing, and a class that is neither a kind nor a module."""
     if (glob := unmatched_glob(selector, sites)) is not None:
         raise globs.no_match(glob, sites)
     for atom in _atoms(selector):
@@ -228,11 +298,11 @@ def select(selectors: Sequence[Selector], sites: Sequence[Site]) -> set[Site]:
 
 def select_any(selector: Selector, sites: Sequence[Site]) -> set[Site]:
     """As `select`, but a glob may match nothing."""
-    matcher = _matcher(selector)
+    answer = matcher(selector)
     chosen: set[Site] = set()
-    partial: set[Site | None] = set()
+    partial: set[Site | None] = set()  # sites with something beneath them that is not chosen
     for site in reversed(sites):
-        found = _NO if site in partial else matcher(site)
+        found = _NO if site in partial else answer(site)
         if found >= _BENEATH:
             chosen.add(site)
         elif found is _NO or site.role is not Role.STATIC:

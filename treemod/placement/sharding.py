@@ -2,10 +2,11 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treemod.core.arrays import ARRAYS
 from treemod.core.paths import Site, relative
-from treemod.core.selectors import Match, Selector, any_of, match
+from treemod.core.selectors import Selector, any_of, first_matcher
 from treemod.core.storage import flags_of
 from treemod.core.wording import brief
 from treemod.placement.explicit import axis_names, whole
@@ -57,10 +58,12 @@ class Plan:
             declared = flags_of(site.owner.value).dtype if site.owner else None
             dtype = next(each for each in (asked, declared, "float32") if each is not None)
             local.value = jax.ShapeDtypeStruct(shape, dtype)
-        for selector, spec in self.rules:
-            if match(any_of([selector]), local) >= Match.BENEATH:
-                return spec
-        return PartitionSpec()
+        position = self._first_rule(local)
+        return PartitionSpec() if position is None else self.rules[position][1]
+
+    @functools.cached_property
+    def _first_rule(self) -> Callable[[Site], int | None]:
+        return first_matcher([selector for selector, _ in self.rules or ()])
 
     def _split(self, site: Site, shape: tuple[int, ...]) -> PartitionSpec:
         """The longest axis that as much of the mesh as possible divides."""
