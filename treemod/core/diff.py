@@ -1,8 +1,7 @@
 """Say how two modules differ in the ways that make `jit` compile again."""
 
 import contextlib
-import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -10,9 +9,11 @@ import jax.core
 
 from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of
+from treemod.core.fingerprints import fingerprint, settings_in
 from treemod.core.paths import Role, Site, join, walk
 from treemod.core.recipe import Initializer
-from treemod.core.spec import Stage, fingerprint
+from treemod.core.sealing import MAX_DEPTH
+from treemod.core.spec import Stage
 from treemod.core.storage import flags_of
 from treemod.core.wording import brief, listing, shape_text
 
@@ -38,7 +39,7 @@ def diff(a: Any, b: Any) -> list[str]:
 
 
 def _differences(a: Any, b: Any) -> Iterator[str]:
-    ours, theirs = (_beneath(walk(tree, statics=True)) for tree in (a, b))
+    ours, theirs = (_children_by_parent(walk(tree, statics=True)) for tree in (a, b))
     stack: list[tuple[Site | None, Site | None]] = [(ours[None][None], theirs[None][None])]
     while stack:
         left, right = stack.pop()
@@ -47,8 +48,8 @@ def _differences(a: Any, b: Any) -> Iterator[str]:
             assert site is not None
             yield _line(site.path, _text(left), _text(right))
         elif left.role is Role.STATIC and right.role is Role.STATIC:
-            yield from _static_differences(left.path, left.value, right.value)
-        elif left.role is not right.role or _identity(left) != _identity(right):
+            yield from _static_differences(left.path, left.value, right.value, {})
+        elif left.role is not right.role or _as_jit_sees(left) != _as_jit_sees(right):
             yield _line(left.path, _text(left), _text(right))
         else:
             below = ours.get(left, {}), theirs.get(right, {})
@@ -65,7 +66,7 @@ def _line(path: str, one: str, other: str) -> str:
     return f"{path or '*'}: {one} != {other}{note}"
 
 
-def _beneath(sites: list[Site]) -> dict[Site | None, dict[Any, Site]]:
+def _children_by_parent(sites: list[Site]) -> dict[Site | None, dict[Any, Site]]:
     found: dict[Site | None, dict[Any, Site]] = {}
     for site in sites:
         found.setdefault(site.parent, {})[site.key] = site
@@ -83,28 +84,31 @@ def _layout_differences(left: Site, right: Site, *keys: list[Any]) -> Iterator[s
             yield _line(left.path, f"static data {brief(one)}", f"static data {brief(other)}")
 
 
-def _foreign_statics(value: Any) -> Any:
+def _foreign_statics(value: Any) -> object:
     data = jax.tree.structure(value, is_leaf=lambda part: part is not value).node_data()
     return data and data[1]
 
 
-def _static_differences(path: str, one: Any, other: Any) -> Iterator[str]:
-    """The innermost items in which two settings differ."""
-    if fingerprint(one) == fingerprint(other):
+def _static_differences(
+    path: str, one: Any, other: Any, seen: dict[tuple[int, int], object], depth: int = 0
+) -> Iterator[str]:
+    """The innermost items in which two settings differ. Each pair of objects is opened once."""
+    if one is other or (id(one), id(other)) in seen or fingerprint(one) == fingerprint(other):
         return
     lines: list[str] = []
     ours, theirs = _static_items(one), _static_items(other)
-    if type(one) is type(other) and list(ours) == list(theirs):
+    if type(one) is type(other) and list(ours) == list(theirs) and depth <= MAX_DEPTH:
+        if ours:
+            seen[id(one), id(other)] = one, other  # held, so that their ids are not reused
         for key in ours:
-            with contextlib.suppress(TypeError):  # a dataclass may hold what it does not hash
-                lines += _static_differences(join(path, key), ours[key], theirs[key])
+            with contextlib.suppress(RecursionError):  # a list inside an object may hold itself
+                pair = ours[key], theirs[key]
+                lines += _static_differences(join(path, key), *pair, seen, depth + 1)
     yield from lines or [_line(path, brief(one), brief(other))]
 
 
-def _static_items(value: Any) -> dict[Any, Any]:
-    if dataclasses.is_dataclass(type(value)):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return items_of(value) or {}
+def _static_items(value: Any) -> Mapping[Any, Any]:
+    return value if isinstance(value, Mapping) else items_of(value) or settings_in(value)
 
 
 def _flag_differences(left: Site, right: Site) -> Iterator[str]:
@@ -115,13 +119,13 @@ def _flag_differences(left: Site, right: Site) -> Iterator[str]:
             yield _line(label, _flag_text(one), _flag_text(other))
 
 
-def _flag_text(value: Any) -> str:
+def _flag_text(value: object) -> str:
     if isinstance(value, Stage):
         return ("False", "partly", "True")[value]
     return str(sorted(value) if isinstance(value, frozenset) else value)
 
 
-def _identity(site: Site) -> Any:
+def _as_jit_sees(site: Site) -> object:
     """What `jit` sees of one place, apart from what is beneath it."""
     if site.role is not Role.LEAF:
         return type(site.value)
@@ -138,9 +142,9 @@ def _text(site: Site | None) -> str:
         return "absent" if site is None else "unset"
     if site.role is not Role.LEAF:
         return brief(site.value)
-    seen = _identity(site)
+    seen = _as_jit_sees(site)
     if not isinstance(seen, jax.core.ShapedArray):
         return brief(site.value if is_array(site.value) else seen)
-    text = shape_text(seen) + " (weakly typed)" * seen.weak_type
+    text = f"{shape_text(seen)} (weakly typed)" if seen.weak_type else shape_text(seen)
     mesh = seen.sharding.mesh
     return text if mesh.empty else f"{text} on mesh {dict(mesh.shape)} as {seen.sharding.spec}"

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from treemod.core.fingerprints import attributes_of
 from treemod.core.storage import Node
 from treemod.core.vocabulary import Hashable, Tree
 
@@ -25,23 +26,23 @@ class Opaque:
     __slots__ = ()
 
 
-# A logger is among these because it leads to everything.
-_OPAQUE = (int, float, str, bytes, types.NoneType, type, types.ModuleType, enum.Enum, Opaque)
-_OPAQUE += (complex, np.generic, np.ndarray, np.dtype, logging.Logger)
+# Types that are not searched. A logger refers to every other logger and handler in the program.
+_NOT_SEARCHED = (int, float, str, bytes, types.NoneType, type, types.ModuleType, enum.Enum)
+_NOT_SEARCHED += (Opaque, complex, np.generic, np.ndarray, np.dtype, logging.Logger)
 _COLLECTIONS = (tuple, list, set, frozenset, deque)
 
-# How many ordinary objects to look through. Functions, containers and dataclasses don't count.
-_REACH = 3
+# How many nested objects to search. Functions, containers and dataclasses don't count.
+_MAX_OBJECTS = 3
 
 
-def hidden_modules(value: Any) -> Iterator[Any]:
+def hidden_modules(value: Any) -> Iterator[Node | Tree]:
     """The modules held by a closure, a default, a bound method, a wrapper or an attribute."""
-    seen: dict[int, Any] = {}
-    queue = deque([(value, _REACH)])
+    seen: dict[int, object] = {}  # holds each value, so that its id is not reused
+    queue = deque([(value, _MAX_OBJECTS)])
     while queue:
-        value, reach = queue.popleft()
+        value, objects_left = queue.popleft()
         cls = type(value)
-        if issubclass(cls, _OPAQUE) or id(value) in seen or _belongs_to_jax(value):
+        if issubclass(cls, _NOT_SEARCHED) or id(value) in seen or _belongs_to_jax(value):
             continue
         seen[id(value)] = value
         if issubclass(cls, Node) or Tree in cls.__mro__:
@@ -49,9 +50,12 @@ def hidden_modules(value: Any) -> Iterator[Any]:
             continue
         parts = _parts(value)
         if cls not in (tuple, list, dict):
-            reach -= not (callable(value) or cls is Hashable or dataclasses.is_dataclass(cls))
-            parts += _attributes(value) if reach >= 0 else ()
-        queue += [(part, reach) for part in parts if not issubclass(type(part), _OPAQUE)]
+            if not (callable(value) or cls is Hashable or dataclasses.is_dataclass(cls)):
+                objects_left -= 1
+            parts += attributes_of(value).values() if objects_left >= 0 else ()
+        queue += [
+            (part, objects_left) for part in parts if not issubclass(type(part), _NOT_SEARCHED)
+        ]
 
 
 def _belongs_to_jax(value: Any) -> bool:
@@ -96,16 +100,3 @@ def _variables(function: types.FunctionType) -> Iterator[Any]:
         for instruction in dis.get_instructions(code) if named else ():
             if instruction.opname == "LOAD_GLOBAL" and instruction.argval in named:
                 yield function.__globals__[instruction.argval]
-
-
-def _attributes(value: Any) -> list[Any]:
-    """What an object stores, read without running any code of its class."""
-    found: list[Any] = []
-    with contextlib.suppress(AttributeError):
-        found += object.__getattribute__(value, "__dict__").values()
-    for base in type(value).__mro__:
-        for member in vars(base).values() if "__slots__" in vars(base) else ():
-            if isinstance(member, types.MemberDescriptorType):
-                with contextlib.suppress(AttributeError):  # an empty slot
-                    found.append(member.__get__(value))
-    return found

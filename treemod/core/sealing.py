@@ -13,10 +13,11 @@ import numpy as np
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import container_of, items_of, plain_of, plain_type
 from treemod.core.fields import Declaration, schema_of
+from treemod.core.fingerprints import check_hashable
 from treemod.core.hiding import hidden_modules
 from treemod.core.paths import walk
 from treemod.core.recipe import Initializer
-from treemod.core.spec import Stage, fingerprint
+from treemod.core.spec import Stage
 from treemod.core.storage import (
     Draft,
     Node,
@@ -188,7 +189,7 @@ class _Field:
                 "Store `list(...)` of it."
             )
         try:
-            fingerprint(value)
+            check_hashable(value)
         except TypeError as error:
             raise TypeError(
                 f"{self} is static, so its value must be hashable, but {brief(value)} is not "

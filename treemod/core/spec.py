@@ -1,15 +1,12 @@
 """The static half of a node, interned so that treedefs compare by identity."""
 
-import dataclasses
 import enum
-import functools
 import threading
 import weakref
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
-import numpy as np
-
+from treemod.core.fingerprints import fingerprint
 from treemod.core.wording import brief, listing
 
 
@@ -47,15 +44,22 @@ class Flags(NamedTuple):
     later_freezes: tuple[tuple[Any, bool], ...] = ()
 
 
+# What each static value held when its node was built, by key.
+Fingerprints = dict[Any, Hashable]
+
+
 class Layout:
     """A node's keys in order, and the values of those that are static."""
 
-    __slots__ = ("__weakref__", "cls", "dynamic", "index", "keys", "statics")
+    __slots__ = ("__weakref__", "cls", "dynamic", "fingerprints", "index", "keys", "statics")
 
-    def __init__(self, cls: type, keys: tuple[Any, ...], statics: dict[Any, Any]) -> None:
+    def __init__(
+        self, cls: type, keys: tuple[Any, ...], statics: dict[Any, Any], fingerprints: Fingerprints
+    ) -> None:
         self.cls = cls
         self.keys = keys
         self.statics = statics
+        self.fingerprints = fingerprints
         self.dynamic = tuple(key for key in keys if key not in statics)
         self.index = {key: position for position, key in enumerate(self.dynamic)}
 
@@ -67,13 +71,14 @@ class Layout:
         return tuple([statics[k] if k in statics else children[index[k]] for k in self.keys])
 
     def parts(self) -> list[str]:
+        """Each key as text, with its value if that is static."""
         statics = self.statics
         return [f"{k}={brief(statics[k], 24)}" if k in statics else str(k) for k in self.keys]
 
     def __repr__(self) -> str:
         return f"<{listing(self.parts())}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return layout_of, (self.cls, self.keys, self.statics)
 
 
@@ -88,9 +93,12 @@ class Spec:
 
     def __repr__(self) -> str:
         flags = self.flags
-        marks = ["eval"] * (not flags.training)
-        marks += ["uninitialized"] * (flags.stage is not Stage.READY)
-        marks += ["frozen"] * flags.frozen
+        states = {
+            "eval": not flags.training,
+            "uninitialized": flags.stage is not Stage.READY,
+            "frozen": flags.frozen,
+        }
+        marks = [state for state, holds in states.items() if holds]
         if flags.frozen_leaves:
             marks.append(f"frozen={brief(sorted(flags.frozen_leaves))}")
         for name in ("name", "device", "dtype", "mixed_dtype"):
@@ -98,65 +106,33 @@ class Spec:
                 marks.append(f"{name}={value}")
         return f"<{', '.join([*marks, listing(self.layout.parts(), 6)])}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return spec_of, (self.layout, self.flags)
 
 
-_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_T = TypeVar("_T", Layout, Spec)
+
+_interned: weakref.WeakValueDictionary[Hashable, Layout | Spec] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
 
 
-def layout_of(cls: type, keys: tuple[Any, ...], statics: dict[Any, Any]) -> Layout:
-    """The one layout with these contents."""
-    typed_keys = fingerprint(keys) if cls is dict else keys
-    values = tuple([(key, fingerprint(statics[key])) for key in keys if key in statics])
-    key = (cls, typed_keys, values)
-    return _interned.get(key) or _intern(key, Layout(cls, keys, statics))
+def layout_of(
+    cls: type, keys: tuple[Any, ...], statics: dict[Any, Any], known: Fingerprints | None = None
+) -> Layout:
+    """The one layout with these contents. Values with a `known` fingerprint are not read again."""
+    known = known or {}
+    found = {k: known[k] if k in known else fingerprint(statics[k]) for k in keys if k in statics}
+    key = (cls, fingerprint(keys) if cls is dict else keys, tuple(found.items()))
+    layout = cast("Layout | None", _interned.get(key))
+    return layout or _intern(key, Layout(cls, keys, statics, found))
 
 
 def spec_of(layout: Layout, flags: Flags) -> Spec:
     """The one spec with this layout and these flags."""
     key = (layout, flags)
-    return _interned.get(key) or _intern(key, Spec(layout, flags))
+    return cast("Spec | None", _interned.get(key)) or _intern(key, Spec(layout, flags))
 
 
-def _intern(key: Hashable, value: Any) -> Any:
+def _intern(key: Hashable, value: _T) -> _T:
     with _interning:
-        return _interned.setdefault(key, value)
-
-
-_EXACT = frozenset({int, str, bool, type(None)})
-
-
-def fingerprint(value: Any) -> Hashable:
-    """A key that is equal only for interchangeable values: `1`, `1.0` and `True` differ.
-
-    Raises `TypeError` if the value is unhashable.
-    """
-    cls = type(value)
-    if cls in _EXACT:
-        return cls, value
-    if isinstance(value, float | complex | np.inexact):
-        return cls, repr(value)  # tells 0.0 from -0.0, and lets NaN equal itself
-    if isinstance(value, tuple | list):
-        return cls, tuple(map(fingerprint, value))
-    if isinstance(value, dict):
-        return cls, tuple(map(fingerprint, value.items()))
-    if isinstance(value, frozenset):
-        return cls, frozenset(map(fingerprint, value))
-    if cls is slice:  # hashable only since Python 3.12
-        return cls, fingerprint((value.start, value.stop, value.step))
-    hash(value)
-    if cls is functools.partial:
-        return cls, _contents([value.func, value.args, value.keywords], otherwise=value)
-    if dataclasses.is_dataclass(cls):
-        fields = [getattr(value, field.name, None) for field in dataclasses.fields(cls)]
-        return cls, value, _contents(fields, otherwise=id(value))
-    return cls, value
-
-
-def _contents(parts: list[Any], otherwise: Hashable) -> Hashable:
-    try:
-        return fingerprint(parts)
-    except (TypeError, RecursionError):
-        return otherwise
+        return cast(_T, _interned.setdefault(key, value))

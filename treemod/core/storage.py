@@ -10,7 +10,7 @@ from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import Container, assemble
 from treemod.core.fields import schema_of
 from treemod.core.recipe import Initializer
-from treemod.core.spec import Flags, Spec, Stage, layout_of, spec_of
+from treemod.core.spec import Fingerprints, Flags, Spec, Stage, layout_of, spec_of
 from treemod.core.vocabulary import Tree
 
 T = TypeVar("T")
@@ -127,7 +127,9 @@ def fields_of(module: Node) -> dict[str, Any]:
 Sealed = tuple[bool, Any]  # whether JAX sees a field, and its read-only value
 
 
-def pack(cls: type, fields: dict[str, Sealed], flags: Flags) -> tuple[tuple[Any, ...], Spec]:
+def pack(
+    cls: type, fields: dict[str, Sealed], flags: Flags, known: Fingerprints | None = None
+) -> tuple[tuple[Any, ...], Spec]:
     """The storage for these fields.
 
     Annotated leaves and settings go first, in the class's order, so that it makes no difference
@@ -140,7 +142,8 @@ def pack(cls: type, fields: dict[str, Sealed], flags: Flags) -> tuple[tuple[Any,
         if name in fields and (not fields[name][0] or schema.kinds.get(name) is not None)
     ]
     keys = tuple(dict.fromkeys([*first, *fields]))
-    layout = layout_of(cls, keys, {k: v for k, (dynamic, v) in fields.items() if not dynamic})
+    statics = {k: v for k, (dynamic, v) in fields.items() if not dynamic}
+    layout = layout_of(cls, keys, statics, known)
     return tuple([fields[key][1] for key in layout.dynamic]), spec_of(layout, flags)
 
 
@@ -148,7 +151,9 @@ def with_fields(module: N, changes: dict[str, Sealed]) -> N:
     """A module with these fields added or replaced, unchecked."""
     spec = storage(module)[1]
     fields = {k: (k in spec.layout.index, v) for k, v in fields_of(module).items()}
-    return make(*pack(type(module), fields | changes, spec.flags))
+    # The other settings keep their fingerprints, whatever they have cached since.
+    known = {k: v for k, v in spec.layout.fingerprints.items() if k not in changes}
+    return make(*pack(type(module), fields | changes, spec.flags, known))
 
 
 # A node's keys, the children that JAX sees under them, and a function that builds it from others.

@@ -9,12 +9,13 @@ from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of, plain_of, plain_type
 from treemod.core.edits import check_shape, copy, like_array, refuse_unmade
 from treemod.core.fields import schema_of
+from treemod.core.fingerprints import fingerprint
 from treemod.core.freezing import frozen_by_leaf
 from treemod.core.paths import Role, Site, join, leaf_sites, rebuild, swap_children, walk
 from treemod.core.recipe import Initializer
 from treemod.core.sealing import MAX_DEPTH, check_tree, seal
 from treemod.core.selectors import Selector, any_of, select, unmatched_glob
-from treemod.core.spec import Stage, fingerprint
+from treemod.core.spec import Stage
 from treemod.core.stacks import fitted_to_stack, with_distinct_keys
 from treemod.core.storage import (
     Node,

@@ -10,10 +10,10 @@ from treemod.core.arrays import can_hold, is_array, is_tracer, is_typed_key
 from treemod.core.containers import Container
 from treemod.core.diff import diff
 from treemod.core.fields import schema_of
+from treemod.core.fingerprints import fingerprint
 from treemod.core.kinds import BatchStat, Log, State, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk_from
 from treemod.core.sealing import seal
-from treemod.core.spec import fingerprint
 from treemod.core.storage import Node, holds_modules, static_data
 from treemod.core.vocabulary import MISSING, MutabilityError
 from treemod.core.wording import brief, listing, warn

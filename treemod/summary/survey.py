@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from treemod.core import kinds
 from treemod.core.containers import Container as ReadOnly
 from treemod.core.fields import schema_of
+from treemod.core.fingerprints import fingerprint
 from treemod.core.paths import Role, Site, relative
-from treemod.core.spec import Layout, fingerprint
+from treemod.core.spec import Layout
 from treemod.core.storage import flags_of, storage
 from treemod.summary.flops import FREE, Cost
 from treemod.summary.places import Places

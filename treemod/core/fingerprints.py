@@ -1,0 +1,236 @@
+"""Keys that say whether two settings can stand in for each other, and so share a trace."""
+
+import collections
+import contextlib
+import dataclasses
+import enum
+import functools
+import hashlib
+import itertools
+import sys
+import threading
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from typing import Any
+
+import jax
+import jax.core
+import numpy as np
+
+from treemod.core import vocabulary
+
+# What lies past these limits in one object is compared by its own `==`, or else by identity.
+MAX_OBJECT_DEPTH = 32
+MAX_OBJECT_PARTS = 50_000
+MAX_ARRAY_BYTES = 4 * 2**20
+
+_EXACT = frozenset({int, str, bytes, bool, type(None)})
+_INEXACT = (float, complex, np.inexact)
+_CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
+_NEVER_OPENED = (type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+_NEVER_OPENED += (range, collections.UserString, jax.core.Tracer, jax.Array, vocabulary.Hashable)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy"}
+
+
+def fingerprint(value: Any) -> Hashable:
+    """A key that is equal only for interchangeable values: `1`, `1.0` and `True` differ.
+
+    It records what objects hold now, so an object that has changed gets another key.
+    """
+    return _key(value, _read)
+
+
+def check_hashable(value: Any) -> None:
+    """Raise `TypeError` unless a value is hashable, or is a list or dict of values that are."""
+    _key(value, hash)
+
+
+def _key(value: Any, read: Callable[[Any], Hashable]) -> Hashable:
+    cls = type(value)
+    if cls in _EXACT:
+        return cls, value
+    if isinstance(value, _INEXACT):
+        return cls, repr(value)  # tells 0.0 from -0.0, and lets NaN equal itself
+    if cls is slice:  # hashable only since Python 3.12
+        return cls, _key((value.start, value.stop, value.step), read)
+    if isinstance(value, tuple | list | dict | frozenset) and not _has_attributes(value):
+        items = value.items() if isinstance(value, dict) else value
+        keys = map(_key, items, itertools.repeat(read))
+        return cls, frozenset(keys) if isinstance(value, frozenset) else tuple(keys)
+    return read(value)
+
+
+def _has_attributes(container: object) -> bool:
+    """False for a named tuple, which a module rebuilds from its items."""
+    return bool(getattr(container, "__dict__", None)) and not hasattr(container, "_fields")
+
+
+class _Snapshot:
+    """What an object held when it was read."""
+
+    __slots__ = ("contents", "hash", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.contents = _contents(value)
+        self.hash = hash(self.contents)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Snapshot):
+            return False
+        try:
+            # One object is about to stand in for another, and may have changed since it was read.
+            # A private attribute that has changed since is taken for a cache.
+            return self.contents == other.contents and (
+                self.value is other.value
+                or _contents(self.value, private=False) == _contents(other.value, private=False)
+            )
+        except Exception:  # a user's `__eq__` can fail on arrays or cycles
+            return False
+
+
+def _read(value: Any) -> Hashable:
+    return _Snapshot(value) if _is_opened(type(value)) else (type(value), _as_key(value))
+
+
+class _Identity:
+    """Compares an unhashable value by identity, and keeps it alive so that its id is not reused."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.value is other.value
+
+
+def _as_key(value: Any) -> Hashable:
+    try:
+        hash(value)
+    except Exception:  # a user's `__hash__` can fail in any way
+        return _Identity(value)
+    return value
+
+
+def _contents(root: Any, private: bool = True) -> tuple[Hashable, ...]:
+    """A flat description of an object and all that it holds, nearest parts first."""
+    found: list[Hashable] = []
+    queue: list[tuple[Any, tuple[int, ...]]] = [(root, ())]  # each with the ids of those above it
+    seen: set[int] = set()  # the objects that compare by identity, which are opened once
+    for value, above in queue:
+        cls = type(value)
+        found.append(cls)
+        if cls in _EXACT:
+            found.append(value)
+        elif _is_leaf(cls):
+            found.append(_leaf_key(value))
+        elif id(value) in above:
+            found.append(above.index(id(value)))
+        elif id(value) in seen or len(above) > MAX_OBJECT_DEPTH or not _is_opened(cls):
+            found.append(_as_key(value))
+        else:
+            if not _is_only_its_parts(value):
+                found.append(_as_key(value))  # first, since hashing may store the hash
+            if cls.__eq__ is object.__eq__ and cls is not functools.partial:
+                seen.add(id(value))
+            attributes = settings_in(value)
+            names = sorted((n for n in attributes if private or str(n)[:1] != "_"), key=str)
+            parts = [*map(attributes.get, names), *_items(value, bool(attributes))]
+            found += tuple(names), len(parts)
+            if _EXACT.issuperset(classes := tuple(map(type, parts))):
+                found += classes, tuple(parts)
+            elif len(queue) + len(parts) > MAX_OBJECT_PARTS:
+                found.append(_as_key(value))
+            else:
+                queue += zip(parts, itertools.repeat((*above, id(value))))
+    return tuple(found)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_leaf(cls: type) -> bool:
+    return issubclass(cls, (*_INEXACT, *_LOCKS, np.ndarray, jax.Array))
+
+
+def _leaf_key(value: Any) -> Hashable:
+    if isinstance(value, _INEXACT):
+        return repr(value)
+    if isinstance(value, _LOCKS):
+        return None
+    # A tracer, a typed key, a donated array and one on other hosts cannot be read.
+    with contextlib.suppress(RuntimeError, TypeError, AttributeError):
+        if value.nbytes <= MAX_ARRAY_BYTES and not value.dtype.hasobject:
+            digest = hashlib.sha256(np.asarray(value).tobytes()).digest()
+            return value.dtype, value.shape, getattr(value, "weak_type", False), digest
+    return _Identity(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_opened(cls: type) -> bool:
+    """Whether to look inside instances. A path, a logger or a mesh is left to its own `==`."""
+    is_module = hasattr(cls, "_schema") and hasattr(cls, "_node")
+    if issubclass(cls, _NEVER_OPENED) or is_module:
+        return False
+    holders = (Mapping, Sequence, Set, functools.partial, types.MethodType, types.SimpleNamespace)
+    if issubclass(cls, (*holders, slice)) or dataclasses.is_dataclass(cls):
+        return True
+    home = str(cls.__module__)
+    if home in ("builtins", "types", "abc"):  # also the home of a class made by `exec` or `type`
+        return getattr(sys.modules[home], cls.__name__, None) is not cls
+    return home == "argparse" or home.partition(".")[0] not in _LIBRARIES
+
+
+def _is_only_its_parts(value: Any) -> bool:
+    """Whether a value's own `==` and identity add nothing to the comparison of its parts."""
+    if type(value) in (functools.partial, types.MethodType, types.MappingProxyType, slice):
+        return True
+    return isinstance(value, _CONTAINERS)
+
+
+def _items(value: Any, has_attributes: bool) -> list[Any]:
+    """What an object holds outside its attributes."""
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, slice):
+        return [value.start, value.stop, value.step]
+    if isinstance(value, str | bytes) or (has_attributes and not isinstance(value, _CONTAINERS)):
+        return []  # its `==` or its attributes cover its items; iterating could load a data set
+    if isinstance(value, Mapping):
+        return [*value.keys(), *value.values()]
+    if isinstance(value, Set):
+        return sorted(value, key=hash)
+    return list(value) if isinstance(value, Sequence) else []
+
+
+def settings_in(value: Any) -> dict[str, Any]:
+    """The attributes by which an object is compared: all but those of a `cached_property`."""
+    cls = type(value)
+    # A read-only container's only attribute is a second copy of its items.
+    is_read_only = issubclass(cls, _CONTAINERS) and hasattr(value, "_node")
+    if not _is_opened(cls) or cls is types.MethodType or is_read_only:
+        return {}
+    return {
+        name: item
+        for name, item in attributes_of(value).items()
+        if not isinstance(getattr(cls, str(name), None), functools.cached_property)
+    }
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """What an object stores in its `__dict__` and slots, read without running its class's code."""
+    found: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        found |= object.__getattribute__(value, "__dict__")
+    for base in type(value).__mro__:
+        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(member, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # an empty slot
+                    found[name] = member.__get__(value)
+    return found
