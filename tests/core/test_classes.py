@@ -494,3 +494,192 @@ def test_init_subclass_must_call_super():
 
         class Model(Base):
             pass
+
+
+def rated(written):
+    """A new base class, with a generated constructor or a written one that calls it."""
+
+    class Base(tm.Module):
+        rate: float = 0.1
+
+    class Written(Base):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+
+    return Written if written else Base
+
+
+both_constructors = pytest.mark.parametrize("written", [False, True])
+
+
+@both_constructors
+@pytest.mark.parametrize("mixin_base", [object, tm.Module])
+def test_a_mixin_overrides_a_default_if_it_comes_first(mixin_base, written):
+    class Heavy(mixin_base):
+        rate = 0.5
+
+    class Model(Heavy, rated(written)):
+        pass
+
+    class Child(Model):
+        rate: float
+
+    class Light(rated(written), Heavy):
+        pass
+
+    assert (Model().rate, Child().rate, Model(rate=0.2).rate, Light().rate) == (0.5, 0.5, 0.2, 0.1)
+    assert dataclasses.fields(Model)[0].default == 0.5
+
+
+def test_a_default_from_a_mixin_moves_no_argument():
+    class Base(tm.Module):
+        width: int
+        depth: int
+
+    class Wide:
+        width = 8
+
+    class Model(Wide, Base):
+        pass
+
+    assert (Model(1, 2).width, Model(1, 2).depth, Model(depth=2).width) == (1, 2, 8)
+    with pytest.raises(TypeError, match=r"missing.*'depth'"):
+        Model()
+
+
+@both_constructors
+def test_a_property_overrides_a_default(written):
+    class Scheduled:
+        @property
+        def rate(self):
+            return 0.5 if self.training else 0.0
+
+    class Mixed(Scheduled, rated(written)):
+        pass
+
+    class Child(rated(written)):
+        rate = Scheduled.rate
+
+    late = rated(written)
+    late.rate = Scheduled.rate
+    for cls in (Mixed, Child, late):
+        assert (cls().rate, cls().eval().rate, cls(rate=0.2).rate) == (0.5, 0.0, 0.2)
+
+
+@pytest.mark.parametrize("interface", [Protocol, abc.ABC])
+def test_a_property_of_an_interface_is_no_override(interface):
+    declare = abc.abstractmethod if interface is abc.ABC else lambda f: f
+
+    class HasRate(interface):
+        @property
+        @declare
+        def rate(self): ...
+
+    class Model(HasRate, rated(False)):
+        pass
+
+    assert Model().rate == 0.1
+
+
+def test_a_property_may_not_override_arrays():
+    class Model(Gain):
+        gain = property(lambda self: 1)
+
+    with pytest.raises(TypeError, match=r"Model\.gain is a property.*another name"):
+        Model()
+
+
+def test_a_mixin_overrides_a_function_with_a_function_or_a_method():
+    class Base(tm.Module):
+        f: Any = abs
+
+    class WithFunction:
+        f = jax.nn.relu
+
+    class WithMethod:
+        def f(self, x):
+            return x - self.training
+
+    results = [type(Base)("Model", (m, Base), {})().f(-2) for m in (WithFunction, WithMethod)]
+    assert results == [0, -3]
+
+
+def test_module_and_a_property_leave_other_defaults_alone():
+    @dataclasses.dataclass
+    class Options:
+        name: str = "mine"
+        scale: InitVar[int] = 2
+
+    class Base(tm.Module, Options):
+        def __post_init__(self, scale):
+            self.double = 2 * scale
+
+    class Model(Base):
+        scale = property(lambda self: self.double // 2)
+
+    assert (Model().name, Model().scale) == ("mine", 2)
+
+
+@both_constructors
+def test_assigning_to_the_class_changes_the_default(written, monkeypatch):
+    cls = rated(written)
+
+    class Child(cls):
+        depth: int = 1
+
+    class Own(cls):
+        rate = 0.3
+
+    before = cls()
+    monkeypatch.setattr(cls, "rate", 0.5)
+    assert (before.rate, cls().rate, Child().rate, Own().rate) == (0.1, 0.5, 0.5, 0.3)
+    assert written or inspect.signature(Child).parameters["rate"].default == 0.5
+    monkeypatch.undo()
+    assert (cls().rate, Child().rate) == (0.1, 0.1)
+    with pytest.raises(TypeError, match=r"rate cannot be declared again.*plain value"):
+        cls.rate = tm.static(default=0.5)
+
+
+def test_assigning_an_array_to_the_class_keeps_the_kind():
+    class Model(Gain):
+        pass
+
+    Model.gain = filled(7)
+    assert Model().parameters().gain[0] == 7
+
+
+@pytest.mark.parametrize("wraps", [functools.wraps, lambda _: lambda f: f])
+def test_constructors_may_be_assigned_late(wraps):
+    cls = rated(False)
+
+    class Before(cls):
+        rate = 0.25
+
+    inner = cls.__init__
+    Before()
+
+    @wraps(inner)
+    def __init__(self, *args, **kwargs):
+        inner(self, *args, **kwargs)
+        self.triple = 3 * self.rate
+
+    cls.__init__ = __init__
+    cls.__post_init__ = lambda self: setattr(self, "double", 2 * self.rate)
+
+    class After(cls):
+        rate = 0.25
+
+    for model in (cls(0.25), Before(), After(name="mine")):
+        assert (model.double, model.triple) == (0.5, 0.75)
+
+
+def test_a_schema_from_an_old_pickle_takes_overrides():
+    cls = rated(False)
+    newer = ("written", "computed", "reannotated")
+    state = {k: v for k, v in vars(cls._schema).items() if k not in newer}
+    restored = object.__new__(type(cls._schema))
+    restored.__setstate__(state)
+    cls._schema = restored
+    assert cls().rate == 0.1
+    cls.rate = 0.5
+    assert cls().rate == 0.5

@@ -7,7 +7,12 @@ import inspect
 import types
 from typing import TYPE_CHECKING, Any, Protocol
 
-from treemod.core.constructors import generate_constructor, is_generated, signature_of
+from treemod.core.constructors import (
+    constructor_arguments,
+    generate_constructor,
+    is_generated,
+    signature_of,
+)
 from treemod.core.fields import COMMON, Schema, schema_of
 from treemod.core.hiding import hidden_modules
 from treemod.core.sealing import has_arrays
@@ -23,14 +28,14 @@ _BEFORE = "_before_dataclass"
 
 
 class NodeMeta(_ProtocolMeta):
-    """Makes `@dataclasses.dataclass` on a module class change nothing.
+    """Applies later assignments to a module class, and ignores `@dataclasses.dataclass` on it.
 
-    That decorator first sets `__dataclass_params__` and last `__abstractmethods__`. Whatever it
+    The decorator first sets `__dataclass_params__` and last `__abstractmethods__`. Whatever it
     does in between (erase kinds, add `__eq__`, drop `__hash__`) is undone.
     """
 
     def __new__(mcs, name: str, bases: tuple[type, ...], body: dict[str, Any], **kw: Any) -> Any:
-        if _BEFORE in body:  # dataclass(slots=True) asks for a second class; it gets the first
+        if _BEFORE in body:  # dataclass(slots=True) makes the class again; return the original
             return _restore(body[_BEFORE][0])
         cls: Any = super().__new__(mcs, name, bases, body, **kw)
         if any(isinstance(base, NodeMeta) for base in bases):
@@ -39,16 +44,26 @@ class NodeMeta(_ProtocolMeta):
                     f"{name} would not be a pytree: an `__init_subclass__` among its bases does "
                     "not call `super().__init_subclass__(**kwargs)`. Add that call."
                 )
-            # A field is as good as the abstract property of its name.
+            # A field implements an abstract property of the same name.
             cls.__abstractmethods__ -= frozenset(schema_of(cls).fields)
         return cls
 
     def __setattr__(cls, name: str, value: Any) -> None:
         if name == "__dataclass_params__" and not isinstance(value, types.SimpleNamespace):
-            _disarm(cls, value.frozen)
+            _prepare_for_dataclass(cls, value.frozen)
+        if isinstance(value, dataclasses.Field) and _is_field(cls, name):
+            raise TypeError(
+                f"{cls.__name__}.{name} cannot be declared again once the class exists. Assign a "
+                f"plain value to change its default, or declare `{name}` in a subclass."
+            )
         super().__setattr__(name, value)
         if name == "__abstractmethods__" and _BEFORE in vars(cls):
             _restore(cls)
+        _apply_change(cls, name)
+
+    def __delattr__(cls, name: str) -> None:
+        super().__delattr__(name)
+        _apply_change(cls, name)
 
     if not TYPE_CHECKING:
         __instancecheck__ = abc.ABCMeta.__instancecheck__
@@ -60,8 +75,60 @@ class NodeMeta(_ProtocolMeta):
         return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
-def _disarm(cls: type, frozen: bool) -> None:
-    """Remember a class, and show `dataclass` a version of it that gives no cause to object."""
+def _is_defined(cls: type) -> bool:
+    """False while `define` or `dataclass` is at work on a class."""
+    return (
+        "_schema" in vars(cls) and "__dataclass_fields__" in vars(cls) and _BEFORE not in vars(cls)
+    )
+
+
+def _is_field(cls: type, name: str) -> bool:
+    return _is_defined(cls) and (name in schema_of(cls).fields or name in schema_of(cls).init_vars)
+
+
+def _apply_change(cls: type, name: str) -> None:
+    """Make an attribute that was assigned or deleted take effect in a class and its subclasses."""
+    # cloudpickle restores a class one attribute at a time, and `_schema` is one of them.
+    if _is_field(cls, name) or (name == "_schema" and _is_defined(cls)):
+        _read_defaults(cls)
+    if name == "__init__" and _is_defined(cls):
+        constructor_arguments.cache_clear()
+    if not name.startswith("__") or name == "__init__":
+        for subclass in type.__subclasses__(cls):
+            if name == "__init__" and _is_defined(subclass):
+                _inherit_assigned_constructor(subclass)
+            _apply_change(subclass, name)
+
+
+def _read_defaults(cls: type) -> None:
+    schema = schema_of(cls)
+    schema.read_overrides(cls)
+    type.__setattr__(cls, "__dataclass_fields__", schema.entries)
+    if is_generated(constructor := vars(cls).get("__init__")):
+        vars(constructor)["__signature__"] = signature_of(schema)
+
+
+def _inherit_assigned_constructor(cls: type) -> None:
+    """Drop a generated `__init__` for one assigned to a base, if the class adds no fields to it."""
+
+    def is_untouched(constructor: object) -> bool:
+        return is_generated(constructor) and not hasattr(constructor, "__wrapped__")
+
+    def arguments(of: type) -> list[tuple[str, bool, bool]]:
+        return [(name, f.init, f.kw_only is True) for name, f in schema_of(of).entries.items()]
+
+    base = next(base for base in cls.__mro__[1:] if "__init__" in vars(base))
+    if (
+        is_untouched(vars(cls).get("__init__"))
+        and not is_untouched(base.__init__)
+        and "_schema" in vars(base)
+        and arguments(base) == arguments(cls)
+    ):
+        type.__delattr__(cls, "__init__")
+
+
+def _prepare_for_dataclass(cls: type, frozen: bool) -> None:
+    """Save a class's attributes, and replace its fields with ones that `dataclass` accepts."""
     type.__setattr__(cls, _BEFORE, (cls, dict(vars(cls))))
     names = schema_of(cls).entries
     type.__setattr__(cls, "__annotations__", dict.fromkeys(names, Any))
@@ -101,16 +168,18 @@ def define(cls: Any) -> None:
             delattr(cls, name)
         else:
             setattr(cls, name, field.default)
+    schema.read_overrides(cls)
     if not _has_written_constructor(cls):
         cls.__init__ = generate_constructor(cls)
-    _pose_as_dataclass(cls, schema)
-    _overrule_dataclass_mixins(cls)
+        _inherit_assigned_constructor(cls)
+    _add_dataclass_attributes(cls, schema)
+    _skip_methods_of_dataclass_mixins(cls)
     if cls.__hash__ is None:  # the class defines __eq__
         cls.__hash__ = object.__hash__
     register(cls)
 
 
-def _pose_as_dataclass(cls: Any, schema: Schema) -> None:
+def _add_dataclass_attributes(cls: Any, schema: Schema) -> None:
     off = ("repr", "eq", "order", "unsafe_hash", "frozen", "kw_only", "slots", "weakref_slot")
     settings = types.SimpleNamespace(init=True, match_args=True, **dict.fromkeys(off, False))
     cls.__dataclass_params__ = settings
@@ -124,8 +193,8 @@ def _is_plain_dataclass(cls: type) -> bool:
     return not isinstance(cls, NodeMeta) and "__dataclass_fields__" in vars(cls)
 
 
-def _overrule_dataclass_mixins(cls: type) -> None:
-    """A dataclass among the bases lends its fields, but not its idea of equality or assignment."""
+def _skip_methods_of_dataclass_mixins(cls: type) -> None:
+    """Inherit the fields of a dataclass among the bases, but not its equality or assignment."""
     for name in ("__eq__", "__hash__", "__setattr__", "__delattr__"):
         holders = [base for base in cls.__mro__ if name in vars(base)]
         if _is_plain_dataclass(holders[0]):

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from treemod.core.fields import COMMON, Schema, default_of, has_default, schema_of
+from treemod.core.fields import COMMON, Field, Schema, default_of, has_default, schema_of
 from treemod.core.storage import fields_of
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -31,18 +31,28 @@ def signature_of(schema: Schema) -> inspect.Signature:
     for name, field in schema.entries.items():
         if not field.init or not (name in schema.fields or name in schema.init_vars):
             continue
-        optional = has_default(field)
-        default = field.default if field.default is not dataclasses.MISSING else ...
+        optional = has_default(schema.written[name])
         after_optional = bool(positional) and positional[-1].default is not _Parameter.empty
         by_keyword = field.kw_only is True or (after_optional and not optional)
         (keyword if by_keyword else positional).append(
             _Parameter(
                 name,
                 _Parameter.KEYWORD_ONLY if by_keyword else _Parameter.POSITIONAL_OR_KEYWORD,
-                default=default if optional else _Parameter.empty,
+                default=_shown_default(field) if optional else _Parameter.empty,
                 annotation=field.type,
             )
         )
+    # An override that gives a required field a default never moves the arguments after it.
+    for i, parameter in reversed(list(enumerate(positional))):
+        if not schema.is_optional(parameter.name):
+            break
+        positional[i] = parameter.replace(default=_shown_default(schema.entries[parameter.name]))
+    keyword = [
+        p.replace(default=_shown_default(schema.entries[p.name]))
+        if schema.is_optional(p.name)
+        else p
+        for p in keyword
+    ]
     keyword += [
         _Parameter(name, _Parameter.KEYWORD_ONLY, default=None)
         for name in COMMON
@@ -52,10 +62,14 @@ def signature_of(schema: Schema) -> inspect.Signature:
     return inspect.Signature([receiver, *positional, *keyword])
 
 
+def _shown_default(field: Field) -> Any:
+    return ... if field.default is dataclasses.MISSING else field.default
+
+
 def generate_constructor(cls: type) -> Callable[..., None]:
     fill = _Filler(cls)
 
-    # It only hands over, because cloudpickle copies this function's code along with its class.
+    # The work is in `_Filler`, because cloudpickle copies this function's code with its class.
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
         fill(self, args, kwargs)
 
@@ -76,28 +90,36 @@ class _Filler:
         self.allowed = {p.name for p in parameters}
 
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        schema = schema_of(self.cls)
+        # `actual` is a subclass's schema if that subclass calls or inherits this constructor.
+        schema, actual = schema_of(self.cls), schema_of(type(module))
         given = dict(zip(self.positional, args, strict=False), **kwargs)
+        missing = self.required - given.keys()
         # `Signature.bind` is slow, so it is only asked to say what is wrong.
         if (
             len(given) < len(args) + len(kwargs)
-            or not self.required <= given.keys() <= self.allowed
+            or not given.keys() <= self.allowed
+            or not all(map(actual.is_optional, missing))
         ):
             try:
-                self.signature.bind(module, *args, **kwargs)
+                optional = dict.fromkeys(filter(actual.is_optional, missing))
+                self.signature.bind(module, *args, **optional, **kwargs)
             except TypeError as error:
                 raise TypeError(_bad_arguments(self.cls, self.signature, error)) from None
+
+        def nearest(name: str) -> Field:
+            return (actual if actual.is_optional(name) else schema).entries[name]
+
         already = fields_of(module)  # set by a subclass's constructor, which has called this one
         for name in COMMON:
             if given.get(name) is not None and name not in schema.entries:
                 setattr(module, name, given[name])
-        for name, field in schema.fields.items():
+        for name in schema.fields:
             if name in given:
                 setattr(module, name, given[name])
-            elif name not in already and has_default(field):
+            elif name not in already and has_default(field := nearest(name)):
                 setattr(module, name, default_of(field))
         if hasattr(type(module), "__post_init__"):
-            extras = (given.get(n, schema.entries[n].default) for n in schema.init_vars)
+            extras = (given.get(name, nearest(name).default) for name in schema.init_vars)
             module.__post_init__(*extras)
 
 

@@ -1,4 +1,4 @@
-"""What a module class declares, worked out once when it is defined."""
+"""What a module class declares: its fields, their kinds and their defaults."""
 
 import copy
 import dataclasses
@@ -8,7 +8,7 @@ import sys
 import types
 import typing
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ Field: TypeAlias = dataclasses.Field[Any]
 # Constructor arguments of every module. They are kept in its flags, not among its fields.
 COMMON = ("name", "device", "dtype")
 
-# A fixed list: a method added to Module later must yield to a field of its name.
+# This list never grows, so that a new method of Module cannot break a field of the same name.
 RESERVED = frozenset(
     """applying apply at autocast_available autocast_context batch_stats caches copy eval filter
     freeze frozen init initialized initializing logs map merge named_modules parameters replace
@@ -39,12 +39,18 @@ class Declaration(NamedTuple):
 class Schema:
     """A class's fields, including those of its bases and mixins."""
 
+    # An old pickle has neither of these, so they have values on the class.
+    computed: frozenset[str] = frozenset()  # fields that a property or a method overrides
+    reannotated: frozenset[str] = frozenset()  # inherited fields that were only annotated again
+
     def __init__(self, cls: type) -> None:
         inherited: dict[str, Field] = {}
         for base in reversed(cls.__mro__[1:]):
             inherited |= _own_fields(base)
         self.own = _collect(cls, inherited)
         self.entries = inherited | self.own  # with ClassVar and InitVar, as dataclasses keeps them
+        self.written = self.entries  # as declared, before `read_overrides`
+        self.reannotated = frozenset(self.own.keys() & inherited.keys() - vars(cls).keys())
         markers = {name: _marker(cls, field.type) for name, field in self.entries.items()}
         self.init_vars = tuple(name for name in markers if markers[name] is dataclasses.InitVar)
         self.fields = {name: self.entries[name] for name in markers if markers[name] is None}
@@ -58,10 +64,30 @@ class Schema:
         for name in (*self.fields, *self.init_vars):
             check_name(cls, name)
 
+    def read_overrides(self, cls: type) -> None:
+        """Take each default from the class attribute that Python finds first, if there is one."""
+        entries, computed = dict(self.written), set[str]()
+        for name, member in _overrides(cls, [*self.fields, *self.init_vars]).items():
+            if member is entries[name].default:
+                continue
+            if not _is_computed(member):
+                entries[name] = _as_field(member, entries[name])
+            elif name in self.fields:
+                field = entries[name] = copy.copy(entries[name])
+                field.default = field.default_factory = _ABSENT
+                if name in self.kinds:  # refused at construction, so that old pickles still open
+                    field.default_factory = functools.partial(_refuse_computed, cls.__name__, name)
+                computed.add(name)
+        self.entries, self.computed = entries, frozenset(computed)
+        self.fields = {name: self.entries[name] for name in self.fields}
+
+    def is_optional(self, name: str) -> bool:
+        return name in self.computed or (name in self.entries and has_default(self.entries[name]))
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A class pickled by value comes back with copies of `dataclasses.MISSING`.
-        vars(self).update(state)
-        for field in self.entries.values():
+        vars(self).update({"written": state["entries"]} | state)
+        for field in (*self.entries.values(), *self.written.values()):
             for name in ("default", "default_factory"):
                 if isinstance(getattr(field, name), type(_ABSENT)):
                     setattr(field, name, _ABSENT)
@@ -99,8 +125,45 @@ def _declaration(metadata: Mapping[str, Any]) -> Declaration:
     return Declaration(metadata["node"], kind, metadata.get("replaceable", False))
 
 
+def _overrides(cls: type, names: list[str]) -> dict[str, Any]:
+    """The class attribute for each field, looking no further than the class that declares it."""
+    found: dict[str, Any] = {}
+    for base in cls.__mro__:
+        members = vars(base)
+        # A protocol only describes an interface, and the members of Module give way to fields.
+        is_module_itself = "_schema" in members and not any(
+            hasattr(b, "_schema") for b in base.__bases__
+        )
+        if Protocol not in base.__bases__ and not is_module_itself:
+            found |= {n: members[n] for n in names if n in members and _is_override(members[n])}
+        declared = _own_fields(base).keys() - getattr(members.get("_schema"), "reannotated", ())
+        names = [name for name in names if name not in found and name not in declared]
+    return found
+
+
+def _is_override(member: Any) -> bool:
+    """False for a declaration, and for a slot or a setter, which stores the declared default."""
+    if isinstance(member, dataclasses.Field) or getattr(member, "__isabstractmethod__", False):
+        return False
+    return _is_computed(member) or not inspect.isdatadescriptor(member)
+
+
+def _is_computed(member: Any) -> bool:
+    """Whether a class attribute is a read-only property or a method, as opposed to a value."""
+    if inspect.isfunction(member):
+        return member.__code__.co_varnames[:1] == ("self",)
+    return isinstance(member, classmethod) or (isinstance(member, property) and not member.fset)
+
+
+def _refuse_computed(class_name: str, name: str) -> NoReturn:
+    raise TypeError(
+        f"{class_name}.{name} is a property or a method, but a base declares it as a field of "
+        "arrays, which would be read in its place. Give it another name."
+    )
+
+
 def _may_grow(cls: type) -> bool:
-    """Whether `init` may give the class's modules arrays that no field announces."""
+    """Whether `init` may add arrays to the class's modules in fields that are not declared."""
     methods = [
         (name, inspect.unwrap(member))
         for base in cls.__mro__
@@ -109,17 +172,19 @@ def _may_grow(cls: type) -> bool:
     ]
     overrides_rng_init = sum(name == "rng_init" for name, _ in methods) > 1
     return overrides_rng_init or any(
-        name != "initializing" and inspect.isfunction(method) and _asks(method.__code__)
+        name != "initializing"
+        and inspect.isfunction(method)
+        and _reads_initializing(method.__code__)
         for name, method in methods
     )
 
 
-def _asks(code: types.CodeType) -> bool:
+def _reads_initializing(code: types.CodeType) -> bool:
     inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
-    return "initializing" in code.co_names or any(map(_asks, inner))
+    return "initializing" in code.co_names or any(map(_reads_initializing, inner))
 
 
-def _marker(cls: type, annotation: Any) -> Any:
+def _marker(cls: type, annotation: object) -> object:
     """`ClassVar`, `InitVar` or `KW_ONLY`, if the annotation is one, in whatever spelling."""
     if isinstance(annotation, str):
         # The name may be an alias, or have been imported for type checkers only.
@@ -142,7 +207,7 @@ def _own_fields(base: type) -> dict[str, Field]:
 
 
 def _collect(cls: type, inherited: dict[str, Field]) -> dict[str, Field]:
-    """The fields written in a class's own body, as `dataclasses` reads them from a stand-in."""
+    """The fields written in a class's own body. `dataclasses` reads them from a temporary class."""
     # A property or a slot is how a field is reached, and not its default.
     members = {k: v for k, v in vars(cls).items() if not inspect.isdatadescriptor(v)}
     annotations = {
@@ -170,8 +235,8 @@ def _collect(cls: type, inherited: dict[str, Field]) -> dict[str, Field]:
         if name in members or name in inherited
     }
     namespace = {**body, "__annotations__": annotations, "__module__": __name__, "__doc__": "-"}
-    stand_in = type(cls.__name__, (), namespace)
-    finished: Any = dataclasses.dataclass(stand_in, init=False, repr=False, eq=False)
+    temporary = type(cls.__name__, (), namespace)
+    finished: Any = dataclasses.dataclass(temporary, init=False, repr=False, eq=False)
     return finished.__dataclass_fields__
 
 
