@@ -675,7 +675,7 @@ def test_constructors_may_be_assigned_late(wraps):
 
 def test_a_schema_from_an_old_pickle_takes_overrides():
     cls = rated(False)
-    newer = ("written", "computed", "reannotated")
+    newer = ("written", "computed", "reannotated", "optional")
     state = {k: v for k, v in vars(cls._schema).items() if k not in newer}
     restored = object.__new__(type(cls._schema))
     restored.__setstate__(state)

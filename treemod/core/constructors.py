@@ -44,12 +44,12 @@ def signature_of(schema: Schema) -> inspect.Signature:
         )
     # An override that gives a required field a default never moves the arguments after it.
     for i, parameter in reversed(list(enumerate(positional))):
-        if not schema.is_optional(parameter.name):
+        if parameter.name not in schema.optional:
             break
         positional[i] = parameter.replace(default=_shown_default(schema.entries[parameter.name]))
     keyword = [
         p.replace(default=_shown_default(schema.entries[p.name]))
-        if schema.is_optional(p.name)
+        if p.name in schema.optional
         else p
         for p in keyword
     ]
@@ -90,25 +90,22 @@ class _Filler:
         self.allowed = {p.name for p in parameters}
 
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # `actual` is a subclass's schema if that subclass calls or inherits this constructor.
-        schema, actual = schema_of(self.cls), schema_of(type(module))
+        # A subclass that calls or inherits this constructor may have other defaults.
+        schema, optional = schema_of(self.cls), schema_of(type(module)).optional
         given = dict(zip(self.positional, args, strict=False), **kwargs)
         missing = self.required - given.keys()
         # `Signature.bind` is slow, so it is only asked to say what is wrong.
         if (
             len(given) < len(args) + len(kwargs)
             or not given.keys() <= self.allowed
-            or not all(map(actual.is_optional, missing))
+            or not missing <= optional.keys()
         ):
             try:
-                optional = dict.fromkeys(filter(actual.is_optional, missing))
-                self.signature.bind(module, *args, **optional, **kwargs)
+                excused = dict.fromkeys(missing & optional.keys())
+                self.signature.bind(module, *args, **excused, **kwargs)
             except TypeError as error:
                 raise TypeError(_bad_arguments(self.cls, self.signature, error)) from None
-
-        def nearest(name: str) -> Field:
-            return (actual if actual.is_optional(name) else schema).entries[name]
-
+        entries = schema.entries | optional
         already = fields_of(module)  # set by a subclass's constructor, which has called this one
         for name in COMMON:
             if given.get(name) is not None and name not in schema.entries:
@@ -116,10 +113,10 @@ class _Filler:
         for name in schema.fields:
             if name in given:
                 setattr(module, name, given[name])
-            elif name not in already and has_default(field := nearest(name)):
+            elif name not in already and has_default(field := entries[name]):
                 setattr(module, name, default_of(field))
         if hasattr(type(module), "__post_init__"):
-            extras = (given.get(name, nearest(name).default) for name in schema.init_vars)
+            extras = (given.get(name, entries[name].default) for name in schema.init_vars)
             module.__post_init__(*extras)
 
 

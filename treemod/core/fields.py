@@ -80,9 +80,12 @@ class Schema:
                 computed.add(name)
         self.entries, self.computed = entries, frozenset(computed)
         self.fields = {name: self.entries[name] for name in self.fields}
+        vars(self).pop("optional", None)
 
-    def is_optional(self, name: str) -> bool:
-        return name in self.computed or (name in self.entries and has_default(self.entries[name]))
+    @functools.cached_property
+    def optional(self) -> dict[str, Field]:
+        """The entries that a constructor need not be given."""
+        return {n: f for n, f in self.entries.items() if n in self.computed or has_default(f)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A class pickled by value comes back with copies of `dataclasses.MISSING`.

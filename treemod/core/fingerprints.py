@@ -38,7 +38,8 @@ def fingerprint(value: Any) -> Hashable:
 
     It records what objects hold now, so an object that has changed gets another key.
     """
-    return _key(value, _read)
+    cls = type(value)
+    return (cls, value) if cls in _EXACT else _key(value, _read)
 
 
 def check_hashable(value: Any) -> None:
