@@ -217,21 +217,27 @@ def settings_in(value: Any) -> dict[str, Any]:
     is_read_only = issubclass(cls, _CONTAINERS) and hasattr(value, "_node")
     if not _is_opened(cls) or cls is types.MethodType or is_read_only:
         return {}
-    return {
-        name: item
-        for name, item in attributes_of(value).items()
-        if not isinstance(getattr(cls, str(name), None), functools.cached_property)
-    }
+    found = attributes_of(value)
+    for name, _ in _members(cls, functools.cached_property):
+        found.pop(name, None)
+    return found
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """What an object stores in its `__dict__` and slots, read without running its class's code."""
-    found: dict[str, Any] = {}
-    with contextlib.suppress(AttributeError):
-        found |= object.__getattribute__(value, "__dict__")
-    for base in type(value).__mro__:
-        for name, member in vars(base).items() if "__slots__" in vars(base) else ():
-            if isinstance(member, types.MemberDescriptorType):
-                with contextlib.suppress(AttributeError):  # an empty slot
-                    found[name] = member.__get__(value)
+    try:
+        found = dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        found = {}
+    for name, slot in _members(type(value), types.MemberDescriptorType):
+        if "__slots__" in vars(slot.__objclass__):
+            with contextlib.suppress(AttributeError):  # an empty slot
+                found[name] = slot.__get__(value)
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _members(cls: type, kind: type) -> list[tuple[str, Any]]:
+    """The attributes of a class, inherited ones too, that are instances of `kind`."""
+    members = {name: item for base in reversed(cls.__mro__) for name, item in vars(base).items()}
+    return [(name, item) for name, item in members.items() if issubclass(type(item), kind)]
