@@ -5,12 +5,12 @@ import dataclasses
 
 @dataclasses.dataclass
 class Result:
-    """`costs` are by contender, and include "treemod" and `baseline`."""
+    """`costs` are by contender, and include "treemod" and any `baseline`."""
 
     work: str
     costs: dict
-    baseline: str
-    at_most: float | None = None  # the target for treemod / baseline
+    baseline: str | None = None
+    at_most: float | None = None  # the target for treemod / baseline, or for treemod alone
     sooner: float | None = None  # or for baseline / treemod
     unit: str = "s"
 
@@ -20,6 +20,13 @@ class Result:
 
 
 def show(result):
+    if result.baseline is None:
+        cost, unit = result.costs["treemod"], result.unit
+        verdict = f"{cost:.3g} {unit} (target: at most {result.at_most} {unit})"
+        print(
+            f"{'ok  ' if cost <= result.at_most else 'MISS'} {result.work}: {verdict}", flush=True
+        )
+        return
     if result.sooner is None:
         met = result.ratio <= result.at_most
         verdict = f"{result.ratio:.2f}x {result.baseline} (target: at most {result.at_most}x)"

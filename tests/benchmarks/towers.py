@@ -41,16 +41,21 @@ class EquinoxBlock(eqx.Module):
     c: eqx.nn.Linear
     d: eqx.nn.Linear
 
-    def __init__(self):
-        layers = (eqx.nn.Linear(WIDTH, WIDTH, key=jax.random.key(0)) for _ in NAMES)
-        self.a, self.b, self.c, self.d = layers
+    def __init__(self, key):
+        keys = jax.random.split(key, len(NAMES))
+        self.a, self.b, self.c, self.d = (eqx.nn.Linear(WIDTH, WIDTH, key=each) for each in keys)
+
+    __call__ = _block_call
 
 
 class EquinoxTower(eqx.Module):
     blocks: list
 
-    def __init__(self):
-        self.blocks = [EquinoxBlock() for _ in range(64)]
+    def __init__(self, blocks=64, key=None):
+        keys = jax.random.split(jax.random.key(0) if key is None else key, blocks)
+        self.blocks = [EquinoxBlock(each) for each in keys]
+
+    __call__ = _tower_call
 
 
 class FlaxBlock(nnx.Module):
