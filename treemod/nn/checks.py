@@ -48,16 +48,23 @@ def axis_of(layer: Module, x: jax.Array, axis: int) -> int:
     return axis % x.ndim
 
 
+# `isinstance(x, jax.Array)` is slow, so the types that passed it are remembered.
+_JAX_ARRAY_TYPES: set[type] = set()
+
+
 def as_array(layer: Module, x: Any, min_rank: int = 1) -> jax.Array:
     """A call's input, which must be an array of at least this rank."""
-    if not isinstance(x, jax.Array | np.ndarray | np.generic | float | int):
-        raise TypeError(f"{describe(layer)} takes an array, not {brief(x)}.")
-    if jnp.ndim(x) < min_rank:
+    if type(x) not in _JAX_ARRAY_TYPES:
+        if not isinstance(x, jax.Array | np.ndarray | np.generic | float | int):
+            raise TypeError(f"{describe(layer)} takes an array, not {brief(x)}.")
+        x = jnp.asarray(x)
+        _JAX_ARRAY_TYPES.add(type(x))
+    if len(x.shape) < min_rank:
         raise ValueError(
             f"{describe(layer)} expected an input with at least {min_rank} "
-            f"{'axis' if min_rank == 1 else 'axes'}, but got shape {jnp.shape(x)}."
+            f"{'axis' if min_rank == 1 else 'axes'}, but got shape {x.shape}."
         )
-    return jnp.asarray(x)
+    return x
 
 
 def check_width(layer: Module, x: jax.Array, expected: int | None, axis: int = -1) -> None:

@@ -7,6 +7,7 @@ import jax
 from treemod import initializers
 from treemod.core.kinds import Parameter
 from treemod.nn.checks import as_array, positive
+from treemod.nn.compiling import compiled
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
 from treemod.placement.explicit import product
@@ -53,5 +54,20 @@ class Linear(Weighted):
 
     def __call__(self, x: Any) -> jax.Array:
         x = as_array(self, x)
+        # The general checks would make an eager call a fifth slower, so a layer that plainly
+        # passes them skips them. A subclass may have changed them.
+        if type(self) is Linear and (width := x.shape[-1]) == self.features_in and not self._inits:
+            kernel, bias, shape = self.kernel, self.bias, (width, self.features_out)
+            if getattr(kernel, "shape", None) == shape and (
+                bias is None or getattr(bias, "shape", None) == shape[1:]
+            ):
+                return _dense(autocast_input(self, x), kernel, bias, precision=self.precision)
         kernel, bias = self._weights(x)
-        return add_bias(product(autocast_input(self, x), kernel, self.precision), bias)
+        return _dense(autocast_input(self, x), kernel, bias, precision=self.precision)
+
+
+@compiled
+def _dense(
+    x: jax.Array, kernel: jax.Array, bias: jax.Array | None, *, precision: jax.lax.PrecisionLike
+) -> jax.Array:
+    return add_bias(product(x, kernel, precision), bias)

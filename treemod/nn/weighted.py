@@ -56,9 +56,9 @@ class Weighted(Module):
             create_fields(self, lambda: self._build(x.shape[axis]))
         if self.features_in is not None:
             check_width(self, x, self.features_in, axis)
-        shapes = self._shapes(x.shape[axis])
-        weights = [getattr(self, name) for name in shapes]
-        for (name, shape), weight in zip(shapes.items(), weights, strict=True):
+        weights = []
+        for name, shape in self._shapes(x.shape[axis]).items():
+            weights.append(weight := getattr(self, name))
             if weight is not None:
                 check_weight(self, name, weight, shape)
         return weights
