@@ -73,6 +73,61 @@ def test_another_width_is_an_error_with_the_path(name):
         model.apply(X[..., :2])
 
 
+def compilations(caplog, f):
+    caplog.clear()
+    with jax.log_compiles():
+        f()
+    return [record for record in caplog.records if "Compiling" in record.getMessage()]
+
+
+@EVERY
+def test_an_identical_layer_compiles_nothing_in_an_eager_call(name, caplog):
+    def run(model):
+        model.apply(x)
+        model.eval()(x)
+        tm.grad(lambda model: model.apply(x)[0].sum())(model)
+
+    layer, x = build(name)
+    other = nn.Sequential(part=build(name, name="other")[0]).init(1, x)
+    run(layer.init(0, x))
+    assert not compilations(caplog, lambda: run(other))
+
+
+def test_the_options_of_a_call_compile_once(caplog):
+    attention = nn.MultiHeadAttention(4, 2, causal=True, dropout_rate=0.5).init(0, X)
+    lstm, embed = nn.LSTM(4).init(0, X), nn.Embed(3, 4).init(0)
+
+    def run():
+        attention.apply(X, mask=np.ones((3, 3), bool))
+        attention.with_cache(2, 3).eval().apply(X)
+        lstm(X, (X[:, 0], X[:, 0]), seq_lengths=np.array([3, 1]))
+        embed.attend(X)
+
+    assert compilations(caplog, run)
+    assert not compilations(caplog, run)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"), [("Dropout", "rate"), ("BatchNorm", "momentum"), ("RMSNorm", "epsilon")]
+)
+def test_a_scheduled_number_compiles_nothing(name, setting, caplog):
+    layer = build(name)[0].init(0, X)
+    layer.apply(X)
+    assert not compilations(caplog, lambda: layer.replace(**{setting: 0.123}).apply(X))
+
+
+@EVERY
+@pytest.mark.parametrize("mode", [jax.disable_jit, jax.debug_key_reuse], ids=["no_jit", "reuse"])
+def test_debugging_modes_give_the_same_output(name, mode):
+    layer, x = build(name)
+    layer = randomized(layer, x)
+    expected, _ = layer.apply(x)
+    with mode(True):
+        y, layer = layer.apply(x)
+        layer.apply(x)
+    assert_close(y, expected)
+
+
 @EVERY
 def test_meta(name):
     layer, x = build(name, device="meta", dtype="bf16", name="mine")

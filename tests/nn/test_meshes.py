@@ -36,6 +36,15 @@ def test_a_split_batch_stays_split(name):
         jax.eval_shape(tm.grad(forward), randomized(layer, x), by_example(x))
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_an_eager_call_on_a_split_batch(name):
+    layer, x = build(name)
+    layer = randomized(layer, x)
+    y, _ = layer.shard(MESH).apply(by_example(x))
+    assert y.sharding.spec[0] == "data"
+    assert_close(y, layer.apply(x)[0])
+
+
 def test_decoding_with_a_split_batch_and_split_heads():
     x, mask = data(2, 5, 8), np.array([[1, 1, 1, 1, 1], [0, 1, 0, 1, 1]], bool)[:, None, None]
     layer = tm.nn.MultiHeadAttention(8, 4, num_kv_heads=2, causal=True, rotary=True)

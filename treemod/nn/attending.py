@@ -2,20 +2,27 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.nn.compiling import compiled
 from treemod.nn.precision import narrowed, widened
 from treemod.placement.explicit import explicit_spec, whole
 
 
 def rotated(x: jax.Array, positions: jax.Array, base: float) -> jax.Array:
     """Turn each pair `(i, i + depth / 2)` by the angle `position * base ** (-2i / depth)`."""
+    half = x.shape[-1] // 2
+    return _rotate(x, positions, base ** (-np.arange(half) / half))
+
+
+@compiled
+def _rotate(x: jax.Array, positions: jax.Array, speeds: jax.typing.ArrayLike) -> jax.Array:
     wide, half = widened(x), x.shape[-1] // 2
-    speeds = jnp.asarray(base ** (-np.arange(half) / half), wide.dtype)
+    speeds = jnp.asarray(speeds, wide.dtype)
     turns = jax.lax.broadcast_to_rank(positions.astype(wide.dtype)[..., None, None], x.ndim)
     angles = turns * jax.lax.broadcast_to_rank(speeds, x.ndim)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
@@ -29,12 +36,12 @@ def attend(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
-    *,
     mask: jax.Array | None,
     bias: jax.Array | None,
+    *,
     causal: bool,
     dropout: Callable[[jax.Array], jax.Array] | None,
-    implementation: Any,
+    implementation: Literal["xla", "cudnn"] | None,
 ) -> jax.Array:
     """Each query's weighted mean of the values, or zeros if it may see none.
 
@@ -51,7 +58,8 @@ def attend(
         earlier = jnp.tri(shape[-3], dtype=bool)[None, None]
         mask, causal = earlier if mask is None else mask & earlier, False
     if by_hand:
-        y = _by_hand(query, key, value, mask, bias, dropout)
+        weights = _weights(query, key, mask, bias)
+        y = _weighted_mean(weights if dropout is None else dropout(weights), value)
     else:
         y = jax.nn.dot_product_attention(
             query, key, value, bias, mask, is_causal=causal, implementation=implementation
@@ -61,21 +69,21 @@ def attend(
     return y.reshape(shape)
 
 
+# A dropout layer updates its key, which it cannot do inside `jit`.
+attend_without_dropout = compiled(attend)
+
+
 def _one_batch_axis(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
     if math.prod(x.shape[:-3]) != 1:
         x = jnp.broadcast_to(x, batch + x.shape[-3:])
     return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
 
 
-def _by_hand(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    mask: jax.Array | None,
-    bias: jax.Array | None,
-    dropout: Callable[[jax.Array], jax.Array] | None,
+@compiled
+def _weights(
+    query: jax.Array, key: jax.Array, mask: jax.Array | None, bias: jax.Array | None
 ) -> jax.Array:
-    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
+    key = jnp.repeat(key, query.shape[2] // key.shape[2], axis=2)
     wide = jnp.promote_types(query.dtype, jnp.float32)
     logits = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=wide)
     logits /= math.sqrt(query.shape[-1])
@@ -83,6 +91,10 @@ def _by_hand(
         logits += bias.astype(wide)
     if mask is not None:
         logits = jnp.where(mask, logits, jnp.finfo(wide).min)
-    weights = jax.nn.softmax(logits)
-    weights = weights if dropout is None else dropout(weights)
+    return jax.nn.softmax(logits)
+
+
+@compiled
+def _weighted_mean(weights: jax.Array, value: jax.Array) -> jax.Array:
+    value = jnp.repeat(value, weights.shape[1] // value.shape[2], axis=2)
     return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(value.dtype), value)

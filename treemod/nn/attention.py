@@ -13,8 +13,9 @@ from treemod.core.kinds import Cache
 from treemod.core.storage import fields_of, flags_of
 from treemod.core.wording import brief
 from treemod.module import Module
-from treemod.nn.attending import attend, rotated
-from treemod.nn.checks import as_array, known, positive, within
+from treemod.nn.attending import attend, attend_without_dropout, rotated
+from treemod.nn.checks import as_array, concrete_values, positive, within
+from treemod.nn.compiling import compiled
 from treemod.nn.dropout import Dropout
 from treemod.nn.linear import KERNEL_INIT, Linear
 from treemod.nn.resharding import converted_to
@@ -169,14 +170,15 @@ class MultiHeadAttention(Module):
             filled = jax.lax.broadcast_to_rank(filled, len(pairs))
             mask = filled if mask is None else mask & filled
         dropout = self.dropout
-        y = attend(
+        dropping = dropout and dropout.training and not dropout.frozen
+        y = (attend if dropping else attend_without_dropout)(
             query,
             key,
             value,
-            mask=mask,
-            bias=bias,
+            mask,
+            bias,
             causal=self.causal and slots is None,
-            dropout=dropout if dropout and dropout.training and not dropout.frozen else None,
+            dropout=dropout if dropping else None,
             implementation=self.implementation,
         ).reshape(*x_q.shape[:-1], self.qkv_features)
         if slots is not None:  # under a transform, an overflow cannot raise
@@ -258,21 +260,14 @@ class MultiHeadAttention(Module):
                 f"{describe(self)} has a cache for a batch of shape {keys.shape[:-3]}, but got one "
                 f"of shape {key.shape[:-3]}. Make another with `with_cache`."
             )
-        used = known(index)
+        used = concrete_values(index)
         needed = len(slots) + (0 if used is None else int(used))
         if needed > keys.shape[-3]:
             raise ValueError(
                 f"{describe(self)} has a cache for {keys.shape[-3]} tokens, but this call needs "
                 f"{needed}. Use `with_cache` with a larger `max_length`, or `reset_cache`."
             )
-
-        def written(cache: jax.Array, new: jax.Array) -> jax.Array:
-            # `dynamic_update_slice` would shift an overflowing write back, over earlier tokens.
-            return cache.at[..., slots, :, :].set(
-                converted_to(cache, new), mode="drop", indices_are_sorted=True, unique_indices=True
-            )
-
-        keys, values = written(keys, key), written(values, value)
+        keys, values = _write(keys, key, slots), _write(values, value, slots)
         self.cached_key, self.cached_value, self.cache_index = keys, values, index + len(slots)
         return converted_to(key, keys), converted_to(value, values)
 
@@ -324,6 +319,14 @@ class MultiHeadAttention(Module):
             "This MultiHeadAttention is not initialized. Call `model = model.init(key, inputs)` "
             "before `with_cache`."
         )
+
+
+@compiled
+def _write(cache: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
+    # `dynamic_update_slice` would shift an overflowing write back, over earlier tokens.
+    return cache.at[..., slots, :, :].set(
+        converted_to(cache, new), mode="drop", indices_are_sorted=True, unique_indices=True
+    )
 
 
 def _or(value: Any, default: Any) -> Any:

@@ -92,8 +92,8 @@ def check_weight(layer: Module, name: str, weight: Any, expected: tuple[int, ...
         )
 
 
-def known(array: Any) -> np.ndarray | None:
-    """An array's values, if they can be looked at now."""
+def concrete_values(array: Any) -> np.ndarray | None:
+    """An array's values; None if it is traced, or partly on other hosts."""
     if is_tracer(array) or not getattr(array, "is_fully_addressable", True):
         return None
     return np.asarray(array)

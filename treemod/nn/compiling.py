@@ -14,7 +14,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def compiled(f: Callable[P, R], inline: bool = True) -> Callable[P, R]:
+def compiled(f: Callable[P, R], *, inline: bool = True) -> Callable[P, R]:
     """`f` under `jax.jit`, with its keyword-only parameters static.
 
     An eager call is then one dispatch, and all layers with the same shapes and static arguments

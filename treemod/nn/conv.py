@@ -1,5 +1,6 @@
 """Convolutions over any number of spatial axes."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +13,15 @@ from treemod import initializers
 from treemod.core.kinds import Parameter
 from treemod.nn import windows
 from treemod.nn.checks import as_array, positive
+from treemod.nn.compiling import compiled
 from treemod.nn.linear import KERNEL_INIT
 from treemod.nn.resharding import on_mesh_of
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
 from treemod.placement.explicit import product_sharding, whole
 from treemod.run.scope import describe
+
+_PADDING_MODES = ("SAME", "VALID", "CIRCULAR", "REFLECT")
 
 
 class Conv(Weighted):
@@ -67,7 +71,7 @@ class Conv(Weighted):
         self.features_out = positive(self, "features_out", features_out)
         self.kernel_size = windows.window(self, "kernel_size", kernel_size)
         rank = len(self.kernel_size)
-        modes = ("SAME", "VALID", "CIRCULAR", "REFLECT") + ("CAUSAL",) * (rank == 1)
+        modes = (*_PADDING_MODES, "CAUSAL") if rank == 1 else _PADDING_MODES
         self.strides = windows.steps(self, "strides", strides, rank)
         self.padding = windows.padding_of(self, padding, rank, modes)
         self.input_dilation = windows.steps(self, "input_dilation", input_dilation, rank)
@@ -99,31 +103,19 @@ class Conv(Weighted):
         rank = len(self.kernel_size)
         x = as_array(self, x, min_rank=rank + 1)
         kernel, bias = self._weights(x)
-        batch, kernel = _operands(autocast_input(self, x), kernel)
-        spans = [
-            (k - 1) * d + 1 for k, d in zip(self.kernel_size, self.kernel_dilation, strict=True)
-        ]
-        padding = self.padding
-        if padding == "CAUSAL":
-            padding = [(spans[0] - 1, 0)]
-        elif padding in ("CIRCULAR", "REFLECT"):
-            edges = [(0, 0), *(((span - 1) // 2, span // 2) for span in spans), (0, 0)]
-            batch = jnp.pad(batch, edges, "wrap" if padding == "CIRCULAR" else "reflect")
-            padding = "VALID"
-        y = jax.lax.conv_general_dilated(
-            batch,
+        y = _convolve(
+            autocast_input(self, x),
             kernel,
-            self.strides,
-            padding,
-            self.input_dilation,
-            self.kernel_dilation,
-            _channels_last(rank),
-            self.feature_group_count,
+            bias,
+            strides=self.strides,
+            padding=self.padding,
+            input_dilation=self.input_dilation,
+            kernel_dilation=self.kernel_dilation,
+            groups=self.feature_group_count,
             precision=self.precision,
-            out_sharding=product_sharding(batch, kernel, batch.ndim - 1),
         )
-        windows.check_fits(self, x, y, spans)
-        return add_bias(y.reshape(x.shape[: -rank - 1] + y.shape[1:]), bias)
+        windows.check_fits(self, x, y, _spans(self.kernel_size, self.kernel_dilation))
+        return y
 
 
 class ConvTranspose(Weighted):
@@ -179,36 +171,106 @@ class ConvTranspose(Weighted):
         self._declare(features_in, kernel=kernel_init, bias=bias_init if use_bias else ABSENT)
 
     def _shapes(self, features_in: int) -> Shapes:
-        channels = (features_in, self.features_out)[:: -1 if self.transpose_kernel else 1]
+        out = self.features_out
+        channels = (out, features_in) if self.transpose_kernel else (features_in, out)
         return {"kernel": (*self.kernel_size, *channels), "bias": (self.features_out,)}
 
     def __call__(self, x: Any) -> jax.Array:
         rank = len(self.kernel_size)
         x = as_array(self, x, min_rank=rank + 1)
         kernel, bias = self._weights(x)
-        batch, kernel = _operands(autocast_input(self, x), kernel)
-        y = jax.lax.conv_transpose(
-            whole(batch, keep=1),
-            whole(kernel),
-            self.strides,
-            "VALID" if self.padding == "CIRCULAR" else self.padding,
-            self.kernel_dilation,
-            _channels_last(rank),
-            self.transpose_kernel,
-            self.precision,
+        y = _convolve_transposed(
+            autocast_input(self, x),
+            kernel,
+            bias,
+            strides=self.strides,
+            padding=self.padding,
+            kernel_dilation=self.kernel_dilation,
+            transpose_kernel=self.transpose_kernel,
+            precision=self.precision,
         )
-        if self.padding == "CIRCULAR":
-            for axis, stride in enumerate(self.strides, start=1):
-                y = self._wrapped(y, axis, batch.shape[axis] * stride)
         windows.check_fits(self, x, y, self.kernel_size)
-        return add_bias(y.reshape(x.shape[: -rank - 1] + y.shape[1:]), bias)
+        return y
 
-    def _wrapped(self, y: jax.Array, axis: int, period: int) -> jax.Array:
-        """Centre an axis on one period, and add what hangs over each end to the other."""
-        overhang = (y.shape[axis] - period + self.transpose_kernel) // 2
-        targets = (np.arange(y.shape[axis]) - overhang) % period
-        total = jnp.zeros_like(y, shape=(*y.shape[:axis], period, *y.shape[axis + 1 :]))
-        return total.at[(slice(None),) * axis + (targets,)].add(whole(y))
+
+@compiled
+def _convolve(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    *,
+    strides: Sequence[int],
+    padding: str | windows.Pairs,
+    input_dilation: Sequence[int],
+    kernel_dilation: Sequence[int],
+    groups: int,
+    precision: jax.lax.PrecisionLike,
+) -> jax.Array:
+    rank, spans = kernel.ndim - 2, _spans(kernel.shape[:-2], kernel_dilation)
+    batch, kernel = _operands(x, kernel)
+    if padding == "CAUSAL":
+        padding = ((spans[0] - 1, 0),)
+    elif padding in ("CIRCULAR", "REFLECT"):
+        edges = [(0, 0), *(((span - 1) // 2, span // 2) for span in spans), (0, 0)]
+        batch = jnp.pad(batch, edges, "wrap" if padding == "CIRCULAR" else "reflect")
+        padding = "VALID"
+    y = jax.lax.conv_general_dilated(
+        batch,
+        kernel,
+        strides,
+        padding,
+        input_dilation,
+        kernel_dilation,
+        _channels_last(rank),
+        groups,
+        precision=precision,
+        out_sharding=product_sharding(batch, kernel, batch.ndim - 1),
+    )
+    return add_bias(y.reshape(x.shape[: -rank - 1] + y.shape[1:]), bias)
+
+
+# Inlining would replace the equation's traceback, by which summaries know it as transposed.
+@functools.partial(compiled, inline=False)
+def _convolve_transposed(
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    *,
+    strides: Sequence[int],
+    padding: str | windows.Pairs,
+    kernel_dilation: Sequence[int],
+    transpose_kernel: bool,
+    precision: jax.lax.PrecisionLike,
+) -> jax.Array:
+    rank = kernel.ndim - 2
+    batch, kernel = _operands(x, kernel)
+    y = jax.lax.conv_transpose(
+        whole(batch, keep=1),
+        whole(kernel),
+        strides,
+        "VALID" if padding == "CIRCULAR" else padding,
+        kernel_dilation,
+        _channels_last(rank),
+        transpose_kernel,
+        precision,
+    )
+    if padding == "CIRCULAR":
+        for axis, stride in enumerate(strides, start=1):
+            y = _wrap_around(y, axis, batch.shape[axis] * stride, round_up=transpose_kernel)
+    return add_bias(y.reshape(x.shape[: -rank - 1] + y.shape[1:]), bias)
+
+
+def _wrap_around(y: jax.Array, axis: int, period: int, round_up: bool) -> jax.Array:
+    """Centre an axis on one period, and add what hangs over each end to the other."""
+    overhang = (y.shape[axis] - period + (1 if round_up else 0)) // 2
+    targets = (np.arange(y.shape[axis]) - overhang) % period
+    total = jnp.zeros_like(y, shape=(*y.shape[:axis], period, *y.shape[axis + 1 :]))
+    return total.at[(slice(None),) * axis + (targets,)].add(whole(y))
+
+
+def _spans(kernel_size: Sequence[int], dilation: Sequence[int]) -> list[int]:
+    """How far a dilated kernel reaches along each axis."""
+    return [(size - 1) * step + 1 for size, step in zip(kernel_size, dilation, strict=True)]
 
 
 def _operands(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:

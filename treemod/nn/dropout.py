@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from treemod.core.kinds import Rng
 from treemod.module import Module
 from treemod.nn.checks import as_array, axis_of, within
+from treemod.nn.compiling import compiled
 from treemod.run.keys import next_key
 
 
@@ -38,11 +39,21 @@ class Dropout(Module):
         x = as_array(self, x, min_rank=0)
         if not self.training or self.frozen or self.rate == 0:
             return x
-        self.key, key = jax.random.split(self.key)
         if self.rate == 1:
+            self.key, _ = jax.random.split(self.key)
             return jnp.zeros_like(x)
         shape = list(x.shape)
         for axis in self.broadcast_dims:
             shape[axis_of(self, x, axis)] = 1
-        kept = jax.random.bernoulli(key, 1 - self.rate, shape)
-        return jnp.where(kept, x / (1 - self.rate), 0)
+        self.key, y = _drop(self.key, x, 1 - self.rate, mask_shape=tuple(shape))
+        return y
+
+
+@compiled
+def _drop(
+    key: jax.Array, x: jax.Array, keep_rate: float, *, mask_shape: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """The key for the next call, and the output."""
+    later, now = jax.random.split(key)
+    kept = jax.random.bernoulli(now, keep_rate, mask_shape)
+    return later, jnp.where(kept, x / keep_rate, 0)

@@ -10,7 +10,8 @@ from treemod.core.kinds import Parameter
 from treemod.core.recipe import Initializer
 from treemod.core.wording import brief
 from treemod.module import Module
-from treemod.nn.checks import as_array, check_weight, check_width, known, positive
+from treemod.nn.checks import as_array, check_weight, check_width, concrete_values, positive
+from treemod.nn.compiling import compiled
 from treemod.nn.resharding import on_mesh_of
 from treemod.nn.weighted import Init
 from treemod.placement.autocast import autocast_input, casting_to
@@ -62,7 +63,7 @@ class Embed(Module):
                 f"{describe(self)} takes integer ids, not {brief(array)}. Convert them with "
                 "`.astype(int)`, or multiply one-hot rows by `embed.embedding`."
             )
-        if (values := known(ids)) is not None:
+        if (values := concrete_values(ids)) is not None:
             outside = values[(values < 0) | (values >= self.num_embeddings)]
             if outside.size:
                 raise IndexError(
@@ -71,20 +72,30 @@ class Embed(Module):
                 )
         # The rows are cast, not the table, so that a repeated id's gradient is summed in float32.
         with casting_to(None):
-            table = on_mesh_of(array, self._table())
-        if array.dtype.itemsize < 4:  # too narrow to be compared with the table's length
-            array = array.astype(jnp.int32)
-        rows = table.at[array].get(
-            mode="fill",
-            fill_value=jnp.nan,
-            wrap_negative_indices=False,
-            out_sharding=product_sharding(array, table, array.ndim),
-        )
-        return autocast_input(self, rows)
+            table = self._table()
+        return autocast_input(self, _look_up(table, array))
 
     def attend(self, query: Any) -> jax.Array:
         """`query @ embedding.T`: the logits of an output head that shares this table."""
         require_initialized(self)
         query = as_array(self, query)
         check_width(self, query, self.features)
-        return product(autocast_input(self, query), self._table().T)
+        return _logits(autocast_input(self, query), self._table())
+
+
+@compiled
+def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    table = on_mesh_of(ids, table)
+    if ids.dtype.itemsize < 4:  # too narrow to be compared with the table's length
+        ids = ids.astype(jnp.int32)
+    return table.at[ids].get(
+        mode="fill",
+        fill_value=jnp.nan,
+        wrap_negative_indices=False,
+        out_sharding=product_sharding(ids, table, ids.ndim),
+    )
+
+
+@compiled
+def _logits(query: jax.Array, table: jax.Array) -> jax.Array:
+    return product(query, table.T)

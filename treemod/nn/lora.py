@@ -9,6 +9,7 @@ from treemod import initializers
 from treemod.core.kinds import Parameter
 from treemod.core.wording import brief
 from treemod.nn.checks import as_array, positive, within
+from treemod.nn.compiling import compiled
 from treemod.nn.linear import Linear
 from treemod.nn.precision import widened
 from treemod.nn.weighted import Init, Shapes, Weighted
@@ -70,8 +71,7 @@ class LoRA(Weighted):
         x = as_array(self, x)
         y = self.base(x)
         a, b = self._weights(x)
-        update = product(product(autocast_input(self, x), a), b)
-        return y + (self.alpha / self.rank * update).astype(y.dtype)
+        return _add_update(y, autocast_input(self, x), a, b, self.alpha / self.rank)
 
     def merged(self) -> Linear:
         """The base with the update added to its kernel: the same outputs, at the base's cost."""
@@ -85,3 +85,8 @@ class LoRA(Weighted):
         if location(kernel) is not None and location(total) != location(kernel):
             total = jax.device_put(total, location(kernel))
         return self.base.replace(kernel=total)
+
+
+@compiled
+def _add_update(y: jax.Array, x: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
+    return y + (scale * product(product(x, a), b)).astype(y.dtype)

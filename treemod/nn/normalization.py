@@ -12,10 +12,13 @@ from treemod import initializers
 from treemod.core.kinds import BatchStat, Parameter
 from treemod.core.storage import flags_of
 from treemod.nn.checks import as_array, axis_of, positive, within
+from treemod.nn.compiling import compiled
 from treemod.nn.precision import narrowed, widened
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
+
+_Statistics = tuple[jax.Array, jax.Array]  # the mean and the variance
 
 
 class BatchNorm(Weighted):
@@ -82,25 +85,22 @@ class BatchNorm(Weighted):
         axis = axis_of(self, x, self.axis)
         scale, bias, mean, var = self._weights(x, self.axis)
         others = tuple(other for other in range(x.ndim) if other != axis)
-        wide = widened(x)
         if self.training and not self.frozen and not flags_of(self).frozen_leaves & {"mean", "var"}:
-            old_mean, old_var, kept = mean, var, self.momentum
-            mean, var = self._batch_statistics(wide, others)
-            self.mean = kept * old_mean + (1 - kept) * jax.lax.stop_gradient(mean)
-            self.var = kept * old_var + (1 - kept) * jax.lax.stop_gradient(var)
-        mean, var = jnp.expand_dims(mean, others), jnp.expand_dims(var, others)
-        y = (wide - mean) * jax.lax.rsqrt(var + self.epsilon)
-        return narrowed(_affine(y, scale, bias, axis), x)
+            old, kept = (mean, var), self.momentum
+            mean, var = _batch_statistics(x, axes=others, axis_name=self._bound_axis(x, others))
+            self.mean, self.var = _moving_averages(old, (mean, var), kept, 1 - kept)
+        return _batch_norm(x, mean, var, scale, bias, self.epsilon, axes=others)
 
-    def _batch_statistics(self, x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    def _bound_axis(self, x: jax.Array, axes: tuple[int, ...]) -> Hashable:
+        """The named axis to average over as well, if any. Refuses a batch that is too small."""
         count = math.prod(x.shape[axis] for axis in axes)
         # `init` and `tabulate` only want shapes: one example will do, outside any named axis.
-        rehearsing = is_dry_run(self)
+        shapes_only = is_dry_run(self)
         axis_name = self.axis_name
         try:
             count *= 1 if axis_name is None else jax.lax.axis_size(axis_name)
         except NameError:
-            if not rehearsing:
+            if not shapes_only:
                 raise NameError(
                     f"{describe(self)} averages over the axis {axis_name!r}, which is not bound "
                     f"here. Call it under `jax.vmap(..., axis_name={axis_name!r})` or "
@@ -108,19 +108,13 @@ class BatchNorm(Weighted):
                     "needs no `axis_name`."
                 ) from None
             axis_name = None
-        if count < 2 and not rehearsing:
+        if count < 2 and not shapes_only:
             raise ValueError(
                 f"{describe(self)} is training, and needs at least 2 values of each feature, but "
                 f"got {count} (an input of shape {x.shape}), so its output would not depend on its "
                 "input. Use a larger batch, `eval()` to predict, or `axis_name=` under `vmap`."
             )
-
-        def average(values: jax.Array) -> jax.Array:
-            local = values.mean(axes)
-            return local if axis_name is None else jax.lax.pmean(local, axis_name)
-
-        mean = average(x)
-        return mean, average(_squared(x - jnp.expand_dims(mean, axes)))
+        return axis_name
 
 
 class LayerNorm(Weighted):
@@ -167,7 +161,7 @@ class LayerNorm(Weighted):
     def __call__(self, x: Any) -> jax.Array:
         x = as_array(self, x)
         scale, bias = self._weights(x)
-        return narrowed(_affine(_standardized(widened(x), (-1,), self.epsilon), scale, bias), x)
+        return _layer_norm(x, scale, bias, self.epsilon)
 
 
 class RMSNorm(Weighted):
@@ -205,7 +199,7 @@ class RMSNorm(Weighted):
     def __call__(self, x: Any) -> jax.Array:
         x = as_array(self, x)
         (scale,) = self._weights(x)
-        return narrowed(_affine(_unit_rms(widened(x), (-1,), self.epsilon), scale, None), x)
+        return _rms_norm(x, scale, self.epsilon)
 
 
 class GroupNorm(Weighted):
@@ -275,9 +269,67 @@ class GroupNorm(Weighted):
                 f"{describe(self)} has `reduction_axes={self.reduction_axes}`, which leaves out "
                 f"the channels of an input of shape {x.shape}. Add -1."
             )
-        groups = widened(x).reshape(*x.shape[:-1], self.num_groups, x.shape[-1] // self.num_groups)
-        y = _standardized(groups, (*sorted(axes - {last}), -1), self.epsilon)
-        return narrowed(_affine(y.reshape(x.shape), scale, bias), x)
+        spatial = tuple(sorted(axes - {last}))
+        return _group_norm(x, scale, bias, self.epsilon, groups=self.num_groups, spatial=spatial)
+
+
+@compiled
+def _batch_statistics(x: jax.Array, *, axes: tuple[int, ...], axis_name: Hashable) -> _Statistics:
+    def average(values: jax.Array) -> jax.Array:
+        local = values.mean(axes)
+        return local if axis_name is None else jax.lax.pmean(local, axis_name)
+
+    wide = widened(x)
+    mean = average(wide)
+    return mean, average(_squared(wide - jnp.expand_dims(mean, axes)))
+
+
+@compiled
+def _moving_averages(old: _Statistics, new: _Statistics, kept: float, added: float) -> _Statistics:
+    return jax.tree.map(lambda a, b: kept * a + added * jax.lax.stop_gradient(b), old, new)
+
+
+@compiled
+def _batch_norm(
+    x: jax.Array,
+    mean: jax.Array,
+    var: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    epsilon: float,
+    *,
+    axes: tuple[int, ...],
+) -> jax.Array:
+    mean, var = jnp.expand_dims(mean, axes), jnp.expand_dims(var, axes)
+    y = (widened(x) - mean) * jax.lax.rsqrt(var + epsilon)
+    return narrowed(_affine(y, scale, bias, axes), x)
+
+
+@compiled
+def _layer_norm(
+    x: jax.Array, scale: jax.Array | None, bias: jax.Array | None, epsilon: float
+) -> jax.Array:
+    return narrowed(_affine(_standardized(widened(x), (-1,), epsilon), scale, bias), x)
+
+
+@compiled
+def _rms_norm(x: jax.Array, scale: jax.Array | None, epsilon: float) -> jax.Array:
+    return narrowed(_affine(_unit_rms(widened(x), (-1,), epsilon), scale, None), x)
+
+
+@compiled
+def _group_norm(
+    x: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    epsilon: float,
+    *,
+    groups: int,
+    spatial: tuple[int, ...],
+) -> jax.Array:
+    grouped = widened(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
+    y = _standardized(grouped, (*spatial, -1), epsilon)
+    return narrowed(_affine(y.reshape(x.shape), scale, bias), x)
 
 
 def _squared(x: jax.Array) -> jax.Array:
@@ -293,7 +345,10 @@ def _standardized(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Ar
     return _unit_rms(x - x.mean(axes, keepdims=True), axes, epsilon)
 
 
-def _affine(y: jax.Array, scale: Any, bias: Any, axis: int = -1) -> jax.Array:
-    others = [other for other in range(y.ndim) if other != axis % y.ndim]
+def _affine(
+    y: jax.Array, scale: jax.Array | None, bias: jax.Array | None, axes: Sequence[int] = ()
+) -> jax.Array:
+    """Scale and shift each feature. `axes` are all the other axes; by default all but the last."""
+    others = axes or tuple(range(y.ndim - 1))
     y = y if scale is None else y * jnp.expand_dims(scale, others)
     return y if bias is None else y + jnp.expand_dims(bias, others)

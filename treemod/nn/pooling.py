@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,15 @@ import numpy as np
 from treemod.module import Module
 from treemod.nn import windows
 from treemod.nn.checks import as_array, axis_of
+from treemod.nn.compiling import compiled
 from treemod.nn.precision import narrowed, widened
 from treemod.placement.explicit import whole
+
+
+class _Window(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    padding: str | windows.Pairs
 
 
 class _Pool(Module):
@@ -23,26 +30,16 @@ class _Pool(Module):
 
     def __post_init__(self) -> None:
         self.window_shape = windows.window(self, "window_shape", self.window_shape)
-        self.strides, self.padding = self._steps()
+        _, self.strides, self.padding = self._window()
 
-    def _steps(self) -> tuple[tuple[int, ...], str | windows.Pairs]:
+    def _window(self) -> _Window:
+        """The settings for each axis. A subclass may have stored one number for all of them."""
         rank = len(self.window_shape)
-        return (
+        return _Window(
+            tuple(self.window_shape),
             windows.steps(self, "strides", self.strides, rank),
             windows.padding_of(self, self.padding, rank, ("SAME", "VALID")),
         )
-
-    def _reduce(self, x: jax.Array, start: Any, combine: Callable[..., Any]) -> jax.Array:
-        strides, padding = self._steps()
-        ones = (1,) * (x.ndim - len(strides) - 1)
-        if not isinstance(padding, str):
-            padding = [(0, 0)] * len(ones) + [*padding, (0, 0)]
-        size = (*ones, *self.window_shape, 1)
-        y = jax.lax.reduce_window(
-            x, np.array(start, x.dtype), combine, size, (*ones, *strides, 1), padding
-        )
-        windows.check_fits(self, x, y, self.window_shape)
-        return y
 
 
 class MaxPool(_Pool):
@@ -57,9 +54,9 @@ class MaxPool(_Pool):
 
     def __call__(self, x: Any) -> jax.Array:
         x = as_array(self, x, min_rank=len(self.window_shape) + 1)
-        if jnp.issubdtype(x.dtype, jnp.integer):
-            return self._reduce(x, jnp.iinfo(x.dtype).min, jax.lax.max)
-        return self._reduce(x, False if x.dtype == bool else -np.inf, jax.lax.max)
+        y = _max_pool(x, window=self._window())
+        windows.check_fits(self, x, y, self.window_shape)
+        return y
 
 
 class AvgPool(_Pool):
@@ -75,14 +72,10 @@ class AvgPool(_Pool):
     count_include_pad: bool = True
 
     def __call__(self, x: Any) -> jax.Array:
-        rank = len(self.window_shape)
-        x = as_array(self, x, min_rank=rank + 1)
-        total = self._reduce(widened(x), 0, jax.lax.add)
-        if self.count_include_pad:
-            return narrowed(total / math.prod(self.window_shape), x)
-        inside = jnp.ones((*x.shape[-rank - 1 : -1], 1), total.dtype)
-        count = self._reduce(inside, 0, jax.lax.add)
-        return narrowed(total / jax.lax.broadcast_to_rank(count, total.ndim), x)
+        x = as_array(self, x, min_rank=len(self.window_shape) + 1)
+        y = _average_pool(x, window=self._window(), count_include_pad=self.count_include_pad)
+        windows.check_fits(self, x, y, self.window_shape)
+        return y
 
 
 class Flatten(Module):
@@ -100,5 +93,38 @@ class Flatten(Module):
 
     def __call__(self, x: Any) -> jax.Array:
         x = as_array(self, x)
-        start = axis_of(self, x, self.start_axis)
-        return whole(x, keep=start + 1).reshape(*x.shape[:start], math.prod(x.shape[start:]))
+        return _flatten(x, start=axis_of(self, x, self.start_axis))
+
+
+@compiled
+def _max_pool(x: jax.Array, *, window: _Window) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return _reduce(x, jnp.iinfo(x.dtype).min, jax.lax.max, window)
+    return _reduce(x, False if x.dtype == bool else -np.inf, jax.lax.max, window)
+
+
+@compiled
+def _average_pool(x: jax.Array, *, window: _Window, count_include_pad: bool) -> jax.Array:
+    total = _reduce(widened(x), 0, jax.lax.add, window)
+    if count_include_pad:
+        return narrowed(total / math.prod(window.shape), x)
+    inside = jnp.ones((*x.shape[-len(window.shape) - 1 : -1], 1), total.dtype)
+    count = _reduce(inside, 0, jax.lax.add, window)
+    return narrowed(total / jax.lax.broadcast_to_rank(count, total.ndim), x)
+
+
+def _reduce(
+    x: jax.Array, start: float, combine: Callable[..., jax.Array], window: _Window
+) -> jax.Array:
+    shape, strides, padding = window
+    batch = (1,) * (x.ndim - len(shape) - 1)
+    if not isinstance(padding, str):
+        padding = [(0, 0)] * len(batch) + [*padding, (0, 0)]
+    return jax.lax.reduce_window(
+        x, np.array(start, x.dtype), combine, (*batch, *shape, 1), (*batch, *strides, 1), padding
+    )
+
+
+@compiled
+def _flatten(x: jax.Array, *, start: int) -> jax.Array:
+    return whole(x, keep=start + 1).reshape(*x.shape[:start], math.prod(x.shape[start:]))

@@ -1,5 +1,7 @@
 """Recurrent layers, which run over a whole sequence."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -8,7 +10,8 @@ import jax.numpy as jnp
 from treemod import initializers
 from treemod.core.kinds import Parameter
 from treemod.core.wording import brief
-from treemod.nn.checks import as_array, known, positive
+from treemod.nn.checks import as_array, concrete_values, positive
+from treemod.nn.compiling import compiled
 from treemod.nn.linear import KERNEL_INIT
 from treemod.nn.precision import widened
 from treemod.nn.weighted import Init, Shapes, Weighted, add_bias
@@ -80,46 +83,32 @@ class _Recurrent(Weighted):
                 float32 even when the outputs are in lower precision.
         """
         x = as_array(self, x, min_rank=2)
-        kernel, recurrent_kernel, bias, *weights = map(whole, self._weights(x))
-        x = whole(x, keep=x.ndim - 2)
-        live = self._live_steps(x, seq_lengths)
-        if live is not None:  # padding may hold anything, and a NaN would reach the gradients
-            x = jnp.where(live, x, 0)
-        from_x = add_bias(autocast_input(self, x) @ kernel, bias)
-        dtype, from_x = from_x.dtype, widened(from_x)
-
-        def step(carry: _Carry, inputs: tuple[jax.Array, Any]) -> tuple[_Carry, jax.Array]:
-            from_x, live = inputs
-            from_h = widened(carry[-1].astype(dtype) @ recurrent_kernel)
-            new = self._cell(carry, from_x, from_h, *weights)
-            if live is None:
-                return new, new[-1]
-            kept = tuple(jnp.where(live, a, b) for a, b in zip(new, carry, strict=True))
-            return kept, jnp.where(live, new[-1], 0)
-
-        by_time = jax.tree.map(lambda array: jnp.moveaxis(array, -2, 0), (from_x, live))
-        start = self._start(from_x, initial_carry)
-        carry, outputs = jax.lax.scan(step, start, by_time, reverse=self.reverse)
-        outputs = jnp.moveaxis(outputs, 0, -2).astype(dtype)
+        weights = self._weights(x)
+        carry, outputs = _run(
+            autocast_input(self, x),
+            weights,
+            self._checked_lengths(x, seq_lengths),
+            self._checked_carry(x, initial_carry),
+            cell=self._cell,
+            reverse=self.reverse,
+        )
         return (carry[0] if len(carry) == 1 else carry, outputs) if return_carry else outputs
 
-    def _start(self, from_x: jax.Array, given: Any) -> _Carry:
-        # Made like the input, so that it is split over a mesh as the input is.
-        zeros = jnp.zeros_like(from_x.sum(-2)[..., : self.features_out])
-        count = len(self._carried)
+    def _checked_carry(self, x: jax.Array, given: Any) -> tuple[jax.Array | None, ...]:
+        """Each part of the initial carry; None stands for zeros."""
+        count, shape = len(self._carried), (*x.shape[:-2], self.features_out)
         if given is None:
-            return (zeros,) * count
+            return (None,) * count
         parts = given if count > 1 and isinstance(given, tuple | list) else [given]
-        if [getattr(part, "shape", None) for part in parts] != [zeros.shape] * count:
+        if [getattr(part, "shape", None) for part in parts] != [shape] * count:
             what = f"a pair ({', '.join(self._carried)}) of arrays" if count > 1 else "an array"
             raise ValueError(
-                f"{describe(self)} expected {what} of shape {zeros.shape} for `initial_carry`, "
+                f"{describe(self)} expected {what} of shape {shape} for `initial_carry`, "
                 f"but got {brief(given)}."
             )
-        return tuple(zeros + jnp.asarray(part, zeros.dtype) for part in parts)
+        return tuple(map(jnp.asarray, parts))
 
-    def _live_steps(self, x: jax.Array, seq_lengths: Any) -> jax.Array | None:
-        """Booleans of shape `(*batch, time, 1)`, False for padding."""
+    def _checked_lengths(self, x: jax.Array, seq_lengths: Any) -> jax.Array | None:
         if seq_lengths is None:
             return None
         lengths, time = as_array(self, seq_lengths, min_rank=0), x.shape[-2]
@@ -128,13 +117,54 @@ class _Recurrent(Weighted):
                 f"{describe(self)} expected integers of shape {x.shape[:-2]} for `seq_lengths`, "
                 f"but got {brief(lengths)}."
             )
-        if (values := known(seq_lengths)) is not None and ((values < 0) | (values > time)).any():
+        values = concrete_values(seq_lengths)
+        if values is not None and ((values < 0) | (values > time)).any():
             raise ValueError(
                 f"{describe(self)} got {time} steps, so `seq_lengths` must be from 0 to {time}, "
                 f"but they run from {values.min()} to {values.max()}."
             )
-        steps = jax.lax.broadcast_to_rank(jnp.arange(time)[:, None], x.ndim)
-        return steps < lengths[..., None, None]
+        return lengths
+
+
+# Inlined, the loop of an eager gradient would be compiled again at each call.
+@functools.partial(compiled, inline=False)
+def _run(
+    x: jax.Array,
+    weights: list[jax.Array],
+    lengths: jax.Array | None,
+    initial_carry: tuple[jax.Array | None, ...],
+    *,
+    cell: Callable[..., _Carry],
+    reverse: bool,
+) -> tuple[_Carry, jax.Array]:
+    """The last carry, and the output at every step."""
+    kernel, recurrent_kernel, bias, *cell_weights = map(whole, weights)
+    x = whole(x, keep=x.ndim - 2)
+    live = None  # or booleans of shape `(*batch, time, 1)`, False for padding
+    if lengths is not None:
+        steps = jax.lax.broadcast_to_rank(jnp.arange(x.shape[-2])[:, None], x.ndim)
+        live = steps < lengths[..., None, None]
+        x = jnp.where(live, x, 0)  # padding may hold anything, and a NaN would reach the gradients
+    from_x = add_bias(x @ kernel, bias)
+    dtype, from_x = from_x.dtype, widened(from_x)
+
+    def step(carry: _Carry, inputs: tuple[jax.Array, jax.Array | None]) -> tuple[_Carry, jax.Array]:
+        from_x, live = inputs
+        from_h = widened(carry[-1].astype(dtype) @ recurrent_kernel)
+        new = cell(carry, from_x, from_h, *cell_weights)
+        if live is None:
+            return new, new[-1]
+        kept = tuple(jnp.where(live, a, b) for a, b in zip(new, carry, strict=True))
+        return kept, jnp.where(live, new[-1], 0)
+
+    # Made like the input, so that it is split over a mesh as the input is.
+    zeros = jnp.zeros_like(from_x.sum(-2)[..., : recurrent_kernel.shape[0]])
+    start = tuple(
+        zeros if part is None else zeros + part.astype(zeros.dtype) for part in initial_carry
+    )
+    by_time = jax.tree.map(lambda array: jnp.moveaxis(array, -2, 0), (from_x, live))
+    carry, outputs = jax.lax.scan(step, start, by_time, reverse=reverse)
+    return carry, jnp.moveaxis(outputs, 0, -2).astype(dtype)
 
 
 class GRU(_Recurrent):
