@@ -5,7 +5,6 @@ from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
 
 from treemod import initializers
 from treemod.core.arrays import ARRAYS
@@ -18,9 +17,8 @@ from treemod.nn.checks import as_array, concrete_values, positive, within
 from treemod.nn.compiling import compiled
 from treemod.nn.dropout import Dropout
 from treemod.nn.linear import KERNEL_INIT, Linear
-from treemod.nn.resharding import converted_to
+from treemod.nn.resharding import converted_to, full_beside
 from treemod.nn.weighted import Init
-from treemod.placement.devices import location
 from treemod.placement.dtypes import resolve_dtype
 from treemod.run.scope import describe
 
@@ -295,9 +293,9 @@ class MultiHeadAttention(Module):
         room = (positive(self, "max_length", max_length), self.num_kv_heads, self.head_dim)
         dtype = resolve_dtype(_or(dtype, _or(flags_of(self).mixed_dtype, kernel.dtype)))
         return self.without_cache().replace(
-            cached_key=_zeros_beside(kernel, (*stack, *batch, *room), dtype),
-            cached_value=_zeros_beside(kernel, (*stack, *batch, *room), dtype),
-            cache_index=_zeros_beside(kernel, stack, jnp.int32),
+            cached_key=full_beside(kernel, (*stack, *batch, *room), 0, dtype),
+            cached_value=full_beside(kernel, (*stack, *batch, *room), 0, dtype),
+            cache_index=full_beside(kernel, stack, 0, jnp.int32),
         )
 
     def reset_cache(self) -> Self:
@@ -331,15 +329,3 @@ def _write(cache: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
 
 def _or(value: Any, default: Any) -> Any:
     return default if value is None else value
-
-
-def _zeros_beside(weight: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-    """Zeros on the device or the mesh of a weight, or just their shape if it is only one."""
-    if isinstance(weight, jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct(shape, dtype)
-    place = location(weight)
-    if place is None or not weight.committed:
-        return jnp.zeros(shape, dtype)
-    if isinstance(place, NamedSharding):
-        place = place.update(spec=PartitionSpec())
-    return jnp.zeros(shape, dtype, device=place)

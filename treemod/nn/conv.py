@@ -24,7 +24,12 @@ from treemod.run.scope import describe
 _PADDING_MODES = ("SAME", "VALID", "CIRCULAR", "REFLECT")
 
 
-class Conv(Weighted):
+class _Convolution(Weighted):
+    def _as_arguments(self, settings: dict[str, Any], changed: frozenset[str]) -> dict[str, Any]:
+        return windows.for_any_rank(settings, changed)
+
+
+class Conv(_Convolution):
     """A convolution of an input of shape `(*batch, *spatial, features_in)`.
 
     Args:
@@ -118,7 +123,7 @@ class Conv(Weighted):
         return y
 
 
-class ConvTranspose(Weighted):
+class ConvTranspose(_Convolution):
     """A transposed convolution, which with `"SAME"` padding makes each axis `strides` times longer.
 
     Args:

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from treemod.core.kinds import Rng
-from treemod.module import Module
 from treemod.nn.checks import as_array, axis_of, within
 from treemod.nn.compiling import compiled
+from treemod.nn.layer import Layer
 from treemod.run.keys import next_key
 
 
-class Dropout(Module):
+class Dropout(Layer):
     """Zeroes each element with probability `rate`, and scales the rest by `1 / (1 - rate)`.
 
     In training it advances its key, so call it through `apply`. In `eval()` mode, or frozen, it

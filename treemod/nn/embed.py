@@ -1,6 +1,6 @@
 """The embedding table."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from treemod import initializers
 from treemod.core.kinds import Parameter
 from treemod.core.recipe import Initializer
+from treemod.core.storage import fields_of
 from treemod.core.wording import brief
-from treemod.module import Module
 from treemod.nn.checks import as_array, check_weight, check_width, concrete_values, positive
 from treemod.nn.compiling import compiled
+from treemod.nn.layer import Layer, with_values
 from treemod.nn.resharding import on_mesh_of
 from treemod.nn.weighted import Init
 from treemod.placement.autocast import autocast_input, casting_to
@@ -22,7 +23,7 @@ from treemod.run.scope import describe
 EMBEDDING_INIT = initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
 
 
-class Embed(Module):
+class Embed(Layer):
     """Looks up a vector for each integer id.
 
     An id outside `range(num_embeddings)`, a negative one too, raises `IndexError`. Under a JAX
@@ -50,6 +51,13 @@ class Embed(Module):
         self.num_embeddings = positive(self, "num_embeddings", num_embeddings)
         self.features = positive(self, "features", features)
         self.embedding = Initializer(embedding_init, (self.num_embeddings, self.features))
+
+    def _with_matching_weights(self, old: Self, changed: frozenset[str]) -> Self:
+        before, after = ((each.num_embeddings, each.features) for each in (old, self))
+        table = fields_of(self).get("embedding")
+        if not isinstance(table, Initializer) or table.shape != before:
+            return self
+        return with_values(self, {"embedding": Initializer(table.f, after, table.dtype)})
 
     def _table(self) -> jax.Array:
         table = self.embedding

@@ -1,6 +1,6 @@
 """Low-rank adaptation of a dense layer."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from treemod.core.kinds import Parameter
 from treemod.core.wording import brief
 from treemod.nn.checks import as_array, positive, within
 from treemod.nn.compiling import compiled
+from treemod.nn.layer import with_values
 from treemod.nn.linear import Linear
 from treemod.nn.precision import widened
 from treemod.nn.weighted import Init, Shapes, Weighted
@@ -20,6 +21,8 @@ from treemod.placement.meta import is_meta
 from treemod.run.runs import require_initialized
 
 A_INIT = initializers.he_uniform()
+
+_WIDTHS = ("features_in", "features_out")
 
 
 class LoRA(Weighted):
@@ -66,6 +69,21 @@ class LoRA(Weighted):
 
     def _shapes(self, features_in: int) -> Shapes:
         return {"lora_a": (features_in, self.rank), "lora_b": (self.rank, self.features_out)}
+
+    def _after_replace(self, old: Self, names: frozenset[str]) -> Self:
+        # `replace` itself refuses the constructor's other arguments, as this layer has a child.
+        if names.isdisjoint(("base", *_WIDTHS)) or not isinstance(self.base, Linear):
+            return self
+        widths = {name: getattr(self.base, name) for name in _WIDTHS}
+        for name in names.intersection(_WIDTHS):
+            if widths[name] not in (None, getattr(self, name)):
+                raise ValueError(
+                    f"Cannot replace LoRA.{name}: it is that of the base, {widths[name]}. Replace "
+                    "`base`, or construct a new LoRA."
+                )
+        if widths["features_in"] is None:  # `init` will infer it
+            del widths["features_in"]
+        return with_values(self, widths)._with_matching_weights(old, names)
 
     def __call__(self, x: Any) -> jax.Array:
         x = as_array(self, x)

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.module import Module
 from treemod.nn import windows
 from treemod.nn.checks import as_array, axis_of
 from treemod.nn.compiling import compiled
+from treemod.nn.layer import Layer
 from treemod.nn.precision import narrowed, widened
 from treemod.placement.explicit import whole
 
@@ -23,7 +23,7 @@ class _Window(NamedTuple):
     padding: str | windows.Pairs
 
 
-class _Pool(Module):
+class _Pool(Layer):
     window_shape: Sequence[int]
     strides: windows.Steps = None
     padding: windows.PaddingLike = "VALID"
@@ -31,6 +31,9 @@ class _Pool(Module):
     def __post_init__(self) -> None:
         self.window_shape = windows.window(self, "window_shape", self.window_shape)
         _, self.strides, self.padding = self._window()
+
+    def _as_arguments(self, settings: dict[str, Any], changed: frozenset[str]) -> dict[str, Any]:
+        return windows.for_any_rank(settings, changed)
 
     def _window(self) -> _Window:
         """The settings for each axis. A subclass may have stored one number for all of them."""
@@ -78,7 +81,7 @@ class AvgPool(_Pool):
         return y
 
 
-class Flatten(Module):
+class Flatten(Layer):
     """Merges the axes from `start_axis` on into one.
 
     Args:

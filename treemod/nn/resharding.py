@@ -1,8 +1,12 @@
-"""Match two arrays on `Explicit` mesh axes, where JAX will not do so itself."""
+"""Place one array as another is placed, where JAX will not do so itself."""
+
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from treemod.placement.devices import location
 from treemod.placement.explicit import explicit_spec
 
 
@@ -19,3 +23,17 @@ def converted_to(like: jax.Array, x: jax.Array) -> jax.Array:
         mesh = jax.typeof(like if any(spec) else x).sharding.mesh
         x = jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
     return x.astype(like.dtype)
+
+
+def full_beside(
+    weight: Any, shape: tuple[int, ...], value: float, dtype: jax.typing.DTypeLike
+) -> jax.Array | jax.ShapeDtypeStruct:
+    """A constant array on the device or the mesh of a weight; for a meta weight, only its shape."""
+    if isinstance(weight, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(shape, dtype)
+    place = location(weight)
+    if place is None or not weight.committed:
+        return jnp.full(shape, value, dtype)
+    if isinstance(place, NamedSharding):
+        place = place.update(spec=PartitionSpec())
+    return jnp.full(shape, value, dtype, device=place)

@@ -6,6 +6,7 @@ from typing import Any
 from treemod.core.storage import fields_of, flags_of, with_flags
 from treemod.core.wording import brief
 from treemod.module import Module
+from treemod.nn.layer import Layer
 
 
 class Sequential(Module):
@@ -31,11 +32,9 @@ class Sequential(Module):
             raise ValueError(f"Sequential has two entries named {min(twice)!r}. Rename one.")
         for key, layer in (entries | named).items():
             if not callable(layer) or isinstance(layer, type):
-                hint = " Unpack a list: `Sequential(*layers)`." * isinstance(layer, list | tuple)
-                hint += f" Construct it: `{brief(layer)}(...)`." * isinstance(layer, type)
                 raise TypeError(
                     f"Entry {key!r} of Sequential must be a module or a function, "
-                    f"not {brief(layer)}.{hint}"
+                    f"not {brief(layer)}.{_entry_fix(layer)}"
                 )
             setattr(self, key, layer)
         self._order = (*entries, *named)
@@ -69,7 +68,13 @@ class Sequential(Module):
         return getattr(self, index if isinstance(index, str) else self._order[index])
 
 
-class Lambda(Module):
+def _entry_fix(entry: Any) -> str:
+    if isinstance(entry, list | tuple):
+        return " Unpack a list: `Sequential(*layers)`."
+    return f" Construct it: `{brief(entry)}(...)`." if isinstance(entry, type) else ""
+
+
+class Lambda(Layer):
     """A function as a module, so that it has a row in summaries and can be captured.
 
     Args:

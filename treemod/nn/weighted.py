@@ -1,32 +1,60 @@
 """The base of layers whose weights depend on the width of their input."""
 
-from collections.abc import Callable
-from typing import Any
+import enum
+from collections.abc import Callable, Container
+from typing import Any, Final, NamedTuple, Self, TypeVar
 
 import jax
 
+from treemod import initializers
+from treemod.core.arrays import is_array
+from treemod.core.fields import schema_of
 from treemod.core.recipe import Initializer
+from treemod.core.spec import Stage
+from treemod.core.storage import fields_of, flags_of, make, pack, storage
+from treemod.core.vocabulary import MISSING
 from treemod.core.wording import brief
 from treemod.init.run import create_fields
-from treemod.module import Module
 from treemod.nn.checks import check_weight, check_width, positive
+from treemod.nn.layer import Layer, with_values
+from treemod.nn.resharding import full_beside
 
+W = TypeVar("W", bound="Weighted")
 Init = Callable[..., Any]
 Shapes = dict[str, tuple[int, ...]]
 
+
+class _Missing(enum.Enum):
+    ABSENT = enum.auto()
+
+
 # In place of an initializer, for a weight that the layer goes without. Not None, or
 # `kernel_init=None` would quietly drop the kernel.
-ABSENT: Any = object()
+ABSENT: Final = _Missing.ABSENT
 
 
-class Weighted(Module):
+class _Optional(NamedTuple):
+    """A weight that a setting turns on, with its default initializer and the value that gives."""
+
+    name: str
+    init: Init
+    value: float
+
+
+_OPTIONAL = {
+    "use_scale": _Optional("scale", initializers.ones, 1),
+    "use_bias": _Optional("bias", initializers.zeros, 0),
+}
+
+
+class Weighted(Layer):
     """Makes its weights once the input's width is known, from `features_in` or the first call."""
 
     def _shapes(self, features_in: int) -> Shapes:
         """The shape of every weight that the layer can have."""
         raise NotImplementedError
 
-    def _declare(self, features_in: int | None, **inits: Init) -> None:
+    def _declare(self, features_in: int | None, **inits: Init | _Missing) -> None:
         """End the constructor with this. A weight whose initializer is ABSENT is left out."""
         for name, init in inits.items():
             if init is ABSENT:
@@ -37,7 +65,9 @@ class Weighted(Module):
                     f"its {name}, such as `tm.initializers.zeros`, not {brief(init)}."
                 )
         self.features_in: int | None = None
-        self._inits: Any = tuple(item for item in inits.items() if item[1] is not ABSENT)
+        self._inits: tuple[tuple[str, Init], ...] = tuple(
+            (name, init) for name, init in inits.items() if init is not ABSENT
+        )
         if features_in is not None:
             features_in = positive(self, "features_in", features_in)
             if self._inits:
@@ -62,6 +92,78 @@ class Weighted(Module):
             if weight is not None:
                 check_weight(self, name, weight, shape)
         return weights
+
+    def _with_matching_weights(self, old: Self, changed: frozenset[str]) -> Self:
+        """Arrays are never resized: if one no longer fits, `_weights` refuses the next call."""
+        if "_inits" not in fields_of(self):  # a subclass that makes its own weights
+            return self
+        layer = self
+        for setting, weight in _OPTIONAL.items():
+            if setting in changed and weight.name not in changed and weight.name in _declared(self):
+                layer = (
+                    _turn_on(layer, weight) if getattr(self, setting) else _turn_off(layer, weight)
+                )
+        return _declare_again(layer, old)
+
+
+def _declared(layer: Weighted) -> list[str]:
+    """The names of all the fields that may hold arrays, in order."""
+    return list(schema_of(type(layer)).kinds)
+
+
+def _turn_off(layer: W, weight: _Optional) -> W:
+    inits = tuple((name, init) for name, init in layer._inits if name != weight.name)
+    return with_values(layer, {weight.name: None, "_inits": inits})
+
+
+def _turn_on(layer: W, weight: _Optional) -> W:
+    """Add a weight that the layer went without, at its default value, which changes no output."""
+    fields, flags = fields_of(layer), flags_of(layer)
+    if fields.get(weight.name, MISSING) is not None:
+        return layer
+    if layer.features_in is None and flags.stage is Stage.READY:
+        raise ValueError(
+            f"Cannot give this {type(layer).__name__} a {weight.name}: it was initialized without "
+            "weights, so it does not know its width. Replace `features_in` too, or construct a "
+            "new layer."
+        )
+    if layer._inits or layer.features_in is None:
+        inits = dict(layer._inits) | {weight.name: weight.init}
+        ordered = tuple((name, inits[name]) for name in _declared(layer) if name in inits)
+        return with_values(_without(layer, [weight.name]), {"_inits": ordered})
+    shapes = layer._shapes(layer.features_in)
+    name = next((name for name in shapes if is_array(fields.get(name))), None)
+    if name is None:
+        return with_values(layer, {weight.name: Initializer(weight.init, shapes[weight.name])})
+    other = fields[name]
+    stack = other.shape[: -len(shapes[name])]  # inside Scan, every leaf has a leading axis
+    dtype = other.dtype if flags.dtype is None else flags.dtype
+    array = full_beside(other, stack + shapes[weight.name], weight.value, dtype)
+    return with_values(layer, {weight.name: array})
+
+
+def _declare_again(layer: W, old: W) -> W:
+    """Give the weights that `init` has yet to make their shapes, or none if the width is open."""
+    fields, width = fields_of(layer), layer.features_in
+    before = {} if old.features_in is None else old._shapes(old.features_in)
+    pending = {name: Initializer(init) for name, init in layer._inits} | {
+        name: value
+        for name, shape in before.items()
+        if isinstance(value := fields.get(name), Initializer) and value.shape == shape
+    }
+    if width is None:
+        inits = tuple((name, initializer.f) for name, initializer in pending.items())
+        return with_values(_without(layer, pending), {"_inits": inits})
+    shapes = layer._shapes(width)
+    shaped = {name: Initializer(each.f, shapes[name], each.dtype) for name, each in pending.items()}
+    return with_values(layer, {**shaped, "_inits": ()})
+
+
+def _without(layer: W, names: Container[str]) -> W:
+    """The layer with these fields unset."""
+    dynamic = storage(layer)[1].layout.index
+    fields = {k: (k in dynamic, v) for k, v in fields_of(layer).items() if k not in names}
+    return make(*pack(type(layer), fields, flags_of(layer)))
 
 
 def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:

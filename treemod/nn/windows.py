@@ -54,6 +54,16 @@ def padding_of(layer: Module, value: Any, rank: int, modes: tuple[str, ...]) -> 
     return tuple((int(before), int(after)) for before, after in pairs)
 
 
+def for_any_rank(settings: dict[str, Any], changed: frozenset[str]) -> dict[str, Any]:
+    """Write each unchanged setting that is alike on all axes as one number, to fit a new window."""
+    result = dict(settings)
+    for name in {"strides", "input_dilation", "kernel_dilation", "padding"} - changed:
+        values = set(jax.tree.leaves(settings.get(name)))
+        if len(values) == 1:
+            result[name] = values.pop()
+    return result
+
+
 def _is_int(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 

@@ -1,0 +1,233 @@
+"""`replace` of a layer's setting gives what the constructor would, or is refused."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import treemod as tm
+from tests.nn.reference import assert_close, data
+from treemod import nn
+
+X, IDS = data(2, 5, 4), np.array([0, 1, 2])
+ONES = tm.initializers.ones
+
+CONV = {"features_out": 4, "kernel_size": (3,)}
+WINDOW = {"strides": 2, "padding": "valid", "kernel_dilation": [2], "use_bias": False}
+NORM = {"epsilon": 1, "use_scale": 0, "use_bias": False}
+POOL = {"window_shape": [2, 2], "strides": 2, "padding": 1}
+RECURRENT = ({"features_out": 4}, {"reverse": 1}, {"features_out": 2})
+
+# The constructor's arguments; changes that any layer takes; and changes of a weight's shape.
+LAYERS = {
+    nn.Linear: (
+        {"features_out": 4},
+        {"use_bias": False, "precision": "highest"},
+        {"features_out": np.int32(2)},
+    ),
+    nn.Conv: (
+        CONV,
+        WINDOW | {"padding": "causal"},
+        {"features_out": 2, "kernel_size": [2, 2], "feature_group_count": 2},
+    ),
+    nn.ConvTranspose: (CONV, WINDOW | {"transpose_kernel": 1}, {"kernel_size": [2, 2]}),
+    nn.BatchNorm: ({}, NORM | {"momentum": 0, "axis": np.int32(2)}, {"axis": 1}),
+    nn.LayerNorm: ({}, NORM, {}),
+    nn.RMSNorm: ({}, {"epsilon": 1}, {}),
+    nn.GroupNorm: ({"num_groups": 2}, NORM | {"num_groups": 4, "reduction_axes": [-1]}, {}),
+    nn.GRU: RECURRENT,
+    nn.LSTM: RECURRENT,
+    nn.Embed: ({"num_embeddings": 3, "features": 4}, {}, {"num_embeddings": 5, "features": 2}),
+    nn.Dropout: ({"rate": 0.5}, {"rate": 1, "broadcast_dims": [0]}, {}),
+    nn.MaxPool: ({"window_shape": (2,)}, POOL, {}),
+    nn.AvgPool: ({"window_shape": (2,)}, POOL | {"count_include_pad": False}, {}),
+    nn.Flatten: ({}, {"start_axis": np.int32(-1)}, {}),
+}
+
+
+def cases(*columns):
+    return pytest.mark.parametrize(
+        ("cls", "arguments", "change"),
+        [
+            pytest.param(cls, row[0], {name: value}, id=f"{cls.__name__}-{name}")
+            for cls, row in LAYERS.items()
+            for column in columns
+            for name, value in row[column].items()
+        ],
+    )
+
+
+def shapes(layer):
+    """The layer after `init`, without allocating it."""
+    return jax.eval_shape(lambda: layer.init(0, IDS if isinstance(layer, nn.Embed) else X))
+
+
+@cases(1, 2)
+def test_before_init_it_is_the_layer_that_the_constructor_gives(cls, arguments, change):
+    widths = [{}, {"features_in": 4}] if hasattr(cls(**arguments), "features_in") else [{}]
+    for width in widths:
+        changed = cls(**arguments, **width).replace(**change)
+        assert jax.tree.structure(changed) == jax.tree.structure(cls(**arguments | change, **width))
+
+
+@cases(1)
+def test_after_init_it_is_the_layer_that_the_constructor_gives(cls, arguments, change):
+    changed, expected = (
+        shapes(cls(**arguments)).replace(**change),
+        shapes(cls(**arguments | change)),
+    )
+    assert jax.tree.flatten(changed) == jax.tree.flatten(expected)
+
+
+@cases(2)
+def test_weights_that_no_longer_fit_refuse_the_call(cls, arguments, change):
+    changed = shapes(cls(**arguments)).replace(**change)
+    with pytest.raises(ValueError, match=r"make a new layer|expected 4 features on axis 1"):
+        changed.apply(IDS if cls is nn.Embed else X)
+
+
+def test_a_layer_can_be_pruned_in_either_order():
+    layer = nn.Linear(4).init(0, X)
+
+    def prune(layer):
+        return layer.map(lambda weight: weight[..., :2])
+
+    for pruned in (prune(layer).replace(features_out=2), prune(layer.replace(features_out=2))):
+        assert_close(pruned(X), layer(X)[..., :2])
+
+
+@pytest.mark.parametrize(
+    ("layer", "change", "message"),
+    [
+        (nn.Dropout(0.1), {"rate": 1.5}, "from 0 to 1 for `rate`"),
+        (nn.Linear(4), {"features_out": 0}, "positive integer for `features_out`"),
+        (nn.Linear(4), {"features_in": 2.5}, "positive integer for `features_in`"),
+        (nn.Conv(4, (3,)), {"kernel_size": 3}, "one size for each spatial axis"),
+        (nn.Conv(4, (3,)), {"padding": "full"}, "cannot pad with 'full'"),
+        (nn.Conv(4, (3,)), {"input_dilation": 2}, "padding for a dilated input"),
+        (nn.Conv(4, (3,)), {"feature_group_count": 3}, "cannot split 4 output channels"),
+        (nn.Conv(4, (3, 3), (1, 2)), {"kernel_size": (3,)}, "`strides` is one integer"),
+        (nn.BatchNorm(), {"momentum": 2}, "from 0 to 1 for `momentum`"),
+        (nn.LayerNorm(), {"epsilon": -1}, "at least 0 for `epsilon`"),
+        (nn.GroupNorm(2, features_in=4), {"num_groups": 3}, "cannot split 4 channels"),
+        (nn.MaxPool((2,)), {"strides": 0}, "positive integer for `strides`"),
+        (nn.Lambda(jnp.tanh), {"f": 3}, "takes a function"),
+        (nn.MLP([4]), {"features": (2,)}, "Construct a new MLP"),
+        (nn.MultiHeadAttention(4, 2), {"num_heads": 3}, "Construct a new MultiHeadAttention"),
+        (nn.LoRA(nn.Linear(4), 2), {"rank": 3}, "Construct a new LoRA"),
+        (nn.LoRA(nn.Linear(4), 2), {"features_out": 1}, "that of the base, 4"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_what_the_constructor_refuses_is_refused(layer, change, message):
+    ((name, value),) = change.items()
+    with pytest.raises((TypeError, ValueError), match=message):
+        layer.replace(**change)
+    if not isinstance(value, tuple):
+        with pytest.raises((TypeError, ValueError), match=message):
+            nn.Sequential(part=layer).at[f"part.{name}"].set(value)
+
+
+@pytest.mark.parametrize("seeded", [False, True])
+def test_the_input_width_can_be_given_and_taken_back(seeded):
+    lazy, declared = nn.Linear(3, bias_init=ONES), nn.Linear(3, features_in=4, bias_init=ONES)
+    given = (lazy.init(0) if seeded else lazy).replace(features_in=4)
+    assert_close(given.init(0), declared.init(0), tolerance=0)
+    assert_close(declared.replace(features_in=None).init(0, X[..., :2]), lazy.init(0, X[..., :2]))
+
+
+def test_turning_the_bias_off_removes_it():
+    layer = nn.Linear(3, bias_init=ONES).init(0, X).replace(use_bias=False)
+    assert layer.bias is None
+    assert not layer(0 * X).any()
+
+
+@pytest.mark.parametrize("stage", ["lazy", "declared", "initialized", "stacked", "bf16"])
+@pytest.mark.parametrize(
+    ("cls", "setting"),
+    [
+        (nn.Linear, "use_bias"),
+        (nn.Conv, "use_bias"),
+        (nn.BatchNorm, "use_scale"),
+        (nn.LayerNorm, "use_scale"),
+    ],
+)
+def test_a_weight_that_is_turned_on_starts_at_its_default(cls, setting, stage):
+    def build(on):
+        width = {"features_in": 4} if stage == "declared" else {}
+        layer = cls(**LAYERS[cls][0], **width, **{setting: on})
+        model = nn.Scan(layer, 2) if stage == "stacked" else nn.Sequential(block=layer)
+        model = model if stage in ("lazy", "declared") else model.init(0, X)
+        return model.to("bf16") if stage == "bf16" else model
+
+    changed, expected = build(False).at[f"block.{setting}"].set(True), build(True)
+    assert_close(changed, expected, tolerance=0)
+
+
+def test_a_new_weight_is_placed_with_the_others():
+    device = jax.devices()[1]
+    layer = nn.Linear(3, use_bias=False, device=device).init(0, X)
+    assert layer.replace(use_bias=True).bias.devices() == {device}
+
+
+def test_a_weight_may_come_with_its_setting_or_after_it():
+    layer, bias = nn.Linear(3, use_bias=False).init(0, X), jnp.ones(3)
+    assert layer.replace(use_bias=True, bias=bias)(0 * X).all()
+    assert layer.replace(use_bias=True).replace(bias=bias)(0 * X).all()
+
+
+def test_a_norm_without_weights_needs_its_width_to_gain_one():
+    assert nn.RMSNorm(use_scale=False).replace(use_scale=True).init(0, X).scale.shape == (4,)
+    bare = nn.RMSNorm(use_scale=False).init(0, X)
+    with pytest.raises(ValueError, match="Replace `features_in` too"):
+        bare.replace(use_scale=True)
+    layer = bare.replace(use_scale=True, features_in=4).init(0)
+    assert_close(layer, nn.RMSNorm().init(0, X), tolerance=0)
+
+
+def test_lora_follows_the_widths_of_its_base():
+    for width in (None, 4):
+        adapted = nn.LoRA(nn.Linear(3, features_in=width), 2).at["base.features_out"].set(1)
+        assert_close(adapted.init(0, X), nn.LoRA(nn.Linear(1), 2).init(0, X), tolerance=0)
+
+
+def test_a_subclass_with_another_constructor():
+    class Square(nn.Conv):
+        def __init__(self, size, gain):
+            super().__init__(4, (size, size), bias_init=ONES)
+            self.gain = gain
+
+    layer = Square(2, 3.0).replace(strides=2, features_out=3, gain=1.0).init(0, X)
+    assert (type(layer), layer.strides, layer.gain) == (Square, (2, 2), 1.0)
+    assert_close(layer(X), nn.Conv(3, (2, 2), 2, bias_init=ONES).init(0, X)(X))
+    assert layer.replace(use_bias=False).bias is None
+    with pytest.raises(ValueError, match="positive integer"):
+        layer.replace(strides=0)
+
+
+def test_a_subclass_may_give_a_setting_its_own_meaning():
+    class Scheduled(nn.Dropout):
+        def __post_init__(self):
+            pass
+
+    class Learned(nn.LayerNorm):
+        epsilon: jax.Array = tm.Parameter.node(init=False)
+
+        def __init__(self):
+            super().__init__()
+            self.epsilon = jnp.float32(1)
+
+    class Strided(nn.Conv):
+        def __init__(self):
+            super().__init__(4, (3,))
+            self.strides = 2
+
+    class Bare(nn.Linear):
+        def __init__(self):
+            self.features_out = 4
+
+    assert Strided().replace(precision="highest").strides == 2
+    assert Bare().replace(features_out=2).features_out == 2
+    assert Scheduled("cosine").replace(rate="linear").rate == "linear"
+    layer = Learned().init(0, X).replace(use_bias=False)
+    assert_close(layer(X), nn.LayerNorm(epsilon=1).init(0, X)(X))
