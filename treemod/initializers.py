@@ -6,7 +6,7 @@ every shape. Each is called as `f(key, shape, dtype)`.
 
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 
@@ -45,7 +45,7 @@ ones: _Function = distributions.Constant(1)
 """All ones. Pass it without calling it."""
 
 
-def constant(value: Any) -> _Function:
+def constant(value: jax.typing.ArrayLike) -> _Function:
     """Every element is `value`, a number or an array that broadcasts to the shape."""
     if isinstance(value, numbers.Number):
         return distributions.Constant(value)  # pyright: ignore[reportArgumentType]

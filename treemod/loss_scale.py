@@ -1,7 +1,7 @@
 """`LossScale`: dynamic loss scaling, for training in float16."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Self, TypeVar
 
 import jax
@@ -102,19 +102,20 @@ def _choose(finite: jax.Array, new: Any, old: Any) -> Any:
 
 
 def _with_earlier_state(aux: Any, model: Any, finite: jax.Array) -> Any:
-    originals: dict[Any, list[Any]] = {}
+    """`aux`, whose modules get the `ModelState` that they have in `model`, unless `finite`."""
+    originals: dict[Hashable, list[Module]] = {}  # by structure
     for module in filter(is_module, jax.tree.leaves(model, is_leaf=is_module)):
         originals.setdefault(jax.tree.structure(module), []).append(module)
 
-    def restored(part: Any) -> Any:
-        # Models of one structure are paired in order.
-        twins = originals.get(jax.tree.structure(part)) if is_module(part) else None
-        if not twins:
+    def restore(part: Any) -> Any:
+        # A module in `aux` is paired with the next one in `model` that has the same structure.
+        matches = originals.get(jax.tree.structure(part)) if is_module(part) else None
+        if not matches:
             return part
-        before, sites = leaves_by_path(twins.pop(0)), walk(part)
+        before, sites = leaves_by_path(matches.pop(0)), walk(part)
         state = [s for s in sites if s.role is Role.LEAF and is_kind(s.kind, ModelState)]
         return rebuild(sites, {s: _choose(finite, s.value, before[s.path]) for s in state})
 
     # A map would sort the keys of a dict, so an `aux` without modules is left alone.
     has_modules = any(map(is_module, jax.tree.leaves(aux, is_leaf=is_module)))
-    return jax.tree.map(restored, aux, is_leaf=is_module) if has_modules else aux
+    return jax.tree.map(restore, aux, is_leaf=is_module) if has_modules else aux

@@ -78,13 +78,13 @@ def load(
         )
     shapes = filling.finish(foreign)
     if report:
-        left = (
-            f"\nThese are still only shapes, so the model cannot compute yet: {listing(shapes)}. "
-            "Load them from another file, or load into a model that was initialized for real."
-        )
-        warnings.warn(
-            f"{str(source)!r} was loaded in part.\n{report}{left * bool(shapes)}", stacklevel=2
-        )
+        if shapes:
+            report += (
+                "\nThese are still only shapes, so the model cannot compute yet: "
+                f"{listing(shapes)}. Load them from another file, or load into a model that was "
+                "initialized for real."
+            )
+        warnings.warn(f"{str(source)!r} was loaded in part.\n{report}", stacklevel=2)
     return rebuild(sites, filling.values)
 
 

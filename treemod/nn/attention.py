@@ -1,7 +1,7 @@
 """Multi-head attention, and its key-value cache."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,23 @@ from treemod.core.kinds import Cache
 from treemod.core.storage import fields_of, flags_of
 from treemod.core.wording import brief
 from treemod.module import Module
-from treemod.nn.attending import attend, attend_without_dropout, rotated
-from treemod.nn.checks import as_array, concrete_values, positive, within
+from treemod.nn.checks import ArrayInput, as_array, concrete_values, number_between, positive
 from treemod.nn.compiling import compiled
+from treemod.nn.dot_product import (
+    Implementation,
+    attend,
+    attend_without_dropout,
+    rotate_by_position,
+)
 from treemod.nn.dropout import Dropout
 from treemod.nn.linear import KERNEL_INIT, Linear
-from treemod.nn.resharding import converted_to, full_beside
+from treemod.nn.resharding import convert_like, full_beside
 from treemod.nn.weighted import Init
+from treemod.placement.devices import DeviceLike
 from treemod.placement.dtypes import resolve_dtype
 from treemod.run.scope import describe
+
+T = TypeVar("T")
 
 
 class MultiHeadAttention(Module):
@@ -73,17 +81,17 @@ class MultiHeadAttention(Module):
         bias_init: Init = initializers.zeros,
         implementation: Literal["xla", "cudnn"] | None = None,
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)
         self.num_heads = positive(self, "num_heads", num_heads)
-        self.num_kv_heads = positive(self, "num_kv_heads", _or(num_kv_heads, num_heads))
-        self.qkv_features = positive(self, "qkv_features", _or(qkv_features, features_out))
+        self.num_kv_heads = positive(self, "num_kv_heads", _or_default(num_kv_heads, num_heads))
+        self.qkv_features = positive(self, "qkv_features", _or_default(qkv_features, features_out))
         self.causal, self.rotary = bool(causal), bool(rotary)
-        self.rotary_base = within(self, "rotary_base", rotary_base, 1)
-        self.implementation = implementation
+        self.rotary_base = number_between(self, "rotary_base", rotary_base, 1)
+        self.implementation: Implementation | None = implementation
         self._check_heads()
 
         def linear(width: int, width_in: int | None, init: Init = kernel_init) -> Linear:
@@ -95,13 +103,14 @@ class MultiHeadAttention(Module):
                 bias_init=bias_init,
             )
 
-        kv_in, kv_out = _or(kv_features_in, features_in), self.num_kv_heads * self.head_dim
+        kv_in, kv_out = _or_default(kv_features_in, features_in), self.num_kv_heads * self.head_dim
         self.query = linear(self.qkv_features, features_in)
         self.key = linear(kv_out, kv_in)
         self.value = linear(kv_out, kv_in)
-        rate = within(self, "dropout_rate", dropout_rate, 0, 1)
+        rate = number_between(self, "dropout_rate", dropout_rate, 0, 1)
         self.dropout = Dropout(rate) if rate else None
-        self.out = linear(features_out, self.qkv_features, _or(out_kernel_init, kernel_init))
+        out_init = _or_default(out_kernel_init, kernel_init)
+        self.out = linear(features_out, self.qkv_features, out_init)
         self.cached_key = self.cached_value = self.cache_index = None
 
     @property
@@ -129,13 +138,13 @@ class MultiHeadAttention(Module):
 
     def __call__(
         self,
-        inputs_q: Any,
-        inputs_k: Any = None,
-        inputs_v: Any = None,
+        inputs_q: ArrayInput,
+        inputs_k: ArrayInput | None = None,
+        inputs_v: ArrayInput | None = None,
         *,
-        mask: Any = None,
-        bias: Any = None,
-        positions: Any = None,
+        mask: ArrayInput | None = None,
+        bias: ArrayInput | None = None,
+        positions: ArrayInput | None = None,
     ) -> jax.Array:
         """Attend from `inputs_q` to itself, or to `inputs_k`.
 
@@ -150,19 +159,22 @@ class MultiHeadAttention(Module):
             positions: For `rotary`, of shape `(length,)` or `(*batch, length)`. By default they
                 count from 0, or on from the tokens in the cache.
         """
-        x_q, x_k, x_v = self._inputs(inputs_q, inputs_k, inputs_v)
+        x_q, x_k, x_v = self._checked_inputs(inputs_q, inputs_k, inputs_v)
         query = self.query(x_q).reshape(*x_q.shape[:-1], self.num_heads, self.head_dim)
         key = self.key(x_k).reshape(*x_k.shape[:-1], self.num_kv_heads, self.head_dim)
         value = self.value(x_v).reshape(key.shape)
         index = self.cache_index
         slots = None if index is None else index + jnp.arange(x_q.shape[-2])
         if self.rotary or positions is not None:
-            positions = self._positions(x_q, positions, slots)
-            query, key = (rotated(x, positions, self.rotary_base) for x in (query, key))
+            positions = self._checked_positions(x_q, positions, slots)
+            query, key = (rotate_by_position(x, positions, self.rotary_base) for x in (query, key))
         if slots is not None:
-            key, value = self._remember(key, value, slots)
+            key, value = self._append_to_cache(key, value, slots)
         pairs = (*x_q.shape[:-2], self.num_heads, x_q.shape[-2], key.shape[-3])
-        mask, bias = self._pairwise("mask", mask, pairs), self._pairwise("bias", bias, pairs)
+        mask, bias = (
+            self._checked_pairwise("mask", mask, pairs),
+            self._checked_pairwise("bias", bias, pairs),
+        )
         if slots is not None:
             filled = jnp.arange(key.shape[-3])[None, :] <= slots[:, None]
             filled = jax.lax.broadcast_to_rank(filled, len(pairs))
@@ -184,7 +196,9 @@ class MultiHeadAttention(Module):
             y = jnp.where(fits, y, jnp.nan)
         return self.out(y)
 
-    def _inputs(self, inputs_q: Any, inputs_k: Any, inputs_v: Any) -> list[jax.Array]:
+    def _checked_inputs(
+        self, inputs_q: ArrayInput, inputs_k: ArrayInput | None, inputs_v: ArrayInput | None
+    ) -> list[jax.Array]:
         if inputs_k is None and inputs_v is not None:
             raise TypeError(
                 f"{describe(self)} got `inputs_v` without `inputs_k`. For cross-attention, call "
@@ -194,8 +208,9 @@ class MultiHeadAttention(Module):
             raise TypeError(
                 f"{describe(self)} got booleans for `inputs_k`. Pass a mask by name: `mask=...`."
             )
-        given = (inputs_q, _or(inputs_k, inputs_q), _or(inputs_v, _or(inputs_k, inputs_q)))
-        q, k, v = (as_array(self, x, min_rank=2) for x in given)
+        inputs_k = _or_default(inputs_k, inputs_q)
+        inputs_v = _or_default(inputs_v, inputs_k)
+        q, k, v = (as_array(self, x, min_rank=2) for x in (inputs_q, inputs_k, inputs_v))
         if q.shape[:-2] != k.shape[:-2] or k.shape[:-1] != v.shape[:-1]:
             raise ValueError(
                 f"{describe(self)} needs the same batch axes in all its inputs, and as many values "
@@ -209,7 +224,9 @@ class MultiHeadAttention(Module):
             )
         return [q, k, v]
 
-    def _positions(self, x: jax.Array, given: Any, slots: jax.Array | None) -> jax.Array:
+    def _checked_positions(
+        self, x: jax.Array, given: ArrayInput | None, slots: jax.Array | None
+    ) -> jax.Array:
         if given is None:
             return jnp.arange(x.shape[-2]) if slots is None else slots
         if not self.rotary:
@@ -222,7 +239,9 @@ class MultiHeadAttention(Module):
             )
         return positions
 
-    def _pairwise(self, name: str, given: Any, full: tuple[int, ...]) -> jax.Array | None:
+    def _checked_pairwise(
+        self, name: str, given: ArrayInput | None, full: tuple[int, ...]
+    ) -> jax.Array | None:
         """A mask or a bias, with every axis of `full`."""
         if given is None:
             return None
@@ -247,7 +266,7 @@ class MultiHeadAttention(Module):
             )
         return array
 
-    def _remember(
+    def _append_to_cache(
         self, key: jax.Array, value: jax.Array, slots: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Add keys and values to the cache, and return all that it holds."""
@@ -265,11 +284,13 @@ class MultiHeadAttention(Module):
                 f"{describe(self)} has a cache for {keys.shape[-3]} tokens, but this call needs "
                 f"{needed}. Use `with_cache` with a larger `max_length`, or `reset_cache`."
             )
-        keys, values = _write(keys, key, slots), _write(values, value, slots)
+        keys, values = _write_slots(keys, key, slots), _write_slots(values, value, slots)
         self.cached_key, self.cached_value, self.cache_index = keys, values, index + len(slots)
-        return converted_to(key, keys), converted_to(value, values)
+        return convert_like(key, keys), convert_like(value, values)
 
-    def with_cache(self, batch: int | Sequence[int], max_length: int, dtype: Any = None) -> Self:
+    def with_cache(
+        self, batch: int | Sequence[int], max_length: int, dtype: jax.typing.DTypeLike | None = None
+    ) -> Self:
         """A copy with an empty key-value cache, in place of any that it had.
 
         Each `apply` then adds its tokens to the cache and attends to all so far, whose number is
@@ -288,10 +309,11 @@ class MultiHeadAttention(Module):
             )
         sizes = batch if isinstance(batch, Sequence) else [batch]
         batch = [positive(self, "batch", size) for size in sizes]
-        kernel = self._a_kernel()
+        kernel = self._first_kernel()
         stack = kernel.shape[:-2]  # inside Scan, every leaf has a leading axis
         room = (positive(self, "max_length", max_length), self.num_kv_heads, self.head_dim)
-        dtype = resolve_dtype(_or(dtype, _or(flags_of(self).mixed_dtype, kernel.dtype)))
+        default_dtype = _or_default(flags_of(self).mixed_dtype, kernel.dtype)
+        dtype = resolve_dtype(_or_default(dtype, default_dtype))
         return self.without_cache().replace(
             cached_key=full_beside(kernel, (*stack, *batch, *room), 0, dtype),
             cached_value=full_beside(kernel, (*stack, *batch, *room), 0, dtype),
@@ -309,7 +331,7 @@ class MultiHeadAttention(Module):
         """A copy with no cache, for training, saving or whole sequences."""
         return self.replace(cached_key=None, cached_value=None, cache_index=None)
 
-    def _a_kernel(self) -> Any:
+    def _first_kernel(self) -> Any:
         for layer in self.named_modules().values():
             if isinstance(kernel := fields_of(layer).get("kernel"), ARRAYS):
                 return kernel
@@ -320,12 +342,12 @@ class MultiHeadAttention(Module):
 
 
 @compiled
-def _write(cache: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
+def _write_slots(cache: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
     # `dynamic_update_slice` would shift an overflowing write back, over earlier tokens.
     return cache.at[..., slots, :, :].set(
-        converted_to(cache, new), mode="drop", indices_are_sorted=True, unique_indices=True
+        convert_like(cache, new), mode="drop", indices_are_sorted=True, unique_indices=True
     )
 
 
-def _or(value: Any, default: Any) -> Any:
+def _or_default(value: T | None, default: T) -> T:
     return default if value is None else value

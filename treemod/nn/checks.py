@@ -3,7 +3,7 @@
 import math
 import numbers
 import operator
-from typing import Any
+from typing import Any, SupportsIndex, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,14 @@ from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.run.scope import describe
 
+# What a layer takes. One on meta also takes a shape without values.
+ArrayInput = jax.typing.ArrayLike | jax.ShapeDtypeStruct
 
-def positive(layer: Module, name: str, value: Any) -> int:
+
+def positive(layer: Module, name: str, value: object) -> int:
     """A constructor's size argument, as a Python int."""
     try:
-        size = operator.index(value) if not isinstance(value, bool) else None
+        size = None if isinstance(value, bool) else operator.index(cast(SupportsIndex, value))
     except TypeError:
         size = None
     if size is None or size < 1:
@@ -28,15 +31,17 @@ def positive(layer: Module, name: str, value: Any) -> int:
     return size
 
 
-def within(layer: Module, name: str, value: Any, low: float, high: float = math.inf) -> float:
+def number_between(
+    layer: Module, name: str, value: object, low: float, high: float = math.inf
+) -> float:
     """A constructor's real argument, as a Python float."""
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not real or not low <= float(value) <= high:
+    number = float(value) if isinstance(value, numbers.Real) and type(value) is not bool else None
+    if number is None or not low <= number <= high:
         span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise (ValueError if real else TypeError)(
+        raise (TypeError if number is None else ValueError)(
             f"{type(layer).__name__} needs a number {span} for `{name}`, not {brief(value)}."
         )
-    return float(value)
+    return number
 
 
 def axis_of(layer: Module, x: jax.Array, axis: int) -> int:
@@ -79,7 +84,7 @@ def check_width(layer: Module, x: jax.Array, expected: int | None, axis: int = -
         )
 
 
-def check_weight(layer: Module, name: str, weight: Any, expected: tuple[int, ...]) -> None:
+def check_weight(layer: Module, name: str, weight: object, expected: tuple[int, ...]) -> None:
     """Refuse a weight that broadcasting might let through, after a `map` or a `replace`."""
     if getattr(weight, "shape", None) != expected:
         fix = (

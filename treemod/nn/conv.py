@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,14 @@ import numpy as np
 from treemod import initializers
 from treemod.core.kinds import Parameter
 from treemod.nn import windows
-from treemod.nn.checks import as_array, positive
+from treemod.nn.checks import ArrayInput, as_array, positive
 from treemod.nn.compiling import compiled
+from treemod.nn.layer import Settings
 from treemod.nn.linear import KERNEL_INIT
 from treemod.nn.resharding import on_mesh_of
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
+from treemod.placement.devices import DeviceLike
 from treemod.placement.explicit import product_sharding, whole
 from treemod.run.scope import describe
 
@@ -25,8 +26,8 @@ _PADDING_MODES = ("SAME", "VALID", "CIRCULAR", "REFLECT")
 
 
 class _Convolution(Weighted):
-    def _as_arguments(self, settings: dict[str, Any], changed: frozenset[str]) -> dict[str, Any]:
-        return windows.for_any_rank(settings, changed)
+    def _as_arguments(self, settings: Settings, changed: frozenset[str]) -> Settings:
+        return windows.collapse_equal_axes(settings, changed)
 
 
 class Conv(_Convolution):
@@ -69,18 +70,18 @@ class Conv(_Convolution):
         bias_init: Init = initializers.zeros,
         precision: jax.lax.PrecisionLike = None,
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)
-        self.kernel_size = windows.window(self, "kernel_size", kernel_size)
+        self.kernel_size = windows.as_window(self, "kernel_size", kernel_size)
         rank = len(self.kernel_size)
         modes = (*_PADDING_MODES, "CAUSAL") if rank == 1 else _PADDING_MODES
-        self.strides = windows.steps(self, "strides", strides, rank)
-        self.padding = windows.padding_of(self, padding, rank, modes)
-        self.input_dilation = windows.steps(self, "input_dilation", input_dilation, rank)
-        self.kernel_dilation = windows.steps(self, "kernel_dilation", kernel_dilation, rank)
+        self.strides = windows.as_steps(self, "strides", strides, rank)
+        self.padding = windows.as_padding(self, padding, rank, modes)
+        self.input_dilation = windows.as_steps(self, "input_dilation", input_dilation, rank)
+        self.kernel_dilation = windows.as_steps(self, "kernel_dilation", kernel_dilation, rank)
         self.feature_group_count = positive(self, "feature_group_count", feature_group_count)
         self.use_bias = bool(use_bias)
         self.precision = precision
@@ -104,7 +105,7 @@ class Conv(_Convolution):
         kernel = (*self.kernel_size, self._per_group("input", features_in), self.features_out)
         return {"kernel": kernel, "bias": (self.features_out,)}
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         rank = len(self.kernel_size)
         x = as_array(self, x, min_rank=rank + 1)
         kernel, bias = self._weights(x)
@@ -160,16 +161,16 @@ class ConvTranspose(_Convolution):
         bias_init: Init = initializers.zeros,
         precision: jax.lax.PrecisionLike = None,
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)
-        self.kernel_size = windows.window(self, "kernel_size", kernel_size)
+        self.kernel_size = windows.as_window(self, "kernel_size", kernel_size)
         rank = len(self.kernel_size)
-        self.strides = windows.steps(self, "strides", strides, rank)
-        self.padding = windows.padding_of(self, padding, rank, ("SAME", "VALID", "CIRCULAR"))
-        self.kernel_dilation = windows.steps(self, "kernel_dilation", kernel_dilation, rank)
+        self.strides = windows.as_steps(self, "strides", strides, rank)
+        self.padding = windows.as_padding(self, padding, rank, ("SAME", "VALID", "CIRCULAR"))
+        self.kernel_dilation = windows.as_steps(self, "kernel_dilation", kernel_dilation, rank)
         self.transpose_kernel = bool(transpose_kernel)
         self.use_bias = bool(use_bias)
         self.precision = precision
@@ -180,7 +181,7 @@ class ConvTranspose(_Convolution):
         channels = (out, features_in) if self.transpose_kernel else (features_in, out)
         return {"kernel": (*self.kernel_size, *channels), "bias": (self.features_out,)}
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         rank = len(self.kernel_size)
         x = as_array(self, x, min_rank=rank + 1)
         kernel, bias = self._weights(x)

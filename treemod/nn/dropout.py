@@ -1,13 +1,12 @@
 """Dropout."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from treemod.core.kinds import Rng
-from treemod.nn.checks import as_array, axis_of, within
+from treemod.nn.checks import ArrayInput, as_array, axis_of, number_between
 from treemod.nn.compiling import compiled
 from treemod.nn.layer import Layer
 from treemod.run.keys import next_key
@@ -29,13 +28,13 @@ class Dropout(Layer):
     key: jax.Array = Rng.node(init=False)
 
     def __post_init__(self) -> None:
-        self.rate = within(self, "rate", self.rate, 0, 1)
+        self.rate = number_between(self, "rate", self.rate, 0, 1)
         self.broadcast_dims = tuple(self.broadcast_dims)
 
     def rng_init(self) -> None:
         self.key = next_key()
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x, min_rank=0)
         if not self.training or self.frozen or self.rate == 0:
             return x

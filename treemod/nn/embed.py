@@ -1,6 +1,6 @@
 """The embedding table."""
 
-from typing import Any, Self
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,21 @@ from treemod.core.kinds import Parameter
 from treemod.core.recipe import Initializer
 from treemod.core.storage import fields_of
 from treemod.core.wording import brief
-from treemod.nn.checks import as_array, check_weight, check_width, concrete_values, positive
+from treemod.module import Module
+from treemod.nn.checks import (
+    ArrayInput,
+    as_array,
+    check_weight,
+    check_width,
+    concrete_values,
+    positive,
+)
 from treemod.nn.compiling import compiled
 from treemod.nn.layer import Layer, with_values
 from treemod.nn.resharding import on_mesh_of
 from treemod.nn.weighted import Init
 from treemod.placement.autocast import autocast_input, casting_to
+from treemod.placement.devices import DeviceLike
 from treemod.placement.explicit import product, product_sharding
 from treemod.run.runs import require_initialized
 from treemod.run.scope import describe
@@ -44,16 +53,16 @@ class Embed(Layer):
         *,
         embedding_init: Init = EMBEDDING_INIT,
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.num_embeddings = positive(self, "num_embeddings", num_embeddings)
         self.features = positive(self, "features", features)
         self.embedding = Initializer(embedding_init, (self.num_embeddings, self.features))
 
-    def _with_matching_weights(self, old: Self, changed: frozenset[str]) -> Self:
-        before, after = ((each.num_embeddings, each.features) for each in (old, self))
+    def _with_matching_weights(self, old: Module, changed: frozenset[str]) -> Self:
+        before, after = ((each.num_embeddings, each.features) for each in (cast(Embed, old), self))
         table = fields_of(self).get("embedding")
         if not isinstance(table, Initializer) or table.shape != before:
             return self
@@ -64,7 +73,7 @@ class Embed(Layer):
         check_weight(self, "embedding", table, (self.num_embeddings, self.features))
         return table
 
-    def __call__(self, ids: Any) -> jax.Array:
+    def __call__(self, ids: ArrayInput) -> jax.Array:
         array = as_array(self, ids, min_rank=0)
         if not jnp.issubdtype(array.dtype, jnp.integer):
             raise TypeError(
@@ -83,7 +92,7 @@ class Embed(Layer):
             table = self._table()
         return autocast_input(self, _look_up(table, array))
 
-    def attend(self, query: Any) -> jax.Array:
+    def attend(self, query: ArrayInput) -> jax.Array:
         """`query @ embedding.T`: the logits of an output head that shares this table."""
         require_initialized(self)
         query = as_array(self, query)

@@ -1,15 +1,14 @@
 """The dense layer."""
 
-from typing import Any
-
 import jax
 
 from treemod import initializers
 from treemod.core.kinds import Parameter
-from treemod.nn.checks import as_array, positive
+from treemod.nn.checks import ArrayInput, as_array, positive
 from treemod.nn.compiling import compiled
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
+from treemod.placement.devices import DeviceLike
 from treemod.placement.explicit import product
 
 KERNEL_INIT = initializers.lecun_normal()
@@ -40,8 +39,8 @@ class Linear(Weighted):
         bias_init: Init = initializers.zeros,
         precision: jax.lax.PrecisionLike = None,
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)
@@ -52,7 +51,7 @@ class Linear(Weighted):
     def _shapes(self, features_in: int) -> Shapes:
         return {"kernel": (features_in, self.features_out), "bias": (self.features_out,)}
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
         # The general checks would make an eager call a fifth slower, so a layer that plainly
         # passes them skips them. A subclass may have changed them.

@@ -1,6 +1,6 @@
 """Low-rank adaptation of a dense layer."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from treemod import initializers
 from treemod.core.kinds import Parameter
 from treemod.core.wording import brief
-from treemod.nn.checks import as_array, positive, within
+from treemod.module import Module
+from treemod.nn.checks import ArrayInput, as_array, number_between, positive
 from treemod.nn.compiling import compiled
 from treemod.nn.layer import with_values
 from treemod.nn.linear import Linear
-from treemod.nn.precision import widened
+from treemod.nn.precision import at_least_float32
 from treemod.nn.weighted import Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input, casting_to
-from treemod.placement.devices import location
+from treemod.placement.devices import DeviceLike, location
 from treemod.placement.explicit import product
 from treemod.placement.meta import is_meta
 from treemod.run.runs import require_initialized
@@ -51,8 +52,8 @@ class LoRA(Weighted):
         a_init: Init = A_INIT,
         b_init: Init = initializers.zeros,
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         if not isinstance(base, Linear):
@@ -62,7 +63,7 @@ class LoRA(Weighted):
             )
         self.base = base
         self.rank = positive(self, "rank", rank)
-        self.alpha = within(self, "alpha", self.rank if alpha is None else alpha, 0)
+        self.alpha = number_between(self, "alpha", self.rank if alpha is None else alpha, 0)
         # The widths come from the base's settings: inside Scan its kernel has a leading axis.
         self.features_out = base.features_out
         self._declare(base.features_in, lora_a=a_init, lora_b=b_init)
@@ -70,7 +71,7 @@ class LoRA(Weighted):
     def _shapes(self, features_in: int) -> Shapes:
         return {"lora_a": (features_in, self.rank), "lora_b": (self.rank, self.features_out)}
 
-    def _after_replace(self, old: Self, names: frozenset[str]) -> Self:
+    def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
         # `replace` itself refuses the constructor's other arguments, as this layer has a child.
         if names.isdisjoint(("base", *_WIDTHS)) or not isinstance(self.base, Linear):
             return self
@@ -85,7 +86,7 @@ class LoRA(Weighted):
             del widths["features_in"]
         return with_values(self, widths)._with_matching_weights(old, names)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
         y = self.base(x)
         a, b = self._weights(x)
@@ -98,8 +99,8 @@ class LoRA(Weighted):
             return self.base
         with casting_to(None):
             kernel, a, b = self.base.kernel, self.lora_a, self.lora_b
-        update = jnp.matmul(widened(a), widened(b), precision="highest")
-        total = (widened(kernel) + self.alpha / self.rank * update).astype(kernel.dtype)
+        update = jnp.matmul(at_least_float32(a), at_least_float32(b), precision="highest")
+        total = (at_least_float32(kernel) + self.alpha / self.rank * update).astype(kernel.dtype)
         if location(kernel) is not None and location(total) != location(kernel):
             total = jax.device_put(total, location(kernel))
         return self.base.replace(kernel=total)

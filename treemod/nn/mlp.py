@@ -1,16 +1,16 @@
 """The multilayer perceptron."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 
 from treemod import initializers
 from treemod.core.wording import brief
 from treemod.module import Module
-from treemod.nn.checks import positive
+from treemod.nn.checks import ArrayInput, positive
 from treemod.nn.linear import KERNEL_INIT, Linear
 from treemod.nn.weighted import Init
+from treemod.placement.devices import DeviceLike
 
 
 class MLP(Module):
@@ -37,8 +37,8 @@ class MLP(Module):
         bias_init: Init = initializers.zeros,
         precision: jax.lax.PrecisionLike = None,
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         if not isinstance(features, Sequence) or not features:
@@ -67,7 +67,7 @@ class MLP(Module):
             for width_in, width_out in zip(widths, self.features, strict=True)
         ]
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         *hidden, last = self.layers
         for layer in hidden:
             x = self.activation(layer(x))

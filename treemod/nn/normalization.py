@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,11 @@ import jax.numpy as jnp
 from treemod import initializers
 from treemod.core.kinds import BatchStat, Parameter
 from treemod.core.storage import flags_of
-from treemod.nn.checks import as_array, axis_of, positive, within
+from treemod.nn.checks import ArrayInput, as_array, axis_of, number_between, positive
 from treemod.nn.compiling import compiled
-from treemod.nn.precision import narrowed, widened
+from treemod.nn.precision import at_least_float32, to_input_dtype
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted
+from treemod.placement.devices import DeviceLike
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
 
@@ -60,13 +60,13 @@ class BatchNorm(Weighted):
         scale_init: Init = initializers.ones,
         bias_init: Init = initializers.zeros,
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.axis = operator.index(axis)
-        self.momentum = within(self, "momentum", momentum, 0, 1)
-        self.epsilon = within(self, "epsilon", epsilon, 0)
+        self.momentum = number_between(self, "momentum", momentum, 0, 1)
+        self.epsilon = number_between(self, "epsilon", epsilon, 0)
         self.axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
         self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
         self._declare(
@@ -80,7 +80,7 @@ class BatchNorm(Weighted):
     def _shapes(self, features_in: int) -> Shapes:
         return dict.fromkeys(("scale", "bias", "mean", "var"), (features_in,))
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
         axis = axis_of(self, x, self.axis)
         scale, bias, mean, var = self._weights(x, self.axis)
@@ -143,11 +143,11 @@ class LayerNorm(Weighted):
         scale_init: Init = initializers.ones,
         bias_init: Init = initializers.zeros,
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
-        self.epsilon = within(self, "epsilon", epsilon, 0)
+        self.epsilon = number_between(self, "epsilon", epsilon, 0)
         self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
         self._declare(
             features_in,
@@ -158,7 +158,7 @@ class LayerNorm(Weighted):
     def _shapes(self, features_in: int) -> Shapes:
         return dict.fromkeys(("scale", "bias"), (features_in,))
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
         scale, bias = self._weights(x)
         return _layer_norm(x, scale, bias, self.epsilon)
@@ -185,18 +185,18 @@ class RMSNorm(Weighted):
         use_scale: bool = True,
         scale_init: Init = initializers.ones,
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
-        self.epsilon = within(self, "epsilon", epsilon, 0)
+        self.epsilon = number_between(self, "epsilon", epsilon, 0)
         self.use_scale = bool(use_scale)
         self._declare(features_in, scale=scale_init if use_scale else ABSENT)
 
     def _shapes(self, features_in: int) -> Shapes:
         return {"scale": (features_in,)}
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
         (scale,) = self._weights(x)
         return _rms_norm(x, scale, self.epsilon)
@@ -233,15 +233,15 @@ class GroupNorm(Weighted):
         scale_init: Init = initializers.ones,
         bias_init: Init = initializers.zeros,
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.num_groups = positive(self, "num_groups", num_groups)
         self.reduction_axes = (
             None if reduction_axes is None else tuple(map(operator.index, reduction_axes))
         )
-        self.epsilon = within(self, "epsilon", epsilon, 0)
+        self.epsilon = number_between(self, "epsilon", epsilon, 0)
         self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
         self._declare(
             features_in,
@@ -257,7 +257,7 @@ class GroupNorm(Weighted):
             )
         return dict.fromkeys(("scale", "bias"), (features_in,))
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
         scale, bias = self._weights(x)
         last = x.ndim - 1
@@ -279,9 +279,9 @@ def _batch_statistics(x: jax.Array, *, axes: tuple[int, ...], axis_name: Hashabl
         local = values.mean(axes)
         return local if axis_name is None else jax.lax.pmean(local, axis_name)
 
-    wide = widened(x)
+    wide = at_least_float32(x)
     mean = average(wide)
-    return mean, average(_squared(wide - jnp.expand_dims(mean, axes)))
+    return mean, average(_abs_square(wide - jnp.expand_dims(mean, axes)))
 
 
 @compiled
@@ -301,20 +301,22 @@ def _batch_norm(
     axes: tuple[int, ...],
 ) -> jax.Array:
     mean, var = jnp.expand_dims(mean, axes), jnp.expand_dims(var, axes)
-    y = (widened(x) - mean) * jax.lax.rsqrt(var + epsilon)
-    return narrowed(_affine(y, scale, bias, axes), x)
+    y = (at_least_float32(x) - mean) * jax.lax.rsqrt(var + epsilon)
+    return to_input_dtype(_scale_and_shift(y, scale, bias, axes), x)
 
 
 @compiled
 def _layer_norm(
     x: jax.Array, scale: jax.Array | None, bias: jax.Array | None, epsilon: float
 ) -> jax.Array:
-    return narrowed(_affine(_standardized(widened(x), (-1,), epsilon), scale, bias), x)
+    y = _standardize(at_least_float32(x), (-1,), epsilon)
+    return to_input_dtype(_scale_and_shift(y, scale, bias), x)
 
 
 @compiled
 def _rms_norm(x: jax.Array, scale: jax.Array | None, epsilon: float) -> jax.Array:
-    return narrowed(_affine(_unit_rms(widened(x), (-1,), epsilon), scale, None), x)
+    y = _divide_by_rms(at_least_float32(x), (-1,), epsilon)
+    return to_input_dtype(_scale_and_shift(y, scale, None), x)
 
 
 @compiled
@@ -327,25 +329,25 @@ def _group_norm(
     groups: int,
     spatial: tuple[int, ...],
 ) -> jax.Array:
-    grouped = widened(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    y = _standardized(grouped, (*spatial, -1), epsilon)
-    return narrowed(_affine(y.reshape(x.shape), scale, bias), x)
+    grouped = at_least_float32(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
+    y = _standardize(grouped, (*spatial, -1), epsilon)
+    return to_input_dtype(_scale_and_shift(y.reshape(x.shape), scale, bias), x)
 
 
-def _squared(x: jax.Array) -> jax.Array:
+def _abs_square(x: jax.Array) -> jax.Array:
     return jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else x)
 
 
-def _unit_rms(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
-    return x * jax.lax.rsqrt(_squared(x).mean(axes, keepdims=True) + epsilon)
+def _divide_by_rms(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
+    return x * jax.lax.rsqrt(_abs_square(x).mean(axes, keepdims=True) + epsilon)
 
 
-def _standardized(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
+def _standardize(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
     # Centred first: E[x²] - E[x]² loses every digit when the mean is large.
-    return _unit_rms(x - x.mean(axes, keepdims=True), axes, epsilon)
+    return _divide_by_rms(x - x.mean(axes, keepdims=True), axes, epsilon)
 
 
-def _affine(
+def _scale_and_shift(
     y: jax.Array, scale: jax.Array | None, bias: jax.Array | None, axes: Sequence[int] = ()
 ) -> jax.Array:
     """Scale and shift each feature. `axes` are all the other axes; by default all but the last."""

@@ -3,17 +3,17 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from treemod.nn import windows
-from treemod.nn.checks import as_array, axis_of
+from treemod.nn.checks import ArrayInput, as_array, axis_of
 from treemod.nn.compiling import compiled
-from treemod.nn.layer import Layer
-from treemod.nn.precision import narrowed, widened
+from treemod.nn.layer import Layer, Settings
+from treemod.nn.precision import at_least_float32, to_input_dtype
 from treemod.placement.explicit import whole
 
 
@@ -29,19 +29,19 @@ class _Pool(Layer):
     padding: windows.PaddingLike = "VALID"
 
     def __post_init__(self) -> None:
-        self.window_shape = windows.window(self, "window_shape", self.window_shape)
+        self.window_shape = windows.as_window(self, "window_shape", self.window_shape)
         _, self.strides, self.padding = self._window()
 
-    def _as_arguments(self, settings: dict[str, Any], changed: frozenset[str]) -> dict[str, Any]:
-        return windows.for_any_rank(settings, changed)
+    def _as_arguments(self, settings: Settings, changed: frozenset[str]) -> Settings:
+        return windows.collapse_equal_axes(settings, changed)
 
     def _window(self) -> _Window:
         """The settings for each axis. A subclass may have stored one number for all of them."""
         rank = len(self.window_shape)
         return _Window(
             tuple(self.window_shape),
-            windows.steps(self, "strides", self.strides, rank),
-            windows.padding_of(self, self.padding, rank, ("SAME", "VALID")),
+            windows.as_steps(self, "strides", self.strides, rank),
+            windows.as_padding(self, self.padding, rank, ("SAME", "VALID")),
         )
 
 
@@ -55,7 +55,7 @@ class MaxPool(_Pool):
         padding: `"VALID"`, `"SAME"`, or numbers as in `Conv`. Padding never wins the maximum.
     """
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x, min_rank=len(self.window_shape) + 1)
         y = _max_pool(x, window=self._window())
         windows.check_fits(self, x, y, self.window_shape)
@@ -74,7 +74,7 @@ class AvgPool(_Pool):
 
     count_include_pad: bool = True
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x, min_rank=len(self.window_shape) + 1)
         y = _average_pool(x, window=self._window(), count_include_pad=self.count_include_pad)
         windows.check_fits(self, x, y, self.window_shape)
@@ -94,7 +94,7 @@ class Flatten(Layer):
     def __post_init__(self) -> None:
         self.start_axis = operator.index(self.start_axis)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
         return _flatten(x, start=axis_of(self, x, self.start_axis))
 
@@ -108,12 +108,12 @@ def _max_pool(x: jax.Array, *, window: _Window) -> jax.Array:
 
 @compiled
 def _average_pool(x: jax.Array, *, window: _Window, count_include_pad: bool) -> jax.Array:
-    total = _reduce(widened(x), 0, jax.lax.add, window)
+    total = _reduce(at_least_float32(x), 0, jax.lax.add, window)
     if count_include_pad:
-        return narrowed(total / math.prod(window.shape), x)
+        return to_input_dtype(total / math.prod(window.shape), x)
     inside = jnp.ones((*x.shape[-len(window.shape) - 1 : -1], 1), total.dtype)
     count = _reduce(inside, 0, jax.lax.add, window)
-    return narrowed(total / jax.lax.broadcast_to_rank(count, total.ndim), x)
+    return to_input_dtype(total / jax.lax.broadcast_to_rank(count, total.ndim), x)
 
 
 def _reduce(

@@ -1,7 +1,7 @@
 """Recurrent layers, which run over a whole sequence."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -10,18 +10,20 @@ import jax.numpy as jnp
 from treemod import initializers
 from treemod.core.kinds import Parameter
 from treemod.core.wording import brief
-from treemod.nn.checks import as_array, concrete_values, positive
+from treemod.nn.checks import ArrayInput, as_array, concrete_values, positive
 from treemod.nn.compiling import compiled
 from treemod.nn.linear import KERNEL_INIT
-from treemod.nn.precision import widened
+from treemod.nn.precision import at_least_float32
 from treemod.nn.weighted import Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
+from treemod.placement.devices import DeviceLike
 from treemod.placement.explicit import whole
 from treemod.run.scope import describe
 
 RECURRENT_KERNEL_INIT = initializers.orthogonal()
 
 _Carry = tuple[jax.Array, ...]  # the last of which is the output
+_CarryInput = ArrayInput | Sequence[ArrayInput]
 
 
 class _Recurrent(Weighted):
@@ -42,8 +44,8 @@ class _Recurrent(Weighted):
         recurrent_kernel_init: Init = RECURRENT_KERNEL_INIT,
         bias_init: Init = initializers.zeros,
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)
@@ -66,10 +68,10 @@ class _Recurrent(Weighted):
 
     def __call__(
         self,
-        x: Any,
-        initial_carry: Any = None,
+        x: ArrayInput,
+        initial_carry: _CarryInput | None = None,
         *,
-        seq_lengths: Any = None,
+        seq_lengths: ArrayInput | None = None,
         return_carry: bool = False,
     ) -> Any:
         """The output at every step, of shape `(*batch, time, features_out)`.
@@ -84,7 +86,7 @@ class _Recurrent(Weighted):
         """
         x = as_array(self, x, min_rank=2)
         weights = self._weights(x)
-        carry, outputs = _run(
+        carry, outputs = _run_sequence(
             autocast_input(self, x),
             weights,
             self._checked_lengths(x, seq_lengths),
@@ -94,7 +96,9 @@ class _Recurrent(Weighted):
         )
         return (carry[0] if len(carry) == 1 else carry, outputs) if return_carry else outputs
 
-    def _checked_carry(self, x: jax.Array, given: Any) -> tuple[jax.Array | None, ...]:
+    def _checked_carry(
+        self, x: jax.Array, given: _CarryInput | None
+    ) -> tuple[jax.Array | None, ...]:
         """Each part of the initial carry; None stands for zeros."""
         count, shape = len(self._carried), (*x.shape[:-2], self.features_out)
         if given is None:
@@ -108,7 +112,7 @@ class _Recurrent(Weighted):
             )
         return tuple(map(jnp.asarray, parts))
 
-    def _checked_lengths(self, x: jax.Array, seq_lengths: Any) -> jax.Array | None:
+    def _checked_lengths(self, x: jax.Array, seq_lengths: ArrayInput | None) -> jax.Array | None:
         if seq_lengths is None:
             return None
         lengths, time = as_array(self, seq_lengths, min_rank=0), x.shape[-2]
@@ -128,7 +132,7 @@ class _Recurrent(Weighted):
 
 # Inlined, the loop of an eager gradient would be compiled again at each call.
 @functools.partial(compiled, inline=False)
-def _run(
+def _run_sequence(
     x: jax.Array,
     weights: list[jax.Array],
     lengths: jax.Array | None,
@@ -146,11 +150,11 @@ def _run(
         live = steps < lengths[..., None, None]
         x = jnp.where(live, x, 0)  # padding may hold anything, and a NaN would reach the gradients
     from_x = add_bias(x @ kernel, bias)
-    dtype, from_x = from_x.dtype, widened(from_x)
+    dtype, from_x = from_x.dtype, at_least_float32(from_x)
 
     def step(carry: _Carry, inputs: tuple[jax.Array, jax.Array | None]) -> tuple[_Carry, jax.Array]:
         from_x, live = inputs
-        from_h = widened(carry[-1].astype(dtype) @ recurrent_kernel)
+        from_h = at_least_float32(carry[-1].astype(dtype) @ recurrent_kernel)
         new = cell(carry, from_x, from_h, *cell_weights)
         if live is None:
             return new, new[-1]

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+
 from treemod.core.storage import fields_of, flags_of, with_flags
 from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.nn.layer import Layer
+from treemod.placement.devices import DeviceLike
 
 
 class Sequential(Module):
@@ -22,8 +25,8 @@ class Sequential(Module):
         /,
         *layers: Callable[..., Any],
         name: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: DeviceLike | None = None,
+        dtype: jax.typing.DTypeLike | None = None,
         **named: Callable[..., Any],
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
@@ -68,7 +71,7 @@ class Sequential(Module):
         return getattr(self, index if isinstance(index, str) else self._order[index])
 
 
-def _entry_fix(entry: Any) -> str:
+def _entry_fix(entry: object) -> str:
     if isinstance(entry, list | tuple):
         return " Unpack a list: `Sequential(*layers)`."
     return f" Construct it: `{brief(entry)}(...)`." if isinstance(entry, type) else ""

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Container
-from typing import Any, Final, NamedTuple, Self, TypeVar
+from typing import Any, Final, NamedTuple, Self, TypeVar, cast
 
 import jax
 
@@ -15,6 +15,7 @@ from treemod.core.storage import fields_of, flags_of, make, pack, storage
 from treemod.core.vocabulary import MISSING
 from treemod.core.wording import brief
 from treemod.init.run import create_fields
+from treemod.module import Module
 from treemod.nn.checks import check_weight, check_width, positive
 from treemod.nn.layer import Layer, with_values
 from treemod.nn.resharding import full_beside
@@ -28,13 +29,13 @@ class _Missing(enum.Enum):
     ABSENT = enum.auto()
 
 
-# In place of an initializer, for a weight that the layer goes without. Not None, or
-# `kernel_init=None` would quietly drop the kernel.
+# The initializer of a weight that the layer does not have. It is not None, so that
+# `kernel_init=None` is an error instead of dropping the kernel.
 ABSENT: Final = _Missing.ABSENT
 
 
-class _Optional(NamedTuple):
-    """A weight that a setting turns on, with its default initializer and the value that gives."""
+class _OptionalWeight(NamedTuple):
+    """A weight that a setting turns on, its default initializer, and the constant that draws."""
 
     name: str
     init: Init
@@ -42,8 +43,8 @@ class _Optional(NamedTuple):
 
 
 _OPTIONAL = {
-    "use_scale": _Optional("scale", initializers.ones, 1),
-    "use_bias": _Optional("bias", initializers.zeros, 0),
+    "use_scale": _OptionalWeight("scale", initializers.ones, 1),
+    "use_bias": _OptionalWeight("bias", initializers.zeros, 0),
 }
 
 
@@ -93,30 +94,33 @@ class Weighted(Layer):
                 check_weight(self, name, weight, shape)
         return weights
 
-    def _with_matching_weights(self, old: Self, changed: frozenset[str]) -> Self:
+    def _with_matching_weights(self, old: Module, changed: frozenset[str]) -> Self:
         """Arrays are never resized: if one no longer fits, `_weights` refuses the next call."""
         if "_inits" not in fields_of(self):  # a subclass that makes its own weights
             return self
         layer = self
         for setting, weight in _OPTIONAL.items():
-            if setting in changed and weight.name not in changed and weight.name in _declared(self):
-                layer = (
-                    _turn_on(layer, weight) if getattr(self, setting) else _turn_off(layer, weight)
-                )
-        return _declare_again(layer, old)
+            if (
+                setting in changed
+                and weight.name not in changed
+                and weight.name in _weight_names(self)
+            ):
+                switch = _turn_on if getattr(self, setting) else _turn_off
+                layer = switch(layer, weight)
+        return _declare_again(layer, cast(Weighted, old))
 
 
-def _declared(layer: Weighted) -> list[str]:
+def _weight_names(layer: Weighted) -> list[str]:
     """The names of all the fields that may hold arrays, in order."""
     return list(schema_of(type(layer)).kinds)
 
 
-def _turn_off(layer: W, weight: _Optional) -> W:
+def _turn_off(layer: W, weight: _OptionalWeight) -> W:
     inits = tuple((name, init) for name, init in layer._inits if name != weight.name)
     return with_values(layer, {weight.name: None, "_inits": inits})
 
 
-def _turn_on(layer: W, weight: _Optional) -> W:
+def _turn_on(layer: W, weight: _OptionalWeight) -> W:
     """Add a weight that the layer went without, at its default value, which changes no output."""
     fields, flags = fields_of(layer), flags_of(layer)
     if fields.get(weight.name, MISSING) is not None:
@@ -129,7 +133,7 @@ def _turn_on(layer: W, weight: _Optional) -> W:
         )
     if layer._inits or layer.features_in is None:
         inits = dict(layer._inits) | {weight.name: weight.init}
-        ordered = tuple((name, inits[name]) for name in _declared(layer) if name in inits)
+        ordered = tuple((name, inits[name]) for name in _weight_names(layer) if name in inits)
         return with_values(_without(layer, [weight.name]), {"_inits": ordered})
     shapes = layer._shapes(layer.features_in)
     name = next((name for name in shapes if is_array(fields.get(name))), None)
@@ -142,7 +146,7 @@ def _turn_on(layer: W, weight: _Optional) -> W:
     return with_values(layer, {weight.name: array})
 
 
-def _declare_again(layer: W, old: W) -> W:
+def _declare_again(layer: W, old: Weighted) -> W:
     """Give the weights that `init` has yet to make their shapes, or none if the width is open."""
     fields, width = fields_of(layer), layer.features_in
     before = {} if old.features_in is None else old._shapes(old.features_in)

@@ -2,13 +2,13 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.nn.checks import positive
+from treemod.nn.layer import Settings
 from treemod.run.scope import describe
 
 Steps = int | Sequence[int] | None
@@ -16,8 +16,8 @@ PaddingLike = str | int | Sequence[int | Sequence[int]]
 Pairs = tuple[tuple[int, int], ...]
 
 
-def window(layer: Module, name: str, value: Any) -> tuple[int, ...]:
-    """A size for each spatial axis. Nothing else tells those from batch axes."""
+def as_window(layer: Module, name: str, value: object) -> tuple[int, ...]:
+    """A size for each spatial axis. Their number says how many of the input's axes are spatial."""
     if not isinstance(value, tuple | list) or not value:
         size = value if isinstance(value, numbers.Integral) else 3
         raise TypeError(
@@ -27,7 +27,7 @@ def window(layer: Module, name: str, value: Any) -> tuple[int, ...]:
     return tuple(positive(layer, name, size) for size in value)
 
 
-def steps(layer: Module, name: str, value: Any, rank: int) -> tuple[int, ...]:
+def as_steps(layer: Module, name: str, value: object, rank: int) -> tuple[int, ...]:
     """A stride or a dilation for each spatial axis."""
     if not isinstance(value, tuple | list):
         return (1 if value is None else positive(layer, name, value),) * rank
@@ -39,22 +39,30 @@ def steps(layer: Module, name: str, value: Any, rank: int) -> tuple[int, ...]:
     return tuple(positive(layer, name, step) for step in value)
 
 
-def padding_of(layer: Module, value: Any, rank: int, modes: tuple[str, ...]) -> str | Pairs:
+def as_padding(layer: Module, value: object, rank: int, modes: tuple[str, ...]) -> str | Pairs:
     """One of `modes`, or a `(before, after)` pair for each spatial axis."""
     if isinstance(value, str) and value.upper() in modes:
         return value.upper()
     entries = value if isinstance(value, tuple | list) else [value] * rank
-    pairs = [entry if isinstance(entry, tuple | list) else (entry, entry) for entry in entries]
-    if len(pairs) != rank or not all(len(p) == 2 and all(map(_is_int, p)) for p in pairs):
+    pairs = tuple(pair for entry in entries if (pair := _as_pair(entry)))
+    if not len(pairs) == len(entries) == rank:
         raise ValueError(
             f"{type(layer).__name__} cannot pad with {brief(value)}. `padding` is one of "
             f"{', '.join(map(repr, modes))}; or an integer; or, for each axis of the {rank}-D "
             "window, an integer or a `(before, after)` pair."
         )
-    return tuple((int(before), int(after)) for before, after in pairs)
+    return pairs
 
 
-def for_any_rank(settings: dict[str, Any], changed: frozenset[str]) -> dict[str, Any]:
+def _as_pair(entry: object) -> tuple[int, int] | None:
+    """The padding before and after one axis; None unless `entry` is one or two integers."""
+    match entry if isinstance(entry, tuple | list) else (entry, entry):
+        case numbers.Integral() as before, numbers.Integral() as after:
+            return None if bool in (type(before), type(after)) else (int(before), int(after))
+    return None
+
+
+def collapse_equal_axes(settings: Settings, changed: frozenset[str]) -> Settings:
     """Write each unchanged setting that is alike on all axes as one number, to fit a new window."""
     result = dict(settings)
     for name in {"strides", "input_dilation", "kernel_dilation", "padding"} - changed:
@@ -62,10 +70,6 @@ def for_any_rank(settings: dict[str, Any], changed: frozenset[str]) -> dict[str,
         if len(values) == 1:
             result[name] = values.pop()
     return result
-
-
-def _is_int(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def check_fits(layer: Module, x: jax.Array, y: jax.Array, size: Sequence[int]) -> None:

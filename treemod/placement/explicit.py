@@ -4,23 +4,26 @@ On `Auto` axes the compiler decides, and these functions change nothing.
 """
 
 import contextlib
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 
-def axis_names(entry: Any) -> tuple[Any, ...]:
+def axis_names(entry: Hashable) -> tuple[Hashable, ...]:
     """The mesh axes in one entry of a `PartitionSpec`."""
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def explicit_spec(array: Any) -> tuple[Any, ...]:
+def explicit_spec(array: Any) -> tuple[Hashable, ...]:
     """For each axis of an array, the `Explicit` mesh axes that it is split along, or None."""
     return tuple(jax.typeof(array).sharding.spec)
 
 
-def product_sharding(x: Any, weight: Any, x_axes: int, weight_axes: int = 1) -> Any:
+def product_sharding(
+    x: jax.Array, weight: jax.Array, x_axes: int, weight_axes: int = 1
+) -> NamedSharding | None:
     """The `out_sharding` of a product, convolution or lookup; None if nothing is split.
 
     The result has the first `x_axes` axes of `x`, then the last `weight_axes` of `weight`, and
@@ -38,7 +41,7 @@ def product_sharding(x: Any, weight: Any, x_axes: int, weight_axes: int = 1) -> 
     return NamedSharding(mesh, PartitionSpec(*left[:x_axes], *features))
 
 
-def product(x: Any, kernel: Any, precision: Any = None) -> jax.Array:
+def product(x: jax.Array, kernel: jax.Array, precision: jax.lax.PrecisionLike = None) -> jax.Array:
     """`x @ kernel`, for a matrix `kernel`, however the two are split."""
     sharding = product_sharding(x, kernel, x.ndim - 1)
     return jax.numpy.matmul(x, kernel, precision=precision, out_sharding=sharding)
@@ -52,7 +55,7 @@ def whole(array: Any, keep: int = 0) -> Any:
     return jax.sharding.reshard(array, sharding)
 
 
-def drawing_split() -> contextlib.AbstractContextManager[Any]:
+def drawing_split() -> contextlib.AbstractContextManager[object]:
     """A context for making an array that will be split.
 
     Under `jax.set_mesh`, a new array is typed as whole on `Explicit` axes, so every device would
