@@ -93,6 +93,12 @@ def test_an_identical_layer_compiles_nothing_in_an_eager_call(name, caplog):
     assert not compilations(caplog, lambda: run(other))
 
 
+def test_a_chain_of_functions_compiles_nothing_in_a_second_call(caplog):
+    model = nn.Sequential(nn.Lambda(jnp.tanh), jax.nn.relu)
+    model(X)
+    assert not compilations(caplog, lambda: model(X))
+
+
 def test_the_options_of_a_call_compile_once(caplog):
     attention = nn.MultiHeadAttention(4, 2, causal=True, dropout_rate=0.5).init(0, X)
     lstm, embed = nn.LSTM(4).init(0, X), nn.Embed(3, 4).init(0)

@@ -1,5 +1,7 @@
 """`replace` of a layer's setting gives what the constructor would, or is refused."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,6 +88,35 @@ def test_weights_that_no_longer_fit_refuse_the_call(cls, arguments, change):
         changed.apply(IDS if cls is nn.Embed else X)
 
 
+ARGUMENTS = {cls: row[0] for cls, row in LAYERS.items()} | {
+    nn.Lambda: {"f": jnp.tanh},
+    nn.Sequential: {"head": jnp.tanh},
+    nn.MLP: {"features": [4]},
+    nn.MultiHeadAttention: {"features_out": 4, "num_heads": 2},
+    nn.LoRA: {"base": nn.Linear(4), "rank": 2},
+}
+
+
+def test_no_layer_is_left_out():
+    assert {*nn.__all__} - {cls.__name__ for cls in ARGUMENTS} == {"Remat", "Scan", "Tied"}
+
+
+@pytest.mark.parametrize("cls", ARGUMENTS, ids=lambda cls: cls.__name__)
+def test_any_value_of_any_setting_is_refused_or_gives_the_constructors_layer(cls):
+    arguments = ARGUMENTS[cls]
+    layer = cls(**arguments)
+    # LoRA's base may be swapped for any module that stands in for a Linear.
+    names = {*inspect.signature(cls).parameters, *arguments} - {"name", "device", "dtype", "base"}
+    for name in sorted(names):
+        for value in (None, False, -1, 2, 0.5, "same", [2], jnp.sin):
+            try:
+                changed = layer.replace(**{name: value})
+            except (TypeError, ValueError):
+                continue
+            expected = cls(**arguments | {name: value})
+            assert jax.tree.structure(changed) == jax.tree.structure(expected), (name, value)
+
+
 def test_a_layer_can_be_pruned_in_either_order():
     layer = nn.Linear(4).init(0, X)
 
@@ -112,6 +143,7 @@ def test_a_layer_can_be_pruned_in_either_order():
         (nn.GroupNorm(2, features_in=4), {"num_groups": 3}, "cannot split 4 channels"),
         (nn.MaxPool((2,)), {"strides": 0}, "positive integer for `strides`"),
         (nn.Lambda(jnp.tanh), {"f": 3}, "takes a function"),
+        (nn.Sequential(head=nn.Linear(4)), {"head": 3}, "must be a module or a function"),
         (nn.MLP([4]), {"features": (2,)}, "Construct a new MLP"),
         (nn.MultiHeadAttention(4, 2), {"num_heads": 3}, "Construct a new MultiHeadAttention"),
         (nn.LoRA(nn.Linear(4), 2), {"rank": 3}, "Construct a new LoRA"),

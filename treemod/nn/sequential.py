@@ -1,7 +1,7 @@
 """Chains of layers and functions."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax
 
@@ -34,13 +34,15 @@ class Sequential(Module):
         if twice := entries.keys() & named.keys():
             raise ValueError(f"Sequential has two entries named {min(twice)!r}. Rename one.")
         for key, layer in (entries | named).items():
-            if not callable(layer) or isinstance(layer, type):
-                raise TypeError(
-                    f"Entry {key!r} of Sequential must be a module or a function, "
-                    f"not {brief(layer)}.{_entry_fix(layer)}"
-                )
+            _check_entry(key, layer)
             setattr(self, key, layer)
         self._order = (*entries, *named)
+
+    def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
+        fields = fields_of(self)
+        for key in names.intersection(fields.get("_order", ())):
+            _check_entry(key, fields[key])
+        return self
 
     @property
     def layers(self) -> tuple[Any, ...]:
@@ -71,10 +73,15 @@ class Sequential(Module):
         return getattr(self, index if isinstance(index, str) else self._order[index])
 
 
-def _entry_fix(entry: object) -> str:
+def _check_entry(key: str, entry: object) -> None:
+    if callable(entry) and not isinstance(entry, type):
+        return
+    message = f"Entry {key!r} of Sequential must be a module or a function, not {brief(entry)}."
     if isinstance(entry, list | tuple):
-        return " Unpack a list: `Sequential(*layers)`."
-    return f" Construct it: `{brief(entry)}(...)`." if isinstance(entry, type) else ""
+        message += " Unpack a list: `Sequential(*layers)`."
+    elif isinstance(entry, type):
+        message += f" Construct it: `{brief(entry)}(...)`."
+    raise TypeError(message)
 
 
 class Lambda(Layer):
