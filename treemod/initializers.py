@@ -46,30 +46,64 @@ ones: _Function = distributions.Constant(1)
 
 
 def constant(value: jax.typing.ArrayLike) -> _Function:
-    """Every element is `value`, a number or an array that broadcasts to the shape."""
+    """Every element is `value`, a number or an array that broadcasts to the shape.
+
+    Examples:
+        >>> layer = tm.nn.Linear(3, features_in=4, bias_init=tm.initializers.constant(0.5))
+        >>> print(layer.init(0).bias)
+        [0.5 0.5 0.5]
+    """
     if isinstance(value, numbers.Number):
         return distributions.Constant(value)  # pyright: ignore[reportArgumentType]
     return jax.nn.initializers.constant(value)
 
 
 def normal(stddev: float = 0.01) -> _Function:
-    """Normal, with mean 0."""
+    """Normal, with mean 0.
+
+    Examples:
+        >>> w = tm.initializers.normal(0.02)(jax.random.key(0), (100, 300))
+        >>> print(f"{np.std(w):.3f}")
+        0.020
+    """
     return distributions.Scaled("normal", float(stddev))
 
 
 def uniform(scale: float = 0.01) -> _Function:
-    """Uniform in `[0, scale)`."""
+    """Uniform in `[0, scale)`.
+
+    Examples:
+        It is not centred on zero.
+
+        >>> w = tm.initializers.uniform(0.5)(jax.random.key(0), (100, 300))
+        >>> print(f"{w.min():.2f} to {w.max():.2f}")
+        0.00 to 0.50
+    """
     return distributions.Scaled("uniform", float(scale))
 
 
 def truncated_normal(stddev: float = 0.01, *, lower: float = -2.0, upper: float = 2.0) -> _Function:
-    """A standard normal cut to `(lower, upper)`, times `stddev`."""
+    """A standard normal cut to `(lower, upper)`, times `stddev`.
+
+    Examples:
+        The cut leaves the standard deviation below `stddev`.
+
+        >>> w = tm.initializers.truncated_normal(0.1)(jax.random.key(0), (100, 300))
+        >>> print(f"{w.max():.2f}, {np.std(w):.2f}")
+        0.20, 0.09
+    """
     bounds = (("lower", float(lower)), ("upper", float(upper)))
     return distributions.Scaled("truncated_normal", float(stddev), bounds)
 
 
 def orthogonal(scale: float = 1.0, column_axis: int = -1) -> _Function:
-    """A random matrix with orthonormal rows or columns, times `scale`."""
+    """A random matrix with orthonormal rows or columns, times `scale`.
+
+    Examples:
+        >>> w = tm.initializers.orthogonal()(jax.random.key(0), (4, 12))
+        >>> np.allclose(w @ w.T, np.eye(4), atol=0.01)
+        True
+    """
     return distributions.Orthogonal(float(scale), column_axis)
 
 
@@ -81,7 +115,13 @@ def variance_scaling(
     out_axis: _Axes = -1,
     batch_axis: _Axes = (),
 ) -> _Function:
-    """Mean 0 and variance `scale / n`, where `n` is the number of units that `mode` names."""
+    """Mean 0 and variance `scale / n`, where `n` is the number of units that `mode` names.
+
+    Examples:
+        >>> init = tm.initializers.variance_scaling(3.0, "fan_out", "normal")
+        >>> print(f"{np.var(init(jax.random.key(0), (100, 300))):.3f}")  # 3 / 300
+        0.010
+    """
     for value, allowed in ((mode, _MODES), (distribution, _DISTRIBUTIONS)):
         if value not in allowed:
             raise ValueError(f"variance_scaling got {value!r}, and expected one of {allowed}.")
@@ -90,32 +130,68 @@ def variance_scaling(
 
 
 def lecun_normal(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:
-    """Truncated normal with variance `1 / fan_in`: the default for kernels."""
+    """Truncated normal with variance `1 / fan_in`: the default for kernels.
+
+    Examples:
+        >>> w = tm.initializers.lecun_normal()(jax.random.key(0), (100, 300))
+        >>> print(f"{np.var(w):.3f}")  # 1 / 100
+        0.010
+    """
     return variance_scaling(1.0, "fan_in", "truncated_normal", in_axis, out_axis, batch_axis)
 
 
 def lecun_uniform(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:
-    """Uniform with variance `1 / fan_in`."""
+    """Uniform with variance `1 / fan_in`.
+
+    Examples:
+        >>> w = tm.initializers.lecun_uniform()(jax.random.key(0), (100, 300))
+        >>> print(f"{w.max():.3f}")  # sqrt(3 / 100)
+        0.173
+    """
     return variance_scaling(1.0, "fan_in", "uniform", in_axis, out_axis, batch_axis)
 
 
 def he_normal(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:
-    """Truncated normal with variance `2 / fan_in`. Also named `kaiming_normal`."""
+    """Truncated normal with variance `2 / fan_in`. Also named `kaiming_normal`.
+
+    Examples:
+        >>> w = tm.initializers.he_normal()(jax.random.key(0), (100, 300))
+        >>> print(f"{np.var(w):.3f}")  # 2 / 100
+        0.020
+    """
     return variance_scaling(2.0, "fan_in", "truncated_normal", in_axis, out_axis, batch_axis)
 
 
 def he_uniform(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:
-    """Uniform with variance `2 / fan_in`. Also named `kaiming_uniform`."""
+    """Uniform with variance `2 / fan_in`. Also named `kaiming_uniform`.
+
+    Examples:
+        >>> w = tm.initializers.he_uniform()(jax.random.key(0), (100, 300))
+        >>> print(f"{w.max():.3f}")  # sqrt(6 / 100)
+        0.245
+    """
     return variance_scaling(2.0, "fan_in", "uniform", in_axis, out_axis, batch_axis)
 
 
 def glorot_normal(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:
-    """Truncated normal with variance `2 / (fan_in + fan_out)`. Also named `xavier_normal`."""
+    """Truncated normal with variance `2 / (fan_in + fan_out)`. Also named `xavier_normal`.
+
+    Examples:
+        >>> w = tm.initializers.glorot_normal()(jax.random.key(0), (100, 300))
+        >>> print(f"{np.var(w):.3f}")  # 2 / (100 + 300)
+        0.005
+    """
     return variance_scaling(1.0, "fan_avg", "truncated_normal", in_axis, out_axis, batch_axis)
 
 
 def glorot_uniform(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:
-    """Uniform with variance `2 / (fan_in + fan_out)`. Also named `xavier_uniform`."""
+    """Uniform with variance `2 / (fan_in + fan_out)`. Also named `xavier_uniform`.
+
+    Examples:
+        >>> w = tm.initializers.glorot_uniform()(jax.random.key(0), (100, 300))
+        >>> print(f"{w.max():.3f}")  # sqrt(6 / (100 + 300))
+        0.122
+    """
     return variance_scaling(1.0, "fan_avg", "uniform", in_axis, out_axis, batch_axis)
 
 

@@ -35,6 +35,19 @@ class LossScale(Module):
     Attributes:
         scale: The current scale.
         skipped: How many steps have been skipped.
+
+    Examples:
+        A step that overflows leaves the model as it was, and halves the scale.
+
+        >>> @jax.jit
+        ... def step(model, opt, scale, x):
+        ...     _, grads = scale.value_and_grad(lambda model: model(x).sum())(model)
+        ...     return scale.update(opt, grads, model)
+        >>> model = tm.nn.Linear(1, features_in=1).init(0).setup_mixed_precision(True, "float16")
+        >>> opt = tm.Optimizer(optax.sgd(0.1)).init(model)
+        >>> model, opt, scale = step(model, opt, tm.LossScale(1024), jnp.array([100.0]))
+        >>> model.bias.tolist(), float(scale.scale), int(scale.skipped)
+        ([0.0], 512.0, 1)
     """
 
     scale: jax.Array = OptState.node()

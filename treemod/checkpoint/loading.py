@@ -58,6 +58,15 @@ def load(
         FileNotFoundError: If the checkpoint, or one of its files, is not there.
         ValueError: If a file is damaged, foreign or of a newer format, or if entries are missing,
             unexpected or misshapen. The message lists them all.
+
+    Examples:
+        `like` needs no weights of its own.
+
+        >>> model = tm.nn.Linear(3, features_in=4).init(0)
+        >>> tm.save(model, "model.safetensors")
+        >>> loaded = tm.load(tm.nn.Linear(3, features_in=4), "model.safetensors")
+        >>> np.array_equal(loaded.kernel, model.kernel)
+        True
     """
     source = as_path(path, "load")
     check_functions(rename, transform)

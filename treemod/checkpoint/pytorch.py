@@ -66,6 +66,15 @@ def from_torch(
         transform: Runs first, on a leaf's path and the whole entry in PyTorch's layout.
         keep_layout: Selects the layers whose kernels the file holds in our layout already, as
             with `(in, out)` in Hugging Face's `Conv1D`.
+
+    Examples:
+        PyTorch stores a dense layer's `weight` as `(out, in)`.
+
+        >>> from safetensors.numpy import save_file
+        >>> save_file({"weight": np.float32([[1, 2]]), "bias": np.float32([0])}, "fc.safetensors")
+        >>> layer = tm.nn.Linear(1, features_in=2)
+        >>> tm.load(layer, "fc.safetensors", **tm.from_torch(layer)).kernel.tolist()
+        [[1.0], [2.0]]
     """
     check_functions(rename, transform)
     sites = walk(model)

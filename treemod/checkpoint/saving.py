@@ -29,6 +29,15 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
         ValueError: If a leaf has no value in this process (it is uninitialized, meta, donated or
             spread over several hosts), or two leaves have one path.
         TypeError: If a leaf is traced, or is not an array or a number.
+
+    Examples:
+        Any safetensors reader can open the file.
+
+        >>> from safetensors.numpy import load_file
+        >>> model = tm.nn.Linear(3, features_in=4).init(0)
+        >>> tm.save({"model": model, "step": 7}, "run.safetensors")
+        >>> sorted(load_file("run.safetensors"))
+        ['model.bias', 'model.kernel', 'step']
     """
     file_path = as_path(path, "save")
     sites = walk(tree)

@@ -56,6 +56,15 @@ class MultiHeadAttention(Module):
         out_kernel_init: Draws the kernel of `out`; by default `kernel_init` does.
         bias_init: Draws the biases.
         implementation: Passed to `jax.nn.dot_product_attention`.
+
+    Examples:
+        Four query heads share one head of keys and values.
+
+        >>> attention = tm.nn.MultiHeadAttention(8, 4, num_kv_heads=1, features_in=8).init(0)
+        >>> attention.query.kernel.shape, attention.key.kernel.shape
+        ((8, 8), (8, 2))
+        >>> attention(jnp.ones((2, 3, 8))).shape
+        (2, 3, 8)
     """
 
     cached_key: jax.Array | None = Cache.node(init=False)
@@ -301,6 +310,12 @@ class MultiHeadAttention(Module):
             batch: The size of the batch axis, or the shape of all of them; `()` for none.
             max_length: The number of tokens to make room for.
             dtype: By default that of mixed precision if it is set up, else of the weights.
+
+        Examples:
+            >>> attention = tm.nn.MultiHeadAttention(8, 4, causal=True, features_in=8).init(0)
+            >>> y, attention = attention.with_cache(2, max_length=5).apply(jnp.ones((2, 3, 8)))
+            >>> int(attention.cache_index)
+            3
         """
         if not self.causal:
             raise ValueError(

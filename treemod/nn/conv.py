@@ -49,6 +49,12 @@ class Conv(_Convolution):
             `(*kernel_size, features_in // feature_group_count, features_out)`.
         bias_init: Draws the bias.
         precision: The precision of the products, as in `jax.lax.conv_general_dilated`.
+
+    Examples:
+        >>> images = jnp.ones((2, 4, 4, 3))
+        >>> conv = tm.nn.Conv(8, (3, 3), strides=2).init(0, images)
+        >>> conv.kernel.shape, conv(images).shape
+        ((3, 3, 3, 8), (2, 2, 2, 8))
     """
 
     kernel: jax.Array = Parameter.node(init=False)
@@ -141,6 +147,11 @@ class ConvTranspose(_Convolution):
         kernel_init: Draws the kernel, of shape `(*kernel_size, features_in, features_out)`.
         bias_init: Draws the bias.
         precision: The precision of the products, as in `jax.lax.conv_transpose`.
+
+    Examples:
+        >>> image = jnp.ones((4, 4, 3))  # no batch axis is needed
+        >>> tm.nn.ConvTranspose(1, (3, 3), strides=2).init(0, image)(image).shape
+        (8, 8, 1)
     """
 
     kernel: jax.Array = Parameter.node(init=False)

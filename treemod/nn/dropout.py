@@ -21,6 +21,12 @@ class Dropout(Layer):
     Args:
         rate: The probability of dropping an element.
         broadcast_dims: Axes along which the mask is shared.
+
+    Examples:
+        >>> x = jnp.ones(100)
+        >>> y, dropout = tm.nn.Dropout(0.5).init(0).apply(x)
+        >>> np.unique(y).tolist(), np.unique(dropout.eval()(x)).tolist()
+        ([0.0, 2.0], [1.0])
     """
 
     rate: float

@@ -42,6 +42,14 @@ class Embed(Layer):
         num_embeddings: The number of ids.
         features: The width of each vector.
         embedding_init: Draws the table, of shape `(num_embeddings, features)`.
+
+    Examples:
+        >>> embed = tm.nn.Embed(10, 4).init(0)
+        >>> vectors = embed(jnp.array([3, 1]))
+        >>> vectors.shape
+        (2, 4)
+        >>> embed.attend(vectors).shape  # logits, from the same table
+        (2, 10)
     """
 
     embedding: jax.Array = Parameter.node(init=False)

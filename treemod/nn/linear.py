@@ -24,6 +24,14 @@ class Linear(Weighted):
         kernel_init: Draws the kernel, of shape `(features_in, features_out)`.
         bias_init: Draws the bias.
         precision: The precision of the product, as in `jax.numpy.matmul`.
+
+    Examples:
+        `init` infers the input's width.
+
+        >>> x = jnp.ones((2, 4))
+        >>> layer = tm.nn.Linear(3).init(0, x)
+        >>> layer.kernel.shape, layer(x).shape
+        ((4, 3), (2, 3))
     """
 
     kernel: jax.Array = Parameter.node(init=False)

@@ -38,6 +38,12 @@ class LoRA(Weighted):
         alpha: Scales the update by `alpha / rank`. By default it equals `rank`.
         a_init: Draws `lora_a`, of shape `(features_in, rank)`.
         b_init: Draws `lora_b`, of shape `(rank, features_out)`.
+
+    Examples:
+        >>> base = tm.nn.Linear(3, features_in=4).init(0).freeze()
+        >>> adapted = tm.nn.LoRA(base, rank=2).init(1)
+        >>> list(adapted.trainable_parameters().state_dict())
+        ['lora_a', 'lora_b']
     """
 
     lora_a: jax.Array = Parameter.node(init=False)

@@ -24,6 +24,13 @@ class MLP(Module):
         kernel_init: Draws each kernel.
         bias_init: Draws each bias.
         precision: The precision of the products, as in `jax.numpy.matmul`.
+
+    Examples:
+        With `features_in`, `init` needs no input.
+
+        >>> mlp = tm.nn.MLP([8, 3], features_in=4).init(0)
+        >>> [layer.kernel.shape for layer in mlp.layers]
+        [(4, 8), (8, 3)]
     """
 
     def __init__(

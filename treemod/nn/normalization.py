@@ -39,6 +39,14 @@ class BatchNorm(Weighted):
         use_bias: Whether to add a learned bias.
         scale_init: Draws the scale.
         bias_init: Draws the bias.
+
+    Examples:
+        The running mean moves from 0 towards the batch's mean, 4.
+
+        >>> x = jnp.array([[2.0], [6.0]])
+        >>> y, norm = tm.nn.BatchNorm(momentum=0.75).init(0, x).apply(x)
+        >>> print(norm.mean)
+        [1.]
     """
 
     autocast = False
@@ -127,6 +135,15 @@ class LayerNorm(Weighted):
         use_bias: Whether to add a learned bias.
         scale_init: Draws the scale.
         bias_init: Draws the bias.
+
+    Examples:
+        Each row is normalized by itself.
+
+        >>> x = jnp.array([[2.0, 6.0], [30.0, 10.0]])
+        >>> y = tm.nn.LayerNorm().init(0, x)(x)
+        >>> print(np.asarray(y).round(2))
+        [[-1.  1.]
+         [ 1. -1.]]
     """
 
     autocast = False
@@ -172,6 +189,14 @@ class RMSNorm(Weighted):
         epsilon: Added to the mean square.
         use_scale: Whether to multiply by a learned scale.
         scale_init: Draws the scale.
+
+    Examples:
+        The root mean square of 1 and 7 is 5. The mean is not subtracted.
+
+        >>> x = jnp.array([1.0, 7.0])
+        >>> y = tm.nn.RMSNorm().init(0, x)(x)
+        >>> print(np.asarray(y).round(2))
+        [0.2 1.4]
     """
 
     autocast = False
@@ -215,6 +240,14 @@ class GroupNorm(Weighted):
         use_bias: Whether to add a learned bias to each channel.
         scale_init: Draws the scale.
         bias_init: Draws the bias.
+
+    Examples:
+        A group is a run of consecutive channels.
+
+        >>> x = jnp.array([[2.0, 6.0, 30.0, 10.0]])
+        >>> y = tm.nn.GroupNorm(2).init(0, x)(x)
+        >>> print(np.asarray(y).round(2))
+        [[-1.  1.  1. -1.]]
     """
 
     autocast = False

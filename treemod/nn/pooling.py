@@ -53,6 +53,13 @@ class MaxPool(_Pool):
         strides: The step between windows. It is 1 by default, as in Flax and unlike PyTorch:
             to halve an image, write `MaxPool((2, 2), strides=2)`.
         padding: `"VALID"`, `"SAME"`, or numbers as in `Conv`. Padding never wins the maximum.
+
+    Examples:
+        >>> x = jnp.array([[1.0], [3.0], [8.0], [2.0]])
+        >>> tm.nn.MaxPool((2,), strides=2)(x).tolist()
+        [[3.0], [8.0]]
+        >>> tm.nn.MaxPool((2,))(x).tolist()
+        [[3.0], [8.0], [8.0]]
     """
 
     def __call__(self, x: ArrayInput) -> jax.Array:
@@ -70,6 +77,13 @@ class AvgPool(_Pool):
         strides: The step between windows. It is 1 by default, as in Flax and unlike PyTorch.
         padding: `"VALID"`, `"SAME"`, or numbers as in `Conv`.
         count_include_pad: Whether padding counts as zeros, or is left out of the mean.
+
+    Examples:
+        >>> x = jnp.array([[2.0], [6.0]])
+        >>> tm.nn.AvgPool((2,), padding="SAME")(x).tolist()
+        [[4.0], [3.0]]
+        >>> tm.nn.AvgPool((2,), padding="SAME", count_include_pad=False)(x).tolist()
+        [[4.0], [6.0]]
     """
 
     count_include_pad: bool = True
@@ -87,6 +101,11 @@ class Flatten(Layer):
     Args:
         start_axis: The first axis to merge. The default keeps exactly one batch axis. Count from
             the end to allow any number, or none: `Flatten(-3)` for images.
+
+    Examples:
+        >>> x = jnp.ones((4, 4, 3))
+        >>> tm.nn.Flatten()(x).shape, tm.nn.Flatten(-3)(x).shape
+        ((4, 12), (48,))
     """
 
     start_axis: int = 1

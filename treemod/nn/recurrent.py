@@ -188,6 +188,14 @@ class GRU(_Recurrent):
         kernel_init: Draws the kernel, of shape `(features_in, 3 * features_out)`.
         recurrent_kernel_init: Draws the recurrent kernel, `(features_out, 3 * features_out)`.
         bias_init: Draws both biases.
+
+    Examples:
+        The second sequence ends after one step, so its later outputs are zeros.
+
+        >>> x = jnp.ones((2, 3, 4))
+        >>> outputs = tm.nn.GRU(4).init(0, x)(x, seq_lengths=np.array([3, 1]))
+        >>> outputs.any(axis=-1).tolist()
+        [[True, True, True], [True, False, False]]
     """
 
     _gates = 3
@@ -225,6 +233,14 @@ class LSTM(_Recurrent):
         kernel_init: Draws the kernel, of shape `(features_in, 4 * features_out)`.
         recurrent_kernel_init: Draws the recurrent kernel, `(features_out, 4 * features_out)`.
         bias_init: Draws the bias.
+
+    Examples:
+        To go on with a sequence, pass the carry as the next call's `initial_carry`.
+
+        >>> x = jnp.ones((2, 3, 4))
+        >>> (c, h), outputs = tm.nn.LSTM(4).init(0, x)(x, return_carry=True)
+        >>> outputs.shape, np.array_equal(h, outputs[:, -1])
+        ((2, 3, 4), True)
     """
 
     _gates = 4

@@ -18,6 +18,14 @@ class Sequential(Module):
     Entries are modules or plain functions. A positional entry's path is its position, and a
     named entry's is its name: `Sequential(Linear(8), jax.nn.relu, head=Linear(2))` has the leaves
     `0.kernel` and `head.kernel`. Index it by position, name or slice.
+
+    Examples:
+        >>> model = tm.nn.Sequential(tm.nn.Linear(4), jax.nn.relu, head=tm.nn.Linear(3))
+        >>> model = model.init(0, jnp.ones((2, 4)))
+        >>> list(model.state_dict())
+        ['0.kernel', '0.bias', 'head.kernel', 'head.bias']
+        >>> list(model[:-1].state_dict())
+        ['0.kernel', '0.bias']
     """
 
     def __init__(
@@ -89,6 +97,13 @@ class Lambda(Layer):
 
     Args:
         f: The function. It may not refer to a module, whose weights it would hide.
+
+    Examples:
+        >>> model = tm.nn.Sequential(jnp.negative, square=tm.nn.Lambda(jnp.square))
+        >>> model(jnp.array([2, 3])).tolist()
+        [4, 9]
+        >>> list(model.named_modules())  # the plain function is not among them
+        ['', 'square']
     """
 
     f: Callable[..., Any]
