@@ -14,7 +14,7 @@ FILES = {
     for file in sorted(PACKAGE.rglob("*.py"))
 }
 TREES = {name: ast.parse(file.read_text(encoding="utf-8")) for name, file in FILES.items()}
-LEVELS = ["core", "placement", "run", "init", "summary", "module"]
+LEVELS = ["core", "checks", "edit", "placement", "run", "init", "summary", "module"]
 
 
 def imports(tree):
@@ -70,6 +70,18 @@ def test_who_imports(package, importers):
         if any(f"{other}.".startswith(f"{package}.") for other in imports(tree))
     }
     assert found == importers
+
+
+def test_nothing_beneath_the_layers_names_a_wrapper():
+    """Prose may. Code reads a site's facts instead."""
+    names = {
+        (name, getattr(node, "id", None) or getattr(node, "attr", None) or node.value)
+        for name, tree in TREES.items()
+        if level(name) < len(LEVELS)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Name | ast.Attribute | ast.Constant)
+    }
+    assert [pair for pair in names if pair[1] in ("Scan", "Tied", "Remat")] == []
 
 
 def test_every_file_says_its_job():

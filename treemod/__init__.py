@@ -1,8 +1,12 @@
 """treemod: models for JAX as immutable pytrees."""
 
-from treemod import initializers, nn
+from treemod import (
+    initializers,
+    nn,
+    old_names,  # noqa: F401
+)
 from treemod.checkpoint import from_torch, load, save
-from treemod.core.diff import diff
+from treemod.core.initializer import Initializer
 from treemod.core.kinds import (
     BatchStat,
     Buffer,
@@ -20,20 +24,20 @@ from treemod.core.kinds import (
     node,
     static,
 )
-from treemod.core.recipe import Initializer
-from treemod.core.selectors import FieldInfo, all_of, not_
 from treemod.core.vocabulary import MISSING, Hashable, MutabilityError, Nothing, field
-from treemod.gradients import grad, value_and_grad
+from treemod.edit.diff import diff
+from treemod.edit.selectors import FieldInfo, all_of, not_
 from treemod.key_seq import KeySeq
-from treemod.loss_scale import LossScale
 from treemod.module import Module
-from treemod.optimizer import Optimizer
 from treemod.placement.autocast import autocast
 from treemod.placement.safe_to import safe_to
 from treemod.run.capture import capture
 from treemod.run.inputs import Inputs
 from treemod.run.keys import next_key, rng_key
 from treemod.summary.summary import Summary
+from treemod.train.gradients import grad, value_and_grad
+from treemod.train.loss_scale import LossScale
+from treemod.train.optimizer import Optimizer
 
 __version__ = "0.1.0"
 

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 import jax
 
-from treemod.core import classes, constructors, edits, freezing, kinds, paths, storage, surgery
+from treemod.checks import classes, constructors
+from treemod.core import kinds, paths, storage
 from treemod.core.fields import Schema
-from treemod.core.selectors import Selector
 from treemod.core.vocabulary import MISSING
+from treemod.edit import freezing, leaves, surgery
+from treemod.edit.selectors import Selector
 from treemod.init.steps import init, init_in_place
 from treemod.placement import autocast, declared, moving, portable
 from treemod.placement.safe_to import safe_to
@@ -197,39 +199,39 @@ class Module(storage.Node, metaclass=_ModuleMeta):
 
     def copy(self) -> Self:
         """A distinct module with its own buffers, safe to donate or to store beside this one."""
-        return edits.copy(self)
+        return leaves.copy(self)
 
     def filter(self, *selectors: Selector) -> Self:
         """A copy with `Nothing` in place of each leaf that no selector selects."""
-        return edited(self, edits.keep(self, selectors))
+        return edited(self, leaves.keep(self, selectors))
 
     def parameters(self, *selectors: Selector) -> Self:
         """`filter` for `Parameter` leaves, narrowed by any selectors."""
-        return edited(self, edits.keep_kind(self, selectors, kinds.Parameter))
+        return edited(self, leaves.keep_kind(self, selectors, kinds.Parameter))
 
     def trainable_parameters(self, *selectors: Selector) -> Self:
         """`filter` for `Parameter` leaves that are not frozen, narrowed by any selectors."""
-        return edited(self, edits.keep(self, selectors, lambda site: site.trainable))
+        return edited(self, leaves.keep(self, selectors, lambda site: site.trainable))
 
     def states(self, *selectors: Selector) -> Self:
         """`filter` for `State` leaves, narrowed by any selectors."""
-        return edited(self, edits.keep_kind(self, selectors, kinds.State))
+        return edited(self, leaves.keep_kind(self, selectors, kinds.State))
 
     def batch_stats(self, *selectors: Selector) -> Self:
         """`filter` for `BatchStat` leaves, narrowed by any selectors."""
-        return edited(self, edits.keep_kind(self, selectors, kinds.BatchStat))
+        return edited(self, leaves.keep_kind(self, selectors, kinds.BatchStat))
 
     def rngs(self, *selectors: Selector) -> Self:
         """`filter` for `Rng` leaves, narrowed by any selectors."""
-        return edited(self, edits.keep_kind(self, selectors, kinds.Rng))
+        return edited(self, leaves.keep_kind(self, selectors, kinds.Rng))
 
     def caches(self, *selectors: Selector) -> Self:
         """`filter` for `Cache` leaves, narrowed by any selectors."""
-        return edited(self, edits.keep_kind(self, selectors, kinds.Cache))
+        return edited(self, leaves.keep_kind(self, selectors, kinds.Cache))
 
     def logs(self, *selectors: Selector) -> Self:
         """`filter` for `Log` leaves, narrowed by any selectors."""
-        return edited(self, edits.keep_kind(self, selectors, kinds.Log))
+        return edited(self, leaves.keep_kind(self, selectors, kinds.Log))
 
     def merge(self, *others: Any) -> Self:
         """A copy that takes each leaf from the last of `others` in which it is not `Nothing`.
@@ -237,11 +239,11 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         `others` are modules or dicts by path. Static fields stay those of this module. A path
         that it lacks, or an array of another shape, is an error.
         """
-        return edited(self, edits.merge(self, others))
+        return edited(self, leaves.merge(self, others))
 
     def map(self, f: Callable[[Any], Any], *selectors: Selector) -> Self:
         """A copy with `f(leaf)` in place of the selected leaves, or of all."""
-        return edited(self, edits.map_leaves(self, f, selectors))
+        return edited(self, leaves.map_leaves(self, f, selectors))
 
     @property
     def at(self) -> surgery.At[Self]:
@@ -376,10 +378,10 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         return portable.reduce_module(self)
 
     def __copy__(self) -> Self:
-        return edited(self, edits.clone(self))
+        return edited(self, leaves.clone(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return edits.copy(self)
+        return leaves.copy(self)
 
 
 Module._schema = Schema(object)  # pyright: ignore[reportAttributeAccessIssue]

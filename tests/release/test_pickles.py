@@ -1,6 +1,8 @@
 """What the release pickled still opens, and works."""
 
 import json
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import treemod as tm
 from tests.release import cases
 from tests.release.cases import X
-from tests.release.recorded import assert_as_released, unpickle
+from tests.release.recorded import PICKLES, assert_as_released, unpickle
 from tests.trees import assert_close
 from treemod import nn
 
@@ -118,3 +120,9 @@ def test_public_names_are_the_same_objects():
 def test_methods_and_errors():
     assert unpickle("methods") == cases.methods()
     assert type(unpickle("error")) is tm.MutabilityError
+
+
+def test_a_pickle_with_old_names_opens_before_treemod_is_imported():
+    program = f"import pickle; pickle.loads(pickle.load(open({str(PICKLES)!r}, 'rb'))['selector'])"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

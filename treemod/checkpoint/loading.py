@@ -13,7 +13,13 @@ import numpy as np
 from treemod.checkpoint.files import as_path, opened
 from treemod.checkpoint.format import form_of
 from treemod.checkpoint.matching import Matching, Rename, Slot
-from treemod.checkpoint.placing import as_leaf, owned, redeclared, stays_on_host, target_of
+from treemod.checkpoint.placing import (
+    as_leaf,
+    redeclared,
+    stays_on_host,
+    target_of,
+    with_own_memory,
+)
 from treemod.checkpoint.progress import progress
 from treemod.checkpoint.reading import Entry
 from treemod.core.kinds import Cache, Log, Rng, is_kind
@@ -184,7 +190,7 @@ class _Filling:
                 if not self.matching.fits(slot, form) or self.doomed:
                     continue
             try:
-                array = owned(array, self._dtype(slot), None if shared else stored)
+                array = with_own_memory(array, self._dtype(slot), None if shared else stored)
             except OverflowError as error:
                 self.matching.misfits[slot.path] = str(error)
             else:

@@ -44,7 +44,7 @@ def stays_on_host(site: Site, device: Any) -> bool:
     return not isinstance(site.value, jax.Array | jax.ShapeDtypeStruct)
 
 
-def owned(array: Any, dtype: np.dtype[Any], scratch: Any = None) -> Any:
+def with_own_memory(array: Any, dtype: np.dtype[Any], scratch: Any = None) -> Any:
     """`array` in `dtype`, in memory that JAX can adopt: `scratch` itself, if it is all of that."""
     if scratch is not None and array.dtype == dtype and array.flags.c_contiguous:
         is_whole = array.nbytes == scratch.nbytes

@@ -9,9 +9,9 @@ from treemod.checkpoint.leaves import slices_of
 from treemod.checkpoint.loading import Transform, check_functions
 from treemod.checkpoint.matching import Rename, renamed
 from treemod.core.paths import Role, Site, join, walk
-from treemod.core.selectors import Selector, select
 from treemod.core.storage import is_module
 from treemod.core.wording import brief
+from treemod.edit.selectors import Selector, select
 
 _KERNELS = (nn.Linear, nn.Conv, nn.ConvTranspose)
 _NORMS = (nn.BatchNorm, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)

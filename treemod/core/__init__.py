@@ -1,1 +1,1 @@
-"""What a tree is: fields, kinds, storage, paths, selectors and edits."""
+"""What a tree is: kinds, fields, specs, storage, containers, and the walk over it."""

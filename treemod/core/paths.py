@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import Container
 from treemod.core.fields import schema_of
+from treemod.core.initializer import Initializer
 from treemod.core.kinds import Parameter, is_kind
-from treemod.core.recipe import Initializer
 from treemod.core.spec import Flags, Layout, spec_of
 from treemod.core.storage import Aliased, Node, Stacked, flags_of, make, open_node, storage
 from treemod.core.vocabulary import MISSING, Nothing, Tree
@@ -73,7 +73,7 @@ class Site:
         self.value = value
         self.parent = parent
         self.key = key
-        self.role: Role = _LEAF  # until a walk settles it
+        self.role: Role = _LEAF  # until a walk opens it
         if parent is None:
             self.owner, self.field, self.kind, self.facts = None, "", None, _NO_FACTS
             return
@@ -189,7 +189,7 @@ def modules_by_path(tree: Any) -> dict[str, Any]:
 
 
 def _open(site: Site, statics: bool) -> list[Site]:
-    """Settle a site's role, and return the sites directly beneath it."""
+    """Set a site's role, and return the sites directly beneath it."""
     value = site.value
     if isinstance(value, Node):
         site.role = _MODULE

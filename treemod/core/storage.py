@@ -9,7 +9,7 @@ import jax
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import Container, assemble
 from treemod.core.fields import schema_of
-from treemod.core.recipe import Initializer
+from treemod.core.initializer import Initializer
 from treemod.core.spec import Fingerprints, Flags, Spec, Stage, layout_of, spec_of
 from treemod.core.vocabulary import Tree
 
@@ -280,7 +280,7 @@ def holds_modules(value: Any) -> bool:
     return next(modules_in(value), None) is not None
 
 
-def holds_recipe(value: Any) -> bool:
+def holds_initializer(value: Any) -> bool:
     """Whether a field's value has an `Initializer` in it, other than inside a module."""
     return type(value) not in ARRAY_TYPES and bool(_outermost(Initializer, (value,)))
 
@@ -292,7 +292,7 @@ def waiting_fields(module: Node) -> list[str]:
     return [
         name
         for name in schema_of(type(module)).kinds
-        if (holds_recipe(children[index[name]]) if name in index else name not in statics)
+        if (holds_initializer(children[index[name]]) if name in index else name not in statics)
     ]
 
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from treemod.core.arrays import is_tracer
-from treemod.core.edits import copy
 from treemod.core.paths import Role, Site, join, rebuild, walk_from
 from treemod.core.tracing import is_eager
+from treemod.edit.leaves import copy
 from treemod.init.prepare import Preparer
 from treemod.placement.declared import declared_device, is_meta_device
 from treemod.placement.devices import META

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax.sharding import Sharding
 
 from treemod.core.arrays import ARRAYS, is_tracer, strongly_typed
-from treemod.core.edits import copy
+from treemod.core.initializer import Initializer
 from treemod.core.paths import Role, Site, rebuild, walk_from
-from treemod.core.recipe import Initializer
 from treemod.core.storage import flags_of
 from treemod.core.tracing import is_eager, under
 from treemod.core.wording import brief
+from treemod.edit.leaves import copy
 from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import as_sharding
 from treemod.placement.dtypes import FLOAT32, cast, follows_casts
@@ -37,12 +37,12 @@ class Job:
         assert site.owner is not None
         self.site = site
         self.seed, self.name = seed, name
-        self.recipe: Initializer = site.value
+        self.initializer: Initializer = site.value
         flags = flags_of(site.owner.value)
         self.device, self.cast_to = flags.device, flags.dtype
         self.is_split = self.device is not None and not isinstance(self.device, jax.Device)
         declared = flags.dtype if follows_casts(site.kind) else None
-        asked = next(d for d in (self.recipe.dtype, declared, FLOAT32) if d is not None)
+        asked = next(d for d in (self.initializer.dtype, declared, FLOAT32) if d is not None)
         self.dtype = jax.dtypes.canonicalize_dtype(asked, allow_extended_dtype=True)
 
     @property
@@ -51,8 +51,8 @@ class Job:
 
     def shapes(self) -> Any:
         """The value with shapes in place of arrays."""
-        if self.recipe.shape is not None:
-            value = jax.ShapeDtypeStruct(self.recipe.shape, self.dtype)
+        if self.initializer.shape is not None:
+            value = jax.ShapeDtypeStruct(self.initializer.shape, self.dtype)
         else:
             value = jax.eval_shape(lambda: self._call(self.seed.key(self.name)))
         sites, leaves = self._sites(value)
@@ -61,14 +61,14 @@ class Job:
     def run(self, outer: jax.core.Trace, call_trace: jax.core.Trace | None) -> Any:
         """The value, computed in the trace that `init` began in.
 
-        A recipe made during the call may use that call's tracers, and is then left to `call_trace`.
+        An `Initializer` made during the call may use its tracers, and then runs in `call_trace`.
         """
         with under(outer), drawing_split():
             if (drawn := self._from_host()) is not None:
                 return drawn
             key = self.seed.key(self.name)
             born_split = self.is_split and is_eager()
-            self_contained = call_trace is None or isinstance(self.recipe.f, Distribution)
+            self_contained = call_trace is None or isinstance(self.initializer.f, Distribution)
             if self_contained and not born_split:
                 return self._whole(lambda: self._call(key))
             closed, shapes = jax.make_jaxpr(self._call, return_shape=True)(key)
@@ -89,7 +89,7 @@ class Job:
 
     def _from_host(self) -> Any:
         """The array, drawn without a new compilation and placed; None if it cannot be."""
-        f, shape = self.recipe.f, self.recipe.shape
+        f, shape = self.initializer.f, self.initializer.shape
         if not isinstance(f, Distribution) or shape is None or not is_eager():
             return None
         if self.is_split and math.prod(shape) > LARGEST_VIA_HOST:
@@ -108,7 +108,7 @@ class Job:
         with jax.default_device(self.device) if has_device else contextlib.nullcontext():
             sites, leaves = self._sites(make())
         values = {site: site.value for site in leaves}
-        if is_eager() and not isinstance(self.recipe.f, Distribution):
+        if is_eager() and not isinstance(self.initializer.f, Distribution):
             # It may return an array that it was given, which donating the model would delete.
             own = [site for site in leaves if site.owner is self.site.owner]
             values |= zip(own, copy([site.value for site in own]), strict=True)
@@ -116,7 +116,7 @@ class Job:
         return rebuild(sites, dict(zip(leaves, placed, strict=True)))
 
     def _call(self, key: jax.Array) -> Any:
-        f, shape = self.recipe.f, self.recipe.shape
+        f, shape = self.initializer.f, self.initializer.shape
         value = f(key) if shape is None else f(key, shape, self.dtype)
         if value is None or (shape is not None and jnp.shape(value) != shape):
             wanted = "an array" if shape is None else f"an array of shape {shape}"
@@ -124,9 +124,9 @@ class Job:
                 f"The Initializer at {self.site.path!r} must return {wanted}, not {brief(value)}."
             )
         sites = walk_from(self.site.holding(value))
-        # A module has cast its own leaves already, and a recipe's dtype wins over its module's.
+        # A module has cast its own leaves already. An Initializer's dtype wins over its module's.
         own = [s for s in sites if s.role is Role.LEAF and s.owner is self.site.owner]
-        to = self.cast_to if self.recipe.dtype is None else None
+        to = self.cast_to if self.initializer.dtype is None else None
         return rebuild(
             sites, {site: cast(strongly_typed(site.value), to, site.kind) for site in own}
         )

@@ -7,11 +7,10 @@ from typing import Any
 
 import jax.core
 
+from treemod.checks.values import has_arrays, seal, shared_module_error
 from treemod.core.arrays import is_array, strongly_typed
-from treemod.core.edits import clone
+from treemod.core.initializer import Initializer
 from treemod.core.paths import Role, Site, module_sites, rebuild, swap_children, walk_from
-from treemod.core.recipe import Initializer
-from treemod.core.sealing import has_arrays, seal, shared_module_error
 from treemod.core.spec import Flags, Stage, Tag
 from treemod.core.storage import (
     Node,
@@ -23,6 +22,7 @@ from treemod.core.storage import (
     store,
 )
 from treemod.core.tracing import current_trace, under
+from treemod.edit.leaves import clone
 from treemod.init.leaves import Job
 from treemod.init.options import Options
 from treemod.init.records import Phase, Record
@@ -180,8 +180,8 @@ class Preparer:
         """Initialize each copy in a stacked field, on the shapes of one copy's inputs if given."""
         site = record.field(name)
         if not is_initialized(site.value):
-            recipe = stack_initializer(site, inputs, self.options.init_copy)
-            stack = self._run(Job(site.holding(recipe), self.options.seed, site.path))
+            initializer = stack_initializer(site, inputs, self.options.init_copy)
+            stack = self._run(Job(site.holding(initializer), self.options.seed, site.path))
             record.pending[name] = True, self.adopt(site.holding(stack))
             if inputs is None:
                 record.store_pending()

@@ -8,12 +8,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from treemod.core.aliases import drop_aliases
+from treemod.checks.values import seal, shared_module_error
 from treemod.core.arrays import is_tracer
 from treemod.core.fields import COMMON, check_name, schema_of
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk_from
-from treemod.core.sealing import seal, shared_module_error
 from treemod.core.spec import Spec, Stage
 from treemod.core.storage import (
     Node,
@@ -30,6 +29,7 @@ from treemod.core.storage import (
 )
 from treemod.core.tracing import trace_state, under
 from treemod.core.vocabulary import MISSING, MutabilityError
+from treemod.edit.aliases import drop_aliases
 from treemod.init.options import Options
 from treemod.init.prepare import Preparer
 from treemod.init.records import Phase, Record
@@ -126,8 +126,8 @@ class InitRun(DryRun):
         if trace_state() != self._top and any(map(is_tracer, jax.tree.leaves(value))):
             raise MutabilityError(
                 f"{describe(module)} assigned an array to {name!r} inside an inner transform "
-                "(vmap, scan, cond, jit, checkpoint), where it would leak a tracer. Assign a "
-                f"recipe instead: `self.{name} = tm.Initializer(tm.initializers.zeros, shape)`."
+                "(vmap, scan, cond, jit, checkpoint), where it would leak a tracer. Write "
+                f"`self.{name} = tm.Initializer(tm.initializers.zeros, shape)` instead."
             )
 
     def _create(self, record: Record, module: Node, name: str, value: Any) -> None:

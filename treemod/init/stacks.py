@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
+from treemod.core.initializer import Initializer
 from treemod.core.paths import Site, module_sites
-from treemod.core.recipe import Initializer
 from treemod.core.storage import Node, flags_of, map_flags
 from treemod.core.vocabulary import MISSING
 from treemod.placement.meta import shape_of, split_arrays

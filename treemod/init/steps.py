@@ -5,10 +5,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from treemod.core.freezing import freeze_new_children
+from treemod.checks.values import check_tree
 from treemod.core.paths import Site, walk_from
-from treemod.core.sealing import check_tree
-from treemod.core.stacks import with_distinct_keys
 from treemod.core.storage import (
     Node,
     flags_of,
@@ -21,6 +19,8 @@ from treemod.core.storage import (
 )
 from treemod.core.tracing import current_trace, is_eager
 from treemod.core.vocabulary import MISSING, MutabilityError
+from treemod.edit.freezing import freeze_new_children
+from treemod.edit.stacks import with_distinct_keys
 from treemod.init.evaluate import Traced, evaluated, take_tracers
 from treemod.init.options import Options
 from treemod.init.run import InitRun

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from treemod import initializers
+from treemod.core.initializer import Initializer
 from treemod.core.kinds import Parameter
-from treemod.core.recipe import Initializer
 from treemod.core.storage import fields_of
 from treemod.core.wording import brief
 from treemod.module import Module

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Self, TypeVar
 
-from treemod.core.constructors import constructor_arguments
-from treemod.core.sealing import seal
+from treemod.checks.constructors import constructor_arguments
+from treemod.checks.values import seal
 from treemod.core.storage import storage, with_fields
 from treemod.module import Module
 

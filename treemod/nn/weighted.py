@@ -9,7 +9,7 @@ import jax
 from treemod import initializers
 from treemod.core.arrays import is_array
 from treemod.core.fields import schema_of
-from treemod.core.recipe import Initializer
+from treemod.core.initializer import Initializer
 from treemod.core.spec import Stage
 from treemod.core.storage import fields_of, flags_of, make, pack, storage
 from treemod.core.vocabulary import MISSING

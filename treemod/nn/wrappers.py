@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.core.aliases import drop_aliases, fill_aliases, tied_sites
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, walk
-from treemod.core.stacks import stacked
 from treemod.core.storage import Aliased, Stacked, flags_of, with_flags
 from treemod.core.tracing import is_eager
 from treemod.core.wording import brief
+from treemod.edit.aliases import drop_aliases, fill_aliases, tied_sites
+from treemod.edit.stacks import stacked
 from treemod.init.run import init_stack
 from treemod.module import Module
 from treemod.nn.checks import positive
+from treemod.placement.constraints import sharded_like
 from treemod.placement.devices import META
 from treemod.placement.dtypes import cast, is_floating
-from treemod.placement.holding import sharded_like
 from treemod.run.arguments import on_arrays
 from treemod.run.inputs import Inputs
 from treemod.run.mutation import Watched

@@ -1,1 +1,1 @@
-"""Where arrays live and how they are stored: devices, dtypes, meta, sharding and autocast."""
+"""Where arrays live and in what form: devices, dtypes, meta, sharding, autocast and pickles."""

@@ -10,10 +10,11 @@ import jax.core
 
 from treemod.core.arrays import ARRAYS
 from treemod.core.paths import Role, Site, pass_down, rebuild, walk
-from treemod.core.selectors import any_of, check_globs
 from treemod.core.spec import Flags
 from treemod.core.storage import Node, flags_of, is_initialized, map_flags, with_flags
 from treemod.core.wording import brief
+from treemod.edit.selectors import any_of, check_globs
+from treemod.placement.constraints import constrain
 from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import (
     META,
@@ -24,7 +25,6 @@ from treemod.placement.devices import (
     resolve_device,
 )
 from treemod.placement.dtypes import cast, is_floating, resolve_dtype
-from treemod.placement.holding import constrain
 from treemod.placement.meta import is_meta, shape_of
 from treemod.placement.sharding import Plan, make_plan
 
@@ -64,7 +64,7 @@ def move(module: N, device: Any, dtype: Any) -> N:
     return _place(module, device, dtype, overrule=True)
 
 
-def settle(module: N) -> N:
+def pass_on_declarations(module: N) -> N:
     """Pass a new module's own device and dtype on to its arrays, and to children without any."""
     flags = flags_of(module)
     return _place(module, flags.device, flags.dtype, overrule=False)

@@ -12,10 +12,10 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from treemod.core.paths import Role, rebuild, walk
-from treemod.core.pickling import Rebuilt, from_records, to_records
 from treemod.core.storage import Node
 from treemod.placement.declared import declared_device
 from treemod.placement.moving import put
+from treemod.placement.pickling import Rebuilt, from_records, to_records
 from treemod.placement.sharding import Plan
 
 

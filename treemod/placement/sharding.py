@@ -14,9 +14,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treemod.core.arrays import ARRAYS
 from treemod.core.paths import Site, relative
-from treemod.core.selectors import Selector, any_of, first_matcher
 from treemod.core.storage import flags_of
 from treemod.core.wording import brief
+from treemod.edit.selectors import Selector, any_of, first_matcher
 from treemod.placement.explicit import axis_names, whole
 
 # Below this many elements, gathering an array costs more than keeping a copy on each device.

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from treemod.core.arrays import is_legacy_key, is_typed_key
-from treemod.core.edits import clone
 from treemod.core.kinds import Log, Rng, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.storage import Node
 from treemod.core.tracing import is_eager
-from treemod.placement.holding import sharded_like, with_state_sharded
+from treemod.edit.leaves import clone
+from treemod.placement.constraints import sharded_like, with_state_sharded
 from treemod.placement.meta import is_meta
 from treemod.run.arguments import on_shapes
 from treemod.run.dropped import report_replaced_state, warn_of_dropped_apply

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from treemod.core.paths import Role, Site, join, walk
-from treemod.core.selectors import Match, Selector, any_of, check_globs, match
 from treemod.core.storage import Node, flags_of, holds_modules
 from treemod.core.wording import brief
+from treemod.edit.selectors import Match, Selector, any_of, check_globs, match
 from treemod.placement.meta import is_meta
 from treemod.run.arguments import on_shapes
 from treemod.run.hooks import Collector

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from treemod.core.constructors import constructor_arguments, is_generated
+from treemod.checks.constructors import constructor_arguments, is_generated
+from treemod.checks.values import check_tree, seal
 from treemod.core.fields import COMMON, default_of, has_default, schema_of
-from treemod.core.sealing import check_tree, seal
 from treemod.core.storage import Draft, mark_fresh, pack, storage, store
-from treemod.core.surgery import checked_name
+from treemod.edit.surgery import checked_name
 from treemod.placement.devices import resolve_device
 from treemod.placement.dtypes import resolve_dtype
-from treemod.placement.moving import settle
+from treemod.placement.moving import pass_on_declarations
 
 
 def construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -27,7 +27,7 @@ def construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     store(module, pack(cls, sealed, draft.flags))
     check_tree(module)
     if draft.flags.own_device or draft.flags.own_dtype:
-        store(module, storage(settle(module)))
+        store(module, storage(pass_on_declarations(module)))
     mark_fresh(module, True)
     return module
 

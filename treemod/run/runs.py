@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import jax.core
 
-from treemod.core.edits import clone
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, Site, modules_by_path, rebuild, swap_children, walk, walk_from
 from treemod.core.spec import Spec, Stage
@@ -23,6 +22,7 @@ from treemod.core.storage import (
 )
 from treemod.core.tracing import trace_state
 from treemod.core.vocabulary import MISSING
+from treemod.edit.leaves import clone
 from treemod.placement.autocast import precision_of
 from treemod.run.errors import (
     IN_A_TRANSFORM,
@@ -199,7 +199,7 @@ class Apply(Plain):
 
 
 class DryRun(Apply):
-    """Rehearses the call of a tagged copy. Its updates are thrown away, so none can be lost."""
+    """Runs a tagged copy only to watch it. Its updates are thrown away, so none can be lost."""
 
     is_dry = True
 

@@ -119,7 +119,7 @@ class Run(abc.ABC):
     """An `apply`, an `init` or a dry run. It decides what its modules may read and assign."""
 
     tag: object = None  # if not None, it also has every module that is tagged with this
-    is_dry = False  # whether it only rehearses a call, and drops the updates
+    is_dry = False  # whether its updates are thrown away
     creates = False  # whether its modules may gain fields
     has_state = False  # whether a trace that a plain call left could skip its updates
 
@@ -223,7 +223,7 @@ def run_of(module: Node) -> Run | None:
 
 
 def start_call(call: Call) -> None:
-    """Settle a call's trace and path now, for the runs and hooks."""
+    """Work out a call's trace and path now, for the runs and hooks."""
     call.trace, call._path = trace_state(), _path_from(call.parent, call.module)
 
 

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.checks.values import seal
 from treemod.core.arrays import can_hold, is_array, is_tracer, is_typed_key
 from treemod.core.containers import Container
-from treemod.core.diff import diff
 from treemod.core.fields import schema_of
 from treemod.core.fingerprints import fingerprint
 from treemod.core.kinds import BatchStat, Log, State, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk_from
-from treemod.core.sealing import seal
 from treemod.core.storage import Node, holds_modules, static_data
 from treemod.core.vocabulary import MISSING, MutabilityError
 from treemod.core.wording import brief, listing, warn
-from treemod.placement.holding import sharded_like
+from treemod.edit.diff import diff
+from treemod.placement.constraints import sharded_like
 from treemod.run.scope import describe, path_of
 
 

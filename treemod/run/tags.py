@@ -2,10 +2,10 @@
 
 from typing import TypeVar
 
-from treemod.core.edits import clone
 from treemod.core.paths import Site, module_sites
 from treemod.core.spec import Tag
 from treemod.core.storage import flags_of, set_flags
+from treemod.edit.leaves import clone
 
 T = TypeVar("T")
 

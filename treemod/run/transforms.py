@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, swap_children, walk
 from treemod.core.storage import Node, fields_of, is_module
-from treemod.placement.holding import sharded_like
+from treemod.placement.constraints import sharded_like
 from treemod.placement.meta import split_arrays
 from treemod.run.apply import run_copy
 from treemod.run.hooks import Collector

@@ -15,7 +15,7 @@ import jax.core
 import numpy as np
 
 from treemod.core.fields import schema_of
-from treemod.core.recipe import Initializer
+from treemod.core.initializer import Initializer
 from treemod.core.spec import Layout
 from treemod.core.storage import Node
 from treemod.core.vocabulary import Hashable, Nothing

@@ -16,11 +16,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from treemod.core.containers import Container, container_of, items_of, plain_of, plain_type
-from treemod.core.edits import NOTHING
-from treemod.core.recipe import Initializer
+from treemod.core.initializer import Initializer
 from treemod.core.spec import Flags, Stage, layout_of, spec_of
 from treemod.core.storage import Node, fields_of, make, storage
 from treemod.core.vocabulary import Nothing
+from treemod.edit.leaves import NOTHING
 
 VERSION = 1
 
@@ -41,10 +41,10 @@ class Rebuilt:
     """Unpickles as `f(*args)`."""
 
     def __init__(self, f: Callable[..., Any], *args: Any) -> None:
-        self.recipe = f, args
+        self.reduced = f, args
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.recipe
+        return self.reduced
 
 
 def to_records(module: Node, portable_device: Callable[[Any], Any]) -> list[Record]:

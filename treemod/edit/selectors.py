@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias
 
-from treemod.core import globs
 from treemod.core.kinds import is_kind
 from treemod.core.paths import Role, Site
 from treemod.core.storage import Node
 from treemod.core.vocabulary import KindMixin, Tree
 from treemod.core.wording import brief
+from treemod.edit import globs
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

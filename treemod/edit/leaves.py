@@ -9,15 +9,15 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.checks.values import as_jax_array
 from treemod.core.arrays import can_hold, is_array, is_tracer
+from treemod.core.initializer import Initializer
 from treemod.core.kinds import is_kind
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
-from treemod.core.recipe import Initializer
-from treemod.core.sealing import as_jax_array
-from treemod.core.selectors import Selector, select
 from treemod.core.storage import Node, make, map_modules
 from treemod.core.vocabulary import Nothing
 from treemod.core.wording import brief, listing, nearest
+from treemod.edit.selectors import Selector, select
 
 T = TypeVar("T")
 

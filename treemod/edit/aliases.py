@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from treemod.core.edits import NOTHING
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.wording import nearest
+from treemod.edit.leaves import NOTHING
 
 T = TypeVar("T")
 

@@ -7,20 +7,20 @@ import jax.core
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from treemod.checks.hidden_modules import Opaque
 from treemod.core.arrays import strongly_typed
-from treemod.core.hiding import Opaque
 from treemod.core.kinds import OptState
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
 from treemod.core.spec import Stage
 from treemod.core.storage import fields_of, flags_of, with_fields, with_flags
 from treemod.core.wording import brief, listing, warn
-from treemod.gradients import trainable_sites
 from treemod.module import Module
+from treemod.placement.constraints import constrain, planned_sharding
 from treemod.placement.dtypes import is_floating
-from treemod.placement.holding import constrain, planned_sharding
 from treemod.placement.meta import is_meta, shape_of
 from treemod.placement.sharding import as_jit_spells
 from treemod.run.dropped import warn_of_state_left_behind
+from treemod.train.gradients import trainable_sites
 
 T = TypeVar("T")
 

@@ -3,10 +3,8 @@
 from collections.abc import Container, Sequence
 from typing import Any, TypeVar
 
-from treemod.core.edits import refuse_unmade
 from treemod.core.fields import schema_of
 from treemod.core.paths import Role, Site, join, modules_by_path, rebuild, walk
-from treemod.core.selectors import Match, Selector, any_of, match, select, select_any
 from treemod.core.spec import Flags
 from treemod.core.storage import (
     Node,
@@ -18,6 +16,8 @@ from treemod.core.storage import (
     waiting_fields,
     with_flags,
 )
+from treemod.edit.leaves import refuse_unmade
+from treemod.edit.selectors import Match, Selector, any_of, match, select, select_any
 
 N = TypeVar("N", bound=Node)
 

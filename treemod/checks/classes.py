@@ -7,15 +7,15 @@ import inspect
 import types
 from typing import TYPE_CHECKING, Any, Protocol
 
-from treemod.core.constructors import (
+from treemod.checks.constructors import (
     constructor_arguments,
     generate_constructor,
     is_generated,
     signature_of,
 )
+from treemod.checks.hidden_modules import hidden_modules
+from treemod.checks.values import has_arrays
 from treemod.core.fields import COMMON, Schema, schema_of
-from treemod.core.hiding import hidden_modules
-from treemod.core.sealing import has_arrays
 from treemod.core.storage import Node, modules_in, register
 
 # The metaclass of protocols, so that a module can inherit from one. It is an ABCMeta.

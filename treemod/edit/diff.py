@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.core
 
+from treemod.checks.values import MAX_DEPTH
 from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of
 from treemod.core.fingerprints import fingerprint, settings_in
+from treemod.core.initializer import Initializer
 from treemod.core.paths import Role, Site, join, walk
-from treemod.core.recipe import Initializer
-from treemod.core.sealing import MAX_DEPTH
 from treemod.core.spec import Stage
 from treemod.core.storage import flags_of
 from treemod.core.wording import brief, listing, shape_text

@@ -10,13 +10,13 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.checks.hidden_modules import hidden_modules
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import container_of, items_of, plain_of, plain_type
 from treemod.core.fields import Declaration, schema_of
 from treemod.core.fingerprints import check_hashable
-from treemod.core.hiding import hidden_modules
+from treemod.core.initializer import Initializer
 from treemod.core.paths import walk
-from treemod.core.recipe import Initializer
 from treemod.core.spec import Stage
 from treemod.core.storage import (
     Draft,

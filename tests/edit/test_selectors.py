@@ -8,7 +8,7 @@ import pytest
 import treemod as tm
 from tests.core.zoo import Gain, Holder, Layer, Lazy, Weights, X, network, paths
 from treemod.core.paths import leaf_sites
-from treemod.core.selectors import first_matcher
+from treemod.edit.selectors import first_matcher
 
 MODEL = network()
 LEAVES = ("kernel", "bias", "mean", "table")

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from treemod.core.edits import NOTHING
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.wording import brief
+from treemod.edit.leaves import NOTHING
 from treemod.run.dropped import noting_state_left_behind
 
 

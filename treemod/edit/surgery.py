@@ -5,18 +5,14 @@ import numbers
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from treemod.checks.values import MAX_DEPTH, check_tree, seal
 from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of, plain_of, plain_type
-from treemod.core.edits import check_shape, copy, like_array, refuse_unmade
 from treemod.core.fields import schema_of
 from treemod.core.fingerprints import fingerprint
-from treemod.core.freezing import frozen_by_leaf
+from treemod.core.initializer import Initializer
 from treemod.core.paths import Role, Site, join, leaf_sites, rebuild, swap_children, walk
-from treemod.core.recipe import Initializer
-from treemod.core.sealing import MAX_DEPTH, check_tree, seal
-from treemod.core.selectors import Selector, any_of, select, unmatched_glob
 from treemod.core.spec import Stage
-from treemod.core.stacks import fitted_to_stack, with_distinct_keys
 from treemod.core.storage import (
     Node,
     Sealed,
@@ -30,6 +26,10 @@ from treemod.core.storage import (
 )
 from treemod.core.vocabulary import MISSING
 from treemod.core.wording import brief, listing, nearest
+from treemod.edit.freezing import frozen_by_leaf
+from treemod.edit.leaves import check_shape, copy, like_array, refuse_unmade
+from treemod.edit.selectors import Selector, any_of, select, unmatched_glob
+from treemod.edit.stacks import fitted_to_stack, with_distinct_keys
 
 N = TypeVar("N", bound=Node)
 

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treemod import gradients
 from treemod.core.kinds import ModelState, OptState, is_kind
 from treemod.core.paths import Role, leaves_by_path, rebuild, walk
 from treemod.core.storage import is_module
 from treemod.module import Module
-from treemod.optimizer import Optimizer
+from treemod.train import gradients
+from treemod.train.optimizer import Optimizer
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""What a module class may declare, and what its fields may hold."""

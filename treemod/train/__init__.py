@@ -1,0 +1,1 @@
+"""Training: gradients, the optimizer and loss scaling."""
