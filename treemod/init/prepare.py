@@ -10,7 +10,7 @@ import jax.core
 from treemod.checks.values import has_arrays, seal, shared_module_error
 from treemod.core.arrays import is_array, strongly_typed
 from treemod.core.initializer import Initializer
-from treemod.core.paths import Role, Site, module_sites, rebuild, swap_children, walk_from
+from treemod.core.paths import Role, Site, module_sites, rebuild, relative, swap_children, walk_from
 from treemod.core.spec import Flags, Stage, Tag
 from treemod.core.storage import (
     Node,
@@ -125,13 +125,8 @@ class Preparer:
 
     def _make(self, site: Site, known: Mapping[str, Any]) -> Any:
         """The value for a site that holds an `Initializer`."""
-        # What a later weight computes from the data must come from the model as it will be: tied.
-        if site.source is not None:
-            source = self.options.sources.get(site.source, known.get(site.source))
-            source = self._leaf_at(site.source) if source is None else source
-            if isinstance(source, jax.Array) and source.shape == site.value.shape:
-                return source
-            self.early_sources.add(site.source)
+        if (source := self._source_of(site, known)) is not None:
+            return source
         value = self._run(Job(site, self.options.seed, site.source or site.path))
         if is_array(value):
             return self._stand_in(value)
@@ -152,9 +147,36 @@ class Preparer:
             error.add_note(note)
             raise
 
+    def _source_of(self, alias: Site, known: Mapping[str, Any]) -> jax.Array | None:
+        """The array that an alias is tied to, so that what is computed from it sees the tie."""
+        if alias.source is None:
+            return None
+        source = self.options.sources.get(alias.source, known.get(alias.source))
+        source = self._leaf_at(alias.source) if source is None else source
+        if (
+            isinstance(source, jax.Array)
+            and getattr(alias.value, "shape", source.shape) == source.shape
+        ):
+            return source
+        self.early_sources.add(alias.source)
+        return None
+
     def _leaf_at(self, path: str) -> Any:
-        owner, _, name = path.rpartition(".")
-        return self.records[owner].field(name).value if owner in self.records else None
+        owner = path
+        while owner and owner not in self.records:
+            owner = owner.rpartition(".")[0]
+        field = self.records[owner].field(relative(path, owner).partition(".")[0])
+        return next((site.value for site in walk_from(field) if site.path == path), None)
+
+    def _with_sources(self, stack: Site) -> Site:
+        """A stack with arrays at the aliases that are declared above it, which no copy knows of."""
+        if not stack.facts.sources:
+            return stack
+        sites = walk_from(stack)
+        known = {site.path: site.value for site in sites}
+        aliases = [s for s in sites if s.path in stack.facts.sources and not s.is_waiting]
+        sources = {alias: self._source_of(alias, known) for alias in aliases}
+        return stack.holding(rebuild(sites, {a: s for a, s in sources.items() if s is not None}))
 
     def _stand_in(self, leaf: Any) -> Any:
         """A tracer in place of a meta leaf, so that the call can compute with it."""
@@ -180,9 +202,13 @@ class Preparer:
         """Initialize each copy in a stacked field, on the shapes of one copy's inputs if given."""
         site = record.field(name)
         if not is_initialized(site.value):
+            site = site if inputs is None else self._with_sources(site)
             initializer = stack_initializer(site, inputs, self.options.init_copy)
-            stack = self._run(Job(site.holding(initializer), self.options.seed, site.path))
-            record.pending[name] = True, self.adopt(site.holding(stack))
+            stack = site.holding(
+                self._run(Job(site.holding(initializer), self.options.seed, site.path))
+            )
+            stack = stack if inputs is None else self._with_sources(stack)
+            record.pending[name] = True, self.adopt(stack)
             if inputs is None:
                 record.store_pending()
 
