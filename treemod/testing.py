@@ -19,7 +19,7 @@ from treemod.core.paths import leaves_by_path
 from treemod.core.wording import brief, listing
 from treemod.placement.devices import MOCK, Mock, device_name, location, resolve_device
 from treemod.run.hooks import DeviceCheck
-from treemod.run.scope import SCOPE, scope_with
+from treemod.run.scope import current_scope, scope_with
 
 __all__ = ["assert_on_device", "fake_devices", "mock_devices"]
 
@@ -72,7 +72,7 @@ def mock_devices(platform: str = "cuda", n: int = 1) -> Iterator[list[Any]]:
         )
     token = MOCK.set(Mock(name, tuple(devices[1 : n + 1])))
     try:
-        with scope_with(hooks=(*SCOPE.get().hooks, DeviceCheck())):
+        with scope_with(hooks=(*current_scope().hooks, DeviceCheck())):
             yield devices[1 : n + 1]
     finally:
         MOCK.reset(token)

@@ -15,16 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from treemod.core.fingerprints import attributes_of
+from treemod.core.fingerprints import Opaque, attributes_of
 from treemod.core.storage import Node
 from treemod.core.vocabulary import Hashable, Tree
-
-
-class Opaque:
-    """A static value that may refer to modules, since it never calls them."""
-
-    __slots__ = ()
-
 
 # Types that are not searched. A logger refers to every other logger and handler in the program.
 _NOT_SEARCHED = (int, float, str, bytes, types.NoneType, type, types.ModuleType, enum.Enum)

@@ -14,7 +14,7 @@ from treemod.checks.hidden_modules import hidden_modules
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import container_of, items_of, plain_of, plain_type
 from treemod.core.fields import Declaration, schema_of
-from treemod.core.fingerprints import check_hashable
+from treemod.core.fingerprints import Opaque, check_hashable
 from treemod.core.initializer import Initializer
 from treemod.core.paths import walk
 from treemod.core.spec import Stage
@@ -177,7 +177,7 @@ class _Field:
         )
 
     def _check_static(self, value: Any) -> None:
-        if type(value) in _SCALARS:
+        if type(value) in _SCALARS or isinstance(value, Opaque):
             return
         self._check_hides_nothing(value, value)
         if not self.is_node and jax.tree_util.is_tree_node(type(value)):

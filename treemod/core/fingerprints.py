@@ -19,6 +19,13 @@ import numpy as np
 
 from treemod.core import vocabulary
 
+
+class Opaque:
+    """A setting that is never looked into: its own `==` is right, and it hides no weights."""
+
+    __slots__ = ()
+
+
 # What lies past these limits in one object is compared by its own `==`, or else by identity.
 MAX_OBJECT_DEPTH = 32
 MAX_OBJECT_PARTS = 50_000
@@ -28,7 +35,14 @@ _EXACT = frozenset({int, str, bytes, bool, type(None)})
 _INEXACT = (float, complex, np.inexact)
 _CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
 _NEVER_OPENED = (type, enum.Enum, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-_NEVER_OPENED += (range, collections.UserString, jax.core.Tracer, jax.Array, vocabulary.Hashable)
+_NEVER_OPENED += (
+    Opaque,
+    range,
+    collections.UserString,
+    jax.core.Tracer,
+    jax.Array,
+    vocabulary.Hashable,
+)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy"}
 

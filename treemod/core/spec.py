@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeVar, cast
 
+from treemod.core.fields import schema_of
 from treemod.core.fingerprints import fingerprint
 from treemod.core.wording import brief, listing
 
@@ -51,8 +52,6 @@ Fingerprints = dict[Any, Hashable]
 class Layout:
     """A node's keys in order, and the values of those that are static."""
 
-    __slots__ = ("__weakref__", "cls", "dynamic", "fingerprints", "index", "keys", "statics")
-
     def __init__(
         self, cls: type, keys: tuple[Any, ...], statics: dict[Any, Any], fingerprints: Fingerprints
     ) -> None:
@@ -62,6 +61,10 @@ class Layout:
         self.fingerprints = fingerprints
         self.dynamic = tuple(key for key in keys if key not in statics)
         self.index = {key: position for position, key in enumerate(self.dynamic)}
+        # For a module: the positions of the fields declared as nodes, and whether all are set.
+        kinds = schema_of(cls).kinds if hasattr(cls, "_schema") else None
+        self.declared = tuple(self.index[key] for key in kinds or () if key in self.index)
+        self.is_complete = kinds is not None and len(self.declared) == len(kinds)
 
     def values(self, children: tuple[Any, ...]) -> tuple[Any, ...]:
         """The value under each key, static or not."""

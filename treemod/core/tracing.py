@@ -10,11 +10,11 @@ from jax.extend import core
 trace_state: Callable[[], object] = core.get_opaque_trace_state
 
 with jax.core.eval_context():
-    _EAGER = core.find_top_trace(())
+    EAGER = core.find_top_trace(())
 
 
 def is_eager() -> bool:
-    return core.find_top_trace(()) is _EAGER
+    return core.find_top_trace(()) is EAGER
 
 
 def current_trace() -> jax.core.Trace:

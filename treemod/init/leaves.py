@@ -18,6 +18,7 @@ from treemod.core.storage import flags_of
 from treemod.core.tracing import is_eager, under
 from treemod.core.wording import brief
 from treemod.edit.leaves import copy
+from treemod.init.options import Options
 from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import as_sharding
 from treemod.placement.dtypes import FLOAT32, cast, follows_casts
@@ -26,17 +27,16 @@ from treemod.placement.meta import shape_of
 from treemod.placement.moving import put
 from treemod.run.distributions import Distribution
 from treemod.run.jaxprs import evaluate
-from treemod.run.keys import Seed
 from treemod.run.sampling import LARGEST_VIA_HOST
 
 
 class Job:
     """The making of the value at `site`, which holds an `Initializer`, from the key for `name`."""
 
-    def __init__(self, site: Site, seed: Seed, name: str) -> None:
+    def __init__(self, site: Site, options: Options, name: str) -> None:
         assert site.owner is not None
         self.site = site
-        self.seed, self.name = seed, name
+        self.options, self.seed, self.name = options, options.seed, name
         self.initializer: Initializer = site.value
         flags = flags_of(site.owner.value)
         self.device, self.cast_to = flags.device, flags.dtype
@@ -58,13 +58,13 @@ class Job:
         sites, leaves = self._sites(value)
         return rebuild(sites, {s: shape_of(s.value, self._sharding(s)) for s in leaves})
 
-    def run(self, outer: jax.core.Trace, call_trace: jax.core.Trace | None) -> Any:
+    def run(self, call_trace: jax.core.Trace | None) -> Any:
         """The value, computed in the trace that `init` began in.
 
         An `Initializer` made during the call may use its tracers, and then runs in `call_trace`.
         """
-        with under(outer), drawing_split():
-            if (drawn := self._from_host()) is not None:
+        with under(self.options.outer), drawing_split():
+            if (drawn := self._drawn_quickly()) is not None:
                 return drawn
             key = self.seed.key(self.name)
             born_split = self.is_split and is_eager()
@@ -84,20 +84,23 @@ class Job:
                 shardings = rebuild(sites, {site: self._sharding(site) for site in leaves})
                 stepwise = functools.partial(compute, stepwise=True)
                 return jax.jit(stepwise, out_shardings=shardings)(closed.consts, key)
-        with under(call_trace or outer):
+        with under(call_trace or self.options.outer):
             return compute(closed.consts, key)
 
-    def _from_host(self) -> Any:
-        """The array, drawn without a new compilation and placed; None if it cannot be."""
+    def _drawn_quickly(self) -> Any:
+        """The array, drawn by the shared sampler and placed; None if it cannot be."""
         f, shape = self.initializer.f, self.initializer.shape
         if not isinstance(f, Distribution) or shape is None or not is_eager():
             return None
         if self.is_split and math.prod(shape) > LARGEST_VIA_HOST:
             return None
-        words = self.seed.words(self.name)
-        if words is None or (drawn := f.on_host(words, shape, self.dtype)) is None:
+        if not self.seed.is_on_host:
             return None
         target = destination(self.device, self.site, shape)
+        on_device = target is None and self.options.counts.is_common(shape, self.dtype)
+        drawn = f.quickly(lambda: self.seed.words(self.name), shape, self.dtype, on_device)
+        if drawn is None or on_device:
+            return drawn
         if isinstance(target, Sharding):  # each process takes its own parts
             return jax.make_array_from_callback(shape, target, drawn.__getitem__)
         return jax.device_put(drawn, target)

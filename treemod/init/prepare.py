@@ -63,6 +63,8 @@ class Preparer:
 
         A `late` value was assigned during `init`, so it has missed what its parent was told before.
         """
+        if type(given.value) is Initializer:
+            return self._make(given, {})
         start, new = self._tagged(given, late)
         sites = walk_from(start)
         # A stack that starts beneath here is initialized whole, by `init_stack`.
@@ -127,7 +129,7 @@ class Preparer:
         """The value for a site that holds an `Initializer`."""
         if (source := self._source_of(site, known)) is not None:
             return source
-        value = self._run(Job(site, self.options.seed, site.source or site.path))
+        value = self._run(Job(site, self.options, site.source or site.path))
         if is_array(value):
             return self._stand_in(value)
         assert site.owner is not None
@@ -139,7 +141,7 @@ class Preparer:
         try:
             if self.options.abstract or job.is_meta:
                 return job.shapes()
-            return job.run(self.options.outer, self.trace if self.in_call else None)
+            return job.run(self.trace if self.in_call else None)
         except Exception as error:
             note = f"While running the Initializer at {job.site.path!r}."
             if isinstance(error, jax.errors.UnexpectedTracerError):
@@ -204,9 +206,7 @@ class Preparer:
         if not is_initialized(site.value):
             site = site if inputs is None else self._with_sources(site)
             initializer = stack_initializer(site, inputs, self.options.init_copy)
-            stack = site.holding(
-                self._run(Job(site.holding(initializer), self.options.seed, site.path))
-            )
+            stack = site.holding(self._run(Job(site.holding(initializer), self.options, site.path)))
             stack = stack if inputs is None else self._with_sources(stack)
             record.pending[name] = True, self.adopt(stack)
             if inputs is None:

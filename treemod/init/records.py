@@ -27,6 +27,7 @@ class Record:
         self.site = site
         self.twin = twin  # another path at which the model held the same object
         self.phase = Phase.WAITING
+        self.is_building = False  # whether more fields are about to come, so storing can wait
         self.pending: dict[str, Sealed] = {}
         self.made_in_call: set[str] = set()
         self.unplaced: set[str] = set()  # fields that were given arrays, and not Initializers

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from treemod.checks.values import seal, shared_module_error
 from treemod.core.arrays import is_tracer
 from treemod.core.fields import COMMON, check_name, schema_of
+from treemod.core.initializer import Initializer
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk_from
 from treemod.core.spec import Spec, Stage
@@ -142,10 +143,11 @@ class InitRun(DryRun):
         self._updates.pop((id(module), name), None)
         if not is_seeding:
             record.made_in_call.add(name)
-        self._store_if_able(record, module)
+        if not record.is_building:
+            self._store_if_able(record, module)
 
     def _adopted(self, record: Record, site: Site, traced: bool) -> Any:
-        sites = walk_from(site)
+        sites = [] if type(site.value) is Initializer else walk_from(site)
         own = [s for s in sites if s.role is Role.LEAF and s.owner is record.site and _is_value(s)]
         if own:
             cast = {leaf: self.preparer.to_declared_dtype(leaf, traced) for leaf in own}
@@ -172,6 +174,17 @@ class InitRun(DryRun):
     def _store_pending(self) -> None:
         while self._unstored:
             self._unstored.pop().store_pending()
+
+    def create_fields(self, module: Node, create: Callable[[], None]) -> None:
+        record = self.preparer.record_of(module)
+        before = record.phase
+        if self.is_initializing(module):
+            record.is_building = True
+            try:
+                create()
+            finally:
+                record.phase, record.is_building = before, False
+            self._store_if_able(record, module)
 
     def init_stack(self, module: Node, name: str, inputs: Inputs) -> None:
         record = self.preparer.record_of(module)
@@ -216,12 +229,7 @@ def create_fields(module: Node, create: Callable[[], None]) -> None:
 
     A base class makes its weights this way, so that a subclass's `self.count += 1` creates nothing.
     """
-    run = run_for(module)
-    if not isinstance(run, InitRun):
+    if isinstance(run := run_for(module), InitRun):
+        run.create_fields(module, create)
+    else:
         run.is_initializing(module)  # raises if the module is uninitialized
-        return
-    record = run.preparer.record_of(module)
-    before = record.phase
-    if run.is_initializing(module):
-        create()
-        record.phase = before

@@ -31,6 +31,7 @@ from treemod.placement.sharding import Plan
 from treemod.run.call import TRACED_BEFORE_INIT
 from treemod.run.inputs import Inputs, Method, as_inputs, resolve_method
 from treemod.run.keys import KeyLike, KeySource, Seed
+from treemod.run.sampling import Counts
 from treemod.run.scope import within
 
 N = TypeVar("N", bound=Node)
@@ -102,7 +103,7 @@ def init(
         early = traced[0].early_sources if closed.out_avals and not abstract else set()
         return evaluated(traced[0], closed, real, abstract), early
 
-    options = Options(Seed(key), current_trace(), abstract, init)
+    options = Options(Seed(key), current_trace(), abstract, init, Counts())
     model, early = attempt(options)
     if early:  # something was computed from an alias before its source existed
         leaves = {site.path: site.value for site in walk_from(Site(path, model))}

@@ -4,12 +4,14 @@ import jax
 
 from treemod import initializers
 from treemod.core.kinds import Parameter
+from treemod.core.storage import storage
 from treemod.nn.checks import ArrayInput, as_array, positive
 from treemod.nn.compiling import compiled
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.placement.explicit import product
+from treemod.run.attributes import reads_as_stored
 
 KERNEL_INIT = initializers.lecun_normal()
 
@@ -61,14 +63,18 @@ class Linear(Weighted):
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
-        # The general checks would make an eager call a fifth slower, so a layer that plainly
+        # The general checks would make an eager call a third slower, so a layer that plainly
         # passes them skips them. A subclass may have changed them.
-        if type(self) is Linear and (width := x.shape[-1]) == self.features_in and not self._inits:
-            kernel, bias, shape = self.kernel, self.bias, (width, self.features_out)
-            if getattr(kernel, "shape", None) == shape and (
-                bias is None or getattr(bias, "shape", None) == shape[1:]
+        weights, spec = storage(self)
+        if type(self) is Linear and len(weights) == 2 and reads_as_stored(spec):
+            (kernel, bias), settings = weights, spec.layout.statics
+            shape = settings["features_in"], settings["features_out"]
+            if (
+                x.shape[-1] == shape[0]
+                and getattr(kernel, "shape", None) == shape
+                and (bias is None or getattr(bias, "shape", None) == shape[1:])
             ):
-                return _dense(autocast_input(self, x), kernel, bias, precision=self.precision)
+                return _dense(x, kernel, bias, precision=settings["precision"])
         kernel, bias = self._weights(x)
         return _dense(autocast_input(self, x), kernel, bias, precision=self.precision)
 

@@ -52,7 +52,7 @@ def is_exempt(cls: type) -> bool:
 
 def autocast_input(module: Node, x: Any) -> Any:
     """The input of a product or a convolution, in the dtype of its weights under autocast."""
-    return cast(x, compute_dtype(module))
+    return x if CONTEXT.value is None else cast(x, compute_dtype(module))
 
 
 def can_compute(device: Any, dtype: np.dtype[Any]) -> bool:

@@ -21,7 +21,7 @@ from treemod.run.dropped import report_replaced_state, warn_of_dropped_apply
 from treemod.run.inputs import Method, resolve_method
 from treemod.run.keys import KeyLike, KeySource, Seed
 from treemod.run.runs import is_dry_run, require_initialized, run_for
-from treemod.run.scope import SCOPE, describe, path_of, within
+from treemod.run.scope import current_scope, describe, path_of, within
 
 N = TypeVar("N", bound=Node)
 
@@ -43,7 +43,7 @@ def apply(
             report_replaced_state(before, after, reseeded=seed is not None)
         return output, after
 
-    is_outermost = SCOPE.get().call is None
+    is_outermost = current_scope().call is None
     if is_outermost and is_meta(module, args, kwargs):
         return on_shapes(run, module, args, kwargs, rng)
     output, after = run(module, args, kwargs, rng)
@@ -59,7 +59,7 @@ def run_copy(
     with run.precision(module):
         output = within(lambda: f(private), root=(private, path), keys=keys, run=run)
     if run.replaced:
-        warn_of_dropped_apply(run, Site(path, private), reseeded=bool(keys or SCOPE.get().keys))
+        warn_of_dropped_apply(run, Site(path, private), reseeded=bool(keys or current_scope().keys))
     return output, private
 
 

@@ -8,6 +8,7 @@ import jax
 from treemod.core.containers import Container
 from treemod.core.fields import COMMON, check_name, schema_of
 from treemod.core.kinds import Parameter, is_kind
+from treemod.core.spec import Spec
 from treemod.core.storage import Draft, Node, fields_of, flags_of, storage
 from treemod.core.tracing import is_eager, trace_state
 from treemod.core.vocabulary import MISSING, MutabilityError
@@ -16,7 +17,7 @@ from treemod.placement.dtypes import cast
 from treemod.placement.sharding import Plan, gathered
 from treemod.run.construction import set_common
 from treemod.run.runs import run_for
-from treemod.run.scope import SCOPE, describe, run_of
+from treemod.run.scope import SCOPE, current_scope, describe, run_of
 
 _lookup = object.__getattribute__
 
@@ -27,9 +28,10 @@ def read(module: Node, name: str) -> Any:
     if type(spec) is Draft:
         value = spec.fields.get(name, MISSING)
         return _from_class(module, name) if value is MISSING else value
-    run = run_of(module) if SCOPE.get().runs else None
-    if run is not None and (value := run.read(module, name)) is not MISSING:
-        return _for_call(module, name, value)
+    if SCOPE.get()[-1] and (run := run_of(module)) is not None:  # [-1] is the runs
+        value = run.read(module, name)
+        if value is not MISSING:
+            return _for_call(module, name, value)
     layout = spec.layout
     if name in layout.index:
         value = children[layout.index[name]]
@@ -38,9 +40,14 @@ def read(module: Node, name: str) -> Any:
     return layout.statics[name] if name in layout.statics else _from_class(module, name)
 
 
+def reads_as_stored(spec: Spec) -> bool:
+    """Whether `read` would now give each field of a module with this spec just as it is stored."""
+    return not SCOPE.get()[-1] and CONTEXT.value is None and type(spec.flags.device) is not Plan
+
+
 def _for_call(module: Node, name: str, value: Any) -> Any:
     """A field as a call computes with it: cast under autocast, and gathered if it is sharded."""
-    kind, call = schema_of(type(module)).kinds.get(name), SCOPE.get().call
+    kind, call = schema_of(type(module)).kinds.get(name), current_scope().call
     dtype = compute_dtype(module) if is_kind(kind, Parameter) else None
     plan = flags_of(module).device
     gathers = type(plan) is Plan and plan.gathers and (call is not None or not is_eager())

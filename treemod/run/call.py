@@ -13,28 +13,32 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend.core import find_top_trace
 
 from treemod.core.arrays import ARRAY_TYPES
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, Site, walk_from
-from treemod.core.spec import Spec, Stage
+from treemod.core.spec import Stage
 from treemod.core.storage import Draft, Node, fields_of, flags_of, is_fresh, storage
-from treemod.core.tracing import is_eager
-from treemod.placement.autocast import UNCHANGED, precision_of
+from treemod.core.tracing import EAGER, is_eager
+from treemod.placement.autocast import UNCHANGED
 from treemod.placement.clashes import clash_note
 from treemod.placement.meta import is_meta
 from treemod.run.arguments import on_shapes
 from treemod.run.inputs import arguments_text
 from treemod.run.mutation import Watched
 from treemod.run.runs import run_for
-from treemod.run.scope import SCOPE, Call, Scope, describe, start_call
+from treemod.run.scope import SCOPE, Call, describe, start_call
 
 _NOTE = "While calling "
-_new_tuple = tuple.__new__
+_CONCRETE_ARRAYS = frozenset(jax.Array.__subclasses__())
 
 # By id, the uninitialized modules that a trace has called. `init(inplace=True)` outdates it.
 TRACED_BEFORE_INIT: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
+
+# Models that hold no meta leaf, by the id of their children.
+_without_shapes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
 
 
 def wrap_call(cls: type) -> None:
@@ -69,20 +73,30 @@ def run_call(
     outer = parent, keys, hooks, runs = SCOPE.get()
     children, spec = storage(module)
     if parent is None:
-        if type(spec) is not Draft and is_meta(children, args, kwargs):
-            return on_shapes(lambda m, a, k: wrapper(m, *a, **k), module, args, kwargs)
+        may_be_meta = children or kwargs or len(args) != 1 or type(args[0]) not in _CONCRETE_ARRAYS
+        if may_be_meta and type(spec) is not Draft and _is_meta_call(module, args, kwargs):
+            return on_shapes(functools.partial(_call_with, wrapper), module, args, kwargs)
     elif parent.module is module and parent.method and type(module).__call__ is not wrapper:
         return function(module, *args, **kwargs)  # super().__call__ is not a second call
-    call = Call(module, function, parent, args, kwargs)
+    call, layout, flags = Call(), spec.layout, spec.flags
+    call.module, call.method, call.parent = module, function, parent
+    call.args, call.kwargs = args, kwargs
     try:
-        SCOPE.set(_new_tuple(Scope, (call, keys, hooks, runs)))  # twice as quick as `Scope(...)`
-        is_simple = _holds_plain_arrays(children, spec)
-        if is_simple and not (hooks or runs) and precision_of(module) is UNCHANGED and is_eager():
+        SCOPE.set((call, keys, hooks, runs))
+        # A simple module has an array or None in each declared field, so it needs no checks.
+        is_simple = layout.is_complete
+        for position in layout.declared:
+            if type(value := children[position]) not in ARRAY_TYPES and value is not None:
+                is_simple = False
+        sets_precision = (
+            flags.mixed_dtype is not None or flags.keeps_precision or not layout.cls.autocast
+        )
+        if is_simple and not (hooks or runs or sets_precision) and find_top_trace(()) is EAGER:
             return function(module, *args, **kwargs)
         start_call(call)
         run = run_for(module)
         run.note_call(module)
-        if spec.flags.stage is not Stage.READY and is_fresh(module) and not is_eager():
+        if flags.stage is not Stage.READY and is_fresh(module) and not is_eager():
             TRACED_BEFORE_INIT[id(module)] = module
         for hook in hooks:
             hook.enter(call)
@@ -98,23 +112,24 @@ def run_call(
         run.note_return(module)
         return output
     except Exception as error:
-        if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
-            error.add_note(_note(call))
+        _add_note(error, call)
         raise
     finally:
         SCOPE.set(outer)
 
 
-def _holds_plain_arrays(children: tuple[Any, ...], spec: Spec | Draft) -> bool:
-    """Whether each declared field is an array or None, and so needs no closer look."""
-    layout = spec.layout
-    for name in layout.cls._schema.kinds:
-        if name not in layout.index:
-            return False
-        value = children[layout.index[name]]
-        if type(value) not in ARRAY_TYPES and value is not None:
-            return False
-    return True
+def _is_meta_call(module: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A model is searched once, since that takes a twentieth as long as an eager call."""
+    children = storage(module)[0]
+    if _without_shapes.get(id(children)) is not module:
+        if is_meta(children):
+            return True
+        _without_shapes[id(children)] = module
+    return is_meta(args, kwargs)
+
+
+def _call_with(f: Callable[..., Any], module: Node, args: Any, kwargs: Any) -> Any:
+    return f(module, *args, **kwargs)
 
 
 def _watched_state(module: Node) -> dict[str, Watched]:
@@ -154,6 +169,12 @@ def default_name(cls: type) -> str:
 @functools.lru_cache(maxsize=1024)
 def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def _add_note(error: Exception, call: Call) -> None:
+    """Say which call raised, unless one inside it has."""
+    if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
+        error.add_note(_note(call))
 
 
 def _note(call: Call) -> str:

@@ -11,7 +11,7 @@ from treemod.placement.meta import is_meta
 from treemod.run.arguments import on_shapes
 from treemod.run.hooks import Collector
 from treemod.run.inputs import resolve_method
-from treemod.run.scope import SCOPE, Call, describe, path_of, run_of, within
+from treemod.run.scope import Call, current_scope, describe, path_of, run_of, within
 from treemod.run.tags import tag_in_place, tagged
 
 
@@ -51,7 +51,7 @@ def capture(model: Any, selector: Selector) -> Callable[..., tuple[Any, dict[str
         hook = _Capture(frozenset(seen) if tag is None else tag.run, seen)
 
         def call(model: Node) -> Any:
-            hooks = (*SCOPE.get().hooks, hook)
+            hooks = (*current_scope().hooks, hook)
             return within(lambda: method(model, *args, **kwargs), hooks=hooks)
 
         output = call(model) if tag is not None else _with_tags(start, hook.tag, call)
@@ -61,7 +61,7 @@ def capture(model: Any, selector: Selector) -> Callable[..., tuple[Any, dict[str
         return found if tag is not None else _without_tags(found)
 
     def captured(*args: Any, **kwargs: Any) -> Any:
-        if SCOPE.get().call is None and is_meta(model, args, kwargs):
+        if current_scope().call is None and is_meta(model, args, kwargs):
             return on_shapes(run, model, args, kwargs)
         return run(model, args, kwargs)
 

@@ -1,4 +1,4 @@
-"""Initializers as values, each able to make its array on the host without a new compilation."""
+"""Initializers as values, each able to make its array without compiling a new sampler."""
 
 import abc
 import dataclasses
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.nn import initializers
 
+from treemod.core.fingerprints import Opaque
 from treemod.core.tracing import is_eager
 from treemod.run import sampling
 from treemod.run.jaxprs import as_if_eager
@@ -21,14 +22,14 @@ Shape = tuple[int, ...]
 Axes = int | tuple[int, ...]
 
 
-class Distribution(abc.ABC):
+class Distribution(Opaque, abc.ABC):
     """A function `(key, shape, dtype)` with the same bits as its `jax.nn.initializers` twin."""
 
     @abc.abstractmethod
     def twin(self) -> Callable[..., jax.Array]: ...
 
-    def on_host(self, key: Words, shape: Shape, dtype: Any) -> Any:
-        """The array in NumPy, or None if only JAX's own function can make it."""
+    def quickly(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
+        """The array as `sampling.draw` gives it, or None if only JAX's function can make it."""
         return None
 
     def __call__(self, key: Any, shape: Sequence[int], dtype: Any = None) -> jax.Array:
@@ -36,7 +37,7 @@ class Distribution(abc.ABC):
         if not is_eager():
             return _traced(self, key, shape, dtype)
         words = words_of(key)
-        drawn = None if words is None else self.on_host(words, shape, dtype)
+        drawn = None if words is None else self.quickly(lambda: words, shape, dtype, False)
         return self.twin()(key, shape, dtype) if drawn is None else jax.device_put(drawn)
 
 
@@ -55,12 +56,10 @@ class _Family:
     def __call__(self, scale: Any) -> Callable[..., jax.Array]:
         return getattr(initializers, self.name)(scale, **dict(self.options))
 
-    def draw(self, scale: float, key: Words, shape: Shape, dtype: Any) -> Any:
-        return (
-            sampling.draw(self, scale, key, shape, dtype)
-            if sampling.can_draw(shape, dtype)
-            else None
-        )
+    def draw(self, scale: float, key: Words, shape: Shape, dtype: Any, on_device: bool) -> Any:
+        if not sampling.can_draw(shape, dtype):
+            return None
+        return sampling.draw(self, scale, key, shape, dtype, on_device)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,10 +69,11 @@ class Constant(Distribution):
     def twin(self) -> Callable[..., jax.Array]:
         return initializers.constant(self.value)
 
-    def on_host(self, key: Words, shape: Shape, dtype: Any) -> Any:
+    def quickly(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
         if math.prod(shape) > sampling.LARGEST_VIA_HOST or not jnp.issubdtype(dtype, jnp.number):
             return None
-        return np.full(shape, self.value, dtype)
+        values = np.full(shape, self.value, dtype)
+        return sampling.cut(values, shape) if on_device else values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +87,8 @@ class Scaled(Distribution):
     def twin(self) -> Callable[..., jax.Array]:
         return _Family(self.name, self.options)(self.scale)
 
-    def on_host(self, key: Words, shape: Shape, dtype: Any) -> Any:
-        return _Family(self.name, self.options).draw(self.scale, key, shape, dtype)
+    def quickly(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
+        return _Family(self.name, self.options).draw(self.scale, key(), shape, dtype, on_device)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +103,7 @@ class VarianceScaling(Distribution):
     def twin(self) -> Callable[..., jax.Array]:
         return initializers.variance_scaling(*dataclasses.astuple(self))
 
-    def on_host(self, key: Words, shape: Shape, dtype: Any) -> Any:
+    def quickly(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
         if len(shape) < 2 or 0 in shape:
             return None
         inputs, outputs, batch = (
@@ -119,7 +119,9 @@ class VarianceScaling(Distribution):
             "fan_geo_avg": (fan_in * fan_out) ** 0.5,
         }[self.mode]
         options = (("mode", "fan_in"), ("distribution", self.distribution))
-        return _Family("variance_scaling", options).draw(self.scale / fan, key, shape, dtype)
+        return _Family("variance_scaling", options).draw(
+            self.scale / fan, key(), shape, dtype, on_device
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What `init`, `apply` and `tabulate` call, and with which arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -47,7 +47,7 @@ def as_inputs(inputs: Any) -> Inputs:
     return Inputs(**inputs)
 
 
-def arguments_text(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+def arguments_text(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
     return ", ".join([*map(brief, args), *(f"{k}={brief(v)}" for k, v in kwargs.items())])
 
 

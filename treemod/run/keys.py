@@ -16,7 +16,7 @@ from treemod.core.paths import relative
 from treemod.core.tracing import trace_state
 from treemod.core.wording import brief
 from treemod.run import threefry
-from treemod.run.scope import SCOPE, describe, scope_with
+from treemod.run.scope import current_scope, describe, scope_with
 
 KeyLike: TypeAlias = "int | np.integer[Any] | jax.Array | np.ndarray[Any, Any]"
 
@@ -59,17 +59,17 @@ class Seed:
     def __init__(self, key: Any) -> None:
         self._key = as_key(key)
         self._words = threefry.words_of(self._key)
+        self.is_on_host = self._words is not None  # else it is traced, or of another generator
 
-    def words(self, name: str) -> threefry.Words | None:
-        """The key for `name`, if it can be worked out on the host."""
-        if self._words is None:
-            return None
+    def words(self, name: str) -> threefry.Words:
+        """The key for `name`, worked out on the host."""
+        assert self._words is not None
         first, second = _digest(name)
         return threefry.fold_in(threefry.fold_in(self._words, first), second)
 
     def key(self, name: str) -> jax.Array:
-        if (words := self.words(name)) is not None:
-            return threefry.key_of(words)
+        if self.is_on_host:
+            return threefry.key_of(self.words(name))
         first, second = map(np.uint32, _digest(name))
         return jax.random.fold_in(jax.random.fold_in(self._key, first), second)
 
@@ -117,7 +117,7 @@ def next_key() -> jax.Array:
     """
     if (key := key_if_any()) is not None:
         return key
-    call, keys, *_ = SCOPE.get()
+    call, keys, *_ = current_scope()
     caller = f"{describe(call.module, call.path)} called" if call else "Something called"
     if keys is None:
         raise RuntimeError(
@@ -133,7 +133,7 @@ def next_key() -> jax.Array:
 
 def key_if_any() -> jax.Array | None:
     """What `next_key` gives, or None where it would raise."""
-    call, keys, *_ = SCOPE.get()
+    call, keys, *_ = current_scope()
     if keys is None or keys.trace != trace_state():
         return None
     return keys.next(call.path if call else "")

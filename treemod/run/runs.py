@@ -33,7 +33,7 @@ from treemod.run.errors import (
     not_initialized_error,
     plain_call_error,
 )
-from treemod.run.scope import SCOPE, Run, open_runs, retire_traces, run_of
+from treemod.run.scope import Run, current_scope, open_runs, retire_traces, run_of
 from treemod.run.state import check_updatable, conformed
 
 N = TypeVar("N", bound=Node)
@@ -52,7 +52,7 @@ class Plain(Run):
         return Apply(Site(path, private))
 
     def assign(self, module: Node, name: str, value: Any) -> None:
-        if SCOPE.get().call is None:
+        if current_scope().call is None:
             raise immutable_error(module, name)
         check_updatable(module, name, fields_of(module).get(name))
         self.commit(module, name, value)
@@ -69,7 +69,7 @@ class Plain(Run):
         Such a module then fails to assign its logs, instead of skipping them without a word.
         """
         run = next((run for run in open_runs() if isinstance(run, Apply)), None)
-        innermost, trace = SCOPE.get().call, trace_state()
+        innermost, trace = current_scope().call, trace_state()
         if run is None or innermost is None:
             return False
         for call in innermost.and_callers():
@@ -243,4 +243,4 @@ def is_dry_run(module: Node) -> bool:
 
 def edited(module: Node, result: N) -> N:
     """The result of an edit of `module`. Inside `apply`, its updates reach `module`."""
-    return run_for(module).edited(module, result) if SCOPE.get().runs else result
+    return run_for(module).edited(module, result) if current_scope().runs else result

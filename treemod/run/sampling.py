@@ -3,13 +3,15 @@
 A first `init` is nearly all compile time, since JAX compiles a sampler for each shape. But its
 default generator makes element `i` from the key and `i` alone. So JAX's own formulas are run here
 on fixed-size rows, through a generator that starts counting at an offset, and the rows are joined
-and cut to shape on the host.
+and cut to shape on the host. Only a shape that a model has many times gets a compilation of its
+own, a tiny one, which cuts it on the device.
 """
 
+import collections
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +22,9 @@ from treemod.run.jaxprs import as_if_eager
 from treemod.run.threefry import Words, block
 
 _ROW = 4096
-_BLOCK = 64 * _ROW  # what one call of the sampler can fill
-_IN_FLIGHT = 8
+_BLOCK = 16 * _ROW  # what one call of the sampler can fill
+_IN_FLIGHT = 32
+_OFTEN = 48  # about this many trips through the host take as long as compiling `cut`
 
 # Above this many elements an accelerator gains more by drawing for itself than by not compiling.
 LARGEST_VIA_HOST = 2**22
@@ -30,36 +33,61 @@ LARGEST_VIA_HOST = 2**22
 Family = Callable[[Any], Callable[..., jax.Array]]
 
 
+class Counts:
+    """Counts the shapes of one `init`, to tell which are worth cutting on the device."""
+
+    _compiled: ClassVar[set[tuple[tuple[int, ...], Any]]] = set()
+
+    def __init__(self) -> None:
+        self._seen: collections.Counter[tuple[tuple[int, ...], Any]] = collections.Counter()
+
+    def is_common(self, shape: tuple[int, ...], dtype: Any) -> bool:
+        if not 0 < math.prod(shape) <= _BLOCK or not jax.sharding.get_abstract_mesh().empty:
+            return False
+        self._seen[shape, dtype] += 1
+        if self._seen[shape, dtype] > _OFTEN:
+            self._compiled.add((shape, dtype))
+        return (shape, dtype) in self._compiled
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def cut(values: Any, shape: tuple[int, ...]) -> jax.Array:
+    """The first values, as an array of this shape on the default device."""
+    return values.reshape(-1)[: math.prod(shape)].reshape(shape)
+
+
 def can_draw(shape: tuple[int, ...], dtype: Any) -> bool:
     size = math.prod(shape)
     return (
-        jax.config.values["jax_threefry_partitionable"]
+        jax.threefry_partitionable.value
         and jnp.issubdtype(dtype, jnp.floating)
         and np.dtype(dtype).itemsize in (2, 4)
         and size < (2**32 - _BLOCK if jax.default_backend() == "cpu" else LARGEST_VIA_HOST)
     )
 
 
-@jax.disable_jit(False)
-def draw(family: Family, scale: float, key: Words, shape: tuple[int, ...], dtype: Any) -> Any:
-    """The values of `family(scale)(key, shape, dtype)`, were its fan-in 1, as a NumPy array."""
+def draw(
+    family: Family, scale: float, key: Words, shape: tuple[int, ...], dtype: Any, on_device: bool
+) -> Any:
+    """The values of `family(scale)(key, shape, dtype)`, were its fan-in 1.
+
+    They are in NumPy, or with `on_device`, which is for common shapes, on the default device.
+    """
     size = math.prod(shape)
-    result = aligned_empty((size,), dtype)
-    starts = range(0, size, _BLOCK)
+
+    def block_from(start: int) -> jax.Array:
+        request = np.array([*key, start, min(size - start, _BLOCK)], np.uint32)
+        with jax.disable_jit(False):
+            return _sample(family, request, np.asarray(scale, dtype))
+
+    if on_device:
+        return cut(block_from(0), shape)
+    result, starts = aligned_empty((size,), dtype), range(0, size, _BLOCK)
     for first in range(0, len(starts), _IN_FLIGHT):
         # Dispatch is asynchronous, so several blocks keep the cores busy while one is copied.
-        blocks = [
-            (
-                result[start : start + _BLOCK],
-                _sample(
-                    family,
-                    np.array([*key, start, min(size - start, _BLOCK)], np.uint32),
-                    np.asarray(scale, dtype),
-                ),
-            )
-            for start in starts[first : first + _IN_FLIGHT]
-        ]
-        for part, drawn in blocks:
+        blocks = {start: block_from(start) for start in starts[first : first + _IN_FLIGHT]}
+        for start, drawn in blocks.items():
+            part = result[start : start + _BLOCK]
             part[:] = np.asarray(drawn).reshape(-1)[: part.size]
     return result.reshape(shape)
 

@@ -6,7 +6,8 @@ import contextvars
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -31,19 +32,12 @@ class Call:
     _path: str | None = None
     _beneath: "_Beneath | None" = None
 
-    def __init__(
-        self,
-        module: Node,
-        method: Callable[..., Any] | None,
-        parent: "Call | None",
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        self.module = module
-        self.method = method  # None where `within` has entered the module, and no wrapper has
-        self.parent = parent
-        self.args = args
-        self.kwargs = kwargs
+    # `run_call` sets these one by one, which is quicker than a constructor.
+    module: Node
+    method: Callable[..., Any] | None = None  # None for a module that `within` has entered
+    parent: "Call | None"
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = MappingProxyType({})
 
     @functools.cached_property
     def notes(self) -> dict[object, Any]:
@@ -152,7 +146,14 @@ class Scope(NamedTuple):
     runs: tuple[Run, ...] = ()  # innermost first
 
 
-SCOPE: contextvars.ContextVar[Scope] = contextvars.ContextVar("treemod_scope", default=Scope())  # noqa: B039
+# The parts of a `Scope`. Every call sets this, and a plain tuple takes a tenth of the time to make.
+SCOPE = contextvars.ContextVar[tuple[Call | None, Keys | None, tuple[Hook, ...], tuple[Run, ...]]](
+    "treemod_scope", default=(None, None, (), ())
+)
+
+
+def current_scope() -> Scope:
+    return tuple.__new__(Scope, SCOPE.get())
 
 
 def within(
@@ -167,11 +168,11 @@ def within(
 
     `root` is a module and its path. This is no context manager, since Ctrl-C can cut one short.
     """
-    outer = SCOPE.get()
+    outer = current_scope()
     call = outer.call
     if root is not None:
-        call = Call(root[0], None, call, (), {})
-        call._path, call.trace = root[1], trace_state()
+        call = Call()
+        (call.module, call._path), call.parent, call.trace = root, outer.call, trace_state()
     runs = outer.runs if run is None else (run, *outer.runs)
     scope = Scope(call, keys or outer.keys, outer.hooks if hooks is None else hooks, runs)
     is_outermost = run is not None and not open_runs()
@@ -192,7 +193,7 @@ def within(
 @contextlib.contextmanager
 def scope_with(**parts: Any) -> Iterator[None]:
     """`within`, for the `with` blocks that users write."""
-    token = SCOPE.set(SCOPE.get()._replace(**parts))
+    token = SCOPE.set(current_scope()._replace(**parts))
     try:
         yield
     finally:
@@ -207,13 +208,14 @@ def retire_traces() -> None:
 def open_runs() -> list[Run]:
     """The runs that are open in this thread, innermost first."""
     thread = threading.get_ident()
-    return [run for run in SCOPE.get().runs if run.thread == thread]
+    return [run for run in current_scope().runs if run.thread == thread]
 
 
 def run_of(module: Node) -> Run | None:
     """The open run that a module belongs to."""
     thread, tag, by_tag = threading.get_ident(), storage(module)[1].flags.tag, None
-    for run in SCOPE.get().runs:
+    *_, runs = SCOPE.get()
+    for run in runs:
         if run.thread == thread:
             if run.has(module):
                 return run
@@ -229,7 +231,7 @@ def start_call(call: Call) -> None:
 
 def path_of(module: Node) -> str:
     """A module's path from the outermost running module; `<Class>` stands for an unknown part."""
-    return _path_from(SCOPE.get().call, module)
+    return _path_from(current_scope().call, module)
 
 
 def _path_from(innermost: Call | None, module: Node) -> str:
@@ -237,7 +239,7 @@ def _path_from(innermost: Call | None, module: Node) -> str:
         return tag.path
     if innermost is None:
         return ""
-    for run in SCOPE.get().runs:
+    for run in current_scope().runs:
         if (site := run.sites.get(id(module))) is not None:
             return site.path
     for call in innermost.and_callers():

@@ -14,7 +14,7 @@ from treemod.run.apply import run_copy
 from treemod.run.hooks import Collector
 from treemod.run.keys import KeySource, Seed, key_if_any
 from treemod.run.runs import run_for
-from treemod.run.scope import SCOPE, path_of, within
+from treemod.run.scope import current_scope, path_of, within
 
 # `step(child, key, *args, **kwargs)` calls the child, and gives its output and the call's effects.
 Step = Callable[..., tuple[Any, Any]]
@@ -36,7 +36,7 @@ def call_through(
         steps: The length of the leading axis that the transform gives the effects, if any.
         new_key: False for a transform that starts no trace, so that keys are drawn as outside.
     """
-    scope, path, applying = SCOPE.get(), path_of(child), run_for(child).is_applying(child)
+    scope, path, applying = current_scope(), path_of(child), run_for(child).is_applying(child)
     key = key_if_any() if new_key else None
     collectors: dict[Any, Callable[[], Collector]] = {
         h: h.through(steps or 1) for h in scope.hooks if isinstance(h, Collector)

@@ -15,7 +15,7 @@ from treemod.placement.meta import split_arrays
 from treemod.run.inputs import Inputs
 from treemod.run.keys import KeySource, Seed
 from treemod.run.runs import DryRun
-from treemod.run.scope import SCOPE, within
+from treemod.run.scope import current_scope, within
 from treemod.run.tags import tagged
 from treemod.summary import jaxprs, stats
 from treemod.summary.recording import Recorded, Recorder
@@ -34,7 +34,7 @@ class Forward(NamedTuple):
     on_failure: OnFailure
 
     def recorded(self, recorder: Recorder, root: Node, inputs: Inputs) -> Any:
-        call = SCOPE.get().call
+        call = current_scope().call
         if self.is_plain or call is None:
             return self.method(root, *inputs.args, **inputs.kwargs)
         call.args, call.kwargs = inputs.args, inputs.kwargs
@@ -46,7 +46,7 @@ class Forward(NamedTuple):
         self, recorder: Recorder, call: Callable[[], object], model: Callable[[], Any]
     ) -> None:
         try:
-            within(call, hooks=(*SCOPE.get().hooks, recorder))
+            within(call, hooks=(*current_scope().hooks, recorder))
         except Exception as error:
             self.on_failure(error, model, recorder.calls)
             raise

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from treemod.core.tracing import trace_state
 from treemod.run.hooks import Collector
-from treemod.run.scope import SCOPE, Call, retire_traces
+from treemod.run.scope import Call, current_scope, retire_traces
 from treemod.summary.arguments import Described, described
 
 _numbers = itertools.count()
@@ -69,7 +69,7 @@ class Recorder(Collector):
         def afresh() -> Self:
             del self.calls[count:]  # a loop may trace its body again, and only the last one counts
             inner = inside()
-            inner._entry = self._caller(SCOPE.get().call)[0], trace_state()
+            inner._entry = self._caller(current_scope().call)[0], trace_state()
             return inner
 
         return afresh

@@ -7,8 +7,8 @@ import jax.core
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from treemod.checks.hidden_modules import Opaque
 from treemod.core.arrays import strongly_typed
+from treemod.core.fingerprints import Opaque
 from treemod.core.kinds import OptState
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
 from treemod.core.spec import Stage
