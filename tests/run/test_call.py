@@ -1,4 +1,8 @@
+import functools
 import inspect
+import itertools
+import sys
+import threading
 
 import jax
 import numpy as np
@@ -7,8 +11,9 @@ import pytest
 import treemod as tm
 from tests.trees import full_text
 from treemod.core.paths import Site
-from treemod.nn import Linear, Sequential
-from treemod.run.scope import path_of
+from treemod.nn import Lambda, Linear, Sequential
+from treemod.placement.autocast import CONTEXT
+from treemod.run.scope import Scope, current_scope, path_of
 
 X = np.ones((3, 4), np.float32)
 
@@ -146,3 +151,86 @@ def test_a_model_may_be_128_modules_deep():
     for _ in range(127):
         model = Sequential(model)
     assert jax.eval_shape(model.init(0, X).apply, X, rng=0)[0].shape == X.shape
+
+
+def test_a_call_that_is_assigned_to_the_class_later_is_the_one_that_hooks_see():
+    class Block(tm.Module):
+        def __call__(self, x):
+            return 2 * x
+
+    inner = Block.__call__
+    Block.__call__ = lambda self, x: x + inner(self, x)
+    (seen,) = tm.capture(Sequential(block=Block()), "block")(X)[1]["block"]
+    assert (seen == 3 * X).all()
+
+
+def test_an_argument_that_jax_cannot_flatten():
+    model = Sequential(lambda parts: parts[0] + parts["a"]).init(0)
+    assert (model({0: X, "a": X}) == model.apply({0: X, "a": X})[0]).all()
+
+
+def test_a_model_that_was_called_and_then_initialized_on_meta_runs_on_shapes():
+    class Model(tm.Module):
+        w: jax.Array = tm.Parameter.node(default=1.0)
+
+        def __call__(self, x):
+            return x * self.w
+
+    model = Model(device="meta")
+    model(X)
+    assert type(model.init(0, inplace=True)(X)) is jax.ShapeDtypeStruct
+
+
+def test_a_list_of_weights_is_cast_once_for_a_call():
+    class Model(tm.Module):
+        ws: list = tm.Parameter.node()
+
+        def __call__(self, x):
+            return sum(self.ws[i] for i in range(len(self.ws)))
+
+    model = Model([np.ones(4, "float32")] * 50).init(0).setup_mixed_precision(True)
+    assert len(jax.make_jaxpr(lambda model: model(X))(model).eqns) == 100
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("method", ["__call__", "apply"])
+def test_an_interrupt_leaves_no_scope_and_no_autocast_behind(method):
+    """Interrupts at the entry of each function outside JAX in turn, as Ctrl-C can."""
+
+    class Counter(tm.Module):
+        n: jax.Array = tm.State.node(0)
+
+        def __call__(self):
+            if self.applying:
+                self.n += 1
+
+    run = getattr(Sequential(lambda _: None, Lambda(str)).setup_mixed_precision(True), method)
+    if method == "apply":
+        run = functools.partial(Counter().init(0).setup_mixed_precision(True).apply, rng=0)
+    arguments, left = ((X,) if method == "__call__" else ()), []
+
+    def attempt(when):
+        calls = itertools.count()
+
+        def interrupt(frame, event, arg):
+            if "treemod" in frame.f_code.co_filename and next(calls) == when:
+                raise KeyboardInterrupt
+
+        before = sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            run(*arguments)
+        except KeyboardInterrupt:
+            left.append((CONTEXT.value, current_scope()))
+        finally:
+            sys.settrace(before)
+
+    run(*arguments)
+    for when in itertools.count():
+        thread = threading.Thread(target=attempt, args=(when,))  # so that nothing leaks from here
+        thread.start()
+        thread.join()
+        if len(left) <= when:
+            break
+    assert len(left) > 20
+    assert set(left) == {(None, Scope())}

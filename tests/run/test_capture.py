@@ -115,3 +115,18 @@ def test_bad_arguments(model):
         tm.capture(model, tm.Parameter)
     with pytest.raises(TypeError, match="takes a module"):
         tm.capture(jnp.sin, "*")
+
+
+def test_an_inner_jit_is_not_traced_again():
+    traces = []
+
+    class Jitted(tm.Module):
+        @jax.jit
+        def __call__(self, x):
+            traces.append(None)
+            return x
+
+    model = tm.nn.Sequential(Jitted(), tm.nn.Linear(2, features_in=X.shape[-1])).init(0)
+    for _ in range(3):
+        tm.capture(model, "1")(X)
+    assert len(traces) == 1

@@ -10,7 +10,6 @@ IN_A_TRANSFORM = (
     "inside a transform (vmap, scan, cond, jit, checkpoint, grad) that `apply` is outside of"
 )
 ON_A_COPY = "on a copy that `apply` will not return (a transform, a map or `copy` made it)"
-ON_AN_OLD_COPY = "on an edited copy, whose value for it is no longer that of the original"
 
 
 def immutable_error(module: Node, name: str) -> MutabilityError:
@@ -41,6 +40,14 @@ def lost_update_error(module: Node, name: str, where: str) -> MutabilityError:
         "Call `output, child = child.apply(x)` there, bring `child` out as a result, and assign "
         "it back; `tm.nn.Scan` and `tm.nn.Remat` do so. Under `vmap`, give each example its own "
         f"`apply(x, rng=key)`.{other_fix}"
+    )
+
+
+def diverged_copy_error(original: Node, name: str) -> MutabilityError:
+    return MutabilityError(
+        f"An edited copy of {describe(original)} tried to update {name!r}, but the two hold "
+        "different values for it, so one would be lost.\nMake the edit just before the call, and "
+        "leave state and logs out of it, as in `child.map(f, tm.Parameter)(x)`."
     )
 
 

@@ -27,7 +27,7 @@ from treemod.placement.autocast import precision_of
 from treemod.run.errors import (
     IN_A_TRANSFORM,
     ON_A_COPY,
-    ON_AN_OLD_COPY,
+    diverged_copy_error,
     immutable_error,
     lost_update_error,
     not_initialized_error,
@@ -158,7 +158,7 @@ class Apply(Plain):
         old = fields_of(module)[name]
         if (origin := self._origin(module)) is not None:
             if not _same_leaves(old, fields_of(origin).get(name)):
-                raise lost_update_error(module, name, ON_AN_OLD_COPY)
+                raise diverged_copy_error(origin, name)
             self.commit(origin, name, value)
             value = fields_of(origin)[name]
         elif holds_modules(value):

@@ -1,0 +1,238 @@
+"""State and logs are never stale or lost: not to a cached trace, an edit or a mutable pytree."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import treemod as tm
+from treemod.nn import Linear, Remat, Scan, Sequential
+
+X = np.ones((2, 4), np.float32)
+
+
+class Counter(tm.Module):
+    n: jax.Array = tm.State.node(0.0)
+
+    def __call__(self, x):
+        self.n += 1
+        return x
+
+    def read(self, x):
+        return x + self.n
+
+    read_jitted = functools.partial(jax.jit, static_argnums=0)(read)
+
+
+class Penalised(tm.Module):
+    penalty: jax.Array = tm.LossLog.node(0.0)
+    w: jax.Array = tm.Parameter.node(default=2.0)
+
+    def __call__(self, x):
+        if self.applying:
+            self.penalty += self.w
+        return x * self.w
+
+
+class TestCachedTraces:
+    @pytest.mark.parametrize(
+        "reader",
+        [
+            lambda model: model.counter.read_jitted,
+            lambda model: jax.jit(lambda x: x + model.counter.n),
+            lambda model: jax.checkpoint(model.counter.read),
+            lambda model: functools.partial(jax.lax.cond, True, model.counter.read, jnp.negative),
+        ],
+    )
+    def test_a_function_that_closes_over_state_sees_each_update(self, reader):
+        def run(model):
+            read, seen = reader(model), []
+            for _ in range(3):
+                seen.append(read(jnp.float32(0)))
+                model(X)
+            return seen
+
+        model = Sequential(counter=Counter()).init(0)
+        assert model.apply(call_method=run)[0] == [0, 1, 2]
+
+    def test_a_scan_body_that_is_used_twice(self):
+        def run(counter, x):
+            def body(carry, _):
+                return carry + counter.n, None
+
+            for _ in range(3):
+                x = counter(jax.lax.scan(body, x, None, 3)[0])
+            return x
+
+        assert Counter().init(0).apply(jnp.float32(0), call_method=run)[0] == 3 * (0 + 1 + 2)
+
+    @pytest.mark.parametrize("transform", [jax.jit, jax.checkpoint])
+    def test_a_log_is_refused_and_not_skipped_after_a_plain_call(self, transform):
+        run = transform(lambda child, x: child(x))
+        model = Sequential(child=Penalised()).init(0)
+        run(model.child, X)
+        with pytest.raises(tm.MutabilityError, match="'penalty'.*would be lost"):
+            model.apply(X, call_method=lambda model, x: run(model.child, x))
+
+    def test_an_inner_jit_is_traced_once_over_many_applies(self):
+        traces = []
+        inner = jax.jit(lambda child, x: traces.append(None) or child.apply(x))
+
+        def run(model, x):
+            for _ in range(3):
+                x, model.counter = inner(model.counter, x)
+
+        model = Sequential(counter=Counter()).init(0)
+        for _ in range(3):
+            model = model.apply(X, call_method=run)[1]
+        assert (model.counter.n, len(traces)) == (9, 1)
+
+    def test_jit_of_a_model_sees_init_in_place(self):
+        class Model(tm.Module):
+            w: jax.Array = tm.Parameter.node(default=0.0)
+
+            def rng_init(self):
+                self.w = jnp.float32(3)
+
+            def __call__(self, x):
+                return x * self.w
+
+        run = jax.jit(model := Model())
+        assert run(1.0) == 0
+        model.init(0, inplace=True)
+        assert run(1.0) == jax.jit(model)(1.0) == 3
+
+    @pytest.mark.parametrize(
+        "reset",
+        [lambda m: m.at["n"].set(0), lambda m: m.replace(n=0), lambda m: m.merge({"n": 0})],
+    )
+    def test_resetting_state_with_a_python_number_keeps_its_type(self, reset):
+        model = Counter().init(0)
+        assert jax.typeof(reset(model).n) == jax.typeof(model.n)
+
+
+class TestEditedCopies:
+    @pytest.mark.parametrize(
+        ("edit", "penalty"),
+        [
+            (lambda m: m.at["layer.w"].set(5.0), 5),
+            (lambda m: m.replace(layer=m.layer.replace(w=5.0)), 5),
+            (lambda m: m.map(jnp.square, tm.Parameter), 4),
+            (lambda m: m.merge({"layer.w": 5.0}), 5),
+            (lambda m: m.eval().freeze(), 2),
+            (lambda m: m.setup_mixed_precision(False), 2),
+        ],
+    )
+    def test_updates_reach_the_original_and_the_edit_does_not(self, edit, penalty):
+        model = Sequential(part=Sequential(layer=Penalised(), counter=Counter())).init(0)
+        _, after = model.apply(X, call_method=lambda m, x: m.part(edit(m.part)(x)))
+        assert (after.part.layer.penalty, after.part.counter.n) == (penalty + 2, 2)
+        assert after.part.layer.w == 2
+        assert jax.tree.structure(after) == jax.tree.structure(model)
+
+    @pytest.mark.parametrize(
+        "run",
+        [
+            lambda model, x: model.counter.eval()(model(x)),
+            lambda model, x: model.counter.map(jnp.negative)(x),
+        ],
+    )
+    def test_a_copy_whose_state_is_not_the_originals_is_refused(self, run):
+        with pytest.raises(tm.MutabilityError, match="edited copy of Counter at 'counter'"):
+            Sequential(counter=Counter()).init(0).apply(X, call_method=run)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Totals:
+    total: Any
+    unit: str = dataclasses.field(default="m", metadata={"static": True})
+
+
+class Tally(tm.Module):
+    stats: Any = tm.State.node()
+
+    def __call__(self, x):
+        self.add(x)
+        return x
+
+    def add(self, x):
+        self.stats.total += x.sum()
+
+
+def tally():
+    return Tally(Totals(jnp.float32(0)))
+
+
+class TestPytreesInState:
+    def test_init_and_tabulate_leave_a_mutable_one_alone(self):
+        original = tally()
+        model = original.init(0, X)
+        model.tabulate(X)
+        assert original.stats.total == model.stats.total == 0
+
+    @pytest.mark.parametrize("method", ["__call__", "add"])
+    def test_apply_keeps_a_change_made_in_place_in_its_copy_only(self, method):
+        model = tally().init(0)
+        assert model.apply(X, call_method=method)[1].stats.total == 8
+        assert model.stats.total == 0
+
+    @pytest.mark.parametrize("wrap", [Remat, lambda block: Scan(block, 2)])
+    def test_also_through_a_wrapper(self, wrap):
+        after = jax.jit(lambda model: model.apply(X)[1])(wrap(tally()).init(0, X))
+        assert (jax.tree.leaves(after)[0] == 8).all()
+
+    def test_a_plain_call_refuses_it_and_undoes_it(self):
+        model = tally().init(0)
+        with pytest.raises(tm.MutabilityError, match="'stats' in a plain call"):
+            model(X)
+        assert model.stats.total == 0
+
+    @pytest.mark.parametrize(
+        ("old", "new"), [(Totals(0.0), Totals(1.0, "km")), ({"n": 0, "a": "x"}, {"n": 1, "a": "y"})]
+    )
+    def test_a_static_part_may_stay_but_not_change(self, old, new):
+        def assign(model, value):
+            model.stats = value
+
+        model = Tally(old).init(0)
+        assert model.apply(old, call_method=assign)[1].initialized
+        with pytest.raises(ValueError, match="static parts"):
+            model.apply(new, call_method=assign)
+
+
+class Last(tm.Module):
+    last: jax.Array = tm.State.node()
+
+    def __call__(self, x):
+        self.last = x
+
+
+class TestIntegers:
+    @pytest.mark.parametrize(("dtype", "value"), [("uint8", 300), ("uint32", -1), ("int8", -129)])
+    @pytest.mark.parametrize("form", [int, np.int64, jnp.int32])
+    def test_a_value_that_does_not_fit_is_refused(self, dtype, value, form):
+        with pytest.raises(OverflowError, match=f"'last' is {dtype}, which cannot hold {value}"):
+            Last(jnp.zeros((), dtype)).init(0).apply(form(value))
+
+    def test_a_traced_value_warns_unless_it_is_cast(self):
+        model = Last(jnp.zeros((), "uint8")).init(0)
+        with pytest.warns(UserWarning, match="may wrap around"):
+            jax.eval_shape(model.apply, jnp.int32(3))
+        assert jax.jit(lambda x: model.apply(x.astype("uint8")))(jnp.int32(3))[1].last == 3
+
+
+def test_a_subclasss_state_is_the_same_with_an_inferred_width():
+    class Observed(Linear):
+        largest: jax.Array = tm.BatchStat.node(0.0)
+
+        def __call__(self, x):
+            y = super().__call__(x)
+            self.largest = jnp.maximum(self.largest, x.max())
+            return y
+
+    assert Observed(3).init(0, X).largest == Observed(3, features_in=4).init(0, X).largest == 0

@@ -1,0 +1,152 @@
+"""Path, state, keys, dtypes and arguments pass through wrappers, however they nest."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import treemod as tm
+from tests.trees import assert_close, values
+from treemod.nn import Dropout, LayerNorm, Linear, Remat, Scan, Sequential, Tied
+
+X = np.arange(8, dtype=np.float32).reshape(2, 4) / 8
+
+
+def test_stacks_beneath_transforms_give_each_copy_its_own_weights_and_keys():
+    block = Sequential(Linear(4, features_in=4), Dropout(0.5))
+    model = Remat(Scan(Remat(Scan(block, 2)), 3)).init(0, X)
+    for after in (model, jax.jit(lambda model: model.apply(X)[1])(model)):
+        linear, dropout = after.module.block.module.block
+        assert len(np.unique(linear.kernel.reshape(6, -1), axis=0)) == 6
+        assert len(np.unique(values(dropout.key).reshape(6, -1), axis=0)) == 6
+    assert not np.isin(values(dropout.key), values(model.module.block.module.block[1].key)).any()
+
+
+def test_a_subclass_of_scan_stacks_only_its_block():
+    class Trunk(Scan):
+        def __init__(self):
+            super().__init__(Linear(4), 3)
+            self.norm = LayerNorm()
+
+        def __call__(self, x):
+            return self.norm(super().__call__(x))
+
+    model = Trunk().init(0, X)
+    assert (model.block.kernel.shape, model.norm.scale.shape) == ((3, 4, 4), (4,))
+
+
+class Adapter(tm.Module):
+    gain: jax.Array = tm.Parameter.node()
+
+    def __init__(self, base, gain):
+        self.base, self.gain = base, gain
+
+    def __call__(self, x):
+        return self.base(x) * self.gain
+
+
+class TestSurgeryInAStack:
+    GAIN = np.arange(1, 5, dtype=np.float32)
+
+    def adapted(self, n, make):
+        model = Scan(Sequential(dense=Linear(4)), n).init(0, X)
+        tuned, want = model.at["block.dense"].apply(make).init(1, X), X
+        for kernel in np.asarray(model.block.dense.kernel):
+            want = want @ kernel * self.GAIN
+        return jax.jit(tuned)(X), want
+
+    def test_an_array_for_one_copy_is_repeated(self):
+        assert_close(*self.adapted(3, lambda layer: Adapter(layer, self.GAIN[None])))
+
+    def test_one_that_could_be_either_is_refused(self):
+        with pytest.raises(ValueError, match=r"'block\.dense\.gain' has shape \(4,\)"):
+            self.adapted(4, lambda layer: Adapter(layer, self.GAIN))
+
+    @pytest.mark.parametrize(
+        "make",
+        [
+            lambda layer: Adapter(layer, tm.Initializer(lambda key: jnp.arange(1.0, 5)[None])),
+            lambda layer: Adapter(layer, jnp.tile(jnp.arange(1.0, 5), (4, 1, 1))).init(0),
+        ],
+    )
+    def test_the_advice(self, make):
+        assert_close(*self.adapted(4, make))
+
+
+@pytest.mark.parametrize("run", [lambda model: model(X), lambda model: jax.jit(model)(X)])
+def test_a_float32_stream_is_not_rounded_between_copies(run):
+    class Residual(tm.Module):
+        def __call__(self, x):
+            return x.astype(jnp.float32) + 1e-3
+
+    first = Linear(4, kernel_init=tm.initializers.zeros, bias_init=tm.initializers.ones)
+    model = Sequential(first, Scan(Residual(), 100)).init(0, X).setup_mixed_precision(True)
+    np.testing.assert_allclose(run(model), 1.1, atol=1e-5)
+
+
+def test_eager_wrappers_compile_once(caplog):
+    block = Tied(Sequential(a=Linear(4), b=Linear(4)), {"b.kernel": "a.kernel"})
+    model = Remat(Scan(Sequential(block, Dropout(0.5)), 2)).init(0, X)
+    _, model = model.apply(X)
+    with jax.log_compiles():
+        model.apply(X)
+    assert [text for text in caplog.messages if text.startswith("Compiling")] == []
+
+
+class Down(tm.Module):
+    def __call__(self, x, skips):
+        skips.append(x + 1)
+        return 2 * x
+
+
+def test_remat_passes_on_a_change_to_an_argument():
+    def run(x):
+        skips = []
+        return Remat(Down()).init(0)(x, skips), skips
+
+    assert_close(jax.jit(run)(X), (2 * X, [X + 1]))
+
+
+def test_scan_refuses_one():
+    skips = []
+    with pytest.raises(ValueError, match="changed a list or dict"):
+        Scan(Down(), 2).init(0)(X, skips)
+    assert skips == []
+
+
+class TestTies:
+    def test_a_weight_made_from_data_sees_a_source_that_is_made_later(self):
+        class Centre(tm.Module):
+            shift: jax.Array = tm.Parameter.node(init=False)
+
+            def __call__(self, x):
+                if self.initializing():
+                    self.shift = -x.mean(0, keepdims=True)
+                return x + self.shift
+
+        for wrap, kernel in ((lambda m: m, "kernel"), (lambda m: Scan(m, 2), "block.kernel")):
+            inner = Sequential(first=wrap(Linear(4)), centre=Centre(), last=wrap(Linear(4)))
+            model = Tied(inner, {f"first.{kernel}": f"last.{kernel}"}).init(0, X)
+            (centred,) = tm.capture(model, Centre)(X)[1]["module.centre"]
+            np.testing.assert_allclose(centred.mean(0), 0, atol=1e-5)
+
+    def test_at_passes_over_aliases(self):
+        model = Tied(Sequential(a=Linear(4), b=Linear(4)), {"b.kernel": "a.kernel"}).init(0, X)
+        assert not model.at["**.kernel"].apply(jnp.zeros_like)(X).any()
+        with pytest.raises(ValueError, match=r"is tied to 'module\.a\.kernel'"):
+            model.at["module.b.kernel"].set(jnp.zeros((4, 4)))
+
+
+def test_an_inner_apply_draws_the_same_under_any_transform():
+    class Noise(tm.Module):
+        def __call__(self):
+            return jax.random.normal(tm.next_key(), (2,))
+
+    def draw(child):
+        return child.apply(rng=0)[0]
+
+    def run(model):
+        return [transform(draw)(model.a) for transform in (lambda f: f, jax.jit, jax.checkpoint)]
+
+    model = Sequential(a=Noise(), b=Noise()).init(0)
+    assert_close(model.apply(call_method=run)[0], [draw(model.a)] * 3)
