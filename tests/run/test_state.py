@@ -75,7 +75,7 @@ class TestCachedTraces:
         run = transform(lambda child, x: child(x))
         model = Sequential(child=Penalised()).init(0)
         run(model.child, X)
-        with pytest.raises(tm.MutabilityError, match="'penalty'.*would be lost"):
+        with pytest.raises(tm.MutabilityError, match=r"'penalty'.*would be lost"):
             model.apply(X, call_method=lambda model, x: run(model.child, x))
 
     def test_an_inner_jit_is_traced_once_over_many_applies(self):
