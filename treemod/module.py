@@ -58,6 +58,19 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         dtype: The dtype of the first floating parameter, else of another floating array, else the
             declared dtype, else float32.
         autocast: Set it to False on a class to keep its calls out of mixed precision.
+
+    Examples:
+        A module is a pytree. Its arrays are the leaves, and its settings are in the treedef.
+
+        >>> class Block(tm.Module):
+        ...     features: int
+        ...     def __post_init__(self):
+        ...         self.dense = tm.nn.Linear(self.features)
+        ...     def __call__(self, x):
+        ...         return jax.nn.relu(self.dense(x))
+        >>> model = Block(3).init(0, np.ones(4))
+        >>> [leaf.shape for leaf in jax.tree.leaves(model)]
+        [(4, 3), (3,)]
     """
 
     __slots__ = ()
@@ -115,7 +128,13 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         return self.train(False)
 
     def freeze(self, *selectors: Selector) -> Self:
-        """A copy in which the selected leaves, or all, are left out of gradients and updates."""
+        """A copy in which the selected leaves, or all, are left out of gradients and updates.
+
+        Examples:
+            >>> layer = tm.nn.Linear(3, features_in=4).init(0).freeze("kernel")
+            >>> list(layer.trainable_parameters().state_dict())
+            ['bias']
+        """
         return edited(self, freezing.set_frozen(self, selectors, True))
 
     def unfreeze(self, *selectors: Selector) -> Self:
@@ -144,6 +163,15 @@ class Module(storage.Node, metaclass=_ModuleMeta):
             call_method: A method's name, or a function of the module and the inputs.
             inplace: Store the result in this object too. Only for a module that is fresh from its
                 constructor, nobody's child, and outside any transform.
+
+        Examples:
+            The inputs give the layer its input width. The original is left as it was.
+
+            >>> layer = tm.nn.Linear(3)
+            >>> layer.init(0, np.ones((8, 4))).kernel.shape
+            (4, 3)
+            >>> layer.initialized
+            False
         """
         return (init_in_place if inplace else init)(self, key, inputs, call_method)
 
@@ -179,6 +207,15 @@ class Module(storage.Node, metaclass=_ModuleMeta):
             rng: A seed or key that reseeds every `Rng` leaf, and feeds `tm.next_key()`.
             call_method: A method's name, or a function of the module and the arguments.
             **kwargs: Passed to the method.
+
+        Examples:
+            Keep the copy, or the next call drops the same elements again.
+
+            >>> x = np.ones(32, "float32")
+            >>> dropout = tm.nn.Dropout(0.5).init(0)
+            >>> first, advanced = dropout.apply(x)
+            >>> np.array_equal(first, dropout.apply(x)[0]), np.array_equal(first, advanced.apply(x)[0])
+            (True, False)
         """
         return apply(self, args, kwargs, rng, call_method)
 
@@ -251,6 +288,17 @@ class Module(storage.Node, metaclass=_ModuleMeta):
 
         `get` gives a dict by path. `set` copies its value for each match. A later `init` fills
         only what is new.
+
+        Examples:
+            Give a model a new head, and keep the other weights.
+
+            >>> x = np.ones(4)
+            >>> model = tm.nn.Sequential(body=tm.nn.Linear(3), head=tm.nn.Linear(3)).init(0, x)
+            >>> tuned = model.at["head"].set(tm.nn.Linear(2)).init(1, x)
+            >>> {path: kernel.shape for path, kernel in tuned.at["**.kernel"].get().items()}
+            {'body.kernel': (4, 3), 'head.kernel': (3, 2)}
+            >>> np.array_equal(tuned.body.kernel, model.body.kernel)
+            True
         """
         return surgery.At(self, edited)
 

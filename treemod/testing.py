@@ -32,6 +32,12 @@ def fake_devices(n: int) -> list[Any]:
 
     Call it before JAX first computes or lists its devices. After that the number is fixed, and
     asking for another is a `RuntimeError`.
+
+    Examples:
+        >>> from treemod.testing import fake_devices
+        >>> mesh = jax.sharding.Mesh(fake_devices(4), ("data",))
+        >>> dict(mesh.shape)
+        {'data': 4}
     """
     n = _count(n)
     with contextlib.suppress(RuntimeError):  # JAX has started, perhaps with this very number
@@ -59,6 +65,16 @@ def mock_devices(platform: str = "cuda", n: int = 1) -> Iterator[list[Any]]:
 
     Yields:
         The devices.
+
+    Examples:
+        >>> from treemod.testing import mock_devices
+        >>> with mock_devices("cuda"):
+        ...     layer = tm.nn.Linear(3, features_in=4).init(0).to("cuda")
+        ...     try:
+        ...         layer(np.ones(4))
+        ...     except ValueError as error:
+        ...         print(error)
+        Linear is on cuda:0, but was called with an input on cpu:0 (in NumPy). ...
     """
     name, n = str(platform).strip().lower(), _count(n)
     if name not in _PLATFORMS:
@@ -85,6 +101,13 @@ def assert_on_device(tree: Any, device: Any) -> None:
         tree: A module, an array or any nest of them, with at least one array.
         device: Anything that `Module.to` takes as a device, or a mesh. For a mesh or a sharding,
             each array must be spread over exactly its devices, however it is split.
+
+    Examples:
+        >>> from treemod.testing import assert_on_device
+        >>> batch = {"x": tm.safe_to(np.ones(2), "cpu"), "y": np.ones(2)}
+        >>> assert_on_device(batch, "cpu")
+        Traceback (most recent call last):
+        AssertionError: Expected every array on cpu:0, but 'y' is on the host (NumPy).
     """
     __tracebackhide__ = True
     if isinstance(device, jax.sharding.Mesh):

@@ -22,6 +22,16 @@ class Initializer(_StandIn):
     `Initializer(f)` calls `f(key)`. `Initializer(f, shape)` calls `f(key, shape, dtype)`, which
     fits `tm.initializers` and `jax.nn.initializers`; `dtype` defaults to the module's.
     One recipe may be used in many fields, and each gets its own key.
+
+    Examples:
+        >>> class Scale(tm.Module):
+        ...     gain: jax.Array = tm.Parameter.node()
+        ...     def __init__(self, features):
+        ...         self.gain = tm.Initializer(jax.nn.initializers.ones, (features,))
+        >>> Scale(2).initialized
+        False
+        >>> Scale(2).init(0).gain.tolist()
+        [1.0, 1.0]
     """
 
     __slots__ = ("dtype", "f", "shape")

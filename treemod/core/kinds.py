@@ -29,6 +29,15 @@ def node(
 
     The other arguments are those of `dataclasses.field`. A field that is left unset
     (`init=False` and no default) keeps its module uninitialized until `init` fills it.
+
+    Examples:
+        JAX sees the leaf, but it is not a parameter.
+
+        >>> class Masked(tm.Module):
+        ...     mask: jax.Array = tm.node()
+        >>> model = Masked(np.array([True, False]))
+        >>> list(model.state_dict()), list(model.parameters().state_dict())
+        (['mask'], [])
     """
     if not isinstance(kind, type):
         raise TypeError(f"A kind is a class, such as tm.Parameter, not {kind!r}.")
@@ -56,6 +65,14 @@ def static(
 
     `replaceable=True` says that no child was built from the value, so `replace` may change it.
     The other arguments are those of `dataclasses.field`.
+
+    Examples:
+        >>> class Block(tm.Module):
+        ...     child: tm.Module
+        ...     gain: float = tm.static(default=1.0, replaceable=True)
+        >>> block = Block(tm.nn.Linear(2))
+        >>> tm.diff(block, block.replace(gain=0.5))
+        ['gain: 1.0 != 0.5']
     """
     return _declare(
         default,
@@ -69,7 +86,19 @@ def static(
 
 
 class TreePart(vocabulary.KindMixin):
-    """The root of all kinds. Subclass a kind to make your own."""
+    """The root of all kinds. Subclass a kind to make your own.
+
+    Examples:
+        A kind of your own is a selector, and its parent kind selects it too.
+
+        >>> class Gain(tm.Parameter): ...
+        >>> class Scale(tm.Module):
+        ...     gain: jax.Array = Gain.node()
+        ...     bias: jax.Array = tm.Parameter.node()
+        >>> model = Scale(np.ones(2), np.zeros(2))
+        >>> list(model.filter(Gain).state_dict()), list(model.parameters().state_dict())
+        (['gain'], ['gain', 'bias'])
+    """
 
     @classmethod
     def node(  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -93,51 +122,178 @@ class TreePart(vocabulary.KindMixin):
 
 
 class Parameter(TreePart):
-    """A weight that training changes."""
+    """A weight that training changes.
+
+    Examples:
+        >>> class Scale(tm.Module):
+        ...     gain: jax.Array = tm.Parameter.node()
+        >>> grads = tm.grad(lambda model: 3 * model.gain)(Scale(jnp.array(1.0)))
+        >>> float(grads.gain)
+        3.0
+    """
 
 
 class Buffer(TreePart):
-    """A constant array, never trained."""
+    """A constant array, never trained.
+
+    Examples:
+        It gets no gradient, but it is moved and cast with the weights.
+
+        >>> class Positions(tm.Module):
+        ...     table: jax.Array = tm.Buffer.node()
+        >>> model = Positions(np.ones(2))
+        >>> model.trainable_parameters().table, model.to("bf16").table.dtype.name
+        (Nothing, 'bfloat16')
+    """
 
 
 class State(TreePart):
-    """An array that a module may update inside `apply`."""
+    """An array that a module may update inside `apply`.
+
+    Examples:
+        The update is in the copy that `apply` returns.
+
+        >>> class Counter(tm.Module):
+        ...     count: jax.Array = tm.State.node()
+        ...     def __call__(self):
+        ...         self.count += 1
+        >>> counter = Counter(jnp.array(0))
+        >>> _, after = counter.apply()
+        >>> int(counter.count), int(after.count)
+        (0, 1)
+    """
 
 
 class Rng(State):
-    """A random key, reseeded by `apply(rng=...)`."""
+    """A random key, reseeded by `apply(rng=...)`.
+
+    Examples:
+        >>> class Noise(tm.Module):
+        ...     key: jax.Array = tm.Rng.node()
+        ...     def __call__(self):
+        ...         return jax.random.key_data(self.key).tolist()
+        >>> noise = Noise(jax.random.key(0))
+        >>> noise.apply()[0] == noise(), noise.apply(rng=1)[0] == noise()
+        (True, False)
+    """
 
 
 class OptState(State):
-    """An optimizer's state. Casts leave it alone."""
+    """An optimizer's state. Casts leave it alone.
+
+    Examples:
+        >>> class Momentum(tm.Module):
+        ...     velocity: jax.Array = tm.OptState.node()
+        >>> Momentum(np.zeros(2)).to("bf16").velocity.dtype.name
+        'float32'
+    """
 
 
 class MetricState(State):
-    """A metric's running totals. Casts leave it alone."""
+    """A metric's running totals. Casts leave it alone.
+
+    Examples:
+        Unlike a `Log`, it lasts from one `apply` to the next.
+
+        >>> class Total(tm.Module):
+        ...     total: jax.Array = tm.MetricState.node()
+        ...     def __call__(self, x):
+        ...         self.total += x
+        >>> _, metric = Total(jnp.array(0.0)).apply(2.0)
+        >>> _, metric = metric.apply(3.0)
+        >>> float(metric.total)
+        5.0
+    """
 
 
 class ModelState(State):
-    """State that the model's outputs depend on."""
+    """State that the model's outputs depend on.
+
+    Examples:
+        It selects running statistics and caches, but not random keys.
+
+        >>> model = tm.nn.Sequential(tm.nn.BatchNorm(), tm.nn.Dropout(0.1), device="meta")
+        >>> list(model.init(0, np.ones((4, 2))).filter(tm.ModelState).state_dict())
+        ['0.mean', '0.var']
+    """
 
 
 class BatchStat(ModelState):
-    """A running statistic. Casts leave it alone, and it stands still when frozen."""
+    """A running statistic. Casts leave it alone, and it stands still when frozen.
+
+    Examples:
+        >>> norm = tm.nn.BatchNorm(device="meta").init(0, np.ones((4, 2))).to("bf16")
+        >>> list(norm.filter(tm.BatchStat).state_dict())
+        ['mean', 'var']
+        >>> norm.scale.dtype.name, norm.mean.dtype.name
+        ('bfloat16', 'float32')
+    """
 
 
 class Cache(ModelState):
-    """Results kept between calls, such as attention's keys and values."""
+    """Results kept between calls, such as attention's keys and values.
+
+    Examples:
+        >>> class Delay(tm.Module):
+        ...     last: jax.Array = tm.Cache.node()
+        ...     def __call__(self, x):
+        ...         output, self.last = self.last, x
+        ...         return output
+        >>> output, delay = Delay(jnp.array(0.0)).apply(jnp.array(7.0))
+        >>> float(output), float(delay.caches().last)
+        (0.0, 7.0)
+    """
 
 
 class Log(TreePart):
-    """A value reported by one `apply`, which zeroes it on entry."""
+    """A value reported by one `apply`, which zeroes it on entry.
+
+    Examples:
+        It starts from zero in each `apply`, so `+=` adds up the calls of that one alone.
+
+        >>> class Counted(tm.Module):
+        ...     calls: jax.Array = tm.Log.node()
+        ...     def __call__(self):
+        ...         self.calls += 1
+        >>> _, model = Counted(jnp.array(0)).apply()
+        >>> _, model = model.apply()
+        >>> int(model.calls)
+        1
+    """
 
 
 class LossLog(Log):
-    """An auxiliary loss."""
+    """An auxiliary loss.
+
+    Examples:
+        Collect them from the whole model, and add them to the loss yourself.
+
+        >>> class Penalized(tm.Module):
+        ...     penalty: jax.Array = tm.LossLog.node()
+        ...     def __call__(self, x):
+        ...         self.penalty += x * x
+        ...         return x
+        >>> _, model = Penalized(jnp.array(0.0)).apply(3.0)
+        >>> float(sum(jax.tree.leaves(model.filter(tm.LossLog))))
+        9.0
+    """
 
 
 class MetricLog(Log):
-    """A measurement."""
+    """A measurement.
+
+    Examples:
+        `state_dict` names each one by its path, ready for a logger.
+
+        >>> class Probe(tm.Module):
+        ...     peak: jax.Array = tm.MetricLog.node()
+        ...     def __call__(self, x):
+        ...         self.peak = x.max()
+        ...         return x
+        >>> _, model = tm.nn.Sequential(Probe(jnp.array(0.0))).apply(np.array([1.0, 4.0]))
+        >>> {path: float(x) for path, x in model.filter(tm.MetricLog).state_dict().items()}
+        {'0.peak': 4.0}
+    """
 
 
 def is_kind(kind: type | None, parents: type | tuple[type, ...]) -> bool:

@@ -31,6 +31,13 @@ def diff(a: Any, b: Any) -> list[str]:
 
     The values of arrays are not compared. An empty list means that a function jitted for one
     is not traced again for the other.
+
+    Examples:
+        >>> layer = tm.nn.Linear(3, features_in=4)
+        >>> tm.diff(layer.init(0), layer.init(1))
+        []
+        >>> tm.diff(layer, layer.eval())
+        ['training: True != False']
     """
     lines = list(_differences(a, b))
     if not lines and jax.tree.structure(a) != jax.tree.structure(b):

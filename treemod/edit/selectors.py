@@ -25,6 +25,13 @@ class FieldInfo:
         kind: Its kind, or `type(None)` if the field has none.
         value: The leaf.
         module: The module that owns it.
+
+    Examples:
+        Any function of a `FieldInfo` is a selector. This one picks the matrices.
+
+        >>> layer = tm.nn.Linear(3, features_in=4).init(0)
+        >>> list(layer.filter(lambda info: info.value.ndim == 2).state_dict())
+        ['kernel']
     """
 
     path: str
@@ -70,12 +77,28 @@ Selector: TypeAlias = (
 
 
 def all_of(*selectors: Selector) -> Selector:
-    """Select what every one of `selectors` selects."""
+    """Select what every one of `selectors` selects.
+
+    Examples:
+        >>> model = tm.nn.Sequential(tm.nn.Linear(3), tm.nn.LayerNorm(), device="meta")
+        >>> model = model.init(0, np.ones(4))
+        >>> list(model.filter(tm.all_of(tm.nn.Linear, "**.bias")).state_dict())
+        ['0.bias']
+    """
     return _Combination("all_of", _checked(selectors, "all_of"))
 
 
 def not_(*selectors: Selector) -> Selector:
-    """Select what none of `selectors` selects."""
+    """Select what none of `selectors` selects.
+
+    Examples:
+        Train only the head.
+
+        >>> model = tm.nn.Sequential(body=tm.nn.Linear(3), head=tm.nn.Linear(2), device="meta")
+        >>> model = model.init(0, np.ones(4)).freeze(tm.not_("head"))
+        >>> list(model.trainable_parameters().state_dict())
+        ['head.kernel', 'head.bias']
+    """
     return _Combination("not_", _checked(selectors, "not_"))
 
 

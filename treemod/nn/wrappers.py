@@ -48,6 +48,11 @@ class Scan(Module):
         block: The module to repeat.
         n: The number of copies.
         unroll: How many copies to run in each step of the loop, as in `jax.lax.scan`.
+
+    Examples:
+        >>> stack = tm.nn.Scan(tm.nn.Linear(4), 12, device="meta").init(0, np.ones(4))
+        >>> stack.block.kernel.shape
+        (12, 4, 4)
     """
 
     def __init__(
@@ -163,6 +168,14 @@ class Remat(Module):
         module: The module to wrap.
         policy: What may be saved after all, as in `jax.checkpoint`.
         prevent_cse: As in `jax.checkpoint`. Inside `Scan` it can be False.
+
+    Examples:
+        The output is the same, and each path gains a level.
+
+        >>> x = np.ones(4, "float32")
+        >>> model = tm.nn.Remat(tm.nn.Linear(3)).init(0, x)
+        >>> np.array_equal(model(x), model.module(x)), list(model.state_dict())
+        (True, ['module.kernel', 'module.bias'])
     """
 
     module: Any
@@ -196,6 +209,12 @@ class Tied(Module):
     Args:
         module: The module to wrap. It holds `Nothing` at each alias.
         ties: `{alias: source}`, as paths within `module`. Both must have the same shape.
+
+    Examples:
+        >>> pair = tm.nn.Sequential(tm.nn.Linear(4), tm.nn.Linear(4))
+        >>> model = tm.nn.Tied(pair, {"1.kernel": "0.kernel"}, device="meta")
+        >>> list(model.init(0, np.ones(4)).state_dict())
+        ['module.0.kernel', 'module.0.bias', 'module.1.bias']
     """
 
     module: Any

@@ -30,6 +30,13 @@ def autocast(dtype: Any = "bfloat16") -> contextlib.AbstractContextManager[Any]:
 
     Stored weights and their gradients keep their dtype. `autocast(None)` turns it off again.
     If the default device cannot compute in `dtype`, it warns and changes nothing.
+
+    Examples:
+        >>> layer = tm.nn.Linear(3, features_in=4).init(0)
+        >>> with tm.autocast("bf16"):
+        ...     y = layer(np.ones(4, "float32"))
+        >>> y.dtype.name, layer.kernel.dtype.name
+        ('bfloat16', 'float32')
     """
     return casting_to(None if dtype is None else _usable(dtype, default_device(), 3))
 

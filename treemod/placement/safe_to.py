@@ -20,6 +20,12 @@ def safe_to(obj: Any, device: Any = None, dtype: Any = None) -> Any:
 
     `obj` may be a module, an array, any nest of them, or a foreign object with a `to` method,
     which is given `device` and `dtype` as they were spelt. Only floating arrays are cast.
+
+    Examples:
+        >>> batch = {"x": np.ones(2, "float32"), "y": np.array([0, 1], "int32"), "split": "train"}
+        >>> batch = tm.safe_to(batch, "cpu", "bf16")
+        >>> batch["x"].dtype.name, batch["y"].dtype.name, batch["split"]
+        ('bfloat16', 'int32', 'train')
     """
     if isinstance(obj, (Node, *ARRAYS)):
         to_device = None if device is None else resolve_device(device)

@@ -30,6 +30,13 @@ def capture(model: Any, selector: Selector) -> Callable[..., tuple[Any, dict[str
 
     Raises:
         RuntimeError: From the call, if a selected module runs inside another JAX transform.
+
+    Examples:
+        >>> x = np.ones(4, "float32")
+        >>> model = tm.nn.Sequential(tm.nn.Linear(3), tm.nn.Linear(2), device="meta").init(0, x)
+        >>> output, seen = tm.capture(model, tm.nn.Linear)(x)
+        >>> {path: [each.shape for each in outputs] for path, outputs in seen.items()}
+        {'0': [(3,)], '1': [(2,)]}
     """
     if not isinstance(model, Node):
         raise TypeError(f"`capture` takes a module, not {brief(model)}.")

@@ -14,7 +14,19 @@ Method = str | Callable[..., Any]
 
 @jax.tree_util.register_pytree_node_class
 class Inputs:
-    """Positional and keyword arguments together, for `init` and `tabulate`."""
+    """Positional and keyword arguments together, for `init` and `tabulate`.
+
+    Examples:
+        A bare dict would be taken for keyword arguments. Here it is the first argument.
+
+        >>> class Tower(tm.Module):
+        ...     head: tm.Module
+        ...     def __call__(self, batch, *, key):
+        ...         return self.head(batch[key])
+        >>> inputs = tm.Inputs({"image": np.ones(4)}, key="image")
+        >>> Tower(tm.nn.Linear(3)).init(0, inputs).head.kernel.shape
+        (4, 3)
+    """
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args = args

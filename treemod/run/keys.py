@@ -97,7 +97,17 @@ class KeySource:
 
 
 def rng_key(key: KeyLike) -> contextlib.AbstractContextManager[None]:
-    """A context in which `tm.next_key()` draws its keys from `key`."""
+    """A context in which `tm.next_key()` draws its keys from `key`.
+
+    Examples:
+        The same seed gives the same keys.
+
+        >>> with tm.rng_key(0):
+        ...     first = tm.next_key()
+        >>> with tm.rng_key(0):
+        ...     bool(tm.next_key() == first)
+        True
+    """
     return _drawing_from(Seed(key))
 
 
@@ -114,6 +124,14 @@ def next_key() -> jax.Array:
 
     Raises:
         RuntimeError: Elsewhere, and inside a JAX transform entered since.
+
+    Examples:
+        >>> class TwoKeys(tm.Module):
+        ...     def __call__(self):
+        ...         return tm.next_key(), tm.next_key()
+        >>> (first, second), _ = TwoKeys().apply(rng=0)
+        >>> bool(first == second)
+        False
     """
     if (key := key_if_any()) is not None:
         return key

@@ -17,6 +17,13 @@ class Summary(str):
     `print` shows the text, `rich.print` shows it in colour, and a notebook shows a table that
     folds. It keeps no array alive, and can be pickled. Where standard output is not UTF-8, `print`
     and `str` draw it in ASCII.
+
+    Examples:
+        >>> summary = tm.nn.Linear(3).tabulate(np.ones((8, 4)), flops=True)
+        >>> summary.total_parameters, summary.total_flops
+        (15, 192)
+        >>> "Total Parameters: 15" in summary
+        True
     """
 
     _report: Report

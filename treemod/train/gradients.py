@@ -31,6 +31,18 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
 
     That argument is a module or any nest of modules. The gradients have the structure of
     `model.trainable_parameters()`: `Nothing` stands for state, buffers and frozen weights.
+
+    Examples:
+        With `has_aux`, the model that `apply` returns can come out beside the loss.
+
+        >>> def loss(model, x):
+        ...     y, model = model.apply(x)
+        ...     return y.sum(), model
+        >>> model = tm.nn.Linear(1, features_in=1).init(0)
+        >>> step = jax.jit(tm.value_and_grad(loss, has_aux=True))
+        >>> (value, model), grads = step(model, np.array([3.0]))
+        >>> grads.kernel.tolist()
+        [[3.0]]
     """
 
     @functools.wraps(f, updated=())
@@ -59,6 +71,14 @@ def grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
     """Like `jax.grad`, for the trainable parameters of the first argument only.
 
     With `has_aux`, `f` returns `(loss, aux)` and the result is `(grads, aux)`.
+
+    Examples:
+        A frozen weight gets no gradient.
+
+        >>> model = tm.nn.Linear(1, features_in=1).init(0).freeze("kernel")
+        >>> grads = jax.jit(tm.grad(lambda model, x: model(x).sum()))(model, np.ones(1))
+        >>> grads.kernel, grads.bias.tolist()
+        (Nothing, [1.0])
     """
     both = value_and_grad(f, has_aux=has_aux)
 

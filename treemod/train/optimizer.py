@@ -34,6 +34,17 @@ class Optimizer(Module):
     Attributes:
         tx: The transformation.
         state: Optax's state, after `init`.
+
+    Examples:
+        >>> @jax.jit
+        ... def step(model, opt, x):
+        ...     grads = tm.grad(lambda model: model(x).sum())(model)
+        ...     return opt.update(grads, model)
+        >>> model = tm.nn.Linear(1, features_in=1).init(0)
+        >>> opt = tm.Optimizer(optax.sgd(0.5)).init(model)
+        >>> model, opt = step(model, opt, np.ones(1))
+        >>> model.bias.tolist()
+        [-0.5]
     """
 
     state: Any = OptState.node(init=False)
