@@ -122,7 +122,7 @@ def measured(model: Node, forward: Forward) -> Recorder:
 def _dry_run(
     model: Node, shown: Node, forward: Forward, inputs: Inputs, recorder: Recorder
 ) -> None:
-    """Recorded a tagged copy of `model`. If that fails, the table so far is of `shown`."""
+    """Call a tagged copy of `model`. If that fails, the table so far is of `shown`."""
     root = tagged(model, recorder.tag)
 
     def call() -> object:

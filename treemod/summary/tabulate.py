@@ -141,7 +141,7 @@ def _check_real(model: Node, inputs: Inputs, unfinished: set[str]) -> None:
     start = "`stats=True` runs the model for real, but"
     if "" in unfinished and flags_of(model).stage is Stage.NEW:
         raise ValueError(
-            f"{start} this {type(model).__name__} is not initialized. Recorded "
+            f"{start} this {type(model).__name__} is not initialized. Call "
             "`model = model.init(key, inputs)` first."
         )
     if is_meta(model):
@@ -153,6 +153,6 @@ def _check_real(model: Node, inputs: Inputs, unfinished: set[str]) -> None:
         raise ValueError(f"{start} an input is only a shape. Give real arrays.")
     if not is_eager() or any(map(is_tracer, jax.tree.leaves((model, inputs)))):
         raise ValueError(
-            f"{start} this call is inside a JAX transform, where values are not known. Recorded "
+            f"{start} this call is inside a JAX transform, where values are not known. Call "
             "`tabulate` outside it, or use `tm.capture`."
         )
