@@ -178,7 +178,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     def rng_init(self) -> None:
         """Override this to assign fields from `tm.next_key()`. `init` calls it once."""
 
-    # It marks itself, so that `functools.wraps` cannot pass the mark on to an override.
+    # The mark is the function itself, not True, since `functools.wraps` copies it to an override.
     rng_init.does_nothing = rng_init  # pyright: ignore[reportFunctionMemberAccess]
 
     def initializing(self) -> bool:

@@ -12,7 +12,7 @@ from typing import BinaryIO
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file, which takes the place of `path` only if the block ends well."""
-    target = Path(os.path.realpath(path))  # so that a symlink stays one
+    target = Path(os.path.realpath(path))  # write to a symlink's target, and keep the link
     mode = _permissions(path, target)
     temporary = target.with_name(f".{target.name[:32]}.{secrets.token_hex(4)}.tmp")
 

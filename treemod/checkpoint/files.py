@@ -98,7 +98,7 @@ def _read_index(path: Path) -> dict[str, str]:
     parts = dict.fromkeys(index.values())
     # Judged by the name alone: the files of a Hugging Face cache are links that lead out of it.
     for part in parts:
-        spelling = PureWindowsPath(part)  # which knows both kinds of slash, and drives
+        spelling = PureWindowsPath(part)  # this class parses both kinds of slash, and drives
         if spelling.anchor or ".." in spelling.parts:
             raise ValueError(
                 f"The index {str(path)!r} names {part!r}, which is outside its folder, and will "

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.core.wording import shape_text
+
 VERSION = 1
 METADATA = "__metadata__"
 VERSION_KEY = "treemod.format"
@@ -47,7 +49,7 @@ class Form(NamedTuple):
 
     def __str__(self) -> str:
         dtype, shape = (self.key, self.shape[:-1]) if self.key else (self.dtype, self.shape)
-        return f"{dtype}[{', '.join(map(str, shape))}]"
+        return shape_text(dtype, shape)
 
 
 def form_of(leaf: Any) -> Form | None:

@@ -26,7 +26,7 @@ from treemod.core.kinds import Cache, Log, Rng, is_kind
 from treemod.core.paths import Site, rebuild, walk
 from treemod.core.wording import brief, listing
 from treemod.init.steps import init
-from treemod.placement.devices import DeviceLike, resolve_device
+from treemod.placement.devices import META, DeviceLike, resolve_device
 from treemod.run.sampling import aligned_empty
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ def load(
     source = as_path(path, "load")
     check_functions(rename, transform)
     device = None if device is None else resolve_device(device)
-    if isinstance(device, str):
+    if device == META:
         raise ValueError("Cannot load onto meta, which holds no values. Name a real device.")
     with opened(source) as (entries, foreign):
         sites = walk(redeclared(_with_shapes(like), device))
@@ -152,7 +152,8 @@ class _Filling:
         self.strict = strict
         self.incomplete = incomplete
         self.values: dict[Site, Any] = {}
-        self.stacks: dict[Site, tuple[Any, set[tuple[int, ...]]]] = {}  # and the slices filled
+        # Each stacked leaf that is partly read, with the positions of the slices read so far.
+        self.stacks: dict[Site, tuple[Any, set[tuple[int, ...]]]] = {}
 
     @property
     def doomed(self) -> bool:
@@ -162,7 +163,7 @@ class _Filling:
 
     def read(self, entries: dict[str, Entry]) -> None:
         wanted = self.matching.slots
-        if self.transform is None:  # then the header tells all
+        if self.transform is None:  # the header alone then shows which entries fit
             wanted = {
                 name: fitting
                 for name, slots in wanted.items()

@@ -47,7 +47,7 @@ class Matching:
         self.unexpected: dict[str, str] = {}
         self.misfits: dict[str, str] = {}
         self.aliases = {site.path: site.source for site in sites if site.source is not None}
-        # A filter says that a leaf is not wanted. A tie says nothing of the values in the file.
+        # Skip the entries of filtered-out leaves. An entry for a tied alias is still reported.
         holes = [s for s in sites if s.role is Role.HOLE and s.path not in self.aliases]
         unwanted = {path for site in holes for path in (site.path, *slices_of(site))}
         known = {s.path: s for each in self.slices.values() for s in each} | self.leaves

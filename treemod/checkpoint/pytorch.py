@@ -126,10 +126,10 @@ class _Converter:
 
     def transform(self, path: str, array: Any) -> Any:
         if self.own_transform is not None and (array := self.own_transform(path, array)) is None:
-            return None  # which `load` explains
+            return None  # `load` raises the error for this
         array, site = np.asarray(array), self.sites.get(path)
         layer = _layer(site)
-        axis = 0  # that of the outputs
+        axis = 0  # the axis of the output features
         if site is not None and site.field == "kernel" and isinstance(layer, _KERNELS):
             stacked = len(site.stacks) if path == site.path else 0
             array = array if site in self.kept else _kernel(layer, array, stacked)
@@ -137,7 +137,7 @@ class _Converter:
         siblings = self.fused.get(path, ())
         if len(siblings) < 2 or array.ndim < max(1, -axis):
             return array
-        # In proportion, so that an entry of the wrong size gives parts that `load` reports.
+        # Cut in proportion to the widths. If the entry's size is wrong, `load` reports the parts.
         widths = [getattr(_layer(self.sites.get(each)), "features_out", 1) for each in siblings]
         cuts = np.cumsum(widths)[:-1] * array.shape[axis] // sum(widths)
         return np.split(array, cuts, axis)[siblings.index(path)]
@@ -168,7 +168,7 @@ def _kernel(layer: Any, weight: np.ndarray[Any, Any], stacked: int) -> np.ndarra
     """From `(out, in, *window)`, or a transposed convolution's `(in, out, *window)`."""
     rank = len(getattr(layer, "kernel_size", ()))
     if weight.ndim != stacked + 2 + rank:
-        return weight  # which cannot fit, so `load` reports it with the other faults
+        return weight  # its rank is wrong, which `load` reports with the other faults
     kernel = np.moveaxis(weight, (stacked, stacked + 1), (-1, -2))
     if isinstance(layer, nn.ConvTranspose) and not layer.transpose_kernel:
         return np.flip(kernel, tuple(range(stacked, stacked + rank))).swapaxes(-1, -2)

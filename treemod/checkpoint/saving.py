@@ -78,7 +78,7 @@ def _on_host(leaf: Any, form: Form) -> np.ndarray[Any, Any]:
     leaf = jax.random.key_data(leaf) if form.key else leaf
     if [device.platform for device in leaf.sharding.device_set] == ["cpu"]:
         return np.asarray(leaf, order="C")  # a view
-    # Not `np.asarray(leaf)`: the array would keep that copy for as long as it lives.
+    # Avoid `np.asarray(leaf)`: JAX would cache that host copy for as long as the leaf lives.
     shards = leaf.addressable_shards
     if shards[0].data.shape == form.shape:
         return np.asarray(_alias(shards[0].data), order="C")

@@ -48,7 +48,7 @@ def seal(cls: type, name: str, value: Any) -> Sealed:
     field = _Field(cls, name, declared, declared is not None and declared.node)
     dynamic, sealed = field.seal(value, 1)
     if not dynamic and declared is not None and declared.kind is not None and declared.node:
-        hint = " Wrap a function of a key: `tm.Initializer(f)`." * callable(value)
+        hint = " Wrap a function of a key: `tm.Initializer(f)`." if callable(value) else ""
         raise TypeError(
             f"{field} is declared {declared.kind.__name__}, so it holds arrays, not "
             f"{brief(value)}.{hint} For a setting, remove the declaration."
@@ -105,7 +105,7 @@ class _Field:
         dynamic = self.is_node or len(statics) < len(items)
         if cls is dict:
             self._check_keys(items, [key for key in items if key not in statics])
-        # A wholly static container lives in the spec. Taken out, it is a pytree like any other.
+        # A container with only static items is stored whole in the spec, so it need not hide them.
         statics = statics if dynamic else {}
         if statics or cls in (list, dict):
             return dynamic, container_of(cls, items, statics)
@@ -221,7 +221,7 @@ def _is_foreign(value: Any) -> bool:
     """Whether a value is another library's pytree, to be kept as it is."""
     if not isinstance(value, tuple) or not hasattr(value, "_fields"):
         return items_of(value) is None and jax.tree_util.is_tree_node(type(value))
-    # A named tuple of arrays, such as one of Optax's states, whose code expects plain dicts in it.
+    # Keep a named tuple of arrays as it is: Optax expects the dicts in its states to stay plain.
     return all(map(is_array, jax.tree.leaves(value, is_leaf=is_module)))
 
 

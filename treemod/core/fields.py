@@ -39,7 +39,7 @@ class Declaration(NamedTuple):
 class Schema:
     """A class's fields, including those of its bases and mixins."""
 
-    # An old pickle has neither of these, so they have values on the class.
+    # Defaults for a `Schema` from an old pickle, which lacks these two attributes.
     computed: frozenset[str] = frozenset()  # fields that a property or a method overrides
     reannotated: frozenset[str] = frozenset()  # inherited fields that were only annotated again
 
@@ -133,7 +133,7 @@ def _overrides(cls: type, names: list[str]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for base in cls.__mro__:
         members = vars(base)
-        # A protocol only describes an interface, and the members of Module give way to fields.
+        # The attributes of a protocol, and those of Module itself, never override a field.
         is_module_itself = "_schema" in members and not any(
             hasattr(b, "_schema") for b in base.__bases__
         )
@@ -211,7 +211,7 @@ def _own_fields(base: type) -> dict[str, Field]:
 
 def _collect(cls: type, inherited: dict[str, Field]) -> dict[str, Field]:
     """The fields written in a class's own body. `dataclasses` reads them from a temporary class."""
-    # A property or a slot is how a field is reached, and not its default.
+    # Leave out properties and slots, or dataclasses would take them for defaults.
     members = {k: v for k, v in vars(cls).items() if not inspect.isdatadescriptor(v)}
     annotations = {
         name: (_marker(cls, written) if isinstance(written, str) else None) or written
@@ -220,7 +220,7 @@ def _collect(cls: type, inherited: dict[str, Field]) -> dict[str, Field]:
     for name, member in members.items():
         if name in annotations:
             continue
-        # Left to dataclasses, `rate = 0.5` in a subclass would be ignored in favour of the base's.
+        # dataclasses ignores an unannotated `rate = 0.5` in a subclass, so annotate it here.
         if name in inherited:
             annotations[name] = inherited[name].type
         elif isinstance(member, dataclasses.Field):
@@ -255,6 +255,6 @@ def _as_field(member: Any, base: Field | None) -> Field:
             field.default, field.default_factory = member, _ABSENT
     default = field.default
     if isinstance(default, jax.Array | np.ndarray) or hasattr(type(default), "_schema"):
-        # Each instance gets its own, so that two can sit in one tree.
+        # Copy the default for each instance, so that two instances never share weights.
         field.default, field.default_factory = _ABSENT, functools.partial(copy.deepcopy, default)
     return field

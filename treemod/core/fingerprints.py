@@ -98,8 +98,8 @@ class _Snapshot:
         if not isinstance(other, _Snapshot):
             return False
         try:
-            # One object is about to stand in for another, and may have changed since it was read.
-            # A private attribute that has changed since is taken for a cache.
+            # Two distinct objects may have changed since their snapshots, so read them again.
+            # Skip private attributes this time, since they are usually caches.
             return self.contents == other.contents and (
                 self.value is other.value
                 or _contents(self.value, private=False) == _contents(other.value, private=False)

@@ -23,7 +23,7 @@ class Role(enum.Enum):
     STATIC = enum.auto()  # a static value, or None
 
 
-# Looking a member up on its enum takes longer than anything else in a walk.
+# `Role.LEAF` is a slow lookup, so walks use these names for the members.
 _MODULE, _BRANCH, _LEAF, _HOLE, _UNSET, _STATIC = Role
 
 
@@ -73,7 +73,7 @@ class Site:
         self.value = value
         self.parent = parent
         self.key = key
-        self.role: Role = _LEAF  # until a walk opens it
+        self.role: Role = _LEAF  # a walk sets the real role when it gets here
         if parent is None:
             self.owner, self.field, self.kind, self.facts = None, "", None, _NO_FACTS
             return

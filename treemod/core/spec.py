@@ -38,7 +38,7 @@ class Flags(NamedTuple):
     own_device: bool = False  # named for this module, as opposed to inherited from a parent
     dtype: Any = None
     own_dtype: bool = False
-    keeps_precision: bool = False  # the constructor named a dtype, so autocast passes it over
+    keeps_precision: bool = False  # the constructor named a dtype, so autocast skips the module
     mixed_dtype: Any = None
     tag: Tag | None = None
     # Each selector given to `freeze` (True) or `unfreeze` while `init` could still add children.

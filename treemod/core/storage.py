@@ -40,7 +40,7 @@ class Aliased(NamedTuple):
     sources: Mapping[str, str]  # by alias; both are paths within the field
 
 
-# The slots' own accessors: they run in C and pass by the attribute hooks of `Module`.
+# Read and write the slots directly, which is fast and skips `Module`'s attribute hooks.
 storage: Callable[[Node], tuple[Any, Any]] = vars(Node)["_node"].__get__
 store: Callable[[Node, tuple[Any, Any]], None] = vars(Node)["_node"].__set__
 _freshness: Callable[[Node], bool] = vars(Node)["_fresh"].__get__
@@ -151,7 +151,7 @@ def with_fields(module: N, changes: dict[str, Sealed]) -> N:
     """A module with these fields added or replaced, unchecked."""
     spec = storage(module)[1]
     fields = {k: (k in spec.layout.index, v) for k, v in fields_of(module).items()}
-    # The other settings keep their fingerprints, whatever they have cached since.
+    # Reuse the fingerprints of unchanged settings, so that a cache filled since does not count.
     known = {k: v for k, v in spec.layout.fingerprints.items() if k not in changes}
     return make(*pack(type(module), fields | changes, spec.flags, known))
 
@@ -223,10 +223,10 @@ def map_modules(f: Callable[[tuple[Any, ...], Spec], Any], tree: T) -> T:
     if cls in ARRAY_TYPES or cls is Initializer or value is None:
         return tree
     if issubclass(cls, Node) and ARRAY_TYPES.issuperset(map(type, storage(value)[0])):
-        return f(*storage(value))  # most modules are layers, which can share their children
+        return f(*storage(value))  # it holds only arrays, so its tuple of children is reused
     if issubclass(cls, (Node, Container)) or cls is tuple:
         parts = []
-        for part in parts_of(value):  # a comprehension would take a second frame for each level
+        for part in parts_of(value):  # a comprehension would double the depth of recursion
             parts.append(part if type(part) in ARRAY_TYPES else map_modules(f, part))
         if issubclass(cls, Node):
             return f(tuple(parts), storage(value)[1])

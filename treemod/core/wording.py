@@ -1,6 +1,7 @@
 """Phrases that error messages share."""
 
 import difflib
+import functools
 import heapq
 import itertools
 import operator
@@ -16,9 +17,10 @@ import jax.core
 import numpy as np
 
 
-def shape_text(array: Any) -> str:
-    """`float32[2, 3]`, for anything with a shape and a dtype."""
-    return f"{array.dtype}[{', '.join(map(str, array.shape))}]"
+@functools.lru_cache(maxsize=4096)  # NumPy is slow to name a dtype
+def shape_text(dtype: object, shape: tuple[int, ...]) -> str:
+    """An array's dtype and shape, as in `float32[2, 3]`."""
+    return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
 def brief(value: Any, limit: int = 60, depth: int = 6) -> str:
@@ -26,7 +28,7 @@ def brief(value: Any, limit: int = 60, depth: int = 6) -> str:
     if hasattr(type(value), "_schema"):  # a module, whose repr runs to many lines
         return type(value).__name__
     if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct | jax.core.ShapedArray):
-        return shape_text(value)
+        return shape_text(value.dtype, value.shape)
     if isinstance(value, tuple | list | dict):
         return _brief_container(value, limit, depth)
     if jax.tree_util.is_tree_node(type(value)) and jax.tree.leaves(value):

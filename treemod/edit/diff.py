@@ -14,8 +14,8 @@ from treemod.core.fingerprints import fingerprint, settings_in
 from treemod.core.initializer import Initializer
 from treemod.core.paths import Role, Site, join, walk
 from treemod.core.spec import Stage
-from treemod.core.storage import flags_of
-from treemod.core.wording import brief, listing, shape_text
+from treemod.core.storage import flags_of, static_data
+from treemod.core.wording import brief, listing
 
 _FLAG_NAMES = {
     "stage": "initialized",
@@ -86,14 +86,9 @@ def _layout_differences(left: Site, right: Site, *keys: list[Any]) -> Iterator[s
         one, other = (listing(map(repr, each)) for each in keys)
         yield f"{left.path or '*'}: order [{one}] != [{other}]"
     elif left.role is Role.BRANCH and not isinstance(left.value, Container):
-        one, other = _foreign_statics(left.value), _foreign_statics(right.value)
+        one, other = static_data(left.value), static_data(right.value)
         if one != other:
             yield _line(left.path, f"static data {brief(one)}", f"static data {brief(other)}")
-
-
-def _foreign_statics(value: Any) -> object:
-    data = jax.tree.structure(value, is_leaf=lambda part: part is not value).node_data()
-    return data and data[1]
 
 
 def _static_differences(
@@ -152,6 +147,6 @@ def _text(site: Site | None) -> str:
     seen = _as_jit_sees(site)
     if not isinstance(seen, jax.core.ShapedArray):
         return brief(site.value if is_array(site.value) else seen)
-    text = f"{shape_text(seen)} (weakly typed)" if seen.weak_type else shape_text(seen)
+    text = f"{brief(seen)} (weakly typed)" if seen.weak_type else brief(seen)
     mesh = seen.sharding.mesh
     return text if mesh.empty else f"{text} on mesh {dict(mesh.shape)} as {seen.sharding.spec}"

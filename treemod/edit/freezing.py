@@ -30,7 +30,7 @@ def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
         return map_flags(lambda flags: flags._replace(**whole), tree)
     sites, selector = walk(tree), any_of(selectors)
     chosen = select(selectors, sites)
-    # A choice that must wait for a leaf's value cannot be made, and would not be made later.
+    # Refuse a predicate that needs the value of an unset field, since `init` will not ask it again.
     unset = (site for site in sites if site.role is Role.UNSET)
     refuse_unmade([site for site in unset if match(selector, site) is Match.SILENT])
     tree = _with_frozen(sites, chosen, frozen)

@@ -73,7 +73,7 @@ def _check_exists(module: Node, name: str) -> None:
             refuse_unmade([Site(name, MISSING)])
         return
     known = list(dict.fromkeys([*fields, *schema.fields]))
-    # `head = None` on the class stands for a field that the constructor left alone.
+    # A class attribute such as `head = None` counts as a field, even if it was never assigned.
     is_placeholder = getattr(cls, name, MISSING) is None and name not in schema.entries
     if name not in known and not is_placeholder:
         raise TypeError(
@@ -144,7 +144,7 @@ def _change(site: Site, changes: dict[Any, Any]) -> Any:
 
 def _copied(value: Any, copies: dict[int, Any], depth: int = 0) -> Any:
     """A copy in which dicts keep their order, and a module held twice is still held twice."""
-    if id(value) in copies or depth > MAX_DEPTH:  # sealing refuses cycles, and what is too deep
+    if id(value) in copies or depth > MAX_DEPTH:  # a later check refuses cycles and deep nesting
         return copies.get(id(value), value)
     if (items := items_of(value)) is not None:
         copies[id(value)] = value
@@ -167,8 +167,8 @@ class Selection(Generic[N]):
         self._finish = finish
         self._selector = any_of([selector])
         self._sites = walk(module)
-        # Settings and None are reached only by a glob that could mean nothing else, so that
-        # "**.bias" passes over the layers that have none.
+        # Search static values and None only if a glob matches nothing else, so that "**.bias"
+        # skips the layers whose bias is None.
         if unmatched_glob(self._selector, self._sites) is not None:
             self._sites = walk(module, statics=True)
         chosen = select([self._selector], self._sites)
@@ -190,7 +190,7 @@ class Selection(Generic[N]):
 
     def _changed(self, f: Callable[[Any], Any]) -> N:
         root = self._sites[0]
-        # An alias is read from its source, so it follows whatever is done to that.
+        # Skip aliases: they hold no value, and a change to their source reaches them.
         matches = [site for site in self._matches if site.source is None or site.role is Role.LEAF]
         refuse_unmade([site for site in matches if site.role is Role.UNSET])
         if self._matches and not matches:

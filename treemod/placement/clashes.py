@@ -55,7 +55,7 @@ def _is_unmoved(leaf: Any) -> bool:
 
 
 def _devices(place: Any) -> set[Any]:
-    place = getattr(place, "replicated", place)  # a plan
+    place = getattr(place, "replicated", place)  # a `Plan` has the devices of this sharding
     return place.device_set if isinstance(place, jax.sharding.Sharding) else {place}
 
 

@@ -19,7 +19,7 @@ from treemod.placement.sharding import Plan, fitted
 
 
 def is_meta_device(declared: Any) -> bool:
-    return declared.meta if isinstance(declared, Plan) else isinstance(declared, str)
+    return declared.meta if isinstance(declared, Plan) else declared == META
 
 
 def destination(declared: Any, site: Site, shape: tuple[int, ...]) -> Any:
@@ -69,7 +69,7 @@ def dtype_of(module: Node) -> np.dtype[Any]:
     declared = flags_of(module).dtype
     for sites in _parameters_then_others(module):
         for site in sites:
-            # A statistic stays float32 through casts, so it says nothing against a declaration.
+            # Statistics stay float32 through a cast, so skip them if a dtype was declared.
             if is_floating(site.value) and (declared is None or follows_casts(site.kind)):
                 return np.dtype(site.value.dtype)
     return FLOAT32 if declared is None else declared

@@ -43,7 +43,8 @@ def resolve_device(device: DeviceLike) -> Any:
     if isinstance(device, Sharding):
         return _simplest(device)
     if not isinstance(device, str):
-        hint = " For a mesh, use `model.shard(mesh)`." * isinstance(device, jax.sharding.Mesh)
+        is_mesh = isinstance(device, jax.sharding.Mesh)
+        hint = " For a mesh, use `model.shard(mesh)`." if is_mesh else ""
         raise TypeError(
             f"A device is a jax.Device, a sharding or a name such as 'cuda:0', not {brief(device)}."
             f"{hint}"

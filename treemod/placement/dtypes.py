@@ -16,13 +16,13 @@ FLOAT32 = np.dtype("float32")
 _SHORT = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _SHORT |= {"f16": "float16", "f32": "float32", "f64": "float64"}  # as JAX prints them
 
-# Sums over many steps: in 16 bits a small update would be rounded away.
+# These kinds add up over many steps, and in 16 bits a small update would be rounded away.
 _NEVER_CAST = (BatchStat, OptState, MetricState)
 
 
 def resolve_dtype(dtype: Any, hint: Callable[[], str] = str) -> np.dtype[Any]:
     """The floating dtype that `dtype` spells. If it spells none, `hint` ends the error."""
-    if dtype is float:  # to JAX, the default one
+    if dtype is float:  # JAX reads `float` as its default floating dtype
         return np.dtype(jax.dtypes.canonicalize_dtype(float))
     text = dtype.strip().lower() if isinstance(dtype, str) else None
     try:

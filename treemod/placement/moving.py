@@ -56,7 +56,7 @@ def _nor_a_device() -> str:
 def move(module: N, device: Any, dtype: Any) -> N:
     """`module` on a resolved device and in a resolved dtype; None leaves either as it is."""
     if device == META and isinstance(plan := flags_of(module).device, Plan):
-        device = dataclasses.replace(plan, meta=True)  # so that `load` still fills it split
+        device = dataclasses.replace(plan, meta=True)  # keep the plan, so `load` still shards
     if isinstance(device, jax.Device) and dtype is None:
         moved = _move_whole(module, device)
         if moved is not None:
@@ -99,7 +99,7 @@ def _place(module: N, device: Any, dtype: Any, overrule: bool) -> N:
         if to_dtype is not None:
             new = new._replace(dtype=to_dtype, own_dtype=is_root)
         flags[site] = new
-        if isinstance(to_device, Plan):  # its rules look at the tree as it is now declared
+        if isinstance(to_device, Plan):  # a plan reads the new flags to find its root module
             site.value = with_flags(site.value, new)
         return to_device, to_dtype
 
@@ -139,7 +139,7 @@ def put(sites: Sequence[Site], values: Sequence[Any], declared: Sequence[Any]) -
     for index, (site, value, device) in enumerate(zip(sites, values, declared, strict=True)):
         if device is None:
             continue
-        if isinstance(device, Plan) and site.value is not value:  # its rules may look at it
+        if isinstance(device, Plan) and site.value is not value:  # predicates see the cast value
             site = copy.copy(site)
             site.value = value
         target = destination(device, site, value.shape)

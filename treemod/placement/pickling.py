@@ -169,7 +169,7 @@ def _public_names() -> dict[int, tuple[Any, str]]:
 
 
 def _generator_name(key_dtype: Any) -> str:
-    names: list[str] = []  # JAX only tells it for a key
+    names: list[str] = []  # JAX names the generator of a key but not of a dtype, so trace a key
     key = jax.ShapeDtypeStruct((), key_dtype)
     jax.eval_shape(lambda key: names.append(str(jax.random.key_impl(key))), key)
     return names[0]

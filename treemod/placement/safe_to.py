@@ -50,7 +50,7 @@ def _foreign_to(obj: Any, targets: dict[str, Any]) -> Any:
     if any(target is not None for target in targets.values()):
         for args, kwargs in _calls(obj.to, targets):
             moved = obj.to(*args, **kwargs)
-            obj = obj if moved is None else moved  # None: it moved in place
+            obj = obj if moved is None else moved  # a `to` that works in place returns None
     return obj
 
 
@@ -81,4 +81,4 @@ def _calls(to: Any, targets: dict[str, Any]) -> list[tuple[tuple[Any, ...], dict
     ]
     if first in targets and first not in named and in_turn:  # positional only
         return [(in_turn[0][0], named)]
-    return [((), named)] * bool(named) + in_turn
+    return [((), named), *in_turn] if named else in_turn

@@ -17,6 +17,7 @@ from treemod.core.paths import Site, relative
 from treemod.core.storage import flags_of
 from treemod.core.wording import brief
 from treemod.edit.selectors import Selector, any_of, first_matcher
+from treemod.placement.devices import META
 from treemod.placement.explicit import axis_names, whole
 
 # Below this many elements, gathering an array costs more than keeping a copy on each device.
@@ -34,7 +35,8 @@ class Plan:
     def __repr__(self) -> str:
         axes = ", ".join(f"{name}={size}" for name, size in self.mesh.shape.items())
         how = "default" if self.rules is None else f"{len(self.rules)} rules"
-        return f"{'meta ' * self.meta}mesh({axes}; {how})"
+        text = f"mesh({axes}; {how})"
+        return f"{META} {text}" if self.meta else text
 
     @property
     def replicated(self) -> NamedSharding:
@@ -53,7 +55,8 @@ class Plan:
             return self._split(site, shape)
         local = copy.copy(site)
         local.path = relative(site.path, plan_root(site).path)
-        if not isinstance(site.value, ARRAYS):  # `init` is making it, and a predicate may look
+        # While `init` is still making the array, a predicate gets its shape and dtype.
+        if not isinstance(site.value, ARRAYS):
             asked = getattr(site.value, "dtype", None)
             declared = flags_of(site.owner.value).dtype if site.owner else None
             dtype = next(each for each in (asked, declared, "float32") if each is not None)
@@ -68,7 +71,8 @@ class Plan:
     def _split(self, site: Site, shape: tuple[int, ...]) -> PartitionSpec:
         """The longest axis that as much of the mesh as possible divides."""
         sizes = {name: size for name, size in self.mesh.shape.items() if size > 1}
-        usable = range(len(site.stacks), len(shape))  # a scan needs each of its steps at hand
+        # A stack's leading axes are never split, since a scan takes one slice of them at a time.
+        usable = range(len(site.stacks), len(shape))
         if math.prod(shape[axis] for axis in usable) < SMALLEST_SPLIT or not sizes:
             return PartitionSpec()
         groups = [g for n in range(len(sizes)) for g in itertools.combinations(sizes, n + 1)]
@@ -146,7 +150,7 @@ def fitted(sharding: Any, path: str, shape: tuple[int, ...]) -> Any:
 def as_jit_spells(sharding: NamedSharding, rank: int) -> NamedSharding:
     """`P("x")` and `P("x", None)` mean the same, but a step compiles again for the other one."""
     spec = [*sharding.spec, *[None] * (rank - len(sharding.spec))]
-    # It writes every axis out only where the result's type says it all.
+    # `jit` keeps trailing Nones only if the mesh has `Explicit` axes and no `Auto` one is used.
     named, mesh = {name for entry in spec for name in axis_names(entry)}, sharding.mesh
     typed = mesh.explicit_axes and named.isdisjoint(mesh.auto_axes)
     while spec and spec[-1] is None and not typed:

@@ -69,7 +69,8 @@ def _placement(report: Report, devices: set[str]) -> list[str]:
         return []
     meshes = sorted({f"mesh({d.partition(' on mesh(')[2]}" for d in devices if " on mesh(" in d})
     lines = [f"Device: {device}" for device in devices] if len(devices) == 1 else []
-    lines += [f"Sharded over: {', '.join(meshes)}"] * (len(devices) > 1 and bool(meshes))
+    if len(devices) > 1 and meshes:
+        lines.append(f"Sharded over: {', '.join(meshes)}")
     if len(report.held) > 1:
         parts = []
         for nbytes, run in itertools.groupby(report.held, key=lambda pair: pair[1]):

@@ -5,11 +5,12 @@ import itertools
 import re
 from collections.abc import Iterable
 
+from treemod.core.wording import shape_text
 from treemod.summary.folding import Shown
 from treemod.summary.rows import FAILED, TIMES, Call, Leaf, Row, Stats, View
 from treemod.summary.steps import Step
 from treemod.summary.table import Cell, Line, Span, bytes_text, cell, rounded
-from treemod.summary.values import array_text, printable, with_arrays_as
+from treemod.summary.values import printable, with_arrays_as
 
 ARROW = "\N{RIGHTWARDS ARROW}"
 PLUS_MINUS = "\N{PLUS-MINUS SIGN}"
@@ -76,7 +77,7 @@ class Cells:
     def _leaf(self, leaf: Leaf, all_frozen: bool) -> Line:
         if leaf.shape is None:
             return ((printable(leaf.note), "mark"),)
-        line: Line = (self._shapes(array_text(leaf.dtype, leaf.shape)),)
+        line: Line = (self._shapes(shape_text(leaf.dtype, leaf.shape)),)
         if self.view.param_types and (self.step is Step.FULL or leaf.kind != "Parameter"):
             line += _SPACE, (printable(leaf.kind), "dim")
         if leaf.frozen and not all_frozen:

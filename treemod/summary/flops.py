@@ -12,7 +12,7 @@ from jax.extend import core
 from treemod.summary.jaxprs import CONTAINERS, Nested, is_backward, nested_in, scopes_of
 
 _PRODUCTS = frozenset(["conv_general_dilated", "dot_general", "ragged_dot_general"])
-# Primitives of JAX's own that do heavy work, but not a number of products that shapes tell.
+# JAX primitives that do heavy work whose FLOPs cannot be worked out from their shapes.
 _OPAQUE = frozenset(
     """cholesky custom_lin custom_linear_solve eig eigh fft hessenberg householder_product lu qr
     schur svd triangular_solve tridiagonal tridiagonal_solve while""".split()  # noqa: SIM905

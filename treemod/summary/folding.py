@@ -16,7 +16,7 @@ class Shown(NamedTuple):
     run: int  # the number of blocks in the run that it heads; 1 if it heads none
     last: str  # the path of the last of them
     times: int  # how many rows it stands for, counting the runs that it is within
-    prefix: str  # what its path has from its parent's
+    prefix: str  # the start of its path that it shares with its parent
     is_unbroken: bool  # whether the numbers of its run go up by one
 
 

@@ -21,7 +21,7 @@ from treemod.summary import jaxprs, stats
 from treemod.summary.recording import Recorded, Recorder
 from treemod.summary.values import with_arrays_as
 
-# Told of an exception, with a function that gives the model as far as it was built, and its calls.
+# Called with the exception, a function that gives the partly built model, and the calls so far.
 OnFailure = Callable[[Exception, Callable[[], Any], list[Recorded]], None]
 
 
@@ -114,7 +114,7 @@ def measured(model: Node, forward: Forward) -> Recorder:
     """The recorder of a real forward pass, with the statistics of each call."""
     recorder = Recorder(object(), stats.probe)
     arrays, rebuild_inputs = split_arrays(forward.inputs)
-    # NumPy's arithmetic and dtypes are not those that the model meets under `jit`.
+    # Convert NumPy inputs, so that the model computes as it would under `jit`.
     _dry_run(model, model, forward, rebuild_inputs(map(jax.numpy.asarray, arrays)), recorder)
     return recorder
 

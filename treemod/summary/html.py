@@ -16,7 +16,7 @@ _MOST_OPEN_ROWS = 60  # deeper levels start closed once the table would be longe
 _HIDDEN = ' hidden="hidden"'  # JupyterLab strips a bare `hidden`
 
 # Notebooks choose a theme by setting colours, so every colour here is mixed from the text's own.
-# The selectors are heavy enough to beat the styles that notebooks give every table.
+# The CSS selectors are specific enough to override the styles that notebooks give every table.
 _STYLE = """
 .treemod{--line:color-mix(in srgb,currentColor 12%,transparent);--hue:#3d8bfd;line-height:1.5;
 max-width:100%;margin:.4em 0}

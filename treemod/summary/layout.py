@@ -31,7 +31,7 @@ class Layout:
     """The tables of one report."""
 
     def __init__(self, report: Report, view: View) -> None:
-        # With no inputs, lazy layers are not at fault: show the settings, and not what is missing.
+        # Without inputs, lazy layers cannot know their shapes, so show settings instead of sizes.
         asked_for_totals = not view.before_init and any(row.parameters for row in report.rows)
         self.is_sketch = bool(report.lazy) and not view.calls and not asked_for_totals
         if self.is_sketch:
@@ -111,7 +111,9 @@ class Layout:
     def _caption(self, step: Step, usual_dtype: str) -> list[Line]:
         report, amounts, lines = self.report, self.amounts, []
         if self.view.totals:
-            others = [] if step is Step.FULL else amounts.other_kinds  # the footer has them
+            others = (
+                [] if step is Step.FULL else amounts.other_kinds
+            )  # a full table's footer shows them
             everything = range(len(report.rows))
             lines += caption.totals(report, {k: amounts.sums([k], everything) for k in others})
         left_out = amounts.left_out(step)

@@ -112,7 +112,7 @@ def _folded(items: list[tuple[Any, _Lines]], label: str) -> list[_Lines]:
     parts = []
     for keys, lines in runs:
         start = label.format(keys[0] if len(keys) == 1 else f"{keys[0]}..{keys[-1]}")
-        count = f"{len(keys)} {TIMES} " * (len(keys) > 1)
+        count = f"{len(keys)} {TIMES} " if len(keys) > 1 else ""
         parts.append([printable(start) + count + lines[0], *lines[1:]])
     return parts
 

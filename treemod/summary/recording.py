@@ -21,7 +21,7 @@ class Recorded:
     scope: str  # a name that marks this call's equations in a jaxpr's name stacks
     parent: "Recorded | None"
     inputs: Described
-    repeats: int  # how often it runs for being traced once, as under `nn.Scan`
+    repeats: int  # how often this one traced call runs, such as `n` times under `nn.Scan`
     output: Described | None = None  # None until it returns
 
 

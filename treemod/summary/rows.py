@@ -121,7 +121,7 @@ class Report(NamedTuple):
     unbuilt: tuple[str, ...]  # paths whose size is not known
     home: str  # the default device, which needs no mention
     held: tuple[tuple[str, int], ...]  # bytes by device
-    flops: int | None  # those that could be counted
+    flops: int | None  # the FLOPs that could be counted
     uncounted: tuple[str, ...]
     finding: str  # where values first went wrong
     lazy: tuple[str, ...] = ()  # the classes of the modules that the `unbuilt` paths belong to

@@ -64,7 +64,7 @@ class _Entry:
         self.marks: list[str] = []
         self.cost: Cost | None = None
         self.reached = False
-        self.traits: list[Hashable] = []  # all else that sets it apart from a like module
+        self.traits: list[Hashable] = []  # what else must match for two modules to be folded
         self.likeness = 0
 
 
@@ -134,7 +134,7 @@ class _Survey:
 
     def _add_call(self, call: Recorded) -> None:
         entry = self.entries.get(call.path)
-        if entry is None:  # a child that the failed pass made, and that was lost with it
+        if entry is None:  # the forward pass made this child and then failed, so it has no row
             return
         (output,), shapes, nbytes = call.output or ((None,), (), 0)
         stats = self.evidence.stats.get(call, ())
@@ -150,7 +150,7 @@ class _Survey:
         evidence = self.evidence
         for path, entry in self.entries.items():
             schema = schema_of(type(entry.site.value))
-            # Such a module makes fields in its first call, and no declaration tells of them.
+            # The module may add arrays in its first call, though it declares no field for them.
             grows = schema.may_grow and not schema.kinds and path in evidence.unfinished
             if grows and not entry.reached:
                 entry.shown.marks.append(NOT_BUILT)

@@ -19,7 +19,7 @@ from treemod.core.initializer import Initializer
 from treemod.core.spec import Layout
 from treemod.core.storage import Node
 from treemod.core.vocabulary import Hashable, Nothing
-from treemod.core.wording import listing
+from treemod.core.wording import listing, shape_text
 
 SHAPED = (jax.core.ShapedArray, jax.ShapeDtypeStruct, jax.core.Tracer, np.ndarray, jax.Array)
 
@@ -37,11 +37,6 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-@functools.lru_cache(maxsize=4096)
-def array_text(dtype: Any, shape: tuple[int, ...]) -> str:
-    return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
 def with_arrays_as(write: Callable[[str, str], str], text: str) -> str:
@@ -68,7 +63,7 @@ def _bits(dtype: Any) -> int:
 def value_text(value: Any) -> str:
     """Arrays as their shapes, functions by name, and containers item by item."""
     if isinstance(value, SHAPED):
-        return array_text(value.dtype, value.shape)
+        return shape_text(value.dtype, value.shape)
     try:
         return _object_text(value)
     except Exception:  # a model may take an object whose repr fails, or that nests too deep
@@ -116,7 +111,9 @@ def _container_text(value: Any) -> str:
     if isinstance(value, Set):
         return f"{{{listing(sorted(map(value_text, value)), _MOST_ITEMS)}}}" if value else "set()"
     inside = listing(map(value_text, value), _MOST_ITEMS)
-    return f"[{inside}]" if isinstance(value, list) else f"({inside}{',' * (len(value) == 1)})"
+    if isinstance(value, list):
+        return f"[{inside}]"
+    return f"({inside},)" if len(value) == 1 else f"({inside})"
 
 
 def _call_text(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:

@@ -17,7 +17,7 @@ def trainable_sites(sites: list[Site]) -> list[Site]:
     """The unfrozen parameters, and any arrays that are beside the modules rather than in one."""
     trainable = [s for s in sites if s.trainable or (s.owner is None and s.role is Role.LEAF)]
     leaves = [site for site in trainable if site.role is Role.LEAF]
-    # Beside some weights, an unset field may belong to a layer that is never called.
+    # Unset fields are an error only if there are no weights: a layer may simply never be called.
     waiting = [site for site in leaves or trainable if site.is_waiting]
     if waiting:
         raise RuntimeError(

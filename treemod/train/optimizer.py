@@ -98,7 +98,8 @@ class Optimizer(Module):
         params = {site.path: site.value for site in trainable}
         _check_trainable(dict(self._shapes), dict(_shapes(params)))
         places = _places(trainable)
-        state = _following(fields_of(self)["state"], params, places)  # as stored: never gathered
+        # Reading `self.state` could gather a sharded state onto every device.
+        state = _following(fields_of(self)["state"], params, places)
         updates, after = self.tx.update(_gradients(given, params), state, params, **extra)
         moved: dict[Site, Any] = {}
         for site in trainable:
@@ -231,7 +232,7 @@ def _following(state: Any, params: dict[str, Any], places: dict[str, Sharding | 
 
     def place(keys: tuple[Any, ...], leaf: Any) -> Any:
         owner = next((k.key for k in reversed(keys) if getattr(k, "key", None) in params), None)
-        # A step count stays free to follow each part of a model that is on several devices.
+        # State of no one parameter, such as a step count, is placed only if they share devices.
         target = places[owner] if owner is not None else first if together else None
         alike = owner is not None and jnp.shape(params[owner]) == jnp.shape(leaf)
         if isinstance(target, NamedSharding) and not alike:
