@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 import jax
+import numpy as np
+from numpy.typing import DTypeLike
 
 from treemod.checks import classes, constructors
 from treemod.core import kinds, paths, storage
@@ -15,7 +17,9 @@ from treemod.edit import freezing, leaves, surgery
 from treemod.edit.selectors import Selector
 from treemod.init.steps import init, init_in_place
 from treemod.placement import autocast, declared, moving, portable
+from treemod.placement.devices import DeviceLike
 from treemod.placement.safe_to import safe_to
+from treemod.placement.sharding import Rules
 from treemod.run import attributes, call
 from treemod.run.apply import apply
 from treemod.run.construction import construct
@@ -77,6 +81,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     autocast: ClassVar[bool] = True
 
     if TYPE_CHECKING:
+        # `Any`, so that `model.device.platform` needs no narrowing and a subclass may retype these.
         name: Any = dataclasses.field(default=None, kw_only=True)
         device: Any = dataclasses.field(default=None, kw_only=True)
         dtype: Any = dataclasses.field(default=None, kw_only=True)
@@ -90,7 +95,13 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         dtype = property(declared.dtype_of)
 
     @constructors.generated
-    def __init__(self, *, name: str | None = None, device: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
         self.name, self.device, self.dtype = name, device, dtype
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -214,8 +225,10 @@ class Module(storage.Node, metaclass=_ModuleMeta):
             >>> x = np.ones(32, "float32")
             >>> dropout = tm.nn.Dropout(0.5).init(0)
             >>> first, advanced = dropout.apply(x)
-            >>> np.array_equal(first, dropout.apply(x)[0]), np.array_equal(first, advanced.apply(x)[0])
-            (True, False)
+            >>> np.array_equal(first, dropout.apply(x)[0])
+            True
+            >>> np.array_equal(first, advanced.apply(x)[0])
+            False
         """
         return apply(self, args, kwargs, rng, call_method)
 
@@ -312,7 +325,12 @@ class Module(storage.Node, metaclass=_ModuleMeta):
 
     # Placement
 
-    def to(self, *targets: Any, device: Any = None, dtype: Any = None) -> Self:
+    def to(
+        self,
+        *targets: DeviceLike | DTypeLike | jax.Array | np.ndarray | jax.ShapeDtypeStruct | None,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
         """A copy on another device, in another dtype, or both.
 
         A target is a device (`"cpu"`, `"cuda:1"`, `"meta"`, a `jax.Device`), a sharding, a floating
@@ -327,7 +345,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     def shard(
         self,
         mesh: jax.sharding.Mesh,
-        rules: Mapping[Any, jax.sharding.PartitionSpec] | None = None,
+        rules: Rules | None = None,
     ) -> Self:
         """A copy split over a mesh. Before `init` or `tm.load`, its arrays are born split.
 
@@ -338,7 +356,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         """
         return edited(self, moving.shard(self, mesh, rules))
 
-    def setup_mixed_precision(self, enabled: bool = True, dtype: Any = None) -> Self:
+    def setup_mixed_precision(self, enabled: bool = True, dtype: DTypeLike | None = None) -> Self:
         """A copy whose calls compute in `dtype` (bfloat16 by default) from float32 weights.
 
         If its device cannot compute in `dtype`, this warns and leaves mixed precision off.
@@ -356,7 +374,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         dtype = storage.flags_of(self).mixed_dtype
         return autocast.can_compute(self.device, autocast.BFLOAT16 if dtype is None else dtype)
 
-    def autocast_context(self) -> contextlib.AbstractContextManager[Any]:
+    def autocast_context(self) -> contextlib.AbstractContextManager[None]:
         """The precision of this module's calls, for its other methods. Does nothing when off."""
         return autocast.precision_of(self) if self.use_mixed_precision else contextlib.nullcontext()
 

@@ -7,7 +7,7 @@ and `cpu_mesh`. PYTEST_DONT_REWRITE lets that file import this module too, witho
 import contextlib
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import jax
@@ -17,7 +17,15 @@ import numpy as np
 from treemod.core.arrays import ARRAYS
 from treemod.core.paths import leaves_by_path
 from treemod.core.wording import brief, listing
-from treemod.placement.devices import MOCK, Mock, device_name, location, resolve_device
+from treemod.placement.devices import (
+    MOCK,
+    DeviceLike,
+    Mock,
+    Place,
+    device_name,
+    location,
+    resolve_device,
+)
 from treemod.run.hooks import DeviceCheck
 from treemod.run.scope import current_scope, scope_with
 
@@ -94,7 +102,7 @@ def mock_devices(platform: str = "cuda", n: int = 1) -> Iterator[list[Any]]:
         MOCK.reset(token)
 
 
-def assert_on_device(tree: Any, device: Any) -> None:
+def assert_on_device(tree: Any, device: DeviceLike | jax.sharding.Mesh) -> None:
     """Raise `AssertionError`, naming the stray paths, unless every array is on `device`.
 
     Args:
@@ -129,11 +137,11 @@ def assert_on_device(tree: Any, device: Any) -> None:
         )
 
 
-def _spread(place: Any) -> set[Any]:
-    return getattr(place, "device_set", {place})
+def _spread(place: Place | None) -> Set[Place | None]:
+    return place.device_set if isinstance(place, jax.sharding.Sharding) else {place}
 
 
-def _count(n: Any) -> int:
+def _count(n: object) -> int:
     if isinstance(n, bool) or not isinstance(n, int | np.integer):
         raise TypeError(f"The number of devices is an integer, not {brief(n)}.")
     if n < 1:

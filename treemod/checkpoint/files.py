@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from treemod.checkpoint.reading import Contents, read_contents
 from treemod.core.wording import brief, listing, nearest
@@ -13,7 +12,7 @@ from treemod.core.wording import brief, listing, nearest
 _INDEX = ".safetensors.index.json"
 
 
-def as_path(path: Any, verb: str) -> Path:
+def as_path(path: object, verb: str) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(
             f"`tm.{verb}` takes the tree and then a path, but its path is {brief(path)}."

@@ -4,13 +4,16 @@ import functools
 import json
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.core.arrays import DType
 from treemod.core.wording import shape_text
+
+HostArray: TypeAlias = np.ndarray[Any, Any]
 
 VERSION = 1
 METADATA = "__metadata__"
@@ -39,7 +42,7 @@ _READ = {code: name for name, code in _WRITTEN.items()} | {
 class Form(NamedTuple):
     """An array as it is on the host. Keys are their `uint32` data, with one more axis."""
 
-    dtype: np.dtype[Any]
+    dtype: DType
     shape: tuple[int, ...]
     key: str | None = None  # the dtype of the keys, such as "key<fry>"
 
@@ -66,12 +69,12 @@ def form_of(leaf: Any) -> Form | None:
 
 
 @functools.cache
-def _key_shape(dtype: Any) -> tuple[int, ...]:
+def _key_shape(dtype: DType) -> tuple[int, ...]:
     return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), dtype)).shape
 
 
 @functools.cache
-def category(dtype: np.dtype[Any]) -> type | None:
+def category(dtype: DType) -> type | None:
     """The sort of number that a dtype holds, if it holds numbers."""
     sorts = (np.bool_, np.integer, np.floating, np.complexfloating)
     found = (sort for sort in sorts if dtype.kind != "m" and jnp.issubdtype(dtype, sort))
@@ -80,7 +83,7 @@ def category(dtype: np.dtype[Any]) -> type | None:
 
 def encode_header(forms: Mapping[str, Form]) -> bytes:
     """All that comes before the data, for arrays that follow in this order."""
-    entries: dict[str, Any] = {}
+    entries: dict[str, object] = {}
     dtypes: dict[str, str] = {}
     start = 0
     for name, form in forms.items():

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from treemod.checkpoint.files import as_path, opened
-from treemod.checkpoint.format import form_of
+from treemod.checkpoint.format import HostArray, form_of
 from treemod.checkpoint.matching import Matching, Rename, Slot
 from treemod.checkpoint.placing import (
     as_leaf,
@@ -22,22 +22,23 @@ from treemod.checkpoint.placing import (
 )
 from treemod.checkpoint.progress import progress
 from treemod.checkpoint.reading import Entry
+from treemod.core.arrays import DType
 from treemod.core.kinds import Cache, Log, Rng, is_kind
 from treemod.core.paths import Site, rebuild, walk
 from treemod.core.wording import brief, listing
 from treemod.init.steps import init
-from treemod.placement.devices import META, DeviceLike, resolve_device
+from treemod.placement.devices import META, DeviceLike, Target, resolve_device
 from treemod.run.sampling import aligned_empty
 
 T = TypeVar("T")
-Transform: TypeAlias = Callable[[str, np.ndarray[Any, Any]], Any]
+Transform: TypeAlias = Callable[[str, HostArray], Any]
 
 
 def load(
     like: T,
     path: str | os.PathLike[str],
     *,
-    device: DeviceLike = None,
+    device: DeviceLike | None = None,
     strict: bool = True,
     rename: Rename | None = None,
     transform: Transform | None = None,
@@ -103,7 +104,7 @@ def load(
     return rebuild(sites, filling.values)
 
 
-def check_functions(rename: Any, transform: Any) -> None:
+def check_functions(rename: object, transform: object) -> None:
     for name, function in (("rename", rename), ("transform", transform)):
         if function is not None and not callable(function):
             raise TypeError(f"`{name}` is a function, not {brief(function)}.")
@@ -141,7 +142,7 @@ class _Filling:
     def __init__(
         self,
         matching: Matching,
-        device: Any,
+        device: Target | None,
         transform: Transform | None,
         strict: bool,
         incomplete: bool,
@@ -153,7 +154,7 @@ class _Filling:
         self.incomplete = incomplete
         self.values: dict[Site, Any] = {}
         # Each stacked leaf that is partly read, with the positions of the slices read so far.
-        self.stacks: dict[Site, tuple[Any, set[tuple[int, ...]]]] = {}
+        self.stacks: dict[Site, tuple[HostArray, set[tuple[int, ...]]]] = {}
 
     @property
     def doomed(self) -> bool:
@@ -197,12 +198,12 @@ class _Filling:
             else:
                 self._fill(slot, array)
 
-    def _dtype(self, slot: Slot) -> Any:
+    def _dtype(self, slot: Slot) -> DType:
         if stays_on_host(slot.site, self.device):
             return slot.form.dtype
         return jax.dtypes.canonicalize_dtype(slot.form.dtype)
 
-    def _fill(self, slot: Slot, array: Any) -> None:
+    def _fill(self, slot: Slot, array: HostArray) -> None:
         site = slot.site
         if slot.position:
             shape = self.matching.leaves[site.path].form.shape
@@ -239,7 +240,7 @@ class _Filling:
         return shapes
 
 
-def _transformed(transform: Transform, name: str, path: str, stored: Any) -> Any:
+def _transformed(transform: Transform, name: str, path: str, stored: HostArray) -> HostArray:
     try:
         result = transform(path, stored)
     except Exception as error:
@@ -251,7 +252,7 @@ def _transformed(transform: Transform, name: str, path: str, stored: Any) -> Any
     return np.asarray(result)
 
 
-def _fresh_state(slot: Slot) -> Any:
+def _fresh_state(slot: Slot) -> HostArray:
     """Zeros, or for keys, bits that depend only on the path."""
     form = slot.form
     if is_kind(slot.site.kind, Rng) and form.shape and form.dtype == np.uint32:

@@ -2,12 +2,13 @@
 
 import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from treemod.checkpoint.format import Form, category
 from treemod.checkpoint.leaves import by_path, checked_form, slices_of
+from treemod.checkpoint.reading import Entry
 from treemod.core.paths import Role, Site
 from treemod.core.wording import brief, nearest
 
@@ -90,7 +91,7 @@ class Matching:
                 missing += [leaf] if len(absent) == len(self.slices[path]) else absent
         return missing
 
-    def report(self, missing: list[Slot], entries: Mapping[str, Any]) -> str:
+    def report(self, missing: list[Slot], entries: Mapping[str, Entry]) -> str:
         """Every fault, one to a line; empty if there is none."""
         sections = {
             "Missing from the file": [f"{slot.path}: {slot.form}" for slot in missing],

@@ -7,17 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from treemod.checkpoint.format import category
+from treemod.checkpoint.format import HostArray, category
+from treemod.core.arrays import DType
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.spec import Flags
 from treemod.core.storage import flags_of
 from treemod.placement.declared import declared_device, destination, inherited, is_meta_device
-from treemod.placement.devices import location
+from treemod.placement.devices import Target, simplest
 from treemod.placement.sharding import Plan
 from treemod.run.sampling import aligned_empty
 
 
-def redeclared(tree: Any, device: Any) -> Any:
+def redeclared(tree: Any, device: Target | None) -> Any:
     """`tree`, declaring `device` if one is given, else whatever it would if it were not meta."""
     sites = walk(tree)
     flags: dict[Site, Flags] = {}
@@ -37,14 +38,14 @@ def redeclared(tree: Any, device: Any) -> Any:
     return rebuild(sites, flags=flags)
 
 
-def stays_on_host(site: Site, device: Any) -> bool:
+def stays_on_host(site: Site, device: Target | None) -> bool:
     """Python numbers do, and NumPy arrays unless their module is being moved."""
     if isinstance(site.value, np.ndarray):
         return device is None or site.owner is None
     return not isinstance(site.value, jax.Array | jax.ShapeDtypeStruct)
 
 
-def with_own_memory(array: Any, dtype: np.dtype[Any], scratch: Any = None) -> Any:
+def with_own_memory(array: HostArray, dtype: DType, scratch: HostArray | None = None) -> HostArray:
     """`array` in `dtype`, in memory that JAX can adopt: `scratch` itself, if it is all of that."""
     if scratch is not None and array.dtype == dtype and array.flags.c_contiguous:
         is_whole = array.nbytes == scratch.nbytes
@@ -58,7 +59,7 @@ def with_own_memory(array: Any, dtype: np.dtype[Any], scratch: Any = None) -> An
     return result
 
 
-def _overflowed(before: Any, after: Any) -> bool:
+def _overflowed(before: HostArray, after: HostArray) -> bool:
     if before.dtype == after.dtype or not before.size:
         return False
     if category(after.dtype) is np.integer:
@@ -68,7 +69,7 @@ def _overflowed(before: Any, after: Any) -> bool:
     return not finite.all() and bool((np.isfinite(before) & ~finite).any())
 
 
-def as_leaf(array: Any, site: Site, device: Any) -> Any:
+def as_leaf(array: HostArray, site: Site, device: Target | None) -> Any:
     """The new value of `site`, which takes over the memory of `array`."""
     like = site.value
     if stays_on_host(site, device):
@@ -92,13 +93,13 @@ def as_leaf(array: Any, site: Site, device: Any) -> Any:
     return jax.random.wrap_key_data(leaf, dtype=dtype) if is_key else leaf
 
 
-def target_of(site: Site, device: Any) -> Any:
+def target_of(site: Site, device: Target | None) -> Target | None:
     """Where a leaf is to be committed. None leaves it uncommitted, as `init` would."""
     like = site.value
     if device is not None:
         return destination(device, site, like.shape)
     if isinstance(like, jax.Array):
-        return location(like) if like.committed else None
+        return simplest(like.sharding) if like.committed else None
     sharding = like.sharding
     if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh):
         # `jax.eval_shape` knows a mesh only by its axes.

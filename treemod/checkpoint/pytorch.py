@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from treemod import nn
+from treemod.checkpoint.format import HostArray
 from treemod.checkpoint.leaves import slices_of
 from treemod.checkpoint.loading import Transform, check_functions
 from treemod.checkpoint.matching import Rename, renamed
@@ -164,7 +165,7 @@ def _unwrapped(site: Site, path: str) -> str:
     return ".".join(parts)
 
 
-def _kernel(layer: Any, weight: np.ndarray[Any, Any], stacked: int) -> np.ndarray[Any, Any]:
+def _kernel(layer: Any, weight: HostArray, stacked: int) -> HostArray:
     """From `(out, in, *window)`, or a transposed convolution's `(in, out, *window)`."""
     rank = len(getattr(layer, "kernel_size", ()))
     if weight.ndim != stacked + 2 + rank:

@@ -14,6 +14,7 @@ from treemod.checkpoint.format import (
     VERSION,
     VERSION_KEY,
     Form,
+    HostArray,
     decode_forms,
 )
 from treemod.run.sampling import aligned_empty
@@ -33,7 +34,7 @@ class Entry(NamedTuple):
     file: io.FileIO
     start: int
 
-    def read(self) -> np.ndarray[Any, Any]:
+    def read(self) -> HostArray:
         """The array, in memory of its own. A mapped file would count twice, and could change."""
         array = aligned_empty(self.form.shape, self.form.dtype)
         unread = array.reshape(-1).view(np.uint8).data
@@ -90,9 +91,9 @@ def _read_header(file: io.FileIO, name: str, size: int) -> tuple[dict[str, Any],
         ) from None
 
 
-def _check_version(version: Any, name: str) -> bool:
+def _check_version(version: object, name: str) -> bool:
     """Whether the file has a format version, which must be one that can be read."""
-    if version is None or version in map(str, range(1, VERSION + 1)):
+    if version is None or version in [str(n) for n in range(1, VERSION + 1)]:
         return version is not None
     raise ValueError(
         f"{name!r} is in format version {version}, and this treemod reads up to version {VERSION}. "

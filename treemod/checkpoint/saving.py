@@ -8,7 +8,7 @@ import numpy as np
 
 from treemod.checkpoint.atomic import replacing
 from treemod.checkpoint.files import as_path
-from treemod.checkpoint.format import METADATA, Form, encode_header
+from treemod.checkpoint.format import METADATA, Form, HostArray, encode_header
 from treemod.checkpoint.leaves import by_path, checked_form
 from treemod.core.paths import Site, walk
 from treemod.core.wording import listing
@@ -72,7 +72,7 @@ def _saved_form(site: Site) -> Form:
     raise ValueError(f"Cannot save {site.path!r}: {fault}")
 
 
-def _on_host(leaf: Any, form: Form) -> np.ndarray[Any, Any]:
+def _on_host(leaf: Any, form: Form) -> HostArray:
     if not isinstance(leaf, jax.Array):
         return np.asarray(leaf, form.dtype, order="C")
     leaf = jax.random.key_data(leaf) if form.key else leaf

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from treemod.core.fields import COMMON, Field, Schema, default_of, has_default, schema_of
-from treemod.core.storage import fields_of
+from treemod.core.storage import Node, fields_of
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -20,7 +20,7 @@ def generated(constructor: F) -> F:
     return constructor
 
 
-def is_generated(constructor: Any) -> bool:
+def is_generated(constructor: object) -> bool:
     return getattr(constructor, "_generated", False)
 
 
@@ -62,7 +62,7 @@ def signature_of(schema: Schema) -> inspect.Signature:
     return inspect.Signature([receiver, *positional, *keyword])
 
 
-def _shown_default(field: Field) -> Any:
+def _shown_default(field: Field) -> object:
     return ... if field.default is dataclasses.MISSING else field.default
 
 
@@ -70,7 +70,7 @@ def generate_constructor(cls: type) -> Callable[..., None]:
     fill = _Filler(cls)
 
     # The work is in `_Filler`, because cloudpickle copies this function's code with its class.
-    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Node, /, *args: Any, **kwargs: Any) -> None:
         fill(self, args, kwargs)
 
     __init__.__qualname__ = f"{cls.__qualname__}.__init__"

@@ -140,7 +140,7 @@ class _Field:
             raise TypeError(f"{self} holds an array of {value.dtype}; JAX only takes numbers.")
         return as_jax_array(value) if isinstance(value, np.ndarray) else value
 
-    def _check_child(self, child: Any) -> None:
+    def _check_child(self, child: Node) -> None:
         what = type(child).__name__
         if isinstance(child, Node) and type(storage(child)[1]) is Draft:
             raise ValueError(
@@ -249,7 +249,7 @@ def check_tree(root: Node) -> None:
     )
 
 
-def _check_place(root: Node, module: Any, depth: int, seen: set[int]) -> None:
+def _check_place(root: Node, module: Node, depth: int, seen: set[int]) -> None:
     if depth > MAX_DEPTH:
         raise ValueError(
             f"{type(root).__name__} nests modules more than {MAX_DEPTH} deep, which is the "

@@ -1,10 +1,12 @@
 """Tell what sort of array a leaf is."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+
+DType: TypeAlias = np.dtype[np.generic]
 
 ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
@@ -12,7 +14,7 @@ ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 ARRAY_TYPES: set[type] = set()
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     """Whether a value is one of `ARRAYS`."""
     if type(value) in ARRAY_TYPES:
         return True
@@ -22,7 +24,7 @@ def is_array(value: Any) -> bool:
     return True
 
 
-def is_tracer(value: Any) -> bool:
+def is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
@@ -35,7 +37,7 @@ def is_legacy_key(leaf: Any) -> bool:
     return jnp.result_type(leaf) == np.uint32 and jnp.shape(leaf)[-1:] in ((2,), (4,))
 
 
-def can_hold(old: Any, new: Any) -> bool:
+def can_hold(old: DType, new: DType) -> bool:
     """Whether a cast from the dtype `new` to `old` keeps the sort of number, or widens it."""
     ladder = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     ranks = [[jnp.issubdtype(dtype, rung) for rung in ladder] for dtype in (old, new)]

@@ -12,7 +12,7 @@ from treemod.core.spec import Layout, layout_of
 from treemod.core.vocabulary import MutabilityError
 
 
-def _refuse(self: Any, *_args: Any, **_kwargs: Any) -> NoReturn:
+def _refuse(self: object, *_args: object, **_kwargs: object) -> NoReturn:
     plain = "dict" if isinstance(self, dict) else "list"
     raise MutabilityError(
         f"This {plain} belongs to a module, so it is read-only. Change a copy, "
@@ -26,7 +26,7 @@ class Container:
     __slots__ = ()
     _node: tuple[tuple[Any, ...], Layout]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         children, layout = self._node
         return assemble, (layout, children)
 
@@ -137,7 +137,7 @@ def container_of(cls: type, items: dict[Any, Any], statics: dict[Any, Any]) -> A
 def _flatten_with_keys(container: Container) -> tuple[list[tuple[Any, Any]], Layout]:
     children, layout = container._node
 
-    def entry(key: Any) -> Any:
+    def entry(key: Any) -> object:
         if layout.cls is dict:
             return jax.tree_util.DictKey(key)
         named = isinstance(key, str)

@@ -86,7 +86,7 @@ class _Snapshot:
 
     __slots__ = ("contents", "hash", "value")
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
         self.contents = _contents(value)
         self.hash = hash(self.contents)
@@ -115,7 +115,7 @@ def _read(value: Any) -> Hashable:
 class _Identity:
     """Compares an unhashable value by identity, and keeps it alive so that its id is not reused."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from treemod.core.wording import brief
 
@@ -40,7 +41,10 @@ class Initializer(_StandIn):
     dtype: Any
 
     def __init__(
-        self, f: Callable[..., Any], shape: int | Sequence[int] | None = None, dtype: Any = None
+        self,
+        f: Callable[..., Any],
+        shape: int | Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         if not callable(f):
             raise TypeError(
@@ -53,19 +57,19 @@ class Initializer(_StandIn):
         object.__setattr__(self, "shape", None if shape is None else _checked_shape(shape))
         object.__setattr__(self, "dtype", dtype)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("An Initializer cannot be changed; make a new one.")
 
     def __delattr__(self, name: str) -> None:
         self.__setattr__(name, None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Initializer, (self.f, self.shape, self.dtype)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Initializer) and self._identity() == other._identity()
 
-    def _identity(self) -> tuple[Any, ...]:
+    def _identity(self) -> tuple[object, ...]:
         return self.f, self.shape, self.dtype is None, self.dtype  # NumPy: float64 == None
 
     def __hash__(self) -> int:

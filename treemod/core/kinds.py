@@ -9,7 +9,7 @@ from treemod.core import vocabulary
 _NO_DEFAULT: Any = dataclasses.MISSING
 
 
-def _declare(default: Any, kw_only: Any, replaceable: bool = False, **options: Any) -> Any:
+def _declare(default: Any, kw_only: bool, replaceable: bool = False, **options: Any) -> Any:
     declared = vocabulary.field(default, **options)
     declared.kw_only = kw_only
     declared.metadata = MappingProxyType({**declared.metadata, "replaceable": replaceable})

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeVar, cast
 
+from treemod.core.arrays import DType
 from treemod.core.fields import schema_of
 from treemod.core.fingerprints import fingerprint
 from treemod.core.wording import brief, listing
@@ -34,12 +35,12 @@ class Flags(NamedTuple):
     frozen: bool = False
     frozen_leaves: frozenset[str] = frozenset()  # paths within the module; empty if `frozen`
     name: str | None = None
-    device: Any = None
+    device: Any = None  # a `placement.declared.Declared`, which this layer cannot import
     own_device: bool = False  # named for this module, as opposed to inherited from a parent
-    dtype: Any = None
+    dtype: DType | None = None
     own_dtype: bool = False
     keeps_precision: bool = False  # the constructor named a dtype, so autocast skips the module
-    mixed_dtype: Any = None
+    mixed_dtype: DType | None = None
     tag: Tag | None = None
     # Each selector given to `freeze` (True) or `unfreeze` while `init` could still add children.
     later_freezes: tuple[tuple[Any, bool], ...] = ()

@@ -89,7 +89,7 @@ def make(children: tuple[Any, ...], spec: Spec) -> Any:
     return module
 
 
-def is_module(value: Any) -> bool:
+def is_module(value: object) -> bool:
     return isinstance(value, Node)
 
 
@@ -210,7 +210,7 @@ def leaves_of(tree: Any) -> list[Any]:
         return [leaf for part in parts_of(tree) for leaf in leaves_of(part)]
 
 
-def static_data(branch: Any) -> Any:
+def static_data(branch: Any) -> object:
     """What another library's pytree node keeps beside its children."""
     data = jax.tree.structure(branch, is_leaf=lambda part: part is not branch).node_data()
     return data and data[1]

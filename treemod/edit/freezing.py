@@ -96,7 +96,7 @@ def _with_frozen(sites: list[Site], chosen: set[Site], frozen: bool) -> Any:
     return rebuild(sites, flags=flags)
 
 
-def frozen_by_leaf(module: Any) -> Flags:
+def frozen_by_leaf(module: Node) -> Flags:
     """The flags of a frozen module that has been given a part that is not frozen."""
     sites = walk(module)
     own = [site.local_path for site in sites if site.owner is sites[0] and site.role in _LEAF_LIKE]

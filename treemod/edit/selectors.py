@@ -71,8 +71,9 @@ class _Combination:
         return {"any_of": _by_any, "all_of": _by_all, "not_": _by_none}[self.operator](self.parts)
 
 
+_Predicate: TypeAlias = Callable[[FieldInfo], object]
 Selector: TypeAlias = (
-    "str | type | Callable[[FieldInfo], Any] | _Combination | tuple[Selector, ...] | list[Selector]"
+    "str | type | _Predicate | _Combination | tuple[Selector, ...] | list[Selector]"
 )
 
 
@@ -215,7 +216,7 @@ def _by_kind(kind: type) -> Matcher:
     return answer
 
 
-def _by_predicate(predicate: Callable[[FieldInfo], Any]) -> Matcher:
+def _by_predicate(predicate: _Predicate) -> Matcher:
     def answer(site: Site) -> Match:
         if site.role in _NOT_LEAF_LIKE or site.role is Role.HOLE:
             return _SILENT

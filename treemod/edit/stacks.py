@@ -29,7 +29,7 @@ def _made(sites: list[Site]) -> list[Site]:
     return [site for site in sites if site.role is Role.LEAF and not site.is_waiting]
 
 
-def _repeated(site: Site, axes: tuple[int, ...]) -> Any:
+def _repeated(site: Site, axes: tuple[int, ...]) -> jax.Array | jax.ShapeDtypeStruct:
     leaf = site.value
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct((*axes, *leaf.shape), leaf.dtype)

@@ -82,7 +82,7 @@ def _check_exists(module: Node, name: str) -> None:
         )
 
 
-def checked_name(name: Any) -> str | None:
+def checked_name(name: object) -> str | None:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"A module's name is a string, not {brief(name)}.")
     return name

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
+from numpy.typing import DTypeLike
 
+from treemod.core.arrays import DType
 from treemod.core.paths import Site, pass_down, rebuild, walk
 from treemod.core.storage import Node, flags_of, storage
 from treemod.placement.declared import device_of
-from treemod.placement.devices import META, default_device, device_name, platform_of
+from treemod.placement.devices import META, Device, Place, default_device, device_name, platform_of
 from treemod.placement.dtypes import cast, resolve_dtype
 
 N = TypeVar("N", bound=Node)
@@ -25,7 +27,7 @@ CONTEXT = jax.make_user_context(None)
 UNCHANGED = contextlib.nullcontext()
 
 
-def autocast(dtype: Any = "bfloat16") -> contextlib.AbstractContextManager[Any]:
+def autocast(dtype: DTypeLike | None = "bfloat16") -> contextlib.AbstractContextManager[None]:
     """A context in which every module's floating parameters are cast to `dtype` as they are read.
 
     Stored weights and their gradients keep their dtype. `autocast(None)` turns it off again.
@@ -41,11 +43,11 @@ def autocast(dtype: Any = "bfloat16") -> contextlib.AbstractContextManager[Any]:
     return casting_to(None if dtype is None else _usable(dtype, default_device(), 3))
 
 
-def casting_to(dtype: np.dtype[Any] | None) -> contextlib.AbstractContextManager[Any]:
+def casting_to(dtype: DType | None) -> contextlib.AbstractContextManager[None]:
     return CONTEXT(None if dtype is None else dtype.name)
 
 
-def compute_dtype(module: Node) -> np.dtype[Any] | None:
+def compute_dtype(module: Node) -> DType | None:
     """The dtype that a module's parameters are being read in; None if they are read as stored."""
     name = CONTEXT.value
     if name is None or is_exempt(type(module)) or flags_of(module).keeps_precision:
@@ -62,21 +64,20 @@ def autocast_input(module: Node, x: Any) -> Any:
     return x if CONTEXT.value is None else cast(x, compute_dtype(module))
 
 
-def can_compute(device: Any, dtype: np.dtype[Any]) -> bool:
-    if isinstance(device, Sharding):
-        device = next(iter(device.device_set))
+def can_compute(device: Place, dtype: DType) -> bool:
     if dtype.itemsize != 2:
         return dtype.itemsize > 2  # JAX does not promote 8-bit floats, so layers cannot mix them
     if device == META:
         return True
-    if platform_of(device) == "tpu":
+    one: Device = next(iter(device.device_set)) if isinstance(device, Sharding) else device
+    if platform_of(one) == "tpu":
         return dtype == BFLOAT16
     # NVIDIA's GPUs have bfloat16 from compute capability 8.0 (Ampere).
-    capability = getattr(device, "compute_capability", "8") if platform_of(device) == "cuda" else 8
+    capability = getattr(one, "compute_capability", "8") if platform_of(one) == "cuda" else 8
     return dtype != BFLOAT16 or float(capability) >= 8
 
 
-def _usable(dtype: Any, device: Any, stacklevel: int) -> np.dtype[Any] | None:
+def _usable(dtype: DTypeLike, device: Place, stacklevel: int) -> DType | None:
     resolved = resolve_dtype(dtype)
     if can_compute(device, resolved):
         return resolved
@@ -88,7 +89,7 @@ def _usable(dtype: Any, device: Any, stacklevel: int) -> np.dtype[Any] | None:
     return None
 
 
-def set_mixed_precision(module: N, enabled: bool, dtype: Any) -> N:
+def set_mixed_precision(module: N, enabled: bool, dtype: DTypeLike | None) -> N:
     if not isinstance(enabled, bool | np.bool_):
         raise TypeError(
             f"`enabled` is True or False, not {enabled!r}. Give a dtype second: "
@@ -97,7 +98,7 @@ def set_mixed_precision(module: N, enabled: bool, dtype: Any) -> N:
     dtype = resolve_dtype(BFLOAT16 if dtype is None else dtype)
     chosen = _usable(dtype, device_of(module), 4) if enabled else None
 
-    def passed(site: Site, above: np.dtype[Any] | None) -> np.dtype[Any] | None:
+    def passed(site: Site, above: DType | None) -> DType | None:
         asked_itself = site.owner is None and not is_exempt(type(site.value))
         return above if asked_itself else mixed_dtype_beneath(site.value, above)
 
@@ -108,12 +109,12 @@ def set_mixed_precision(module: N, enabled: bool, dtype: Any) -> N:
     return rebuild(sites, flags=flags)
 
 
-def mixed_dtype_beneath(child: Node, parents: Any) -> Any:
+def mixed_dtype_beneath(child: Node, parents: DType | None) -> DType | None:
     """The mixed-precision dtype that a child takes from its parent."""
     return None if is_exempt(type(child)) or flags_of(child).keeps_precision else parents
 
 
-def precision_of(module: Node) -> contextlib.AbstractContextManager[object]:
+def precision_of(module: Node) -> contextlib.AbstractContextManager[None]:
     """The context in which a module's methods, and so its children, run."""
     flags = storage(module)[1].flags
     if flags.mixed_dtype is None and CONTEXT.value is None:

@@ -1,5 +1,6 @@
 """Notice a module being called on an input that is on another device."""
 
+from collections.abc import Set
 from typing import Any
 
 import jax
@@ -7,7 +8,9 @@ import jax.core
 import numpy as np
 
 from treemod.core.storage import Draft, Node, flags_of, is_module, leaves_of, storage
-from treemod.placement.devices import MOCK, device_name, location
+from treemod.placement.declared import Declared
+from treemod.placement.devices import MOCK, Device, Meta, device_name, location
+from treemod.placement.sharding import Plan
 
 
 def clash_note(module: Node, inputs: Any) -> str:
@@ -45,7 +48,7 @@ def device_clash(module: Node, inputs: Any, unmoved_counts: bool) -> tuple[str, 
     return None
 
 
-def _is_unmoved(leaf: Any) -> bool:
+def _is_unmoved(leaf: object) -> bool:
     """Whether a leaf is data that was never placed. Scalars and keys need no moving."""
     if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array | np.ndarray):
         return False
@@ -54,11 +57,11 @@ def _is_unmoved(leaf: Any) -> bool:
     return leaf.ndim > 0 and (leaf.shape, leaf.dtype) != ((2,), np.uint32)
 
 
-def _devices(place: Any) -> set[Any]:
-    place = getattr(place, "replicated", place)  # a `Plan` has the devices of this sharding
+def _devices(place: Declared) -> Set[Device | Meta]:
+    place = place.replicated if isinstance(place, Plan) else place
     return place.device_set if isinstance(place, jax.sharding.Sharding) else {place}
 
 
-def _is_mocked(place: Any) -> bool:
+def _is_mocked(place: Declared) -> bool:
     mock = MOCK.get()
     return mock is not None and not _devices(place).isdisjoint(mock.devices)

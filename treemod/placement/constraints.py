@@ -1,5 +1,6 @@
 """Hold arrays to their shardings through a step, so that the step compiles once."""
 
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -9,14 +10,15 @@ from jax.sharding import NamedSharding, PartitionSpec
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.storage import flags_of
-from treemod.placement.declared import declared_device, destination
+from treemod.placement.declared import declared_device, sharding_for
+from treemod.placement.devices import Target
 from treemod.placement.explicit import axis_names, explicit_spec
 from treemod.placement.sharding import Plan, plan_root
 
 T = TypeVar("T")
 
 
-def constrain(value: Any, target: Any) -> Any:
+def constrain(value: Any, target: Target | None) -> Any:
     """`value` on a device or sharding. None, or one device under a trace, leaves it as it is."""
     if not isinstance(value, jax.core.Tracer):
         there = target is None or (getattr(value, "committed", False) and value.sharding == target)
@@ -31,7 +33,7 @@ def constrain(value: Any, target: Any) -> Any:
     return value
 
 
-def _along(sharding: NamedSharding, axes: tuple[Any, ...]) -> NamedSharding:
+def _along(sharding: NamedSharding, axes: tuple[Hashable, ...]) -> NamedSharding:
     spec = (tuple(n for n in axis_names(entry) if n in axes) or None for entry in sharding.spec)
     return sharding.update(spec=PartitionSpec(*spec))
 
@@ -55,7 +57,7 @@ def planned_sharding(site: Site) -> NamedSharding | None:
     """
     device = declared_device(site)
     if isinstance(device, Plan | NamedSharding) and flags_of(plan_root(site).value).own_device:
-        return destination(device, site, jax.numpy.shape(site.value))
+        return sharding_for(device, site, jax.numpy.shape(site.value))
     return None
 
 

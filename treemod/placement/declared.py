@@ -1,35 +1,46 @@
 """Report a module's device and dtype, and find where its declarations send each leaf."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.core
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from treemod.core.arrays import ARRAYS
+from treemod.core.arrays import ARRAYS, DType
 from treemod.core.kinds import Parameter, is_kind
 from treemod.core.paths import Site, leaf_sites
 from treemod.core.spec import Flags
 from treemod.core.storage import Draft, Node, flags_of, storage
-from treemod.placement.devices import META, default_device, location
+from treemod.placement.devices import META, Place, Target, default_device, location
 from treemod.placement.dtypes import FLOAT32, follows_casts, is_floating
 from treemod.placement.sharding import Plan, fitted
 
+# What a module's flags can name as its device.
+Declared: TypeAlias = Place | Plan
 
-def is_meta_device(declared: Any) -> bool:
+
+def is_meta_device(declared: Declared | None) -> bool:
     return declared.meta if isinstance(declared, Plan) else declared == META
 
 
-def destination(declared: Any, site: Site, shape: tuple[int, ...]) -> Any:
+def destination(declared: Declared | None, site: Site, shape: tuple[int, ...]) -> Target | None:
     """The device or sharding for a leaf, under a declared device. None if that names none."""
+    if isinstance(declared, Plan | NamedSharding):
+        return sharding_for(declared, site, shape)
+    return None if declared == META else declared
+
+
+def sharding_for(
+    declared: Plan | NamedSharding, site: Site, shape: tuple[int, ...]
+) -> NamedSharding:
     if isinstance(declared, Plan):
         return declared.sharding(site, shape)
-    return None if is_meta_device(declared) else fitted(declared, site.path, shape)
+    return fitted(declared, site.path, shape)
 
 
-def declared_device(site: Site) -> Any:
+def declared_device(site: Site) -> Declared | None:
     return flags_of(site.owner.value).device if site.owner else None
 
 
@@ -49,9 +60,11 @@ def _parameters_then_others(module: Node) -> Iterator[list[Site]]:
         yield sites
 
 
-def device_of(module: Node) -> Any:
+def device_of(module: Node) -> Place:
     for sites in _parameters_then_others(module):
-        places = [place for site in sites if (place := location(site.value)) is not None]
+        places: list[Place] = [
+            place for site in sites if (place := location(site.value)) is not None
+        ]
         if any(isinstance(site.value, jax.core.Tracer) for site in sites):
             break
         if not places:
@@ -59,13 +72,15 @@ def device_of(module: Node) -> Any:
         if isinstance(places[0], NamedSharding) and any(p != places[0] for p in places):
             return places[0].update(spec=PartitionSpec())
         return places[0]
-    declared = flags_of(module).device
+    declared: Declared | None = flags_of(module).device
     if is_meta_device(declared):
         return META
-    return declared.replicated if isinstance(declared, Plan) else declared or default_device()
+    if declared is None:
+        return default_device()
+    return declared.replicated if isinstance(declared, Plan) else declared
 
 
-def dtype_of(module: Node) -> np.dtype[Any]:
+def dtype_of(module: Node) -> DType:
     declared = flags_of(module).dtype
     for sites in _parameters_then_others(module):
         for site in sites:

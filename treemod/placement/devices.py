@@ -2,7 +2,7 @@
 
 import contextvars
 import re
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.core
@@ -10,9 +10,24 @@ from jax.sharding import Sharding
 
 from treemod.core.wording import brief
 
-META: Literal["meta"] = "meta"
+if TYPE_CHECKING:
+    # jaxlib has no type stubs for `jax.Device`, so checkers refuse it in an annotation.
+    @runtime_checkable
+    class Device(Protocol):
+        @property
+        def id(self) -> int: ...
+        @property
+        def platform(self) -> str: ...
 
-DeviceLike: TypeAlias = Any  # a jax.Device, a Sharding, or a name such as "cuda:0"
+else:
+    Device = jax.Device
+
+Meta: TypeAlias = Literal["meta"]
+META: Meta = "meta"
+
+DeviceLike: TypeAlias = Device | Sharding | str  # what users give, such as "cuda:0"
+Target: TypeAlias = Device | Sharding  # what JAX can put an array on
+Place: TypeAlias = Target | Meta  # where an array is
 
 _NAME = re.compile(r"(cpu|gpu|cuda|rocm|tpu|mps|meta)(?:\s*:\s*(.*))?")
 
@@ -21,7 +36,7 @@ class Mock(NamedTuple):
     """CPU devices that answer to an accelerator's name."""
 
     platform: str
-    devices: tuple[Any, ...]
+    devices: tuple[Device, ...]
 
     def answers_to(self, platform: str) -> bool:
         return platform == self.platform or {platform, self.platform} == {"gpu", "cuda"}
@@ -30,18 +45,18 @@ class Mock(NamedTuple):
 MOCK: contextvars.ContextVar[Mock | None] = contextvars.ContextVar("treemod_mock", default=None)
 
 
-def is_device_like(value: Any) -> bool:
+def is_device_like(value: object) -> bool:
     if isinstance(value, str):
         return _NAME.fullmatch(value.strip().lower()) is not None
-    return isinstance(value, jax.Device | Sharding)
+    return isinstance(value, Device | Sharding)
 
 
-def resolve_device(device: DeviceLike) -> Any:
+def resolve_device(device: DeviceLike) -> Place:
     """The `jax.Device`, the sharding over several, or `META` that `device` stands for."""
-    if isinstance(device, jax.Device):
+    if isinstance(device, Device):
         return device
     if isinstance(device, Sharding):
-        return _simplest(device)
+        return simplest(device)
     if not isinstance(device, str):
         is_mesh = isinstance(device, jax.sharding.Mesh)
         hint = " For a mesh, use `model.shard(mesh)`." if is_mesh else ""
@@ -62,7 +77,7 @@ def resolve_device(device: DeviceLike) -> Any:
     )
 
 
-def _devices_of(platform: str) -> list[Any]:
+def _devices_of(platform: str) -> list[Device]:
     mock = MOCK.get()
     if mock and mock.answers_to(platform):
         return list(mock.devices)
@@ -77,7 +92,7 @@ def present_devices() -> str:
     return ", ".join(dict.fromkeys([*names, META]))
 
 
-def platform_of(device: Any) -> str:
+def platform_of(device: Device) -> str:
     """The platform that a device belongs to, or that it is mocking."""
     mock = MOCK.get()
     if mock and device in mock.devices:
@@ -87,41 +102,42 @@ def platform_of(device: Any) -> str:
     return "cuda" if device in _devices_of("cuda") else "gpu"
 
 
-def device_name(device: Any) -> str:
+def device_name(device: object) -> str:
     """The name that `resolve_device` takes for a device; a short description of a sharding."""
     if isinstance(device, jax.sharding.NamedSharding):
         axes = ", ".join(f"{name}={size}" for name, size in device.mesh.shape.items())
         return f"P({', '.join(map(repr, device.spec))}) on mesh({axes})"
-    if not isinstance(device, jax.Device):
+    if not isinstance(device, Device):
         return str(device)
     platform = platform_of(device)
     local = _devices_of(platform)
     return f"{platform}:{local.index(device)}" if device in local else str(device)
 
 
-def default_device() -> Any:
+def default_device() -> Device:
     """Where JAX puts an array that is given no place."""
     chosen = jax.config.values["jax_default_device"]
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+    return chosen if isinstance(chosen, Device) else jax.local_devices(backend=chosen)[0]
 
 
-def location(array: Any) -> Any:
+def location(array: object) -> Place | None:
     """An array's device, its sharding if it spans several, or `META`. None if it has no place."""
     if isinstance(array, jax.ShapeDtypeStruct):
         return META
     if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
         return None
-    return _simplest(array.sharding)
+    return simplest(array.sharding)
 
 
-def _simplest(sharding: Sharding) -> Any:
+def simplest(sharding: Sharding) -> Target:
+    """The one device of a sharding, if that says it all; else the sharding."""
     if isinstance(sharding, jax.sharding.NamedSharding) or sharding.num_devices > 1:
         return sharding
     (device,) = sharding.device_set
     return device if sharding.memory_kind in (None, device.default_memory().kind) else sharding
 
 
-def as_sharding(device: Any) -> Sharding:
+def as_sharding(device: Target) -> Sharding:
     if isinstance(device, Sharding):
         return device
     # JAX 0.12 deprecates the class in favour of the function.

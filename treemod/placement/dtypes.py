@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
-from treemod.core.arrays import ARRAYS
+from treemod.core.arrays import ARRAYS, DType
 from treemod.core.kinds import BatchStat, MetricState, OptState, is_kind
 from treemod.core.wording import brief, nearest
 
@@ -20,7 +21,7 @@ _SHORT |= {"f16": "float16", "f32": "float32", "f64": "float64"}  # as JAX print
 _NEVER_CAST = (BatchStat, OptState, MetricState)
 
 
-def resolve_dtype(dtype: Any, hint: Callable[[], str] = str) -> np.dtype[Any]:
+def resolve_dtype(dtype: DTypeLike, hint: Callable[[], str] = str) -> DType:
     """The floating dtype that `dtype` spells. If it spells none, `hint` ends the error."""
     if dtype is float:  # JAX reads `float` as its default floating dtype
         return np.dtype(jax.dtypes.canonicalize_dtype(float))
@@ -47,7 +48,7 @@ def resolve_dtype(dtype: Any, hint: Callable[[], str] = str) -> np.dtype[Any]:
     return np.dtype(resolved.type)  # in this machine's byte order
 
 
-def is_floating(value: Any) -> bool:
+def is_floating(value: object) -> bool:
     return isinstance(value, ARRAYS) and jnp.issubdtype(value.dtype, jnp.floating)
 
 
@@ -55,7 +56,7 @@ def follows_casts(kind: type | None) -> bool:
     return not is_kind(kind, _NEVER_CAST)
 
 
-def cast(value: Any, dtype: Any, kind: type | None = None) -> Any:
+def cast(value: Any, dtype: DType | None, kind: type | None = None) -> Any:
     """A leaf of this kind in `dtype`, if it is one that casts touch."""
     if dtype is None or not is_floating(value) or not follows_casts(kind) or value.dtype == dtype:
         return value

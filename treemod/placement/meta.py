@@ -1,6 +1,6 @@
 """Work with shapes in place of arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 
 from treemod.core.arrays import ARRAYS
 from treemod.core.storage import leaves_of
+from treemod.placement.devices import Target
 
 _SHAPE = jax.ShapeDtypeStruct
 
@@ -20,14 +21,14 @@ def is_meta(*trees: Any) -> bool:
     return _SHAPE in map(type, leaves_of(trees))
 
 
-def shape_of(array: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
+def shape_of(array: Any, sharding: Target | None = None) -> jax.ShapeDtypeStruct:
     dtype = array.dtype
     if isinstance(array, np.ndarray):
         dtype = jax.dtypes.canonicalize_dtype(dtype)
     return _SHAPE(array.shape, dtype, sharding=sharding)
 
 
-def is_traceable(value: Any) -> bool:
+def is_traceable(value: object) -> bool:
     """Whether a value is an array that JAX computes with; not one of strings, dates or objects."""
     if isinstance(value, np.ndarray):
         dtype = value.dtype
@@ -36,7 +37,7 @@ def is_traceable(value: Any) -> bool:
     return isinstance(value, ARRAYS)
 
 
-def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
+def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
     """A tree's arrays, and a function that builds the same tree around others.
 
     This lets any other object pass by a JAX transform, and keeps the order of plain dicts.
@@ -58,7 +59,7 @@ def _take(value: Any, arrays: list[Any]) -> tuple[str, Any, Any]:
     return "tree", treedef, [_take(part, arrays) for part in parts]
 
 
-def _give(plan: tuple[str, Any, Any], arrays: Any) -> Any:
+def _give(plan: tuple[str, Any, Any], arrays: Iterator[Any]) -> Any:
     form, about, parts = plan
     if parts is None:
         return next(arrays) if form == "array" else about
@@ -70,7 +71,7 @@ unknown_p = Primitive("treemod_unknown")
 unknown_p.def_abstract_eval(lambda *, shape, dtype: jax.core.ShapedArray(shape, dtype))
 
 
-def unknown(shape: Any) -> Any:
+def unknown(shape: jax.ShapeDtypeStruct | jax.core.ShapedArray) -> jax.Array:
     """A tracer of this shape that has no value, and that a jaxpr shows to have none."""
     dtype = jax.dtypes.canonicalize_dtype(shape.dtype, allow_extended_dtype=True)
     return unknown_p.bind(shape=tuple(shape.shape), dtype=dtype)

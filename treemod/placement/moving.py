@@ -7,17 +7,21 @@ from typing import Any, TypeVar
 
 import jax
 import jax.core
+from numpy.typing import DTypeLike
 
-from treemod.core.arrays import ARRAYS
+from treemod.core.arrays import ARRAYS, DType
 from treemod.core.paths import Role, Site, pass_down, rebuild, walk
 from treemod.core.spec import Flags
 from treemod.core.storage import Node, flags_of, is_initialized, map_flags, with_flags
 from treemod.core.wording import brief
 from treemod.edit.selectors import any_of, check_globs
 from treemod.placement.constraints import constrain
-from treemod.placement.declared import destination, is_meta_device
+from treemod.placement.declared import Declared, destination, is_meta_device
 from treemod.placement.devices import (
     META,
+    Device,
+    DeviceLike,
+    Place,
     as_sharding,
     is_device_like,
     location,
@@ -26,38 +30,55 @@ from treemod.placement.devices import (
 )
 from treemod.placement.dtypes import cast, is_floating, resolve_dtype
 from treemod.placement.meta import is_meta, shape_of
-from treemod.placement.sharding import Plan, make_plan
+from treemod.placement.sharding import Plan, Rules, make_plan
 
+T = TypeVar("T")
 N = TypeVar("N", bound=Node)
+_Declarations = tuple[Declared | None, DType | None]
 
 
-def parse_targets(targets: Sequence[Any], device: Any, dtype: Any) -> tuple[Any, Any]:
+def parse_targets(
+    targets: Sequence[Any], device: DeviceLike | None, dtype: DTypeLike | None
+) -> tuple[Place | None, DType | None]:
     """The device and dtype meant by the arguments of `to`; None for one that is not given."""
-    devices, dtypes = [device], [dtype]
+    devices: list[DeviceLike | None] = [device]
+    dtypes: list[DTypeLike | None] = [dtype]
     for target in targets:
         if isinstance(target, ARRAYS):
             devices.append(location(target))
             dtypes.append(target.dtype if is_floating(target) else None)
-        elif is_device_like(target) or isinstance(target, jax.sharding.Mesh):
+        elif _names_a_place(target):
             devices.append(target)
         elif target is not None:
             dtypes.append(resolve_dtype(target, _nor_a_device))
-    devices, dtypes = ([v for v in values if v is not None] for values in (devices, dtypes))
-    for what, values in (("device", devices), ("dtype", dtypes)):
-        if len(values) > 1:
-            raise TypeError(f"`to` takes one {what}, but got {brief(values)}.")
-    return next(map(resolve_device, devices), None), next(map(resolve_dtype, dtypes), None)
+    device, dtype = _at_most_one("device", devices), _at_most_one("dtype", dtypes)
+    return (
+        None if device is None else resolve_device(device),
+        None if dtype is None else resolve_dtype(dtype),
+    )
+
+
+def _names_a_place(target: object) -> bool:
+    """True for a mesh too, so that `resolve_device` can point to `shard`."""
+    return is_device_like(target) or isinstance(target, jax.sharding.Mesh)
+
+
+def _at_most_one(what: str, values: Sequence[T | None]) -> T | None:
+    given = [value for value in values if value is not None]
+    if len(given) > 1:
+        raise TypeError(f"`to` takes one {what}, but got {brief(given)}.")
+    return given[0] if given else None
 
 
 def _nor_a_device() -> str:
     return f" Nor is it a device. Present: {present_devices()}."
 
 
-def move(module: N, device: Any, dtype: Any) -> N:
+def move(module: N, device: Declared | None, dtype: DType | None) -> N:
     """`module` on a resolved device and in a resolved dtype; None leaves either as it is."""
     if device == META and isinstance(plan := flags_of(module).device, Plan):
         device = dataclasses.replace(plan, meta=True)  # keep the plan, so `load` still shards
-    if isinstance(device, jax.Device) and dtype is None:
+    if isinstance(device, Device) and dtype is None:
         moved = _move_whole(module, device)
         if moved is not None:
             return moved
@@ -70,7 +91,7 @@ def pass_on_declarations(module: N) -> N:
     return _place(module, flags.device, flags.dtype, overrule=False)
 
 
-def shard(module: N, mesh: Any, rules: Any) -> N:
+def shard(module: N, mesh: jax.sharding.Mesh, rules: Rules | None) -> N:
     meta = is_meta(module) or is_meta_device(flags_of(module).device)
     plan = make_plan(mesh, rules, meta)
     if is_initialized(module):  # else `init` may add the paths that a glob is meant for
@@ -83,11 +104,11 @@ def check_rules(plan: Plan, module: Node) -> None:
         check_globs(any_of([selector for selector, _ in plan.rules]), walk(module))
 
 
-def _place(module: N, device: Any, dtype: Any, overrule: bool) -> N:
+def _place(module: N, device: Declared | None, dtype: DType | None, overrule: bool) -> N:
     """Children that name their own keep it, unless `overrule` is set and they have arrays."""
     flags: dict[Site, Flags] = {}
 
-    def declare(site: Site, above: tuple[Any, Any]) -> tuple[Any, Any]:
+    def declare(site: Site, above: _Declarations) -> _Declarations:
         new, is_root = flags_of(site.value), site.owner is None
         to_device, to_dtype = above
         names_its_own = not is_root and (new.own_device or new.own_dtype)
@@ -111,7 +132,7 @@ def _place(module: N, device: Any, dtype: Any, overrule: bool) -> N:
     return rebuild(sites, dict(zip(leaves, placed, strict=True)), flags)
 
 
-def _move_whole(module: N, device: Any) -> N | None:
+def _move_whole(module: N, device: Device) -> N | None:
     """The common move, without a walk by path, which would add a third to its cost.
 
     None if some part needs one.
@@ -132,10 +153,12 @@ def _move_whole(module: N, device: Any) -> N | None:
     return with_flags(moved, flags_of(moved)._replace(own_device=True))
 
 
-def put(sites: Sequence[Site], values: Sequence[Any], declared: Sequence[Any]) -> list[Any]:
+def put(
+    sites: Sequence[Site], values: Sequence[Any], declared: Sequence[Declared | None]
+) -> list[Any]:
     """Each value where its declared device sends it, by one batched `jax.device_put`."""
     placed = list(values)
-    batch: dict[int, Any] = {}
+    batch: dict[int, jax.sharding.Sharding] = {}
     for index, (site, value, device) in enumerate(zip(sites, values, declared, strict=True)):
         if device is None:
             continue
@@ -151,7 +174,7 @@ def put(sites: Sequence[Site], values: Sequence[Any], declared: Sequence[Any]) -
                 "shape but no values. Either `init` the uninitialized model on a real device, or "
                 "fill this one from a checkpoint with `tm.load(model, path, device=...)`."
             )
-        else:
+        elif target is not None:
             batch[index] = as_sharding(target)  # under `jit`, a bare device would be ignored
     moved = jax.device_put([values[index] for index in batch], list(batch.values()))
     for (index, target), value in zip(batch.items(), moved, strict=True):

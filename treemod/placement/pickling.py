@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from treemod.core.arrays import DType
 from treemod.core.containers import Container, container_of, items_of, plain_of, plain_type
 from treemod.core.initializer import Initializer
 from treemod.core.spec import Flags, Stage, layout_of, spec_of
@@ -40,14 +41,14 @@ _Parts = tuple[str, Any, Sequence[Any]]  # a form, its details, and the values t
 class Rebuilt:
     """Unpickles as `f(*args)`."""
 
-    def __init__(self, f: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, f: Callable[..., object], *args: object) -> None:
         self.reduced = f, args
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self.reduced
 
 
-def to_records(module: Node, portable_device: Callable[[Any], Any]) -> list[Record]:
+def to_records(module: Node, portable_device: Callable[[object], object]) -> list[Record]:
     """`portable_device` gives something that unpickles as a device, a mesh or a sharding."""
     writer = _Writer(portable_device)
     records: list[Record] = []
@@ -77,7 +78,7 @@ def from_records(records: list[Record]) -> Any:
 
 
 class _Writer:
-    def __init__(self, portable_device: Callable[[Any], Any]) -> None:
+    def __init__(self, portable_device: Callable[[object], object]) -> None:
         self.portable_device = portable_device
         self.names = _public_names()
 
@@ -158,9 +159,9 @@ class _Writer:
 
 
 @functools.cache
-def _public_names() -> dict[int, tuple[Any, str]]:
+def _public_names() -> dict[int, tuple[object, str]]:
     """Each export and its dotted name, by identity. Of two names, the first listed is used."""
-    names: dict[int, tuple[Any, str]] = {}
+    names: dict[int, tuple[object, str]] = {}
     for home in _HOMES:
         for name, member in vars(pkgutil.resolve_name(home)).items():
             if callable(member) and not name.startswith("_"):
@@ -168,7 +169,7 @@ def _public_names() -> dict[int, tuple[Any, str]]:
     return names
 
 
-def _generator_name(key_dtype: Any) -> str:
+def _generator_name(key_dtype: DType) -> str:
     names: list[str] = []  # JAX names the generator of a key but not of a dtype, so trace a key
     key = jax.ShapeDtypeStruct((), key_dtype)
     jax.eval_shape(lambda key: names.append(str(jax.random.key_impl(key))), key)

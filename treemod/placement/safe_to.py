@@ -1,6 +1,7 @@
 """Move anything: modules, arrays, nests of them, and other libraries' objects."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -54,7 +55,9 @@ def _foreign_to(obj: Any, targets: dict[str, Any]) -> Any:
     return obj
 
 
-def _calls(to: Any, targets: dict[str, Any]) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+def _calls(
+    to: Callable[..., object], targets: dict[str, Any]
+) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
     """The arguments of the calls that give a `to` method as much of `targets` as it takes."""
     given = {name: target for name, target in targets.items() if target is not None}
     try:

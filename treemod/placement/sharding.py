@@ -7,7 +7,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -22,6 +22,9 @@ from treemod.placement.explicit import axis_names, whole
 
 # Below this many elements, gathering an array costs more than keeping a copy on each device.
 SMALLEST_SPLIT = 1024
+
+# The keys are selectors, but a `dict[str, ...]` is no `Mapping[Selector, ...]` to a type checker.
+Rules: TypeAlias = Mapping[Any, PartitionSpec]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -89,7 +92,7 @@ class Plan:
         return PartitionSpec()
 
 
-def make_plan(mesh: Any, rules: Any, meta: bool) -> Plan:
+def make_plan(mesh: Mesh, rules: Rules | None, meta: bool) -> Plan:
     if not isinstance(mesh, Mesh):
         raise TypeError(
             f"`shard` takes a mesh, such as `jax.make_mesh((4,), ('data',))`, not {brief(mesh)}."
@@ -124,10 +127,8 @@ def plan_root(site: Site) -> Site:
     return root
 
 
-def fitted(sharding: Any, path: str, shape: tuple[int, ...]) -> Any:
+def fitted(sharding: NamedSharding, path: str, shape: tuple[int, ...]) -> NamedSharding:
     """`sharding`, once it is known to suit the shape. A scalar is always replicated."""
-    if not isinstance(sharding, NamedSharding):
-        return sharding
     spec = tuple(sharding.spec)
     if not shape:
         return sharding.update(spec=PartitionSpec())

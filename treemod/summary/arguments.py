@@ -1,7 +1,7 @@
 """What a summary keeps of a call's arguments and output: text and shapes, never the objects."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ class Described(NamedTuple):
     nbytes: int
 
 
-def described(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Described:
+def described(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Described:
     arrays = arrays_in((*args, *kwargs.values()))
     if any(isinstance(array, np.ndarray) for array in arrays):  # JAX would narrow its dtype
         found, rebuild = split_arrays((args, kwargs))
@@ -54,7 +54,7 @@ def arrays_in(value: Any) -> list[Any]:
     return arrays
 
 
-def _is_plain_dataclass(value: Any) -> bool:
+def _is_plain_dataclass(value: object) -> bool:
     return dataclasses.is_dataclass(type(value)) and not jax.tree_util.is_tree_node(type(value))
 
 

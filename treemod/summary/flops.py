@@ -4,9 +4,10 @@ import functools
 import inspect
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.core
 from jax.extend import core
 
 from treemod.summary.jaxprs import CONTAINERS, Nested, is_backward, nested_in, scopes_of
@@ -41,12 +42,12 @@ class Cost(NamedTuple):
 FREE = Cost()
 
 
-def costs(jaxpr: Any, paths: Mapping[str, str]) -> dict[str, Cost]:
+def costs(jaxpr: core.Jaxpr, paths: Mapping[str, str]) -> dict[str, Cost]:
     """The cost of all that is done at or beneath each path, given the path of each named scope."""
     free = _free_primitives()
 
     @functools.cache
-    def visit(jaxpr: Any, in_backward: bool) -> dict[str, Cost]:
+    def visit(jaxpr: core.Jaxpr, in_backward: bool) -> dict[str, Cost]:
         by_path = {"": FREE}
         for equation in jaxpr.eqns:
             name = equation.primitive.name
@@ -98,28 +99,33 @@ def _combined(nested: Nested, inner: list[Cost]) -> Cost:
     return Cost(nested.times * flops, uncounted)
 
 
-def _multiply_adds(equation: Any, backward: bool) -> int:
+def _multiply_adds(equation: core.JaxprEqn, backward: bool) -> int:
     if equation.primitive.name == "conv_general_dilated":
         return _convolution(equation, backward)
     return _dot(equation) if equation.primitive.name == "dot_general" else _ragged_dot(equation)
 
 
-def _dot(equation: Any) -> int:
+def _shape(operand: core.Var | core.Literal) -> tuple[int, ...]:
+    assert isinstance(operand.aval, jax.core.ShapedArray)
+    return operand.aval.shape
+
+
+def _dot(equation: core.JaxprEqn) -> int:
     (contracted, _), _ = equation.params["dimension_numbers"]
-    left, out = equation.invars[0].aval.shape, equation.outvars[0].aval.shape
+    left, out = _shape(equation.invars[0]), _shape(equation.outvars[0])
     return math.prod(out) * math.prod(left[axis] for axis in contracted)
 
 
-def _ragged_dot(equation: Any) -> int:
+def _ragged_dot(equation: core.JaxprEqn) -> int:
     """Each row meets one group's matrix, so the groups add no work."""
     numbers = equation.params["ragged_dot_dimension_numbers"]
     (_, contracted), (_, batch) = numbers.dot_dimension_numbers
-    left, right = (var.aval.shape for var in equation.invars[:2])
+    left, right = (_shape(var) for var in equation.invars[:2])
     shared = {*contracted, *batch, *numbers.rhs_group_dimensions}
     return math.prod(left) * math.prod(n for axis, n in enumerate(right) if axis not in shared)
 
 
-def _convolution(equation: Any, backward: bool) -> int:
+def _convolution(equation: core.JaxprEqn, backward: bool) -> int:
     """Padding counts, as is usual. The zeros that a transposed convolution adds do not.
 
     With a stride of 1, a transposed convolution is the same equation as a padded one, and only its
@@ -128,7 +134,7 @@ def _convolution(equation: Any, backward: bool) -> int:
     params = equation.params
     arrays = (*equation.invars, *equation.outvars)
     image, kernel, out = (
-        [array.aval.shape[axis] for axis in order]
+        [_shape(array)[axis] for axis in order]
         for array, order in zip(arrays, params["dimension_numbers"], strict=True)
     )
     count = out[0] * out[1] * kernel[1]  # a kernel's input axis spans one group
@@ -144,7 +150,7 @@ def _convolution(equation: Any, backward: bool) -> int:
     return count
 
 
-def _is_transposed(equation: Any) -> bool:
+def _is_transposed(equation: core.JaxprEqn) -> bool:
     """Whether `jax.lax.conv_transpose` made this convolution."""
     frames = getattr(equation.source_info.traceback, "frames", ())
     source = inspect.getsourcefile(jax.lax.conv_transpose)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend import core
 
 from treemod.core.arrays import ARRAYS
 from treemod.core.paths import Role, Site, rebuild
@@ -22,7 +23,7 @@ from treemod.summary.recording import Recorded, Recorder
 from treemod.summary.values import with_arrays_as
 
 # Called with the exception, a function that gives the partly built model, and the calls so far.
-OnFailure = Callable[[Exception, Callable[[], Any], list[Recorded]], None]
+OnFailure = Callable[[Exception, Callable[[], Node], list[Recorded]], None]
 
 
 class Forward(NamedTuple):
@@ -43,7 +44,7 @@ class Forward(NamedTuple):
             return recorder.exit(call, self.method(root, *inputs.args, **inputs.kwargs))
 
     def watch(
-        self, recorder: Recorder, call: Callable[[], object], model: Callable[[], Any]
+        self, recorder: Recorder, call: Callable[[], object], model: Callable[[], Node]
     ) -> None:
         try:
             within(call, hooks=(*current_scope().hooks, recorder))
@@ -59,7 +60,7 @@ def built(model: Node, forward: Forward | None) -> Node:
         return init(model, 0, MISSING, abstract=True)
     recorders: list[Recorder] = []
 
-    def watcher(call: Callable[[], object], tag: object, so_far: Callable[[], Any]) -> None:
+    def watcher(call: Callable[[], object], tag: object, so_far: Callable[[], Node]) -> None:
         recorders.append(Recorder(tag))
         forward.watch(recorders[-1], call, so_far)
 
@@ -70,7 +71,7 @@ def built(model: Node, forward: Forward | None) -> Node:
 
 
 @jax.disable_jit(False)
-def traced(sites: list[Site], forward: Forward) -> tuple[list[Recorded], Any]:
+def traced(sites: list[Site], forward: Forward) -> tuple[list[Recorded], core.Jaxpr]:
     """The calls that a forward pass makes, and its jaxpr."""
     leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, ARRAYS)]
     arrays, rebuild_inputs = split_arrays(forward.inputs)
@@ -86,7 +87,7 @@ def traced(sites: list[Site], forward: Forward) -> tuple[list[Recorded], Any]:
     return _as_run(recorder, jaxpr) if recorder.transformed else recorder.calls, jaxpr
 
 
-def _as_run(recorder: Recorder, jaxpr: Any) -> list[Recorded]:
+def _as_run(recorder: Recorder, jaxpr: core.Jaxpr) -> list[Recorded]:
     """The calls, with the repeats of the scans around them, and without those of retracing.
 
     JAX traces a loop's body again when the type of its carry settles. A call in the first trace

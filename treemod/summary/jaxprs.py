@@ -26,11 +26,11 @@ class Nested(NamedTuple):
     """The jaxprs that an equation runs."""
 
     name: str
-    jaxprs: list[Any]
+    jaxprs: list[core.Jaxpr]
     times: int | None  # how often it runs them; None if that is not known
 
 
-def nested_in(equation: Any) -> Nested:
+def nested_in(equation: core.JaxprEqn) -> Nested:
     name, params = equation.primitive.name, equation.params
     if name == "call_hi_primitive":
         operation = params["_prim"]
@@ -49,7 +49,7 @@ def _expanded(operation: Any) -> Nested:
         return Nested(name, [], None)
 
 
-def _jaxprs_in(params: Mapping[str, Any]) -> Iterator[Any]:
+def _jaxprs_in(params: Mapping[str, Any]) -> Iterator[core.Jaxpr]:
     for value in params.values():
         for item in value if type(value) is tuple else (value,):
             if isinstance(item, jax.stages.Traced):
@@ -70,17 +70,17 @@ def _times(name: str, params: Mapping[str, Any]) -> int | None:
     return 1 if name in CONTAINERS else None
 
 
-def scopes_of(equation: Any, scopes: Container[str]) -> set[str]:
+def scopes_of(equation: core.JaxprEqn, scopes: Container[str]) -> set[str]:
     return {e.name for e in equation.source_info.name_stack.stack if e.name in scopes}
 
 
-def is_backward(equation: Any) -> bool:
+def is_backward(equation: core.JaxprEqn) -> bool:
     """Whether reverse-mode differentiation made it. Equations nested in it do not say so."""
     stack = equation.source_info.name_stack.stack
     return any(type(entry).__name__ == "Transform" and entry.name == "transpose" for entry in stack)
 
 
-def repeats(jaxpr: Any, scopes: Container[str], times: int = 1) -> dict[str, int]:
+def repeats(jaxpr: core.Jaxpr, scopes: Container[str], times: int = 1) -> dict[str, int]:
     """How often each named scope that has an equation runs, given the `scan`s around it."""
     found: dict[str, int] = {}
     for equation in jaxpr.eqns:

@@ -111,9 +111,7 @@ class Layout:
     def _caption(self, step: Step, usual_dtype: str) -> list[Line]:
         report, amounts, lines = self.report, self.amounts, []
         if self.view.totals:
-            others = (
-                [] if step is Step.FULL else amounts.other_kinds
-            )  # a full table's footer shows them
+            others = [] if step is Step.FULL else amounts.other_kinds  # shown in the footer
             everything = range(len(report.rows))
             lines += caption.totals(report, {k: amounts.sums([k], everything) for k in others})
         left_out = amounts.left_out(step)

@@ -73,10 +73,10 @@ def _module(site: Site, inside: list[tuple[Any, _Lines]], has_children: bool) ->
     )
 
 
-def _flags(flags: Flags, above: Flags | None) -> dict[str, Any]:
+def _flags(flags: Flags, above: Flags | None) -> dict[str, object]:
     """Those that differ from the parent's, or for the root from a ready model's."""
     above = above or Flags(stage=Stage.READY)
-    shown: dict[str, Any] = {} if flags.name is None else {"name": flags.name}
+    shown: dict[str, object] = {} if flags.name is None else {"name": flags.name}
     if flags.device is not None and flags.device != above.device:
         shown["device"] = device_name(flags.device)
     if flags.dtype is not None and (above.dtype is None or flags.dtype != above.dtype):

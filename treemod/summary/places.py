@@ -3,14 +3,13 @@
 import collections
 import functools
 from collections.abc import Container
-from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, Sharding
 
 from treemod.core.paths import Site
 from treemod.placement.declared import declared_device, destination, is_meta_device
-from treemod.placement.devices import META, default_device, device_name, location
+from treemod.placement.devices import META, Device, Place, default_device, device_name, location
 from treemod.summary.values import array_bytes
 
 
@@ -21,7 +20,7 @@ class Places:
         self._existing = existing
         self._default = default_device()
         self._name = functools.cache(device_name)
-        self._bytes: collections.Counter[Any] = collections.Counter()
+        self._bytes: collections.Counter[Place] = collections.Counter()
         self.home = self._name(self._default)
 
     def note(self, site: Site, nbytes: int) -> str:
@@ -33,7 +32,7 @@ class Places:
         self._bytes[place] += nbytes
         return f"{META} {self._name(place)}" if meta and place != META else self._name(place)
 
-    def _place(self, site: Site) -> tuple[Any, bool]:
+    def _place(self, site: Site) -> tuple[Place, bool]:
         value = site.value
         if type(value) is not jax.ShapeDtypeStruct and (place := location(value)) is not None:
             return place, False
@@ -47,7 +46,7 @@ class Places:
 
     def held(self) -> tuple[tuple[str, int], ...]:
         """The bytes that each device holds, or would hold."""
-        held: collections.Counter[Any] = collections.Counter()
+        held: collections.Counter[Device | str] = collections.Counter()
         for place, nbytes in self._bytes.items():
             for device in _devices_of(place):
                 held[device] += nbytes
@@ -55,7 +54,7 @@ class Places:
         return tuple((self._name(device), held[device]) for device in order)
 
 
-def _devices_of(place: Any) -> list[Any]:
+def _devices_of(place: Place) -> list[Device | str]:
     if isinstance(place, NamedSharding) and isinstance(place.mesh, jax.sharding.AbstractMesh):
         return [f"device {number}" for number in range(place.mesh.size)]
     return list(place.device_set) if isinstance(place, Sharding) else [place]

@@ -18,7 +18,7 @@ from treemod.core.tracing import is_eager
 from treemod.core.vocabulary import MISSING
 from treemod.core.wording import brief
 from treemod.placement.meta import is_meta
-from treemod.run.inputs import Inputs, as_inputs, resolve_method
+from treemod.run.inputs import Inputs, Method, as_inputs, resolve_method
 from treemod.summary.flops import costs
 from treemod.summary.forward import Forward, built, measured, traced
 from treemod.summary.html import to_html
@@ -40,7 +40,7 @@ def tabulate(
     signature: bool = False,
     param_types: bool = True,
     *,
-    call_method: Any = "__call__",
+    call_method: Method = "__call__",
     flops: bool = False,
     stats: bool = False,
     fold: bool = True,
@@ -111,7 +111,7 @@ def _add_table_so_far(
     view: View,
     width: float | None,
     error: Exception,
-    model: Callable[[], Any],
+    model: Callable[[], Node],
     calls: list[Recorded],
 ) -> None:
     with contextlib.suppress(Exception):  # whatever happens here, the user's error comes first
@@ -122,7 +122,7 @@ def _add_table_so_far(
         error.add_note(f"{_SO_FAR}\n{table}")
 
 
-def _check_integer(name: str, value: Any, least: int, hint: str) -> None:
+def _check_integer(name: str, value: object, least: int, hint: str) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct) and name == "depth":
             hint = "for several inputs, write `model.tabulate((x, y))`"
@@ -131,7 +131,7 @@ def _check_integer(name: str, value: Any, least: int, hint: str) -> None:
         raise ValueError(f"`{name}` must be at least {least}, not {value}: {hint}.")
 
 
-def _check_flags(**flags: Any) -> None:
+def _check_flags(**flags: object) -> None:
     for name, value in flags.items():
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"`{name}` is True or False, not {brief(value)}.")

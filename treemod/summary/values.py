@@ -14,6 +14,7 @@ import jax
 import jax.core
 import numpy as np
 
+from treemod.core.arrays import DType
 from treemod.core.fields import schema_of
 from treemod.core.initializer import Initializer
 from treemod.core.spec import Layout
@@ -49,12 +50,12 @@ def dtypes_in(text: str) -> list[str]:
     return [found[1] for found in _STRING_OR_SHAPE.finditer(text) if found[1] is not None]
 
 
-def array_bytes(dtype: Any, shape: tuple[int, ...]) -> int:
+def array_bytes(dtype: DType, shape: tuple[int, ...]) -> int:
     return (math.prod(shape) * _bits(dtype) + 7) // 8
 
 
 @functools.lru_cache(maxsize=64)
-def _bits(dtype: Any) -> int:
+def _bits(dtype: DType) -> int:
     if isinstance(dtype, np.dtype) and dtype.kind == "V" and dtype.itemsize == 1:
         return jax.dtypes.itemsize_bits(dtype)  # devices pack int4 and its like
     return 8 * dtype.itemsize

@@ -153,7 +153,7 @@ def _outermost(site: Site) -> Site:
     return site if site.owner is None else _outermost(site.owner)
 
 
-def _check_trainable(before: dict[str, Any], now: dict[str, Any]) -> None:
+def _check_trainable(before: dict[str, tuple[int, ...]], now: dict[str, tuple[int, ...]]) -> None:
     if before == now:
         return
     both = [path for path in now if path in before]
