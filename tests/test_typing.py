@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+import treemod as tm
+
 PROGRAM = """
 from typing import assert_type
 
-import jax, jax.numpy as jnp, optax, treemod as tm
+import jax, jax.numpy as jnp, numpy.typing as npt, optax, treemod as tm
 
 class Block(tm.Module):
     features: int
@@ -58,11 +60,51 @@ class Lazy(tm.Module):
 Lazy(3, name="lazy", dtype="bf16")
 assert_type(Block(4).freeze(tm.not_("dense")).at[tm.nn.Linear].set(Scale(4)), Block)
 
+class Residual(tm.Module):
+    layer: tm.Module
+
+    def __call__(self, x: jax.Array, *, gain: float = 1.0) -> jax.Array:
+        return x + gain * self.layer(x)
+
+class Jitted(tm.Module):
+    @jax.jit
+    def __call__(self, x):
+        return x
+
+class Forward(tm.Module):
+    def forward(self, x):
+        return x
+
+    __call__ = forward
+
+assert_type(Residual(Jitted())(x), jax.Array)
+
+def place(device: str | jax.sharding.Sharding | None, dtype: npt.DTypeLike):
+    with tm.autocast(dtype):
+        return model.to(device, dtype).to(device=device, dtype=dtype)
+
+print(model.device.platform, model.dtype.itemsize)
+model.to(jax.devices()[0], jnp.bfloat16).to(x).to(model.device)
+tm.load(model, "model.safetensors", device=None)
+mesh = jax.make_mesh((4,), ("data",))
+rules = {"**.kernel": jax.sharding.PartitionSpec("data")}
+model.shard(mesh, rules)
+
+Residual(Forward())(x, gian=2.0)  # reportCallIssue
+model.to(mesh)  # reportArgumentType
+tm.nn.Linear(3, device=0)  # reportArgumentType
 Block(64).dens  # reportAttributeAccessIssue
 Block(64, rat=0.2)  # reportCallIssue
 Block("wide")  # reportArgumentType
 Lazy()  # reportCallIssue
 """
+
+
+def test_only_type_checkers_take_every_module_for_callable():
+    class Weights(tm.Module): ...
+
+    assert not callable(tm.Module())
+    assert not callable(Weights())
 
 
 def test_pyright_finds_the_slips_and_nothing_else(tmp_path):

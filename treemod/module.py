@@ -85,6 +85,8 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         name: Any = dataclasses.field(default=None, kw_only=True)
         device: Any = dataclasses.field(default=None, kw_only=True)
         dtype: Any = dataclasses.field(default=None, kw_only=True)
+        # Lets a field typed `Module` be called. Unlike a method, `Any` accepts every override.
+        __call__: Any = dataclasses.field(init=False, kw_only=True)
     else:
         # Hidden from type checkers, which would otherwise accept any misspelt attribute.
         __getattribute__ = attributes.read
