@@ -69,6 +69,17 @@ def test_freezing(model, edit, left):
     assert trainable(edit(model).init(0, X)) == trainable(edit(model.init(0, X))) == left
 
 
+def test_freezing_stays_with_a_lazy_module_through_later_edits():
+    base = Sequential(body=MadeInCall(), head=MadeInCall()).freeze(tm.Parameter)
+    head = [f"head.child.{leaf}" for leaf in ("0.kernel", "0.bias", "1.scale", "1.bias")]
+    assert trainable(base.at["head"].set(MadeInCall()).init(0, X)) == head
+    assert trainable(base.at["head"].apply(lambda h: h.unfreeze()).init(0, X)) == head
+    assert trainable(base.at["head"].apply(lambda h: h.unfreeze("child")).init(0, X)) == head
+    assert trainable(base.head.init(0, X)) == trainable(Scan(base, 2).init(0).init(0, X)) == []
+    moved = Sequential(body=MadeInCall()).freeze("**.child").body
+    assert trainable(Sequential(other=moved).init(0, X)) == []
+
+
 def test_dtype_device_mode_and_precision(model):
     declared = model.to("cpu:1", "bf16").eval().setup_mixed_precision(True, "float16")
     late = declared.init(0, X).late.child
@@ -142,3 +153,5 @@ def test_a_shape_that_a_model_has_many_times_gets_the_same_weights():
     assert len(buffers) == 120
     with jax.default_device(jax.devices()[1]):
         assert {leaf.device for leaf in jax.tree.leaves(layers(2))} == {jax.devices()[1]}
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+        assert not any(leaf.committed for leaf in jax.tree.leaves(layers(2)))

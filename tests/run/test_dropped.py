@@ -59,6 +59,14 @@ class TestTrainingOnWithTheOldModel:
         with pytest.warns(UserWarning, match="'block.module.1.key'"):
             traced(step, Scan(Remat(Sequential(Linear(4), Dropout(0.5))), 2).init(0, X))
 
+    def test_an_earlier_apply_excuses_only_one_eager_step(self, model):
+        def step(model, opt):
+            return opt.update(tm.grad(lambda model: model.apply(X)[0].sum())(model), model)
+
+        first = step(model.apply(X)[1], tm.Optimizer(SGD).init(model))
+        with pytest.warns(UserWarning, match="from before `apply`"):
+            step(*first)
+
     def test_the_advice_moves_the_state(self, model):
         @jax.jit
         def step(model, opt):
@@ -148,6 +156,42 @@ class TestRightCodeIsSilent:
             return opt.update(grads, model)[0]
 
         assert traced(step, model).initialized
+
+    def test_a_teacher_that_is_a_child(self, model):
+        both = Sequential(student=model, teacher=model.copy().freeze(tm.Parameter))
+        y, _ = both.apply(X, call_method=lambda m, x: m.student(x) - m.teacher.apply(x)[0])
+        assert not y.any()
+
+    def test_state_that_is_returned_alone_and_merged_after_the_update(self, model):
+        def loss(model):
+            value, model = loss_and_model(model)
+            return value, model.states()
+
+        def step(model, opt):
+            grads, states = tm.grad(loss, has_aux=True)(model)
+            return opt.update(grads, model)[0].merge(states)
+
+        assert traced(step, model).initialized
+
+    def test_a_later_experiment_from_the_same_model(self, model):
+        def step(base, opt):
+            tm.grad(loss_and_model, has_aux=True)(base)
+            return opt.update(tm.grad(lambda model: model(X).sum())(base.eval()), base.eval())[0]
+
+        assert traced(step, model).initialized
+
+    def test_state_that_moves_to_another_field(self):
+        class Delay(tm.Module):
+            now: jax.Array = tm.State.node(1.0)
+            before: jax.Array = tm.State.node(0.0)
+
+            def __call__(self):
+                self.before, self.now = self.now, 2.0
+
+        def run(model):
+            _, model.delay = model.delay.apply()
+
+        assert Sequential(delay=Delay()).init(0).apply(call_method=run)[1].delay.before == 1
 
     def test_a_cache_that_is_thrown_away(self):
         def step(model, opt):

@@ -135,6 +135,35 @@ class TestEditedCopies:
         assert jax.tree.structure(after) == jax.tree.structure(model)
 
     @pytest.mark.parametrize(
+        "edit", [lambda m: m.to("bf16"), lambda m: m.map(jnp.abs), lambda m: m.eval().to("cpu")]
+    )
+    def test_a_log_adds_up_whatever_the_edit_did_to_it(self, edit):
+        def run(model, x):
+            copy = edit(model)
+            return model(copy(model(x)))
+
+        assert Penalised().init(0).apply(X, call_method=run)[1].penalty == 6
+
+    @pytest.mark.parametrize(
+        "edit", [lambda m: m.eval().freeze(), lambda m: m.map(jnp.negative, tm.Parameter)]
+    )
+    def test_a_child_that_the_copy_assigns_back_brings_only_its_state(self, edit):
+        class AssignsBack(tm.Module):
+            cell: tm.Module
+
+            def __call__(self, x):
+                y, self.cell = jax.jit(lambda cell: cell.apply(x))(self.cell)
+                return self.cell(y)
+
+        def run(model, x):
+            copy = edit(model)
+            return model(copy(copy(x)))
+
+        model = AssignsBack(Sequential(Counter(), Penalised())).init(0)
+        _, after = model.apply(X, call_method=run)
+        assert (after.cell[0].n, after.cell[1].w, tm.diff(model, after)) == (6, 2, [])
+
+    @pytest.mark.parametrize(
         "run",
         [
             lambda model, x: model.counter.eval()(model(x)),

@@ -84,12 +84,27 @@ def test_a_float32_stream_is_not_rounded_between_copies(run):
     np.testing.assert_allclose(run(model), 1.1, atol=1e-5)
 
 
+@pytest.mark.parametrize("run", [lambda model, x: model(x), lambda model, x: jax.jit(model)(x)])
+def test_a_block_may_return_python_scalars_and_carry_a_module(run):
+    def once(carry):
+        total, done, layer = carry
+        return total + jnp.where(~done, 1.0, 0.0), True, layer
+
+    layer = Linear(4).init(0, X)
+    assert run(Scan(Sequential(once), 3).init(0), (jnp.float32(0), False, layer))[0] == 1
+    with pytest.raises(ValueError, match="Cast the input to float32"):
+        run(Scan(Sequential(lambda _: 1.5), 3).init(0), jnp.int32(0))
+
+
 def test_eager_wrappers_compile_once(caplog):
     block = Tied(Sequential(a=Linear(4), b=Linear(4)), {"b.kernel": "a.kernel"})
     model = Remat(Scan(Sequential(block, Dropout(0.5)), 2)).init(0, X)
-    _, model = model.apply(X)
+    _, model = model.apply(x := jnp.asarray(X))
+    model.eval()(x)
     with jax.log_compiles():
-        model.apply(X)
+        model.apply(x)
+        with jax.transfer_guard("disallow"):
+            model.eval()(x)
     assert [text for text in caplog.messages if text.startswith("Compiling")] == []
 
 

@@ -44,7 +44,7 @@ def seal(cls: type, name: str, value: Any) -> Sealed:
     """Whether JAX sees this value of the field `name`, and its read-only form."""
     declared = schema_of(cls).declared.get(name)
     if declared is None and type(value) in _SCALARS:
-        return False, value
+        return Sealed(False, value)
     field = _Field(cls, name, declared, declared is not None and declared.node)
     dynamic, sealed = field.seal(value, 1)
     if not dynamic and declared is not None and declared.kind is not None and declared.node:
@@ -53,7 +53,7 @@ def seal(cls: type, name: str, value: Any) -> Sealed:
             f"{field} is declared {declared.kind.__name__}, so it holds arrays, not "
             f"{brief(value)}.{hint} For a setting, remove the declaration."
         )
-    return dynamic, sealed
+    return Sealed(dynamic, sealed)
 
 
 def as_jax_array(array: np.ndarray[Any, Any]) -> jax.Array:
@@ -75,21 +75,21 @@ class _Field:
     def seal(self, value: Any, depth: int) -> Sealed:
         if isinstance(value, Node) or Tree in type(value).__mro__:
             self._check_child(value)
-            return True, value
+            return Sealed(True, value)
         if type(value) in _SCALARS:
-            return self.is_node and type(value) is not str, value
+            return Sealed(self.is_node and type(value) is not str, value)
         if type(value) is Initializer or is_array(value):
-            return True, self._leaf(value)
+            return Sealed(True, self._leaf(value))
         if isinstance(value, Nothing) and (self.is_node or self.declared is None):
-            return True, value
+            return Sealed(True, value)
         if self.is_node and isinstance(value, numbers.Number | np.bool_):
-            return True, value
+            return Sealed(True, value)
         if self.is_node and _is_foreign(value):
-            return True, self._foreign(value)
+            return Sealed(True, self._foreign(value))
         if (items := items_of(value)) is not None:
             return self._container(plain_type(value), items, depth)
         self._check_static(value)
-        return False, value
+        return Sealed(False, value)
 
     def _container(self, cls: type, given: dict[Any, Any], depth: int) -> Sealed:
         if depth > MAX_DEPTH:
@@ -108,8 +108,8 @@ class _Field:
         # A container with only static items is stored whole in the spec, so it need not hide them.
         statics = statics if dynamic else {}
         if statics or cls in (list, dict):
-            return dynamic, container_of(cls, items, statics)
-        return dynamic, plain_of(cls, items)
+            return Sealed(dynamic, container_of(cls, items, statics))
+        return Sealed(dynamic, plain_of(cls, items))
 
     def _foreign(self, value: Any) -> Any:
         leaves, treedef = jax.tree.flatten(value, is_leaf=is_module)

@@ -42,8 +42,9 @@ class Flags(NamedTuple):
     keeps_precision: bool = False  # the constructor named a dtype, so autocast skips the module
     mixed_dtype: DType | None = None
     tag: Tag | None = None
-    # Each selector given to `freeze` (True) or `unfreeze` while `init` could still add children.
-    later_freezes: tuple[tuple[Any, bool], ...] = ()
+    # While `init` may still add children here: each selector given to `freeze` (True) or
+    # `unfreeze`, and this module's path from the one that it was given to.
+    later_freezes: tuple[tuple[Any, bool, str], ...] = ()
 
 
 # What each static value held when its node was built, by key.

@@ -124,7 +124,11 @@ def fields_of(module: Node) -> dict[str, Any]:
     return dict(zip(spec.layout.keys, spec.layout.values(children), strict=True))
 
 
-Sealed = tuple[bool, Any]  # whether JAX sees a field, and its read-only value
+class Sealed(NamedTuple):
+    """A field's value in its read-only form."""
+
+    is_dynamic: bool  # whether JAX sees it
+    value: Any
 
 
 def pack(
@@ -139,18 +143,18 @@ def pack(
     first = [
         name
         for name in schema.fields
-        if name in fields and (not fields[name][0] or schema.kinds.get(name) is not None)
+        if name in fields and (not fields[name].is_dynamic or schema.kinds.get(name) is not None)
     ]
     keys = tuple(dict.fromkeys([*first, *fields]))
     statics = {k: v for k, (dynamic, v) in fields.items() if not dynamic}
     layout = layout_of(cls, keys, statics, known)
-    return tuple([fields[key][1] for key in layout.dynamic]), spec_of(layout, flags)
+    return tuple([fields[key].value for key in layout.dynamic]), spec_of(layout, flags)
 
 
 def with_fields(module: N, changes: dict[str, Sealed]) -> N:
     """A module with these fields added or replaced, unchecked."""
     spec = storage(module)[1]
-    fields = {k: (k in spec.layout.index, v) for k, v in fields_of(module).items()}
+    fields = {k: Sealed(k in spec.layout.index, v) for k, v in fields_of(module).items()}
     # Reuse the fingerprints of unchanged settings, so that a cache filled since does not count.
     known = {k: v for k, v in spec.layout.fingerprints.items() if k not in changes}
     return make(*pack(type(module), fields | changes, spec.flags, known))

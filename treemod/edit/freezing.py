@@ -1,10 +1,11 @@
 """Freeze and unfreeze, by leaf."""
 
-from collections.abc import Container, Sequence
+import functools
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from treemod.core.fields import schema_of
-from treemod.core.paths import Role, Site, join, modules_by_path, rebuild, walk
+from treemod.core.paths import Role, Site, join, modules_by_path, rebuild, relative, walk, walk_from
 from treemod.core.spec import Flags
 from treemod.core.storage import (
     Node,
@@ -12,9 +13,7 @@ from treemod.core.storage import (
     is_unfinished,
     map_flags,
     modules_in,
-    set_flags,
     waiting_fields,
-    with_flags,
 )
 from treemod.edit.leaves import refuse_unmade
 from treemod.edit.selectors import Match, Selector, any_of, match, select, select_any
@@ -33,15 +32,24 @@ def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
     # Refuse a predicate that needs the value of an unset field, since `init` will not ask it again.
     unset = (site for site in sites if site.role is Role.UNSET)
     refuse_unmade([site for site in unset if match(selector, site) is Match.SILENT])
-    tree = _with_frozen(sites, chosen, frozen)
-    if any(_may_add_children(site.value) for site in sites if site.role is Role.MODULE):
-        flags = flags_of(tree)
-        set_flags(tree, flags._replace(later_freezes=(*flags.later_freezes, (selector, frozen))))
-    return tree
+    sites = walk(_with_frozen(sites, chosen, frozen))
+    later = {
+        site: _with_later(
+            site, (*flags_of(site.value).later_freezes, (selector, frozen, site.path))
+        )
+        for site in sites
+        if site.role is Role.MODULE and _may_add_children(site.value)
+    }
+    return rebuild(sites, flags=later)
+
+
+def _with_later(site: Site, freezes: Iterable[tuple[Selector, bool, str]]) -> Flags:
+    return flags_of(site.value)._replace(later_freezes=tuple(freezes))
 
 
 def _may_add_children(module: Node) -> bool:
     cls = type(module)
+    # Built-in layers add none, so theirs is a treedef and a pickle without selectors.
     if not is_unfinished(module) or cls.__module__.startswith("treemod."):
         return False
     schema = schema_of(cls)
@@ -53,28 +61,63 @@ def freeze_new_children(before: Node, model: N) -> N:
     if not any(flags_of(module).later_freezes for module in modules_in(model)):
         return model
     existing = modules_by_path(before)
-    for path, module in reversed(modules_by_path(model).items()):  # children were frozen first
-        if flags_of(module).later_freezes:
+    freezes = {path: flags_of(module).later_freezes for path, module in existing.items()}
+    for turn in range(max(map(len, freezes.values()), default=0)):
+        for frozen in (True, False):
             sites = walk(model)
-            site = next(site for site in sites if site.path == path)
-            model = rebuild(sites, {site: _refrozen(site, existing)})
-    return model
+            select_from = functools.cache(_chosen_paths)
+            chosen: set[Site] = set()
+            for site, maker in _new_sites(sites, existing):
+                for selector, to, path in freezes[maker.path][turn : turn + 1]:
+                    root, start = _selected_from(maker, path)
+                    as_then = join(start, relative(site.path, root.path))
+                    if to is frozen and as_then in select_from(selector, root, start):
+                        chosen.add(site)
+            model = _with_frozen(sites, chosen, frozen)
+    return _with_freezes_passed_on(walk(model), existing)
 
 
-def _refrozen(start: Site, existing: Container[str]) -> Node:
-    module = start.value
-    for selector, frozen in flags_of(module).later_freezes:
-        sites = walk(module)
-        owners = {s: s if s.role is Role.MODULE else s.owner for s in select_any(selector, sites)}
-        new = {
-            s
-            for s, owner in owners.items()
-            if owner and join(start.path, owner.path) not in existing
-        }
-        module = _with_frozen(sites, new, frozen)
-    if any(map(_may_add_children, modules_in(module))):
-        return module
-    return with_flags(module, flags_of(module)._replace(later_freezes=()))
+def _new_sites(sites: list[Site], existing: Container[str]) -> Iterator[tuple[Site, Site]]:
+    """Each new module and each place in one, with the module from before that it is beneath."""
+    makers: dict[Site | None, Site] = {}
+    for site in sites:
+        if site.role is Role.MODULE and site.path in existing:
+            continue
+        maker = makers.get(site.parent, site.owner if site.role is Role.MODULE else None)
+        if maker is not None:
+            makers[site] = maker
+            yield site, maker
+
+
+def _selected_from(maker: Site, path: str) -> tuple[Site, str]:
+    """The module that `freeze` was called on, when `maker` was at `path` in it, and "".
+
+    If `maker` has been moved out of that module since, then `maker` itself and its old path.
+    """
+    root = maker
+    while relative(maker.path, root.path) != path:
+        if root.owner is None:
+            return maker, path
+        root = root.owner
+    return root, ""
+
+
+def _chosen_paths(selector: Selector, root: Site, start: str) -> set[str]:
+    return {site.path for site in select_any(selector, walk_from(Site(start, root.value)))}
+
+
+def _with_freezes_passed_on(sites: list[Site], existing: Container[str]) -> Any:
+    """Only the modules that a later `init` may still add to keep them, new ones too."""
+    later: dict[Site, Flags] = {}
+    for site in sites:
+        if site.role is Role.MODULE and not _may_add_children(site.value):
+            later[site] = _with_later(site, ())
+    for site, maker in _new_sites(sites, existing):
+        if site.role is Role.MODULE and site not in later:
+            step, freezes = relative(site.path, maker.path), flags_of(maker.value).later_freezes
+            passed = [(selector, to, join(path, step)) for selector, to, path in freezes]
+            later[site] = _with_later(site, [*flags_of(site.value).later_freezes, *passed])
+    return rebuild(sites, flags=later)
 
 
 def _with_frozen(sites: list[Site], chosen: set[Site], frozen: bool) -> Any:

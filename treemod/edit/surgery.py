@@ -93,7 +93,7 @@ def _change_fields(module: N, path: str, changes: dict[str, Any]) -> N:
     sealed = {name: seal(cls, name, value) for name, value in changes.items()}
     for name, new in sealed.items():
         if name in schema_of(cls).kinds:
-            _check_shapes(join(path, name), fields.get(name), new[1])
+            _check_shapes(join(path, name), fields.get(name), new.value)
         elif name not in storage(module)[1].layout.index:
             _check_not_stale(module, name, fields.get(name, MISSING), new)
     changed = with_fields(module, sealed)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Sharding
 
 from treemod.core.arrays import ARRAYS, is_tracer, strongly_typed
@@ -99,8 +100,9 @@ class Job:
         target = destination(self.device, self.site, shape)
         on_device = target is None and self.options.counts.is_common(shape, self.dtype)
         drawn = f.quickly(lambda: self.seed.words(self.name), shape, self.dtype, on_device)
-        if drawn is None or on_device:
+        if drawn is None or (on_device and not drawn.committed):  # a set mesh would commit it
             return drawn
+        drawn = np.asarray(drawn)
         if isinstance(target, Sharding):  # each process takes its own parts
             return jax.make_array_from_callback(shape, target, drawn.__getitem__)
         return jax.device_put(drawn, target)

@@ -14,6 +14,7 @@ from treemod.core.paths import Role, Site, module_sites, rebuild, relative, swap
 from treemod.core.spec import Flags, Stage, Tag
 from treemod.core.storage import (
     Node,
+    Sealed,
     flags_of,
     holds_modules,
     is_initialized,
@@ -45,7 +46,7 @@ class Preparer:
 
     def __init__(self, options: Options, run: Apply) -> None:
         self.options = options
-        self.run = run
+        self.run: Apply = weakref.proxy(run)  # a cycle would keep tracers until a collection
         self.trace = current_trace()  # of this `init`; it is never computed whole
         self.in_call = False
         self.records: dict[str, Record] = {}
@@ -135,7 +136,7 @@ class Preparer:
         assert site.owner is not None
         if holds_modules(value) and site.kind is None:
             return self.adopt(site.holding(value), late=True)
-        return jax.tree.map(self._stand_in, seal(type(site.owner.value), site.field, value)[1])
+        return jax.tree.map(self._stand_in, seal(type(site.owner.value), site.field, value).value)
 
     def _run(self, job: Job) -> Any:
         try:
@@ -208,7 +209,7 @@ class Preparer:
             initializer = stack_initializer(site, inputs, self.options.init_copy)
             stack = site.holding(self._run(Job(site.holding(initializer), self.options, site.path)))
             stack = stack if inputs is None else self._with_sources(stack)
-            record.pending[name] = True, self.adopt(stack)
+            record.pending[name] = Sealed(True, self.adopt(stack))
             if inputs is None:
                 record.store_pending()
 
@@ -218,7 +219,7 @@ class Preparer:
             return
         set_flags(module, flags._replace(stage=Stage.SEEDED))
         method = type(module).rng_init
-        if getattr(method, "does_nothing", None) is method:
+        if getattr(method, "does_nothing", None) is method:  # `Module`'s own
             return
         record.phase = Phase.SEEDING
         keys = self.options.seed, "rng_init"

@@ -17,6 +17,7 @@ from treemod.core.paths import Role, Site, rebuild, walk_from
 from treemod.core.spec import Spec, Stage
 from treemod.core.storage import (
     Node,
+    Sealed,
     children_of,
     fields_of,
     flags_of,
@@ -85,7 +86,7 @@ class InitRun(DryRun):
             return self._updates[id(module), name]
         record = self.preparer.record_of(module)
         if (field := record.lacking(module).get(name)) is not None:
-            return field[1]
+            return field.value
         if is_kind(schema_of(type(module)).kinds.get(name), (State, Log)):
             value = fields_of(module).get(name)
             # The call gets a copy of mutable state, so that what it changes there is dropped too.
@@ -139,7 +140,7 @@ class InitRun(DryRun):
         dynamic, value = seal(type(module), name, value)
         if dynamic:
             value = self._adopted(record, record.site.child(name, value), not is_seeding)
-        record.pending[name] = dynamic, value
+        record.pending[name] = Sealed(dynamic, value)
         self._updates.pop((id(module), name), None)
         if not is_seeding:
             record.made_in_call.add(name)

@@ -108,7 +108,8 @@ def init(
     if early:  # something was computed from an alias before its source existed
         leaves = {site.path: site.value for site in walk_from(Site(path, model))}
         model, _ = attempt(options._replace(sources={source: leaves[source] for source in early}))
-    return _finished(module, model)
+    # One copy in a stack lacks the modules above it, so the whole model's `init` freezes it.
+    return _finished(model if path else freeze_new_children(module, model))
 
 
 def _call(
@@ -129,9 +130,9 @@ def _call(
     run.note_return(root.value)
 
 
-def _finished(before: Node, model: N) -> N:
-    """The checked model, with earlier freezing applied to new children, and no key held twice."""
-    model = with_distinct_keys(freeze_new_children(before, model))
+def _finished(model: N) -> N:
+    """The checked model, with no key held twice."""
+    model = with_distinct_keys(model)
     check_tree(model)
     for module in modules_in(model):
         flags = flags_of(module)

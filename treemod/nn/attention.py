@@ -5,6 +5,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import DTypeLike
 
 from treemod import initializers
 from treemod.core.arrays import ARRAYS
@@ -91,7 +92,7 @@ class MultiHeadAttention(Module):
         implementation: Literal["xla", "cudnn"] | None = None,
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)
@@ -298,7 +299,7 @@ class MultiHeadAttention(Module):
         return convert_like(key, keys), convert_like(value, values)
 
     def with_cache(
-        self, batch: int | Sequence[int], max_length: int, dtype: jax.typing.DTypeLike | None = None
+        self, batch: int | Sequence[int], max_length: int, dtype: DTypeLike | None = None
     ) -> Self:
         """A copy with an empty key-value cache, in place of any that it had.
 

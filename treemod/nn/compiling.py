@@ -6,12 +6,15 @@ the layer. It hands the arrays to a `compiled` function, which never sees the la
 
 import inspect
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# In newer versions of JAX, True waits until lowering, and leaves a nested `jit` in each jaxpr.
+_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
 def compiled(f: Callable[P, R], *, inline: bool = True) -> Callable[P, R]:
@@ -23,5 +26,9 @@ def compiled(f: Callable[P, R], *, inline: bool = True) -> Callable[P, R]:
     """
     return cast(
         Callable[P, R],
-        jax.jit(f, static_argnames=inspect.getfullargspec(f).kwonlyargs, inline=inline),
+        jax.jit(
+            f,
+            static_argnames=inspect.getfullargspec(f).kwonlyargs,
+            inline=inline and _WHILE_TRACING,
+        ),
     )

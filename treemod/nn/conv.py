@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from treemod import initializers
 from treemod.core.kinds import Parameter
@@ -77,7 +78,7 @@ class Conv(_Convolution):
         precision: jax.lax.PrecisionLike = None,
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)
@@ -173,7 +174,7 @@ class ConvTranspose(_Convolution):
         precision: jax.lax.PrecisionLike = None,
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)

@@ -4,6 +4,7 @@ from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import DTypeLike
 
 from treemod import initializers
 from treemod.core.initializer import Initializer
@@ -62,7 +63,7 @@ class Embed(Layer):
         embedding_init: Init = EMBEDDING_INIT,
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.num_embeddings = positive(self, "num_embeddings", num_embeddings)

@@ -1,6 +1,7 @@
 """The dense layer."""
 
 import jax
+from numpy.typing import DTypeLike
 
 from treemod import initializers
 from treemod.core.kinds import Parameter
@@ -50,7 +51,7 @@ class Linear(Weighted):
         precision: jax.lax.PrecisionLike = None,
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)

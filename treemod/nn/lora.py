@@ -4,6 +4,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import DTypeLike
 
 from treemod import initializers
 from treemod.core.kinds import Parameter
@@ -59,7 +60,7 @@ class LoRA(Weighted):
         b_init: Init = initializers.zeros,
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         if not isinstance(base, Linear):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import jax
+from numpy.typing import DTypeLike
 
 from treemod import initializers
 from treemod.core.wording import brief
@@ -45,7 +46,7 @@ class MLP(Module):
         precision: jax.lax.PrecisionLike = None,
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         if not isinstance(features, Sequence) or not features:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import DTypeLike
 
 from treemod import initializers
 from treemod.core.kinds import BatchStat, Parameter
@@ -69,7 +70,7 @@ class BatchNorm(Weighted):
         bias_init: Init = initializers.zeros,
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.axis = operator.index(axis)
@@ -161,7 +162,7 @@ class LayerNorm(Weighted):
         bias_init: Init = initializers.zeros,
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.epsilon = number_between(self, "epsilon", epsilon, 0)
@@ -211,7 +212,7 @@ class RMSNorm(Weighted):
         scale_init: Init = initializers.ones,
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.epsilon = number_between(self, "epsilon", epsilon, 0)
@@ -267,7 +268,7 @@ class GroupNorm(Weighted):
         bias_init: Init = initializers.zeros,
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.num_groups = positive(self, "num_groups", num_groups)

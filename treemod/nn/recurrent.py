@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import DTypeLike
 
 from treemod import initializers
 from treemod.core.kinds import Parameter
@@ -45,7 +46,7 @@ class _Recurrent(Weighted):
         bias_init: Init = initializers.zeros,
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)

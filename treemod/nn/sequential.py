@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-import jax
+from numpy.typing import DTypeLike
 
 from treemod.core.storage import fields_of, flags_of, with_flags
 from treemod.core.wording import brief
@@ -34,7 +34,7 @@ class Sequential(Module):
         *layers: Callable[..., Any],
         name: str | None = None,
         device: DeviceLike | None = None,
-        dtype: jax.typing.DTypeLike | None = None,
+        dtype: DTypeLike | None = None,
         **named: Callable[..., Any],
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)

@@ -11,7 +11,7 @@ from treemod.core.arrays import is_array
 from treemod.core.fields import schema_of
 from treemod.core.initializer import Initializer
 from treemod.core.spec import Stage
-from treemod.core.storage import fields_of, flags_of, make, pack, storage
+from treemod.core.storage import Sealed, fields_of, flags_of, make, pack, storage
 from treemod.core.vocabulary import MISSING
 from treemod.core.wording import brief
 from treemod.init.run import create_fields
@@ -166,7 +166,7 @@ def _declare_again(layer: W, old: Weighted) -> W:
 def _without(layer: W, names: Container[str]) -> W:
     """The layer with these fields unset."""
     dynamic = storage(layer)[1].layout.index
-    fields = {k: (k in dynamic, v) for k, v in fields_of(layer).items() if k not in names}
+    fields = {k: Sealed(k in dynamic, v) for k, v in fields_of(layer).items() if k not in names}
     return make(*pack(type(layer), fields, flags_of(layer)))
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.core.arrays import can_hold
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, walk
 from treemod.core.storage import Aliased, Stacked, flags_of, with_flags
@@ -86,12 +87,13 @@ class Scan(Module):
             def body(x: Any, copy: tuple[Module, jax.Array | None]) -> tuple[Any, Any]:
                 y, effects = step(*copy, x, *args, **kwargs)
                 self._check_step(x, y, shared)
+                y = jax.tree.map(jnp.asarray, y)
                 dtypes[:] = map(jax.typeof, jax.tree.leaves(y))
                 return self._as_next_input(x, y), effects
 
             copies = block, None if key is None else jax.random.split(key, self.n)
             carry = x
-            while True:
+            while True:  # the block's output dtype is only known once it has run
                 try:
                     return _scan(body, carry, copies, self.n, self.unroll)
                 except _NeedsWiderCarry as wider:
@@ -101,7 +103,7 @@ class Scan(Module):
         return _cast_leaves(output, [None if aval.weak_type else aval.dtype for aval in dtypes])
 
     def _check_step(self, x: Any, y: Any, shared: Watched) -> None:
-        shapes = [jax.tree.map(jnp.shape, tree) for tree in (x, y)]
+        shapes = [list(map(jnp.shape, jax.tree.leaves(tree))) for tree in (x, y)]
         if jax.tree.structure(x) != jax.tree.structure(y) or shapes[0] != shapes[1]:
             raise self._mismatch(x, y, "Put a layer that changes the shape before the Scan.")
         if shared.changed():
@@ -122,8 +124,10 @@ class Scan(Module):
 
     def _carry_dtype(self, x: Any, y: Any) -> np.dtype[Any] | None:
         before, after = jax.typeof(x), jax.typeof(y)
-        if before.dtype == after.dtype or before.weak_type or after.weak_type:
+        if before.dtype == after.dtype or before.weak_type:
             return None
+        if after.weak_type and can_hold(before.dtype, after.dtype):
+            return before.dtype
         if not (is_floating(x) and is_floating(y)):
             raise self._mismatch(x, y, f"Cast the input to {after.dtype} first.")
         return jnp.promote_types(before.dtype, after.dtype)
@@ -151,13 +155,13 @@ def _scan(body: Callable[..., Any], carry: Any, xs: Any, length: int, unroll: in
     carry, ys = jax.tree.map(jnp.asarray, carry), []
     leaves, treedef = jax.tree.flatten(xs)
     for index in range(length):
-        carry, y = body(carry, treedef.unflatten(_sliced(leaves, index)))
+        carry, y = body(carry, treedef.unflatten(_sliced(leaves, jax.device_put(np.int32(index)))))
         ys.append(y)
     return carry, jax.tree.map(lambda *steps: jnp.stack(steps), *ys)
 
 
 @jax.jit
-def _sliced(leaves: list[jax.Array], index: int) -> list[jax.Array]:
+def _sliced(leaves: list[jax.Array], index: jax.Array) -> list[jax.Array]:
     return [jax.lax.dynamic_index_in_dim(leaf, index, keepdims=False) for leaf in leaves]
 
 

@@ -44,6 +44,7 @@ _without_shapes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDicti
 def wrap_call(cls: type) -> None:
     """Wrap a class's `__call__`, its own or a mixin's, unless that has been done."""
     method = next((vars(b)["__call__"] for b in cls.__mro__ if "__call__" in vars(b)), None)
+    # A wrapper names itself, since `functools.wraps` would copy a plain mark to a decorator.
     if method is None or getattr(method, "_wrapper", None) is method:
         return
 

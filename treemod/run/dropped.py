@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from treemod.core.kinds import Cache, Rng, State, is_kind
-from treemod.core.paths import Site, leaves_by_path, walk_from
+from treemod.core.kinds import Cache, Parameter, Rng, State, is_kind
+from treemod.core.paths import Site, leaf_sites, walk_from
 from treemod.core.storage import Node
 from treemod.core.wording import listing, warn
 from treemod.run.runs import Plain
@@ -20,12 +20,14 @@ from treemod.run.scope import open_runs, within
 T = TypeVar("T")
 
 _HARM = (
-    "so the same random numbers are drawn at every step, and statistics never move. {fix} "
+    "so that state never moves: a dropout mask repeats, and statistics stand still. {fix} "
     "If that is meant, say so by applying a copy: `{name}.copy().apply(x)`."
 )
 
-# Arrays by id, for as long as they live.
+# Arrays by id. State that an `apply` gave since the last update has advanced in this step already,
+# so a second pass may drop its own result.
 _from_apply: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# State that the latest `tm.grad` of its model moved past.
 _left_behind: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -44,11 +46,16 @@ def report_replaced_state(before: Node, after: Node, reseeded: bool) -> None:
     """Tell the runs around an `apply` which arrays it replaced."""
     around = [run for run in open_runs() if isinstance(run, Plain)]
     sites = _state_sites(Site("", after), reseeded)
-    old = leaves_by_path(before) if sites else {}
+    if not sites:
+        return
+    old, kept = {site.path: site for site in leaf_sites(before)}, {id(s.value) for s in sites}
+    parameters = [site for site in old.values() if is_kind(site.kind, Parameter)]
+    if parameters and not any(site.trainable for site in parameters):
+        around = []  # it is not being trained, as with a teacher
     for site in sites:
-        if site.value is not (leaf := old[site.path]):
+        if site.value is not (leaf := old[site.path].value):
             _from_apply[id(site.value)] = site.value
-            for run in around if isinstance(leaf, jax.Array) else ():
+            for run in around if isinstance(leaf, jax.Array) and id(leaf) not in kept else ():
                 run.replaced[id(leaf)] = leaf
 
 
@@ -67,19 +74,25 @@ def noting_state_left_behind(model: Any, f: Callable[[], T]) -> T:
     """Call `f`, which differentiates `model`, and remember which of its state `f` moved past."""
     run = Plain()
     result = within(f, run=run)
+    if not run.replaced and not _left_behind:
+        return result
+    new = [site for site in _state_sites(Site("", result)) if id(site.value) not in run.replaced]
+    # State that comes back without its weights can only be meant for a `merge`.
+    will_merge = new and not any(is_kind(site.kind, Parameter) for site in leaf_sites(result))
+    for site in _state_sites(Site("", model)):
+        _left_behind.pop(id(site.value), None)
+        if id(site.value) in run.replaced and id(site.value) not in _from_apply and not will_merge:
+            _left_behind[id(site.value)] = site.value
     if run.replaced:
-        for site in _state_sites(Site("", model)):
-            if id(site.value) in run.replaced and id(site.value) not in _from_apply:
-                _left_behind[id(site.value)] = site.value
-        for site in _state_sites(Site("", result)):
-            if id(site.value) not in run.replaced:
-                _from_apply[id(site.value)] = site.value
+        _from_apply.update({id(site.value): site.value for site in new})
     return result
 
 
 def warn_of_state_left_behind(sites: list[Site]) -> None:
     """Warn if a model that is about to be updated is the one from before `apply`."""
-    if old := [repr(site.path) for site in sites if id(site.value) in _left_behind]:
+    for site in sites if _from_apply else ():
+        _from_apply.pop(id(site.value), None)
+    if old := [repr(s.path) for s in sites if id(s.value) in _left_behind and not s.frozen]:
         fix = (
             "Return the new model from the loss, and update that one: `(loss, model), grads = "
             "tm.value_and_grad(loss_fn, has_aux=True)(model)`."

@@ -1,5 +1,6 @@
 """Notice changes made in place to lists, dicts and other mutable pytrees."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -36,6 +37,12 @@ class Watched:
     def copy_from(self, position: int, other: Any) -> None:
         """Give a branch the contents of another like it."""
         _fill(self.branches[position], _contents(other))
+
+
+def same_leaves(one: Any, other: Any, is_leaf: Callable[[Any], bool] | None = None) -> bool:
+    """Whether two trees hold the very same objects."""
+    ids = [list(map(id, jax.tree.leaves(tree, is_leaf))) for tree in (one, other)]
+    return ids[0] == ids[1]
 
 
 def _is_mutable(branch: Any) -> bool:

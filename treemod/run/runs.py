@@ -7,8 +7,18 @@ from typing import Any, TypeVar
 
 import jax.core
 
+from treemod.core.fields import schema_of
 from treemod.core.kinds import Log, State, is_kind
-from treemod.core.paths import Role, Site, modules_by_path, rebuild, swap_children, walk, walk_from
+from treemod.core.paths import (
+    Role,
+    Site,
+    leaf_sites,
+    modules_by_path,
+    rebuild,
+    swap_children,
+    walk,
+    walk_from,
+)
 from treemod.core.spec import Spec, Stage
 from treemod.core.storage import (
     Node,
@@ -22,7 +32,7 @@ from treemod.core.storage import (
 )
 from treemod.core.tracing import trace_state
 from treemod.core.vocabulary import MISSING
-from treemod.edit.leaves import clone
+from treemod.edit.leaves import clone, keep_kind
 from treemod.placement.autocast import precision_of
 from treemod.run.errors import (
     IN_A_TRANSFORM,
@@ -33,6 +43,7 @@ from treemod.run.errors import (
     not_initialized_error,
     plain_call_error,
 )
+from treemod.run.mutation import same_leaves
 from treemod.run.scope import Run, current_scope, open_runs, retire_traces, run_of
 from treemod.run.state import check_updatable, conformed
 
@@ -40,7 +51,10 @@ N = TypeVar("N", bound=Node)
 
 
 class Plain(Run):
-    """Answers for the modules that are in no run."""
+    """Lets nothing be assigned. It answers for modules in no run, and other runs allow more.
+
+    `tm.grad` opens one that has no modules, only to learn what the `apply`s inside it replace.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -64,14 +78,15 @@ class Plain(Run):
         raise plain_call_error(module, name)
 
     def is_applying(self, module: Node) -> bool:
-        """True for an inner transform's copy of a module that is being applied, and what it calls.
+        """True only inside a transform, for its copy of a module that is being applied.
 
-        Such a module then fails to assign its logs, instead of skipping them without a word.
+        That module then fails to assign its logs, instead of skipping them without a word.
         """
         run = next((run for run in open_runs() if isinstance(run, Apply)), None)
         innermost, trace = current_scope().call, trace_state()
         if run is None or innermost is None:
             return False
+        # Find the outermost running module that the run does not know: the transform's copy.
         for call in innermost.and_callers():
             if run.has(call.module):
                 break
@@ -141,6 +156,16 @@ class Apply(Plain):
     def note_call(self, module: Node) -> None:
         if trace_state() != self.trace and id(module) in self.sites:
             self._closed_over.update(map(id, modules_in(module)))
+        if self._origins and self._origin(module) is not None:
+            self._take_logs(module)
+
+    def _take_logs(self, copy: Node) -> None:
+        """An edited copy adds to its original's logs, whatever the edit did to its own."""
+        if (origin := self._origin(copy)) is not None:
+            self._take_logs(origin)
+            kinds, fields = schema_of(type(copy)).kinds, fields_of(origin).items()
+            logs = {name: value for name, value in fields if is_kind(kinds.get(name), Log)}
+            store(copy, storage(swap_children(copy, logs)))
 
     def assign(self, module: Node, name: str, value: Any) -> None:
         old = fields_of(module).get(name, MISSING)
@@ -157,10 +182,7 @@ class Apply(Plain):
             raise lost_update_error(module, name, IN_A_TRANSFORM)
         old = fields_of(module)[name]
         if (origin := self._origin(module)) is not None:
-            if not _same_leaves(old, fields_of(origin).get(name)):
-                raise diverged_copy_error(origin, name)
-            self.commit(origin, name, value)
-            value = fields_of(origin)[name]
+            value = self._passed_back(origin, name, old, value)
         elif holds_modules(value):
             value = clone(value)
             for child in modules_in(old):
@@ -169,6 +191,23 @@ class Apply(Plain):
         self.note_change(module)
         store(module, storage(swap_children(module, {name: value})))
 
+    def _passed_back(self, origin: Node, name: str, old: Any, new: Any) -> Any:
+        """Give an edited copy's update to its original, without the edit; and the copy's value."""
+        theirs = fields_of(origin).get(name)
+        if not holds_modules(old):
+            if not same_leaves(old, theirs):
+                raise diverged_copy_error(origin, name)
+            self.commit(origin, name, new)
+            return fields_of(origin)[name]
+        if not same_leaves(*(keep_kind(each, (), State) for each in (old, theirs))):
+            raise diverged_copy_error(origin, name)
+        sites = walk(theirs)
+        updates = {s.path: s.value for s in leaf_sites(new) if is_kind(s.kind, (State, Log))}
+        self.commit(
+            origin, name, rebuild(sites, {s: updates[s.path] for s in sites if s.path in updates})
+        )
+        return self._joined(fields_of(origin)[name], new)
+
     def note_change(self, module: Node) -> None:
         if id(module) in self._closed_over:
             self._closed_over.clear()
@@ -176,9 +215,10 @@ class Apply(Plain):
 
     def edited(self, module: Node, result: N) -> N:
         """The edited modules join the run, and pass their updates on to those they came from."""
-        if not self.has(module):
-            return result
-        origins, sites = modules_by_path(module), walk(result)
+        return self._joined(module, result) if self.has(module) else result
+
+    def _joined(self, original: Any, result: Any) -> Any:
+        origins, sites = modules_by_path(original), walk(result)
         copies = {
             site.path: site
             for site in sites
@@ -216,10 +256,6 @@ class DryRun(Apply):
 
     def edited(self, module: Node, result: N) -> N:
         return result
-
-
-def _same_leaves(one: Any, other: Any) -> bool:
-    return list(map(id, jax.tree.leaves(one))) == list(map(id, jax.tree.leaves(other)))
 
 
 with jax.core.eval_context():

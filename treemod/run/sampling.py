@@ -42,7 +42,7 @@ class Counts:
         self._seen: collections.Counter[tuple[tuple[int, ...], Any]] = collections.Counter()
 
     def is_common(self, shape: tuple[int, ...], dtype: Any) -> bool:
-        if not 0 < math.prod(shape) <= _BLOCK or not jax.sharding.get_abstract_mesh().empty:
+        if not 0 < math.prod(shape) <= _BLOCK:
             return False
         self._seen[shape, dtype] += 1
         if self._seen[shape, dtype] > _OFTEN:

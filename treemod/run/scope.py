@@ -202,7 +202,7 @@ def scope_with(**parts: Any) -> Iterator[None]:
 
 def retire_traces() -> None:
     """Make JAX trace each function anew, until the outermost run ends."""
-    _VERSION(_VERSION.value + 1).__enter__()
+    _VERSION(_VERSION.value + 1).__enter__()  # `within` puts the old version back
 
 
 def open_runs() -> list[Run]:

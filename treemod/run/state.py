@@ -75,7 +75,7 @@ def _differs(old: Site, new: Site | None) -> bool:
 
 
 def _conformed_child(module: Node, name: str, old: Any, value: Any) -> Any:
-    new = seal(type(module), name, value)[1]
+    new = seal(type(module), name, value).value
     same = jax.tree.structure(new) == jax.tree.structure(old) and all(
         jnp.shape(a) == jnp.shape(b) and getattr(a, "dtype", 0) == getattr(b, "dtype", 0)
         for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)

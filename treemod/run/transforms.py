@@ -13,10 +13,12 @@ from treemod.placement.meta import split_arrays
 from treemod.run.apply import run_copy
 from treemod.run.hooks import Collector
 from treemod.run.keys import KeySource, Seed, key_if_any
+from treemod.run.mutation import same_leaves
 from treemod.run.runs import run_for
 from treemod.run.scope import current_scope, path_of, within
 
-# `step(child, key, *args, **kwargs)` calls the child, and gives its output and the call's effects.
+# `step(child, key, *args, **kwargs)` calls the child, and gives its output and its effects: a
+# pytree of the child's updates and of what the hooks collected.
 Step = Callable[..., tuple[Any, Any]]
 
 # `transform(step, child, key)` runs `step` inside a transform, and gives what came out of that.
@@ -86,16 +88,12 @@ def _write_back(child: Node, updates: dict[str, Any]) -> None:
             return swap_children(site.value, changes)
         fields = fields_of(site.value)
         for name, value in changes.items():
-            if list(map(id, _own_parts(value))) != list(map(id, _own_parts(fields[name]))):
+            if not same_leaves(value, fields[name], is_module):
                 run_for(site.value).commit(site.value, name, value)
         return site.value
 
     new = {s: sharded_like(updates[s.path], s.value) for s in sites if s.path in updates}
     rebuild(sites, new, swap=swap)
-
-
-def _own_parts(value: Any) -> list[Any]:
-    return jax.tree.leaves(value, is_leaf=is_module)
 
 
 _Unpacker = Callable[[list[Any]], list[tuple[Any, Any]]]

@@ -12,7 +12,7 @@ from treemod.core.fingerprints import Opaque
 from treemod.core.kinds import OptState
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
 from treemod.core.spec import Stage
-from treemod.core.storage import fields_of, flags_of, with_fields, with_flags
+from treemod.core.storage import Sealed, fields_of, flags_of, with_fields, with_flags
 from treemod.core.wording import brief, listing, warn
 from treemod.module import Module
 from treemod.placement.constraints import constrain, planned_sharding
@@ -77,7 +77,9 @@ class Optimizer(Module):
         else:
             state = jax.tree.map(strongly_typed, self.tx.init(params))
         state = _following(state, params, _places(trainable))
-        filled = with_fields(self, {"state": (True, state), "_shapes": (False, _shapes(params))})
+        filled = with_fields(
+            self, {"state": Sealed(True, state), "_shapes": Sealed(False, _shapes(params))}
+        )
         flags = flags_of(self)._replace(stage=Stage.READY, device=None, own_device=False)
         return with_flags(filled, flags)
 
@@ -107,7 +109,7 @@ class Optimizer(Module):
                 new = jnp.asarray(site.value + update, jnp.result_type(site.value))
                 moved[site] = constrain(new, places[site.path])
         after = _following(_in_dtypes_of(state, after), params, places)
-        return rebuild(sites, moved), with_fields(self, {"state": (True, after)})
+        return rebuild(sites, moved), with_fields(self, {"state": Sealed(True, after)})
 
 
 class _Transformation(Opaque):
