@@ -32,7 +32,10 @@ def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
     # Refuse a predicate that needs the value of an unset field, since `init` will not ask it again.
     unset = (site for site in sites if site.role is Role.UNSET)
     refuse_unmade([site for site in unset if match(selector, site) is Match.SILENT])
-    sites = walk(_with_frozen(sites, chosen, frozen))
+    tree = _with_frozen(sites, chosen, frozen)
+    if not any(_may_add_children(site.value) for site in sites if site.role is Role.MODULE):
+        return tree
+    sites = walk(tree)
     later = {
         site: _with_later(
             site, (*flags_of(site.value).later_freezes, (selector, frozen, site.path))

@@ -222,9 +222,9 @@ class Preparer:
         if getattr(method, "does_nothing", None) is method:  # `Module`'s own
             return
         record.phase = Phase.SEEDING
-        keys = self.options.seed, "rng_init"
         with under(self._trace_for(module)):
-            within(module.rng_init, root=(module, record.site.path), keys=KeySource(*keys))
+            keys = KeySource(self.options.seed, "rng_init")  # it belongs to the trace it is made in
+            within(module.rng_init, root=(module, record.site.path), keys=keys)
         record.phase = Phase.WAITING
 
 

@@ -44,19 +44,21 @@ def _state_sites(start: Site, reseeded: bool = False) -> list[Site]:
 
 def report_replaced_state(before: Node, after: Node, reseeded: bool) -> None:
     """Tell the runs around an `apply` which arrays it replaced."""
-    around = [run for run in open_runs() if isinstance(run, Plain)]
     sites = _state_sites(Site("", after), reseeded)
     if not sites:
         return
-    old, kept = {site.path: site for site in leaf_sites(before)}, {id(s.value) for s in sites}
+    old = {site.path: site for site in leaf_sites(before)}
+    changed = [site for site in sites if site.value is not old[site.path].value]
+    _from_apply.update({id(site.value): site.value for site in changed})
     parameters = [site for site in old.values() if is_kind(site.kind, Parameter)]
     if parameters and not any(site.trainable for site in parameters):
-        around = []  # it is not being trained, as with a teacher
-    for site in sites:
-        if site.value is not (leaf := old[site.path].value):
-            _from_apply[id(site.value)] = site.value
-            for run in around if isinstance(leaf, jax.Array) and id(leaf) not in kept else ():
-                run.replaced[id(leaf)] = leaf
+        return  # it is not being trained, as with a teacher
+    kept = {id(site.value) for site in sites}  # an array may only have moved to another field
+    leaves = (old[site.path].value for site in changed)
+    replaced = {id(x): x for x in leaves if isinstance(x, jax.Array) and id(x) not in kept}
+    for run in open_runs():
+        if isinstance(run, Plain):
+            run.replaced.update(replaced)
 
 
 def warn_of_dropped_apply(run: Plain, result: Site, reseeded: bool) -> None:
@@ -90,8 +92,9 @@ def noting_state_left_behind(model: Any, f: Callable[[], T]) -> T:
 
 def warn_of_state_left_behind(sites: list[Site]) -> None:
     """Warn if a model that is about to be updated is the one from before `apply`."""
-    for site in sites if _from_apply else ():
-        _from_apply.pop(id(site.value), None)
+    if _from_apply:
+        for site in sites:
+            _from_apply.pop(id(site.value), None)
     if old := [repr(s.path) for s in sites if id(s.value) in _left_behind and not s.frozen]:
         fix = (
             "Return the new model from the loss, and update that one: `(loss, model), grads = "

@@ -156,8 +156,7 @@ class Apply(Plain):
     def note_call(self, module: Node) -> None:
         if trace_state() != self.trace and id(module) in self.sites:
             self._closed_over.update(map(id, modules_in(module)))
-        if self._origins and self._origin(module) is not None:
-            self._take_logs(module)
+        self._take_logs(module)
 
     def _take_logs(self, copy: Node) -> None:
         """An edited copy adds to its original's logs, whatever the edit did to its own."""
