@@ -108,6 +108,17 @@ def test_eager_wrappers_compile_once(caplog):
     assert [text for text in caplog.messages if text.startswith("Compiling")] == []
 
 
+@pytest.mark.parametrize("wrap", [lambda block: block, Remat], ids=["plain", "remat"])
+@pytest.mark.parametrize("transform", [tm.grad, lambda f: jax.vmap(f, (None, 0))])
+def test_scan_compiles_once_under_a_transform_without_jit(wrap, transform, caplog):
+    model = Scan(wrap(Sequential(Linear(4), jnp.tanh, Dropout(0.5))), 3).init(0, X)
+    run = transform(lambda model, x: model.apply(x)[0].sum())
+    assert_close(run(model, X), jax.jit(run)(model, X))
+    with jax.log_compiles():
+        run(model, X)
+    assert [text for text in caplog.messages if text.startswith("Compiling")] == []
+
+
 class Down(tm.Module):
     def __call__(self, x, skips):
         skips.append(x + 1)

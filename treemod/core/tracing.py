@@ -17,6 +17,11 @@ def is_eager() -> bool:
     return core.find_top_trace(()) is EAGER
 
 
+def is_staged() -> bool:
+    """Whether operations are recorded, as under `jit`. Under `grad` or `vmap` alone, they run."""
+    return not is_eager() and isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
+
+
 def current_trace() -> jax.core.Trace:
     return core.find_top_trace(())
 

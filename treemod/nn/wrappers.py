@@ -1,6 +1,6 @@
 """Modules that change how another is stored or run: `Scan`, `Remat` and `Tied`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from treemod.core.arrays import can_hold
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, walk
 from treemod.core.storage import Aliased, Stacked, flags_of, with_flags
-from treemod.core.tracing import is_eager
+from treemod.core.tracing import is_eager, is_staged
 from treemod.core.wording import brief
 from treemod.edit.aliases import drop_aliases, fill_aliases, tied_sites
 from treemod.edit.stacks import stacked
@@ -26,7 +26,7 @@ from treemod.run.inputs import Inputs
 from treemod.run.mutation import Watched
 from treemod.run.runs import edited, is_dry_run
 from treemod.run.scope import describe
-from treemod.run.transforms import Step, call_through
+from treemod.run.transforms import Step, call_through, unstacked
 
 
 def _wrapped(wrapper: Module, module: Any) -> Any:
@@ -149,15 +149,21 @@ def _cast_leaves(tree: Any, dtypes: Sequence[Any]) -> Any:
 
 
 def _scan(body: Callable[..., Any], carry: Any, xs: Any, length: int, unroll: int) -> Any:
-    """`jax.lax.scan`, but eagerly a loop, which does not compile at every call."""
-    if not is_eager():
+    """`jax.lax.scan`, but a loop outside `jit`, where that would compile at every call."""
+    if is_staged():
         return jax.lax.scan(body, carry, xs, length, unroll=unroll)
     carry, ys = jax.tree.map(jnp.asarray, carry), []
     leaves, treedef = jax.tree.flatten(xs)
-    for index in range(length):
-        carry, y = body(carry, treedef.unflatten(_sliced(leaves, jax.device_put(np.int32(index)))))
+    for parts in _slices(leaves, length):
+        carry, y = body(carry, treedef.unflatten(parts))
         ys.append(y)
     return carry, jax.tree.map(lambda *steps: jnp.stack(steps), *ys)
+
+
+def _slices(leaves: list[jax.Array], length: int) -> Iterable[Sequence[jax.Array]]:
+    if is_eager():  # one at a time, so that the stack is never in memory twice
+        return (_sliced(leaves, jax.device_put(np.int32(index))) for index in range(length))
+    return unstacked(leaves, length)  # the gradient of each slice would be as big as the stack
 
 
 @jax.jit

@@ -67,7 +67,7 @@ def call_through(
     if updates:
         _write_back(child, updates)
     for collector, unpack, arrays in zip(collectors, unpackers, collected, strict=True):
-        for each in [arrays] if steps is None else _unstacked(arrays, steps):
+        for each in [arrays] if steps is None else unstacked(arrays, steps):
             collector.values += unpack(each)
     return output
 
@@ -106,6 +106,6 @@ def _pack(collector: Collector) -> tuple[list[Any], _Unpacker]:
     return arrays, lambda arrays: list(zip(labels, rebuild_values(arrays), strict=True))
 
 
-def _unstacked(arrays: list[Any], steps: int) -> list[list[Any]]:
+def unstacked(arrays: list[Any], steps: int) -> list[list[Any]]:
     parts = [jnp.unstack(array) for array in arrays]
     return [[part[step] for part in parts] for step in range(steps)]
