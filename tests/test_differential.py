@@ -2,43 +2,27 @@
 
 Each plan is built twice: as a model, and as a description that follows the same edits. The loop
 takes structure, freezing and precision from the description, and only arrays from the model.
-
-For a longer search, multiply the number of examples:
-
-    TREEMOD_EXAMPLES_FACTOR=20 pytest tests/test_differential.py
 """
 
 import dataclasses
 import functools
 import itertools
-import os
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import HealthCheck, Phase, example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import treemod as tm
+from tests.searching import examples
 from tests.trees import values
 from treemod import nn
 
 WIDTH, RANK, ALPHA, RATE, MOMENTUM, EPSILON = 3, 2, 1.0, 0.25, 0.75, 0.1
 X, TARGET = np.random.default_rng(0).normal(size=(2, 4, WIDTH)).astype(np.float32)
 NORMAL = tm.initializers.normal(0.5)
-
-
-def examples(count):
-    return settings(
-        max_examples=count * int(os.environ.get("TREEMOD_EXAMPLES_FACTOR", "1")),
-        derandomize=True,
-        phases=[Phase.explicit, Phase.generate],  # shrinking compiles for many minutes
-        report_multiple_bugs=False,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
 
 
 # Plans.

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import treemod as tm
+from tests.searching import examples
 from tests.trees import assert_same, values
 
 KINDS = {
@@ -23,16 +24,6 @@ KINDS = {
 }
 DTYPES = [np.float32, np.float16, jnp.bfloat16, np.int32, np.uint8, np.bool_]
 SHAPES = [(), (0,), (2,), (2, 3)]
-
-
-def quick(examples):
-    return settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
 
 
 class Pair(NamedTuple):
@@ -158,7 +149,7 @@ def selectors(model):
     return simple | simple.map(tm.not_) | pairs | pairs.map(lambda pair: tm.all_of(*pair))
 
 
-@quick(40)
+@examples(40)
 @given(plans)
 def test_flatten_copy_and_pickle_change_nothing(plan):
     model = build(plan)
@@ -175,7 +166,7 @@ def file(tmp_path_factory):
     return tmp_path_factory.mktemp("properties") / "model.safetensors"
 
 
-@quick(20)
+@examples(20)
 @given(plans)
 def test_save_and_load_change_nothing(file, plan):
     model = build(plan)
@@ -184,7 +175,7 @@ def test_save_and_load_change_nothing(file, plan):
     assert_same(tm.load(shapes, file), model)
 
 
-@quick(50)
+@examples(50)
 @given(plans, st.data())
 def test_a_filter_merged_with_its_complement_is_the_original(plan, data):
     model = build(plan)
@@ -199,7 +190,7 @@ def test_a_filter_merged_with_its_complement_is_the_original(plan, data):
         assert_same(model.at[selector].apply(lambda part: part), model)
 
 
-@quick(12)
+@examples(12)
 @given(plans)
 def test_eager_equals_jit_and_no_call_changes_its_input(plan):
     model, x = build(plan).init(0), np.float32(1)
@@ -214,7 +205,7 @@ def test_eager_equals_jit_and_no_call_changes_its_input(plan):
     assert_same(list(map(values, jax.tree.leaves(model))), before)
 
 
-@quick(25)
+@examples(25)
 @given(plans)
 def test_summary_totals_are_the_sum_of_the_leaves(plan):
     def size(array):

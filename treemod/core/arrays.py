@@ -10,8 +10,10 @@ DType: TypeAlias = np.dtype[np.generic]
 
 ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
-# `isinstance(x, jax.Array)` is slow, so the types that passed it are remembered.
-ARRAY_TYPES: set[type] = set()
+# `isinstance(x, jax.Array)` is slow, so code that runs at every call looks a type up here first.
+ARRAY_TYPES: set[type] = set()  # those that `is_array` has passed
+JAX_ARRAY_TYPES: set[type] = set()  # those that `jnp.asarray` has given: arrays and tracers
+CONCRETE_TYPES = frozenset(jax.Array.__subclasses__())
 
 
 def is_array(value: object) -> bool:

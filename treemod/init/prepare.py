@@ -68,7 +68,7 @@ class Preparer:
             return self._make(given, {})
         start, new = self._tagged(given, late)
         sites = walk_from(start)
-        # A stack that starts beneath here is initialized whole, by `init_stack`.
+        # A stack that starts beneath here is initialized whole, by `make_stack`.
         depth = len(start.parent.stacks) if start.parent else 0
         own = [site for site in sites if len(site.stacks) == depth]
         made = {s: self._stand_in(s.value) for s in sites if type(s.value) is jax.ShapeDtypeStruct}
@@ -90,7 +90,7 @@ class Preparer:
             record = self.records[site.path]
             for stack in stacks:
                 if stack.owner is site:
-                    self.init_stack(record, stack.field, None)
+                    self.make_stack(record, stack.field, None)
             self._rng_init(record)
         return value
 
@@ -201,7 +201,7 @@ class Preparer:
         with under(self.trace if traced else self._trace_for(site.owner.value)):
             return cast(strongly_typed(site.value), flags_of(site.owner.value).dtype, site.kind)
 
-    def init_stack(self, record: Record, name: str, inputs: Inputs | None) -> None:
+    def make_stack(self, record: Record, name: str, inputs: Inputs | None) -> None:
         """Initialize each copy in a stacked field, on the shapes of one copy's inputs if given."""
         site = record.field(name)
         if not is_initialized(site.value):

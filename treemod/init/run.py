@@ -39,7 +39,7 @@ from treemod.placement.autocast import UNCHANGED
 from treemod.run.inputs import Inputs
 from treemod.run.mutation import Watched
 from treemod.run.runs import DryRun, run_for
-from treemod.run.scope import describe, run_of
+from treemod.run.scope import describe, open_run_of
 from treemod.run.state import check_updatable, conformed
 
 
@@ -190,7 +190,7 @@ class InitRun(DryRun):
     def init_stack(self, module: Node, name: str, inputs: Inputs) -> None:
         record = self.preparer.record_of(module)
         if not record.site.stacks:  # else the stack around it has initialized it
-            self.preparer.init_stack(record, name, inputs)
+            self.preparer.make_stack(record, name, inputs)
             self._store_if_able(record, module)
 
     def result(self, root: Node, finished: bool = True) -> Any:
@@ -221,7 +221,7 @@ def _is_value(site: Site) -> bool:
 
 def init_stack(module: Node, name: str, inputs: Inputs) -> None:
     """In `init`, let the copies in a stacked field see one copy's inputs. Elsewhere, nothing."""
-    if isinstance(run := run_of(module), InitRun):
+    if isinstance(run := open_run_of(module), InitRun):
         run.init_stack(module, name, inputs)
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.core.arrays import is_tracer
+from treemod.core.arrays import JAX_ARRAY_TYPES, is_tracer
 from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.run.scope import describe
@@ -53,17 +53,13 @@ def axis_of(layer: Module, x: jax.Array, axis: int) -> int:
     return axis % x.ndim
 
 
-# `isinstance(x, jax.Array)` is slow, so the types that passed it are remembered.
-_JAX_ARRAY_TYPES: set[type] = set()
-
-
 def as_array(layer: Module, x: Any, min_rank: int = 1) -> jax.Array:
     """A call's input, which must be an array of at least this rank."""
-    if type(x) not in _JAX_ARRAY_TYPES:
+    if type(x) not in JAX_ARRAY_TYPES:
         if not isinstance(x, jax.Array | np.ndarray | np.generic | float | int):
             raise TypeError(f"{describe(layer)} takes an array, not {brief(x)}.")
         x = jnp.asarray(x)
-        _JAX_ARRAY_TYPES.add(type(x))
+        JAX_ARRAY_TYPES.add(type(x))
     if len(x.shape) < min_rank:
         raise ValueError(
             f"{describe(layer)} expected an input with at least {min_rank} "

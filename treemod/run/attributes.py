@@ -17,7 +17,7 @@ from treemod.placement.dtypes import cast
 from treemod.placement.sharding import Plan, gathered
 from treemod.run.construction import set_common
 from treemod.run.runs import run_for
-from treemod.run.scope import SCOPE, current_scope, describe, run_of
+from treemod.run.scope import SCOPE, current_scope, describe, open_run_of
 
 _lookup = object.__getattribute__
 
@@ -28,7 +28,7 @@ def read(module: Node, name: str) -> Any:
     if type(spec) is Draft:
         value = spec.fields.get(name, MISSING)
         return _from_class(module, name) if value is MISSING else value
-    if SCOPE.get()[-1] and (run := run_of(module)) is not None:  # [-1] is the runs
+    if SCOPE.get()[-1] and (run := open_run_of(module)) is not None:  # [-1] is the runs
         value = run.read(module, name)
         if value is not MISSING:
             return _for_call(module, name, value)

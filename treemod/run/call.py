@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from jax.extend.core import find_top_trace
 
-from treemod.core.arrays import ARRAY_TYPES
+from treemod.core.arrays import ARRAY_TYPES, CONCRETE_TYPES
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, Site, walk_from
@@ -32,7 +32,6 @@ from treemod.run.runs import run_for
 from treemod.run.scope import SCOPE, Call, describe, start_call
 
 _NOTE = "While calling "
-_CONCRETE_ARRAYS = frozenset(jax.Array.__subclasses__())
 
 # By id, the uninitialized modules that a trace has called. `init(inplace=True)` outdates it.
 TRACED_BEFORE_INIT: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
@@ -74,7 +73,7 @@ def run_call(
     outer = parent, keys, hooks, runs = SCOPE.get()
     children, spec = storage(module)
     if parent is None:
-        may_be_meta = children or kwargs or len(args) != 1 or type(args[0]) not in _CONCRETE_ARRAYS
+        may_be_meta = children or kwargs or len(args) != 1 or type(args[0]) not in CONCRETE_TYPES
         if may_be_meta and type(spec) is not Draft and _is_meta_call(module, args, kwargs):
             return on_shapes(functools.partial(_call_with, wrapper), module, args, kwargs)
     elif parent.module is module and parent.method and type(module).__call__ is not wrapper:

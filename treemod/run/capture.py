@@ -11,7 +11,7 @@ from treemod.placement.meta import is_meta
 from treemod.run.arguments import on_shapes
 from treemod.run.hooks import Collector
 from treemod.run.inputs import resolve_method
-from treemod.run.scope import Call, current_scope, describe, path_of, run_of, within
+from treemod.run.scope import Call, current_scope, describe, open_run_of, path_of, within
 from treemod.run.tags import tag_in_place, tagged
 
 
@@ -94,7 +94,7 @@ class _Capture(Collector):
 
 
 def _with_tags(start: Site, tag: object, f: Callable[[Node], Any]) -> Any:
-    if run_of(start.value) is None:
+    if open_run_of(start.value) is None:
         return f(tagged(start.value, tag, start.path))
     try:  # `apply` knows its private copy by identity, and must get the updates
         tag_in_place(start, tag)

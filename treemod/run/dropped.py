@@ -14,8 +14,7 @@ from treemod.core.kinds import Cache, Parameter, Rng, State, is_kind
 from treemod.core.paths import Site, leaf_sites, walk_from
 from treemod.core.storage import Node
 from treemod.core.wording import listing, warn
-from treemod.run.runs import Plain
-from treemod.run.scope import open_runs, within
+from treemod.run.scope import Run, open_runs, within
 
 T = TypeVar("T")
 
@@ -57,11 +56,10 @@ def report_replaced_state(before: Node, after: Node, reseeded: bool) -> None:
     leaves = (old[site.path].value for site in changed)
     replaced = {id(x): x for x in leaves if isinstance(x, jax.Array) and id(x) not in kept}
     for run in open_runs():
-        if isinstance(run, Plain):
-            run.replaced.update(replaced)
+        run.replaced.update(replaced)
 
 
-def warn_of_dropped_apply(run: Plain, result: Site, reseeded: bool) -> None:
+def warn_of_dropped_apply(run: Run, result: Site, reseeded: bool) -> None:
     """Warn if the result of a run still has state that an inner `apply` replaced."""
     sites = _state_sites(result, reseeded)
     if dropped := [repr(site.path) for site in sites if id(site.value) in run.replaced]:
@@ -74,7 +72,7 @@ def warn_of_dropped_apply(run: Plain, result: Site, reseeded: bool) -> None:
 
 def noting_state_left_behind(model: Any, f: Callable[[], T]) -> T:
     """Call `f`, which differentiates `model`, and remember which of its state `f` moved past."""
-    run = Plain()
+    run = Run()  # of no module, only to learn what the `apply`s inside it replace
     result = within(f, run=run)
     if not run.replaced and not _left_behind:
         return result

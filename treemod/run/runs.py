@@ -44,22 +44,14 @@ from treemod.run.errors import (
     plain_call_error,
 )
 from treemod.run.mutation import same_leaves
-from treemod.run.scope import Run, current_scope, open_runs, retire_traces, run_of
+from treemod.run.scope import Run, current_scope, open_run_of, open_runs, retire_traces
 from treemod.run.state import check_updatable, conformed
 
 N = TypeVar("N", bound=Node)
 
 
 class Plain(Run):
-    """Lets nothing be assigned. It answers for modules in no run, and other runs allow more.
-
-    `tm.grad` opens one that has no modules, only to learn what the `apply`s inside it replace.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        # By id, the state that an `apply` inside this run has moved past.
-        self.replaced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+    """Lets nothing be assigned. It answers for modules in no run, and other runs allow more."""
 
     def nested(self, private: Node, path: str) -> "Apply":
         """The run for an `apply` of one of this run's modules."""
@@ -263,7 +255,7 @@ with jax.core.eval_context():
 
 def run_for(module: Node) -> Plain:
     """The run that answers for a module."""
-    run = run_of(module)
+    run = open_run_of(module)
     return run if isinstance(run, Plain) else _PLAIN
 
 

@@ -1,11 +1,11 @@
 """The scope: all that is known of the running model, in one context variable."""
 
-import abc
 import contextlib
 import contextvars
 import functools
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -109,8 +109,8 @@ class Keys(Protocol):
     def next(self, path: str) -> jax.Array: ...
 
 
-class Run(abc.ABC):
-    """An `apply`, an `init` or a dry run. It decides what its modules may read and assign."""
+class Run:
+    """What the scope knows of an `apply`, an `init` or a dry run. `runs.py` has their rules."""
 
     tag: object = None  # if not None, it also has every module that is tagged with this
     is_dry = False  # whether its updates are thrown away
@@ -121,6 +121,8 @@ class Run(abc.ABC):
         self.trace = trace_state()
         self.thread: int | None = None  # while it is open; another may get a copy of the scope
         self.sites: dict[int, Site] = {}  # the modules of its private copy, by id
+        # By id, the state that an `apply` inside this run has moved past.
+        self.replaced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def has(self, module: Node) -> bool:
         return id(module) in self.sites
@@ -128,15 +130,6 @@ class Run(abc.ABC):
     def read(self, module: Node, name: str) -> Any:
         """A field's value, if it is not the stored one; else MISSING."""
         return MISSING
-
-    @abc.abstractmethod
-    def assign(self, module: Node, name: str, value: Any) -> None: ...
-
-    @abc.abstractmethod
-    def is_applying(self, module: Node) -> bool: ...
-
-    @abc.abstractmethod
-    def is_initializing(self, module: Node) -> bool: ...
 
 
 class Scope(NamedTuple):
@@ -211,7 +204,7 @@ def open_runs() -> list[Run]:
     return [run for run in current_scope().runs if run.thread == thread]
 
 
-def run_of(module: Node) -> Run | None:
+def open_run_of(module: Node) -> Run | None:
     """The open run that a module belongs to."""
     thread, tag, by_tag = threading.get_ident(), storage(module)[1].flags.tag, None
     *_, runs = SCOPE.get()
