@@ -1,6 +1,7 @@
 """What was declared before `init` reaches whatever it creates, and JAX's debug modes work."""
 
 import functools
+import pickle
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import pytest
 
 import treemod as tm
 from tests.trees import assert_close, assert_same, values
-from treemod.nn import BatchNorm, Dropout, Linear, Scan, Sequential
+from treemod.nn import BatchNorm, Dropout, Linear, LoRA, Remat, Scan, Sequential
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
 
@@ -63,10 +64,50 @@ def model(request):
         (lambda m: m.freeze(Linear), ["late.child.1.scale", "late.child.1.bias"]),
         (lambda m: m.freeze("**.bias", Linear), ["late.child.1.scale"]),
         (lambda m: m.freeze().unfreeze("**.kernel"), ["first.kernel", "late.child.0.kernel"]),
+        (lambda m: m.freeze(tm.not_(BatchNorm)), ["late.child.1.scale", "late.child.1.bias"]),
+        (lambda m: m.freeze(tm.not_("**.kernel")), ["first.kernel", "late.child.0.kernel"]),
+        (lambda m: m.unfreeze("late").freeze("late"), ["first.kernel", "first.bias"]),
     ],
 )
 def test_freezing(model, edit, left):
-    assert trainable(edit(model).init(0, X)) == trainable(edit(model.init(0, X))) == left
+    before, after = edit(model).init(0, X), edit(model.init(0, X))
+    assert trainable(before) == left
+    assert jax.tree.structure(before) == jax.tree.structure(after)
+
+
+class HalfLazy(tm.Module):
+    def __post_init__(self):
+        self.head = Linear(4)
+
+    def __call__(self, x):
+        if self.initializing():
+            self.body = Scan(MadeInCall(), 2)
+        return self.head(self.body(x))
+
+
+@pytest.mark.parametrize(
+    ("edit", "left"),
+    [
+        (lambda m: m.unfreeze("head"), ["head.kernel", "head.bias"]),
+        (lambda m: m.replace(head=Linear(3)), ["head.kernel", "head.bias"]),
+        (lambda m: m.at["head"].apply(lambda h: LoRA(h, 2)), ["head.lora_a", "head.lora_b"]),
+        (lambda m: m.unfreeze("**.kernel"), ["head.kernel", "body.block.child.0.kernel"]),
+    ],
+)
+def test_a_lazy_child_stays_frozen_when_its_sibling_thaws(edit, left):
+    frozen = pickle.loads(pickle.dumps(edit(HalfLazy().freeze())))
+    assert trainable(frozen.init(0, X)) == left
+
+
+def test_a_freeze_inside_init_reaches_lazy_children_too():
+    class Outer(tm.Module):
+        def __call__(self, x):
+            if self.initializing():
+                self.inner = MadeInCall().freeze(tm.not_(BatchNorm))
+            return self.inner(x)
+
+    assert trainable(Outer().init(0, X)) == ["inner.child.1.scale", "inner.child.1.bias"]
+    assert trainable(Outer().freeze(BatchNorm).init(0, X)) == []
 
 
 def test_freezing_stays_with_a_lazy_module_through_later_edits():
@@ -78,6 +119,8 @@ def test_freezing_stays_with_a_lazy_module_through_later_edits():
     assert trainable(base.head.init(0, X)) == trainable(Scan(base, 2).init(0).init(0, X)) == []
     moved = Sequential(body=MadeInCall()).freeze("**.child").body
     assert trainable(Sequential(other=moved).init(0, X)) == []
+    by_class = Remat(MadeInCall()).freeze(Remat).module
+    assert trainable(by_class.init(0, X)) == []
 
 
 def test_dtype_device_mode_and_precision(model):

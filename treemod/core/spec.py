@@ -27,6 +27,22 @@ class Tag(NamedTuple):
     path: str
 
 
+class Freeze(NamedTuple):
+    """One call of `freeze` or `unfreeze`, as one module beneath it saw it."""
+
+    selector: Any  # an `edit.selectors.Selector`, which this layer cannot import
+    frozen: bool
+    path: str  # the module's, from the one whose method was called
+
+
+class History(NamedTuple):
+    """How a module was frozen at first, and the calls since."""
+
+    frozen: bool
+    frozen_leaves: frozenset[str]
+    calls: tuple[Freeze, ...]
+
+
 class Flags(NamedTuple):
     """The static values that every module has."""
 
@@ -42,9 +58,7 @@ class Flags(NamedTuple):
     keeps_precision: bool = False  # the constructor named a dtype, so autocast skips the module
     mixed_dtype: DType | None = None
     tag: Tag | None = None
-    # While `init` may still add children here: each selector given to `freeze` (True) or
-    # `unfreeze`, and this module's path from the one that it was given to.
-    later_freezes: tuple[tuple[Any, bool, str], ...] = ()
+    freezes: History | None = None  # only while `init` may still create something here
 
 
 # What each static value held when its node was built, by key.

@@ -1,12 +1,15 @@
-"""Freeze and unfreeze, by leaf."""
+"""Freeze and unfreeze, by leaf.
 
-import functools
-from collections.abc import Container, Iterable, Iterator, Sequence
+A selector cannot see what `init` has yet to create. So a module that may still gain children keeps
+a `History` of the calls, each new child gets a copy of it, and `init` ends by replaying them all.
+"""
+
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from treemod.core.fields import schema_of
-from treemod.core.paths import Role, Site, join, modules_by_path, rebuild, relative, walk, walk_from
-from treemod.core.spec import Flags
+from treemod.core.paths import Role, Site, join, rebuild, relative, walk, walk_from
+from treemod.core.spec import Flags, Freeze, History
 from treemod.core.storage import (
     Node,
     flags_of,
@@ -14,9 +17,10 @@ from treemod.core.storage import (
     map_flags,
     modules_in,
     waiting_fields,
+    with_flags,
 )
 from treemod.edit.leaves import refuse_unmade
-from treemod.edit.selectors import Match, Selector, any_of, match, select, select_any
+from treemod.edit.selectors import Match, Selector, any_of, match, seen_from, select, select_any
 
 N = TypeVar("N", bound=Node)
 
@@ -25,105 +29,24 @@ _LEAF_LIKE = (Role.LEAF, Role.HOLE, Role.UNSET)
 
 def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
     if not selectors:
-        whole = {"frozen": frozen, "frozen_leaves": frozenset(), "later_freezes": ()}
+        whole = {"frozen": frozen, "frozen_leaves": frozenset(), "freezes": None}
         return map_flags(lambda flags: flags._replace(**whole), tree)
     sites, selector = walk(tree), any_of(selectors)
     chosen = select(selectors, sites)
     # Refuse a predicate that needs the value of an unset field, since `init` will not ask it again.
     unset = (site for site in sites if site.role is Role.UNSET)
     refuse_unmade([site for site in unset if match(selector, site) is Match.SILENT])
-    tree = _with_frozen(sites, chosen, frozen)
-    if not any(_may_add_children(site.value) for site in sites if site.role is Role.MODULE):
-        return tree
-    sites = walk(tree)
-    later = {
-        site: _with_later(
-            site, (*flags_of(site.value).later_freezes, (selector, frozen, site.path))
-        )
-        for site in sites
-        if site.role is Role.MODULE and _may_add_children(site.value)
-    }
-    return rebuild(sites, flags=later)
-
-
-def _with_later(site: Site, freezes: Iterable[tuple[Selector, bool, str]]) -> Flags:
-    return flags_of(site.value)._replace(later_freezes=tuple(freezes))
-
-
-def _may_add_children(module: Node) -> bool:
-    cls = type(module)
-    # Built-in layers add none, so theirs is a treedef and a pickle without selectors.
-    if not is_unfinished(module) or cls.__module__.startswith("treemod."):
-        return False
-    schema = schema_of(cls)
-    return schema.may_grow or any(schema.kinds[name] is None for name in waiting_fields(module))
-
-
-def freeze_new_children(before: Node, model: N) -> N:
-    """Repeat each earlier `freeze` and `unfreeze` on the modules that `init` has added."""
-    if not any(flags_of(module).later_freezes for module in modules_in(model)):
-        return model
-    existing = modules_by_path(before)
-    freezes = {path: flags_of(module).later_freezes for path, module in existing.items()}
-    for turn in range(max(map(len, freezes.values()), default=0)):
-        for frozen in (True, False):
-            sites = walk(model)
-            select_from = functools.cache(_chosen_paths)
-            chosen: set[Site] = set()
-            for site, maker in _new_sites(sites, existing):
-                for selector, to, path in freezes[maker.path][turn : turn + 1]:
-                    root, start = _selected_from(maker, path)
-                    as_then = join(start, relative(site.path, root.path))
-                    if to is frozen and as_then in select_from(selector, root, start):
-                        chosen.add(site)
-            model = _with_frozen(sites, chosen, frozen)
-    return _with_freezes_passed_on(walk(model), existing)
-
-
-def _new_sites(sites: list[Site], existing: Container[str]) -> Iterator[tuple[Site, Site]]:
-    """Each new module and each place in one, with the module from before that it is beneath."""
-    makers: dict[Site | None, Site] = {}
+    flags = _flags_after(sites, chosen, frozen)
     for site in sites:
-        if site.role is Role.MODULE and site.path in existing:
-            continue
-        maker = makers.get(site.parent, site.owner if site.role is Role.MODULE else None)
-        if maker is not None:
-            makers[site] = maker
-            yield site, maker
+        if site.role is Role.MODULE and (history := _history_to_keep(site.value)) is not None:
+            call = Freeze(seen_from(selector, site), frozen, site.path)
+            history = history._replace(calls=(*history.calls, call))
+            flags[site] = flags.get(site, flags_of(site.value))._replace(freezes=history)
+    return rebuild(sites, flags=flags)
 
 
-def _selected_from(maker: Site, path: str) -> tuple[Site, str]:
-    """The module that `freeze` was called on, when `maker` was at `path` in it, and "".
-
-    If `maker` has been moved out of that module since, then `maker` itself and its old path.
-    """
-    root = maker
-    while relative(maker.path, root.path) != path:
-        if root.owner is None:
-            return maker, path
-        root = root.owner
-    return root, ""
-
-
-def _chosen_paths(selector: Selector, root: Site, start: str) -> set[str]:
-    return {site.path for site in select_any(selector, walk_from(Site(start, root.value)))}
-
-
-def _with_freezes_passed_on(sites: list[Site], existing: Container[str]) -> Any:
-    """Only the modules that a later `init` may still add to keep them, new ones too."""
-    later: dict[Site, Flags] = {}
-    for site in sites:
-        if site.role is Role.MODULE and not _may_add_children(site.value):
-            later[site] = _with_later(site, ())
-    for site, maker in _new_sites(sites, existing):
-        if site.role is Role.MODULE and site not in later:
-            step, freezes = relative(site.path, maker.path), flags_of(maker.value).later_freezes
-            passed = [(selector, to, join(path, step)) for selector, to, path in freezes]
-            later[site] = _with_later(site, [*flags_of(site.value).later_freezes, *passed])
-    return rebuild(sites, flags=later)
-
-
-def _with_frozen(sites: list[Site], chosen: set[Site], frozen: bool) -> Any:
+def _flags_after(sites: list[Site], chosen: set[Site], frozen: bool) -> dict[Site, Flags]:
+    """The new flags of each module that changes."""
     leaves: dict[Site | None, list[Site]] = {}
     thawing: set[Site | None] = set()  # modules with something unfrozen beneath them
     flags: dict[Site, Flags] = {}
@@ -139,11 +62,72 @@ def _with_frozen(sites: list[Site], chosen: set[Site], frozen: bool) -> Any:
             named = [leaf.local_path for leaf in own if (frozen if leaf in chosen else leaf.frozen)]
             if (whole, frozenset(named)) != (old.frozen, old.frozen_leaves):
                 flags[site] = old._replace(frozen=whole, frozen_leaves=frozenset(named))
-    return rebuild(sites, flags=flags)
+    return flags
 
 
 def frozen_by_leaf(module: Node) -> Flags:
     """The flags of a frozen module that has been given a part that is not frozen."""
     sites = walk(module)
     own = [site.local_path for site in sites if site.owner is sites[0] and site.role in _LEAF_LIKE]
-    return flags_of(module)._replace(frozen=False, frozen_leaves=frozenset(own))
+    return flags_of(module)._replace(
+        frozen=False, frozen_leaves=frozenset(own), freezes=_history_to_keep(module)
+    )
+
+
+def _history(module: Node) -> History:
+    flags = flags_of(module)
+    return flags.freezes or History(flags.frozen, flags.frozen_leaves, ())
+
+
+def _history_to_keep(module: Node) -> History | None:
+    return _history(module) if flags_of(module).freezes or _may_add_children(module) else None
+
+
+def _may_add_children(module: Node) -> bool:
+    cls = type(module)
+    # Built-in layers add none, so theirs is a treedef and a pickle without selectors.
+    if not is_unfinished(module) or cls.__module__.startswith("treemod."):
+        return False
+    schema = schema_of(cls)
+    return schema.may_grow or any(schema.kinds[name] is None for name in waiting_fields(module))
+
+
+def inherited_history(new: Site, maker: Site) -> History | None:
+    """The history of a module that `maker` creates in `init`: its own, and then the maker's."""
+    above = flags_of(maker.value).freezes
+    if above is None:
+        return None if flags_of(maker.value).frozen else flags_of(new.value).freezes
+    own = History(True, frozenset(), ()) if above.frozen else _history(new.value)
+    step = relative(new.path, maker.path)
+    calls = [Freeze(seen_from(s, new, maker), to, join(path, step)) for s, to, path in above.calls]
+    return own._replace(calls=(*own.calls, *calls))
+
+
+def with_freezes_replayed(model: N) -> N:
+    """The model as if `init` had come before each `freeze` and `unfreeze`."""
+    if not any(flags_of(module).freezes for module in modules_in(model)):
+        return model
+    sites = walk(model)
+    flags: dict[Site, Flags] = {}
+    partly_frozen: set[Site | None] = set()  # modules with a child that is not frozen whole
+    for site in reversed(sites):
+        if site.role is Role.MODULE:
+            flags[site] = _replayed(site.value)
+            if flags[site].frozen and site in partly_frozen:
+                flags[site] = frozen_by_leaf(with_flags(site.value, flags[site]))
+            if not flags[site].frozen:
+                partly_frozen.add(site.owner)
+    return rebuild(sites, flags=flags)
+
+
+def _replayed(module: Any) -> Flags:
+    """One module's own flags. It keeps its history only if a later `init` may need that."""
+    flags = flags_of(module)
+    if (history := flags.freezes) is None:
+        return flags
+    flags = flags._replace(frozen=history.frozen, frozen_leaves=history.frozen_leaves)
+    for selector, frozen, path in history.calls:
+        sites = walk_from(Site(path, with_flags(module, flags)))
+        flags = _flags_after(sites, select_any(selector, sites), frozen).get(sites[0], flags)
+    is_needed = _may_add_children(module) or waiting_fields(module)
+    return flags if is_needed else flags._replace(freezes=None)

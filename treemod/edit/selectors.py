@@ -296,6 +296,23 @@ def _atoms(selector: Selector) -> Iterator[Selector]:
         yield selector
 
 
+def seen_from(selector: Selector, site: Site, top: Site | None = None) -> Selector:
+    """A selector that chooses the same beneath a site, when the modules above it are out of sight.
+
+    Only a class depends on those. With `top`, modules above that one don't count.
+    """
+    if isinstance(selector, tuple | list):
+        selector = any_of(selector)
+    if isinstance(selector, _Combination):
+        parts = tuple(seen_from(part, site, top) for part in selector.parts)
+        return selector if parts == selector.parts else _Combination(selector.operator, parts)
+    while isinstance(selector, type) and site is not top and site.parent is not None:
+        site = site.parent
+        if selector in type(site.value).__mro__:
+            return "**"
+    return selector
+
+
 def unmatched_glob(selector: Selector, sites: Sequence[Site]) -> str | None:
     """The first glob in a selector that matches none of `sites`."""
     written = [atom for atom in _atoms(selector) if isinstance(atom, str)]

@@ -23,6 +23,7 @@ from treemod.core.storage import (
     store,
 )
 from treemod.core.tracing import current_trace, under
+from treemod.edit.freezing import inherited_history
 from treemod.edit.leaves import clone
 from treemod.init.leaves import Job
 from treemod.init.options import Options
@@ -97,7 +98,7 @@ class Preparer:
     def _tagged(self, given: Site, late: bool) -> tuple[Site, set[str]]:
         """The private copy, with a record for each module; and the paths of the new records."""
         start = given.holding(clone(given.value))
-        sites, new = walk_from(start), set()
+        sites, new, maker = walk_from(start), set(), given.owner if late else None
         originals = {site.path: site.value for site in module_sites(given)}
         for site in sites:
             if site.role is not Role.MODULE:
@@ -110,7 +111,7 @@ class Preparer:
                 record.site, record.pending = site, {}
             else:
                 self.records[site.path] = Record(site, self._twin(originals[site.path], site.path))
-                set_flags(module, _inherited_flags(site, late)._replace(tag=tag))
+                set_flags(module, _inherited_flags(site, maker)._replace(tag=tag))
                 new.add(site.path)
             self.run.sites[id(module)] = site
         return start, new
@@ -228,19 +229,22 @@ class Preparer:
         record.phase = Phase.WAITING
 
 
-def _inherited_flags(site: Site, late: bool) -> Flags:
-    """A module's flags, with what its parent declares."""
+def _inherited_flags(site: Site, maker: Site | None) -> Flags:
+    """A module's flags, with what its parent declares. Its `maker` assigned it during `init`."""
     flags = flags_of(site.value)
     if site.owner is None:
         return flags
     parent = flags_of(site.owner.value)
     flags = inherited(flags, parent)
-    if late and flags.mixed_dtype is None:
+    if maker is None:
+        return flags
+    if flags.mixed_dtype is None:
         flags = flags._replace(mixed_dtype=mixed_dtype_beneath(site.value, parent.mixed_dtype))
-    if late:
-        training, frozen = flags.training and parent.training, flags.frozen or parent.frozen
-        flags = flags._replace(training=training, frozen=frozen)
-    return flags
+    return flags._replace(
+        training=flags.training and parent.training,
+        frozen=flags.frozen or parent.frozen,
+        freezes=inherited_history(site, maker),
+    )
 
 
 def _needs_dtype(site: Site, is_new: bool, late: bool) -> bool:

@@ -19,7 +19,7 @@ from treemod.core.storage import (
 )
 from treemod.core.tracing import current_trace, is_eager
 from treemod.core.vocabulary import MISSING, MutabilityError
-from treemod.edit.freezing import freeze_new_children
+from treemod.edit.freezing import with_freezes_replayed
 from treemod.edit.stacks import with_distinct_keys
 from treemod.init.evaluate import Traced, evaluated, take_tracers
 from treemod.init.options import Options
@@ -108,8 +108,8 @@ def init(
     if early:  # something was computed from an alias before its source existed
         leaves = {site.path: site.value for site in walk_from(Site(path, model))}
         model, _ = attempt(options._replace(sources={source: leaves[source] for source in early}))
-    # One copy in a stack lacks the modules above it, so the whole model's `init` freezes it.
-    return _finished(model if path else freeze_new_children(module, model))
+    # A predicate must see a stack's whole leaves, so the outer `init` freezes the copies.
+    return _finished(model if path else with_freezes_replayed(model))
 
 
 def _call(
