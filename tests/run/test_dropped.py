@@ -50,6 +50,18 @@ class TestTrainingOnWithTheOldModel:
         with pytest.warns(UserWarning, match="from before `apply`"):
             traced(step, model)
 
+    def test_keeping_only_the_statistics_warns_of_the_key(self, model):
+        def loss(model):
+            value, model = loss_and_model(model)
+            return value, model.batch_stats()
+
+        def step(model, opt):
+            grads, stats = tm.grad(loss, has_aux=True)(model)
+            return opt.update(grads, model)[0].merge(stats)
+
+        with pytest.warns(UserWarning, match="has since updated 'drop.key', so"):
+            traced(step, model)
+
     def test_through_a_loss_scale_and_wrappers(self):
         def step(model, opt):
             scale = tm.LossScale()
@@ -156,6 +168,10 @@ class TestRightCodeIsSilent:
             return opt.update(grads, model)[0]
 
         assert traced(step, model).initialized
+
+    def test_a_second_look_at_a_child_whose_state_has_moved(self, model):
+        _, after = model.apply(X, call_method=lambda m, x: m.norm(x) + m.norm.apply(x)[0])
+        assert (after.norm.mean == model.norm.apply(X)[1].mean).all()
 
     def test_a_teacher_that_is_a_child(self, model):
         both = Sequential(student=model, teacher=model.copy().freeze(tm.Parameter))

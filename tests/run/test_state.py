@@ -174,6 +174,74 @@ class TestEditedCopies:
         with pytest.raises(tm.MutabilityError, match="edited copy of Counter at 'counter'"):
             Sequential(counter=Counter()).init(0).apply(X, call_method=run)
 
+    def test_a_slice_of_a_stack_does_not_add_to_the_log_of_every_copy(self):
+        def first(model, x):
+            return model.block.map(lambda leaf: leaf[0])(x)
+
+        with pytest.raises(tm.MutabilityError, match="edited copy of Penalised at 'block'"):
+            Scan(Penalised(), 3).init(0, X).apply(X, call_method=first)
+
+    @pytest.mark.parametrize(
+        ("wrap", "penalty"), [(Remat, 4), (lambda block: Scan(block, 2), [4, 4])]
+    )
+    @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+    def test_a_second_pass_adds_to_logs_beneath_a_wrapper(self, wrap, penalty, transform):
+        def run(model, x):
+            teacher = model.eval().map(jax.lax.stop_gradient)
+            return model(x) - teacher(x)
+
+        model = wrap(Penalised()).init(0, X)
+        logs = transform(lambda model: model.apply(X, call_method=run)[1].logs())(model)
+        assert [log.tolist() for log in jax.tree.leaves(logs)] == [penalty]
+
+    def test_an_average_that_the_copy_keeps_reaches_the_original(self):
+        class Averaging(tm.Module):
+            teacher: tm.Module
+
+            def __call__(self):
+                self.teacher = self.teacher.replace(w=self.teacher.w / 2)
+
+        model = Averaging(Penalised()).init(0)
+        assert model.apply(call_method=lambda model: model.train()())[1].teacher.w == 1
+
+    def test_a_transform_cannot_lose_the_copys_log_and_the_advice_works(self):
+        def through(call):
+            return lambda model, x: jax.checkpoint(call)(model.eval(), x)
+
+        model = Penalised().init(0)
+        with pytest.raises(tm.MutabilityError, match=r"use `child.apply\(x\)\[0\]`"):
+            model.apply(X, call_method=through(lambda child, x: child(x)))
+        y, after = model.apply(X, call_method=through(lambda child, x: child.apply(x)[0]))
+        assert (y[0, 0], after.penalty) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "segment",
+    [
+        lambda layers: Remat(layers[:1]),
+        lambda layers: Remat(Sequential(layers[0], jax.nn.relu)),
+        lambda layers: Remat(Remat(layers[0])),
+    ],
+)
+def test_logs_come_out_of_a_wrapper_that_the_call_makes(segment):
+    def penalty(model):
+        _, model = model.apply(X, call_method=lambda m, x: m[1](segment(m)(x)))
+        return sum(jax.tree.leaves(model.logs()))
+
+    value, grads = jax.jit(tm.value_and_grad(penalty))(Sequential(Penalised(), Penalised()).init(0))
+    assert (value, grads[0].w, grads[1].w) == (4, 1, 1)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_the_block_of_a_scan_cannot_update_a_sibling(transform):
+    class Calls(tm.Module):
+        def __call__(self, x, shared):
+            return shared(x)
+
+    model = Sequential(stack=Scan(Calls(), 3), shared=Counter()).init(0)
+    with pytest.raises(tm.MutabilityError, match="Counter at 'shared'"):
+        transform(lambda model: model.apply(call_method=lambda m: m.stack(X, m.shared)))(model)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass

@@ -163,7 +163,7 @@ def _scan(body: Callable[..., Any], carry: Any, xs: Any, length: int, unroll: in
 def _slices(leaves: list[jax.Array], length: int) -> Iterable[Sequence[jax.Array]]:
     if is_eager():  # one at a time, so that the stack is never in memory twice
         return (_sliced(leaves, jax.device_put(np.int32(index))) for index in range(length))
-    return unstacked(leaves, length)  # the gradient of each slice would be as big as the stack
+    return unstacked(leaves, length)  # all at once, so that their gradients are stacked once
 
 
 @jax.jit

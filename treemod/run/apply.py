@@ -59,7 +59,8 @@ def run_copy(
     with run.precision(module):
         output = within(lambda: f(private), root=(private, path), keys=keys, run=run)
     if run.replaced:
-        warn_of_dropped_apply(run, Site(path, private), reseeded=bool(keys or current_scope().keys))
+        reseeded = bool(keys or current_scope().keys)
+        warn_of_dropped_apply(run, module, Site(path, private), reseeded)
     return output, private
 
 

@@ -59,10 +59,10 @@ def report_replaced_state(before: Node, after: Node, reseeded: bool) -> None:
         run.replaced.update(replaced)
 
 
-def warn_of_dropped_apply(run: Run, result: Site, reseeded: bool) -> None:
-    """Warn if the result of a run still has state that an inner `apply` replaced."""
-    sites = _state_sites(result, reseeded)
-    if dropped := [repr(site.path) for site in sites if id(site.value) in run.replaced]:
+def warn_of_dropped_apply(run: Run, before: Node, after: Site, reseeded: bool) -> None:
+    """Warn of state that is the same after a run as before, though an inner `apply` replaced it."""
+    stale = {id(site.value) for site in leaf_sites(before)} & set(run.replaced)
+    if dropped := [repr(s.path) for s in _state_sites(after, reseeded) if id(s.value) in stale]:
         fix = "Call the child plainly, or assign it back: `y, self.child = self.child.apply(x)`."
         warn(
             f"An inner `apply` updated {listing(dropped, 4)}, but its new module was dropped, "
@@ -78,10 +78,12 @@ def noting_state_left_behind(model: Any, f: Callable[[], T]) -> T:
         return result
     new = [site for site in _state_sites(Site("", result)) if id(site.value) not in run.replaced]
     # State that comes back without its weights can only be meant for a `merge`.
-    will_merge = new and not any(is_kind(site.kind, Parameter) for site in leaf_sites(result))
+    has_weights = any(is_kind(site.kind, Parameter) for site in leaf_sites(result))
+    will_merge = set() if has_weights else {site.kind for site in new}
     for site in _state_sites(Site("", model)):
         _left_behind.pop(id(site.value), None)
-        if id(site.value) in run.replaced and id(site.value) not in _from_apply and not will_merge:
+        is_excused = id(site.value) in _from_apply or site.kind in will_merge
+        if id(site.value) in run.replaced and not is_excused:
             _left_behind[id(site.value)] = site.value
     if run.replaced:
         _from_apply.update({id(site.value): site.value for site in new})

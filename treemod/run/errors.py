@@ -34,7 +34,10 @@ def plain_call_error(module: Node, name: str) -> MutabilityError:
 
 
 def lost_update_error(module: Node, name: str, where: str) -> MutabilityError:
-    other_fix = " Or use `model.eval()`." if flags_of(module).training else ""
+    if is_kind(schema_of(type(module)).kinds.get(name), Log):
+        other_fix = " To do without the log, use `child.apply(x)[0]`."
+    else:
+        other_fix = " Or use `model.eval()`." if flags_of(module).training else ""
     return MutabilityError(
         f"{describe(module)} tried to update {name!r} {where}, so the new value would be lost.\n"
         "Call `output, child = child.apply(x)` there, bring `child` out as a result, and assign "

@@ -6,13 +6,14 @@ import weakref
 from typing import Any, TypeVar
 
 import jax.core
+import jax.numpy as jnp
 
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import (
     Role,
     Site,
-    leaf_sites,
+    leaves_by_path,
     modules_by_path,
     rebuild,
     swap_children,
@@ -154,8 +155,12 @@ class Apply(Plain):
         """An edited copy adds to its original's logs, whatever the edit did to its own."""
         if (origin := self._origin(copy)) is not None:
             self._take_logs(origin)
-            kinds, fields = schema_of(type(copy)).kinds, fields_of(origin).items()
-            logs = {name: value for name, value in fields if is_kind(kinds.get(name), Log)}
+            kinds, own = schema_of(type(copy)).kinds, fields_of(copy)
+            logs = {
+                name: value
+                for name, value in fields_of(origin).items()
+                if is_kind(kinds.get(name), Log) and _shapes(value) == _shapes(own.get(name))
+            }
             store(copy, storage(swap_children(copy, logs)))
 
     def assign(self, module: Node, name: str, value: Any) -> None:
@@ -192,11 +197,14 @@ class Apply(Plain):
             return fields_of(origin)[name]
         if not same_leaves(*(keep_kind(each, (), State) for each in (old, theirs))):
             raise diverged_copy_error(origin, name)
-        sites = walk(theirs)
-        updates = {s.path: s.value for s in leaf_sites(new) if is_kind(s.kind, (State, Log))}
-        self.commit(
-            origin, name, rebuild(sites, {s: updates[s.path] for s in sites if s.path in updates})
-        )
+        sites, before, after = walk(theirs), leaves_by_path(old), leaves_by_path(new)
+        updates = {
+            site: after[site.path]
+            for site in sites
+            if site.path in after
+            and (is_kind(site.kind, (State, Log)) or before[site.path] is site.value)
+        }
+        self.commit(origin, name, rebuild(sites, updates))
         return self._joined(fields_of(origin)[name], new)
 
     def note_change(self, module: Node) -> None:
@@ -222,11 +230,16 @@ class Apply(Plain):
         for path, copy in modules_by_path(result).items():
             if path in copies:
                 self._origins[id(copy)] = weakref.ref(copy), origins[path]
+                self.specs.add(storage(copy)[1])
         return result
 
     def _origin(self, module: Node) -> Node | None:
         copy, origin = self._origins.get(id(module), (None, None))
         return origin if copy is not None and copy() is module else None
+
+
+def _shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 class DryRun(Apply):

@@ -193,6 +193,18 @@ def scope_with(**parts: Any) -> Iterator[None]:
         SCOPE.reset(token)
 
 
+def as_if_traced(f: Callable[[], T]) -> T:
+    """Call `f`, while the open runs answer as they do inside a transform."""
+    traces = {run: run.trace for run in open_runs()}
+    try:
+        for run in traces:
+            run.trace = None
+        return f()
+    finally:
+        for run, trace in traces.items():
+            run.trace = trace
+
+
 def retire_traces() -> None:
     """Make JAX trace each function anew, until the outermost run ends."""
     _VERSION(_VERSION.value + 1).__enter__()  # `within` puts the old version back

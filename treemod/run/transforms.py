@@ -1,5 +1,6 @@
 """The one way to call a child through a JAX transform."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,15 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, swap_children, walk
-from treemod.core.storage import Node, fields_of, is_module
+from treemod.core.storage import Node, fields_of, is_module, modules_in
 from treemod.placement.constraints import sharded_like
 from treemod.placement.meta import split_arrays
 from treemod.run.apply import run_copy
 from treemod.run.hooks import Collector
 from treemod.run.keys import KeySource, Seed, key_if_any
 from treemod.run.mutation import same_leaves
-from treemod.run.runs import run_for
-from treemod.run.scope import current_scope, path_of, within
+from treemod.run.runs import Apply, run_for
+from treemod.run.scope import as_if_traced, current_scope, path_of, within
 
 # `step(child, key, *args, **kwargs)` calls the child, and gives its output and its effects: a
 # pytree of the child's updates and of what the hooks collected.
@@ -38,7 +39,8 @@ def call_through(
         steps: The length of the leading axis that the transform gives the effects, if any.
         new_key: False for a transform that starts no trace, so that keys are drawn as outside.
     """
-    scope, path, applying = current_scope(), path_of(child), run_for(child).is_applying(child)
+    scope, path = current_scope(), path_of(child)
+    applying = _note_calls(child) or run_for(child).is_applying(child)
     key = key_if_any() if new_key else None
     collectors: dict[Any, Callable[[], Collector]] = {
         h: h.through(steps or 1) for h in scope.hooks if isinstance(h, Collector)
@@ -63,13 +65,28 @@ def call_through(
         unpackers[:] = [unpack for _, unpack in packed]
         return output, (updates, [arrays for arrays, _ in packed])
 
-    output, (updates, collected) = transform(step, child, key)
+    enter = functools.partial(transform, step, child, key)
+    # A loop may run a step twice, so even an eager one may update only the child.
+    output, (updates, collected) = enter() if steps is None else as_if_traced(enter)
     if updates:
         _write_back(child, updates)
     for collector, unpack, arrays in zip(collectors, unpackers, collected, strict=True):
         for each in [arrays] if steps is None else unstacked(arrays, steps):
             collector.values += unpack(each)
     return output
+
+
+def _note_calls(child: Node) -> bool:
+    """Tell an `apply` of its modules that are about to be copied. False if there are none.
+
+    The child itself may be in no run: `Remat(self.layers[:2])` wraps a new `Sequential`.
+    """
+    found = False
+    for module in modules_in(child) if current_scope().runs else ():
+        if isinstance(run := run_for(module), Apply) and not run.is_dry:
+            run.note_call(module)
+            found = True
+    return found
 
 
 def _updates(before: Node, after: Node) -> dict[str, Any]:
