@@ -99,6 +99,32 @@ def test_a_lazy_child_stays_frozen_when_its_sibling_thaws(edit, left):
     assert trainable(frozen.init(0, X)) == left
 
 
+def test_a_predicate_is_asked_once_about_each_leaf_and_not_before_it_has_a_value():
+    class Scaled(MadeInRngInit):
+        scale: jax.Array = tm.Parameter.node(default_factory=lambda: jnp.ones(4))
+
+        def rng_init(self):
+            self.child = Linear(4)
+
+    def is_vector(info):
+        return info.kind is tm.Parameter and info.value.ndim == 1
+
+    model = Scaled().freeze(is_vector)
+    assert trainable(model.init(0).init(0, X)) == ["child.kernel"]
+    assert "block.scale" not in trainable(Scan(model, 2).init(0, X))
+
+
+def test_an_initialized_model_keeps_no_selector():
+    class Spare(tm.Module):
+        def __call__(self, x):
+            if self.initializing():
+                self.used, self.spare = Linear(4), Linear(4)
+            return self.used(x)
+
+    before, after = Spare().freeze(Linear).init(0, X), Spare().init(0, X).freeze(Linear)
+    assert tm.diff(before.spare, after.spare) == []
+
+
 def test_a_freeze_inside_init_reaches_lazy_children_too():
     class Outer(tm.Module):
         def __call__(self, x):

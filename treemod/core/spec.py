@@ -33,6 +33,7 @@ class Freeze(NamedTuple):
     selector: Any  # an `edit.selectors.Selector`, which this layer cannot import
     frozen: bool
     path: str  # the module's, from the one whose method was called
+    answers: tuple[tuple[str, bool], ...] = ()  # whether it chose each leaf that the module had
 
 
 class History(NamedTuple):
@@ -58,7 +59,7 @@ class Flags(NamedTuple):
     keeps_precision: bool = False  # the constructor named a dtype, so autocast skips the module
     mixed_dtype: DType | None = None
     tag: Tag | None = None
-    freezes: History | None = None  # only while `init` may still create something here
+    freeze_history: History | None = None  # only while `init` may still create something here
 
 
 # What each static value held when its node was built, by key.

@@ -20,7 +20,7 @@ from treemod.core.storage import (
     with_flags,
 )
 from treemod.edit.leaves import refuse_unmade
-from treemod.edit.selectors import Match, Selector, any_of, match, seen_from, select, select_any
+from treemod.edit.selectors import Match, Selector, any_of, beneath, match, select, select_any
 
 N = TypeVar("N", bound=Node)
 
@@ -29,58 +29,78 @@ _LEAF_LIKE = (Role.LEAF, Role.HOLE, Role.UNSET)
 
 def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
     if not selectors:
-        whole = {"frozen": frozen, "frozen_leaves": frozenset(), "freezes": None}
+        whole = {"frozen": frozen, "frozen_leaves": frozenset(), "freeze_history": None}
         return map_flags(lambda flags: flags._replace(**whole), tree)
     sites, selector = walk(tree), any_of(selectors)
     chosen = select(selectors, sites)
     # Refuse a predicate that needs the value of an unset field, since `init` will not ask it again.
     unset = (site for site in sites if site.role is Role.UNSET)
     refuse_unmade([site for site in unset if match(selector, site) is Match.SILENT])
-    flags = _flags_after(sites, chosen, frozen)
-    for site in sites:
-        if site.role is Role.MODULE and (history := _history_to_keep(site.value)) is not None:
-            call = Freeze(seen_from(selector, site), frozen, site.path)
-            history = history._replace(calls=(*history.calls, call))
-            flags[site] = flags.get(site, flags_of(site.value))._replace(freezes=history)
+    flags, leaves = _flags_after(sites, chosen, frozen), _own_leaves(sites)
+    for site in leaves:
+        if _keeps_history(site.value):
+            answers = tuple((leaf.local_path, leaf in chosen) for leaf in leaves[site])
+            seen = beneath(selector, _classes_above(site))  # pyright: ignore[reportArgumentType]
+            call = Freeze(seen, frozen, site.path, answers)
+            old = _history(site.value)
+            history = old._replace(calls=(*old.calls, call))
+            flags[site] = flags.get(site, flags_of(site.value))._replace(freeze_history=history)
     return rebuild(sites, flags=flags)
+
+
+def _own_leaves(sites: list[Site]) -> dict[Site, list[Site]]:
+    """Each module, parents first, with the leaves that are not in a child."""
+    leaves: dict[Site, list[Site]] = {}
+    for site in sites:
+        if site.role is Role.MODULE:
+            leaves[site] = []
+        elif site.role in _LEAF_LIKE and site.owner is not None:
+            leaves[site.owner].append(site)
+    return leaves
 
 
 def _flags_after(sites: list[Site], chosen: set[Site], frozen: bool) -> dict[Site, Flags]:
     """The new flags of each module that changes."""
-    leaves: dict[Site | None, list[Site]] = {}
     thawing: set[Site | None] = set()  # modules with something unfrozen beneath them
-    flags: dict[Site, Flags] = {}
-    for site in reversed(sites):
-        if not frozen and (site in chosen or site in thawing):
+    for site in () if frozen else reversed(sites):
+        if site in chosen or site in thawing:
             thawing.add(site.owner)
-        if site.role in _LEAF_LIKE:
-            leaves.setdefault(site.owner, []).append(site)
-        elif site.role is Role.MODULE:
-            old = flags_of(site.value)
-            whole = frozen if site in chosen else old.frozen and site not in thawing
-            own = [] if whole else leaves.get(site, [])
-            named = [leaf.local_path for leaf in own if (frozen if leaf in chosen else leaf.frozen)]
-            if (whole, frozenset(named)) != (old.frozen, old.frozen_leaves):
-                flags[site] = old._replace(frozen=whole, frozen_leaves=frozenset(named))
+    flags: dict[Site, Flags] = {}
+    for site, leaves in _own_leaves(sites).items():
+        old = flags_of(site.value)
+        whole = frozen if site in chosen else old.frozen and site not in thawing
+        own = [] if whole else leaves
+        named = [leaf.local_path for leaf in own if (frozen if leaf in chosen else leaf.frozen)]
+        if (whole, frozenset(named)) != (old.frozen, old.frozen_leaves):
+            flags[site] = old._replace(frozen=whole, frozen_leaves=frozenset(named))
     return flags
 
 
 def frozen_by_leaf(module: Node) -> Flags:
     """The flags of a frozen module that has been given a part that is not frozen."""
     sites = walk(module)
-    own = [site.local_path for site in sites if site.owner is sites[0] and site.role in _LEAF_LIKE]
-    return flags_of(module)._replace(
-        frozen=False, frozen_leaves=frozenset(own), freezes=_history_to_keep(module)
-    )
+    own = frozenset(leaf.local_path for leaf in _own_leaves(sites)[sites[0]])
+    history = _history(module) if _keeps_history(module) else None
+    return flags_of(module)._replace(frozen=False, frozen_leaves=own, freeze_history=history)
 
 
 def _history(module: Node) -> History:
+    """A module's history, or one that starts now."""
     flags = flags_of(module)
-    return flags.freezes or History(flags.frozen, flags.frozen_leaves, ())
+    return flags.freeze_history or History(flags.frozen, flags.frozen_leaves, ())
 
 
-def _history_to_keep(module: Node) -> History | None:
-    return _history(module) if flags_of(module).freezes or _may_add_children(module) else None
+def _keeps_history(module: Node) -> bool:
+    return flags_of(module).freeze_history is not None or _may_add_children(module)
+
+
+def _classes_above(site: Site, top: Site | None = None) -> frozenset[type]:
+    """The classes of all that holds a site, as far up as `top`."""
+    classes: set[type] = set()
+    while site is not top and site.parent is not None:
+        site = site.parent
+        classes.add(type(site.value))
+    return frozenset(classes)
 
 
 def _may_add_children(module: Node) -> bool:
@@ -94,18 +114,22 @@ def _may_add_children(module: Node) -> bool:
 
 def inherited_history(new: Site, maker: Site) -> History | None:
     """The history of a module that `maker` creates in `init`: its own, and then the maker's."""
-    above = flags_of(maker.value).freezes
-    if above is None:
-        return None if flags_of(maker.value).frozen else flags_of(new.value).freezes
-    own = History(True, frozenset(), ()) if above.frozen else _history(new.value)
-    step = relative(new.path, maker.path)
-    calls = [Freeze(seen_from(s, new, maker), to, join(path, step)) for s, to, path in above.calls]
+    flags = flags_of(maker.value)
+    # A maker that was frozen whole freezes the new module whole, whatever that was told before.
+    if flags.freeze_history is None:
+        return None if flags.frozen else flags_of(new.value).freeze_history
+    own = History(True, frozenset(), ()) if flags.freeze_history.frozen else _history(new.value)
+    step, classes = relative(new.path, maker.path), _classes_above(new, maker)
+    calls = [
+        Freeze(beneath(call.selector, classes), call.frozen, join(call.path, step))
+        for call in flags.freeze_history.calls
+    ]
     return own._replace(calls=(*own.calls, *calls))
 
 
 def with_freezes_replayed(model: N) -> N:
     """The model as if `init` had come before each `freeze` and `unfreeze`."""
-    if not any(flags_of(module).freezes for module in modules_in(model)):
+    if not any(flags_of(module).freeze_history for module in modules_in(model)):
         return model
     sites = walk(model)
     flags: dict[Site, Flags] = {}
@@ -123,11 +147,18 @@ def with_freezes_replayed(model: N) -> N:
 def _replayed(module: Any) -> Flags:
     """One module's own flags. It keeps its history only if a later `init` may need that."""
     flags = flags_of(module)
-    if (history := flags.freezes) is None:
+    if (history := flags.freeze_history) is None:
         return flags
     flags = flags._replace(frozen=history.frozen, frozen_leaves=history.frozen_leaves)
-    for selector, frozen, path in history.calls:
-        sites = walk_from(Site(path, with_flags(module, flags)))
-        flags = _flags_after(sites, select_any(selector, sites), frozen).get(sites[0], flags)
-    is_needed = _may_add_children(module) or waiting_fields(module)
-    return flags if is_needed else flags._replace(freezes=None)
+    is_needed = _may_add_children(module)
+    for call in history.calls:
+        sites = walk_from(Site(call.path, with_flags(module, flags)))
+        chosen, answers = select_any(call.selector, sites), dict(call.answers)
+        # A predicate may answer differently now, so a leaf that it saw keeps the old answer.
+        for leaf in _own_leaves(sites)[sites[0]]:
+            if leaf.local_path in answers:
+                (chosen.add if answers[leaf.local_path] else chosen.discard)(leaf)
+            elif leaf.role is Role.UNSET and match(call.selector, leaf) is Match.SILENT:
+                is_needed = True
+        flags = _flags_after(sites, chosen, call.frozen).get(sites[0], flags)
+    return flags if is_needed else flags._replace(freeze_history=None)

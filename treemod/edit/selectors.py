@@ -296,21 +296,20 @@ def _atoms(selector: Selector) -> Iterator[Selector]:
         yield selector
 
 
-def seen_from(selector: Selector, site: Site, top: Site | None = None) -> Selector:
-    """A selector that chooses the same beneath a site, when the modules above it are out of sight.
+@functools.lru_cache(maxsize=32)  # many modules then share one selector, and so one matcher
+def beneath(selector: Selector, classes: frozenset[type]) -> Selector:
+    """The selector for a subtree that has been taken from beneath modules of these classes.
 
-    Only a class depends on those. With `top`, modules above that one don't count.
+    A class selects all that is in its modules, so one of those becomes `"**"`.
     """
-    if isinstance(selector, tuple | list):
-        selector = any_of(selector)
-    if isinstance(selector, _Combination):
-        parts = tuple(seen_from(part, site, top) for part in selector.parts)
-        return selector if parts == selector.parts else _Combination(selector.operator, parts)
-    while isinstance(selector, type) and site is not top and site.parent is not None:
-        site = site.parent
-        if selector in type(site.value).__mro__:
-            return "**"
-    return selector
+
+    def convert(part: Selector) -> Selector:
+        if isinstance(part, _Combination):
+            return _Combination(part.operator, tuple(map(convert, part.parts)))
+        is_above = isinstance(part, type) and any(part in cls.__mro__ for cls in classes)
+        return "**" if is_above else part
+
+    return convert(any_of([selector]))
 
 
 def unmatched_glob(selector: Selector, sites: Sequence[Site]) -> str | None:

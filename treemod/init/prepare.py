@@ -243,7 +243,7 @@ def _inherited_flags(site: Site, maker: Site | None) -> Flags:
     return flags._replace(
         training=flags.training and parent.training,
         frozen=flags.frozen or parent.frozen,
-        freezes=inherited_history(site, maker),
+        freeze_history=inherited_history(site, maker),
     )
 
 

@@ -108,7 +108,7 @@ def init(
     if early:  # something was computed from an alias before its source existed
         leaves = {site.path: site.value for site in walk_from(Site(path, model))}
         model, _ = attempt(options._replace(sources={source: leaves[source] for source in early}))
-    # A predicate must see a stack's whole leaves, so the outer `init` freezes the copies.
+    # With a path, this is one copy in a stack. Predicates must see the stack, so they wait.
     return _finished(model if path else with_freezes_replayed(model))
 
 
