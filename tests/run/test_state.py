@@ -145,14 +145,18 @@ class TestEditedCopies:
         assert Penalised().init(0).apply(X, call_method=run)[1].penalty == 6
 
     @pytest.mark.parametrize(
-        "edit", [lambda m: m.eval().freeze(), lambda m: m.map(jnp.negative, tm.Parameter)]
+        ("edit", "transform"),
+        [
+            (lambda m: m.eval().freeze(), jax.jit),
+            (lambda m: m.map(jnp.negative, tm.Parameter), lambda f: f),
+        ],
     )
-    def test_a_child_that_the_copy_assigns_back_brings_only_its_state(self, edit):
+    def test_a_child_that_the_copy_assigns_back_brings_only_its_state(self, edit, transform):
         class AssignsBack(tm.Module):
             cell: tm.Module
 
             def __call__(self, x):
-                y, self.cell = jax.jit(lambda cell: cell.apply(x))(self.cell)
+                y, self.cell = transform(lambda cell: cell.apply(x))(self.cell)
                 return self.cell(y)
 
         def run(model, x):
@@ -203,6 +207,12 @@ class TestEditedCopies:
 
         model = Averaging(Penalised()).init(0)
         assert model.apply(call_method=lambda model: model.train()())[1].teacher.w == 1
+        with pytest.raises(tm.MutabilityError, match="edited copy of Averaging"):
+            model.apply(call_method=lambda model: model.map(jnp.negative)())
+
+    def test_a_copy_without_its_logs_adds_to_the_originals(self):
+        _, after = Penalised().init(0).apply(X, call_method=lambda m, x: m.parameters()(m(x)))
+        assert after.penalty == 4
 
     def test_a_transform_cannot_lose_the_copys_log_and_the_advice_works(self):
         def through(call):
@@ -230,6 +240,33 @@ def test_logs_come_out_of_a_wrapper_that_the_call_makes(segment):
 
     value, grads = jax.jit(tm.value_and_grad(penalty))(Sequential(Penalised(), Penalised()).init(0))
     assert (value, grads[0].w, grads[1].w) == (4, 1, 1)
+
+
+def test_a_module_from_outside_may_share_such_a_wrapper():
+    outside = Penalised().init(0)
+    y, after = (
+        Penalised().init(0).apply(X, call_method=lambda m, x: Remat(Sequential(m, outside))(x))
+    )
+    assert (y[0, 0], after.penalty, outside.penalty) == (4, 2, 0)
+
+
+def test_a_module_from_outside_is_not_taken_for_an_earlier_edit():
+    def run(model, x):
+        return jax.jit(lambda teacher, x: teacher(x))(outside, model.freeze()(x))
+
+    outside = Penalised().init(0).freeze()
+    y, after = Penalised().init(0).apply(X, call_method=run)
+    assert (y[0, 0], after.penalty) == (4, 2)
+
+
+@pytest.mark.parametrize("layer", [Counter, Penalised])
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_copies_of_one_module_in_a_wrapper_are_refused(layer, order):
+    def run(model, x):
+        return Remat(Sequential(*[model, model.eval()][::order]))(x)
+
+    with pytest.raises(tm.MutabilityError, match="would be lost"):
+        layer().init(0).apply(X, call_method=run)
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])

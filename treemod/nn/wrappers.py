@@ -269,4 +269,4 @@ class Tied(Module):
         def filled(step: Step, module: Module, key: jax.Array | None) -> tuple[Any, Any]:
             return step(self._filled(module), key, *args, **kwargs)
 
-        return call_through(filled, self.module, new_key=False)
+        return call_through(filled, self.module, new_trace=False)

@@ -79,10 +79,10 @@ def noting_state_left_behind(model: Any, f: Callable[[], T]) -> T:
     new = [site for site in _state_sites(Site("", result)) if id(site.value) not in run.replaced]
     # State that comes back without its weights can only be meant for a `merge`.
     has_weights = any(is_kind(site.kind, Parameter) for site in leaf_sites(result))
-    will_merge = set() if has_weights else {site.kind for site in new}
+    merged_kinds = set() if has_weights else {site.kind for site in new}
     for site in _state_sites(Site("", model)):
         _left_behind.pop(id(site.value), None)
-        is_excused = id(site.value) in _from_apply or site.kind in will_merge
+        is_excused = id(site.value) in _from_apply or site.kind in merged_kinds
         if id(site.value) in run.replaced and not is_excused:
             _left_behind[id(site.value)] = site.value
     if run.replaced:

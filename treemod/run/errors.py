@@ -54,6 +54,14 @@ def diverged_copy_error(original: Node, name: str) -> MutabilityError:
     )
 
 
+def updated_twice_error(module: Node, name: str) -> MutabilityError:
+    return MutabilityError(
+        f"{describe(module)} reached a wrapper such as `Remat` twice, and each copy updated "
+        f"{name!r}, so one value would be lost.\nGive it to the wrapper once, and make both calls "
+        "inside the wrapped module."
+    )
+
+
 def not_initialized_error(module: Node) -> RuntimeError:
     why = ""
     if waiting := waiting_fields(module):

@@ -33,7 +33,7 @@ from treemod.core.storage import (
 )
 from treemod.core.tracing import trace_state
 from treemod.core.vocabulary import MISSING
-from treemod.edit.leaves import clone, keep_kind
+from treemod.edit.leaves import clone
 from treemod.placement.autocast import precision_of
 from treemod.run.errors import (
     IN_A_TRANSFORM,
@@ -84,7 +84,7 @@ class Plain(Run):
             if run.has(call.module):
                 break
             module, trace = call.module, call.trace
-        return trace != run.trace and storage(module)[1] in run.specs
+        return trace != run.trace and run.has_one_like(module)
 
     def is_initializing(self, module: Node) -> bool:
         if flags_of(module).stage is not Stage.READY:
@@ -128,8 +128,13 @@ class Apply(Plain):
                 self.has_state = is_kind(site.kind, (State, Log))
 
     @functools.cached_property
-    def specs(self) -> set[Spec]:
+    def _specs(self) -> set[Spec]:
         return {storage(site.value)[1] for site in self.sites.values()}
+
+    def has_one_like(self, module: Node) -> bool:
+        """Whether a transform could have rebuilt one of this run's modules into this one."""
+        spec, copies = storage(module)[1], (copy() for copy, _ in self._origins.values())
+        return spec in self._specs or any(c is not None and storage(c)[1] is spec for c in copies)
 
     def has(self, module: Node) -> bool:
         return id(module) in self.sites or (
@@ -152,14 +157,14 @@ class Apply(Plain):
         self._take_logs(module)
 
     def _take_logs(self, copy: Node) -> None:
-        """An edited copy adds to its original's logs, whatever the edit did to its own."""
+        """An edited copy adds to its original's logs, unless the edit changed their shapes."""
         if (origin := self._origin(copy)) is not None:
             self._take_logs(origin)
             kinds, own = schema_of(type(copy)).kinds, fields_of(copy)
             logs = {
                 name: value
                 for name, value in fields_of(origin).items()
-                if is_kind(kinds.get(name), Log) and _shapes(value) == _shapes(own.get(name))
+                if is_kind(kinds.get(name), Log) and _shapes(own.get(name)) in ([], _shapes(value))
             }
             store(copy, storage(swap_children(copy, logs)))
 
@@ -195,15 +200,14 @@ class Apply(Plain):
                 raise diverged_copy_error(origin, name)
             self.commit(origin, name, new)
             return fields_of(origin)[name]
-        if not same_leaves(*(keep_kind(each, (), State) for each in (old, theirs))):
-            raise diverged_copy_error(origin, name)
         sites, before, after = walk(theirs), leaves_by_path(old), leaves_by_path(new)
-        updates = {
-            site: after[site.path]
-            for site in sites
-            if site.path in after
-            and (is_kind(site.kind, (State, Log)) or before[site.path] is site.value)
-        }
+        updates = {s: after[s.path] for s in sites if after.get(s.path) is not before.get(s.path)}
+        # Refuse an edit to state, or to a leaf that the update changes too.
+        for site in sites:
+            is_edited = site.role is Role.LEAF and before.get(site.path) is not site.value
+            matters = is_kind(site.kind, State) or (site in updates and not is_kind(site.kind, Log))
+            if is_edited and matters:
+                raise diverged_copy_error(origin, name)
         self.commit(origin, name, rebuild(sites, updates))
         return self._joined(fields_of(origin)[name], new)
 
@@ -230,7 +234,6 @@ class Apply(Plain):
         for path, copy in modules_by_path(result).items():
             if path in copies:
                 self._origins[id(copy)] = weakref.ref(copy), origins[path]
-                self.specs.add(storage(copy)[1])
         return result
 
     def _origin(self, module: Node) -> Node | None:

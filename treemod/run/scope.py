@@ -198,7 +198,7 @@ def as_if_traced(f: Callable[[], T]) -> T:
     traces = {run: run.trace for run in open_runs()}
     try:
         for run in traces:
-            run.trace = None
+            run.trace = None  # which equals no trace
         return f()
     finally:
         for run, trace in traces.items():

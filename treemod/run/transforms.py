@@ -7,11 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from treemod.core.fields import schema_of
+from treemod.core.kinds import Log, is_kind
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, swap_children, walk
 from treemod.core.storage import Node, fields_of, is_module, modules_in
 from treemod.placement.constraints import sharded_like
 from treemod.placement.meta import split_arrays
 from treemod.run.apply import run_copy
+from treemod.run.errors import updated_twice_error
 from treemod.run.hooks import Collector
 from treemod.run.keys import KeySource, Seed, key_if_any
 from treemod.run.mutation import same_leaves
@@ -27,7 +30,7 @@ Transform = Callable[[Step, Any, jax.Array | None], tuple[Any, Any]]
 
 
 def call_through(
-    transform: Transform, child: Node, *, steps: int | None = None, new_key: bool = True
+    transform: Transform, child: Node, *, steps: int | None = None, new_trace: bool = True
 ) -> Any:
     """Call a child inside a transform, as if there were none.
 
@@ -37,11 +40,15 @@ def call_through(
         transform: Hands the child and the key to the transform, and the effects back.
         child: The module, which gets the updates.
         steps: The length of the leading axis that the transform gives the effects, if any.
-        new_key: False for a transform that starts no trace, so that keys are drawn as outside.
+        new_trace: False for a transform that starts none, so that keys are drawn as outside.
     """
     scope, path = current_scope(), path_of(child)
-    applying = _note_calls(child) or run_for(child).is_applying(child)
-    key = key_if_any() if new_key else None
+    applied = _applied_modules(child)
+    for module in applied:
+        run_for(module).note_call(module)  # only a copy of it will be called
+    applying = (new_trace and bool(applied)) or run_for(child).is_applying(child)
+    fields_before = {id(module): fields_of(module) for module in applied}
+    key = key_if_any() if new_trace else None
     collectors: dict[Any, Callable[[], Collector]] = {
         h: h.through(steps or 1) for h in scope.hooks if isinstance(h, Collector)
     }
@@ -66,27 +73,25 @@ def call_through(
         return output, (updates, [arrays for arrays, _ in packed])
 
     enter = functools.partial(transform, step, child, key)
-    # A loop may run a step twice, so even an eager one may update only the child.
+    # `Scan` repeats a step to widen its carry, so even eagerly a step may update only the child.
     output, (updates, collected) = enter() if steps is None else as_if_traced(enter)
     if updates:
-        _write_back(child, updates)
+        _write_back(child, updates, fields_before)
     for collector, unpack, arrays in zip(collectors, unpackers, collected, strict=True):
         for each in [arrays] if steps is None else unstacked(arrays, steps):
             collector.values += unpack(each)
     return output
 
 
-def _note_calls(child: Node) -> bool:
-    """Tell an `apply` of its modules that are about to be copied. False if there are none.
+def _applied_modules(child: Node) -> list[Node]:
+    """The modules at and beneath a child that an `apply` will return.
 
-    The child itself may be in no run: `Remat(self.layers[:2])` wraps a new `Sequential`.
+    The child may not be one of them: `Remat(self.layers[:2])` wraps a new `Sequential`.
     """
-    found = False
-    for module in modules_in(child) if current_scope().runs else ():
-        if isinstance(run := run_for(module), Apply) and not run.is_dry:
-            run.note_call(module)
-            found = True
-    return found
+    if not current_scope().runs:
+        return []
+    runs = ((module, run_for(module)) for module in modules_in(child))
+    return [module for module, run in runs if isinstance(run, Apply) and not run.is_dry]
 
 
 def _updates(before: Node, after: Node) -> dict[str, Any]:
@@ -97,16 +102,22 @@ def _updates(before: Node, after: Node) -> dict[str, Any]:
     }
 
 
-def _write_back(child: Node, updates: dict[str, Any]) -> None:
+def _write_back(child: Node, updates: dict[str, Any], before: dict[int, dict[str, Any]]) -> None:
     sites = walk(child)
 
     def swap(site: Site, changes: dict[Any, Any]) -> Any:
         if site.role is not Role.MODULE:
             return swap_children(site.value, changes)
-        fields = fields_of(site.value)
+        module, run = site.value, run_for(site.value)
+        fields, kinds = fields_of(module), schema_of(type(module)).kinds
         for name, value in changes.items():
-            if not same_leaves(value, fields[name], is_module):
-                run_for(site.value).commit(site.value, name, value)
+            if same_leaves(value, fields[name], is_module):
+                continue
+            if not same_leaves(fields[name], before.get(id(module), fields)[name], is_module):
+                raise updated_twice_error(module, name)
+            # A module from outside the model skips its logs, as it would without the transform.
+            if run.is_applying(module) or not is_kind(kinds.get(name), Log):
+                run.commit(module, name, value)
         return site.value
 
     new = {s: sharded_like(updates[s.path], s.value) for s in sites if s.path in updates}
