@@ -32,6 +32,20 @@ def loss_and_model(model):
     return y.sum(), model
 
 
+def merging_after_the_update(part):
+    """A step whose loss returns only a part of the new model."""
+
+    def loss(model):
+        value, model = loss_and_model(model)
+        return value, part(model)
+
+    def step(model, opt):
+        grads, kept = tm.grad(loss, has_aux=True)(model)
+        return opt.update(grads, model)[0].merge(kept)
+
+    return step
+
+
 class TestTrainingOnWithTheOldModel:
     @pytest.mark.parametrize("run", [traced, lambda step, m: step(m, tm.Optimizer(SGD).init(m))])
     def test_warns_with_the_paths_from_the_users_line(self, model, run):
@@ -51,14 +65,7 @@ class TestTrainingOnWithTheOldModel:
             traced(step, model)
 
     def test_keeping_only_the_statistics_warns_of_the_key(self, model):
-        def loss(model):
-            value, model = loss_and_model(model)
-            return value, model.batch_stats()
-
-        def step(model, opt):
-            grads, stats = tm.grad(loss, has_aux=True)(model)
-            return opt.update(grads, model)[0].merge(stats)
-
+        step = merging_after_the_update(tm.Module.batch_stats)
         with pytest.warns(UserWarning, match="has since updated 'drop.key', so"):
             traced(step, model)
 
@@ -179,14 +186,7 @@ class TestRightCodeIsSilent:
         assert not y.any()
 
     def test_state_that_is_returned_alone_and_merged_after_the_update(self, model):
-        def loss(model):
-            value, model = loss_and_model(model)
-            return value, model.states()
-
-        def step(model, opt):
-            grads, states = tm.grad(loss, has_aux=True)(model)
-            return opt.update(grads, model)[0].merge(states)
-
+        step = merging_after_the_update(tm.Module.states)
         assert traced(step, model).initialized
 
     def test_a_later_experiment_from_the_same_model(self, model):

@@ -39,6 +39,10 @@ def is_legacy_key(leaf: Any) -> bool:
     return jnp.result_type(leaf) == np.uint32 and jnp.shape(leaf)[-1:] in ((2,), (4,))
 
 
+def leaf_shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
 def can_hold(old: DType, new: DType) -> bool:
     """Whether a cast from the dtype `new` to `old` keeps the sort of number, or widens it."""
     ladder = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import jax.core
 from jax.extend import core
 
+from treemod.core.arrays import is_tracer
+
 # A value that is equal for two moments only if the same transforms are running.
 trace_state: Callable[[], object] = core.get_opaque_trace_state
 
@@ -19,7 +21,7 @@ def is_eager() -> bool:
 
 def is_staged() -> bool:
     """Whether operations are recorded, as under `jit`. Under `grad` or `vmap` alone, they run."""
-    return not is_eager() and isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
+    return not is_eager() and is_tracer(jax.lax.iota("int32", 0))
 
 
 def current_trace() -> jax.core.Trace:

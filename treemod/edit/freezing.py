@@ -36,7 +36,8 @@ def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
     # Refuse a predicate that needs the value of an unset field, since `init` will not ask it again.
     unset = (site for site in sites if site.role is Role.UNSET)
     refuse_unmade([site for site in unset if match(selector, site) is Match.SILENT])
-    flags, leaves = _flags_after(sites, chosen, frozen), _own_leaves(sites)
+    leaves = _own_leaves(sites)
+    flags = _flags_after(sites, leaves, chosen, frozen)
     for site in leaves:
         if _keeps_history(site.value):
             answers = tuple((leaf.local_path, leaf in chosen) for leaf in leaves[site])
@@ -59,14 +60,16 @@ def _own_leaves(sites: list[Site]) -> dict[Site, list[Site]]:
     return leaves
 
 
-def _flags_after(sites: list[Site], chosen: set[Site], frozen: bool) -> dict[Site, Flags]:
-    """The new flags of each module that changes."""
+def _flags_after(
+    sites: list[Site], modules: dict[Site, list[Site]], chosen: set[Site], frozen: bool
+) -> dict[Site, Flags]:
+    """The new flags of each module that changes, among these modules with their own leaves."""
     thawing: set[Site | None] = set()  # modules with something unfrozen beneath them
     for site in () if frozen else reversed(sites):
         if site in chosen or site in thawing:
             thawing.add(site.owner)
     flags: dict[Site, Flags] = {}
-    for site, leaves in _own_leaves(sites).items():
+    for site, leaves in modules.items():
         old = flags_of(site.value)
         whole = frozen if site in chosen else old.frozen and site not in thawing
         own = [] if whole else leaves
@@ -153,12 +156,13 @@ def _replayed(module: Any) -> Flags:
     is_needed = _may_add_children(module)
     for call in history.calls:
         sites = walk_from(Site(call.path, with_flags(module, flags)))
+        root, leaves = sites[0], _own_leaves(sites)[sites[0]]
         chosen, answers = select_any(call.selector, sites), dict(call.answers)
         # A predicate may answer differently now, so a leaf that it saw keeps the old answer.
-        for leaf in _own_leaves(sites)[sites[0]]:
+        for leaf in leaves:
             if leaf.local_path in answers:
                 (chosen.add if answers[leaf.local_path] else chosen.discard)(leaf)
             elif leaf.role is Role.UNSET and match(call.selector, leaf) is Match.SILENT:
                 is_needed = True
-        flags = _flags_after(sites, chosen, call.frozen).get(sites[0], flags)
+        flags = _flags_after(sites, {root: leaves}, chosen, call.frozen).get(root, flags)
     return flags if is_needed else flags._replace(freeze_history=None)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.core.arrays import can_hold
+from treemod.core.arrays import can_hold, leaf_shapes
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, walk
 from treemod.core.storage import Aliased, Stacked, flags_of, with_flags
@@ -103,8 +103,7 @@ class Scan(Module):
         return _cast_leaves(output, [None if aval.weak_type else aval.dtype for aval in dtypes])
 
     def _check_step(self, x: Any, y: Any, shared: Watched) -> None:
-        shapes = [list(map(jnp.shape, jax.tree.leaves(tree))) for tree in (x, y)]
-        if jax.tree.structure(x) != jax.tree.structure(y) or shapes[0] != shapes[1]:
+        if jax.tree.structure(x) != jax.tree.structure(y) or leaf_shapes(x) != leaf_shapes(y):
             raise self._mismatch(x, y, "Put a layer that changes the shape before the Scan.")
         if shared.changed():
             shared.undo()

@@ -7,6 +7,7 @@ import jax
 
 from treemod.core.arrays import ARRAY_TYPES
 from treemod.core.containers import Container
+from treemod.core.paths import leaves_by_path
 from treemod.core.storage import Node, parts_of
 
 
@@ -43,6 +44,14 @@ def same_leaves(one: Any, other: Any, is_leaf: Callable[[Any], bool] | None = No
     """Whether two trees hold the very same objects."""
     ids = [list(map(id, jax.tree.leaves(tree, is_leaf))) for tree in (one, other)]
     return ids[0] == ids[1]
+
+
+def changed_leaves(before: Any, after: Any) -> dict[str, Any]:
+    """By path, each leaf of `after` that is another object than it was."""
+    old = leaves_by_path(before)
+    return {
+        path: new for path, new in leaves_by_path(after).items() if old.get(path, new) is not new
+    }
 
 
 def _is_mutable(branch: Any) -> bool:

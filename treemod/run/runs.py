@@ -6,8 +6,8 @@ import weakref
 from typing import Any, TypeVar
 
 import jax.core
-import jax.numpy as jnp
 
+from treemod.core.arrays import leaf_shapes
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import (
@@ -44,7 +44,7 @@ from treemod.run.errors import (
     not_initialized_error,
     plain_call_error,
 )
-from treemod.run.mutation import same_leaves
+from treemod.run.mutation import changed_leaves, same_leaves
 from treemod.run.scope import Run, current_scope, open_run_of, open_runs, retire_traces
 from treemod.run.state import check_updatable, conformed
 
@@ -164,7 +164,8 @@ class Apply(Plain):
             logs = {
                 name: value
                 for name, value in fields_of(origin).items()
-                if is_kind(kinds.get(name), Log) and _shapes(own.get(name)) in ([], _shapes(value))
+                if is_kind(kinds.get(name), Log)
+                and leaf_shapes(own.get(name)) in ([], leaf_shapes(value))
             }
             store(copy, storage(swap_children(copy, logs)))
 
@@ -200,8 +201,8 @@ class Apply(Plain):
                 raise diverged_copy_error(origin, name)
             self.commit(origin, name, new)
             return fields_of(origin)[name]
-        sites, before, after = walk(theirs), leaves_by_path(old), leaves_by_path(new)
-        updates = {s: after[s.path] for s in sites if after.get(s.path) is not before.get(s.path)}
+        sites, before, changed = walk(theirs), leaves_by_path(old), changed_leaves(old, new)
+        updates = {site: changed[site.path] for site in sites if site.path in changed}
         # Refuse an edit to state, or to a leaf that the update changes too.
         for site in sites:
             is_edited = site.role is Role.LEAF and before.get(site.path) is not site.value
@@ -239,10 +240,6 @@ class Apply(Plain):
     def _origin(self, module: Node) -> Node | None:
         copy, origin = self._origins.get(id(module), (None, None))
         return origin if copy is not None and copy() is module else None
-
-
-def _shapes(tree: Any) -> list[tuple[int, ...]]:
-    return [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 class DryRun(Apply):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Log, is_kind
-from treemod.core.paths import Role, Site, leaves_by_path, rebuild, swap_children, walk
+from treemod.core.paths import Role, Site, rebuild, swap_children, walk
 from treemod.core.storage import Node, fields_of, is_module, modules_in
 from treemod.placement.constraints import sharded_like
 from treemod.placement.meta import split_arrays
@@ -17,7 +17,7 @@ from treemod.run.apply import run_copy
 from treemod.run.errors import updated_twice_error
 from treemod.run.hooks import Collector
 from treemod.run.keys import KeySource, Seed, key_if_any
-from treemod.run.mutation import same_leaves
+from treemod.run.mutation import changed_leaves, same_leaves
 from treemod.run.runs import Apply, run_for
 from treemod.run.scope import as_if_traced, current_scope, path_of, within
 
@@ -65,7 +65,7 @@ def call_through(
             if not applying:
                 return child(*args, **kwargs), {}
             output, after = run_copy(child, path, lambda private: private(*args, **kwargs))
-            return output, _updates(child, after)
+            return output, changed_leaves(child, after)  # or a scan would copy every weight
 
         output, updates = within(run, root=(child, path), keys=keys, hooks=hooks)
         packed = [_pack(collector) for collector in inner.values()]
@@ -92,14 +92,6 @@ def _applied_modules(child: Node) -> list[Node]:
         return []
     runs = ((module, run_for(module)) for module in modules_in(child))
     return [module for module, run in runs if isinstance(run, Apply) and not run.is_dry]
-
-
-def _updates(before: Node, after: Node) -> dict[str, Any]:
-    """Only the leaves that changed, or a scan would copy every weight."""
-    old = leaves_by_path(before)
-    return {
-        path: new for path, new in leaves_by_path(after).items() if old.get(path, new) is not new
-    }
 
 
 def _write_back(child: Node, updates: dict[str, Any], before: dict[int, dict[str, Any]]) -> None:
