@@ -337,8 +337,8 @@ class Module(storage.Node, metaclass=_ModuleMeta):
 
         A target is a device (`"cpu"`, `"cuda:1"`, `"meta"`, a `jax.Device`), a sharding, a floating
         dtype (`"bf16"`, `jnp.float16`), or an array whose device and dtype to take. A cast leaves
-        `BatchStat`, `OptState` and `MetricState` alone. Before `init`, this says where and how
-        arrays will be created, for all children that name no device or dtype themselves.
+        `Constant`, `BatchStat`, `OptState` and `MetricState` alone. Before `init`, this says where
+        and how arrays will be created, for all children that name no device or dtype themselves.
         """
         return edited(self, moving.move(self, *moving.parse_targets(targets, device, dtype)))
 
@@ -358,12 +358,20 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         """
         return edited(self, moving.shard(self, mesh, rules))
 
-    def setup_mixed_precision(self, enabled: bool = True, dtype: DTypeLike | None = None) -> Self:
+    def setup_mixed_precision(
+        self,
+        enabled: bool = True,
+        dtype: DTypeLike | None = None,
+        *,
+        use_mixed_precision: bool = True,
+    ) -> Self:
         """A copy whose calls compute in `dtype` (bfloat16 by default) from float32 weights.
 
         If its device cannot compute in `dtype`, this warns and leaves mixed precision off.
+        `use_mixed_precision` is another name for `enabled`: False for either turns it off.
         """
-        return edited(self, autocast.set_mixed_precision(self, enabled, dtype))
+        switches = {"enabled": enabled, "use_mixed_precision": use_mixed_precision}
+        return edited(self, autocast.set_mixed_precision(self, switches, dtype))
 
     @property
     def use_mixed_precision(self) -> bool:

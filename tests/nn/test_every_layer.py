@@ -158,7 +158,7 @@ def test_autocast(name):
     layer = randomized(layer, x)
     mixed = layer.setup_mixed_precision()
     (low, new), (exact, _) = jax.jit(lambda x: (mixed.apply(x), layer.apply(x)))(x)
-    assert low.dtype == (jnp.bfloat16 if name in [*MATRICES, "LoRA", "Embed"] else np.float32)
+    assert low.dtype == (jnp.bfloat16 if name in [*MATRICES, "LoRA"] else np.float32)
     assert_close(np.asarray(low, np.float32), exact, tolerance=0.05)
     grads = jax.eval_shape(tm.grad(lambda layer: layer.apply(x)[0].sum()), mixed)
     stored = jax.tree.leaves((grads, new.parameters(), new.batch_stats()))

@@ -134,7 +134,7 @@ class Parameter(TreePart):
 
 
 class Buffer(TreePart):
-    """A constant array, never trained.
+    """An array that is never trained or updated.
 
     Examples:
         It gets no gradient, but it is moved and cast with the weights.
@@ -144,6 +144,17 @@ class Buffer(TreePart):
         >>> model = Positions(np.ones(2))
         >>> model.trainable_parameters().table, model.to("bf16").table.dtype.name
         (Nothing, 'bfloat16')
+    """
+
+
+class Constant(Buffer):
+    """A `Buffer` that casts leave alone, for frequencies and scales that 16 bits would spoil.
+
+    Examples:
+        >>> class Waves(tm.Module):
+        ...     frequencies: jax.Array = tm.Constant.node()
+        >>> Waves(np.array([1.0, 1.001])).to("bf16").frequencies.dtype.name
+        'float32'
     """
 
 

@@ -33,12 +33,14 @@ from treemod.edit.stacks import fitted_to_stack, with_distinct_keys
 
 N = TypeVar("N", bound=Node)
 
-_SET_BY = {
-    "training": "`train()` or `eval()`",
-    "frozen": "`freeze()` or `unfreeze()`",
-    "initialized": "`init(key)`",
-    "device": "`to(device)`",
-    "dtype": "`to(dtype)`",
+# The properties of every module, and the calls that change them.
+SET_BY = {
+    "training": "`model = model.train()` or `model.eval()`",
+    "frozen": "`model = model.freeze()` or `model.unfreeze()`",
+    "initialized": "`model = model.init(key)`",
+    "device": "`model = model.to(device)`",
+    "dtype": "`model = model.to(dtype)`",
+    "use_mixed_precision": "`model = model.setup_mixed_precision(enabled)`",
 }
 
 
@@ -66,8 +68,8 @@ def _fitted(old: Site, new: Any) -> Any:
 def _check_exists(module: Node, name: str) -> None:
     cls, fields = type(module), fields_of(module)
     schema = schema_of(cls)
-    if name in _SET_BY:
-        raise TypeError(f"`replace` cannot set {name!r}. Use {_SET_BY[name]}.")
+    if name in SET_BY:
+        raise TypeError(f"`replace` cannot set {name!r}. Use {SET_BY[name]}.")
     if name in schema.kinds and name not in fields:
         if schema.may_grow and flags_of(module).stage is not Stage.READY:
             refuse_unmade([Site(name, MISSING)])

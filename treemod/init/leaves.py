@@ -12,17 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from treemod.core.arrays import ARRAYS, is_tracer, strongly_typed
+from treemod.core.arrays import ARRAYS, DType, is_tracer, strongly_typed
 from treemod.core.initializer import Initializer
 from treemod.core.paths import Role, Site, rebuild, walk_from
-from treemod.core.storage import flags_of
+from treemod.core.storage import Node, flags_of
 from treemod.core.tracing import is_eager, under
 from treemod.core.wording import brief
 from treemod.edit.leaves import copy
 from treemod.init.options import Options
 from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import as_sharding
-from treemod.placement.dtypes import FLOAT32, cast, follows_casts
+from treemod.placement.dtypes import FLOAT32, cast, follows_casts, widened
 from treemod.placement.explicit import drawing_split
 from treemod.placement.meta import shape_of
 from treemod.placement.moving import put
@@ -40,11 +40,12 @@ class Job:
         self.options, self.seed, self.name = options, options.seed, name
         self.initializer: Initializer = site.value
         flags = flags_of(site.owner.value)
-        self.device, self.cast_to = flags.device, flags.dtype
+        self.device, self.cast_to = flags.device, _declared_dtype(site.owner.value, site.kind)
         self.is_split = self.device is not None and not isinstance(self.device, jax.Device)
-        declared = flags.dtype if follows_casts(site.kind) else None
-        asked = next(d for d in (self.initializer.dtype, declared, FLOAT32) if d is not None)
+        asked = next(d for d in (self.initializer.dtype, self.cast_to, FLOAT32) if d is not None)
         self.dtype = jax.dtypes.canonicalize_dtype(asked, allow_extended_dtype=True)
+        # JAX's samplers give only 128 different values in bfloat16, so those are cast afterwards.
+        self.drawn_in = widened(self.dtype)
 
     @property
     def is_meta(self) -> bool:
@@ -98,11 +99,12 @@ class Job:
         if not self.seed.is_on_host:
             return None
         target = destination(self.device, self.site, shape)
-        on_device = target is None and self.options.counts.is_common(shape, self.dtype)
-        drawn = f.quickly(lambda: self.seed.words(self.name), shape, self.dtype, on_device)
+        is_final = target is None and self.drawn_in is self.dtype
+        on_device = is_final and self.options.counts.is_common(shape, self.dtype)
+        drawn = f.quickly(lambda: self.seed.words(self.name), shape, self.drawn_in, on_device)
         if drawn is None or (on_device and not drawn.committed):  # a set mesh would commit it
             return drawn
-        drawn = np.asarray(drawn)
+        drawn = np.asarray(drawn, self.dtype)
         if isinstance(target, Sharding):  # each process takes its own parts
             return jax.make_array_from_callback(shape, target, drawn.__getitem__)
         return jax.device_put(drawn, target)
@@ -122,7 +124,9 @@ class Job:
 
     def _call(self, key: jax.Array) -> Any:
         f, shape = self.initializer.f, self.initializer.shape
-        value = f(key) if shape is None else f(key, shape, self.dtype)
+        value = f(key) if shape is None else f(key, shape, self.drawn_in)
+        if self.drawn_in is not self.dtype and shape is not None:
+            value = cast(value, self.dtype)
         if value is None or (shape is not None and jnp.shape(value) != shape):
             wanted = "an array" if shape is None else f"an array of shape {shape}"
             raise ValueError(
@@ -143,3 +147,12 @@ class Job:
     def _sharding(self, site: Site) -> Any:
         target = destination(self.device, site, site.value.shape)
         return None if target is None else as_sharding(target)
+
+
+def _declared_dtype(module: Node, kind: type | None) -> DType | None:
+    """The dtype in which a module asks for its leaves of this kind to be made."""
+    flags = flags_of(module)
+    if flags.dtype is None:
+        return None
+    stays_wide = getattr(type(module), "_has_wide_weights", False) and not flags.own_dtype
+    return widened(flags.dtype) if stays_wide or not follows_casts(kind) else flags.dtype

@@ -13,20 +13,25 @@ from treemod.core.kinds import Cache
 from treemod.core.storage import fields_of, flags_of
 from treemod.core.wording import brief
 from treemod.module import Module
-from treemod.nn.checks import ArrayInput, as_array, concrete_values, number_between, positive
-from treemod.nn.compiling import compiled
-from treemod.nn.dot_product import (
-    Implementation,
-    attend,
-    attend_without_dropout,
-    rotate_by_position,
+from treemod.nn.checks import (
+    USUAL_DTYPES,
+    ArrayInput,
+    as_array,
+    concrete_values,
+    number_between,
+    positive,
 )
+from treemod.nn.compiling import compiled
+from treemod.nn.dot_product import attend, attend_without_dropout, rotate_by_position
 from treemod.nn.dropout import Dropout
 from treemod.nn.linear import KERNEL_INIT, Linear
+from treemod.nn.masks import cache_mask, with_finite_padding, with_finite_values
 from treemod.nn.resharding import convert_like, full_beside
 from treemod.nn.weighted import Init
+from treemod.placement.declared import is_meta_device
 from treemod.placement.devices import DeviceLike
-from treemod.placement.dtypes import resolve_dtype
+from treemod.placement.dtypes import FLOAT32, resolve_dtype
+from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
 
 T = TypeVar("T")
@@ -56,7 +61,9 @@ class MultiHeadAttention(Module):
         kernel_init: Draws the kernels.
         out_kernel_init: Draws the kernel of `out`; by default `kernel_init` does.
         bias_init: Draws the biases.
-        implementation: Passed to `jax.nn.dot_product_attention`.
+        implementation: `"cudnn"` for NVIDIA's fused kernel, which needs 16 bits and never forms
+            the weights in full. `init`, `tabulate` and meta models do without it.
+        precision: The precision of all products outside that kernel, as in `jax.numpy.matmul`.
 
     Examples:
         Four query heads share one head of keys and values.
@@ -71,6 +78,10 @@ class MultiHeadAttention(Module):
     cached_key: jax.Array | None = Cache.node(init=False)
     cached_value: jax.Array | None = Cache.node(init=False)
     cache_index: jax.Array | None = Cache.node(init=False)
+    # It has the keys' axes, so that whatever splits or reorders them suits it too.
+    cached_padding: jax.Array | None = Cache.node(init=False)
+
+    _added_fields = (("precision", "implementation"), ("cached_padding", "cache_index"))
 
     def __init__(
         self,
@@ -90,6 +101,7 @@ class MultiHeadAttention(Module):
         out_kernel_init: Init | None = None,
         bias_init: Init = initializers.zeros,
         implementation: Literal["xla", "cudnn"] | None = None,
+        precision: jax.lax.PrecisionLike = None,
         name: str | None = None,
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
@@ -101,8 +113,8 @@ class MultiHeadAttention(Module):
         self.qkv_features = positive(self, "qkv_features", _or_default(qkv_features, features_out))
         self.causal, self.rotary = bool(causal), bool(rotary)
         self.rotary_base = number_between(self, "rotary_base", rotary_base, 1)
-        self.implementation: Implementation | None = implementation
-        self._check_heads()
+        self.implementation, self.precision = implementation, precision
+        self._check_settings()
 
         def linear(width: int, width_in: int | None, init: Init = kernel_init) -> Linear:
             return Linear(
@@ -111,6 +123,7 @@ class MultiHeadAttention(Module):
                 use_bias=use_bias,
                 kernel_init=init,
                 bias_init=bias_init,
+                precision=precision,
             )
 
         kv_in, kv_out = _or_default(kv_features_in, features_in), self.num_kv_heads * self.head_dim
@@ -121,14 +134,19 @@ class MultiHeadAttention(Module):
         self.dropout = Dropout(rate) if rate else None
         out_init = _or_default(out_kernel_init, kernel_init)
         self.out = linear(features_out, self.qkv_features, out_init)
-        self.cached_key = self.cached_value = self.cache_index = None
+        self.cached_key = self.cached_value = self.cache_index = self.cached_padding = None
 
     @property
     def head_dim(self) -> int:
         """The width of one head."""
         return self.qkv_features // self.num_heads
 
-    def _check_heads(self) -> None:
+    def _check_settings(self) -> None:
+        if self.implementation not in (None, "xla", "cudnn"):
+            raise ValueError(
+                f"MultiHeadAttention has no `implementation` {brief(self.implementation)}. Use "
+                "'cudnn' for flash attention on an NVIDIA GPU, or leave it out."
+            )
         if self.qkv_features % self.num_heads:
             raise ValueError(
                 f"MultiHeadAttention cannot split {self.qkv_features} features into "
@@ -165,30 +183,32 @@ class MultiHeadAttention(Module):
             mask: Booleans, True where a query may see a key, with the axes
                 `(*batch, heads, queries, keys)`, any of which may be 1, or `(queries, keys)`.
                 With a cache, `keys` is its `max_length`. A query that may see nothing gets zeros.
-            bias: Added to the logits; shaped like `mask`.
+            bias: Added to the logits; shaped like `mask`. `-inf`, or the lowest float, hides a key
+                just as `mask` does.
             positions: For `rotary`, of shape `(length,)` or `(*batch, length)`. By default they
                 count from 0, or on from the tokens in the cache.
         """
-        x_q, x_k, x_v = self._checked_inputs(inputs_q, inputs_k, inputs_v)
+        inputs = x_q, x_k, x_v = self._checked_inputs(inputs_q, inputs_k, inputs_v)
+        cache, index = self.cached_key, self.cache_index
+        slots = None if index is None else index + jnp.arange(x_q.shape[-2])
+        keys = x_k.shape[-2] if cache is None else cache.shape[-3]
+        pairs = (*x_q.shape[:-2], self.num_heads, x_q.shape[-2], keys)
+        mask = self._checked_pairwise("mask", mask, pairs)
+        bias = self._checked_pairwise("bias", bias, pairs)
+        is_masked = mask is not None or bias is not None
+        if is_masked and slots is None:  # a later call may show a cached token that this one hides
+            finite = {id(x): with_finite_padding(x, mask, bias) for x in (x_k, x_v)}
+            x_q, x_k, x_v = (finite.get(id(x), x) for x in inputs)
         query = self.query(x_q).reshape(*x_q.shape[:-1], self.num_heads, self.head_dim)
         key = self.key(x_k).reshape(*x_k.shape[:-1], self.num_kv_heads, self.head_dim)
         value = self.value(x_v).reshape(key.shape)
-        index = self.cache_index
-        slots = None if index is None else index + jnp.arange(x_q.shape[-2])
         if self.rotary or positions is not None:
             positions = self._checked_positions(x_q, positions, slots)
             query, key = (rotate_by_position(x, positions, self.rotary_base) for x in (query, key))
+        if is_masked or self.causal:
+            key, value = with_finite_values(key, value)
         if slots is not None:
-            key, value = self._append_to_cache(key, value, slots)
-        pairs = (*x_q.shape[:-2], self.num_heads, x_q.shape[-2], key.shape[-3])
-        mask, bias = (
-            self._checked_pairwise("mask", mask, pairs),
-            self._checked_pairwise("bias", bias, pairs),
-        )
-        if slots is not None:
-            filled = jnp.arange(key.shape[-3])[None, :] <= slots[:, None]
-            filled = jax.lax.broadcast_to_rank(filled, len(pairs))
-            mask = filled if mask is None else mask & filled
+            key, value, mask = self._append_to_cache(key, value, slots, mask, bias)
         dropout = self.dropout
         dropping = dropout and dropout.training and not dropout.frozen
         y = (attend if dropping else attend_without_dropout)(
@@ -199,12 +219,24 @@ class MultiHeadAttention(Module):
             bias,
             causal=self.causal and slots is None,
             dropout=dropout if dropping else None,
-            implementation=self.implementation,
+            fused=not dropping and self._uses_cudnn(query, key, value),
+            precision=self.precision,
         ).reshape(*x_q.shape[:-1], self.qkv_features)
         if slots is not None:  # under a transform, an overflow cannot raise
-            fits = jax.lax.broadcast_to_rank(slots[:, None] < key.shape[-3], y.ndim)
-            y = jnp.where(fits, y, jnp.nan)
+            y = jnp.where(jax.lax.broadcast_to_rank(slots[:, None] < keys, y.ndim), y, jnp.nan)
         return self.out(y)
+
+    def _uses_cudnn(self, *heads: jax.Array) -> bool:
+        if self.implementation != "cudnn":
+            return False
+        if is_dry_run(self) or is_meta_device(flags_of(self).device):
+            return False
+        if (dtype := jnp.result_type(*heads)).itemsize != 2:
+            raise TypeError(
+                f"{describe(self)} uses cuDNN, which takes bfloat16 or float16, but it is "
+                f"computing in {dtype}. Use `model = model.setup_mixed_precision(True)`."
+            )
+        return True
 
     def _checked_inputs(
         self, inputs_q: ArrayInput, inputs_k: ArrayInput | None, inputs_v: ArrayInput | None
@@ -220,7 +252,8 @@ class MultiHeadAttention(Module):
             )
         inputs_k = _or_default(inputs_k, inputs_q)
         inputs_v = _or_default(inputs_v, inputs_k)
-        q, k, v = (as_array(self, x, min_rank=2) for x in (inputs_q, inputs_k, inputs_v))
+        arrays = {id(x): as_array(self, x, min_rank=2) for x in (inputs_q, inputs_k, inputs_v)}
+        q, k, v = (arrays[id(x)] for x in (inputs_q, inputs_k, inputs_v))  # one input stays one
         if q.shape[:-2] != k.shape[:-2] or k.shape[:-1] != v.shape[:-1]:
             raise ValueError(
                 f"{describe(self)} needs the same batch axes in all its inputs, and as many values "
@@ -277,9 +310,14 @@ class MultiHeadAttention(Module):
         return array
 
     def _append_to_cache(
-        self, key: jax.Array, value: jax.Array, slots: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """Add keys and values to the cache, and return all that it holds."""
+        self,
+        key: jax.Array,
+        value: jax.Array,
+        slots: jax.Array,
+        mask: jax.Array | None,
+        bias: jax.Array | None,
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Add keys and values to the cache. Return all that it holds, and the mask for them."""
         keys, values, index = self.cached_key, self.cached_value, self.cache_index
         assert keys is not None and values is not None and index is not None
         if keys.shape[:-3] != key.shape[:-3]:
@@ -296,7 +334,11 @@ class MultiHeadAttention(Module):
             )
         keys, values = _write_slots(keys, key, slots), _write_slots(values, value, slots)
         self.cached_key, self.cached_value, self.cache_index = keys, values, index + len(slots)
-        return convert_like(key, keys), convert_like(value, values)
+        if (padding := self.cached_padding) is None:  # a cache made by hand, or by version 0.1
+            _, mask = cache_mask(jnp.zeros((*keys.shape[:-1], 1), jnp.uint8), slots, mask, bias)
+        else:
+            self.cached_padding, mask = cache_mask(padding, slots, mask, bias)
+        return convert_like(key, keys), convert_like(value, values), mask
 
     def with_cache(
         self, batch: int | Sequence[int], max_length: int, dtype: DTypeLike | None = None
@@ -306,6 +348,8 @@ class MultiHeadAttention(Module):
         Each `apply` then adds its tokens to the cache and attends to all so far, whose number is
         `cache_index`. Going past `max_length` raises. Under `jit` or in a `Scan`, where the count
         cannot be seen, the tokens that don't fit give NaN, and the cache stays as it was.
+
+        A token that is hidden as it is added is padding, and later calls need no mask to hide it.
 
         Args:
             batch: The size of the batch axis, or the shape of all of them; `()` for none.
@@ -327,13 +371,16 @@ class MultiHeadAttention(Module):
         batch = [positive(self, "batch", size) for size in sizes]
         kernel = self._first_kernel()
         stack = kernel.shape[:-2]  # inside Scan, every leaf has a leading axis
-        room = (positive(self, "max_length", max_length), self.num_kv_heads, self.head_dim)
-        default_dtype = _or_default(flags_of(self).mixed_dtype, kernel.dtype)
-        dtype = resolve_dtype(_or_default(dtype, default_dtype))
+        heads = (*stack, *batch, positive(self, "max_length", max_length), self.num_kv_heads)
+        of_weights = kernel.dtype if kernel.dtype in USUAL_DTYPES else FLOAT32
+        dtype = resolve_dtype(
+            _or_default(dtype, _or_default(flags_of(self).mixed_dtype, of_weights))
+        )
         return self.without_cache().replace(
-            cached_key=full_beside(kernel, (*stack, *batch, *room), 0, dtype),
-            cached_value=full_beside(kernel, (*stack, *batch, *room), 0, dtype),
+            cached_key=full_beside(kernel, (*heads, self.head_dim), 0, dtype),
+            cached_value=full_beside(kernel, (*heads, self.head_dim), 0, dtype),
             cache_index=full_beside(kernel, stack, 0, jnp.int32),
+            cached_padding=full_beside(kernel, (*heads, 1), 0, jnp.uint8),
         )
 
     def reset_cache(self) -> Self:
@@ -345,7 +392,9 @@ class MultiHeadAttention(Module):
 
     def without_cache(self) -> Self:
         """A copy with no cache, for training, saving or whole sequences."""
-        return self.replace(cached_key=None, cached_value=None, cache_index=None)
+        return self.replace(
+            cached_key=None, cached_value=None, cache_index=None, cached_padding=None
+        )
 
     def _first_kernel(self) -> Any:
         for layer in self.named_modules().values():

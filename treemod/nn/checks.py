@@ -12,10 +12,15 @@ import numpy as np
 from treemod.core.arrays import JAX_ARRAY_TYPES, is_tracer
 from treemod.core.wording import brief
 from treemod.module import Module
+from treemod.placement.dtypes import is_floating
+from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
 
 # What a layer takes. One on meta also takes a shape without values.
 ArrayInput = jax.typing.ArrayLike | jax.ShapeDtypeStruct
+
+# Those that layers compute in.
+USUAL_DTYPES = frozenset(map(np.dtype, (jnp.bfloat16, "f2", "f4", "f8", "c8", "c16")))
 
 
 def positive(layer: Module, name: str, value: object) -> int:
@@ -80,17 +85,39 @@ def check_width(layer: Module, x: jax.Array, expected: int | None, axis: int = -
         )
 
 
-def check_weight(layer: Module, name: str, weight: object, expected: tuple[int, ...]) -> None:
-    """Refuse a weight that broadcasting might let through, after a `map` or a `replace`."""
-    if getattr(weight, "shape", None) != expected:
+def checked_weight(
+    layer: Module, name: str, weight: Any, shape: tuple[int, ...], x: jax.Array | None = None
+) -> Any:
+    """A weight, after any `map` or `replace`. One in 8 bits is widened to meet the input `x`."""
+    if getattr(weight, "shape", None) != shape:  # broadcasting might let it through
         fix = (
             "To change its size, make a new layer. Call a stack of layers under `jax.vmap`."
             if hasattr(weight, "shape")
             else "Call the whole model, or `merge` this part back into it."
         )
         raise ValueError(
-            f"{describe(layer)} expects {name} of shape {expected}, but has {brief(weight)}. {fix}"
+            f"{describe(layer)} expects {name} of shape {shape}, but has {brief(weight)}. {fix}"
         )
+    if weight.dtype in USUAL_DTYPES:
+        return weight
+    if weight.dtype.name.startswith("float8") and jnp.finfo(weight.dtype).nmant > 0:
+        return weight if x is None else weight.astype(x.dtype if is_floating(x) else np.float32)
+    # A subclass with its own call may apply the scales that such weights need.
+    if len(shape) == 1 or has_own_call(layer):
+        return weight
+    if is_dry_run(layer):  # `init` and `tabulate` only want shapes
+        return weight.astype(np.float32)
+    raise TypeError(
+        f"{describe(layer)} has {brief(weight)} for its {name}, and no scale to read it by. To "
+        "store weights in 8 bits, cast the original model with `.to('float8_e4m3fn')`. If these "
+        f"values are meant, use `model.map(lambda w: w.astype('float32'), '**.{name}')`."
+    )
+
+
+def has_own_call(layer: Module) -> bool:
+    """Whether a user's subclass of a layer overrides `__call__`."""
+    owner = next(cls for cls in type(layer).__mro__ if "__call__" in vars(cls))
+    return not owner.__module__.startswith("treemod.nn.")
 
 
 def concrete_values(array: Any) -> np.ndarray | None:

@@ -16,8 +16,9 @@ from treemod.nn.checks import ArrayInput, as_array, positive
 from treemod.nn.compiling import compiled
 from treemod.nn.layer import Settings
 from treemod.nn.linear import KERNEL_INIT
+from treemod.nn.precision import add_bias, widen
 from treemod.nn.resharding import on_mesh_of
-from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
+from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.placement.explicit import product_sharding, whole
@@ -282,8 +283,8 @@ def _wrap_around(y: jax.Array, axis: int, period: int, round_up: bool) -> jax.Ar
     """Centre an axis on one period, and add what hangs over each end to the other."""
     overhang = (y.shape[axis] - period + (1 if round_up else 0)) // 2
     targets = (np.arange(y.shape[axis]) - overhang) % period
-    total = jnp.zeros_like(y, shape=(*y.shape[:axis], period, *y.shape[axis + 1 :]))
-    return total.at[(slice(None),) * axis + (targets,)].add(whole(y))
+    total = jnp.zeros_like(widen(y), shape=(*y.shape[:axis], period, *y.shape[axis + 1 :]))
+    return total.at[(slice(None),) * axis + (targets,)].add(whole(widen(y))).astype(y.dtype)
 
 
 def _spans(kernel_size: Sequence[int], dilation: Sequence[int]) -> list[int]:

@@ -1,18 +1,20 @@
 """The arithmetic of attention, on arrays of shape `(*batch, length, heads, depth)`."""
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from treemod.nn.compiling import compiled
-from treemod.nn.precision import at_least_float32, to_input_dtype
+from treemod.nn.cudnn import fused_attention
+from treemod.nn.masks import both, earlier_keys, shown_by
+from treemod.nn.precision import at_least_float32, to_input_dtype, widen
+from treemod.placement.dtypes import widened
 from treemod.placement.explicit import explicit_spec, whole
-
-Implementation = Literal["xla", "cudnn"]
 
 
 def rotate_by_position(x: jax.Array, positions: jax.Array, base: float) -> jax.Array:
@@ -43,32 +45,32 @@ def attend(
     *,
     causal: bool,
     dropout: Callable[[jax.Array], jax.Array] | None,
-    implementation: Implementation | None,
+    fused: bool,
+    precision: jax.lax.PrecisionLike,
 ) -> jax.Array:
     """Each query's weighted mean of the values, or zeros if it may see none.
 
     `mask` and `bias` have the axes `(*batch, heads, queries, keys)`, any of which may be 1.
+    Unless `fused`, the weights are formed here: JAX's function cannot drop them, rounds them to
+    float32, takes no `precision`, and asks for 16-bit kernels that CPUs and older GPUs lack.
     """
     shape, dtype = query.shape, jnp.result_type(query, key, value)
-    query, key, value = (_one_batch_axis(x.astype(dtype), shape[:-3]) for x in (query, key, value))
+    inner = dtype if dtype.itemsize > 1 else widened(dtype)  # 8 bits would round most weights to 0
+    query, key, value = (_one_batch_axis(x.astype(inner), shape[:-3]) for x in (query, key, value))
     if len({explicit_spec(x)[2:] for x in (query, key, value)}) > 1 or explicit_spec(key)[3]:
         query, key, value = (whole(x, keep=2) for x in (query, key, value))
+    mask, bias = both(mask, shown_by(bias)), None if bias is None else widen(bias)
     mask, bias = (None if x is None else _one_batch_axis(x, shape[:-3]) for x in (mask, bias))
-    # JAX's function cannot drop weights, and in float16 it does not compile for a CPU.
-    by_hand = dropout is not None or (dtype == jnp.float16 and implementation != "cudnn")
-    if causal and (mask is not None or by_hand):
-        earlier = jnp.tri(shape[-3], dtype=bool)[None, None]
-        mask, causal = earlier if mask is None else mask & earlier, False
-    if by_hand:
-        weights = _attention_weights(query, key, mask, bias)
-        y = _weighted_mean(weights if dropout is None else dropout(weights), value)
+    shown = both(mask, earlier_keys(shape[-3]) if causal else None)
+    if fused:
+        y = fused_attention(query, key, value, mask, bias, causal=causal)
     else:
-        y = jax.nn.dot_product_attention(
-            query, key, value, bias, mask, is_causal=causal, implementation=implementation
-        )
-    if mask is not None:  # a query that may see no key would get the mean of all values
-        y = jnp.where(mask.any(-1).swapaxes(1, 2)[..., None], y, 0)
-    return y.reshape(shape)
+        weights = _attention_weights(query, key, shown, bias, precision=precision)
+        weights = weights if dropout is None else dropout(weights)
+        y = _weighted_mean(weights, value, precision=precision)
+    if mask is not None and shown is not None:  # a query that sees no key has the mean of all
+        y = jnp.where(shown.any(-1).swapaxes(1, 2)[..., None], y, 0)
+    return y.reshape(shape).astype(dtype)
 
 
 # A dropout layer updates its key, which it cannot do inside `jit`.
@@ -83,20 +85,50 @@ def _one_batch_axis(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
 
 @compiled
 def _attention_weights(
-    query: jax.Array, key: jax.Array, mask: jax.Array | None, bias: jax.Array | None
+    query: jax.Array,
+    key: jax.Array,
+    mask: jax.Array | None,
+    bias: jax.Array | None,
+    *,
+    precision: jax.lax.PrecisionLike,
 ) -> jax.Array:
-    key = jnp.repeat(key, query.shape[2] // key.shape[2], axis=2)
-    wide = jnp.promote_types(query.dtype, jnp.float32)
-    logits = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=wide)
-    logits /= math.sqrt(query.shape[-1])
+    """The weights, in float32 at least, with the axes `(batch, heads, queries, keys)`."""
+    batch, length, heads, depth = query.shape
+    grouped = query.reshape(batch, length, key.shape[2], heads // key.shape[2], depth)
+    logits = _wide_logits(grouped, key, precision).reshape(batch, heads, length, key.shape[1])
+    logits /= math.sqrt(depth)
     if bias is not None:
-        logits += bias.astype(wide)
+        logits += bias.astype(logits.dtype)
     if mask is not None:
-        logits = jnp.where(mask, logits, jnp.finfo(wide).min)
+        logits = jnp.where(mask, logits, jnp.finfo(logits.dtype).min)
     return jax.nn.softmax(logits)
 
 
+def _logits(query: jax.Array, key: jax.Array, precision: Any, dtype: Any = None) -> jax.Array:
+    """Each key head `h` serves a group `g` of query heads."""
+    form = "bqhgd,bkhd->bhgqk"
+    return jnp.einsum(form, query, key, precision=precision, preferred_element_type=dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _wide_logits(query: jax.Array, key: jax.Array, precision: Any) -> jax.Array:
+    return _logits(query, key, precision, widened(query.dtype))
+
+
+@_wide_logits.defjvp
+def _wide_logits_jvp(precision: Any, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """By itself, JAX would run both products of the backward pass in float32."""
+    (query, key), (d_query, d_key) = primals, tangents
+    logits = _logits(query, key, precision, widened(query.dtype))
+    tangent = _logits(d_query, key, precision) + _logits(query, d_key, precision)
+    return logits, tangent.astype(logits.dtype)
+
+
 @compiled
-def _weighted_mean(weights: jax.Array, value: jax.Array) -> jax.Array:
-    value = jnp.repeat(value, weights.shape[1] // value.shape[2], axis=2)
-    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(value.dtype), value)
+def _weighted_mean(
+    weights: jax.Array, value: jax.Array, *, precision: jax.lax.PrecisionLike
+) -> jax.Array:
+    (batch, heads, length, _), (_, keys, groups, depth) = weights.shape, value.shape
+    grouped = weights.astype(value.dtype).reshape(batch, groups, heads // groups, length, keys)
+    y = jnp.einsum("bhgqk,bkhd->bqhgd", grouped, value, precision=precision)
+    return y.reshape(batch, length, heads, depth)

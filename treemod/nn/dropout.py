@@ -1,22 +1,25 @@
 """Dropout."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from treemod.core.kinds import Rng
+from treemod.core.wording import warn
 from treemod.nn.checks import ArrayInput, as_array, axis_of, number_between
 from treemod.nn.compiling import compiled
 from treemod.nn.layer import Layer
+from treemod.nn.precision import to_input_dtype, widen
 from treemod.run.keys import next_key
+from treemod.run.scope import current_scope, describe
 
 
 class Dropout(Layer):
     """Zeroes each element with probability `rate`, and scales the rest by `1 / (1 - rate)`.
 
     In training it advances its key, so call it through `apply`. In `eval()` mode, or frozen, it
-    does nothing.
+    does nothing. Under `jax.shard_map`, each shard of the input gets a mask of its own.
 
     Args:
         rate: The probability of dropping an element.
@@ -50,15 +53,42 @@ class Dropout(Layer):
         shape = list(x.shape)
         for axis in self.broadcast_dims:
             shape[axis_of(self, x, axis)] = 1
-        self.key, y = _drop(self.key, x, 1 - self.rate, mask_shape=tuple(shape))
+        self.key, y = _drop(
+            self.key, x, 1 - self.rate, mask_shape=tuple(shape), shard_axes=self._shard_axes(x)
+        )
         return y
+
+    def _shard_axes(self, x: jax.Array) -> tuple[Hashable, ...]:
+        """The axes of `shard_map` along which the input differs and the key does not."""
+        axes = jax.sharding.get_abstract_mesh().manual_axes
+        if not axes:
+            return ()
+        if not _varying(jax.lax.axis_index(axes)) and current_scope().keys is None:
+            warn(
+                f"{describe(self)} cannot tell whether its input differs by shard, under `pmap` or "
+                "`shard_map(check_vma=False)`, so shards with one key drop the same elements. Say "
+                "which key each gets: `model.apply(x, rng=jax.random.fold_in(key, "
+                f"jax.lax.axis_index({axes[0]!r})))`, or `rng=key` for the same mask."
+            )
+        return tuple(axis for axis in axes if axis in _varying(x) - _varying(self.key))
+
+
+def _varying(x: jax.Array) -> frozenset[Hashable]:
+    return jax.typeof(x).manual_axis_type.varying
 
 
 @compiled
 def _drop(
-    key: jax.Array, x: jax.Array, keep_rate: float, *, mask_shape: tuple[int, ...]
+    key: jax.Array,
+    x: jax.Array,
+    keep_rate: float,
+    *,
+    mask_shape: tuple[int, ...],
+    shard_axes: tuple[Hashable, ...],
 ) -> tuple[jax.Array, jax.Array]:
-    """The key for the next call, and the output."""
+    """The key for the next call, which is the same on every shard, and the output."""
     later, now = jax.random.split(key)
+    if shard_axes:
+        now = jax.random.fold_in(now, jax.lax.axis_index(shard_axes))
     kept = jax.random.bernoulli(now, keep_rate, mask_shape)
-    return later, jnp.where(kept, x / keep_rate, 0)
+    return later, jnp.where(kept, to_input_dtype(widen(x) / keep_rate, x), 0)

@@ -1,6 +1,7 @@
 """The embedding table."""
 
-from typing import Self, cast
+from collections.abc import Sequence
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +16,19 @@ from treemod.module import Module
 from treemod.nn.checks import (
     ArrayInput,
     as_array,
-    check_weight,
     check_width,
+    checked_weight,
     concrete_values,
     positive,
 )
 from treemod.nn.compiling import compiled
 from treemod.nn.layer import Layer, with_values
+from treemod.nn.precision import widen
 from treemod.nn.resharding import on_mesh_of
 from treemod.nn.weighted import Init
 from treemod.placement.autocast import autocast_input, casting_to
 from treemod.placement.devices import DeviceLike
+from treemod.placement.dtypes import widened
 from treemod.placement.explicit import product, product_sharding
 from treemod.run.runs import require_initialized
 from treemod.run.scope import describe
@@ -37,7 +40,8 @@ class Embed(Layer):
     """Looks up a vector for each integer id.
 
     An id outside `range(num_embeddings)`, a negative one too, raises `IndexError`. Under a JAX
-    transform its value cannot be seen, and its vector is NaN.
+    transform its value cannot be seen, and its vector is NaN. Under autocast, the vectors keep the
+    table's dtype.
 
     Args:
         num_embeddings: The number of ids.
@@ -77,10 +81,9 @@ class Embed(Layer):
             return self
         return with_values(self, {"embedding": Initializer(table.f, after, table.dtype)})
 
-    def _table(self) -> jax.Array:
-        table = self.embedding
-        check_weight(self, "embedding", table, (self.num_embeddings, self.features))
-        return table
+    def _table(self, x: jax.Array | None = None) -> jax.Array:
+        shape = self.num_embeddings, self.features
+        return checked_weight(self, "embedding", self.embedding, shape, x)
 
     def __call__(self, ids: ArrayInput) -> jax.Array:
         array = as_array(self, ids, min_rank=0)
@@ -96,30 +99,46 @@ class Embed(Layer):
                     f"{describe(self)} has the ids 0 to {self.num_embeddings - 1}, but got "
                     f"{outside[0]}. Replace padding with a real id, or raise `num_embeddings`."
                 )
-        # The rows are cast, not the table, so that a repeated id's gradient is summed in float32.
-        with casting_to(None):
-            table = self._table()
-        return autocast_input(self, _look_up(table, array))
+        with casting_to(None):  # the rows start a residual stream, which should stay wide
+            return _look_up(self._table(), array)
 
     def attend(self, query: ArrayInput) -> jax.Array:
         """`query @ embedding.T`: the logits of an output head that shares this table."""
         require_initialized(self)
         query = as_array(self, query)
         check_width(self, query, self.features)
-        return _logits(autocast_input(self, query), self._table())
+        return _logits(autocast_input(self, query), self._table(query))
 
 
 @compiled
 def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
-    table = on_mesh_of(ids, table)
     if ids.dtype.itemsize < 4:  # too narrow to be compared with the table's length
         ids = ids.astype(jnp.int32)
+    table = on_mesh_of(ids, table)
+    return (_narrow_rows if widened(table.dtype) != table.dtype else _rows)(table, ids)
+
+
+def _rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     return table.at[ids].get(
         mode="fill",
         fill_value=jnp.nan,
         wrap_negative_indices=False,
         out_sharding=product_sharding(ids, table, ids.ndim),
     )
+
+
+@jax.custom_jvp
+def _narrow_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """Only the derivative widens the table, to sum the gradient of a repeated id in float32."""
+    rows = _rows(table, ids)
+    return rows if rows.dtype.itemsize > 1 else widen(rows)  # nothing can be added to 8 bits
+
+
+@_narrow_rows.defjvp
+def _narrow_rows_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    (table, ids), rows = primals, _narrow_rows(*primals)
+    _, tangent = jax.jvp(lambda wide: _rows(wide, ids), [widen(table)], [widen(tangents[0])])
+    return rows, tangent.astype(rows.dtype)
 
 
 @compiled

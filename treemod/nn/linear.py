@@ -6,9 +6,10 @@ from numpy.typing import DTypeLike
 from treemod import initializers
 from treemod.core.kinds import Parameter
 from treemod.core.storage import storage
-from treemod.nn.checks import ArrayInput, as_array, positive
+from treemod.nn.checks import USUAL_DTYPES, ArrayInput, as_array, positive
 from treemod.nn.compiling import compiled
-from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted, add_bias
+from treemod.nn.precision import add_bias
+from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.placement.explicit import product
@@ -73,6 +74,7 @@ class Linear(Weighted):
             if (
                 x.shape[-1] == shape[0]
                 and getattr(kernel, "shape", None) == shape
+                and kernel.dtype in USUAL_DTYPES
                 and (bias is None or getattr(bias, "shape", None) == shape[1:])
             ):
                 return _dense(x, kernel, bias, precision=settings["precision"])

@@ -4,19 +4,29 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpy.typing import DTypeLike
 
 from treemod import initializers
+from treemod.core.arrays import is_tracer
 from treemod.core.kinds import Parameter
-from treemod.core.wording import brief
+from treemod.core.storage import flags_of, with_flags
+from treemod.core.wording import brief, warn
 from treemod.module import Module
-from treemod.nn.checks import ArrayInput, as_array, number_between, positive
+from treemod.nn.checks import (
+    USUAL_DTYPES,
+    ArrayInput,
+    as_array,
+    has_own_call,
+    number_between,
+    positive,
+)
 from treemod.nn.compiling import compiled
 from treemod.nn.layer import with_values
 from treemod.nn.linear import Linear
 from treemod.nn.precision import at_least_float32
 from treemod.nn.weighted import Init, Shapes, Weighted
-from treemod.placement.autocast import autocast_input, casting_to
+from treemod.placement.autocast import autocast_input, casting_to, is_exempt
 from treemod.placement.devices import DeviceLike, location
 from treemod.placement.explicit import product
 from treemod.placement.meta import is_meta
@@ -32,6 +42,8 @@ class LoRA(Weighted):
 
     Freeze a model, wrap the layers to adapt, and `init` what is new:
     `model.freeze().at["**.query"].apply(lambda layer: tm.nn.LoRA(layer, 8)).init(key)`.
+    The adapters are float32 even in a 16-bit model, unless this layer is given its own `dtype`.
+    The output has the dtype of the base's.
 
     Args:
         base: The layer to adapt. It stays frozen or trainable, as it was.
@@ -49,6 +61,8 @@ class LoRA(Weighted):
 
     lora_a: jax.Array = Parameter.node(init=False)
     lora_b: jax.Array = Parameter.node(init=False)
+
+    _has_wide_weights = True  # `init` reads this
 
     def __init__(
         self,
@@ -97,22 +111,67 @@ class LoRA(Weighted):
         x = as_array(self, x)
         y = self.base(x)
         a, b = self._weights(x)
-        return _add_update(y, autocast_input(self, x), a, b, self.alpha / self.rank)
+        scale, precision = self.alpha / self.rank, getattr(self.base, "precision", None)
+        return _add_update(y, autocast_input(self, x), a, b, scale, precision=precision)
 
     def merged(self) -> Linear:
-        """The base with the update added to its kernel: the same outputs, at the base's cost."""
+        """The base with the update added to its kernel: the same outputs, at the base's cost.
+
+        The sum is rounded to the kernel's dtype.
+
+        Raises:
+            TypeError: If the outputs would change, as with a kernel of 8 bits.
+        """
         require_initialized(self)
-        if is_meta(self):
-            return self.base
+        merged = self.base if is_meta(self) else self.base.replace(kernel=self._merged_kernel())
+        if flags_of(self).keeps_precision or is_exempt(type(self)):  # it kept its base out too
+            merged = with_flags(merged, flags_of(merged)._replace(keeps_precision=True))
+        if (has_own_call(self) or has_own_call(self.base)) and not is_meta(self):
+            _check_same_outputs(self, merged)
+        return merged
+
+    def _merged_kernel(self) -> jax.Array:
         with casting_to(None):
             kernel, a, b = self.base.kernel, self.lora_a, self.lora_b
+        if kernel.dtype not in USUAL_DTYPES:
+            raise TypeError(
+                f"Cannot merge LoRA into a kernel of {kernel.dtype}, which would round the update "
+                "away. Keep the LoRA layer, or for 8-bit floats use `layer.to('bf16').merged()`."
+            )
         update = jnp.matmul(at_least_float32(a), at_least_float32(b), precision="highest")
         total = (at_least_float32(kernel) + self.alpha / self.rank * update).astype(kernel.dtype)
         if location(kernel) is not None and location(total) != location(kernel):
             total = jax.device_put(total, location(kernel))
-        return self.base.replace(kernel=total)
+        return total
+
+
+def _check_same_outputs(layer: LoRA, merged: Linear) -> None:
+    """Try both on some inputs, since a subclass's call may use the kernel in any way."""
+    first = (0,) * (layer.lora_a.ndim - 2)  # inside Scan, every leaf has a leading axis
+    x = np.random.default_rng(0).normal(size=(8, layer.lora_a.shape[-2])).astype(np.float32)
+    with jax.default_matmul_precision("highest"), casting_to(None):
+        copies = (jax.tree.map(lambda leaf: leaf[first], each) for each in (layer, merged))
+        before, after = (each.setup_mixed_precision(False).eval().apply(x)[0] for each in copies)
+    allowed = 1e-4 + 4 * jnp.finfo(merged.kernel.dtype).eps.astype(np.float32)
+    same = jnp.linalg.norm(at_least_float32(after - before)) <= allowed * jnp.linalg.norm(before)
+    what = f"Merging a {type(layer).__name__} into a {type(merged).__name__}"
+    if is_tracer(same):
+        warn(f"{what} may change the outputs. To have that checked, merge outside `jax.jit`.")
+    elif not same:
+        raise TypeError(
+            f"{what} would change the outputs, because of the subclass's own `__call__`. Keep the "
+            "LoRA layer."
+        )
 
 
 @compiled
-def _add_update(y: jax.Array, x: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
-    return y + (scale * product(product(x, a), b)).astype(y.dtype)
+def _add_update(
+    y: jax.Array,
+    x: jax.Array,
+    a: jax.Array,
+    b: jax.Array,
+    scale: float,
+    *,
+    precision: jax.lax.PrecisionLike,
+) -> jax.Array:
+    return y + (scale * product(product(x, a, precision), b, precision)).astype(y.dtype)

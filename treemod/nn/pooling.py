@@ -13,8 +13,9 @@ from treemod.nn import windows
 from treemod.nn.checks import ArrayInput, as_array, axis_of
 from treemod.nn.compiling import compiled
 from treemod.nn.layer import Layer, Settings
-from treemod.nn.precision import at_least_float32, to_input_dtype
+from treemod.nn.precision import at_least_float32, to_input_dtype, widen
 from treemod.placement.explicit import whole
+from treemod.run.scope import describe
 
 
 class _Window(NamedTuple):
@@ -44,6 +45,20 @@ class _Pool(Layer):
             windows.as_padding(self, self.padding, rank, ("SAME", "VALID")),
         )
 
+    def _check_no_window_is_empty(self, x: jax.Array, y: jax.Array, window: _Window) -> None:
+        if isinstance(window.padding, str):
+            return
+        for axis, (size, stride, (before, after)) in enumerate(
+            zip(*window, strict=True), start=-len(window.shape) - 1
+        ):
+            last_start = (y.shape[axis] - 1) * stride - before
+            if before >= size or last_start >= x.shape[axis] + min(after, 0):
+                raise ValueError(
+                    f"{describe(self)} pads axis {axis} of an input of shape {x.shape} by "
+                    f"{(before, after)}, so a window of {size} holds only padding and has no "
+                    f"value. Pad by at most {size - 1}."
+                )
+
 
 class MaxPool(_Pool):
     """The maximum of each window of an input of shape `(*batch, *spatial, features)`.
@@ -64,8 +79,10 @@ class MaxPool(_Pool):
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x, min_rank=len(self.window_shape) + 1)
-        y = _max_pool(x, window=self._window())
+        window = self._window()
+        y = _max_pool(x, window=window)
         windows.check_fits(self, x, y, self.window_shape)
+        self._check_no_window_is_empty(x, y, window)
         return y
 
 
@@ -90,8 +107,11 @@ class AvgPool(_Pool):
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x, min_rank=len(self.window_shape) + 1)
-        y = _average_pool(x, window=self._window(), count_include_pad=self.count_include_pad)
+        window = self._window()
+        y = _average_pool(x, window=window, count_include_pad=self.count_include_pad)
         windows.check_fits(self, x, y, self.window_shape)
+        if not self.count_include_pad:
+            self._check_no_window_is_empty(x, y, window)
         return y
 
 
@@ -122,7 +142,9 @@ class Flatten(Layer):
 def _max_pool(x: jax.Array, *, window: _Window) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.integer):
         return _reduce(x, jnp.iinfo(x.dtype).min, jax.lax.max, window)
-    return _reduce(x, False if x.dtype == bool else -np.inf, jax.lax.max, window)
+    # An element's gradient is a sum over the windows that it wins.
+    y = _reduce(widen(x), False if x.dtype == bool else -np.inf, jax.lax.max, window)
+    return to_input_dtype(y, x)
 
 
 @compiled

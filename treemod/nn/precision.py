@@ -1,7 +1,13 @@
-"""Do sums and statistics in float32, whatever the dtype of a layer's input."""
+"""Do sums and statistics in float32, whatever the dtype of a layer's input.
+
+Whatever repeats a value, such as a broadcast or a lookup, is a sum in the backward pass. In
+bfloat16 a sum stops growing after 256 equal terms, so a value is widened before it is repeated.
+"""
 
 import jax
 import jax.numpy as jnp
+
+from treemod.placement.dtypes import widened
 
 
 def at_least_float32(x: jax.Array) -> jax.Array:
@@ -11,6 +17,18 @@ def at_least_float32(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32)
 
 
+def widen(x: jax.Array) -> jax.Array:
+    """`x` in float32 if it has a narrower floating dtype. Integers stay as they are."""
+    return x.astype(widened(x.dtype))
+
+
 def to_input_dtype(y: jax.Array, like: jax.Array) -> jax.Array:
     """A result back in the dtype of the input, if that was a floating one."""
     return y.astype(like.dtype) if jnp.issubdtype(like.dtype, jnp.floating) else y
+
+
+def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    if bias is None:
+        return y
+    total = widen(y) + jax.lax.broadcast_to_rank(widen(bias), y.ndim)
+    return total.astype(jnp.result_type(y, bias))

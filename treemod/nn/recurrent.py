@@ -14,8 +14,8 @@ from treemod.core.wording import brief
 from treemod.nn.checks import ArrayInput, as_array, concrete_values, positive
 from treemod.nn.compiling import compiled
 from treemod.nn.linear import KERNEL_INIT
-from treemod.nn.precision import at_least_float32
-from treemod.nn.weighted import Init, Shapes, Weighted, add_bias
+from treemod.nn.precision import add_bias, at_least_float32, widen
+from treemod.nn.weighted import Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.placement.explicit import whole
@@ -30,6 +30,7 @@ _CarryInput = ArrayInput | Sequence[ArrayInput]
 class _Recurrent(Weighted):
     _gates: ClassVar[int]
     _carried: ClassVar[tuple[str, ...]]
+    _added_fields = (("precision", "reverse"),)
 
     kernel: jax.Array = Parameter.node(init=False)
     recurrent_kernel: jax.Array = Parameter.node(init=False)
@@ -44,6 +45,7 @@ class _Recurrent(Weighted):
         kernel_init: Init = KERNEL_INIT,
         recurrent_kernel_init: Init = RECURRENT_KERNEL_INIT,
         bias_init: Init = initializers.zeros,
+        precision: jax.lax.PrecisionLike = None,
         name: str | None = None,
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
@@ -51,6 +53,7 @@ class _Recurrent(Weighted):
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)
         self.reverse = bool(reverse)
+        self.precision = precision
         inits = {"kernel": kernel_init, "recurrent_kernel": recurrent_kernel_init}
         self._declare(features_in, **{leaf: inits.get(leaf, bias_init) for leaf in self._shapes(1)})
 
@@ -94,6 +97,7 @@ class _Recurrent(Weighted):
             self._checked_carry(x, initial_carry),
             cell=self._cell,
             reverse=self.reverse,
+            precision=self.precision,
         )
         return (carry[0] if len(carry) == 1 else carry, outputs) if return_carry else outputs
 
@@ -141,6 +145,7 @@ def _run_sequence(
     *,
     cell: Callable[..., _Carry],
     reverse: bool,
+    precision: jax.lax.PrecisionLike,
 ) -> tuple[_Carry, jax.Array]:
     """The last carry, and the output at every step."""
     kernel, recurrent_kernel, bias, *cell_weights = map(whole, weights)
@@ -150,13 +155,17 @@ def _run_sequence(
         steps = jax.lax.broadcast_to_rank(jnp.arange(x.shape[-2])[:, None], x.ndim)
         live = steps < lengths[..., None, None]
         x = jnp.where(live, x, 0)  # padding may hold anything, and a NaN would reach the gradients
-    from_x = add_bias(x @ kernel, bias)
+    from_x = add_bias(jnp.matmul(x, kernel, precision=precision), bias)
     dtype, from_x = from_x.dtype, at_least_float32(from_x)
+    # The loop is given wide weights, so that it sums their gradients over the steps in float32.
+    narrow = recurrent_kernel.dtype
+    recurrent_kernel, *cell_weights = map(widen, (recurrent_kernel, *cell_weights))
 
     def step(carry: _Carry, inputs: tuple[jax.Array, jax.Array | None]) -> tuple[_Carry, jax.Array]:
         from_x, live = inputs
-        from_h = at_least_float32(carry[-1].astype(dtype) @ recurrent_kernel)
-        new = cell(carry, from_x, from_h, *cell_weights)
+        h = carry[-1].astype(dtype)
+        from_h = jnp.matmul(h, recurrent_kernel.astype(narrow), precision=precision)
+        new = cell(carry, from_x, at_least_float32(from_h), *cell_weights)
         if live is None:
             return new, new[-1]
         kept = tuple(jnp.where(live, a, b) for a, b in zip(new, carry, strict=True))
@@ -189,6 +198,7 @@ class GRU(_Recurrent):
         kernel_init: Draws the kernel, of shape `(features_in, 3 * features_out)`.
         recurrent_kernel_init: Draws the recurrent kernel, `(features_out, 3 * features_out)`.
         bias_init: Draws both biases.
+        precision: The precision of the products, as in `jax.numpy.matmul`.
 
     Examples:
         The second sequence ends after one step, so its later outputs are zeros.
@@ -234,6 +244,7 @@ class LSTM(_Recurrent):
         kernel_init: Draws the kernel, of shape `(features_in, 4 * features_out)`.
         recurrent_kernel_init: Draws the recurrent kernel, `(features_out, 4 * features_out)`.
         bias_init: Draws the bias.
+        precision: The precision of the products, as in `jax.numpy.matmul`.
 
     Examples:
         To go on with a sequence, pass the carry as the next call's `initial_carry`.

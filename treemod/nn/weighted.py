@@ -16,7 +16,7 @@ from treemod.core.vocabulary import MISSING
 from treemod.core.wording import brief
 from treemod.init.run import create_fields
 from treemod.module import Module
-from treemod.nn.checks import check_weight, check_width, positive
+from treemod.nn.checks import check_width, checked_weight, positive
 from treemod.nn.layer import Layer, with_values
 from treemod.nn.resharding import full_beside
 
@@ -89,9 +89,8 @@ class Weighted(Layer):
             check_width(self, x, self.features_in, axis)
         weights = []
         for name, shape in self._shapes(x.shape[axis]).items():
-            weights.append(weight := getattr(self, name))
-            if weight is not None:
-                check_weight(self, name, weight, shape)
+            weight = getattr(self, name)
+            weights.append(None if weight is None else checked_weight(self, name, weight, shape, x))
         return weights
 
     def _with_matching_weights(self, old: Module, changed: frozenset[str]) -> Self:
@@ -168,7 +167,3 @@ def _without(layer: W, names: Container[str]) -> W:
     dynamic = storage(layer)[1].layout.index
     fields = {k: Sealed(k in dynamic, v) for k, v in fields_of(layer).items() if k not in names}
     return make(*pack(type(layer), fields, flags_of(layer)))
-
-
-def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
-    return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -89,14 +90,16 @@ def _usable(dtype: DTypeLike, device: Place, stacklevel: int) -> DType | None:
     return None
 
 
-def set_mixed_precision(module: N, enabled: bool, dtype: DTypeLike | None) -> N:
-    if not isinstance(enabled, bool | np.bool_):
-        raise TypeError(
-            f"`enabled` is True or False, not {enabled!r}. Give a dtype second: "
-            "`setup_mixed_precision(True, 'float16')`."
-        )
+def set_mixed_precision(module: N, switches: Mapping[str, bool], dtype: DTypeLike | None) -> N:
+    """It is on if all the switches are, which are given by the names of their arguments."""
+    for name, switch in switches.items():
+        if not isinstance(switch, bool | np.bool_):
+            raise TypeError(
+                f"`{name}` is True or False, not {switch!r}. Give a dtype second: "
+                "`setup_mixed_precision(True, 'float16')`."
+            )
     dtype = resolve_dtype(BFLOAT16 if dtype is None else dtype)
-    chosen = _usable(dtype, device_of(module), 4) if enabled else None
+    chosen = _usable(dtype, device_of(module), 4) if all(switches.values()) else None
 
     def passed(site: Site, above: DType | None) -> DType | None:
         asked_itself = site.owner is None and not is_exempt(type(site.value))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from treemod.core.arrays import ARRAYS, DType
-from treemod.core.kinds import BatchStat, MetricState, OptState, is_kind
+from treemod.core.kinds import BatchStat, Constant, MetricState, OptState, is_kind
 from treemod.core.wording import brief, nearest
 
 FLOAT32 = np.dtype("float32")
@@ -17,8 +17,14 @@ FLOAT32 = np.dtype("float32")
 _SHORT = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _SHORT |= {"f16": "float16", "f32": "float32", "f64": "float64"}  # as JAX prints them
 
-# These kinds add up over many steps, and in 16 bits a small update would be rounded away.
-_NEVER_CAST = (BatchStat, OptState, MetricState)
+# The first three add up over many steps, and in 16 bits a small update would be rounded away.
+_NEVER_CAST = (BatchStat, OptState, MetricState, Constant)
+
+_TO_COMPLEX = "For complex weights, use `model.map(lambda w: w.astype('complex64'), tm.Parameter)`."
+_TO_INTEGERS = (
+    "Integer weights need scales of their own, or most become 0. To store weights in 8 bits, use "
+    "`model.to('float8_e4m3fn')`."
+)
 
 
 def resolve_dtype(dtype: DTypeLike, hint: Callable[[], str] = str) -> DType:
@@ -38,7 +44,7 @@ def resolve_dtype(dtype: DTypeLike, hint: Callable[[], str] = str) -> DType:
     if not jnp.issubdtype(resolved, jnp.floating) or resolved.itemsize > 8:
         raise ValueError(
             f"A module's dtype is a floating one, such as float32 or bfloat16, not {resolved}. "
-            "To convert chosen leaves, use `model.map(lambda x: x.astype(...), selector)`."
+            + (_TO_COMPLEX if resolved.kind == "c" else _TO_INTEGERS)
         )
     if resolved == np.float64 and jax.dtypes.canonicalize_dtype(resolved) != resolved:
         raise ValueError(
@@ -50,6 +56,11 @@ def resolve_dtype(dtype: DTypeLike, hint: Callable[[], str] = str) -> DType:
 
 def is_floating(value: object) -> bool:
     return isinstance(value, ARRAYS) and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def widened(dtype: DType) -> DType:
+    """float32 in place of a narrower floating dtype; any other as it is."""
+    return FLOAT32 if dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
 def follows_casts(kind: type | None) -> bool:

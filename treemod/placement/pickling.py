@@ -179,6 +179,13 @@ def _generator_name(key_dtype: DType) -> str:
 def _read_module(details: Any, parts: list[Any]) -> Node:
     (keys, static_keys, settings), (cls, *values) = details, parts
     fields = dict(zip(keys, values, strict=True))
+    # A layer lists the fields that it has gained since a release, and the field before each.
+    for name, before in getattr(cls, "_added_fields", ()):
+        if name not in fields:
+            place = keys.index(before) + 1 if before in keys else len(keys)
+            keys, static_keys = (*keys[:place], name, *keys[place:]), (*static_keys, name)
+            fields[name] = None
+    static_keys = [key for key in keys if key in static_keys]
     layout = layout_of(cls, keys, {key: fields[key] for key in static_keys})
     flags = Flags(**settings)
     flags = flags._replace(

@@ -4,6 +4,7 @@ from treemod.core.fields import schema_of
 from treemod.core.kinds import Log, is_kind
 from treemod.core.storage import Node, flags_of, waiting_fields
 from treemod.core.vocabulary import MutabilityError
+from treemod.edit.surgery import SET_BY
 from treemod.run.scope import describe, open_runs
 
 IN_A_TRANSFORM = (
@@ -13,10 +14,13 @@ ON_A_COPY = "on a copy that `apply` will not return (a transform, a map or `copy
 
 
 def immutable_error(module: Node, name: str) -> MutabilityError:
+    fix = SET_BY.get(name) or (
+        f"`model = model.replace({name}=...)` or `model.at[path].set(...)`. For a method that "
+        "updates state, use `output, model = model.apply(..., call_method=name)`"
+    )
     return MutabilityError(
         f"Cannot assign {name!r}: a {type(module).__name__} is immutable once constructed. "
-        f"Use `model = model.replace({name}=...)` or `model.at[path].set(...)`. For a method "
-        "that updates state, use `output, model = model.apply(..., call_method=name)`."
+        f"Use {fix}."
     )
 
 
