@@ -97,12 +97,6 @@ def test_llama_attention_with_positions_and_a_bias():
     assert_matches(layer, reference, X, lambda f, x: f(x, positions=positions, bias=bias))
 
 
-def test_a_query_that_may_see_nothing_sees_nothing():
-    layer = randomized(MultiHeadAttention(8, 4, causal=True, use_bias=False), X)
-    y = np.asarray(jax.jit(lambda: layer(X, mask=PADDING[..., ::-1]))())
-    assert (y == 0).all(-1).tolist() == [[False] * 5, [True] + [False] * 4]
-
-
 def test_dropout_drops_attention_weights():
     layer = MultiHeadAttention(8, 4, num_kv_heads=2, causal=True, dropout_rate=0.5)
     layer, bias = randomized(layer, X), data(5, 5)
@@ -123,14 +117,6 @@ def test_float16_compiles_and_its_logits_do_not_overflow():
     y = call(layer, x)
     assert y.dtype == np.float16
     assert np.isfinite(np.asarray(y)).all()
-
-
-def test_gradients_under_mixed_precision_are_near_the_exact_ones():
-    layer = randomized(MultiHeadAttention(8, 4, causal=True), X)
-    gradient = tm.grad(lambda layer: layer(X).mean().astype(np.float32))
-    mixed = [layer.setup_mixed_precision(True, dtype) for dtype in ("bfloat16", "float16")]
-    exact, *low = jax.jit(lambda: [gradient(each).state_dict() for each in [layer, *mixed]])()
-    assert_close(low, [exact, exact], tolerance=0.005)
 
 
 def decoder():
@@ -244,6 +230,7 @@ def test_bad_calls(layer, args, options, error, message):
         (lambda: MultiHeadAttention(8, 4, num_kv_heads=3), "must divide `num_heads`"),
         (lambda: MultiHeadAttention(12, 4, rotary=True), "even width, not 3"),
         (lambda: MultiHeadAttention(8, 4, dropout_rate=2), "`dropout_rate`, not 2"),
+        (lambda: MultiHeadAttention(8, 4, implementation="flash"), "Use 'cudnn'"),
     ],
 )
 def test_bad_arguments(build, message):

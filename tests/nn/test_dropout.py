@@ -50,6 +50,33 @@ def test_broadcast_dims_share_the_mask():
     assert set(y[0]) == {0, 2}
 
 
+def sharded(f, spec, **options):
+    """The distinct masks that four shards get from `f(layer, x)`, and the layer afterwards."""
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
+    specs = {"in_specs": (jax.P(), spec), "out_specs": (jax.P(("a", "b")), jax.P())}
+    y, after = jax.jit(jax.shard_map(f, mesh=mesh, **specs, **options))(
+        tm.nn.Dropout(0.5).init(0), X[:4]
+    )
+    return len(np.unique(np.asarray(y).reshape(4, -1), axis=0)), after
+
+
+@pytest.mark.parametrize(("axes", "count"), [(("a", "b"), 4), ("a", 2), (None, 1)])
+def test_masks_differ_by_shard_where_the_input_does(axes, count):
+    masks, after = sharded(tm.Module.apply, jax.P(axes))
+    assert masks == count
+    keys = after.key, apply(tm.nn.Dropout(0.5).init(0), X)[1].key
+    assert_close(*map(jax.random.key_data, keys), tolerance=0)
+
+
+def test_where_shards_cannot_be_told_apart_the_advice_works():
+    def advised(layer, x):
+        return layer.apply(x, rng=jax.random.fold_in(jax.random.key(0), jax.lax.axis_index("a")))
+
+    with pytest.warns(UserWarning, match=r"fold_in\(key, jax.lax.axis_index\('a'\)\)"):
+        sharded(tm.Module.apply, jax.P("a"), check_vma=False)
+    assert sharded(advised, jax.P("a"), check_vma=False)[0] == 2
+
+
 @pytest.mark.parametrize("rate", [-0.1, 1.1, float("nan"), "0.1", None])
 def test_bad_rates(rate):
     with pytest.raises((TypeError, ValueError), match="from 0 to 1 for `rate`"):

@@ -63,10 +63,49 @@ def test_a_lazy_base_is_initialized_with_its_adapter():
     assert model.query.lora_a.shape == (4, 2)
 
 
-def test_a_low_precision_base_keeps_its_dtype():
-    layer = tm.nn.LoRA(randomized(tm.nn.Linear(4), X).to("bf16"), 2).init(0)
-    y, merged = jax.eval_shape(lambda: (layer(X.astype(jnp.bfloat16)), layer.merged()))
-    assert (layer.lora_a.dtype, y.dtype, merged.dtype) == (np.float32, jnp.bfloat16, jnp.bfloat16)
+def test_adapters_are_float32_on_a_16_bit_base():
+    base = tm.nn.Scan(tm.nn.Sequential(query=tm.nn.Linear(4)), 2)
+    for model in (randomized(base, X).to("bf16"), randomized(base.to("bf16"), X)):
+        model = adapted(model).init(0)
+        layer, y = model.block.query, jax.eval_shape(model, X.astype(jnp.bfloat16))
+        assert layer.lora_a.dtype == layer.lora_b.dtype == np.float32
+        assert y.dtype == layer.base.kernel.dtype == layer.merged().kernel.dtype == jnp.bfloat16
+    asked = tm.nn.LoRA(tm.nn.Linear(4), 2, dtype="bf16")
+    assert randomized(asked, X).lora_a.dtype == jnp.bfloat16
+
+
+def test_an_update_is_not_merged_into_8_bits():
+    layer = (
+        randomized(tm.nn.LoRA(tm.nn.Linear(5), 2), X)
+        .at["base"]
+        .apply(lambda b: b.to("float8_e4m3fn"))
+    )
+    with pytest.raises(TypeError, match=r"float8_e4m3fn.*layer\.to\('bf16'\)\.merged\(\)"):
+        layer.merged()
+    assert_close(call(layer.to("bf16").merged(), X), call(layer, X), tolerance=0.01)
+
+
+def test_a_subclass_is_merged_only_if_its_outputs_stay():
+    class Scaled(tm.nn.Linear):
+        def __call__(self, x):
+            return super().__call__(x) * 2
+
+    class Shifted(tm.nn.Linear):
+        def __call__(self, x):
+            return super().__call__(x) + 1
+
+    with pytest.raises(TypeError, match="LoRA into a Scaled would change the outputs"):
+        randomized(tm.nn.LoRA(Scaled(4), 2), X).merged()
+    model = randomized(tm.nn.Scan(tm.nn.LoRA(Shifted(4), 2), 2), X)
+    assert_close(call(model.at["block"].apply(tm.nn.LoRA.merged), X), call(model, X))
+    with pytest.warns(UserWarning, match="merge outside `jax.jit`"):
+        jax.eval_shape(tm.nn.LoRA.merged, model.block)
+
+
+def test_a_layer_that_was_kept_out_of_mixed_precision_stays_out_when_merged():
+    head = tm.nn.LoRA(tm.nn.Linear(4), 2, dtype="float32")
+    model = randomized(tm.nn.Sequential(head=head), X).setup_mixed_precision()
+    assert_close(call(model.at["head"].apply(tm.nn.LoRA.merged), X), call(model, X))
 
 
 def test_a_meta_model_is_adapted_and_merged():

@@ -1,5 +1,8 @@
 """MaxPool, AvgPool and Flatten."""
 
+import contextlib
+import itertools
+
 import flax.linen as fnn
 import jax
 import jax.numpy as jnp
@@ -39,6 +42,22 @@ def test_padding_never_wins_among_negative_integers(batch):
 def test_averages_are_summed_in_float32(dtype, result):
     y = jax.jit(tm.nn.AvgPool((1000,)))(np.full((1000, 1), 200, dtype))
     assert (y.dtype, y.item()) == (result, pytest.approx(200))
+
+
+def test_a_window_of_padding_alone_is_refused_just_where_it_has_no_value():
+    x, counted = np.ones((4, 1), np.float32), {"count_include_pad": False}
+    for size, stride, before, after in itertools.product((1, 2), (1, 3), range(3), range(3)):
+        padded = np.pad(x[:, 0], (before, after))
+        is_empty = not all(
+            padded[i : i + size].any() for i in range(0, len(padded) - size + 1, stride)
+        )
+        settings = (size,), stride, [(before, after)]
+        for pool in (tm.nn.MaxPool(*settings), tm.nn.AvgPool(*settings, **counted)):
+            refusal = pytest.raises(ValueError, match=f"Pad by at most {size - 1}")
+            with refusal if is_empty else contextlib.nullcontext():
+                jax.eval_shape(pool, x)
+    assert tm.nn.MaxPool((2,), 2, 1)(x).tolist() == [[1]] * 3
+    assert tm.nn.AvgPool((2,), 2, 2)(x).tolist() == [[0], [1], [1], [0]]
 
 
 def test_flatten():

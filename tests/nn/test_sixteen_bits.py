@@ -60,24 +60,25 @@ def test_outputs_and_gradients_are_within_two_percent_of_float32(name):
     x = np.arange(16_384) % 3 if shape is None else (data(*shape) + 1).astype(jnp.bfloat16)
     layer = randomized(make(), x)
 
-    def run(layer, dtype):
+    def run(layer, x, targets, dtype):
         def forward(weights, inputs):
             y, _ = layer.merge(weights).apply(x if shape is None else inputs.astype(dtype))
             return y.astype(np.float32)
 
         y, pull = jax.vjp(forward, layer.parameters().state_dict(), x.astype(np.float32))
-        grads, x_grad = pull(data(*y.shape, seed=1) * 0.25 + 0.25)
+        grads, x_grad = pull(targets)
         return {"output": y, **grads} | ({} if shape is None else {"input": x_grad})
 
     @jax.jit
-    def every_way(layer):
-        return run(layer, np.float32), {
-            "mixed": run(layer.setup_mixed_precision(), jnp.bfloat16),
-            "mixed float16": run(layer.setup_mixed_precision(True, "float16"), np.float16),
-            "cast": run(layer.to("bf16"), jnp.bfloat16),
+    def every_way(layer, *given):
+        return run(layer, *given, np.float32), {
+            "mixed": run(layer.setup_mixed_precision(), *given, jnp.bfloat16),
+            "mixed float16": run(layer.setup_mixed_precision(True, "float16"), *given, np.float16),
+            "cast": run(layer.to("bf16"), *given, jnp.bfloat16),
         }
 
-    exact, narrow = every_way(layer)
+    targets = data(*jax.eval_shape(layer.apply, x)[0].shape, seed=1) * 0.25 + 0.25
+    exact, narrow = every_way(layer, x, targets)
     errors = {
         f"{path}, {way}": error(results[path], exact[path])
         for way, results in narrow.items()
@@ -220,3 +221,30 @@ def test_a_subclass_may_scale_an_integer_kernel():
 
     layer = Quantized(1, features_in=2).init(0).replace(kernel=jnp.int8([[2], [4]]))
     assert layer(np.ones(2)).tolist() == [1.5]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [nn.GRU, nn.LSTM, functools.partial(nn.MultiHeadAttention, num_heads=2), nn.Linear],
+    ids=["GRU", "LSTM", "attention", "LoRA"],
+)
+def test_precision_reaches_every_product(make):
+    layer = make(4, precision="highest")
+    layer = (nn.LoRA(layer, 2) if make is nn.Linear else layer).to("meta").init(0, X)
+    text = jax.jit(tm.grad(lambda layer: layer(X).sum())).lower(layer).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(products) >= 4 and all("HIGHEST" in line for line in products)
+
+
+def test_the_switch_of_mixed_precision_has_two_names_and_cannot_be_assigned():
+    layer = nn.Linear(2, features_in=4).init(0)
+    mixed = layer.setup_mixed_precision(use_mixed_precision=True)
+    assert mixed(X).dtype == jnp.bfloat16
+    assert mixed.setup_mixed_precision(use_mixed_precision=False)(X).dtype == np.float32
+    with pytest.raises(TypeError, match="`use_mixed_precision` is True or False"):
+        layer.setup_mixed_precision(use_mixed_precision="float16")
+    with pytest.raises(tm.MutabilityError, match=r"model\.setup_mixed_precision\(enabled\)"):
+        layer.use_mixed_precision = True
+    with pytest.raises(tm.MutabilityError, match=r"model = model\.to\(dtype\)"):
+        layer.dtype = jnp.bfloat16
+    assert layer.to(jnp.bfloat16).dtype == jnp.bfloat16

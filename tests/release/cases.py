@@ -225,3 +225,8 @@ def training_state(seed):
 
 def train(state):
     return dict(zip(("model", "opt"), _step(state["model"], state["opt"]), strict=True))
+
+
+def decoder(seed):
+    model = nn.Scan(nn.MultiHeadAttention(2, 1, causal=True), 2).init(seed, X)
+    return model.at["block"].apply(lambda layer: layer.with_cache(3, 8))

@@ -103,6 +103,7 @@ def main():
         recorded.PICKLES: lambda path: write_pickles(path, cases.pickled(), by_reference),
         recorded.CLOUDPICKLES: write_script_pickles,
         recorded.CHECKPOINT: lambda path: tm.save(cases.train(cases.training_state(0)), path),
+        recorded.CACHES: lambda path: tm.save(cases.decoder(0).apply(cases.X[:, :3])[1], path),
         recorded.VALUES: write_results,
     }
     for path, write in writers.items():

@@ -16,6 +16,7 @@ PICKLES = FIXTURES / "pickles.pickle"
 # Code that cloudpickle has copied loads only on the version of Python that wrote it.
 CLOUDPICKLES = FIXTURES / "cloudpickles_{}_{}.pickle".format(*sys.version_info)
 CHECKPOINT = FIXTURES / "training.safetensors"
+CACHES = FIXTURES / "caches.safetensors"
 VALUES = FIXTURES / "values.json"
 
 

@@ -25,6 +25,13 @@ def test_new_layers_initialize():
     assert_as_released("layers", cases.run_layers(layers), 1e-5)
 
 
+@pytest.mark.parametrize("name", ["MultiHeadAttention", "GRU", "LSTM"])
+def test_a_layer_gets_the_fields_that_were_added_since(name):
+    loaded, today = unpickle("initialized layers")[name], cases.layers()[name]
+    assert jax.tree.structure(loaded) == jax.tree.structure(today.init(0, X))
+    assert loaded.precision is None
+
+
 def test_a_model_that_waits_for_inputs_finishes_its_init():
     loaded = unpickle("seeded")
     assert not loaded.initialized

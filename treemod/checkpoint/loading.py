@@ -83,7 +83,8 @@ def load(
     with opened(source) as (entries, foreign):
         sites = walk(redeclared(_with_shapes(like), device))
         matching = Matching(sites, entries, rename)
-        missing = matching.missing(lambda site: foreign and _can_go_without(site))
+        newer = matching.newer_than_file()
+        missing = matching.missing(lambda s: s in newer or (foreign and _can_go_without(s)))
         filling = _Filling(matching, device, transform, strict, bool(missing))
         filling.read(entries)
     report = matching.report(missing, entries)
@@ -92,6 +93,8 @@ def load(
             f"{str(source)!r} does not fit {brief(like)}.\n{report}\nUse `rename` and `transform` "
             "to adapt entries, or `strict=False` to load only those that fit."
         )
+    for slot in newer.values():
+        filling.values[slot.site] = as_leaf(_fresh_state(slot), slot.site, device)
     shapes = filling.finish(foreign)
     if report:
         if shapes:

@@ -11,6 +11,7 @@ from treemod.checkpoint.leaves import by_path, checked_form, slices_of
 from treemod.checkpoint.reading import Entry
 from treemod.core.paths import Role, Site
 from treemod.core.wording import brief, nearest
+from treemod.placement.pickling import added_fields
 
 Rename: TypeAlias = Callable[[str], str | Sequence[str] | None]
 
@@ -81,6 +82,18 @@ class Matching:
             return True
         self.misfits[slot.path] = f"{given} in the file, {wanted} in the model"
         return False
+
+    def newer_than_file(self) -> dict[Site, Slot]:
+        """The leaves that a layer has gained since it was saved: only the one before is filled."""
+        slots = [slot for each in self.slots.values() for slot in each]
+        filled = {(slot.site.owner, slot.site.field) for slot in slots}
+        return {
+            site: leaf
+            for leaf in self.leaves.values()
+            if (owner := (site := leaf.site).owner) is not None
+            and (owner, site.field) not in filled
+            and (owner, added_fields(type(owner.value)).get(site.field)) in filled
+        }
 
     def missing(self, excused: Callable[[Site], bool]) -> list[Slot]:
         """The leaves that no entry fills; of one that is filled in part, the other slices."""

@@ -11,21 +11,14 @@ from treemod import initializers
 from treemod.core.arrays import ARRAYS
 from treemod.core.kinds import Cache
 from treemod.core.storage import fields_of, flags_of
-from treemod.core.wording import brief
+from treemod.core.wording import brief, warn
 from treemod.module import Module
-from treemod.nn.checks import (
-    USUAL_DTYPES,
-    ArrayInput,
-    as_array,
-    concrete_values,
-    number_between,
-    positive,
-)
-from treemod.nn.compiling import compiled
+from treemod.nn.cache import cache_mask, check_room, write_slots
+from treemod.nn.checks import USUAL_DTYPES, ArrayInput, as_array, number_between, positive
 from treemod.nn.dot_product import attend, attend_without_dropout, rotate_by_position
 from treemod.nn.dropout import Dropout
 from treemod.nn.linear import KERNEL_INIT, Linear
-from treemod.nn.masks import cache_mask, with_finite_padding, with_finite_values
+from treemod.nn.masks import checked_pairwise, with_finite_padding, with_finite_values
 from treemod.nn.resharding import convert_like, full_beside
 from treemod.nn.weighted import Init
 from treemod.placement.declared import is_meta_device
@@ -78,7 +71,6 @@ class MultiHeadAttention(Module):
     cached_key: jax.Array | None = Cache.node(init=False)
     cached_value: jax.Array | None = Cache.node(init=False)
     cache_index: jax.Array | None = Cache.node(init=False)
-    # It has the keys' axes, so that whatever splits or reorders them suits it too.
     cached_padding: jax.Array | None = Cache.node(init=False)
 
     _added_fields = (("precision", "implementation"), ("cached_padding", "cache_index"))
@@ -193,8 +185,8 @@ class MultiHeadAttention(Module):
         slots = None if index is None else index + jnp.arange(x_q.shape[-2])
         keys = x_k.shape[-2] if cache is None else cache.shape[-3]
         pairs = (*x_q.shape[:-2], self.num_heads, x_q.shape[-2], keys)
-        mask = self._checked_pairwise("mask", mask, pairs)
-        bias = self._checked_pairwise("bias", bias, pairs)
+        mask = checked_pairwise(self, "mask", mask, pairs)
+        bias = checked_pairwise(self, "bias", bias, pairs)
         is_masked = mask is not None or bias is not None
         if is_masked and slots is None:  # a later call may show a cached token that this one hides
             finite = {id(x): with_finite_padding(x, mask, bias) for x in (x_k, x_v)}
@@ -282,33 +274,6 @@ class MultiHeadAttention(Module):
             )
         return positions
 
-    def _checked_pairwise(
-        self, name: str, given: ArrayInput | None, full: tuple[int, ...]
-    ) -> jax.Array | None:
-        """A mask or a bias, with every axis of `full`."""
-        if given is None:
-            return None
-        array = as_array(self, given)
-        if (array.dtype == bool) != (name == "mask"):
-            raise TypeError(
-                f"{describe(self)} got {brief(array)} for `{name}`. `mask` takes booleans, True "
-                "where a query may see a key (`mask.astype(bool)`), and `bias` takes numbers to "
-                "add to the logits."
-            )
-        # With as many examples as queries, this shape could be a row of padding for each example.
-        ambiguous = array.shape == (*full[:-3], full[-1]) and array.shape[0] > 1
-        if array.shape == full[-2:] and not ambiguous:
-            return jax.lax.broadcast_to_rank(array, len(full))
-        sizes = zip(array.shape, full, strict=False)
-        if array.ndim != len(full) or any(size not in (1, wanted) for size, wanted in sizes):
-            raise ValueError(
-                f"{describe(self)} expected a {name} with the axes (*batch, heads, queries, keys), "
-                f"of shape {full} or with 1 for any of those, but got {array.shape}. For padding, "
-                f"write `{name}[..., None, None, :]`; for one that all examples share, "
-                f"`{name}[{', '.join(['None'] * (len(full) - 2))}]`."
-            )
-        return array
-
     def _append_to_cache(
         self,
         key: jax.Array,
@@ -320,24 +285,19 @@ class MultiHeadAttention(Module):
         """Add keys and values to the cache. Return all that it holds, and the mask for them."""
         keys, values, index = self.cached_key, self.cached_value, self.cache_index
         assert keys is not None and values is not None and index is not None
-        if keys.shape[:-3] != key.shape[:-3]:
-            raise ValueError(
-                f"{describe(self)} has a cache for a batch of shape {keys.shape[:-3]}, but got one "
-                f"of shape {key.shape[:-3]}. Make another with `with_cache`."
-            )
-        used = concrete_values(index)
-        needed = len(slots) + (0 if used is None else int(used))
-        if needed > keys.shape[-3]:
-            raise ValueError(
-                f"{describe(self)} has a cache for {keys.shape[-3]} tokens, but this call needs "
-                f"{needed}. Use `with_cache` with a larger `max_length`, or `reset_cache`."
-            )
-        keys, values = _write_slots(keys, key, slots), _write_slots(values, value, slots)
+        check_room(self, keys, index, key)
+        keys, values = write_slots(keys, key, slots), write_slots(values, value, slots)
         self.cached_key, self.cached_value, self.cache_index = keys, values, index + len(slots)
-        if (padding := self.cached_padding) is None:  # a cache made by hand, or by version 0.1
-            _, mask = cache_mask(jnp.zeros((*keys.shape[:-1], 1), jnp.uint8), slots, mask, bias)
-        else:
+        padding, shape = self.cached_padding, (*keys.shape[:-1], 1)
+        if padding is not None and padding.shape == shape:
             self.cached_padding, mask = cache_mask(padding, slots, mask, bias)
+        else:  # the keys were put in by hand, or pickled by version 0.1
+            if padding is not None:
+                warn(
+                    f"{describe(self)} has forgotten its padding, because `cached_key` was resized "
+                    "without `cached_padding`. Change all of it: `model.map(f, '**.cached_*')`."
+                )
+            _, mask = cache_mask(jnp.zeros(shape, jnp.uint8), slots, mask, bias)
         return convert_like(key, keys), convert_like(value, values), mask
 
     def with_cache(
@@ -404,14 +364,6 @@ class MultiHeadAttention(Module):
             "This MultiHeadAttention is not initialized. Call `model = model.init(key, inputs)` "
             "before `with_cache`."
         )
-
-
-@compiled
-def _write_slots(cache: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
-    # `dynamic_update_slice` would shift an overflowing write back, over earlier tokens.
-    return cache.at[..., slots, :, :].set(
-        convert_like(cache, new), mode="drop", indices_are_sorted=True, unique_indices=True
-    )
 
 
 def _or_default(value: T | None, default: T) -> T:

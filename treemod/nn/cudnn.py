@@ -67,14 +67,16 @@ def _on_one_device(
     causal: bool,
 ) -> jax.Array:
     length, pairs = query.shape[1], (query.shape[1], key.shape[1])
-    if mask is not None or bias is not None:
-        mask, bias = (
-            x if x is None else jnp.broadcast_to(x, (*x.shape[:2], *pairs)) for x in (mask, bias)
-        )
-        if pairs[0] % 2 or pairs[1] % 2:  # with either, the backward kernel needs even lengths
-            mask = both(mask, jnp.ones((1, 1, *pairs), bool))
-            query, key, value = (_to_even(x, 1) for x in (query, key, value))
-            mask, bias = (x if x is None else _to_even(x, 2, 3) for x in (mask, bias))
+    if mask is not None:  # the kernel hides a key by adding to its logit, which would keep a NaN
+        key = jnp.where(mask.any((1, 2))[..., None, None], key, 0)
+    if pairs[1] % 2 and not causal:  # the key that is added below must be hidden
+        mask = both(mask, jnp.ones((1, 1, 1, 1), bool))
+    # A mask or bias needs its last two axes in full, and the backward pass needs even lengths.
+    mask, bias = (
+        x if x is None else _to_even(jnp.broadcast_to(x, (*x.shape[:2], *pairs)), 2, 3)
+        for x in (mask, bias)
+    )
+    query, key, value = (_to_even(x, 1) for x in (query, key, value))
     if bias is not None:
         # JAX hides a key by adding -2**15 or -2**41 to its bias, which must stay well above that.
         lowest = -(2.0**14) if query.dtype == jnp.float16 else -(2.0**40)
@@ -87,4 +89,5 @@ def _on_one_device(
 
 def _to_even(x: jax.Array, *axes: int) -> jax.Array:
     """`x`, with zeros after each of these axes whose length is odd."""
-    return jnp.pad(x, [(0, size % 2 if axis in axes else 0) for axis, size in enumerate(x.shape)])
+    widths = [(0, size % 2 if axis in axes else 0) for axis, size in enumerate(x.shape)]
+    return jnp.pad(x, widths) if any(after for _, after in widths) else x

@@ -6,10 +6,39 @@ A mask or a bias has the axes `(*batch, heads, queries, keys)`, any of which may
 import jax
 import jax.numpy as jnp
 
+from treemod.core.wording import brief
+from treemod.module import Module
+from treemod.nn.checks import ArrayInput, as_array
 from treemod.nn.compiling import compiled
+from treemod.run.scope import describe
 
-# What hid a token as it was added to a cache. These bits are saved with the cache.
-_BY_MASK, _BY_BIAS = 1, 2
+
+def checked_pairwise(
+    layer: Module, name: str, given: ArrayInput | None, full: tuple[int, ...]
+) -> jax.Array | None:
+    """A mask or a bias, with every axis of `full`."""
+    if given is None:
+        return None
+    array = as_array(layer, given)
+    if (array.dtype == bool) != (name == "mask"):
+        raise TypeError(
+            f"{describe(layer)} got {brief(array)} for `{name}`. `mask` takes booleans, True "
+            "where a query may see a key (`mask.astype(bool)`), and `bias` takes numbers to "
+            "add to the logits."
+        )
+    # With as many examples as queries, this shape could be a row of padding for each example.
+    ambiguous = array.shape == (*full[:-3], full[-1]) and array.shape[0] > 1
+    if array.shape == full[-2:] and not ambiguous:
+        return jax.lax.broadcast_to_rank(array, len(full))
+    sizes = zip(array.shape, full, strict=False)
+    if array.ndim != len(full) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(
+            f"{describe(layer)} expected a {name} with the axes (*batch, heads, queries, keys), "
+            f"of shape {full} or with 1 for any of those, but got {array.shape}. For padding, "
+            f"write `{name}[..., None, None, :]`; for one that all examples share, "
+            f"`{name}[{', '.join(['None'] * (len(full) - 2))}]`."
+        )
+    return array
 
 
 def both(one: jax.Array | None, other: jax.Array | None) -> jax.Array | None:
@@ -49,30 +78,3 @@ def with_finite_values(key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax
     """
     finite = jnp.isfinite(value)
     return jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
-
-
-@compiled
-def cache_mask(
-    padding: jax.Array, slots: jax.Array, mask: jax.Array | None, bias: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    """The cache's record of padding after a call that fills `slots`, and that call's whole mask.
-
-    A new token is padding if no query of its call sees it. It stays hidden in each later call,
-    unless the argument that hid it is given again for the whole cache.
-    """
-    every = jax.lax.broadcast_to_rank(jnp.arange(padding.shape[-3]), padding.ndim - 2)
-    marks, remembered = jnp.zeros(every.shape, padding.dtype), 0
-    for bit, shown in ((_BY_MASK, mask), (_BY_BIAS, shown_by(bias))):
-        if shown is not None:
-            marks = jnp.where(shown.any((-3, -2)), marks, marks | bit)
-        if shown is None or shown.shape[-1] == 1:
-            remembered |= bit
-    every, slots = (
-        every[..., None, None, :],
-        jax.lax.broadcast_to_rank(slots[:, None], padding.ndim),
-    )
-    is_new = (every == slots).any((-3, -2))
-    padding = jnp.where(is_new[..., None, None], marks[..., None, None], padding)
-    is_token = (padding & remembered == 0).all((-2, -1))[..., None, None, :]
-    filled = (every <= slots) & is_token
-    return padding, filled if mask is None else filled & mask

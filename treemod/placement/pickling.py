@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from treemod.core.arrays import DType
 from treemod.core.containers import Container, container_of, items_of, plain_of, plain_type
+from treemod.core.fields import schema_of
 from treemod.core.initializer import Initializer
 from treemod.core.spec import Flags, Stage, layout_of, spec_of
 from treemod.core.storage import Node, fields_of, make, storage
@@ -176,16 +177,20 @@ def _generator_name(key_dtype: DType) -> str:
     return names[0]
 
 
+def added_fields(cls: type) -> dict[str, str]:
+    """The fields that a layer has gained since a release, each with the field before it."""
+    return dict(getattr(cls, "_added_fields", ()))
+
+
 def _read_module(details: Any, parts: list[Any]) -> Node:
     (keys, static_keys, settings), (cls, *values) = details, parts
     fields = dict(zip(keys, values, strict=True))
-    # A layer lists the fields that it has gained since a release, and the field before each.
-    for name, before in getattr(cls, "_added_fields", ()):
+    for name, before in added_fields(cls).items():
         if name not in fields:
             place = keys.index(before) + 1 if before in keys else len(keys)
-            keys, static_keys = (*keys[:place], name, *keys[place:]), (*static_keys, name)
-            fields[name] = None
-    static_keys = [key for key in keys if key in static_keys]
+            keys, fields[name] = (*keys[:place], name, *keys[place:]), None
+            if name not in schema_of(cls).kinds:
+                static_keys = [key for key in keys if key == name or key in static_keys]
     layout = layout_of(cls, keys, {key: fields[key] for key in static_keys})
     flags = Flags(**settings)
     flags = flags._replace(

@@ -1,0 +1,117 @@
+"""Attention with cuDNN, without a GPU: JAX checks and lowers it, and a stand-in gives numbers."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo
+
+import treemod as tm
+from tests.nn.reference import data, randomized
+from tests.nn.test_sixteen_bits import error
+from treemod.nn import MultiHeadAttention
+
+X = data(2, 5, 16)
+SHOWN = np.array([[1, 1, 1, 1, 1], [0, 1, 1, 1, 0]], bool)[:, None, None, :]
+MESH = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+CALLS = {
+    "plain": {},
+    "padding": {"mask": SHOWN},
+    "a float32 bias for each head": {"bias": data(1, 2, 1, 5)},
+    "a mask and a bias that hides": {"mask": SHOWN, "bias": np.where(np.eye(5, k=-1), -np.inf, 1)},
+}
+
+
+@functools.cache
+def attention(implementation="cudnn", causal=True):
+    layer = MultiHeadAttention(16, 2, causal=causal, implementation=implementation)
+    return randomized(layer, X).setup_mixed_precision()
+
+
+def with_gradients(layer, x, options):
+    def loss(layer):
+        y = layer.apply(x, **options)[0]
+        return (y * data(*y.shape, seed=1)).sum(), y
+
+    grads, y = tm.grad(loss, has_aux=True)(layer)
+    return y, grads.query.kernel, grads.key.kernel, grads.value.kernel
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91300)
+
+    def lower(f, *args):
+        return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+    yield lower
+    jax.clear_caches()
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """What the kernel computes: JAX adds the mask to the bias, and the kernel adds that."""
+
+    def kernel(query, key, value, bias, mask, *, is_causal, implementation):
+        bias = fused_attention_stablehlo.combine_bias_and_mask(bias, mask, query.dtype)
+        wide = [x if x is None else x.astype(np.float32) for x in (query, key, value, bias)]
+        return real(*wide, is_causal=is_causal).astype(query.dtype)
+
+    real = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
+    yield
+    jax.clear_caches()
+
+
+def test_training_lowers_to_the_causal_kernel(lowered):
+    for options in CALLS.values():
+        text = lowered(with_gradients, attention(), X, options)
+        kernels = re.findall(r"__cudnn\$fmha\w+", text)
+        assert [name.endswith("Backward") for name in kernels] == [False, True]
+        assert re.findall(r"mask_type\\22: \\22(\w+)", text) == ["CAUSAL"] * 2
+    assert "NO_MASK" in lowered(with_gradients, attention(causal=False), X, {})
+    assert "__cudnn" in lowered(lambda m: m.apply(X[:, :1])[0], attention().with_cache(2, 7))
+
+
+def test_on_explicit_axes_the_kernel_gets_one_part_and_the_output_stays_split(lowered):
+    layer = attention().shard(
+        MESH, {("query.kernel", "key.kernel", "value.kernel"): jax.P(None, "model")}
+    )
+    x = jax.device_put(X, jax.NamedSharding(MESH, jax.P("data")))
+    text = lowered(with_gradients, layer, x, {"mask": SHOWN})
+    call = next(line for line in text.splitlines() if "__cudnn" in line)
+    assert call.split(" : (")[-1].startswith("tensor<1x6x1x8xbf16>")
+    assert jax.eval_shape(layer, x).sharding.spec[0] == "data"
+
+
+def test_the_kernel_is_given_what_makes_the_same_numbers(stand_in):
+    def close(fused, options, x=X):
+        exact = attention(None, fused.causal).setup_mixed_precision(False)
+        assert max(map(error, run(fused, x, options), run(exact, X, options))) < 0.03
+
+    run, options = jax.jit(with_gradients), CALLS["a mask and a bias that hides"]
+    close(attention(), {})
+    close(attention(causal=False), {})
+    close(attention().setup_mixed_precision(True, "float16"), options)
+    x = jax.device_put(X, jax.NamedSharding(MESH, jax.P("data")))
+    close(attention().shard(MESH), options, x)
+
+    dirty = np.where(SHOWN[:, 0, 0, :, None], X, np.nan)
+    step = jax.jit(lambda layer: layer.with_cache(2, 5).apply(dirty, mask=SHOWN)[0][1, 1:4])
+    assert error(step(attention()), attention(None)(X[1, 1:4])) < 0.03
+
+
+def test_only_a_real_call_needs_cudnn():
+    layer = MultiHeadAttention(16, 2, implementation="cudnn").setup_mixed_precision().init(0, X)
+    assert layer.tabulate(X).total_parameters == 4 * 17 * 16
+    assert layer.to("meta")(X) == jax.ShapeDtypeStruct(X.shape, jnp.bfloat16)
+
+
+def test_float32_is_refused_and_the_advice_works(lowered):
+    layer = attention().setup_mixed_precision(False)
+    with pytest.raises(TypeError, match=r"in float32.*model\.setup_mixed_precision\(True\)"):
+        lowered(layer, X)
+    assert "__cudnn" in lowered(layer.setup_mixed_precision(True), X)
