@@ -430,6 +430,7 @@ class TestTransforms:
             model = Inside(Sequential(Linear(4)), how).init(0, X)
         assert_same(model.layer, Sequential(layer=Sequential(Linear(4))).init(0, X).layer)
 
+    @pytest.mark.beyond_scan3
     def test_a_child_brought_back_from_a_scan_keeps_what_it_made_there(self):
         class Recurrent(tm.Module):
             def __call__(self, x):
@@ -454,6 +455,14 @@ class TestTransforms:
 
         model = Wrapper().init(0, jax.ShapeDtypeStruct((3, 4), "float32"))
         assert_same(model.layer, Sequential(layer=Linear(4)).init(0, X).layer)
+
+    def test_a_weight_made_from_data_sees_what_was_written_to_a_ref(self):
+        def through_a_ref(x):
+            ref = jax.new_ref(jnp.zeros_like(x))
+            ref[...] = x
+            return ref[...]
+
+        assert_same(Sequential(through_a_ref, Centre()).init(0, X)[1], Centre().init(0, X))
 
     def test_an_array_cannot_be_assigned_inside(self):
         with pytest.raises(tm.MutabilityError, match=r"Centre at 'layer' .* tm\.Initializer"):

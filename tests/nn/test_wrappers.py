@@ -62,6 +62,7 @@ class TestScan:
         assert_close((output, layers_of(new)), (x, after))
         assert tm.diff(new, scan) == []
 
+    @pytest.mark.beyond_scan3
     def test_gradients_equal_a_loop(self, scan):
         expected = jax.jit(tm.grad(lambda scan: loss(Sequential(*layers_of(scan)))))(scan)
         assert_close(jax.jit(tm.grad(loss))(scan), expected)

@@ -69,6 +69,7 @@ class TestTrainingOnWithTheOldModel:
         with pytest.warns(UserWarning, match="has since updated 'drop.key', so"):
             traced(step, model)
 
+    @pytest.mark.beyond_scan3
     def test_through_a_loss_scale_and_wrappers(self):
         def step(model, opt):
             scale = tm.LossScale()

@@ -12,6 +12,7 @@ from treemod.nn import Dropout, LayerNorm, Linear, Remat, Scan, Sequential, Tied
 X = np.arange(8, dtype=np.float32).reshape(2, 4) / 8
 
 
+@pytest.mark.beyond_scan3
 def test_stacks_beneath_transforms_give_each_copy_its_own_weights_and_keys():
     block = Sequential(Linear(4, features_in=4), Dropout(0.5))
     model = Remat(Scan(Remat(Scan(block, 2)), 3)).init(0, X)
@@ -110,6 +111,7 @@ def test_eager_wrappers_compile_once(caplog):
 
 @pytest.mark.parametrize("wrap", [lambda block: block, Remat], ids=["plain", "remat"])
 @pytest.mark.parametrize("transform", [tm.grad, lambda f: jax.vmap(f, (None, 0))])
+@pytest.mark.beyond_scan3
 def test_scan_compiles_once_under_a_transform_without_jit(wrap, transform, caplog):
     model = Scan(wrap(Sequential(Linear(4), jnp.tanh, Dropout(0.5))), 3).init(0, X)
     run = transform(lambda model, x: model.apply(x)[0].sum())
@@ -141,6 +143,7 @@ def test_scan_refuses_one():
 
 
 class TestTies:
+    @pytest.mark.beyond_scan3
     def test_a_weight_made_from_data_sees_a_source_that_is_made_later(self):
         class Centre(tm.Module):
             shift: jax.Array = tm.Parameter.node(init=False)

@@ -20,7 +20,8 @@ def needed_equations(jaxpr: Any) -> list[Any]:
     needed = {var for var in jaxpr.outvars if isinstance(var, core.Var)}
     equations = []
     for equation in reversed(jaxpr.eqns):
-        if not needed.isdisjoint(equation.outvars):
+        may_write = [var for var in equation.invars if isinstance(var.aval, jax.ref.AbstractRef)]
+        if not needed.isdisjoint([*equation.outvars, *may_write]):
             equations.append(equation)
             needed.update(var for var in equation.invars if isinstance(var, core.Var))
     return equations[::-1]
