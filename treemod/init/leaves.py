@@ -43,7 +43,7 @@ class Job:
         self.device, self.cast_to = flags.device, _declared_dtype(site.owner.value, site.kind)
         self.is_split = self.device is not None and not isinstance(self.device, jax.Device)
         asked = next(d for d in (self.initializer.dtype, self.cast_to, FLOAT32) if d is not None)
-        self.dtype = jax.dtypes.canonicalize_dtype(asked, allow_extended_dtype=True)
+        self.dtype: Any = jax.dtypes.canonicalize_dtype(asked, allow_extended_dtype=True)
         # JAX's samplers give only 128 different values in bfloat16, so those are cast afterwards.
         self.drawn_in = widened(self.dtype)
 

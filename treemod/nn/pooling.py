@@ -48,9 +48,8 @@ class _Pool(Layer):
     def _check_no_window_is_empty(self, x: jax.Array, y: jax.Array, window: _Window) -> None:
         if isinstance(window.padding, str):
             return
-        for axis, (size, stride, (before, after)) in enumerate(
-            zip(*window, strict=True), start=-len(window.shape) - 1
-        ):
+        axes = zip(window.shape, window.strides, window.padding, strict=True)
+        for axis, (size, stride, (before, after)) in enumerate(axes, -len(window.shape) - 1):
             last_start = (y.shape[axis] - 1) * stride - before
             if before >= size or last_start >= x.shape[axis] + min(after, 0):
                 raise ValueError(

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.ref import AbstractRef
 
 from treemod.core.arrays import is_typed_key
 
@@ -20,7 +21,7 @@ def needed_equations(jaxpr: Any) -> list[Any]:
     needed = {var for var in jaxpr.outvars if isinstance(var, core.Var)}
     equations = []
     for equation in reversed(jaxpr.eqns):
-        may_write = [var for var in equation.invars if isinstance(var.aval, jax.ref.AbstractRef)]
+        may_write = [var for var in equation.invars if isinstance(var.aval, AbstractRef)]
         if not needed.isdisjoint([*equation.outvars, *may_write]):
             equations.append(equation)
             needed.update(var for var in equation.invars if isinstance(var, core.Var))
