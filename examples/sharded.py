@@ -27,12 +27,13 @@ class Block(tm.Module):
     def __post_init__(self):
         self.attention_norm = tm.nn.RMSNorm()
         self.attention = tm.nn.MultiHeadAttention(WIDTH, 4, causal=True, rotary=True)
-        self.mlp_norm = tm.nn.RMSNorm()
+        self.mlp_norm = tm.nn.BatchNorm()  # its statistics are those of all hosts' rows
         self.mlp = tm.nn.MLP([4 * WIDTH, WIDTH])
+        self.dropout = tm.nn.Dropout(0.1)
 
     def __call__(self, x):
-        x += self.attention(self.attention_norm(x))
-        return x + self.mlp(self.mlp_norm(x))
+        x += self.dropout(self.attention(self.attention_norm(x)))
+        return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
 def batch_of(step, mesh):
@@ -47,10 +48,11 @@ def batch_of(step, mesh):
 @functools.partial(jax.jit, donate_argnums=(0, 1))
 def train_step(model, opt, tokens):
     def loss(model):
+        logits, model = model.apply(tokens[:, :-1])
         targets = jax.nn.one_hot(tokens[:, 1:], TOKENS)
-        return optax.softmax_cross_entropy(model(tokens[:, :-1]), targets).mean()
+        return optax.softmax_cross_entropy(logits, targets).mean(), model
 
-    value, grads = tm.value_and_grad(loss)(model)
+    (value, model), grads = tm.value_and_grad(loss, has_aux=True)(model)
     model, opt = opt.update(grads, model)
     return model, opt, value
 
@@ -90,6 +92,7 @@ def main():
             args.processes,
             args.process_id,
             coordinator_bind_address=args.coordinator if is_local else None,
+            cluster_detection_method="deactivate" if is_local else None,
         )
     if args.fake_devices:
         jax.config.update("jax_platforms", "cpu")
@@ -97,12 +100,13 @@ def main():
 
     model, losses = train(args.steps)
     if jax.process_index() == 0:
-        weights = jax.tree.leaves(model)
+        weights = jax.tree.leaves(model.parameters())
         held = sum(weight.addressable_shards[0].data.nbytes for weight in weights)
         share = held / sum(weight.nbytes for weight in weights)
         print(f"{jax.device_count()} devices in {jax.process_count()} process(es)")
         print(f"each device holds {share:.0%} of the weights")
         print(f"loss {losses[0]:.6f} at the first step, {losses[-1]:.6f} at the last")
+    return model
 
 
 if __name__ == "__main__":

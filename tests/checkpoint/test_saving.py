@@ -139,12 +139,6 @@ def test_tracers_are_refused(model, saved):
             jax.eval_shape(lambda model, use=use: use(model, saved), model)
 
 
-def test_an_array_on_several_hosts_is_refused(model, path, monkeypatch):
-    monkeypatch.setattr(type(model.body.kernel), "is_fully_addressable", property(lambda _: False))
-    with pytest.raises(ValueError, match=r"'body.kernel'.*several hosts. Use Orbax"):
-        tm.save(model, path)
-
-
 def test_swapped_arguments(model, path):
     with pytest.raises(TypeError, match="the tree and then a path, but its path is Net"):
         tm.save(path, model)

@@ -28,6 +28,7 @@ from treemod.core.paths import Site, rebuild, walk
 from treemod.core.wording import brief, listing
 from treemod.init.steps import init
 from treemod.placement.devices import META, DeviceLike, Target, resolve_device
+from treemod.placement.transfers import on_host, require_whole, transfer
 from treemod.run.sampling import aligned_empty
 
 T = TypeVar("T")
@@ -234,12 +235,13 @@ class _Filling:
                     shapes.append(path)
             elif site in self.stacks:
                 stack, filled = self.stacks.pop(site)
-                old = np.asarray(jax.random.key_data(like) if slot.form.key else like)
+                require_whole(like, "load only some copies of", path)
+                old = on_host(like)
                 for index in {part.position for part in self.matching.slices[path]} - filled:
                     stack[index] = old[index]
                 self._fill(slot, stack)
             elif self.device is not None:
-                self.values[site] = jax.device_put(like, target_of(site, self.device))
+                self.values[site] = transfer(like, target_of(site, self.device), path)
         return shapes
 
 

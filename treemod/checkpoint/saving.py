@@ -12,6 +12,7 @@ from treemod.checkpoint.format import METADATA, Form, HostArray, encode_header
 from treemod.checkpoint.leaves import by_path, checked_form
 from treemod.core.paths import Site, walk
 from treemod.core.wording import listing
+from treemod.placement.transfers import on_host, require_whole
 
 
 def save(tree: Any, path: str | os.PathLike[str]) -> None:
@@ -27,7 +28,7 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
 
     Raises:
         ValueError: If a leaf has no value in this process (it is uninitialized, meta, donated or
-            spread over several hosts), or two leaves have one path.
+            split over several hosts), or two leaves have one path.
         TypeError: If a leaf is traced, or is not an array or a number.
 
     Examples:
@@ -65,30 +66,11 @@ def _saved_form(site: Site) -> Form:
         fault = "it is meta, a shape without values. `init` the model on a real device."
     elif isinstance(value, jax.Array) and value.is_deleted():
         fault = "its buffer was donated or deleted. Save what the step returned, not what it took."
-    elif isinstance(value, jax.Array) and not value.is_fully_addressable:
-        fault = "it is spread over several hosts. Use Orbax, which takes modules as they are."
     else:
+        require_whole(value, "save", site.path)
         return form
     raise ValueError(f"Cannot save {site.path!r}: {fault}")
 
 
 def _on_host(leaf: Any, form: Form) -> HostArray:
-    if not isinstance(leaf, jax.Array):
-        return np.asarray(leaf, form.dtype, order="C")
-    leaf = jax.random.key_data(leaf) if form.key else leaf
-    if [device.platform for device in leaf.sharding.device_set] == ["cpu"]:
-        return np.asarray(leaf, order="C")  # a view
-    # Avoid `np.asarray(leaf)`: JAX would cache that host copy for as long as the leaf lives.
-    shards = leaf.addressable_shards
-    if shards[0].data.shape == form.shape:
-        return np.asarray(_alias(shards[0].data), order="C")
-    whole = np.empty(form.shape, form.dtype)
-    for shard in shards:
-        if shard.replica_id == 0:
-            whole[shard.index] = _alias(shard.data)
-    return whole
-
-
-def _alias(part: jax.Array) -> jax.Array:
-    """Another array on the same buffer, whose host copy is dropped with it."""
-    return jax.make_array_from_single_device_arrays(part.shape, part.sharding, [part])
+    return on_host(leaf) if isinstance(leaf, jax.Array) else np.asarray(leaf, form.dtype, order="C")

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treemod.checks.values import as_jax_array
-from treemod.core.arrays import can_hold, is_array, is_tracer
+from treemod.core.arrays import can_hold, is_array, is_tracer, is_typed_key
 from treemod.core.initializer import Initializer
 from treemod.core.kinds import is_kind
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
@@ -136,6 +136,9 @@ def copy(tree: T) -> T:
             leaves[index] = jnp.copy(leaf)
         elif isinstance(leaf, np.ndarray):
             leaves[index] = leaf.copy()
+        elif isinstance(leaf, jax.Array) and not leaf.is_fully_addressable and is_typed_key(leaf):
+            data = copy(jax.random.key_data(leaf))  # `device_put` refuses a key that hosts share
+            leaves[index] = jax.random.wrap_key_data(data, dtype=leaf.dtype)
         elif isinstance(leaf, jax.Array):
             concrete[index] = leaf
     # Left to itself, `device_put` would move a typed key to the default device.

@@ -100,7 +100,11 @@ def with_distinct_keys(model: T) -> T:
 
 def _is_readable_key(site: Site) -> bool:
     is_real = isinstance(site.value, jax.Array) and not is_tracer(site.value)
-    return is_real and _is_key(site) and site.value.is_fully_addressable
+    if not is_real or not _is_key(site):
+        return False
+    sharding = site.value.sharding
+    is_here = sharding.is_fully_replicated and bool(sharding.addressable_devices)
+    return sharding.is_fully_addressable or is_here
 
 
 def _folded(number: int, keys: jax.Array) -> jax.Array:

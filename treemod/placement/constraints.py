@@ -14,6 +14,7 @@ from treemod.placement.declared import declared_device, sharding_for
 from treemod.placement.devices import Target
 from treemod.placement.explicit import axis_names, explicit_spec
 from treemod.placement.sharding import Plan, plan_root
+from treemod.placement.transfers import transfer
 
 T = TypeVar("T")
 
@@ -22,7 +23,7 @@ def constrain(value: Any, target: Target | None) -> Any:
     """`value` on a device or sharding. None, or one device under a trace, leaves it as it is."""
     if not isinstance(value, jax.core.Tracer):
         there = target is None or (getattr(value, "committed", False) and value.sharding == target)
-        return value if there else jax.device_put(value, target)
+        return value if there else transfer(value, target)
     if not isinstance(target, NamedSharding) or jax.sharding.get_abstract_mesh().manual_axes:
         return value  # inside `shard_map`, a value is one device's part
     # Under `jit`, `device_put` is ignored on `Auto` axes.

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
         def id(self) -> int: ...
         @property
         def platform(self) -> str: ...
+        @property
+        def process_index(self) -> int: ...
 
 else:
     Device = jax.Device
@@ -77,12 +79,12 @@ def resolve_device(device: DeviceLike) -> Place:
     )
 
 
-def _devices_of(platform: str) -> list[Device]:
+def _devices_of(platform: str, host: int | None = None) -> list[Device]:
     mock = MOCK.get()
     if mock and mock.answers_to(platform):
         return list(mock.devices)
     try:
-        return jax.local_devices(backend=platform)
+        return jax.local_devices(host, backend=platform)
     except RuntimeError:
         return []
 
@@ -99,19 +101,22 @@ def platform_of(device: Device) -> str:
         return mock.platform
     if device.platform != "gpu":
         return device.platform
-    return "cuda" if device in _devices_of("cuda") else "gpu"
+    return "cuda" if device in _devices_of("cuda", device.process_index) else "gpu"
 
 
-def device_name(device: object) -> str:
-    """The name that `resolve_device` takes for a device; a short description of a sharding."""
+def device_name(device: object, with_host: bool = False) -> str:
+    """The name that `resolve_device` takes for a local device; a short description of a sharding."""
     if isinstance(device, jax.sharding.NamedSharding):
         axes = ", ".join(f"{name}={size}" for name, size in device.mesh.shape.items())
         return f"P({', '.join(map(repr, device.spec))}) on mesh({axes})"
     if not isinstance(device, Device):
         return str(device)
-    platform = platform_of(device)
-    local = _devices_of(platform)
-    return f"{platform}:{local.index(device)}" if device in local else str(device)
+    platform, host = platform_of(device), device.process_index
+    siblings = _devices_of(platform, host)
+    if device not in siblings:
+        return str(device)
+    name = f"{platform}:{siblings.index(device)}"
+    return f"{name} of host {host}" if with_host or device not in _devices_of(platform) else name
 
 
 def default_device() -> Device:

@@ -31,6 +31,7 @@ from treemod.placement.devices import (
 from treemod.placement.dtypes import cast, is_floating, resolve_dtype
 from treemod.placement.meta import is_meta, shape_of
 from treemod.placement.sharding import Plan, Rules, make_plan
+from treemod.placement.transfers import transfer_all
 
 T = TypeVar("T")
 N = TypeVar("N", bound=Node)
@@ -78,7 +79,7 @@ def move(module: N, device: Declared | None, dtype: DType | None) -> N:
     """`module` on a resolved device and in a resolved dtype; None leaves either as it is."""
     if device == META and isinstance(plan := flags_of(module).device, Plan):
         device = dataclasses.replace(plan, meta=True)  # keep the plan, so `load` still shards
-    if isinstance(device, Device) and dtype is None:
+    if isinstance(device, Device) and dtype is None and jax.process_count() == 1:
         moved = _move_whole(module, device)
         if moved is not None:
             return moved
@@ -133,7 +134,7 @@ def _place(module: N, device: Declared | None, dtype: DType | None, overrule: bo
 
 
 def _move_whole(module: N, device: Device) -> N | None:
-    """The common move, without a walk by path, which would add a third to its cost.
+    """The common move on one host, without a walk by path, which would add a third to its cost.
 
     None if some part needs one.
     """
@@ -154,9 +155,12 @@ def _move_whole(module: N, device: Device) -> N | None:
 
 
 def put(
-    sites: Sequence[Site], values: Sequence[Any], declared: Sequence[Declared | None]
+    sites: Sequence[Site],
+    values: Sequence[Any],
+    declared: Sequence[Declared | None],
+    compare: bool = True,
 ) -> list[Any]:
-    """Each value where its declared device sends it, by one batched `jax.device_put`."""
+    """Each value where its declared device sends it, by one `transfer_all`."""
     placed = list(values)
     batch: dict[int, jax.sharding.Sharding] = {}
     for index, (site, value, device) in enumerate(zip(sites, values, declared, strict=True)):
@@ -176,7 +180,8 @@ def put(
             )
         elif target is not None:
             batch[index] = as_sharding(target)  # under `jit`, a bare device would be ignored
-    moved = jax.device_put([values[index] for index in batch], list(batch.values()))
+    paths = [sites[index].path for index in batch]
+    moved = transfer_all([values[index] for index in batch], list(batch.values()), paths, compare)
     for (index, target), value in zip(batch.items(), moved, strict=True):
         placed[index] = constrain(value, target) if isinstance(value, jax.core.Tracer) else value
     return placed

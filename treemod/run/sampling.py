@@ -59,7 +59,7 @@ def cut(values: Any, shape: tuple[int, ...]) -> jax.Array:
 def can_draw(shape: tuple[int, ...], dtype: Any) -> bool:
     size = math.prod(shape)
     return (
-        jax.threefry_partitionable.value
+        getattr(jax.config, "jax_threefry_partitionable", True)  # JAX will drop the older counting
         and jnp.issubdtype(dtype, jnp.floating)
         and np.dtype(dtype).itemsize in (2, 4)
         and size < (2**32 - _BLOCK if jax.default_backend() == "cpu" else LARGEST_VIA_HOST)

@@ -51,7 +51,8 @@ class Places:
             for device in _devices_of(place):
                 held[device] += nbytes
         order = sorted(held, key=lambda d: (getattr(d, "platform", "~"), getattr(d, "id", 0)))
-        return tuple((self._name(device), held[device]) for device in order)
+        with_host = len({device.process_index for device in held if isinstance(device, Device)}) > 1
+        return tuple((device_name(device, with_host), held[device]) for device in order)
 
 
 def _devices_of(place: Place) -> list[Device | str]:

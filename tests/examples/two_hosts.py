@@ -1,0 +1,177 @@
+"""One of the two processes of test_sharded.py: the example, and then all else that hosts do.
+
+Starting the pair costs more than any check, so they all run here. The first argument is a folder
+that both share, and the rest are the example's.
+"""
+
+import functools
+import os
+import pickle
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import NamedSharding, P
+from jax.experimental import multihost_utils
+
+import treemod as tm
+from examples import sharded
+from treemod import nn
+from treemod.placement.devices import device_name
+
+X = np.linspace(-1, 1, 8 * 32, dtype=np.float32).reshape(8, 32)
+RECIPE = nn.Sequential(nn.Linear(32, features_in=32), nn.Dropout(0.5))
+
+
+def data(leaf):
+    is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(leaf) if is_key else leaf
+
+
+def assert_parts_match(model, whole):
+    """Each part that this host holds is that part of a model on one device."""
+    for leaf, expected in zip(jax.tree.leaves(model), jax.tree.leaves(whole), strict=True):
+        assert leaf.dtype == expected.dtype and leaf.addressable_shards
+        for shard in data(leaf).addressable_shards:
+            np.testing.assert_array_equal(shard.data, np.asarray(data(expected))[shard.index])
+
+
+def part(array):
+    return array.addressable_shards[0].data.shape
+
+
+class Checks:
+    def __init__(self, folder, trained):
+        self.folder, self.trained, self.host = folder, trained, jax.process_index()
+        self.mesh = jax.make_mesh((4,), ("data",))
+        self.rows = NamedSharding(self.mesh, P("data"))
+        self.whole = RECIPE.init(0)
+        self.split = RECIPE.shard(self.mesh).init(0)
+        self.replicated = self.split.shard(self.mesh, {})
+
+    def check_init_and_shard_in_either_order(self):
+        with mock.patch.object(multihost_utils, "assert_equal", side_effect=AssertionError):
+            later = [model.shard(self.mesh) for model in (self.whole, self.whole.to("cpu:1"))]
+        for model in (self.split, *later):
+            assert_parts_match(model, self.whole)
+            assert part(model[0].kernel) == (8, 32)
+            assert model[1].key.sharding == NamedSharding(self.mesh, P())
+        weak = tm.safe_to(jnp.asarray(2.0), self.rows)
+        assert weak.weak_type and weak == 2
+
+    def check_hosts_that_differ_are_refused(self):
+        with pytest.raises(ValueError, match=r"different seeds.*Give all the same seed"):
+            RECIPE[0].shard(self.mesh).init(self.host)
+        odd = self.whole.merge({"0.bias": np.full(32, self.host, np.float32)})
+        with pytest.raises(ValueError, match=r"'0\.bias'.*different values.*same seed"):
+            odd.shard(self.mesh)
+        tm.save(odd, path := self.folder / f"odd{self.host}")
+        with pytest.raises(ValueError, match=r"'0\.bias'.*different values.*same file"):
+            tm.load(self.split, path)
+        own = np.split(X, 2)[self.host]
+        with pytest.raises(ValueError, match="make_array_from_process_local_data"):
+            tm.safe_to(own, self.rows)
+        assert_parts_match(jax.make_array_from_process_local_data(self.rows, own), X)
+
+    def check_a_split_model_is_refused_until_it_is_gathered(self):
+        path = self.folder / f"trained{self.host}"
+        uses = {
+            "save": functools.partial(tm.save, path=path),
+            "pickle": pickle.dumps,
+            "move": lambda model: model.to("cpu"),
+        }
+        for verb, use in uses.items():
+            with pytest.raises(ValueError, match=rf"{verb} '0\.embedding'.*split.*tm\.safe_to"):
+                use(self.trained)
+        model = tm.safe_to(self.trained, jax.NamedSharding(self.mesh, jax.P()))
+        _, pickled, moved = (use(model) for use in uses.values())
+        assert moved.device == jax.local_devices()[0]
+        for copy in (self.trained, pickle.loads(pickled), tm.load(self.trained, path)):
+            assert_parts_match(copy, moved)
+
+    def check_orbax_saves_a_split_model(self):
+        with warnings.catch_warnings(action="ignore"):
+            import orbax.checkpoint as ocp
+
+            with ocp.StandardCheckpointer() as checkpointer:
+                checkpointer.save(self.folder / "orbax", self.split)
+                checkpointer.wait_until_finished()
+                other = RECIPE.shard(self.mesh).init(1)
+                assert_parts_match(checkpointer.restore(self.folder / "orbax", other), self.whole)
+
+    def check_a_model_split_within_each_host_is_whole_on_each(self):
+        mesh = jax.make_mesh((2, 2), ("data", "model"))
+        model = self.split.shard(mesh, {"0.kernel": P(None, "model")})
+        assert part(model[0].kernel) == (32, 16)
+        assert_parts_match(model.to("cpu"), self.whole)
+        tm.save(model, path := self.folder / f"halves{self.host}")
+        loaded = tm.load(RECIPE.shard(self.mesh).to("meta").init(0), path)
+        assert_parts_match(loaded, self.whole)
+        assert part(loaded[0].kernel) == (8, 32)
+
+    def check_a_model_of_one_host_is_saved_by_that_host(self):
+        model = self.whole.to(jax.devices()[0])
+        if self.host == 1:
+            with pytest.raises(ValueError, match=r"'0\.kernel'.*only on other hosts"):
+                tm.save(model, self.folder / "first")
+        else:
+            tm.save(model, self.folder / "first")
+            assert_parts_match(tm.load(RECIPE, self.folder / "first"), self.whole)
+
+    def check_pickles_open_on_the_other_host(self):
+        here = jax.sharding.Mesh(jax.local_devices(), ("data",))
+        models = [self.whole.to("cpu:1"), self.whole.shard(here), self.replicated]
+        (self.folder / f"local{self.host}").write_bytes(pickle.dumps(models[:2]))
+        (self.folder / f"all{self.host}").write_bytes(pickle.dumps(models))
+        for turn in range(2):  # while the other host waits
+            multihost_utils.sync_global_devices(f"turn {turn}")
+            if turn == self.host:
+                opened = pickle.loads((self.folder / f"all{1 - turn}").read_bytes())
+                for theirs, ours in zip(opened, models, strict=True):
+                    assert_parts_match(theirs, self.whole)
+                    assert theirs.device == ours.device and tm.diff(theirs, ours) == []
+
+    def check_copies_have_their_own_buffers_and_keys(self):
+        jax.tree.map(lambda leaf: leaf.delete(), self.split.copy())
+        assert_parts_match(self.split, self.whole)
+        twins = nn.Sequential(self.whole[1], self.whole[1].copy())
+        assert_parts_match(twins.shard(self.mesh).init(0), twins.init(0))
+
+    def check_casts_reseeding_and_optimizers(self):
+        assert_parts_match(self.split.to("bf16"), self.whole.to("bf16"))
+        output, after = self.split.apply(tm.safe_to(X, self.rows), rng=1)
+        expected, expected_after = self.whole.apply(X, rng=1)
+        assert_parts_match(after, expected_after)
+        assert_parts_match(output == 0, expected == 0)
+        adam = tm.Optimizer(optax.adam(0.1)).init(self.split).state[0]
+        assert part(adam.mu["0.kernel"]) == (8, 32) and adam.count.sharding.num_devices == 4
+
+    def check_summaries(self):
+        names = [f"cpu:{index} of host {host}" for host in range(2) for index in range(2)]
+        local = [name.removesuffix(f" of host {self.host}") for name in names]
+        assert list(map(device_name, jax.devices())) == local
+        assert "mesh(data=4" in repr(self.split)
+        summary = self.split.eval().tabulate(tm.safe_to(X, self.rows), stats=True)
+        assert f"each of {names[0]} to {names[-1]}" in str(summary)
+        output = X @ np.asarray(self.whole[0].kernel)
+        (stats,) = summary.rows[1].calls[0].stats
+        assert (stats.mean, stats.std) == pytest.approx((output.mean(), output.std()), abs=1e-5)
+
+
+if __name__ == "__main__":
+    try:
+        checks = Checks(Path(sys.argv.pop(1)), sharded.main())
+        warnings.simplefilter("error")
+        for name in vars(Checks):
+            if name.startswith("check_"):
+                getattr(checks, name)()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # a clean exit would wait for the other host, which is waiting for this one
