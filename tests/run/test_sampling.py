@@ -8,11 +8,10 @@ from treemod.run import sampling
 
 
 def test_it_still_draws_once_jax_is_always_partitionable(monkeypatch):
-    expected = jax.nn.initializers.uniform()(jax.random.key(0), (5, 3))
-    options = jax.config.values
-    options.pop("jax_threefry_partitionable", None)
-    monkeypatch.setattr(type(jax.config), "values", options)
+    key, shape = jax.random.key(7), (5, 3)
+    expected = jax.nn.initializers.uniform()(key, shape)
     monkeypatch.delattr(type(jax.config), "jax_threefry_partitionable", raising=False)
     monkeypatch.delattr(jax, "threefry_partitionable", raising=False)
-    assert sampling.can_draw((5, 3), np.float32)
-    np.testing.assert_array_equal(tm.initializers.uniform()(jax.random.key(0), (5, 3)), expected)
+    assert not hasattr(jax.config, "jax_threefry_partitionable")
+    assert sampling.can_draw(shape, np.float32)
+    np.testing.assert_array_equal(tm.initializers.uniform()(key, shape), expected)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from treemod.checkpoint.format import HostArray, category
 from treemod.core.arrays import DType
@@ -15,7 +15,6 @@ from treemod.core.storage import flags_of
 from treemod.placement.declared import declared_device, destination, inherited, is_meta_device
 from treemod.placement.devices import Target, simplest
 from treemod.placement.sharding import Plan
-from treemod.placement.transfers import transfer
 from treemod.run.sampling import aligned_empty
 
 
@@ -80,12 +79,14 @@ def as_leaf(array: HostArray, site: Site, device: Target | None) -> Any:
     target = target_of(site, device)
     is_weak = getattr(like, "weak_type", False) and not array.shape  # as `jnp.asarray(0)` is
     if is_weak and jnp.result_type(array.item()) == array.dtype:
-        return transfer(array.item(), target, site.path)
-    if target is None and isinstance(like, jax.Array):
+        return jax.device_put(array.item(), target)
+    if isinstance(target, Sharding):  # each device, and each process, takes only its own parts
+        leaf = jax.make_array_from_callback(array.shape, target, array.__getitem__, array.dtype)
+    elif target is None and isinstance(like, jax.Array):
         with jax.default_device(next(iter(like.sharding.device_set))):
             leaf = jax.device_put(array)
     else:
-        leaf = transfer(array, target, site.path)
+        leaf = jax.device_put(array, target)
     jax.block_until_ready(leaf)  # or the whole model could queue up in host memory
     dtype = site.value.dtype
     is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)

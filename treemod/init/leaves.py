@@ -1,7 +1,6 @@
 """Run one `Initializer`, so that its arrays are born where and as their module declares."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +19,7 @@ from treemod.core.tracing import is_eager, under
 from treemod.core.wording import brief
 from treemod.edit.leaves import copy
 from treemod.init.options import Options
+from treemod.init.programs import function_of
 from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import as_sharding
 from treemod.placement.dtypes import FLOAT32, cast, follows_casts, widened
@@ -74,20 +74,22 @@ class Job:
             if self_contained and not born_split:
                 return self._whole(lambda: self._call(key))
             closed, shapes = jax.make_jaxpr(self._call, return_shape=True)(key)
+            structure = jax.tree.structure(shapes)
 
-            def compute(consts: list[Any], key: jax.Array, stepwise: bool = False) -> Any:
-                leaves = evaluate(closed.jaxpr, consts, [key], stepwise=stepwise)
-                return jax.tree.structure(shapes).unflatten(leaves)
+            def compute() -> Any:
+                return structure.unflatten(evaluate(closed.jaxpr, closed.consts, [key]))
 
             if self_contained or not any(map(is_tracer, closed.consts)):
                 if not born_split:
-                    return self._whole(lambda: compute(closed.consts, key))
+                    return self._whole(compute)
                 sites, leaves = self._sites(shapes)
                 shardings = rebuild(sites, {site: self._sharding(site) for site in leaves})
-                stepwise = functools.partial(compute, stepwise=True)
-                return jax.jit(stepwise, out_shardings=shardings)(closed.consts, key)
+                split = jax.jit(
+                    function_of(closed.jaxpr), out_shardings=structure.flatten_up_to(shardings)
+                )
+                return structure.unflatten(split(closed.consts, key))
         with under(call_trace or self.options.outer):
-            return compute(closed.consts, key)
+            return compute()
 
     def _drawn_quickly(self) -> Any:
         """The array, drawn by the shared sampler and placed; None if it cannot be."""

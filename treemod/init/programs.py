@@ -6,11 +6,11 @@ jaxprs that do the same thing are given one function.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from treemod.run.jaxprs import evaluate
 
@@ -19,41 +19,71 @@ Function = Callable[[list[Any], Any], list[Any]]
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
+    """A jaxpr without the values of its constants, which the cache must not keep alive."""
+
     form: Hashable
-    jaxpr: Jaxpr = dataclasses.field(compare=False)
+    constvars: Sequence[Var] = dataclasses.field(compare=False)
+    invars: Sequence[Var] = dataclasses.field(compare=False)
+    outvars: Sequence[Var | Literal] = dataclasses.field(compare=False)
+    eqns: Sequence[JaxprEqn] = dataclasses.field(compare=False)
+
+
+class _NotShared(Exception):
+    """A jaxpr has an array built into it, or a parameter that cannot be hashed."""
 
 
 def function_of(jaxpr: Jaxpr) -> Function:
     """`f(consts, key)`, which under `jit` gives a jaxpr's outputs with their eager bits."""
+    parts = jaxpr.constvars, jaxpr.invars, jaxpr.outvars, jaxpr.eqns
     try:
-        return _function(_Program(_form(jaxpr), jaxpr))
-    except TypeError:  # a few primitives have parameters that cannot be hashed
-        return _function(_Program(object(), jaxpr))
+        return _shared_function(_Program(_form(jaxpr), *parts))
+    except _NotShared:
+        return _new_function(_Program(None, *parts))
 
 
-@functools.lru_cache(maxsize=256)
-def _function(program: _Program) -> Function:
+def _new_function(program: _Program) -> Function:
     def initialize(consts: list[Any], key: Any) -> list[Any]:
-        return evaluate(program.jaxpr, consts, [key], stepwise=True)
+        return evaluate(program, consts, [key], stepwise=True)
 
     return initialize
 
 
-def _form(jaxpr: Any) -> Hashable:
-    """A value that is equal for two jaxprs only if they compute the same.
+_shared_function = functools.lru_cache(maxsize=256)(_new_function)
 
-    Inner jaxprs and callbacks count by identity. JAX caches those of its samplers.
-    """
-    numbers: dict[Any, int] = {}
+
+def _form(jaxpr: Any) -> Hashable:
+    """A value that is equal for two jaxprs only if they compute the same from their inputs."""
+    numbers: dict[Var, int] = {}
 
     def name(var: Any) -> Hashable:
-        if isinstance(var, Literal):
-            return var.aval, np.asarray(var.val).tobytes()
-        return var.aval, numbers.setdefault(var, len(numbers))
+        if not isinstance(var, Literal):
+            return var.aval, numbers.setdefault(var, len(numbers))
+        if not isinstance(var.val, int | float | complex | np.generic | np.ndarray):
+            raise _NotShared
+        return var.aval, np.asarray(var.val).tobytes()
 
-    def names(*groups: Any) -> Hashable:
+    def names(*groups: Sequence[Any]) -> Hashable:
         return tuple(tuple(map(name, group)) for group in groups)
 
     inputs = names(jaxpr.constvars, jaxpr.invars)
-    steps = [(e.primitive, *e.params.items(), names(e.invars, e.outvars)) for e in jaxpr.eqns]
+    steps = [
+        (e.primitive, e.ctx, _parameter_form(tuple(e.params.items())), names(e.invars, e.outvars))
+        for e in jaxpr.eqns
+    ]
     return inputs, *steps, names(jaxpr.outvars)
+
+
+def _parameter_form(value: Any) -> Hashable:
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        if getattr(value, "consts", None):
+            raise _NotShared
+        return _form(getattr(value, "jaxpr", value))
+    if type(value) in (tuple, list):
+        return tuple(map(_parameter_form, value))
+    if isinstance(value, float | complex | np.generic):
+        return repr(value)  # 0.0 == -0.0
+    try:
+        hash(value)
+    except TypeError:
+        raise _NotShared from None
+    return type(value), value

@@ -28,7 +28,6 @@ from treemod.placement.autocast import casting_to
 from treemod.placement.meta import split_arrays, unknown
 from treemod.placement.moving import check_rules
 from treemod.placement.sharding import Plan
-from treemod.placement.transfers import checksum, hosts_agree, shared_mesh
 from treemod.run.call import TRACED_BEFORE_INIT
 from treemod.run.inputs import Inputs, Method, as_inputs, resolve_method
 from treemod.run.keys import KeyLike, KeySource, Seed
@@ -109,24 +108,8 @@ def init(
     if early:  # something was computed from an alias before its source existed
         leaves = {site.path: site.value for site in walk_from(Site(path, model))}
         model, _ = attempt(options._replace(sources={source: leaves[source] for source in early}))
-    _require_one_seed(module, model, options.seed)
     # With a path, this is one copy in a stack. Predicates must see the stack, so they wait.
     return _finished(model if path else with_freezes_replayed(model))
-
-
-def _require_one_seed(before: Node, after: Node, seed: Seed) -> None:
-    """Each host draws its own parts of a shared array, so no transfer compares them."""
-    if jax.process_count() == 1 or not is_eager():
-        return
-    old = set(map(id, jax.tree.leaves(before)))
-    new = [x for x in jax.tree.leaves(after) if isinstance(x, jax.Array) and id(x) not in old]
-    for mesh in dict.fromkeys(shared_mesh(array.sharding) for array in new):
-        if mesh and not hosts_agree(mesh, checksum(seed.key(""))):
-            raise ValueError(
-                f"This {type(after).__name__} is sharded over several hosts, but they gave `init` "
-                "different seeds, so each would hold other weights. Give all the same seed. "
-                "Dropout still draws a mask of its own for each row of the batch."
-            )
 
 
 def _call(
