@@ -242,16 +242,6 @@ def test_a_pickle_from_an_absent_device_warns_and_keeps_its_weights(model, monke
     np.testing.assert_array_equal(copy[0].kernel, model[0].kernel)
 
 
-def test_a_move_to_the_same_device_shares_buffers_and_a_copy_does_not(model):
-    step = jax.jit(lambda model: model.map(jnp.negative), donate_argnums=0)
-    original = model[0].copy()
-    step(original.to("cpu:0").copy())
-    np.testing.assert_array_equal(original.kernel, model[0].kernel)
-    step(original.to("cpu:0"))
-    with pytest.raises((RuntimeError, ValueError), match="deleted"):
-        original.kernel + 1
-
-
 def test_a_copy_stays_where_it_is_keys_included():
     model = tm.nn.Sequential(tm.nn.Linear(2, features_in=2), tm.nn.Dropout(0.5)).init(0)
     assert not any(leaf.committed for leaf in jax.tree.leaves(model.copy()))

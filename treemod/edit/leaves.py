@@ -138,7 +138,7 @@ def copy(tree: T) -> T:
             leaves[index] = leaf.copy()
         elif isinstance(leaf, jax.Array) and not leaf.is_fully_addressable and is_typed_key(leaf):
             data = copy(jax.random.key_data(leaf))  # `device_put` refuses a key that hosts share
-            leaves[index] = jax.random.wrap_key_data(data, dtype=leaf.dtype)
+            leaves[index] = jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
         elif isinstance(leaf, jax.Array):
             concrete[index] = leaf
     # Left to itself, `device_put` would move a typed key to the default device.

@@ -105,7 +105,10 @@ def platform_of(device: Device) -> str:
 
 
 def device_name(device: object, with_host: bool = False) -> str:
-    """The name that `resolve_device` takes for a local device; a short description of a sharding."""
+    """The name that `resolve_device` takes for a device; a short description of a sharding.
+
+    Another host's device, or any one `with_host`, is named as in "cpu:0 of host 1".
+    """
     if isinstance(device, jax.sharding.NamedSharding):
         axes = ", ".join(f"{name}={size}" for name, size in device.mesh.shape.items())
         return f"P({', '.join(map(repr, device.spec))}) on mesh({axes})"

@@ -4,6 +4,8 @@ Pickles call `restore_module` and the `find_` functions by name, with plain data
 their arguments and this file's place are a saved format, and must not change.
 """
 
+import dataclasses
+import functools
 import warnings
 from collections.abc import Hashable, Sequence
 
@@ -11,29 +13,75 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from treemod.core.paths import Role, rebuild, walk
-from treemod.core.storage import Node
+from treemod.core.paths import Role, leaf_sites, rebuild, walk
+from treemod.core.storage import Node, map_flags
 from treemod.edit.selectors import Selector
-from treemod.placement.declared import declared_device
-from treemod.placement.devices import Device
+from treemod.placement.declared import Declared, declared_device
+from treemod.placement.devices import Device, device_name
 from treemod.placement.moving import put
 from treemod.placement.pickling import Rebuilt, Record, from_records, to_records
 from treemod.placement.sharding import Plan
+from treemod.placement.transfers import require_whole
 
 _Entries = tuple[Hashable, ...]  # a `PartitionSpec` as plain data
 
 
 def reduce_module(module: Node) -> tuple[object, ...]:
+    if jax.process_count() > 1:
+        for site in leaf_sites(module):
+            require_whole(site.value, "pickle", site.path)
     made: dict[object, object] = {}  # one object for each device, which pickle then writes once
     return restore_module, (to_records(module, lambda d: made.setdefault(d, _portable(d))),)
 
 
 def restore_module(records: list[Record]) -> Node:
     """The module, with its arrays back on their declared devices."""
-    sites = walk(from_records(records))
+    module = from_records(records)
+    sites = walk(module if jax.process_count() == 1 else _declared_on_this_host(module))
     leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, jax.Array)]
-    placed = put(leaves, [s.value for s in leaves], [declared_device(s) for s in leaves])
+    devices: list[Declared | None] = [declared_device(site) for site in leaves]
+    # One host may open a pickle alone, so it cannot wait to compare with the others.
+    placed = put(leaves, [site.value for site in leaves], devices, compare=False)
     return rebuild(sites, dict(zip(leaves, placed, strict=True)))
+
+
+def _declared_on_this_host(module: Node) -> Node:
+    """The module, with this host's devices in place of another's, where it could hold nothing."""
+
+    @functools.cache
+    def local(declared: Declared | None) -> Declared | None:
+        if isinstance(declared, Device):
+            devices = _local_devices([declared])
+            return None if devices is None else devices[0]
+        if not isinstance(declared, Plan | NamedSharding) or not isinstance(declared.mesh, Mesh):
+            return declared
+        old = declared.mesh
+        if (devices := _local_devices(list(old.devices.flat))) is None:
+            return None
+        mesh = Mesh(np.array(devices).reshape(old.axis_sizes), old.axis_names, old.axis_types)
+        if isinstance(declared, Plan):
+            return dataclasses.replace(declared, mesh=mesh)
+        return declared.update(mesh=mesh)
+
+    def local_shape(leaf: object) -> object:
+        if not isinstance(leaf, jax.ShapeDtypeStruct) or leaf.sharding is None:
+            return leaf
+        return leaf.update(sharding=local(leaf.sharding))
+
+    module = map_flags(lambda flags: flags._replace(device=local(flags.device)), module)
+    return jax.tree.map(local_shape, module)
+
+
+def _local_devices(devices: list[Device]) -> list[Device] | None:
+    """`devices` if one is this host's; else this host's with the same indices, if it has them."""
+    if any(device.process_index == jax.process_index() for device in devices):
+        return devices
+    host, platform = devices[0].process_index, devices[0].platform
+    theirs, ours = jax.local_devices(host, platform), jax.local_devices(backend=platform)
+    twins = dict(zip(theirs, ours, strict=False))
+    if absent := [device for device in devices if device not in twins]:
+        return _warn_of_absent(device_name(absent[0]))
+    return [twins[device] for device in devices]
 
 
 def _portable(device: object) -> object:
@@ -56,13 +104,16 @@ def find_device(platform: str, number: int) -> Device | None:
     try:
         return next(device for device in jax.devices(platform) if device.id == number)
     except (RuntimeError, StopIteration):
-        # Refusing would leave no way to reach the weights on this machine.
-        warnings.warn(
-            f"The model was pickled on {platform}:{number}, which is absent, so it is on the "
-            "default device. Move it with `.to(...)`.",
-            stacklevel=2,
-        )
-        return None
+        return _warn_of_absent(f"{platform}:{number}")
+
+
+def _warn_of_absent(name: str) -> None:
+    # Refusing would leave no way to reach the weights on this machine.
+    warnings.warn(
+        f"The model was pickled on {name}, which is absent, so it is on the default device. Move "
+        "it with `.to(...)`.",
+        stacklevel=3,
+    )
 
 
 def find_mesh(

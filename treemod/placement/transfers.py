@@ -6,20 +6,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Sharding
 
 from treemod.core.arrays import is_typed_key
 from treemod.core.tracing import is_eager
 from treemod.placement.devices import Target, as_sharding
 
-_Checksums = list[tuple[str, int]]  # each with its array's path
+_HostArray = np.ndarray[Any, Any]
 
 
-def transfer(value: Any, target: Target | None, path: str = "", compare: bool = True) -> Any:
+def transfer(value: Any, target: Target | None, path: str = "") -> Any:
     """One value, as `transfer_all` places it. None is the default device, uncommitted."""
     if target is None or not _has_other_hosts():
         return jax.device_put(value, target)
-    return transfer_all([value], [target], [path], compare)[0]
+    return transfer_all([value], [target], [path])[0]
 
 
 def transfer_all(
@@ -28,28 +28,27 @@ def transfer_all(
     """Each value on its target.
 
     Where hosts share a target, each takes its own parts from its own copy of the value. With
-    `compare`, they then exchange a checksum of those copies, so all of them must make this call.
-    (`jax.device_put` exchanges the whole values, and refuses keys and committed arrays.)
+    `compare`, they then exchange checksums of what goes to all of them, so all must make the call.
+    (`jax.device_put` exchanges the whole values there, and refuses keys and committed arrays.)
     """
-    if not values or not _has_other_hosts():
+    if not _has_other_hosts():
         return jax.device_put(list(values), list(targets))
     placed: list[Any] = []
-    checksums: dict[Mesh, _Checksums] = {}
+    checksums: list[tuple[str, int]] = []
     for value, target, path in zip(values, targets, paths, strict=True):
         data, sharding = _data(value), as_sharding(target)
-        if _changes_devices(data, sharding):
+        if _goes_through_host(data, sharding):
             require_whole(data, "move", path)
-            data = on_host(data)
-        if (mesh := shared_mesh(sharding)) and getattr(data, "is_fully_addressable", True):
-            if compare:
-                checksums.setdefault(mesh, []).append((path, checksum(data)))
-            data = _from_own_copy(data, sharding)
+            whole = on_host(data)
+            if compare and _is_on_every_host(sharding):
+                checksums.append((path, _checksum(whole)))
+            data = jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
         else:
             data = jax.device_put(data, target)
         is_key = is_typed_key(value)
         placed.append(jax.random.wrap_key_data(data, dtype=value.dtype) if is_key else data)
-    for mesh, sums in checksums.items():
-        _require_same(mesh, sums)
+    if checksums:
+        _require_same(checksums)
     return placed
 
 
@@ -61,63 +60,38 @@ def _data(value: Any) -> Any:
     return jax.random.key_data(value) if is_typed_key(value) else value
 
 
-def shared_mesh(sharding: Sharding) -> Mesh | None:
-    """The mesh of a sharding that has devices both on this host and on others."""
-    is_shared = not sharding.is_fully_addressable and sharding.addressable_devices
-    mesh = getattr(sharding, "mesh", None)
-    return mesh if is_shared and isinstance(mesh, Mesh) else None
-
-
-def _changes_devices(data: Any, target: Sharding) -> bool:
-    """Whether an array that hosts share is going to another set of those hosts' devices.
-
-    JAX has no such transfer, so it goes through this host's memory.
-    """
-    if not isinstance(data, jax.Array) or not shared_mesh(data.sharding):
+def _goes_through_host(data: Any, target: Sharding) -> bool:
+    """Whether a value is best cut from this host's copy, and not left to `jax.device_put`."""
+    if not target.addressable_devices:
         return False
-    old, new = data.sharding.device_set, target.device_set
-    same_hosts = {d.process_index for d in new} <= {d.process_index for d in old}
-    return same_hosts and old != new and bool(target.addressable_devices)
+    if not getattr(data, "committed", False):
+        return not target.is_fully_addressable and not jax.typeof(data).weak_type  # NumPy has none
+    is_local = data.is_fully_addressable and target.is_fully_addressable
+    # To as many devices as it is on, JAX moves an array itself, even between hosts.
+    return not is_local and data.sharding.num_devices != target.num_devices
 
 
-def _from_own_copy(data: Any, target: Any) -> jax.Array:
-    if jax.typeof(data).weak_type and not getattr(data, "committed", False):
-        return _resharded(data, target)  # NumPy has no weak types
-    whole = on_host(data)
-    return jax.make_array_from_callback(whole.shape, target, whole.__getitem__)
+def _is_on_every_host(sharding: Sharding) -> bool:
+    return len({device.process_index for device in sharding.device_set}) == jax.process_count()
 
 
-def _resharded(array: Any, target: NamedSharding) -> jax.Array:
-    with jax.set_mesh(target.mesh):
-        return jax.jit(_identity, out_shardings=target)(array)
+def _checksum(array: _HostArray) -> int:
+    shape = zlib.crc32(str(array.shape).encode())
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data, shape)
 
 
-def _identity(array: jax.Array) -> jax.Array:
-    return array
+def _require_same(checksums: list[tuple[str, int]]) -> None:
+    from jax.experimental import multihost_utils  # one host has no need to import it
 
-
-def checksum(value: Any) -> int:
-    whole = on_host(value)
-    form = zlib.crc32(f"{whole.dtype}{whole.shape}".encode())
-    return zlib.crc32(whole.reshape(-1).view(np.uint8).data, form)
-
-
-def hosts_agree(mesh: Mesh, number: int) -> bool:
-    """Whether every host of a mesh gives the same 32-bit number."""
-    split = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    numbers = _from_own_copy(np.full(mesh.size, number, np.uint32), split)
-    return bool((on_host(_resharded(numbers, split.update(spec=PartitionSpec()))) == number).all())
-
-
-def _require_same(mesh: Mesh, sums: _Checksums) -> None:
-    if hosts_agree(mesh, checksum(np.array([number for _, number in sums], np.uint32))):
-        return
-    path = next((path for path, number in sums if not hosts_agree(mesh, number)), "")
-    raise ValueError(
-        f"Cannot place {_named(path)} on a mesh of several hosts: they hold different values for "
-        "it. Use the same seed and the same file on every host. To join each host's own rows into "
-        "one batch, use `jax.make_array_from_process_local_data(sharding, rows)`."
-    )
+    paths, numbers = zip(*checksums, strict=True)
+    of_each_host = multihost_utils.process_allgather(np.array(numbers, np.uint32))
+    for path, column in zip(paths, of_each_host.T, strict=True):
+        if len(set(column)) > 1:
+            raise ValueError(
+                f"Cannot place {_named(path)} on a mesh of several hosts: they hold different "
+                "values for it. Use the same seed on every host. To join each host's own rows into "
+                "one batch, use `jax.make_array_from_process_local_data(sharding, rows)`."
+            )
 
 
 def require_whole(value: object, verb: str, path: str) -> None:
@@ -147,7 +121,7 @@ def _is_whole_here(array: jax.Array) -> bool:
     return here == set(map(str, parts.values()))
 
 
-def on_host(value: Any) -> np.ndarray[Any, Any]:
+def on_host(value: Any) -> _HostArray:
     """A value that is whole on this host, in NumPy. A key gives its data."""
     value = _data(value)
     if not isinstance(value, jax.Array):
