@@ -27,7 +27,7 @@ class Block(tm.Module):
     def __post_init__(self):
         self.attention_norm = tm.nn.RMSNorm()
         self.attention = tm.nn.MultiHeadAttention(WIDTH, 4, causal=True, rotary=True)
-        self.mlp_norm = tm.nn.BatchNorm()  # its statistics are those of all hosts' rows
+        self.mlp_norm = tm.nn.RMSNorm()
         self.mlp = tm.nn.MLP([4 * WIDTH, WIDTH])
         self.dropout = tm.nn.Dropout(0.1)
 

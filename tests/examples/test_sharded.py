@@ -23,7 +23,7 @@ from tests.examples import two_hosts
 STEPS = 10
 
 
-def test_two_processes_match_one(tmp_path):
+def test_two_processes_match_one(tmp_path, monkeypatch):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -43,6 +43,7 @@ def test_two_processes_match_one(tmp_path):
             )
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
+        monkeypatch.setattr(sharded, "Block", two_hosts.Block)
         model, losses = sharded.train(STEPS)
         codes = [worker.wait(timeout=240) for worker in workers]
     report, other = (log.read_text() for log in logs)
@@ -56,6 +57,8 @@ def test_two_processes_match_one(tmp_path):
         saved = tm.load(model, tmp_path / f"trained{number}")
         for theirs, ours in zip(jax.tree.leaves(saved), jax.tree.leaves(model), strict=True):
             np.testing.assert_allclose(two_hosts.data(theirs), two_hosts.data(ours), 0, 1e-4)
-    moved, split = pickle.loads((tmp_path / "local1").read_bytes())
-    assert moved.device == jax.devices()[1] and split.device.device_set == set(jax.devices()[:2])
-    two_hosts.assert_parts_match(split, two_hosts.RECIPE.init(0))
+    assert np.any(model[1].mlp_norm.mean)
+    with pytest.warns(UserWarning, match=r"absent.*Move it with `\.to"):
+        opened = pickle.loads((tmp_path / "local1").read_bytes()).to("cpu:1")
+    assert opened.device == jax.devices()[1]
+    two_hosts.assert_parts_match(opened, two_hosts.RECIPE.init(0))

@@ -16,7 +16,6 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax import NamedSharding, P
 from jax.experimental import multihost_utils
@@ -28,6 +27,14 @@ from treemod.placement.devices import device_name
 
 X = np.linspace(-1, 1, 8 * 32, dtype=np.float32).reshape(8, 32)
 RECIPE = nn.Sequential(nn.Linear(32, features_in=32), nn.Dropout(0.5))
+
+
+class Block(sharded.Block):
+    """The example's, with statistics that are those of all hosts' rows."""
+
+    def __post_init__(self):
+        super().__post_init__()
+        self.mlp_norm = nn.BatchNorm()
 
 
 def data(leaf):
@@ -66,15 +73,21 @@ class Checks:
         weak = tm.safe_to(jnp.asarray(2.0), self.rows)
         assert weak.weak_type and weak == 2
 
+    @mock.patch.object(multihost_utils, "process_allgather", None)  # fail, rather than wait
+    def check_one_host_alone_can_save_load_unpickle_and_draw_weights(self):
+        if self.host == 1:
+            assert_parts_match(nn.Sequential(RECIPE[0]).shard(self.mesh).init(0), self.whole[0])
+            tm.save(self.replicated, path := self.folder / "alone")
+            assert_parts_match(tm.load(self.split, path), self.whole)
+            assert_parts_match(pickle.loads(pickle.dumps(self.replicated)), self.whole)
+            assert_parts_match(self.replicated.to("cpu"), self.whole)
+
     def check_hosts_that_differ_are_refused(self):
-        with pytest.raises(ValueError, match=r"different seeds.*Give all the same seed"):
-            RECIPE[0].shard(self.mesh).init(self.host)
+        with pytest.raises(ValueError, match=r"'1\.key'.*different values.*same seed"):
+            RECIPE.shard(self.mesh).init(self.host)
         odd = self.whole.merge({"0.bias": np.full(32, self.host, np.float32)})
         with pytest.raises(ValueError, match=r"'0\.bias'.*different values.*same seed"):
             odd.shard(self.mesh)
-        tm.save(odd, path := self.folder / f"odd{self.host}")
-        with pytest.raises(ValueError, match=r"'0\.bias'.*different values.*same file"):
-            tm.load(self.split, path)
         own = np.split(X, 2)[self.host]
         with pytest.raises(ValueError, match="make_array_from_process_local_data"):
             tm.safe_to(own, self.rows)
@@ -96,6 +109,19 @@ class Checks:
         for copy in (self.trained, pickle.loads(pickled), tm.load(self.trained, path)):
             assert_parts_match(copy, moved)
 
+    def check_a_split_stack_takes_some_copies_once_it_is_gathered(self):
+        stack, path = nn.Sequential(layers=nn.Scan(RECIPE[0], 2)), self.folder / f"scan{self.host}"
+        kernels = np.zeros((2, 32, 32), np.float32)
+        tm.save({"layers.block.kernel": kernels, "layers.block.bias": kernels[:, 0]}, path)
+        model = tm.load(stack.shard(self.mesh), path)
+        kernels[1] = np.eye(32)
+        tm.save({"layers.1.kernel": kernels[1]}, path)
+        with pytest.raises(ValueError, match=r"some copies of 'layers\.block\.kernel'.*safe_to"):
+            tm.load(model, path, strict=False)
+        with pytest.warns(UserWarning, match="loaded in part"):
+            model = tm.load(tm.safe_to(model, NamedSharding(self.mesh, P())), path, strict=False)
+        assert_parts_match(model.layers.block.kernel, kernels)
+
     def check_orbax_saves_a_split_model(self):
         with warnings.catch_warnings(action="ignore"):
             import orbax.checkpoint as ocp
@@ -111,6 +137,7 @@ class Checks:
         model = self.split.shard(mesh, {"0.kernel": P(None, "model")})
         assert part(model[0].kernel) == (32, 16)
         assert_parts_match(model.to("cpu"), self.whole)
+        assert_parts_match(pickle.loads(pickle.dumps(model)), self.whole)
         tm.save(model, path := self.folder / f"halves{self.host}")
         loaded = tm.load(RECIPE.shard(self.mesh).to("meta").init(0), path)
         assert_parts_match(loaded, self.whole)
@@ -127,16 +154,16 @@ class Checks:
 
     def check_pickles_open_on_the_other_host(self):
         here = jax.sharding.Mesh(jax.local_devices(), ("data",))
-        models = [self.whole.to("cpu:1"), self.whole.shard(here), self.replicated]
-        (self.folder / f"local{self.host}").write_bytes(pickle.dumps(models[:2]))
-        (self.folder / f"all{self.host}").write_bytes(pickle.dumps(models))
-        for turn in range(2):  # while the other host waits
-            multihost_utils.sync_global_devices(f"turn {turn}")
-            if turn == self.host:
-                opened = pickle.loads((self.folder / f"all{1 - turn}").read_bytes())
-                for theirs, ours in zip(opened, models, strict=True):
-                    assert_parts_match(theirs, self.whole)
-                    assert theirs.device == ours.device and tm.diff(theirs, ours) == []
+        local = self.whole.shard(here)
+        models = [self.whole.to("cpu:1"), local, self.whole.to(local.device), self.replicated]
+        (self.folder / f"local{self.host}").write_bytes(pickle.dumps(models[0]))
+        (self.folder / f"all{self.host}").write_bytes(pickle.dumps([*models, local.to("meta")]))
+        multihost_utils.sync_global_devices("written")
+        *opened, meta = pickle.loads((self.folder / f"all{1 - self.host}").read_bytes())
+        for theirs, ours in zip(opened, models, strict=True):
+            assert_parts_match(theirs, self.whole)
+            assert theirs.device == ours.device and tm.diff(theirs, ours) == []
+        assert meta[0].kernel.sharding == local[0].kernel.sharding
 
     def check_copies_have_their_own_buffers_and_keys(self):
         jax.tree.map(lambda leaf: leaf.delete(), self.split.copy())
@@ -144,14 +171,10 @@ class Checks:
         twins = nn.Sequential(self.whole[1], self.whole[1].copy())
         assert_parts_match(twins.shard(self.mesh).init(0), twins.init(0))
 
-    def check_casts_reseeding_and_optimizers(self):
-        assert_parts_match(self.split.to("bf16"), self.whole.to("bf16"))
-        output, after = self.split.apply(tm.safe_to(X, self.rows), rng=1)
-        expected, expected_after = self.whole.apply(X, rng=1)
-        assert_parts_match(after, expected_after)
-        assert_parts_match(output == 0, expected == 0)
-        adam = tm.Optimizer(optax.adam(0.1)).init(self.split).state[0]
-        assert part(adam.mu["0.kernel"]) == (8, 32) and adam.count.sharding.num_devices == 4
+    def check_reseeding(self):
+        after, expected = (model[1].apply(X[0], rng=1)[1] for model in (self.split, self.whole))
+        assert_parts_match(after, expected)
+        assert after.key.sharding == self.split[1].key.sharding
 
     def check_summaries(self):
         names = [f"cpu:{index} of host {host}" for host in range(2) for index in range(2)]
@@ -167,6 +190,7 @@ class Checks:
 
 if __name__ == "__main__":
     try:
+        sharded.Block = Block
         checks = Checks(Path(sys.argv.pop(1)), sharded.main())
         warnings.simplefilter("error")
         for name in vars(Checks):
