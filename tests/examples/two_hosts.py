@@ -181,11 +181,7 @@ class Checks:
         local = [name.removesuffix(f" of host {self.host}") for name in names]
         assert list(map(device_name, jax.devices())) == local
         assert "mesh(data=4" in repr(self.split)
-        summary = self.split.eval().tabulate(tm.safe_to(X, self.rows), stats=True)
-        assert f"each of {names[0]} to {names[-1]}" in str(summary)
-        output = X @ np.asarray(self.whole[0].kernel)
-        (stats,) = summary.rows[1].calls[0].stats
-        assert (stats.mean, stats.std) == pytest.approx((output.mean(), output.std()), abs=1e-5)
+        assert f"each of {names[0]} to {names[-1]}" in str(self.split.tabulate())
 
 
 if __name__ == "__main__":

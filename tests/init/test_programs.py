@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import treemod as tm
-from treemod.run.sampling import LARGEST_VIA_HOST
+from treemod.init import leaves
 
 SHAPE = (4, 4)
 COUNT = np.arange(16, dtype=np.float32).reshape(SHAPE)
@@ -33,9 +33,9 @@ def compilations(caplog):
     return sum("Compiling jit(initialize)" in record.getMessage() for record in caplog.records)
 
 
-def test_equal_large_weights_compile_once_and_differ(cpu_mesh, caplog):
-    shape = (1028, LARGEST_VIA_HOST // 1024)
-    recipe = Weights([tm.Initializer(tm.initializers.uniform(), shape) for _ in range(2)])
+def test_equal_large_weights_compile_once_and_differ(cpu_mesh, caplog, monkeypatch):
+    monkeypatch.setattr(leaves, "LARGEST_VIA_HOST", 1000)
+    recipe = Weights([tm.Initializer(tm.initializers.uniform(), (36, 29)) for _ in range(2)])
     with jax.log_compiles():
         split = recipe.shard(cpu_mesh).init(0)
     assert compilations(caplog) == 1
