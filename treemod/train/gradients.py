@@ -1,6 +1,7 @@
 """Differentiate with respect to a model's trainable parameters."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,17 @@ from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.wording import brief
 from treemod.edit.leaves import NOTHING
 from treemod.run.dropped import noting_state_left_behind
+
+# The complex gradients that `grad` gave, by id. Nobody has conjugated these yet.
+_from_grad: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def is_complex(array: Any) -> bool:
+    return jax.typeof(array).dtype.kind == "c"
+
+
+def is_from_grad(complex_gradient: Any) -> bool:
+    return id(complex_gradient) in _from_grad
 
 
 def trainable_sites(sites: list[Site]) -> list[Site]:
@@ -61,6 +73,7 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
 
         both = jax.value_and_grad(of_leaves, has_aux=has_aux)
         value, grads = noting_state_left_behind(model, lambda: both([s.value for s in chosen]))
+        _from_grad.update({id(g): g for g in grads if is_complex(g)})
         holes = {site: NOTHING for site in sites if site.role is Role.LEAF}
         return value, rebuild(sites, holes | dict(zip(chosen, grads, strict=True)))
 

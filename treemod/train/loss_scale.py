@@ -14,6 +14,8 @@ from treemod.core.storage import is_module
 from treemod.module import Module
 from treemod.train import gradients
 from treemod.train.optimizer import Optimizer
+from treemod.train.state import fetched
+from treemod.train.transformation import is_narrow
 
 T = TypeVar("T")
 
@@ -69,6 +71,7 @@ class LossScale(Module):
     def value_and_grad(self, f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
         """Like `tm.value_and_grad`. The loss and the gradients that come back are unscaled.
 
+        The gradients of 16-bit weights are float32, where they do not underflow once unscaled.
         If the gradients overflow, a copy of the model in `aux` gets back its earlier
         `ModelState`, so that running statistics never absorb an infinity.
         """
@@ -81,7 +84,9 @@ class LossScale(Module):
         @functools.wraps(f, updated=())
         def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             grads, value = gradients.grad(scaled, has_aux=True)(model, *args, **kwargs)
-            grads = jax.tree.map(lambda g: (g / self.scale).astype(g.dtype), grads)
+            grads = jax.tree.map(
+                lambda g: (g.astype("f4") if is_narrow(g) else g) / self.scale, grads
+            )
             if has_aux:
                 value = value[0], _with_earlier_state(value[1], model, _all_finite(grads))
             return value, grads
@@ -93,6 +98,7 @@ class LossScale(Module):
     ) -> tuple[T, Optimizer, Self]:
         """`opt.update`, unless a gradient is not finite. Returns the model, `opt` and the scale."""
         finite = _all_finite(grads)
+        opt, send_back = fetched(opt, model)
         stepped = opt.update(grads, model, **extra)
         model, opt = jax.tree.map(functools.partial(_choose, finite), stepped, (model, opt))
         streak = jnp.where(finite, self.good_steps + 1, 0)
@@ -103,7 +109,7 @@ class LossScale(Module):
             good_steps=jnp.where(grows, 0, streak),
             skipped=self.skipped + ~finite,
         )
-        return model, opt, adjusted
+        return model, send_back(opt), adjusted
 
 
 def _all_finite(tree: Any) -> jax.Array:
