@@ -67,6 +67,21 @@ def test_a_gradient_that_would_underflow_comes_back_unscaled():
     assert value == pytest.approx(float(loss(layer)), rel=1e-2)
 
 
+def test_float16_weights_get_float32_gradients_and_keep_their_dtype():
+    @jax.jit
+    def step(weight, opt, scale):
+        _, grad = scale.value_and_grad(lambda w: w[0].astype("float32") * 2.0**-30)(weight)
+        return *scale.update(opt, grad, weight), grad
+
+    tx = optax.apply_if_finite(optax.sgd(2.0**28, momentum=0.0), 1)  # its `cond` is strict
+    weight = [jnp.ones((), "float16")]
+    state = weight, tm.Optimizer(tx, allow_low_precision=True).init(weight), tm.LossScale()
+    for _ in range(2):
+        *state, grad = step(*state)
+    assert (float(grad[0]), float(state[0][0]), state[0][0].dtype) == (2.0**-30, 0.5, "float16")
+    assert step._cache_size() == 1
+
+
 def test_a_sharded_step_keeps_its_shardings(model):
     mesh = jax.make_mesh((4,), ("data",))
     model = model.shard(mesh, {"**.kernel": jax.P("data")})

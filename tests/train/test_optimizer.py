@@ -1,5 +1,6 @@
 """`Optimizer`, against plain Optax."""
 
+import functools
 import pickle
 
 import cloudpickle
@@ -200,3 +201,146 @@ def test_cloudpickle_resumes_where_it_was(model):
     copy = pickle.loads(cloudpickle.dumps(opt))
     assert jax.tree.structure(copy.state) == jax.tree.structure(opt.state)
     assert_same(*(each.update(model, model)[0].state_dict() for each in (copy, opt)))
+
+
+def test_pickle_says_what_to_do(model, tmp_path):
+    tx = optax.sgd(0.1, momentum=0.9)
+    model, opt = tm.Optimizer(tx).init(model).update(model, model)
+    for each in (opt, pickle.loads(cloudpickle.dumps(opt))):
+        with pytest.raises((AttributeError, pickle.PicklingError), match=r"cloudpickle.*tm.save"):
+            pickle.dumps(each)
+    tm.save(opt, path := tmp_path / "opt.safetensors")
+    assert_same(tm.load(tm.Optimizer(tx).init(model), path).state_dict(), opt.state_dict())
+
+
+def test_the_options_are_in_the_treedef():
+    tx = optax.sgd(0.1)
+    changes = tm.diff(tm.Optimizer(tx), tm.Optimizer(tx, conjugate=False))
+    assert "conjugate=False" in str(changes)
+
+
+@pytest.mark.parametrize(
+    ("frozen", "line"),
+    [
+        ("1.bias", 'model.merge(model.trainable_parameters().to("float32"))'),
+        (None, 'model.to("float32").setup_mixed_precision(True)'),
+    ],
+)
+def test_16_bit_weights_are_warned_of(model, frozen, line):
+    model, opt = model.to("bf16"), tm.Optimizer(optax.sgd(1.0))
+    model = model.freeze(frozen) if frozen else model
+    with pytest.warns(UserWarning, match="bfloat16: 0.kernel.*allow_low_precision") as caught:
+        opt.init(model)
+    assert f"`model = {line}`" in str(caught[0].message)
+    assert tm.Optimizer(opt.tx, allow_low_precision=True).init(model).initialized
+    wide = eval(line)
+    after, _ = opt.init(wide).update(jax.tree.map(lambda w: w * 2**-12, wide), wide)
+    np.testing.assert_array_equal(after[0].kernel, np.asarray(wide[0].kernel) * (1 - 2**-12))
+    assert wide[1].bias.dtype == ("bfloat16" if frozen else "float32")
+
+
+def test_a_16_bit_array_in_a_nest_is_warned_of():
+    opt, narrow = tm.Optimizer(optax.sgd(1.0)), X.astype("float16")
+    with pytest.warns(UserWarning, match=r'float16: w\..*astype\("float32"\)'):
+        opt.init({"w": narrow})
+    assert opt.init({"w": narrow.astype("float32")}).initialized
+
+
+Z = {"z": np.array([1 + 2j], "complex64")}
+
+
+def size(weights):
+    return (weights["z"].real ** 2 + weights["z"].imag ** 2).sum()
+
+
+def test_a_complex_weight_descends():
+    @jax.jit
+    def step(weights, opt):
+        value, grads = tm.value_and_grad(size)(weights)
+        return opt.update(grads, weights, value=value, grad=grads, value_fn=size)[0], grads
+
+    # The loss falls by 3/4 of what the slope promises, and by 7/8 on half of the step.
+    search = optax.scale_by_backtracking_linesearch(2, slope_rtol=0.8, decrease_factor=0.5)
+    tx = optax.chain(optax.sgd(0.25), search)
+    after, grads = step(Z, tm.Optimizer(tx).init(Z))
+    assert (after["z"], grads["z"]) == (0.75 + 1.5j, 2 - 4j)  # the latter as from `jax.grad`
+
+
+def test_complex_gradients_of_unknown_origin_are_warned_of():
+    tx, raw = optax.sgd(0.25), {"z": 2 * Z["z"].conj()}
+    with pytest.warns(UserWarning, match="those of z .*conjugate=False.*conjugate=True"):
+        tm.Optimizer(tx).init(Z).update(raw, Z)
+    for conjugate, grads in ((True, raw), (False, {"z": raw["z"].conj()})):
+        assert tm.Optimizer(tx, conjugate=conjugate).init(Z).update(grads, Z)[0]["z"] == 0.5 + 1j
+
+
+@pytest.mark.parametrize("name", ["value_fn", "obj_fn"])
+def test_a_function_for_optax_takes_the_model_or_the_dict(model, name):
+    def update(grads, state, params, **extra):
+        return dict.fromkeys(params), extra[name](params | {"1.bias": params["1.bias"] + 1})
+
+    opt = tm.Optimizer(optax.GradientTransformationExtraArgs(lambda _: 0.0, update)).init(model)
+    for f in (lambda model: model[1].bias[0], lambda params: params["1.bias"][0]):
+        assert opt.update(model, model, **{name: f})[1].state == 1
+
+
+def test_a_batch_of_gradients_is_only_for_a_transformation_that_takes_one(model):
+    batch = {path: np.stack([weight] * 2) for path, weight in model.state_dict().items()}
+    for tx in (optax.sgd(1.0), optax.adam(0.1)):
+        with pytest.raises(ValueError, match=r"'0.kernel' has shape \(4, 4\).*g.mean\(0\)"):
+            jax.eval_shape(tm.Optimizer(tx).init(model).update, batch, model)
+    grads = jax.tree.map(lambda g: g.mean(0), batch)
+    assert not tm.Optimizer(optax.sgd(1.0)).init(model).update(grads, model)[0][0].kernel.any()
+    private = tm.Optimizer(optax.contrib.dpsgd(0.1, 1.0, 1.0, 0)).init(model)
+    with pytest.raises(ValueError, match=r"for each example.*jax.vmap\(tm.grad"):
+        jax.eval_shape(private.update, grads, model)
+
+
+def test_lookahead_must_be_outermost(model):
+    tx = optax.chain(optax.clip(0.1), optax.lookahead(optax.sgd(1.0), 1, 0.5))
+    with pytest.raises(TypeError, match=r"optax.lookahead\(optax.chain"):
+        jax.eval_shape(tm.Optimizer(tx).init(model).update, model, model)
+    tx = optax.lookahead(optax.chain(optax.clip(0.1), optax.sgd(1.0)), 1, 0.5)
+    after, _ = jax.jit(tm.Optimizer(tx).init({"z": 1.0}).update)({"z": 1.0}, {"z": 1.0})
+    assert after["z"] == pytest.approx(0.95)
+
+
+def test_apply_updates_is_refused(model):
+    opt = tm.Optimizer(optax.sgd(0.5)).init(model)
+    for update in (opt.update, functools.partial(tm.LossScale().update, opt)):
+        with pytest.raises(TypeError, match=r"no `apply_updates`.*jnp.subtract"):
+            jax.eval_shape(functools.partial(update, apply_updates=False), model, model)
+    new, _ = opt.update(model, model, apply_updates=True)
+    updates = jax.tree.map(jnp.subtract, new.trainable_parameters(), model.trainable_parameters())
+    assert_same(updates.state_dict(), {k: -0.5 * v for k, v in model.state_dict().items()})
+
+
+def test_two_leaves_with_one_path_are_refused():
+    opt, renamed = tm.Optimizer(optax.sgd(1.0)), {"a_b": X, "a": {"b": X}}
+    with pytest.raises(ValueError, match=r"two leaves have the path 'a.b'.*Rename"):
+        opt.init({"a.b": X, "a": {"b": X}})
+    with pytest.raises(ValueError, match=r"two leaves have the path 'a.b'"):
+        opt.init({"a.b": X}).update({"a.b": X, "a": {"b": X}}, {"a.b": X})
+    after, _ = opt.init(renamed).update({"a_b": X, "a.b": -X}, renamed)
+    np.testing.assert_array_equal([after["a_b"], after["a"]["b"]], [0 * X, 2 * X])
+
+
+@pytest.mark.parametrize("how", ["eager", "jit", "scaled and sharded"])
+def test_state_in_host_memory_stays_there(model, cpu_mesh, how):
+    def update(model, opt):
+        if "scaled" in how:
+            return tm.LossScale().update(opt, model, model)[:2]
+        return opt.update(model, model)
+
+    start = np.asarray(model[0].kernel)
+    model = model[0].copy().freeze("bias")
+    model = model.shard(cpu_mesh, {"kernel": P("data")}) if "sharded" in how else model.to("cpu")
+    opt = tm.Optimizer(optax.sgd(0.5, momentum=0.5)).init(model)
+    opt = jax.device_put(opt, jax.memory.Space.Host)
+    before = [leaf.sharding for leaf in jax.tree.leaves((model, opt))]
+    update = update if how == "eager" else jax.jit(update, donate_argnums=(0, 1))
+    model, opt = update(*update(model, opt))
+    assert [leaf.sharding for leaf in jax.tree.leaves((model, opt))] == before
+    assert [each.memory_kind for each in before] == ["device", "device", "pinned_host"]
+    np.testing.assert_array_equal(opt.state[0].trace["kernel"], start)
+    assert not np.any(model.kernel)

@@ -1,0 +1,149 @@
+"""An `Optimizer` on a `Scan`, against plain Optax on a list of layers."""
+
+import functools
+import pickle
+
+import cloudpickle
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import treemod as tm
+from treemod import nn
+
+X = np.linspace(-1, 1, 8, dtype="float32").reshape(2, 4)
+
+
+def matrices(params):
+    return {path: weight.ndim > 1 for path, weight in params.items()}
+
+
+# It goes by rank and by norm, and has state.
+TX = optax.chain(
+    optax.add_decayed_weights(0.5, matrices), optax.clip_by_block_rms(0.1), optax.sgd(0.1, 0.9)
+)
+
+
+def filled(meta):
+    random = np.random.default_rng(0)
+    return jax.tree.map(lambda x: jax.device_put(random.normal(size=x.shape).astype("f4")), meta)
+
+
+def shapes(model):
+    return jax.eval_shape(lambda: model.init(0, X))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return filled(shapes(nn.Scan(nn.Linear(4, use_bias=False), 2)))
+
+
+def as_list(model):
+    return {f"{i}.kernel": kernel for i, kernel in enumerate(np.asarray(model.block.kernel))}
+
+
+@functools.partial(jax.jit, donate_argnums=(0, 1))
+def step(model, opt):
+    return opt.update(model, model)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def plain_step(tx, params, state):
+    updates, state = tx.update(params, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def assert_two_steps_match(tx, model, opt, as_list=as_list):
+    params = as_list(model)
+    state = tx.init(params)
+    for _ in range(2):
+        model, opt = step(model, opt)
+        params, state = plain_step(tx, params, state)
+    assert jax.tree.structure(opt.state) == jax.tree.structure(state)
+    for path, weight in as_list(model).items():
+        np.testing.assert_allclose(weight, params[path], atol=1e-5, err_msg=path)
+    return model, opt
+
+
+def test_muon_sees_the_matrices_of_a_list(model):
+    tx = optax.contrib.muon(0.1)
+    assert_two_steps_match(tx, model.copy(), tm.Optimizer(tx, unstack=True).init(model))
+
+
+def test_nested_stacks_beside_another_weight():
+    def as_lists(model):
+        bias = np.asarray(model.deep.block.block.bias)
+        copies = {f"deep.{i}.{j}.bias": bias[i, j] for i, j in np.ndindex(2, 2)}
+        return {"head.kernel": np.array(model.head.kernel), **copies}
+
+    deep, head = nn.Scan(nn.Scan(nn.Linear(4), 2), 2), nn.Linear(4, use_bias=False)
+    model = filled(shapes(nn.Sequential(deep=deep, head=head))).freeze("deep.**.kernel")
+    assert_two_steps_match(TX, model, tm.Optimizer(TX, unstack=True).init(model), as_lists)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_state_is_split_like_its_copy(model, axis_type):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(axis_type,) * 2)
+    model = model.copy().shard(mesh, {"block.kernel": P("a", None, "b")})
+    opt, entries = tm.Optimizer(TX, unstack=True).init(model), step._cache_size()
+    meta = tm.Optimizer(TX, unstack=True).init(model.to("meta"))
+    before = [leaf.sharding for leaf in jax.tree.leaves((model, opt))]
+    after = assert_two_steps_match(TX, model, opt)
+    assert [leaf.sharding for leaf in jax.tree.leaves(after)] == before
+    assert [leaf.sharding for leaf in jax.tree.leaves(meta)] == before[1:]
+    assert (before[1].spec, step._cache_size()) == (P(None, "b"), entries + 1)
+
+
+def test_it_resumes_from_a_checkpoint_and_from_a_pickle(model, tmp_path):
+    fresh = tm.Optimizer(TX, unstack=True)
+    model, opt = step(model.copy(), fresh.init(model))
+    tm.save(opt, tmp_path / "opt.safetensors")
+    loaded = tm.load(fresh.init(model.to("meta")), tmp_path / "opt.safetensors")
+    copies = loaded, pickle.loads(cloudpickle.dumps(opt)), opt
+    *resumed, expected = (step(model.copy(), each)[0].block.kernel for each in copies)
+    np.testing.assert_array_equal(resumed, [expected] * 2)
+
+
+def test_gradients_by_example_keep_their_first_axis(model):
+    def mean(grads, state, params):
+        return {path: -grad.mean(0) for path, grad in grads.items()}, state
+
+    opt = tm.Optimizer(optax.GradientTransformation(lambda _: (), mean), unstack=True).init(model)
+    grads = {"block.kernel": np.stack([model.block.kernel] * 2)}
+    assert not np.any(jax.jit(opt.update)(grads, model)[0].block.kernel)
+
+
+@pytest.mark.parametrize(
+    ("tx", "paths"),
+    [
+        (optax.contrib.muon(0.1), "block.kernel, block.bias"),
+        (optax.novograd(0.1), "block.kernel, block.bias"),
+        (optax.adamw(0.1, mask=matrices), "block.bias"),
+        (optax.chain(optax.clip_by_global_norm(1), optax.lars(0.1)), "block.kernel, block.bias"),
+    ],
+    ids=["labels by rank", "state by weight", "mask by rank", "norm by weight"],
+)
+def test_it_warns_where_stacking_matters(tx, paths):
+    meta = nn.Scan(nn.Linear(4), 2, device="meta").init(0, X)
+    with pytest.warns(UserWarning, match=f"weight: {paths}\\. .*unstack=True.*unstack=False"):
+        default = tm.Optimizer(tx).init(meta)
+    assert tm.Optimizer(tx, unstack=False).init(meta).state_dict() == default.state_dict()
+
+
+def test_it_is_quiet_where_stacking_changes_nothing():
+    meta = nn.Scan(nn.Linear(4), 2, device="meta").init(0, X)
+    by_path = optax.adamw(0.1, mask={"block.kernel": True, "block.bias": False})
+    tx = optax.chain(optax.zero_nans(), optax.clip_by_global_norm(1), by_path)
+    assert tm.Optimizer(tx).init(meta).state[2][0].mu["block.bias"].shape == (2, 4)
+
+
+def test_an_ensemble_is_unstacked_under_vmap(model):
+    ensemble = jax.tree.map(lambda leaf: np.stack([leaf] * 3), model)
+    opt = tm.Optimizer(TX, unstack=True)
+    with pytest.raises(ValueError, match=r"'block.kernel'.*jax.vmap\(opt.init\)"):
+        opt.init(ensemble)
+    state = jax.eval_shape(jax.vmap(opt.init), ensemble).state
+    assert state[2][0].trace["1.kernel"].shape == (3, 4, 4)
