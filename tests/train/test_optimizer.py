@@ -240,10 +240,11 @@ def test_16_bit_weights_are_warned_of(model, frozen, line):
 
 
 def test_a_16_bit_array_in_a_nest_is_warned_of():
-    opt, narrow = tm.Optimizer(optax.sgd(1.0)), X.astype("float16")
+    opt, narrow = tm.Optimizer(optax.sgd(1.0)), np.ones(4, "float16")
     with pytest.warns(UserWarning, match=r'float16: w\..*astype\("float32"\)'):
         opt.init({"w": narrow})
-    assert opt.init({"w": narrow.astype("float32")}).initialized
+    wide = {"w": narrow.astype("float32")}
+    assert opt.init(wide).update({"w": wide["w"] * 2**-13}, wide)[0]["w"][0] == 1 - 2**-13
 
 
 Z = {"z": np.array([1 + 2j], "complex64")}
@@ -274,6 +275,18 @@ def test_complex_gradients_of_unknown_origin_are_warned_of():
         assert tm.Optimizer(tx, conjugate=conjugate).init(Z).update(grads, Z)[0]["z"] == 0.5 + 1j
 
 
+def test_complex_gradients_are_conjugated_once():
+    @jax.jit
+    def step(opt, scale):
+        return scale.update(opt, scale.value_and_grad(size)(Z)[1], Z)[0]["z"]
+
+    conjugating = optax.stateless(lambda grads, _: jax.tree.map(jnp.conj, grads))
+    clipping = optax.clip_by_global_norm(9)  # it has a `conj` too, for the norm
+    for first in (conjugating, clipping):
+        opt = tm.Optimizer(optax.chain(first, optax.sgd(0.25))).init(Z)
+        assert step(opt, tm.LossScale()) == 0.5 + 1j
+
+
 @pytest.mark.parametrize("name", ["value_fn", "obj_fn"])
 def test_a_function_for_optax_takes_the_model_or_the_dict(model, name):
     def update(grads, state, params, **extra):
@@ -291,6 +304,9 @@ def test_a_batch_of_gradients_is_only_for_a_transformation_that_takes_one(model)
             jax.eval_shape(tm.Optimizer(tx).init(model).update, batch, model)
     grads = jax.tree.map(lambda g: g.mean(0), batch)
     assert not tm.Optimizer(optax.sgd(1.0)).init(model).update(grads, model)[0][0].kernel.any()
+    some = optax.stateless(lambda g, _: dict.fromkeys(g) | {"0.kernel": -g["0.kernel"].mean(0)})
+    after, _ = tm.Optimizer(some).init(model).update(batch, model)
+    assert_same(after.state_dict(), model.state_dict() | {"0.kernel": np.zeros((4, 4))})
     private = tm.Optimizer(optax.contrib.dpsgd(0.1, 1.0, 1.0, 0)).init(model)
     with pytest.raises(ValueError, match=r"for each example.*jax.vmap\(tm.grad"):
         jax.eval_shape(private.update, grads, model)
@@ -303,6 +319,17 @@ def test_lookahead_must_be_outermost(model):
     tx = optax.lookahead(optax.chain(optax.clip(0.1), optax.sgd(1.0)), 1, 0.5)
     after, _ = jax.jit(tm.Optimizer(tx).init({"z": 1.0}).update)({"z": 1.0}, {"z": 1.0})
     assert after["z"] == pytest.approx(0.95)
+
+
+def lookahead():
+    def init(params):
+        return dict(params)
+
+    return optax.GradientTransformation(init, lambda grads, state, _: (grads, state))
+
+
+def test_a_lookahead_that_is_not_optaxs_gets_one_set_of_weights(model):
+    assert_same(tm.Optimizer(lookahead()).init(model).state, model.state_dict())
 
 
 def test_apply_updates_is_refused(model):

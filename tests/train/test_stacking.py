@@ -138,12 +138,32 @@ def test_it_is_quiet_where_stacking_changes_nothing():
     by_path = optax.adamw(0.1, mask={"block.kernel": True, "block.bias": False})
     tx = optax.chain(optax.zero_nans(), optax.clip_by_global_norm(1), by_path)
     assert tm.Optimizer(tx).init(meta).state[2][0].mu["block.bias"].shape == (2, 4)
+    assert tm.Optimizer(optax.contrib.dpsgd(0.1, 1.0, 1.0, 0)).init(meta).initialized
+
+
+def test_a_stack_may_be_meant_as_one_weight(model):
+    opt = tm.Optimizer(TX, unstack=False).init(model)
+    assert_two_steps_match(TX, model.copy(), opt, lambda model: model.copy().state_dict())
+
+
+def test_a_copy_and_another_weight_with_one_path_are_refused(model):
+    opt, renamed = tm.Optimizer(optax.sgd(0.5), unstack=True), {"a": model, "a_1_kernel": X}
+    with pytest.raises(ValueError, match=r"'a.block.kernel'.*'a.1.kernel'.*Rename"):
+        opt.init({"a": model, "a.1.kernel": X})
+    after, _ = jax.jit(opt.init(renamed).update)(renamed, renamed)
+    np.testing.assert_array_equal(after["a_1_kernel"], X / 2)
 
 
 def test_an_ensemble_is_unstacked_under_vmap(model):
-    ensemble = jax.tree.map(lambda leaf: np.stack([leaf] * 3), model)
+    ensemble = jax.tree.map(
+        lambda leaf: np.asarray(leaf) * np.float32([1, 2, 3]).reshape(3, 1, 1, 1), model
+    )
     opt = tm.Optimizer(TX, unstack=True)
     with pytest.raises(ValueError, match=r"'block.kernel'.*jax.vmap\(opt.init\)"):
         opt.init(ensemble)
-    state = jax.eval_shape(jax.vmap(opt.init), ensemble).state
-    assert state[2][0].trace["1.kernel"].shape == (3, 4, 4)
+    after, _ = jax.jit(jax.vmap(lambda member: step(member, opt.init(member))))(ensemble)
+    before, after = (
+        as_list(jax.tree.map(lambda w: np.asarray(w)[2], m)) for m in (ensemble, after)
+    )
+    for path, weight in plain_step(TX, before, TX.init(before))[0].items():
+        np.testing.assert_allclose(after[path], weight, atol=1e-6)

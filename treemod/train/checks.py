@@ -131,7 +131,7 @@ def wrong_gradient(given: Arrays, shapes: Shapes) -> ValueError:
 
 def check_examples_were_given(updates: Arrays, params: Arrays) -> None:
     """Refuse updates that lack the first axis of every weight, which would be broadcast."""
-    pairs = ((updates[path], jnp.shape(weight)) for path, weight in params.items())
+    pairs = ((updates.get(path), jnp.shape(weight)) for path, weight in params.items())
     if all(new is not None and shape and jnp.shape(new) == shape[1:] for new, shape in pairs):
         raise ValueError(
             f"This transformation takes a gradient for each example, and took the first axis of "

@@ -21,6 +21,10 @@ def is_complex(array: Any) -> bool:
     return jax.typeof(array).dtype.kind == "c"
 
 
+def note_from_grad(grads: list[Any]) -> None:
+    _from_grad.update({id(grad): grad for grad in grads if is_complex(grad)})
+
+
 def is_from_grad(complex_gradient: Any) -> bool:
     return id(complex_gradient) in _from_grad
 
@@ -73,7 +77,7 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
 
         both = jax.value_and_grad(of_leaves, has_aux=has_aux)
         value, grads = noting_state_left_behind(model, lambda: both([s.value for s in chosen]))
-        _from_grad.update({id(g): g for g in grads if is_complex(g)})
+        note_from_grad(grads)
         holes = {site: NOTHING for site in sites if site.role is Role.LEAF}
         return value, rebuild(sites, holes | dict(zip(chosen, grads, strict=True)))
 

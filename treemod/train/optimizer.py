@@ -37,7 +37,7 @@ class Optimizer(Module):
             that it would have in a list. By default it does not, and `init` warns where it can
             tell that this matters.
         conjugate: Whether `update` conjugates complex gradients, as Optax needs. By default it
-            does, and warns if they may have been conjugated already.
+            does, unless `tx` starts with that, and warns if they may be conjugated already.
         allow_low_precision: Say that weights of fewer than 32 bits are meant to be trained.
 
     Attributes:
@@ -98,11 +98,16 @@ class Optimizer(Module):
         if tx.unstack is None:
             warn_of_stacks(view, tx)
         params = view.params()
+        if tx.conjugate is None and tx.conjugates(params):
+            tx = tx.with_options(conjugate=False)
         state = following(new_state(tx.init, params), params, view.places())
-        shapes = tuple(view.shapes.items())
-        filled = with_fields(self, {"state": Sealed(True, state), "_shapes": Sealed(False, shapes)})
+        fields = {
+            "_tx": Sealed(False, tx),
+            "_shapes": Sealed(False, tuple(view.shapes.items())),
+            "state": Sealed(True, state),
+        }
         flags = flags_of(self)._replace(stage=Stage.READY, device=None, own_device=False)
-        return with_flags(filled, flags)
+        return with_flags(with_fields(self, fields), flags)
 
     def update(self, grads: Any, model: T, /, **extra: Any) -> tuple[T, Self]:
         """The model and the optimizer after one step.
@@ -154,7 +159,8 @@ def _step(
         if not batch_axes:
             raise
         raise checks.wrong_gradient(given, view.shapes) from error
-    if batch_axes and any(jnp.ndim(updates[p]) > jnp.ndim(weight) for p, weight in params.items()):
+    updates = {path: updates[path] for path in params if updates[path] is not None}
+    if batch_axes and any(jnp.ndim(new) > jnp.ndim(params[path]) for path, new in updates.items()):
         raise checks.wrong_gradient(given, view.shapes)
     checks.check_examples_were_given(updates, params)
-    return {p: w if updates[p] is None else w + updates[p] for p, w in params.items()}, state
+    return params | {path: params[path] + update for path, update in updates.items()}, state

@@ -64,15 +64,13 @@ class _Step:
     """A traced update, and for each of its values, the weights whose updates depend on it."""
 
     def __init__(self, tx: Transformation, params: Arrays) -> None:
-        def updates(params: Arrays, grads: Arrays, state: Any) -> Arrays:
-            return tx.update(grads, state, params, {})[0]
-
-        jaxpr = jax.make_jaxpr(updates)(params, params, jax.eval_shape(tx.init, params)).jaxpr
+        jaxpr = tx.traced(params)
         self.weights = dict(zip(sorted(params), jaxpr.invars, strict=False))
+        self.updates = dict(zip(self.weights, jaxpr.outvars, strict=True))
         self.feeds: dict[Var, set[str]] = collections.defaultdict(set)
         # By path, the shapes of an input and an output of each operation that serves it alone.
         self.operations: dict[str, list[tuple[Any, Any]]] = collections.defaultdict(list)
-        for path, var in zip(self.weights, jaxpr.outvars, strict=True):
+        for path, var in self.updates.items():
             if isinstance(var, Var):
                 self.feeds[var].add(path)
         for eqn in reversed(jaxpr.eqns):
@@ -90,7 +88,9 @@ class _Step:
     def reduces_over_copies(self, path: str, depth: int) -> bool:
         """Whether a weight's update, and no other, uses something like the norm of its stack."""
         weight: Any = self.weights[path].aval
-        return any(
+        update: Any = self.updates[path].aval
+        # An update of another shape means that the first axis was taken for the examples.
+        return update.shape == weight.shape and any(
             given.shape == weight.shape
             and result.size < weight.size
             and result.shape[:depth] != weight.shape[:depth]

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, Var
 
 from treemod.core.fingerprints import Opaque
+from treemod.train.gradients import is_complex
 from treemod.train.state import in_dtypes_of
 from treemod.train.view import Arrays
 
@@ -40,7 +42,8 @@ class Transformation(Opaque):
 
     def init(self, params: Arrays) -> Any:
         # Lookahead alone wants two sets of weights, and has no other mark than its name.
-        if getattr(self.tx.init, "__qualname__", "").startswith("lookahead."):
+        home, name = (getattr(self.tx.init, key, None) for key in ("__module__", "__qualname__"))
+        if str(home).startswith("optax.") and str(name).startswith("lookahead."):
             return Lookahead(self.tx.init(_FastAndSlow(params, params)), params)
         return self.tx.init(params)
 
@@ -61,6 +64,30 @@ class Transformation(Opaque):
                 "it is the outermost transformation. Put the others inside it: "
                 "`optax.lookahead(optax.chain(...), sync_period, slow_step_size)`."
             ) from error
+
+    def traced(self, params: Arrays) -> Jaxpr:
+        """One step, from the weights, gradients and state to the updates, each sorted by path."""
+
+        def updates(params: Arrays, grads: Arrays, state: Any) -> Arrays:
+            return self.update(grads, state, params, {})[0]
+
+        return jax.make_jaxpr(updates)(params, params, jax.eval_shape(self.init, params)).jaxpr
+
+    def conjugates(self, params: Arrays) -> bool:
+        """Whether there are complex gradients, and its own first step is to conjugate them."""
+        if not any(map(is_complex, params.values())):
+            return False
+        try:
+            jaxpr = self.traced(params)
+        except Exception:  # it needs extra arguments
+            return False
+        inputs = zip(sorted(params), jaxpr.invars[len(params) :], strict=False)
+        grads = {var for path, var in inputs if is_complex(params[path])}
+        uses = (e for e in jaxpr.eqns if any(isinstance(v, Var) and v in grads for v in e.invars))
+        return {eqn.primitive.name for eqn in uses} == {"conj"}
+
+    def with_options(self, **options: bool) -> "Transformation":
+        return Transformation(self.tx, **self._options() | options)
 
     def widened(self, grads: Arrays, state: Any, params: Arrays) -> tuple[Any, Arrays]:
         """The state and the weights in float32, where 16-bit weights have float32 gradients.

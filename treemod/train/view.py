@@ -32,6 +32,12 @@ class View:
         self._places: Places = {path: _place(site) for path, site in self.trainable.items()}
         stacked = [site for site in self.trainable.values() if site.stacks] if unstack else []
         self._copies = {site.path: _paths_of_copies(site) for site in stacked}
+        for path, copies in self._copies.items():
+            if taken := self.weights.keys() & copies:
+                raise ValueError(
+                    f"Cannot unstack {path!r}: one of its copies would have the path "
+                    f"{min(taken)!r}, which another weight has. Rename that weight's key."
+                )
 
     def params(self) -> Arrays:
         """The weights as Optax sees them."""
