@@ -99,6 +99,8 @@ def test_the_search_finds_each_sort():
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_three_donated_steps(name):
     tx = OPTIMIZERS[name]()
+    if name not in ("lbfgs", "sophia", "opaque_sam", "MultiSteps"):
+        tx = tx._replace(update=jax.jit(tx.update))  # so that it is traced once for both sides
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(model, opt, params, state):  # both at once, which compiles faster
