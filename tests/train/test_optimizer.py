@@ -223,7 +223,7 @@ def test_the_options_are_in_the_treedef():
     ("frozen", "line"),
     [
         ("1.bias", 'model.merge(model.trainable_parameters().to("float32"))'),
-        (None, 'model.to("float32").setup_mixed_precision(True)'),
+        (None, 'model.to("float32")'),
     ],
 )
 def test_16_bit_weights_are_warned_of(model, frozen, line):
@@ -231,12 +231,24 @@ def test_16_bit_weights_are_warned_of(model, frozen, line):
     model = model.freeze(frozen) if frozen else model
     with pytest.warns(UserWarning, match="bfloat16: 0.kernel.*allow_low_precision") as caught:
         opt.init(model)
+    line += ".setup_mixed_precision(True)"
     assert f"`model = {line}`" in str(caught[0].message)
     assert tm.Optimizer(opt.tx, allow_low_precision=True).init(model).initialized
     wide = eval(line)
     after, _ = opt.init(wide).update(jax.tree.map(lambda w: w * 2**-12, wide), wide)
     np.testing.assert_array_equal(after[0].kernel, np.asarray(wide[0].kernel) * (1 - 2**-12))
     assert wide[1].bias.dtype == ("bfloat16" if frozen else "float32")
+    assert jax.eval_shape(wide, X).dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("grad_dtype", ["float16", "float32"])
+def test_adam_on_float16_weights_keeps_the_squares_of_small_gradients(grad_dtype):
+    weights, grads = {"w": np.zeros(1, "float16")}, {"w": np.full(1, 2**-10, grad_dtype)}
+    opt = tm.Optimizer(optax.adam(2**-10), allow_low_precision=True).init(weights)
+    train = jax.jit(jax.lax.fori_loop, static_argnums=2)
+    after, _ = train(0, 100, lambda _, both: both[1].update(grads, both[0]), (weights, opt))
+    assert after["w"].dtype == "float16"
+    assert after["w"][0] == pytest.approx(-100 * 2**-10, rel=0.01)
 
 
 def test_a_16_bit_array_in_a_nest_is_warned_of():
@@ -275,16 +287,30 @@ def test_complex_gradients_of_unknown_origin_are_warned_of():
         assert tm.Optimizer(tx, conjugate=conjugate).init(Z).update(grads, Z)[0]["z"] == 0.5 + 1j
 
 
-def test_complex_gradients_are_conjugated_once():
+CONJ = optax.stateless(lambda grads, _: jax.tree.map(jnp.conj, grads))
+CLIP, SGD = optax.clip_by_global_norm(9), optax.sgd(0.25)  # the norm has a `conj` too
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(CLIP, SGD),
+        optax.chain(CONJ, SGD),
+        optax.chain(CLIP, CONJ, SGD),
+        optax.chain(SGD, CONJ),
+        optax.chain(CONJ, optax.contrib.split_real_and_imaginary(SGD)),
+        optax.chain(CONJ, optax.polyak_sgd()),
+        optax.apply_if_finite(optax.chain(CONJ, SGD), 3),
+        optax.MultiSteps(optax.chain(CONJ, SGD), 1, accumulator_dtype="complex64"),
+    ],
+)
+def test_complex_gradients_are_conjugated_once(tx):
     @jax.jit
     def step(opt, scale):
-        return scale.update(opt, scale.value_and_grad(size)(Z)[1], Z)[0]["z"]
+        value, grads = scale.value_and_grad(size)(Z)
+        return scale.update(opt, grads, Z, value=value)[0]["z"]
 
-    conjugating = optax.stateless(lambda grads, _: jax.tree.map(jnp.conj, grads))
-    clipping = optax.clip_by_global_norm(9)  # it has a `conj` too, for the norm
-    for first in (conjugating, clipping):
-        opt = tm.Optimizer(optax.chain(first, optax.sgd(0.25))).init(Z)
-        assert step(opt, tm.LossScale()) == 0.5 + 1j
+    assert step(tm.Optimizer(tx).init(Z), tm.LossScale()) == pytest.approx(0.5 + 1j)
 
 
 @pytest.mark.parametrize("name", ["value_fn", "obj_fn"])
@@ -307,7 +333,7 @@ def test_a_batch_of_gradients_is_only_for_a_transformation_that_takes_one(model)
     some = optax.stateless(lambda g, _: dict.fromkeys(g) | {"0.kernel": -g["0.kernel"].mean(0)})
     after, _ = tm.Optimizer(some).init(model).update(batch, model)
     assert_same(after.state_dict(), model.state_dict() | {"0.kernel": np.zeros((4, 4))})
-    private = tm.Optimizer(optax.contrib.dpsgd(0.1, 1.0, 1.0, 0)).init(model)
+    private = tm.Optimizer(optax.contrib.dpsgd(0.1, 1.0, 1.0, 0, momentum=0.9)).init(model)
     with pytest.raises(ValueError, match=r"for each example.*jax.vmap\(tm.grad"):
         jax.eval_shape(private.update, grads, model)
 

@@ -123,14 +123,46 @@ def test_gradients_by_example_keep_their_first_axis(model):
         (optax.novograd(0.1), "block.kernel, block.bias"),
         (optax.adamw(0.1, mask=matrices), "block.bias"),
         (optax.chain(optax.clip_by_global_norm(1), optax.lars(0.1)), "block.kernel, block.bias"),
+        (optax.apply_if_finite(optax.lamb(0.1), 1), "block.kernel, block.bias"),
+        (optax.lookahead(optax.adamw(0.1, mask=matrices), 2, 0.5), "block.bias"),
+        (optax.chain(optax.centralize(), optax.contrib.reduce_on_plateau()), "block.bias"),
     ],
-    ids=["labels by rank", "state by weight", "mask by rank", "norm by weight"],
+    ids=[
+        "labels by rank",
+        "state by weight",
+        "mask by rank",
+        "norm by weight",
+        "in a branch",
+        "mask in a wrapper",
+        "with a value",
+    ],
 )
 def test_it_warns_where_stacking_matters(tx, paths):
     meta = nn.Scan(nn.Linear(4), 2, device="meta").init(0, X)
     with pytest.warns(UserWarning, match=f"weight: {paths}\\. .*unstack=True.*unstack=False"):
         default = tm.Optimizer(tx).init(meta)
     assert tm.Optimizer(tx, unstack=False).init(meta).state_dict() == default.state_dict()
+
+
+def test_labels_are_written_for_the_paths_that_the_warning_shows(model):
+    with pytest.warns(UserWarning, match=r"labels for paths such as '0\.kernel'"):
+        tm.Optimizer(optax.novograd(0.1)).init(model)
+    tx = optax.partition(
+        {1: optax.novograd(0.1), 2: optax.sgd(0.1)}, {"0.kernel": 1, "1.kernel": 2}
+    )
+    assert_two_steps_match(tx, model.copy(), tm.Optimizer(tx, unstack=True).init(model))
+
+
+def test_optaxs_functions_of_the_weights_give_a_model(model):
+    tx, evaluated = optax.contrib.schedule_free_sgd(0.1), optax.contrib.schedule_free_eval_params
+    model, opt = assert_two_steps_match(
+        tx, model.copy(), tm.Optimizer(tx, unstack=True).init(model)
+    )
+    after = opt.map_params(lambda params: evaluated(opt.state, params), model)
+    for path, weight in evaluated(opt.state, as_list(model)).items():
+        np.testing.assert_allclose(as_list(after)[path], weight, rtol=1e-6)
+    with pytest.raises(ValueError, match=r"right shape for 0\.kernel, 1\.kernel"):
+        opt.map_params(lambda _: model.state_dict(), model)
 
 
 def test_it_is_quiet_where_stacking_changes_nothing():

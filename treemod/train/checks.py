@@ -43,8 +43,9 @@ def warn_of_narrow_weights(view: View) -> None:
         fix = 'Cast each model with `.to("float32")`, and each array with `.astype("float32")`'
     elif any(is_kind(site.kind, Parameter) and site.frozen for site in view.sites):
         fix = (
-            "Widen only those that are trained: "
-            '`model = model.merge(model.trainable_parameters().to("float32"))`'
+            "Widen only those that are trained, and compute in 16 bits: "
+            '`model = model.merge(model.trainable_parameters().to("float32"))'
+            ".setup_mixed_precision(True)`"
         )
     else:
         fix = (
@@ -129,12 +130,25 @@ def wrong_gradient(given: Arrays, shapes: Shapes) -> ValueError:
     )
 
 
-def check_examples_were_given(updates: Arrays, params: Arrays) -> None:
-    """Refuse updates that lack the first axis of every weight, which would be broadcast."""
-    pairs = ((updates.get(path), jnp.shape(weight)) for path, weight in params.items())
-    if all(new is not None and shape and jnp.shape(new) == shape[1:] for new, shape in pairs):
+def check_examples_are_not_needed(state: Any) -> None:
+    """Differential privacy would take the first axis of each gradient for the examples."""
+
+    def is_private(node: Any) -> bool:
+        return type(node).__name__ == "DifferentiallyPrivateAggregateState"
+
+    if any(map(is_private, jax.tree.leaves(state, is_private))):
         raise ValueError(
-            f"This transformation takes a gradient for each example, and took the first axis of "
-            f"{next(iter(params))!r} for the examples. Give it "
-            "`jax.vmap(tm.grad(loss), in_axes=(None, 0))(model, batch)`."
+            "This transformation takes a gradient for each example, but got one for the whole "
+            "batch. Give it `jax.vmap(tm.grad(loss), in_axes=(None, 0))(model, batch)`."
+        )
+
+
+def check_like_params(new: Any, params: Arrays) -> None:
+    given = new if isinstance(new, dict) else {}
+    if wrong := [
+        p for p in params if p not in given or jnp.shape(given[p]) != jnp.shape(params[p])
+    ]:
+        raise ValueError(
+            f"The function gave no array of the right shape for {listing(wrong)}. It must return a "
+            "`{path: array}` dict like the one that it is given."
         )

@@ -1,5 +1,6 @@
 """`Optimizer`: an Optax transformation and its state, matched to a model by path."""
 
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import jax
@@ -37,7 +38,7 @@ class Optimizer(Module):
             that it would have in a list. By default it does not, and `init` warns where it can
             tell that this matters.
         conjugate: Whether `update` conjugates complex gradients, as Optax needs. By default it
-            does, unless `tx` starts with that, and warns if they may be conjugated already.
+            does, unless `tx` does, and warns if they may be conjugated already.
         allow_low_precision: Say that weights of fewer than 32 bits are meant to be trained.
 
     Attributes:
@@ -98,11 +99,8 @@ class Optimizer(Module):
         if tx.unstack is None:
             warn_of_stacks(view, tx)
         params = view.params()
-        if tx.conjugate is None and tx.conjugates(params):
-            tx = tx.with_options(conjugate=False)
         state = following(new_state(tx.init, params), params, view.places())
         fields = {
-            "_tx": Sealed(False, tx),
             "_shapes": Sealed(False, tuple(view.shapes.items())),
             "state": Sealed(True, state),
         }
@@ -135,26 +133,41 @@ class Optimizer(Module):
         after = send_back(following(in_dtypes_of(state, after), params, places))
         return view.model_with(stepped), with_fields(self, {"state": Sealed(True, after)})
 
+    def map_params(self, f: Callable[[dict[str, Any]], dict[str, Any]], model: T, /) -> T:
+        """The model with `f(params)` for its trainable weights, `params` being as Optax sees them.
+
+        Examples:
+            >>> model = tm.nn.Linear(1, features_in=1).init(0)
+            >>> opt = tm.Optimizer(optax.lookahead(optax.sgd(0.5), 5, 0.5)).init(model)
+            >>> slow = opt.map_params(lambda params: opt.state.slow, model)
+        """
+        view = View(model, bool(self._tx.unstack))
+        params = view.params()
+        new = f(dict(params))
+        checks.check_like_params(new, params)
+        return view.model_with(new)
+
 
 def _step(
     tx: Transformation, view: View, given: Arrays, state: Any, params: Arrays, extra: dict[str, Any]
 ) -> tuple[Arrays, Any]:
     """The next `params` and the next state."""
+    batch_axes = checks.count_batch_axes(given, view.shapes)
+    if not batch_axes:
+        checks.check_examples_are_not_needed(state)
+    grads, state, params = tx.widened(view.split(given, batch_axes), state, params)
+    complex_grads = {path: given[path] for path in view.weights if is_complex(given[path])}
+    conjugate = bool(complex_grads) and tx.conjugate
+    if conjugate is None and (conjugate := not tx.conjugates(grads, state, params, extra)):
+        checks.warn_of_conjugating_twice(complex_grads)
 
     def to_descend(grads: Any) -> Any:
-        if tx.conjugate is False:
+        if not conjugate:
             return grads
         return jax.tree.map(lambda grad: jnp.conj(grad) if is_complex(grad) else grad, grads)
 
-    batch_axes = checks.count_batch_axes(given, view.shapes)
-    grads = view.split(given, batch_axes)
-    if complex_grads := {path: given[path] for path in view.weights if is_complex(given[path])}:
-        if tx.conjugate is None:
-            checks.warn_of_conjugating_twice(complex_grads)
-        grads = to_descend(grads)
-    state, params = tx.widened(grads, state, params)
     try:
-        updates, state = tx.update(grads, state, params, view.extras(extra, to_descend))
+        updates, state = tx.update(to_descend(grads), state, params, view.extras(extra, to_descend))
     except (TypeError, ValueError) as error:
         if not batch_axes:
             raise
@@ -162,5 +175,4 @@ def _step(
     updates = {path: updates[path] for path in params if updates[path] is not None}
     if batch_axes and any(jnp.ndim(new) > jnp.ndim(params[path]) for path, new in updates.items()):
         raise checks.wrong_gradient(given, view.shapes)
-    checks.check_examples_were_given(updates, params)
     return params | {path: params[path] + update for path, update in updates.items()}, state

@@ -9,12 +9,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import Var
+import jax.numpy as jnp
 
+from treemod.checkpoint.leaves import slices_of
 from treemod.core.wording import listing, warn
+from treemod.train.dataflow import Operation, Value
 from treemod.train.state import owner_of
 from treemod.train.transformation import Transformation
 from treemod.train.view import Arrays, View, starts_with_copies
+
+# A trace has more or fewer of these depending on ranks, for the same arithmetic.
+_LAYOUT = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze")
 
 
 def warn_of_stacks(view: View, tx: Transformation) -> None:
@@ -24,15 +29,16 @@ def warn_of_stacks(view: View, tx: Transformation) -> None:
     if not depths:
         return
     found: set[str] = set()
-    # Tracing fails if the transformation is written for stacked shapes, or needs extra arguments.
+    # Tracing fails if the transformation is written for stacked shapes, or needs more arguments.
     with contextlib.suppress(Exception):
         found.update(_treated_differently(tx, view.weights, depths))
-    if found:
+    if paths := [path for path in depths if path in found]:
+        example = next(iter(slices_of(view.trainable[paths[0]])))
         warn(
             "This transformation goes by the shape or the norm of a weight, and takes a stack of "
-            f"copies for one weight: {listing((p for p in depths if p in found), 4)}. Show it each "
-            "copy with `tm.Optimizer(tx, unstack=True)`. If this is meant, say so with "
-            "`unstack=False`."
+            f"copies for one weight: {listing(paths, 4)}. Show it each copy with "
+            "`tm.Optimizer(tx, unstack=True)`, and write any masks and labels for paths such as "
+            f"{example!r}. If this is meant, say so with `unstack=False`."
         )
 
 
@@ -46,7 +52,7 @@ def _treated_differently(
     sizes = _state_sizes(tx, whole), _state_sizes(tx, one)
     yield from (path for path in depths if sizes[0][path] != sizes[1][path])
     step, step_of_one = _Step(tx, whole), _Step(tx, one)
-    yield from (path for path in depths if step.reads(path) != step_of_one.reads(path))
+    yield from (path for path in depths if step.work(path) != step_of_one.work(path))
     yield from (path for path in depths if step.reduces_over_copies(path, depths[path]))
 
 
@@ -64,35 +70,37 @@ class _Step:
     """A traced update, and for each of its values, the weights whose updates depend on it."""
 
     def __init__(self, tx: Transformation, params: Arrays) -> None:
-        jaxpr = tx.traced(params)
-        self.weights = dict(zip(sorted(params), jaxpr.invars, strict=False))
-        self.updates = dict(zip(self.weights, jaxpr.outvars, strict=True))
-        self.feeds: dict[Var, set[str]] = collections.defaultdict(set)
-        # By path, the shapes of an input and an output of each operation that serves it alone.
-        self.operations: dict[str, list[tuple[Any, Any]]] = collections.defaultdict(list)
-        for path, var in self.updates.items():
-            if isinstance(var, Var):
-                self.feeds[var].add(path)
-        for eqn in reversed(jaxpr.eqns):
-            paths = set().union(*(self.feeds[var] for var in eqn.outvars))
-            for var in eqn.invars:
-                if isinstance(var, Var):
-                    self.feeds[var] |= paths
-                    if len(paths) == 1 < len(params):
-                        self.operations[min(paths)].append((var.aval, eqn.outvars[0].aval))
+        state = jax.eval_shape(tx.init, params)
+        try:
+            self.flow = tx.dataflow(params, state, params, {})
+        except TypeError:
+            self.flow = tx.dataflow(params, state, params, {"value": jnp.ones(())})
+        self.feeds: dict[Value, set[str]] = collections.defaultdict(set)
+        self.serving_only: dict[str, list[Operation]] = collections.defaultdict(list)
+        for path, update in self.flow.updates.items():
+            self.feeds[update].add(path)
+        for operation in reversed(self.flow.operations):
+            paths = set().union(*(self.feeds[value] for value in operation.outputs))
+            for value in operation.inputs:
+                self.feeds[value] |= paths
+            if len(paths) == 1:
+                self.serving_only[min(paths)].append(operation)
 
-    def reads(self, path: str) -> bool:
-        """Whether a weight's update depends on the weight. A mask on weight decay shows here."""
-        return path in self.feeds[self.weights[path]]
+    def work(self, path: str) -> tuple[bool, list[str]]:
+        """Whether an update reads its weight, and its arithmetic. Masks by rank show here."""
+        names = sorted(each.name for each in self.serving_only[path] if each.name not in _LAYOUT)
+        return path in self.feeds[self.flow.weights[path]], names
 
     def reduces_over_copies(self, path: str, depth: int) -> bool:
         """Whether a weight's update, and no other, uses something like the norm of its stack."""
-        weight: Any = self.weights[path].aval
-        update: Any = self.updates[path].aval
-        # An update of another shape means that the first axis was taken for the examples.
-        return update.shape == weight.shape and any(
-            given.shape == weight.shape
-            and result.size < weight.size
-            and result.shape[:depth] != weight.shape[:depth]
-            for given, result in self.operations[path]
+        weight = self.flow.weights[path].aval
+        # With one weight, a global norm looks the same. An update of another shape means that the
+        # first axis was taken for the examples.
+        if len(self.flow.weights) == 1 or self.flow.updates[path].aval.shape != weight.shape:
+            return False
+        return any(
+            any(given.aval.shape == weight.shape for given in inputs)
+            and result.aval.size < weight.size
+            and result.aval.shape[:depth] != weight.shape[:depth]
+            for _, inputs, (result, *_) in self.serving_only[path]
         )

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, Var
 
 from treemod.core.fingerprints import Opaque
-from treemod.train.gradients import is_complex
+from treemod.train.dataflow import Dataflow
 from treemod.train.state import in_dtypes_of
 from treemod.train.view import Arrays
 
@@ -41,6 +40,8 @@ class Transformation(Opaque):
         vars(self).update(options)
 
     def init(self, params: Arrays) -> Any:
+        # In float16 the square of a gradient under 2e-4 is 0, and Adam would divide by it.
+        params = _in_float32(params, [path for path in params if _is_float16(params[path])])
         # Lookahead alone wants two sets of weights, and has no other mark than its name.
         home, name = (getattr(self.tx.init, key, None) for key in ("__module__", "__qualname__"))
         if str(home).startswith("optax.") and str(name).startswith("lookahead."):
@@ -65,44 +66,40 @@ class Transformation(Opaque):
                 "`optax.lookahead(optax.chain(...), sync_period, slow_step_size)`."
             ) from error
 
-    def traced(self, params: Arrays) -> Jaxpr:
-        """One step, from the weights, gradients and state to the updates, each sorted by path."""
+    def dataflow(
+        self, grads: Arrays, state: Any, params: Arrays, extra: dict[str, Any]
+    ) -> Dataflow:
+        """What `update` does, with stand-ins for the extra arguments that come from the loss."""
 
         def updates(params: Arrays, grads: Arrays, state: Any) -> Arrays:
-            return self.update(grads, state, params, {})[0]
+            stand_ins = {"grad": params, "grad_fn": lambda *_, **__: params}
+            stand_ins |= dict.fromkeys(["value_fn", "obj_fn"], lambda *_, **__: jnp.zeros(()))
+            given = {name: stand_ins.get(name, value) for name, value in extra.items()}
+            return self.update(grads, state, params, given)[0]
 
-        return jax.make_jaxpr(updates)(params, params, jax.eval_shape(self.init, params)).jaxpr
+        return Dataflow(updates, params, grads, state)
 
-    def conjugates(self, params: Arrays) -> bool:
-        """Whether there are complex gradients, and its own first step is to conjugate them."""
-        if not any(map(is_complex, params.values())):
-            return False
+    def conjugates(self, grads: Arrays, state: Any, params: Arrays, extra: dict[str, Any]) -> bool:
+        """Whether it conjugates complex gradients by itself, as far as a trace can tell."""
         try:
-            jaxpr = self.traced(params)
-        except Exception:  # it needs extra arguments
+            return self.dataflow(grads, state, params, extra).conjugates()
+        except (TypeError, ValueError):  # it needs concrete values, or the step will fail too
             return False
-        inputs = zip(sorted(params), jaxpr.invars[len(params) :], strict=False)
-        grads = {var for path, var in inputs if is_complex(params[path])}
-        uses = (e for e in jaxpr.eqns if any(isinstance(v, Var) and v in grads for v in e.invars))
-        return {eqn.primitive.name for eqn in uses} == {"conj"}
 
-    def with_options(self, **options: bool) -> "Transformation":
-        return Transformation(self.tx, **self._options() | options)
+    def widened(self, grads: Arrays, state: Any, params: Arrays) -> tuple[Arrays, Any, Arrays]:
+        """The same three, all in float32 for a narrow weight whose gradient or state is.
 
-    def widened(self, grads: Arrays, state: Any, params: Arrays) -> tuple[Any, Arrays]:
-        """The state and the weights in float32, where 16-bit weights have float32 gradients.
-
-        Optax expects all three to match, and its `cond`s fail if they do not.
+        Optax expects them to match, and its `cond`s fail if they do not.
         """
-        wide = {
-            path: jnp.asarray(weight, jnp.float32)
+        paths = [
+            path
             for path, weight in params.items()
-            if is_narrow(weight) and jax.typeof(grads[path]).dtype == jnp.float32
-        }
-        if not wide:
-            return state, params
-        params = params | wide
-        return in_dtypes_of(jax.eval_shape(self.init, params), state), params
+            if _is_float16(weight) or (is_narrow(weight) and not is_narrow(grads[path]))
+        ]
+        if not paths:
+            return grads, state, params
+        grads, params = _in_float32(grads, paths), _in_float32(params, paths)
+        return grads, in_dtypes_of(jax.eval_shape(self.init, params), state), params
 
     def _options(self) -> dict[str, bool]:
         names = "unstack", "conjugate", "allow_low_precision"
@@ -144,3 +141,11 @@ def is_narrow(array: Any) -> bool:
     """Whether an array is of floats with fewer than 32 bits."""
     dtype = jax.typeof(array).dtype
     return dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
+
+
+def _is_float16(array: Any) -> bool:
+    return jax.typeof(array).dtype == jnp.float16
+
+
+def _in_float32(arrays: Arrays, paths: list[str]) -> Arrays:
+    return arrays | {path: jnp.asarray(arrays[path], jnp.float32) for path in paths}
