@@ -143,6 +143,16 @@ class Checks:
         assert_parts_match(loaded, self.whole)
         assert part(loaded[0].kernel) == (8, 32)
 
+    def check_moves_between_as_many_devices(self):
+        here = jax.sharding.Mesh(jax.local_devices(), ("data",))
+        one_of_each = jax.sharding.Mesh(jax.devices()[::2], ("data",))
+        assert_parts_match(self.whole.shard(here).shard(one_of_each), self.whole)
+        assert_parts_match(self.whole.shard(one_of_each, {}).shard(here), self.whole)
+        first = self.replicated.to(jax.devices()[0])
+        assert first.device == jax.devices()[0]
+        if self.host == 0:
+            assert_parts_match(first, self.whole)
+
     def check_a_model_of_one_host_is_saved_by_that_host(self):
         model = self.whole.to(jax.devices()[0])
         if self.host == 1:

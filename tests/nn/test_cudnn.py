@@ -115,3 +115,8 @@ def test_float32_is_refused_and_the_advice_works(lowered):
     with pytest.raises(TypeError, match=r"in float32.*model\.setup_mixed_precision\(True\)"):
         lowered(layer, X)
     assert "__cudnn" in lowered(layer.setup_mixed_precision(True), X)
+    own = MultiHeadAttention(16, 2, implementation="cudnn", dtype="bf16")
+    model = tm.nn.Sequential(own).init(0, X).setup_mixed_precision()
+    with pytest.raises(TypeError, match="cast its inputs"):
+        lowered(model, X)
+    assert "__cudnn" in lowered(model, X.astype(jnp.bfloat16))

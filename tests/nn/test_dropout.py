@@ -68,6 +68,13 @@ def test_masks_differ_by_shard_where_the_input_does(axes, count):
     assert_close(*map(jax.random.key_data, keys), tolerance=0)
 
 
+def test_masks_differ_when_the_model_is_cast_to_varying():
+    def per_shard(layer, x):
+        return jax.lax.pcast(layer, ("a", "b"), to="varying").apply(x)[0], ()
+
+    assert sharded(per_shard, jax.P(("a", "b")))[0] == 4
+
+
 def test_where_shards_cannot_be_told_apart_the_advice_works():
     def advised(layer, x):
         return layer.apply(x, rng=jax.random.fold_in(jax.random.key(0), jax.lax.axis_index("a")))

@@ -85,6 +85,28 @@ def test_an_update_is_not_merged_into_8_bits():
     assert_close(call(layer.to("bf16").merged(), X), call(layer, X), tolerance=0.01)
 
 
+def test_an_update_that_16_bits_round_away_is_warned_of():
+    layer = randomized(tm.nn.LoRA(tm.nn.Linear(5), 2), X).at["base"].apply(lambda b: b.to("bf16"))
+    layer = layer.map(lambda b: b * 1e-4, "lora_b")
+    with pytest.warns(UserWarning, match=r"bfloat16 rounds away 100%.*to\('float32'\)\.merged"):
+        layer.merged()
+    assert_close(call(layer.to("float32").merged(), X), call(layer, X), tolerance=1e-6)
+
+
+def test_a_subclass_that_takes_other_inputs_is_merged():
+    class OfRank(tm.nn.Linear):
+        rank = 3
+
+        def __call__(self, x):
+            return super().__call__(x.transpose(range(self.rank)))
+
+    layer = randomized(tm.nn.LoRA(OfRank(4), 2), X)
+    assert_close(call(layer.merged(), X), call(layer, X))
+    OfRank.rank = 4
+    with pytest.warns(UserWarning, match="OfRank may change the outputs"):
+        assert_close(layer.merged()(X[None]), layer(X[None]))
+
+
 def test_a_subclass_is_merged_only_if_its_outputs_stay():
     class Scaled(tm.nn.Linear):
         def __call__(self, x):
@@ -94,8 +116,10 @@ def test_a_subclass_is_merged_only_if_its_outputs_stay():
         def __call__(self, x):
             return super().__call__(x) + 1
 
-    with pytest.raises(TypeError, match="LoRA into a Scaled would change the outputs"):
-        randomized(tm.nn.LoRA(Scaled(4), 2), X).merged()
+    scaled = randomized(tm.nn.LoRA(Scaled(4), 2), X)
+    for layer in (scaled, scaled.map(lambda b: b * 0.01, "lora_b").to("bf16")):
+        with pytest.raises(TypeError, match="LoRA into a Scaled would change the outputs"):
+            layer.merged()
     model = randomized(tm.nn.Scan(tm.nn.LoRA(Shifted(4), 2), 2), X)
     assert_close(call(model.at["block"].apply(tm.nn.LoRA.merged), X), call(model, X))
     with pytest.warns(UserWarning, match="merge outside `jax.jit`"):

@@ -100,12 +100,32 @@ def test_a_cache_remembers_its_padding(layer, how):
     assert_close(step(cached.reset_cache(), X)[0], apply(layer, X)[0])
 
 
-def test_a_mask_for_the_whole_cache_replaces_the_memory_of_masks(layer):
-    _, cached = step(layer.with_cache(2, 5), X[:, :4], mask=SHOWN)
-    shown = step(cached, X[:, 4:], mask=np.ones_like(SHOWN))[0]
-    assert_close(shown, apply(layer, X)[0][:, 4:])
-    biased = step(cached, X[:, 4:], bias=np.zeros(SHOWN.shape))[0]
-    assert_close(biased[1, 0], apply(layer, X[1, 2:])[0][-1])
+@pytest.mark.parametrize("how", ["mask", "-inf"])
+def test_no_later_mask_or_bias_uncovers_padding(layer, how):
+    def last_output(shown):
+        _, cached = step(layer.with_cache(2, 5), X[:, :4], **hiding(how, shown))
+        return step(cached, X[:, 4:], **hiding(how, np.ones_like(SHOWN)))[0][1, 0]
+
+    for shown in (SHOWN, SHOWN & np.tri(4, 5, dtype=bool)):
+        assert_close(last_output(shown), apply(layer, X[1, 2:])[0][-1])
+    on_the_right = np.broadcast_to(np.arange(5) < 2, SHOWN.shape)
+    bias = np.where([1, 1, 0, 0, 1], 0, -np.inf)[None, None, None]
+    assert_close(last_output(on_the_right), jax.jit(layer)(X, bias=bias)[1, -1])
+
+
+def test_tokens_that_do_not_see_themselves_are_not_padding(layer):
+    earlier, cached, outputs = np.tri(5, k=-1, dtype=bool), layer.with_cache(2, 5), []
+    for part in (slice(3), slice(3, 4), slice(4, 5)):
+        y, cached = step(cached, X[:, part], mask=earlier[None, None, part])
+        outputs.append(y)
+    assert_close(np.concatenate(outputs, 1), jax.jit(layer)(X, mask=earlier))
+
+
+def test_a_cache_can_be_split_along_its_depth(layer):
+    mesh = jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))
+    cached = layer.with_cache(2, 5).shard(mesh, {"**.cached_*": jax.P(None, None, None, "model")})
+    assert cached.cached_key.addressable_shards[0].data.shape[-1] == layer.head_dim // 2
+    assert_close(step(cached, X)[0], apply(layer, X)[0])
 
 
 def test_padding_is_remembered_in_a_sharded_scan():

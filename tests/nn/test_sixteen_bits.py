@@ -87,6 +87,16 @@ def test_outputs_and_gradients_are_within_two_percent_of_float32(name):
     assert {what: size for what, size in errors.items() if not size < 0.02} == {}
 
 
+def test_a_gradient_penalty_is_summed_over_steps_in_float32():
+    def penalty(layer):
+        return (jax.grad(lambda x: layer(x).astype("f4").sum())(x) ** 2).sum()
+
+    x = data(*STEPS) + 1
+    layer, grad = randomized(nn.GRU(4), x), jax.jit(tm.grad(penalty))
+    mixed, exact = (grad(each).recurrent_kernel for each in (layer.setup_mixed_precision(), layer))
+    assert error(mixed, exact) < 0.02
+
+
 def test_a_bias_is_summed_in_float32_under_vmap_too():
     layer = nn.Linear(2, features_in=2).init(0).setup_mixed_precision()
     grads = tm.grad(lambda m: jax.vmap(m)(np.ones((4096, 2))).astype("f4").sum())(layer)
@@ -147,6 +157,14 @@ def test_an_initializer_with_a_narrow_dtype_of_its_own_is_drawn_wide():
     assert_close(values(jnp.bfloat16), values(np.float32).astype(jnp.bfloat16), tolerance=0)
 
 
+def test_an_initializer_that_draws_nothing_can_read_the_limits_of_its_dtype():
+    def limits(key, shape, dtype):
+        return jnp.array([jnp.finfo(dtype).min, jnp.finfo(dtype).tiny], dtype)
+
+    layer = nn.Linear(2, features_in=2, bias_init=limits, dtype="float16").init(0)
+    assert layer.bias.tolist() == [-65504, 2**-14]
+
+
 def test_a_constant_keeps_its_precision_through_every_cast():
     class Waves(tm.Module):
         given: jax.Array = tm.Constant.node()
@@ -188,6 +206,12 @@ def test_weights_in_8_bits_compute_as_their_values_do(name):
     assert_close(actual, expected)
     if name != "Embed":
         assert jax.eval_shape(small.apply, x.astype(jnp.bfloat16))[0].dtype == jnp.bfloat16
+
+
+def test_a_bias_alone_may_have_8_bits():
+    layer, x = weighted("Linear")
+    small = layer.map(lambda bias: bias.astype("float8_e4m3fn"), "bias")
+    assert_close(small(x), small.to("float32")(x))
 
 
 @pytest.mark.parametrize("name", [*MATRICES, "Embed", "LoRA"])

@@ -126,9 +126,12 @@ class Job:
 
     def _call(self, key: jax.Array) -> Any:
         f, shape = self.initializer.f, self.initializer.shape
-        value = f(key) if shape is None else f(key, shape, self.drawn_in)
-        if self.drawn_in is not self.dtype and shape is not None:
-            value = cast(value, self.dtype)
+        if shape is None:
+            value = f(key)
+        elif self.drawn_in is not self.dtype and _draws(f, key, shape, self.drawn_in):
+            value = cast(f(key, shape, self.drawn_in), self.dtype)
+        else:
+            value = f(key, shape, self.dtype)
         if value is None or (shape is not None and jnp.shape(value) != shape):
             wanted = "an array" if shape is None else f"an array of shape {shape}"
             raise ValueError(
@@ -149,6 +152,17 @@ class Job:
     def _sharding(self, site: Site) -> Any:
         target = destination(self.device, site, site.value.shape)
         return None if target is None else as_sharding(target)
+
+
+def _draws(f: Callable[..., Any], key: jax.Array, shape: tuple[int, ...], dtype: DType) -> bool:
+    """Whether `f` uses its key. One that does not needs its true dtype, to read its limits."""
+    if isinstance(f, Distribution):
+        return True
+    try:
+        jaxpr = jax.make_jaxpr(lambda key: f(key, shape, dtype))(key).jaxpr
+    except TypeError:  # it read the key's value
+        return True
+    return any(var is jaxpr.invars[0] for eqn in jaxpr.eqns for var in eqn.invars)
 
 
 def _declared_dtype(module: Node, kind: type | None) -> DType | None:

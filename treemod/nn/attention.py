@@ -226,7 +226,8 @@ class MultiHeadAttention(Module):
         if (dtype := jnp.result_type(*heads)).itemsize != 2:
             raise TypeError(
                 f"{describe(self)} uses cuDNN, which takes bfloat16 or float16, but it is "
-                f"computing in {dtype}. Use `model = model.setup_mixed_precision(True)`."
+                f"computing in {dtype}. Use `model = model.setup_mixed_precision(True)`. If the "
+                "layer has a 16-bit `dtype=` of its own, which that passes over, cast its inputs."
             )
         return True
 
@@ -309,7 +310,7 @@ class MultiHeadAttention(Module):
         `cache_index`. Going past `max_length` raises. Under `jit` or in a `Scan`, where the count
         cannot be seen, the tokens that don't fit give NaN, and the cache stays as it was.
 
-        A token that is hidden as it is added is padding, and later calls need no mask to hide it.
+        A token that is hidden as it is added is padding, and stays hidden in later calls.
 
         Args:
             batch: The size of the batch axis, or the shape of all of them; `()` for none.

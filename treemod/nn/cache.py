@@ -15,7 +15,7 @@ from treemod.nn.resharding import convert_like
 from treemod.run.scope import describe
 
 # What hid a token as it was added. These bits are saved with the cache.
-_BY_MASK, _BY_BIAS = 1, 2
+_BY_MASK, _BY_BIAS, _FOR_GOOD = 1, 2, 4
 
 
 def check_room(layer: Module, cache: jax.Array, index: jax.Array, new: jax.Array) -> None:
@@ -47,14 +47,19 @@ def cache_mask(
 ) -> tuple[jax.Array, jax.Array]:
     """The cache's record of padding after a call that fills `slots`, and that call's whole mask.
 
-    A new token is padding if no query of its call sees it. It stays hidden in each later call,
-    unless the argument that hid it is given again for the whole cache.
+    A new token is padding if no query of its call sees it. It stays hidden in each later call.
+    But the last token may only have been hidden from itself, so it stays hidden until the argument
+    that hid it is given again for the whole cache.
     """
     every = jax.lax.broadcast_to_rank(jnp.arange(padding.shape[-3]), padding.ndim - 2)
-    marks, remembered = jnp.zeros(every.shape, padding.dtype), 0
+    marks, remembered = jnp.zeros(every.shape, padding.dtype), _FOR_GOOD
     for bit, shown in ((_BY_MASK, mask), (_BY_BIAS, shown_by(bias))):
         if shown is not None:
-            marks = jnp.where(shown.any((-3, -2)), marks, marks | bit)
+            hides_keys = shown.shape[-2] < len(slots)  # one row for several queries
+            marked = jnp.where(
+                hides_keys | (every < slots.max(initial=0)), marks | _FOR_GOOD, marks | bit
+            )
+            marks = jnp.where(shown.any((-3, -2)), marks, marked)
         if shown is None or shown.shape[-1] == 1:
             remembered |= bit
     every, slots = (

@@ -59,18 +59,21 @@ class Dropout(Layer):
         return y
 
     def _shard_axes(self, x: jax.Array) -> tuple[Hashable, ...]:
-        """The axes of `shard_map` along which the input differs and the key does not."""
+        """The axes of `shard_map` along which the input differs, unless `rng=` differs too."""
         axes = jax.sharding.get_abstract_mesh().manual_axes
         if not axes:
             return ()
-        if not _varying(jax.lax.axis_index(axes)) and current_scope().keys is None:
+        is_seeded = current_scope().keys is not None
+        if not _varying(jax.lax.axis_index(axes)) and not is_seeded:
             warn(
                 f"{describe(self)} cannot tell whether its input differs by shard, under `pmap` or "
                 "`shard_map(check_vma=False)`, so shards with one key drop the same elements. Say "
                 "which key each gets: `model.apply(x, rng=jax.random.fold_in(key, "
                 f"jax.lax.axis_index({axes[0]!r})))`, or `rng=key` for the same mask."
             )
-        return tuple(axis for axis in axes if axis in _varying(x) - _varying(self.key))
+        # A stored key may only be typed as varying, by a `pcast` of the whole model.
+        seeded = _varying(self.key) if is_seeded else frozenset()
+        return tuple(axis for axis in axes if axis in _varying(x) - seeded)
 
 
 def _varying(x: jax.Array) -> frozenset[Hashable]:

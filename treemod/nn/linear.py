@@ -75,7 +75,10 @@ class Linear(Weighted):
                 x.shape[-1] == shape[0]
                 and getattr(kernel, "shape", None) == shape
                 and kernel.dtype in USUAL_DTYPES
-                and (bias is None or getattr(bias, "shape", None) == shape[1:])
+                and (
+                    bias is None
+                    or (getattr(bias, "shape", None) == shape[1:] and bias.dtype in USUAL_DTYPES)
+                )
             ):
                 return _dense(x, kernel, bias, precision=settings["precision"])
         kernel, bias = self._weights(x)

@@ -1,6 +1,6 @@
 """Low-rank adaptation of a dense layer."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from treemod.nn.checks import (
 from treemod.nn.compiling import compiled
 from treemod.nn.layer import with_values
 from treemod.nn.linear import Linear
-from treemod.nn.precision import at_least_float32
+from treemod.nn.precision import at_least_float32, widen
 from treemod.nn.weighted import Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input, casting_to, is_exempt
 from treemod.placement.devices import DeviceLike, location
@@ -117,7 +117,7 @@ class LoRA(Weighted):
     def merged(self) -> Linear:
         """The base with the update added to its kernel: the same outputs, at the base's cost.
 
-        The sum is rounded to the kernel's dtype.
+        The sum is rounded to the kernel's dtype, with a warning if that loses most of the update.
 
         Raises:
             TypeError: If the outputs would change, as with a kernel of 8 bits.
@@ -126,8 +126,6 @@ class LoRA(Weighted):
         merged = self.base if is_meta(self) else self.base.replace(kernel=self._merged_kernel())
         if flags_of(self).keeps_precision or is_exempt(type(self)):  # it kept its base out too
             merged = with_flags(merged, flags_of(merged)._replace(keeps_precision=True))
-        if (has_own_call(self) or has_own_call(self.base)) and not is_meta(self):
-            _check_same_outputs(self, merged)
         return merged
 
     def _merged_kernel(self) -> jax.Array:
@@ -139,29 +137,54 @@ class LoRA(Weighted):
                 "away. Keep the LoRA layer, or for 8-bit floats use `layer.to('bf16').merged()`."
             )
         update = jnp.matmul(at_least_float32(a), at_least_float32(b), precision="highest")
-        total = (at_least_float32(kernel) + self.alpha / self.rank * update).astype(kernel.dtype)
+        update *= self.alpha / self.rank
+        exact = at_least_float32(kernel) + update
+        if has_own_call(self) or has_own_call(self.base):
+            _check_same_outputs(self, exact)
+        total = exact.astype(kernel.dtype)
+        if total.dtype != exact.dtype and not is_tracer(total):
+            _warn_if_rounded_away(update, exact - total, kernel.dtype)
         if location(kernel) is not None and location(total) != location(kernel):
             total = jax.device_put(total, location(kernel))
         return total
 
 
-def _check_same_outputs(layer: LoRA, merged: Linear) -> None:
-    """Try both on some inputs, since a subclass's call may use the kernel in any way."""
-    first = (0,) * (layer.lora_a.ndim - 2)  # inside Scan, every leaf has a leading axis
-    x = np.random.default_rng(0).normal(size=(8, layer.lora_a.shape[-2])).astype(np.float32)
-    with jax.default_matmul_precision("highest"), casting_to(None):
-        copies = (jax.tree.map(lambda leaf: leaf[first], each) for each in (layer, merged))
-        before, after = (each.setup_mixed_precision(False).eval().apply(x)[0] for each in copies)
-    allowed = 1e-4 + 4 * jnp.finfo(merged.kernel.dtype).eps.astype(np.float32)
-    same = jnp.linalg.norm(at_least_float32(after - before)) <= allowed * jnp.linalg.norm(before)
-    what = f"Merging a {type(layer).__name__} into a {type(merged).__name__}"
-    if is_tracer(same):
-        warn(f"{what} may change the outputs. To have that checked, merge outside `jax.jit`.")
-    elif not same:
-        raise TypeError(
-            f"{what} would change the outputs, because of the subclass's own `__call__`. Keep the "
-            "LoRA layer."
+def _warn_if_rounded_away(update: jax.Array, error: jax.Array, dtype: DTypeLike) -> None:
+    lost, whole = float(jnp.linalg.norm(error)), float(jnp.linalg.norm(update))
+    if lost > whole / 2:
+        warn(
+            f"A kernel of {dtype} rounds away {lost / whole:.0%} of this LoRA's update. Keep the "
+            "LoRA layer, or merge in float32: `layer.to('float32').merged()`."
         )
+
+
+def _check_same_outputs(layer: LoRA, merged_kernel: jax.Array) -> None:
+    """Try both on some inputs, since a subclass's call may use the kernel in any way."""
+    what = f"Merging a {type(layer).__name__} into a {type(layer.base).__name__}"
+    first = (0,) * (layer.lora_a.ndim - 2)  # inside Scan, every leaf has a leading axis
+
+    def outputs(module: Module, x: Any) -> jax.Array:
+        one = jax.tree.map(lambda leaf: widen(leaf[first]), module)
+        with jax.default_matmul_precision("highest"), casting_to(None):
+            return one.setup_mixed_precision(False).eval().apply(x)[0]
+
+    rows = np.random.default_rng(0).normal(size=(8, layer.lora_a.shape[-2])).astype(np.float32)
+    for x in (rows, rows[None]):
+        try:
+            before = outputs(layer, x)
+            after = outputs(layer.base.replace(kernel=merged_kernel), x)
+        except (TypeError, ValueError, IndexError):  # the subclass takes other inputs
+            continue
+        same = jnp.linalg.norm(after - before) <= 1e-4 * jnp.linalg.norm(before)
+        if is_tracer(same):
+            warn(f"{what} may change the outputs. To have that checked, merge outside `jax.jit`.")
+        elif not same:
+            raise TypeError(
+                f"{what} would change the outputs, because of the subclass's own `__call__`. Keep "
+                "the LoRA layer."
+            )
+        return
+    warn(f"{what} may change the outputs, because of the subclass's own `__call__`. Compare them.")
 
 
 @compiled

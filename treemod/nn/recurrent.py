@@ -163,8 +163,10 @@ def _run_sequence(
 
     def step(carry: _Carry, inputs: tuple[jax.Array, jax.Array | None]) -> tuple[_Carry, jax.Array]:
         from_x, live = inputs
-        h = carry[-1].astype(dtype)
-        from_h = jnp.matmul(h, recurrent_kernel.astype(narrow), precision=precision)
+        h, weight = carry[-1].astype(dtype), recurrent_kernel
+        if weight.dtype != narrow:  # or a second derivative would lift the cast out of the loop
+            h, weight = jax.lax.optimization_barrier((h, weight))
+        from_h = jnp.matmul(h, weight.astype(narrow), precision=precision)
         new = cell(carry, from_x, at_least_float32(from_h), *cell_weights)
         if live is None:
             return new, new[-1]

@@ -13,6 +13,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treemod.core.arrays import ARRAYS
+from treemod.core.kinds import Cache, is_kind
 from treemod.core.paths import Site, relative
 from treemod.core.storage import flags_of
 from treemod.core.wording import brief
@@ -65,7 +66,11 @@ class Plan:
             dtype = next(each for each in (asked, declared, "float32") if each is not None)
             local.value = jax.ShapeDtypeStruct(shape, dtype)
         position = self._first_rule(local)
-        return PartitionSpec() if position is None else self.rules[position][1]
+        spec = PartitionSpec() if position is None else self.rules[position][1]
+        # A rule for all of a cache also suits its record of padding, which has a depth of 1.
+        if is_kind(site.kind, Cache) and shape[-1:] == (1,) and len(spec) == len(shape):
+            return PartitionSpec(*spec[:-1])
+        return spec
 
     @functools.cached_property
     def _first_rule(self) -> Callable[[Site], int | None]:

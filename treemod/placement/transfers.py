@@ -42,7 +42,9 @@ def transfer_all(
             whole = on_host(data)
             if compare and _is_on_every_host(sharding):
                 checksums.append((path, _checksum(whole)))
-            data = jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
+            data = jax.make_array_from_callback(
+                whole.shape, sharding, whole.__getitem__, whole.dtype
+            )
         else:
             data = jax.device_put(data, target)
         is_key = is_typed_key(value)
@@ -62,13 +64,16 @@ def _data(value: Any) -> Any:
 
 def _goes_through_host(data: Any, target: Sharding) -> bool:
     """Whether a value is best cut from this host's copy, and not left to `jax.device_put`."""
-    if not target.addressable_devices:
-        return False
     if not getattr(data, "committed", False):
-        return not target.is_fully_addressable and not jax.typeof(data).weak_type  # NumPy has none
+        is_shared = bool(target.addressable_devices) and not target.is_fully_addressable
+        return is_shared and not jax.typeof(data).weak_type  # NumPy has no weak types
     is_local = data.is_fully_addressable and target.is_fully_addressable
-    # To as many devices as it is on, JAX moves an array itself, even between hosts.
-    return not is_local and data.sharding.num_devices != target.num_devices
+    if is_local or data.sharding.device_set == target.device_set:
+        return False
+    if not target.addressable_devices:  # if the target's host has a copy, there is nothing to send
+        return not data.is_fully_addressable and _is_whole_here(data)
+    # To as many devices as it is on, JAX can send an array between hosts, on some platforms.
+    return _is_whole_here(data) or data.sharding.num_devices != target.num_devices
 
 
 def _is_on_every_host(sharding: Sharding) -> bool:
