@@ -157,17 +157,14 @@ def _run_sequence(
         x = jnp.where(live, x, 0)  # padding may hold anything, and a NaN would reach the gradients
     from_x = add_bias(jnp.matmul(x, kernel, precision=precision), bias)
     dtype, from_x = from_x.dtype, at_least_float32(from_x)
-    # The loop is given wide weights, so that it sums their gradients over the steps in float32.
-    narrow = recurrent_kernel.dtype
+    # The loop works in float32, so that it sums the weights' gradients over the steps in float32.
+    # A cast back inside it would not do: under a second derivative, JAX lifts that out of the loop.
     recurrent_kernel, *cell_weights = map(widen, (recurrent_kernel, *cell_weights))
 
     def step(carry: _Carry, inputs: tuple[jax.Array, jax.Array | None]) -> tuple[_Carry, jax.Array]:
         from_x, live = inputs
-        h, weight = carry[-1].astype(dtype), recurrent_kernel
-        if weight.dtype != narrow:  # or a second derivative would lift the cast out of the loop
-            h, weight = jax.lax.optimization_barrier((h, weight))
-        from_h = jnp.matmul(h, weight.astype(narrow), precision=precision)
-        new = cell(carry, from_x, at_least_float32(from_h), *cell_weights)
+        from_h = jnp.matmul(carry[-1], recurrent_kernel, precision=precision)
+        new = cell(carry, from_x, from_h, *cell_weights)
         if live is None:
             return new, new[-1]
         kept = tuple(jnp.where(live, a, b) for a, b in zip(new, carry, strict=True))
