@@ -69,12 +69,29 @@ def jitted(table):
     return jax.jit(lambda key: table * counting())
 
 
+def written_in_a_loop(factor):
+    def initialize(key):
+        ref = jax.new_ref(counting())
+
+        def scale_row(row, _):
+            ref[row] *= factor
+
+        jax.lax.fori_loop(0, 2, scale_row, None)
+        return ref[...]
+
+    return initialize
+
+
 NEAR_TWINS = {
     "a number": [lambda key, x=x: counting() * x for x in (0.0, -0.0)],
     "an operation": [lambda key, f=f: f(counting(), 2.0) for f in (jax.lax.add, jax.lax.mul)],
     "a parameter": [filled(0.0), filled(-0.0)],
     "the order of operands": [subtracted(1), subtracted(-1)],
     "the body of a loop": [looped(2.0), looped(3.0)],
+    "a function under remat": [
+        lambda key, f=f: jax.checkpoint(f)(counting() - 8) for f in (jax.nn.relu, jax.nn.relu6)
+    ],
+    "a write to a ref": [written_in_a_loop(2.0), written_in_a_loop(3.0)],
     "an array inside jit": [jitted(jax.device_put(table)) for table in (COUNT, -COUNT)],
 }
 

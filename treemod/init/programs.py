@@ -66,11 +66,15 @@ def _form(jaxpr: Any) -> Hashable:
         return tuple(tuple(map(name, group)) for group in groups)
 
     inputs = names(jaxpr.constvars, jaxpr.invars)
-    steps = [
-        (e.primitive, e.ctx, _parameter_form(tuple(e.params.items())), names(e.invars, e.outvars))
-        for e in jaxpr.eqns
-    ]
+    steps = [(_operation_form(e), names(e.invars, e.outvars)) for e in jaxpr.eqns]
     return inputs, *steps, names(jaxpr.outvars)
+
+
+def _operation_form(equation: JaxprEqn) -> Hashable:
+    params = dict(equation.params)
+    if equation.primitive.name == "call_hi_primitive":  # such as a loop, under `jax_scan3`
+        params["_prim"] = type(params["_prim"]), *params["_prim"].params.items()
+    return equation.primitive, equation.ctx, _parameter_form(tuple(params.items()))
 
 
 def _parameter_form(value: Any) -> Hashable:

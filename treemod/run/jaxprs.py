@@ -47,12 +47,17 @@ def evaluate(
 
     for equation in needed_equations(jaxpr):
         primitive, inputs = equation.primitive, list(map(read, equation.invars))
-        if stepwise:  # a barrier would count as a use of a key, and keys have no arithmetic
-            inputs = [x if is_typed_key(x) else jax.lax.optimization_barrier(x) for x in inputs]
+        if stepwise:
+            inputs = list(map(_behind_barrier, inputs))
         results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
         results = results if primitive.multiple_results else [results]
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _behind_barrier(x: Any) -> Any:
+    """Keys and refs have no arithmetic, and a barrier would use up a key and hide a ref."""
+    return x if isinstance(x, jax.Ref) or is_typed_key(x) else jax.lax.optimization_barrier(x)
 
 
 def as_if_eager(f: Callable[..., Any], *args: Any) -> Any:
