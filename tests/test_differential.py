@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -19,6 +20,8 @@ import treemod as tm
 from tests.searching import examples
 from tests.trees import values
 from treemod import nn
+
+pytestmark = pytest.mark.slow
 
 WIDTH, RANK, ALPHA, RATE, MOMENTUM, EPSILON = 3, 2, 1.0, 0.25, 0.75, 0.1
 X, TARGET = np.random.default_rng(0).normal(size=(2, 4, WIDTH)).astype(np.float32)

@@ -11,6 +11,8 @@ from tests.trees import assert_same
 from treemod import initializers as ours
 from treemod.run import threefry
 
+pytestmark = pytest.mark.slow
+
 SHAPE = (3, 3, 23, 29)  # more than one row of the sampler
 CASES = [
     *[(name, ()) for name in ours.__all__ if name.endswith(("_normal", "_uniform"))],

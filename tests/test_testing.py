@@ -139,6 +139,7 @@ def test_assert_on_device_names_the_strays(mock_cuda, cpu_mesh):
         assert_on_device(Pipeline(), "cuda:0")
 
 
+@pytest.mark.slow
 def test_in_a_fresh_process_a_mock_makes_its_own_devices_without_pytest(tmp_path):
     script = """
 import sys
@@ -152,6 +153,7 @@ with treemod.testing.mock_devices("cuda", 8):
     assert python(tmp_path, "-c", script) == "8\n"
 
 
+@pytest.mark.slow
 def test_the_plugin_makes_devices_before_a_test_module_starts_jax(tmp_path):
     (tmp_path / "conftest.py").write_text(
         'import treemod.testing\npytest_plugins = ["treemod.testing"]\n'

@@ -107,6 +107,7 @@ def test_only_type_checkers_take_every_module_for_callable():
     assert not callable(Weights())
 
 
+@pytest.mark.slow
 def test_pyright_finds_the_slips_and_nothing_else(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     config = {"extraPaths": [str(Path(__file__).parents[1])]}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import optax
+import pytest
 
 import treemod as tm
 from tests.checkpoint.models import Net, X, assert_same
@@ -44,6 +45,7 @@ def resume(path):
     tm.save(train(tm.load(fresh(1, "meta"), path), until=6), path)
 
 
+@pytest.mark.slow
 def test_in_a_new_process(path):
     tm.save(train(fresh(0), until=3), path)
     script = (

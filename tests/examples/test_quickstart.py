@@ -1,8 +1,11 @@
 import re
 
+import pytest
+
 from examples import quickstart
 
 
+@pytest.mark.slow
 def test_it_reaches_97_percent_and_compiles_its_step_once(capsys):
     quickstart.step.clear_cache()
     quickstart.main()

@@ -23,6 +23,7 @@ from tests.examples import two_hosts
 STEPS = 10
 
 
+@pytest.mark.slow
 def test_two_processes_match_one(tmp_path, monkeypatch):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -7,6 +7,8 @@ import pytest
 
 from tests.examples.tour import TOUR, executed
 
+pytestmark = pytest.mark.slow
+
 # These cells show computed values, whose last digits depend on the processor and on JAX.
 TOLERANCE = {"nan": {"rel": 0.01, "abs": 1e-3}, "capture": {"abs": 3}}
 MEASURED = re.compile(r"(-?\d+\.\d+(?:e[-+]\d+)?|\d+(?=%))")

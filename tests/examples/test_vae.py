@@ -2,10 +2,12 @@ import re
 
 import jax
 import numpy as np
+import pytest
 
 from examples import vae
 
 
+@pytest.mark.slow
 def test_it_beats_independent_pixels_and_compiles_its_step_once(capsys):
     vae.step.clear_cache()
     vae.main(steps=200)

@@ -135,6 +135,7 @@ def test_a_device_that_cannot_compute_in_the_dtype_warns_and_stays_float32(layer
     assert caught[0].filename == also[0].filename == __file__
 
 
+@pytest.mark.slow
 def test_digits_train_in_bfloat16_to_within_a_point_of_float32():
     digits = load_digits()
     images, labels = digits.images[..., None].astype("float32") / 16, digits.target

@@ -181,6 +181,7 @@ def test_cloudpickle_takes_local_classes():
     exec(CHECK, {**globals(), "model": loaded})
 
 
+@pytest.mark.slow
 def test_cloudpickle_carries_classes_to_a_new_process():
     in_main = "class Outer(tm.Module):\n    inner: tm.Module"
     namespace = {"__name__": "__main__", "tm": tm}

@@ -66,6 +66,7 @@ def busy():
     return lambda width: model.tabulate(tokens, flops=True, stats=True, width=width)
 
 
+@pytest.mark.slow
 def test_at_every_width_it_fits_and_only_the_text_changes(busy):
     full, signs = busy(math.inf), []
     for width in range(widest(full), 19, -4):
