@@ -65,4 +65,4 @@ def serving(home, notebooks):
             url = json.loads(about.read_text())["url"]
             yield lambda name: f"{url}lab/tree/{name}?reset&token={token}"
         finally:
-            server.terminate()
+            server.kill()  # its own shutdown can hang on a thread; the kernels end when it does
