@@ -14,7 +14,7 @@ from treemod.core.spec import Flags
 from treemod.core.storage import flags_of
 from treemod.placement.declared import declared_device, destination, inherited, is_meta_device
 from treemod.placement.devices import Target, simplest
-from treemod.placement.sharding import Plan
+from treemod.placement.sharding import Partitioning
 from treemod.run.sampling import aligned_empty
 
 
@@ -28,8 +28,8 @@ def redeclared(tree: Any, device: Target | None) -> Any:
         old = flags_of(site.value)
         if device is not None:
             flags[site] = old._replace(device=device, own_device=site.owner is None)
-        elif isinstance(old.device, Plan) and old.device.meta:
-            flags[site] = old._replace(device=Plan(old.device.mesh, old.device.rules))
+        elif isinstance(old.device, Partitioning) and old.device.meta:
+            flags[site] = old._replace(device=Partitioning(old.device.mesh, old.device.rules))
         elif is_meta_device(old.device):
             flags[site] = old._replace(device=None, own_device=False)
             if site.owner is not None:

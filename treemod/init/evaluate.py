@@ -16,7 +16,7 @@ from treemod.placement.declared import declared_device, is_meta_device
 from treemod.placement.devices import META
 from treemod.placement.meta import unknown_p
 from treemod.placement.moving import put
-from treemod.placement.sharding import Plan
+from treemod.placement.sharding import Partitioning
 from treemod.run.jaxprs import evaluate, needed_equations, pruned
 
 
@@ -124,4 +124,8 @@ def _device(site: Site, value: Any) -> Any:
     device = declared_device(site)
     if type(value) is not jax.ShapeDtypeStruct or is_meta_device(device):
         return device
-    return Plan(device.mesh, device.rules, meta=True) if isinstance(device, Plan) else META
+    return (
+        Partitioning(device.mesh, device.rules, meta=True)
+        if isinstance(device, Partitioning)
+        else META
+    )

@@ -27,7 +27,7 @@ from treemod.init.run import InitRun
 from treemod.placement.autocast import casting_to
 from treemod.placement.meta import split_arrays, unknown
 from treemod.placement.moving import check_rules
-from treemod.placement.sharding import Plan
+from treemod.placement.sharding import Partitioning
 from treemod.run.call import TRACED_BEFORE_INIT
 from treemod.run.inputs import Inputs, Method, as_inputs, resolve_method
 from treemod.run.keys import KeyLike, KeySource, Seed
@@ -136,6 +136,6 @@ def _finished(model: N) -> N:
     check_tree(model)
     for module in modules_in(model):
         flags = flags_of(module)
-        if flags.own_device and isinstance(flags.device, Plan) and is_initialized(module):
+        if flags.own_device and isinstance(flags.device, Partitioning) and is_initialized(module):
             check_rules(flags.device, module)
     return model

@@ -10,7 +10,7 @@ import numpy as np
 from treemod.core.storage import Draft, Node, flags_of, is_module, leaves_of, storage
 from treemod.placement.declared import Declared
 from treemod.placement.devices import MOCK, Device, Meta, device_name, location
-from treemod.placement.sharding import Plan
+from treemod.placement.sharding import Partitioning
 
 
 def clash_note(module: Node, inputs: Any) -> str:
@@ -58,7 +58,7 @@ def _is_unmoved(leaf: object) -> bool:
 
 
 def _devices(place: Declared) -> Set[Device | Meta]:
-    place = place.replicated if isinstance(place, Plan) else place
+    place = place.replicated if isinstance(place, Partitioning) else place
     return place.device_set if isinstance(place, jax.sharding.Sharding) else {place}
 
 

@@ -13,7 +13,7 @@ from treemod.core.storage import flags_of
 from treemod.placement.declared import declared_device, sharding_for
 from treemod.placement.devices import Target
 from treemod.placement.explicit import axis_names, explicit_spec
-from treemod.placement.sharding import Plan, plan_root
+from treemod.placement.sharding import Partitioning, rules_root
 from treemod.placement.transfers import transfer
 
 T = TypeVar("T")
@@ -51,13 +51,16 @@ def sharded_like(new: Any, old: Any) -> Any:
     return jax.sharding.reshard(new, NamedSharding(mesh, PartitionSpec(*explicit_spec(old))))
 
 
-def planned_sharding(site: Site) -> NamedSharding | None:
+def declared_sharding(site: Site) -> NamedSharding | None:
     """The sharding that `shard` or `to` declared for a leaf.
 
     None too in a part taken out of a sharded model, whose paths no longer fit the rules.
     """
     device = declared_device(site)
-    if isinstance(device, Plan | NamedSharding) and flags_of(plan_root(site).value).own_device:
+    if (
+        isinstance(device, Partitioning | NamedSharding)
+        and flags_of(rules_root(site).value).own_device
+    ):
         return sharding_for(device, site, jax.numpy.shape(site.value))
     return None
 
@@ -76,6 +79,6 @@ def with_state_sharded(module: T) -> T:
             if site.role is Role.LEAF
             and is_kind(site.kind, (State, Log))
             and isinstance(site.value, jax.core.Tracer)
-            and (target := planned_sharding(site)) is not None
+            and (target := declared_sharding(site)) is not None
         },
     )

@@ -15,27 +15,27 @@ from treemod.core.spec import Flags
 from treemod.core.storage import Draft, Node, flags_of, storage
 from treemod.placement.devices import META, Place, Target, default_device, location
 from treemod.placement.dtypes import FLOAT32, follows_casts, is_floating
-from treemod.placement.sharding import Plan, fitted
+from treemod.placement.sharding import Partitioning, fitted
 
 # What a module's flags can name as its device.
-Declared: TypeAlias = Place | Plan
+Declared: TypeAlias = Place | Partitioning
 
 
 def is_meta_device(declared: Declared | None) -> bool:
-    return declared.meta if isinstance(declared, Plan) else declared == META
+    return declared.meta if isinstance(declared, Partitioning) else declared == META
 
 
 def destination(declared: Declared | None, site: Site, shape: tuple[int, ...]) -> Target | None:
     """The device or sharding for a leaf, under a declared device. None if that names none."""
-    if isinstance(declared, Plan | NamedSharding):
+    if isinstance(declared, Partitioning | NamedSharding):
         return sharding_for(declared, site, shape)
     return None if declared == META else declared
 
 
 def sharding_for(
-    declared: Plan | NamedSharding, site: Site, shape: tuple[int, ...]
+    declared: Partitioning | NamedSharding, site: Site, shape: tuple[int, ...]
 ) -> NamedSharding:
-    if isinstance(declared, Plan):
+    if isinstance(declared, Partitioning):
         return declared.sharding(site, shape)
     return fitted(declared, site.path, shape)
 
@@ -77,7 +77,7 @@ def device_of(module: Node) -> Place:
         return META
     if declared is None:
         return default_device()
-    return declared.replicated if isinstance(declared, Plan) else declared
+    return declared.replicated if isinstance(declared, Partitioning) else declared
 
 
 def dtype_of(module: Node) -> DType:

@@ -30,7 +30,7 @@ from treemod.placement.devices import (
 )
 from treemod.placement.dtypes import cast, is_floating, resolve_dtype
 from treemod.placement.meta import is_meta, shape_of
-from treemod.placement.sharding import Plan, Rules, make_plan
+from treemod.placement.sharding import Partitioning, Rules, make_partitioning
 from treemod.placement.transfers import transfer_all
 
 T = TypeVar("T")
@@ -77,8 +77,8 @@ def _nor_a_device() -> str:
 
 def move(module: N, device: Declared | None, dtype: DType | None) -> N:
     """`module` on a resolved device and in a resolved dtype; None leaves either as it is."""
-    if device == META and isinstance(plan := flags_of(module).device, Plan):
-        device = dataclasses.replace(plan, meta=True)  # keep the plan, so `load` still shards
+    if device == META and isinstance(declared := flags_of(module).device, Partitioning):
+        device = dataclasses.replace(declared, meta=True)  # keep the rules, so `load` still shards
     if isinstance(device, Device) and dtype is None and jax.process_count() == 1:
         moved = _move_whole(module, device)
         if moved is not None:
@@ -94,15 +94,15 @@ def pass_on_declarations(module: N) -> N:
 
 def shard(module: N, mesh: jax.sharding.Mesh, rules: Rules | None) -> N:
     meta = is_meta(module) or is_meta_device(flags_of(module).device)
-    plan = make_plan(mesh, rules, meta)
+    partitioning = make_partitioning(mesh, rules, meta)
     if is_initialized(module):  # else `init` may add the paths that a glob is meant for
-        check_rules(plan, module)
-    return move(module, plan, None)
+        check_rules(partitioning, module)
+    return move(module, partitioning, None)
 
 
-def check_rules(plan: Plan, module: Node) -> None:
-    if plan.rules:
-        check_globs(any_of([selector for selector, _ in plan.rules]), walk(module))
+def check_rules(partitioning: Partitioning, module: Node) -> None:
+    if partitioning.rules:
+        check_globs(any_of([selector for selector, _ in partitioning.rules]), walk(module))
 
 
 def _place(module: N, device: Declared | None, dtype: DType | None, overrule: bool) -> N:
@@ -121,7 +121,7 @@ def _place(module: N, device: Declared | None, dtype: DType | None, overrule: bo
         if to_dtype is not None:
             new = new._replace(dtype=to_dtype, own_dtype=is_root)
         flags[site] = new
-        if isinstance(to_device, Plan):  # a plan reads the new flags to find its root module
+        if isinstance(to_device, Partitioning):  # it reads the new flags to find its root module
             site.value = with_flags(site.value, new)
         return to_device, to_dtype
 
@@ -166,8 +166,8 @@ def put(
     for index, (site, value, device) in enumerate(zip(sites, values, declared, strict=True)):
         if device is None:
             continue
-        if isinstance(device, Plan) and site.value is not value:  # predicates see the cast value
-            site = copy.copy(site)
+        if isinstance(device, Partitioning) and site.value is not value:
+            site = copy.copy(site)  # predicates see the cast value
             site.value = value
         target = destination(device, site, value.shape)
         if is_meta_device(device):

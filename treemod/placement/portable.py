@@ -20,7 +20,7 @@ from treemod.placement.declared import Declared, declared_device
 from treemod.placement.devices import Device, device_name
 from treemod.placement.moving import put
 from treemod.placement.pickling import Rebuilt, Record, from_records, to_records
-from treemod.placement.sharding import Plan
+from treemod.placement.sharding import Partitioning
 from treemod.placement.transfers import require_whole
 
 _Entries = tuple[Hashable, ...]  # a `PartitionSpec` as plain data
@@ -53,13 +53,15 @@ def _declared_on_this_host(module: Node) -> Node:
         if isinstance(declared, Device):
             devices = _local_devices([declared])
             return None if devices is None else devices[0]
-        if not isinstance(declared, Plan | NamedSharding) or not isinstance(declared.mesh, Mesh):
+        if not isinstance(declared, Partitioning | NamedSharding) or not isinstance(
+            declared.mesh, Mesh
+        ):
             return declared
         old = declared.mesh
         if (devices := _local_devices(list(old.devices.flat))) is None:
             return None
         mesh = Mesh(np.array(devices).reshape(old.axis_sizes), old.axis_names, old.axis_types)
-        if isinstance(declared, Plan):
+        if isinstance(declared, Partitioning):
             return dataclasses.replace(declared, mesh=mesh)
         return declared.update(mesh=mesh)
 
@@ -90,7 +92,7 @@ def _portable(device: object) -> object:
     if isinstance(device, NamedSharding):
         memory = None if device.memory_kind == "device" else device.memory_kind
         return Rebuilt(find_sharding, _portable(device.mesh), tuple(device.spec), memory)
-    if isinstance(device, Plan):
+    if isinstance(device, Partitioning):
         rules = device.rules and [(selector, tuple(spec)) for selector, spec in device.rules]
         return Rebuilt(find_plan, _portable(device.mesh), rules, device.meta)
     if isinstance(device, Mesh | AbstractMesh):
@@ -136,9 +138,11 @@ def find_sharding(
 
 def find_plan(
     mesh: Mesh | None, rules: Sequence[tuple[Selector, _Entries]] | None, meta: bool
-) -> Plan | None:
+) -> Partitioning | None:
     if mesh is None:
         return None
     if rules is None:
-        return Plan(mesh, None, meta)
-    return Plan(mesh, tuple((selector, PartitionSpec(*spec)) for selector, spec in rules), meta)
+        return Partitioning(mesh, None, meta)
+    return Partitioning(
+        mesh, tuple((selector, PartitionSpec(*spec)) for selector, spec in rules), meta
+    )

@@ -29,7 +29,7 @@ Rules: TypeAlias = Mapping[Any, PartitionSpec]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Plan:
+class Partitioning:
     """What `shard` declares as a module's device."""
 
     mesh: Mesh
@@ -58,7 +58,7 @@ class Plan:
         if self.rules is None:
             return self._split(site, shape)
         local = copy.copy(site)
-        local.path = relative(site.path, plan_root(site).path)
+        local.path = relative(site.path, rules_root(site).path)
         # While `init` is still making the array, a predicate gets its shape and dtype.
         if not isinstance(site.value, ARRAYS):
             asked = getattr(site.value, "dtype", None)
@@ -97,13 +97,13 @@ class Plan:
         return PartitionSpec()
 
 
-def make_plan(mesh: Mesh, rules: Rules | None, meta: bool) -> Plan:
+def make_partitioning(mesh: Mesh, rules: Rules | None, meta: bool) -> Partitioning:
     if not isinstance(mesh, Mesh):
         raise TypeError(
             f"`shard` takes a mesh, such as `jax.make_mesh((4,), ('data',))`, not {brief(mesh)}."
         )
     if rules is None:
-        return Plan(mesh, None, meta)
+        return Partitioning(mesh, None, meta)
     if not isinstance(rules, Mapping):
         raise TypeError(f"`rules` is a dict of {{selector: PartitionSpec}}, not {brief(rules)}.")
     for selector, spec in rules.items():
@@ -121,10 +121,10 @@ def make_plan(mesh: Mesh, rules: Rules | None, meta: bool) -> Plan:
                     f"The rule for {brief(selector)} names an axis {name!r} {fault}. "
                     f"The mesh has {dict(mesh.shape)}."
                 )
-    return Plan(mesh, tuple(rules.items()), meta)
+    return Partitioning(mesh, tuple(rules.items()), meta)
 
 
-def plan_root(site: Site) -> Site:
+def rules_root(site: Site) -> Site:
     """The module that `shard` was called on, which is where its rules' paths start."""
     root = site.owner or site
     while not flags_of(root.value).own_device and root.owner is not None:
@@ -164,7 +164,7 @@ def as_jit_spells(sharding: NamedSharding, rank: int) -> NamedSharding:
     return sharding.update(spec=PartitionSpec(*spec))
 
 
-def gathered(value: Any, plan: Plan) -> Any:
+def gathered(value: Any, partitioning: Partitioning) -> Any:
     """A field's value as a call needs it, on `Explicit` axes.
 
     JAX refuses to combine a batch and a weight that are split along the same mesh axis. So by
@@ -172,5 +172,8 @@ def gathered(value: Any, plan: Plan) -> Any:
     split for their products, and only vectors, such as biases, are made whole.
     """
     return jax.tree.map(
-        lambda leaf: whole(leaf) if plan.rules is None or jax.numpy.ndim(leaf) < 2 else leaf, value
+        lambda leaf: (
+            whole(leaf) if partitioning.rules is None or jax.numpy.ndim(leaf) < 2 else leaf
+        ),
+        value,
     )

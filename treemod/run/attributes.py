@@ -14,7 +14,7 @@ from treemod.core.tracing import is_eager, trace_state
 from treemod.core.vocabulary import MISSING, MutabilityError
 from treemod.placement.autocast import CONTEXT, compute_dtype
 from treemod.placement.dtypes import cast
-from treemod.placement.sharding import Plan, gathered
+from treemod.placement.sharding import Partitioning, gathered
 from treemod.run.construction import set_common
 from treemod.run.runs import run_for
 from treemod.run.scope import SCOPE, current_scope, describe, open_run_of
@@ -35,28 +35,36 @@ def read(module: Node, name: str) -> Any:
     layout = spec.layout
     if name in layout.index:
         value = children[layout.index[name]]
-        as_stored = CONTEXT.value is None and type(spec.flags.device) is not Plan
+        as_stored = CONTEXT.value is None and type(spec.flags.device) is not Partitioning
         return value if as_stored else _for_call(module, name, value)
     return layout.statics[name] if name in layout.statics else _from_class(module, name)
 
 
 def reads_as_stored(spec: Spec) -> bool:
     """Whether `read` would now give each field of a module with this spec just as it is stored."""
-    return not SCOPE.get()[-1] and CONTEXT.value is None and type(spec.flags.device) is not Plan
+    return (
+        not SCOPE.get()[-1]
+        and CONTEXT.value is None
+        and type(spec.flags.device) is not Partitioning
+    )
 
 
 def _for_call(module: Node, name: str, value: Any) -> Any:
     """A field as a call computes with it: cast under autocast, and gathered if it is sharded."""
     kind, call = schema_of(type(module)).kinds.get(name), current_scope().call
     dtype = compute_dtype(module) if is_kind(kind, Parameter) else None
-    plan = flags_of(module).device
-    gathers = type(plan) is Plan and plan.gathers and (call is not None or not is_eager())
+    partitioning = flags_of(module).device
+    gathers = (
+        type(partitioning) is Partitioning
+        and partitioning.gathers
+        and (call is not None or not is_eager())
+    )
     if kind is None or (dtype is None and not gathers):
         return value
 
     def converted() -> Any:
         narrow = jax.tree.map(lambda leaf: cast(leaf, dtype), value)
-        return gathered(narrow, plan) if gathers else narrow
+        return gathered(narrow, partitioning) if gathers else narrow
 
     if call is None or not isinstance(value, Container | tuple):
         return converted()

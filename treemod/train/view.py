@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from treemod.checkpoint.leaves import by_path, slices_of
 from treemod.core.paths import Site, leaves_by_path, rebuild, walk
 from treemod.core.storage import holds_modules
-from treemod.placement.constraints import constrain, planned_sharding, sharded_like
+from treemod.placement.constraints import constrain, declared_sharding, sharded_like
 from treemod.placement.explicit import explicit_spec
 from treemod.placement.sharding import as_jit_spells
 from treemod.train.gradients import trainable_sites
@@ -133,7 +133,7 @@ def _place(site: Site) -> Sharding | None:
     """Where a weight is committed to be; under a trace, how it is declared to be sharded."""
     value = site.value
     if isinstance(value, jax.core.Tracer):
-        return planned_sharding(site)
+        return declared_sharding(site)
     placed = type(value) is jax.ShapeDtypeStruct or getattr(value, "committed", False)
     return value.sharding if placed else None
 
