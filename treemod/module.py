@@ -346,13 +346,13 @@ class Module(storage.Node, metaclass=_ModuleMeta):
 
     def shard(
         self,
-        mesh: jax.sharding.Mesh,
+        mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh,
         rules: Rules | None = None,
     ) -> Self:
         """A copy split over a mesh. Before `init` or `tm.load`, its arrays are born split.
 
         Args:
-            mesh: The devices.
+            mesh: The devices. An abstract mesh has none, and gives a meta model to look at.
             rules: `{selector: PartitionSpec}`. The first match wins, and other leaves are
                 replicated. By default each large array is split along its longest axis (FSDP).
         """

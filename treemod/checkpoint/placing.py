@@ -13,9 +13,10 @@ from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.spec import Flags
 from treemod.core.storage import flags_of
 from treemod.placement.declared import declared_device, destination, inherited, is_meta_device
-from treemod.placement.devices import Target, simplest
+from treemod.placement.devices import Target, is_abstract, simplest
 from treemod.placement.sharding import Partitioning
 from treemod.run.sampling import aligned_empty
+from treemod.run.scope import describe
 
 
 def redeclared(tree: Any, device: Target | None) -> Any:
@@ -29,6 +30,11 @@ def redeclared(tree: Any, device: Target | None) -> Any:
         if device is not None:
             flags[site] = old._replace(device=device, own_device=site.owner is None)
         elif isinstance(old.device, Partitioning) and old.device.meta:
+            if is_abstract(old.device):
+                raise ValueError(
+                    f"Cannot load into {describe(site.value, site.path)}: its mesh is abstract, "
+                    "and has no devices. `shard` it over a real mesh, or give `device`."
+                )
             flags[site] = old._replace(device=Partitioning(old.device.mesh, old.device.rules))
         elif is_meta_device(old.device):
             flags[site] = old._replace(device=None, own_device=False)

@@ -1,6 +1,5 @@
 """Notice a module being called on an input that is on another device."""
 
-from collections.abc import Set
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 
 from treemod.core.storage import Draft, Node, flags_of, is_module, leaves_of, storage
 from treemod.placement.declared import Declared
-from treemod.placement.devices import MOCK, Device, Meta, device_name, location
+from treemod.placement.devices import MOCK, Device, device_name, location, members
 from treemod.placement.sharding import Partitioning
 
 
@@ -57,9 +56,8 @@ def _is_unmoved(leaf: object) -> bool:
     return leaf.ndim > 0 and (leaf.shape, leaf.dtype) != ((2,), np.uint32)
 
 
-def _devices(place: Declared) -> Set[Device | Meta]:
-    place = place.replicated if isinstance(place, Partitioning) else place
-    return place.device_set if isinstance(place, jax.sharding.Sharding) else {place}
+def _devices(place: Declared) -> set[Device | str]:
+    return members(place.replicated if isinstance(place, Partitioning) else place)
 
 
 def _is_mocked(place: Declared) -> bool:

@@ -60,7 +60,7 @@ def resolve_device(device: DeviceLike) -> Place:
     if isinstance(device, Sharding):
         return simplest(device)
     if not isinstance(device, str):
-        is_mesh = isinstance(device, jax.sharding.Mesh)
+        is_mesh = isinstance(device, jax.sharding.Mesh | jax.sharding.AbstractMesh)
         hint = " For a mesh, use `model.shard(mesh)`." if is_mesh else ""
         raise TypeError(
             f"A device is a jax.Device, a sharding or a name such as 'cuda:0', not {brief(device)}."
@@ -135,6 +135,18 @@ def location(array: object) -> Place | None:
     if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array):
         return None
     return simplest(array.sharding)
+
+
+def is_abstract(place: object) -> bool:
+    """Whether a sharding, or what `shard` declares, has a mesh with axes but no devices."""
+    return isinstance(getattr(place, "mesh", None), jax.sharding.AbstractMesh)
+
+
+def members(place: Place) -> set[Device | str]:
+    """The devices of a place. Those of an abstract mesh are only names."""
+    if isinstance(place, Sharding) and is_abstract(place):
+        return {f"device {number}" for number in range(place.num_devices)}
+    return set(place.device_set) if isinstance(place, Sharding) else {place}
 
 
 def simplest(sharding: Sharding) -> Target:

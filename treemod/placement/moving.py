@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.core
+from jax.sharding import AbstractMesh, Mesh
 from numpy.typing import DTypeLike
 
 from treemod.core.arrays import ARRAYS, DType
@@ -61,7 +62,7 @@ def parse_targets(
 
 def _names_a_place(target: object) -> bool:
     """True for a mesh too, so that `resolve_device` can point to `shard`."""
-    return is_device_like(target) or isinstance(target, jax.sharding.Mesh)
+    return is_device_like(target) or isinstance(target, Mesh | AbstractMesh)
 
 
 def _at_most_one(what: str, values: Sequence[T | None]) -> T | None:
@@ -92,7 +93,7 @@ def pass_on_declarations(module: N) -> N:
     return _place(module, flags.device, flags.dtype, overrule=False)
 
 
-def shard(module: N, mesh: jax.sharding.Mesh, rules: Rules | None) -> N:
+def shard(module: N, mesh: Mesh | AbstractMesh, rules: Rules | None) -> N:
     meta = is_meta(module) or is_meta_device(flags_of(module).device)
     partitioning = make_partitioning(mesh, rules, meta)
     if is_initialized(module):  # else `init` may add the paths that a glob is meant for

@@ -137,7 +137,7 @@ def find_sharding(
 
 
 def find_plan(
-    mesh: Mesh | None, rules: Sequence[tuple[Selector, _Entries]] | None, meta: bool
+    mesh: Mesh | AbstractMesh | None, rules: Sequence[tuple[Selector, _Entries]] | None, meta: bool
 ) -> Partitioning | None:
     if mesh is None:
         return None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from treemod.core.arrays import ARRAYS
 from treemod.core.kinds import Cache, is_kind
@@ -32,7 +32,7 @@ Rules: TypeAlias = Mapping[Any, PartitionSpec]
 class Partitioning:
     """What `shard` declares as a module's device."""
 
-    mesh: Mesh
+    mesh: Mesh | AbstractMesh  # an abstract one has no devices, so it is always `meta`
     rules: tuple[tuple[Selector, PartitionSpec], ...] | None  # None: split every large array
     meta: bool = False
 
@@ -97,11 +97,12 @@ class Partitioning:
         return PartitionSpec()
 
 
-def make_partitioning(mesh: Mesh, rules: Rules | None, meta: bool) -> Partitioning:
-    if not isinstance(mesh, Mesh):
+def make_partitioning(mesh: Mesh | AbstractMesh, rules: Rules | None, meta: bool) -> Partitioning:
+    if not isinstance(mesh, Mesh | AbstractMesh):
         raise TypeError(
             f"`shard` takes a mesh, such as `jax.make_mesh((4,), ('data',))`, not {brief(mesh)}."
         )
+    meta = meta or isinstance(mesh, AbstractMesh)
     if rules is None:
         return Partitioning(mesh, None, meta)
     if not isinstance(rules, Mapping):

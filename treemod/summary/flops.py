@@ -3,14 +3,24 @@
 import functools
 import inspect
 import math
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.core
 from jax.extend import core
 
-from treemod.summary.jaxprs import CONTAINERS, Nested, is_backward, nested_in, scopes_of
+from treemod.summary.jaxprs import (
+    CONTAINERS,
+    RECOMPUTED,
+    TRANSPOSED,
+    Names,
+    Nested,
+    names_of,
+    nested_in,
+)
+
+K = TypeVar("K")
 
 _PRODUCTS = frozenset(["conv_general_dilated", "dot_general", "ragged_dot_general"])
 # JAX primitives that do heavy work whose FLOPs cannot be worked out from their shapes.
@@ -44,33 +54,37 @@ FREE = Cost()
 
 def costs(jaxpr: core.Jaxpr, paths: Mapping[str, str]) -> dict[str, Cost]:
     """The cost of all that is done at or beneath each path, given the path of each named scope."""
-    free = _free_primitives()
+    return tally(jaxpr, lambda names: _with_parents(paths[n] for n in names if n in paths))
 
-    @functools.cache
-    def visit(jaxpr: core.Jaxpr, in_backward: bool) -> dict[str, Cost]:
-        by_path = {"": FREE}
-        for equation in jaxpr.eqns:
-            name = equation.primitive.name
-            if name in free:
-                continue
-            backward = in_backward or is_backward(equation)
+
+def tally(
+    jaxpr: core.Jaxpr, accounts: Callable[[Names], set[K]], around: Names = ()
+) -> dict[K, Cost]:
+    """The cost on each account, given the accounts that are charged for work under some names."""
+    totals: dict[K, Cost] = {}
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name in _free_primitives():
+            continue
+        names = around + names_of(equation)
+        if name in _PRODUCTS:
+            backward = TRANSPOSED in names and RECOMPUTED not in names
+            charges = dict.fromkeys(accounts(names), Cost(2 * _multiply_adds(equation, backward)))
+        else:
             nested = nested_in(equation)
-            inner = [visit(each, backward) for each in nested.jaxprs]
-            if name in _PRODUCTS:
-                whole = Cost(2 * _multiply_adds(equation, backward))
-            else:
-                whole = _combined(nested, [each[""] for each in inner])
-            if whole == FREE:
-                continue
-            around = _with_parents(paths[scope] for scope in scopes_of(equation, paths))
-            for path in around:
-                by_path[path] = by_path.get(path, FREE).plus(whole)
-            for path in {path for each in inner for path in each} - around:
-                part = _combined(nested, [each.get(path, FREE) for each in inner])
-                by_path[path] = by_path.get(path, FREE).plus(part)
-        return by_path
+            inner = [tally(each, accounts, names) for each in nested.jaxprs]
+            charges = {
+                account: _combined(nested, [each.get(account, FREE) for each in inner])
+                for account in accounts(names).union(*inner)
+            }
+        for account, cost in charges.items():
+            totals[account] = totals.get(account, FREE).plus(cost)
+    return totals
 
-    return visit(jaxpr, False)
+
+def is_transparent(name: str) -> bool:
+    """Whether all that a primitive of this name does can be told from its equation."""
+    return name in _free_primitives() or name in _PRODUCTS
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from treemod.core.paths import Role, Site, rebuild
 from treemod.core.storage import Node
 from treemod.core.vocabulary import MISSING
 from treemod.init.steps import init
-from treemod.placement.autocast import precision_of
+from treemod.placement.autocast import UNCHANGED, precision_of
 from treemod.placement.meta import split_arrays
 from treemod.run.inputs import Inputs
 from treemod.run.keys import KeySource, Seed
@@ -31,7 +31,7 @@ class Forward(NamedTuple):
 
     method: Callable[..., Any]
     inputs: Inputs
-    is_plain: bool  # the method is `__call__`, so the model's own call is recorded like any other
+    is_plain: bool  # the method only leads to `__call__`, which is recorded like any other
     on_failure: OnFailure
 
     def recorded(self, recorder: Recorder, root: Node, inputs: Inputs) -> Any:
@@ -43,11 +43,9 @@ class Forward(NamedTuple):
         with jax.named_scope(recorder.calls[-1].scope):
             return recorder.exit(call, self.method(root, *inputs.args, **inputs.kwargs))
 
-    def watch(
-        self, recorder: Recorder, call: Callable[[], object], model: Callable[[], Node]
-    ) -> None:
+    def watch(self, recorder: Recorder, call: Callable[[], Any], model: Callable[[], Node]) -> Any:
         try:
-            within(call, hooks=(*current_scope().hooks, recorder))
+            return within(call, hooks=(*current_scope().hooks, recorder))
         except Exception as error:
             self.on_failure(error, model, recorder.calls)
             raise
@@ -80,7 +78,7 @@ def traced(sites: list[Site], forward: Forward) -> tuple[list[Recorded], core.Ja
     def run(weights: list[Any], arrays: list[Any]) -> None:
         recorders.append(Recorder(object()))
         model = rebuild(sites, dict(zip(leaves, weights, strict=True)))
-        _dry_run(model, sites[0].value, forward, rebuild_inputs(arrays), recorders[-1])
+        dry_run(model, sites[0].value, forward, rebuild_inputs(arrays), recorders[-1])
 
     jaxpr = jax.make_jaxpr(run)([site.value for site in leaves], arrays).jaxpr
     recorder = recorders[-1]
@@ -116,18 +114,18 @@ def measured(model: Node, forward: Forward) -> Recorder:
     recorder = Recorder(object(), stats.probe)
     arrays, rebuild_inputs = split_arrays(forward.inputs)
     # Convert NumPy inputs, so that the model computes as it would under `jit`.
-    _dry_run(model, model, forward, rebuild_inputs(map(jax.numpy.asarray, arrays)), recorder)
+    dry_run(model, model, forward, rebuild_inputs(map(jax.numpy.asarray, arrays)), recorder)
     return recorder
 
 
-def _dry_run(
+def dry_run(
     model: Node, shown: Node, forward: Forward, inputs: Inputs, recorder: Recorder
-) -> None:
-    """Call a tagged copy of `model`. If that fails, the table so far is of `shown`."""
+) -> tuple[Any, Node]:
+    """The output of a tagged copy of `model`, and that copy. A failure tabulates `shown`."""
     root = tagged(model, recorder.tag)
 
     def call() -> object:
-        with precision_of(root):
+        with UNCHANGED if forward.is_plain else precision_of(root):
             return within(
                 lambda: forward.recorded(recorder, root, inputs),
                 root=(root, ""),
@@ -135,4 +133,4 @@ def _dry_run(
                 run=DryRun(Site("", root), recorder.tag),
             )
 
-    forward.watch(recorder, call, lambda: shown)
+    return forward.watch(recorder, call, lambda: shown), root

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax.extend import core
@@ -20,6 +20,10 @@ _HI_CONTAINERS = {
     "RematTraced": "remat2",
     "Scan3": "scan",
 }
+
+Names: TypeAlias = tuple[str, ...]  # a name stack, outermost first
+TRANSPOSED = "transpose()"  # the name around what reverse-mode differentiation made
+RECOMPUTED = "rematted_computation"  # and around what `jax.checkpoint` runs again
 
 
 class Nested(NamedTuple):
@@ -70,21 +74,17 @@ def _times(name: str, params: Mapping[str, Any]) -> int | None:
     return 1 if name in CONTAINERS else None
 
 
-def scopes_of(equation: core.JaxprEqn, scopes: Container[str]) -> set[str]:
-    return {e.name for e in equation.source_info.name_stack.stack if e.name in scopes}
-
-
-def is_backward(equation: core.JaxprEqn) -> bool:
-    """Whether reverse-mode differentiation made it. Equations nested in it do not say so."""
+def names_of(equation: core.JaxprEqn) -> Names:
+    """The scopes and transforms around an equation. Those around its jaxpr are not among them."""
     stack = equation.source_info.name_stack.stack
-    return any(type(entry).__name__ == "Transform" and entry.name == "transpose" for entry in stack)
+    return tuple(f"{e.name}()" if type(e).__name__ == "Transform" else e.name for e in stack)
 
 
 def repeats(jaxpr: core.Jaxpr, scopes: Container[str], times: int = 1) -> dict[str, int]:
     """How often each named scope that has an equation runs, given the `scan`s around it."""
     found: dict[str, int] = {}
     for equation in jaxpr.eqns:
-        found |= dict.fromkeys(scopes_of(equation, scopes), times)
+        found |= {name: times for name in names_of(equation) if name in scopes}
         name, jaxprs, length = nested_in(equation)
         steps = length if name == "scan" and length is not None else 1
         for inner in jaxprs:

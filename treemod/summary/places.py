@@ -9,7 +9,15 @@ from jax.sharding import NamedSharding, Sharding
 
 from treemod.core.paths import Site
 from treemod.placement.declared import declared_device, destination, is_meta_device
-from treemod.placement.devices import META, Device, Place, default_device, device_name, location
+from treemod.placement.devices import (
+    META,
+    Device,
+    Place,
+    default_device,
+    device_name,
+    location,
+    members,
+)
 from treemod.summary.values import array_bytes
 
 
@@ -48,14 +56,15 @@ class Places:
         """The bytes that each device holds, or would hold."""
         held: collections.Counter[Device | str] = collections.Counter()
         for place, nbytes in self._bytes.items():
-            for device in _devices_of(place):
+            for device in members(place):
                 held[device] += nbytes
-        order = sorted(held, key=lambda d: (getattr(d, "platform", "~"), getattr(d, "id", 0)))
+        order = sorted(held, key=_rank)
         with_host = len({device.process_index for device in held if isinstance(device, Device)}) > 1
         return tuple((device_name(device, with_host), held[device]) for device in order)
 
 
-def _devices_of(place: Place) -> list[Device | str]:
-    if isinstance(place, NamedSharding) and isinstance(place.mesh, jax.sharding.AbstractMesh):
-        return [f"device {number}" for number in range(place.mesh.size)]
-    return list(place.device_set) if isinstance(place, Sharding) else [place]
+def _rank(device: Device | str) -> tuple[str, int, str]:
+    """Real devices come first, and "device 9" before "device 10"."""
+    return (
+        ("~", len(device), device) if isinstance(device, str) else (device.platform, device.id, "")
+    )

@@ -53,7 +53,7 @@ def tabulate(
     view = View(bool(signature), bool(param_types), inputs is not MISSING, bool(stats), bool(fold))
     forward = None
     if inputs is not MISSING:
-        on_failure = functools.partial(_add_table_so_far, depth, view, width)
+        on_failure = functools.partial(add_table_so_far, depth, view, width)
         method = resolve_method(model, call_method)
         forward = Forward(method, as_inputs(inputs), call_method == "__call__", on_failure)
     elif flops or stats or call_method != "__call__":
@@ -106,7 +106,7 @@ def _can_build(sites: list[Site]) -> bool:
     return all(isinstance(leaf, kinds) or not jax.tree.leaves(leaf) for leaf in leaves)
 
 
-def _add_table_so_far(
+def add_table_so_far(
     depth: int,
     view: View,
     width: float | None,

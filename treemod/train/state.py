@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from treemod.core.arrays import strongly_typed
 from treemod.edit.leaves import copy
 from treemod.placement.constraints import constrain
+from treemod.placement.devices import members
 from treemod.placement.dtypes import is_floating
 from treemod.placement.meta import is_meta, shape_of
 from treemod.placement.sharding import as_jit_spells
@@ -52,8 +53,8 @@ def following(state: Any, params: Arrays, places: Places) -> Any:
     """State placed as the parameter it belongs to, and the rest of it beside them all."""
     if not any(places.values()):
         return state
-    first, *others = places.values()
-    together = first and all(p and p.device_set == first.device_set for p in others)
+    first, *others = dict.fromkeys(places.values())
+    together = first and all(p and members(p) == members(first) for p in others)
 
     def place(keys: tuple[Any, ...], leaf: Any) -> Any:
         owner = owner_of(keys, params)
