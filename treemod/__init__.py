@@ -39,6 +39,7 @@ from treemod.summary.summary import Summary
 from treemod.train.gradients import grad, value_and_grad
 from treemod.train.loss_scale import LossScale
 from treemod.train.optimizer import Optimizer
+from treemod.train.planning.plan import Plan, plan
 
 __version__ = "0.1.0"
 
@@ -65,6 +66,7 @@ __all__ = [
     "OptState",
     "Optimizer",
     "Parameter",
+    "Plan",
     "Rng",
     "State",
     "Summary",
@@ -82,6 +84,7 @@ __all__ = [
     "nn",
     "node",
     "not_",
+    "plan",
     "rng_key",
     "safe_to",
     "save",

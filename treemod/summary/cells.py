@@ -13,6 +13,8 @@ from treemod.summary.table import Cell, Line, Span, bytes_text, cell, rounded
 from treemod.summary.values import printable, with_arrays_as
 
 ARROW = "\N{RIGHTWARDS ARROW}"
+ABOUT = "\N{ALMOST EQUAL TO}"
+BLOCK = "\N{FULL BLOCK}"
 PLUS_MINUS = "\N{PLUS-MINUS SIGN}"
 
 _MOST_LEAVES = 16

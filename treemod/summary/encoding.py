@@ -2,10 +2,10 @@
 
 from rich.console import Console, ConsoleOptions
 
-from treemod.summary.cells import ARROW, PLUS_MINUS
+from treemod.summary.cells import ABOUT, ARROW, BLOCK, PLUS_MINUS
 from treemod.summary.rows import TIMES
 
-_IN_ASCII = str.maketrans({TIMES: "x", ARROW: "->", PLUS_MINUS: "+/-"})
+_IN_ASCII = str.maketrans({TIMES: "x", ARROW: "->", PLUS_MINUS: "+/-", ABOUT: "~", BLOCK: "#"})
 
 
 def stdout_options() -> ConsoleOptions:

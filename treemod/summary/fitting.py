@@ -4,7 +4,8 @@ import bisect
 import collections
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from rich.cells import cell_len
 
@@ -34,7 +35,25 @@ def column_widths(table: Table) -> list[int]:
     return [max(width_of(plain(line)) for cell in set(each) for line in cell) for each in columns]
 
 
-def fitted(table: Table, width: float) -> tuple[Table, bool]:
+class Fit(NamedTuple):
+    table: Table
+    position: int  # among those that were tried
+    fits: bool
+
+
+def first_fit(tables: Iterable[Table], width: float) -> Fit:
+    """The first of some tables that fits, or else the last; wrapped."""
+    fit = None
+    for position, table in enumerate(tables):
+        table, fits = _fitted(table, width)
+        fit = Fit(table, position, fits)
+        if fits:
+            break
+    assert fit is not None
+    return fit
+
+
+def _fitted(table: Table, width: float) -> tuple[Table, bool]:
     """The table wrapped as little as `width` needs, but for its header; and whether it fits."""
     count, hang = len(table.header), "" if table.boxed else _HANG
     room = width - (3 * count + 1 if table.boxed else GAP * (count - 1))

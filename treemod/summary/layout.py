@@ -1,14 +1,12 @@
-"""Choose a summary's columns, and tighten it step by step until it fits."""
+"""Choose a summary's columns, at each step of tightening."""
 
 import collections
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from treemod.summary import caption
 from treemod.summary.amounts import Amounts
 from treemod.summary.cells import ARROW, PLUS_MINUS, Cells
-from treemod.summary.fitting import fitted
 from treemod.summary.folding import shown_rows
 from treemod.summary.rows import NOT_BUILT, Leaf, Report, View
 from treemod.summary.steps import Step
@@ -19,12 +17,6 @@ _LONG_LINE = 28  # columns
 _LONG_TABLE = 60  # rows
 
 _Columns = list[tuple[str, list[Cell]]]  # each with its header
-
-
-class Fit(NamedTuple):
-    table: Table
-    step: Step
-    fits: bool  # if not, the table is the narrowest that there is
 
 
 class Layout:
@@ -44,15 +36,8 @@ class Layout:
         leaves = (leaf for row in report.rows for leaf in row.leaves if leaf.shape is not None)
         self._scattered = len({leaf.device for leaf in leaves}) > 1
 
-    def fit(self, width: float, rewrite: Callable[[Table], Table] = lambda table: table) -> Fit:
-        """The first `rewrite(table)` that fits, wrapped."""
-
-        def attempt(step: Step) -> Fit:
-            table, fits = fitted(rewrite(self.table(step)), width)
-            return Fit(table, step, fits)
-
-        *earlier, last = Step
-        return next((fit for fit in map(attempt, earlier) if fit.fits), None) or attempt(last)
+    def tables(self) -> Iterator[Table]:
+        return map(self.table, Step)
 
     def table(self, step: Step) -> Table:
         usual = self._usual_dtype if step >= Step.USUAL_DTYPE_ONCE else ""

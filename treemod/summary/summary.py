@@ -32,7 +32,7 @@ class Summary(str):
 
     @classmethod
     def _of(cls, report: Report, view: View, width: float | None) -> Self:
-        summary = cls(to_text(Layout(report, view), width or DEFAULT_WIDTH))
+        summary = cls(to_text(Layout(report, view).tables, width or DEFAULT_WIDTH))
         summary._report, summary._view, summary._width = report, view, width
         return summary
 
@@ -122,7 +122,7 @@ class Summary(str):
     def __str__(self) -> str:
         options = stdout_options()
         if options.ascii_only:
-            return to_text(self._layout, self._limit, options)
+            return to_text(self._layout.tables, self._limit, options)
         return super().__str__()
 
     def __repr__(self) -> str:
@@ -133,4 +133,4 @@ class Summary(str):
 
     def __rich__(self) -> Colored:
         # Not `__rich_console__`: rich would see a `str` first, and read names as markup.
-        return Colored(self._layout, self._limit)
+        return Colored(self._layout.tables, self._limit)

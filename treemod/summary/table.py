@@ -1,6 +1,6 @@
 """A table of styled text, which text, Markdown and HTML then each draw."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 # A span is some text and its style: "", "strong", "type", "shape", "dim", "mark" or "alert";
@@ -20,6 +20,7 @@ class Table(NamedTuple):
     caption: tuple[Line, ...]
     boxed: bool  # with a line around every cell
     wrap: int  # how narrow a column of text may be made by wrapping it
+    heading: tuple[Line, ...] = ()
 
     def all_rows(self) -> list[tuple[Cell, ...]]:
         return [self.header, *self.rows, *([self.footer] if self.footer else [])]
@@ -29,6 +30,10 @@ class Table(NamedTuple):
         header, *rows = (tuple(map(f, row, range(len(row)))) for row in self.all_rows())
         footer = rows.pop() if self.footer else None
         return self._replace(header=header, rows=rows, footer=footer)
+
+
+# Gives the forms of one table, from the roomiest to the tightest.
+Tables = Callable[[], Iterator[Table]]
 
 
 def cell(text: str, style: str = "") -> Cell:

@@ -1,6 +1,5 @@
 """A table as text, drawn by rich."""
 
-import functools
 import io
 import math
 from collections.abc import Callable, Iterator
@@ -12,10 +11,9 @@ from rich.segment import Segment
 from rich.style import Style
 
 from treemod.summary.encoding import encodable
-from treemod.summary.fitting import GAP, column_widths, width_of, wrapped
-from treemod.summary.layout import Layout
-from treemod.summary.steps import DEFAULT_WIDTH, Step
-from treemod.summary.table import Cell, Line, Table, plain
+from treemod.summary.fitting import GAP, column_widths, first_fit, width_of, wrapped
+from treemod.summary.steps import DEFAULT_WIDTH
+from treemod.summary.table import Cell, Line, Table, Tables, plain
 
 _STYLES = {
     "": None,
@@ -34,22 +32,22 @@ _RULED_IN_ASCII = box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)
 _Paint = Callable[[Line], list[Segment]]
 
 
-def to_text(layout: Layout, width: float, options: ConsoleOptions | None = None) -> str:
+def to_text(tables: Tables, width: float, options: ConsoleOptions | None = None) -> str:
     """For the output that `options` describe; by default, for any that takes Unicode."""
     console = Console(file=io.StringIO(), legacy_windows=False, force_jupyter=False)
-    lines = _lines(layout, width, console, options or console.options, _uncolored)
+    lines = _lines(tables, width, console, options or console.options, _uncolored)
     return "\n".join("".join([segment.text for segment in line]) for line in lines)
 
 
 class Colored:
     """A table for rich to print, no wider than its console."""
 
-    def __init__(self, layout: Layout, width: float) -> None:
-        self._layout, self._width = layout, width
+    def __init__(self, tables: Tables, width: float) -> None:
+        self._tables, self._width = tables, width
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
         width = min(self._width, options.max_width)
-        for line in _lines(self._layout, width, console, options, _colored):
+        for line in _lines(self._tables, width, console, options, _colored):
             yield from (*line, Segment.line())
 
 
@@ -62,17 +60,20 @@ def _colored(line: Line) -> list[Segment]:
 
 
 def _lines(
-    layout: Layout, width: float, console: Console, options: ConsoleOptions, paint: _Paint
+    tables: Tables, width: float, console: Console, options: ConsoleOptions, paint: _Paint
 ) -> Iterator[list[Segment]]:
-    rewrite = functools.partial(_for_output, options=options)
-    table, _, fits = layout.fit(width, rewrite)
+    def prose(lines: Cell) -> Iterator[list[Segment]]:
+        for line in lines:
+            yield from map(paint, wrapped(line, DEFAULT_WIDTH if width == math.inf else int(width)))
+
+    table, _, fits = first_fit((_for_output(table, options) for table in tables()), width)
+    yield from prose(table.heading)
     if fits:
         yield from _drawn(table, console, options, paint)
     else:
-        table = rewrite(layout.table(Step.FULL))
+        table = _for_output(next(tables()), options)
         yield from map(paint, _listed(table, int(width)))
-    for line in table.caption:
-        yield from map(paint, wrapped(line, DEFAULT_WIDTH if width == math.inf else int(width)))
+    yield from prose(table.caption)
 
 
 def _for_output(table: Table, options: ConsoleOptions) -> Table:
@@ -81,7 +82,8 @@ def _for_output(table: Table, options: ConsoleOptions) -> Table:
 
     if not options.ascii_only:
         return table
-    return table.map_cells(rewritten)._replace(caption=rewritten(table.caption))
+    heading, caption = rewritten(table.heading), rewritten(table.caption)
+    return table.map_cells(rewritten)._replace(heading=heading, caption=caption)
 
 
 class _Cell(NamedTuple):

@@ -1,0 +1,1 @@
+"""`tm.plan`: the memory and the work of one step, from a trace."""

@@ -1,0 +1,64 @@
+"""Ask XLA what a step needs."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from treemod.placement.devices import default_device, platform_of
+from treemod.placement.meta import split_arrays
+from treemod.train.planning.shapes import Shape
+from treemod.train.planning.step import Step
+
+# By default the CPU's compiler orders work for speed alone, and may ignore a Remat.
+_TO_SAVE_MEMORY = {"cpu": {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}}
+
+
+class Compiled(NamedTuple):
+    """The bytes that XLA sets aside on each device, and the name of its backend."""
+
+    peak: int
+    backend: str
+
+
+def compiled(step: Step, options: Mapping[str, Any] | None) -> Compiled:
+    mesh, device = _with_devices(step.mesh), default_device()
+    whole = None if mesh is None else NamedSharding(mesh, PartitionSpec())
+
+    def placed(array: Shape) -> Shape:
+        sharding = array.sharding and NamedSharding(mesh, array.sharding.spec)
+        return array.update(sharding=sharding or whole)
+
+    donated = list(map(placed, jax.tree.leaves((step.model, step.optimizer))))
+    given = list(map(placed, split_arrays(step.inputs)[0]))
+    run = jax.jit(
+        functools.partial(step.run, []),
+        donate_argnums=0,
+        out_shardings=([array.sharding for array in donated], None),
+        keep_unused=True,
+    )
+    with jax.disable_jit(False), jax.set_mesh(mesh):
+        lowered = run.lower(donated, given)
+    options = _TO_SAVE_MEMORY.get(device.platform) if options is None else options
+    sizes = lowered.compile(dict(options or {})).memory_analysis()
+    if sizes is None:
+        raise RuntimeError(f"The {device.platform} backend does not say what memory a step needs.")
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return Compiled(held + sizes.temp_size_in_bytes, platform_of(device))
+
+
+def _with_devices(mesh: AbstractMesh) -> Mesh | None:
+    if mesh.empty:
+        return None
+    devices = jax.devices(default_device().platform)
+    if len(devices) < mesh.size:
+        raise ValueError(
+            f"Compiling for this mesh takes {mesh.size} devices, and there are {len(devices)}. For "
+            f"the CPU's figure, start the program with `treemod.testing.fake_devices({mesh.size})`."
+        )
+    return Mesh(
+        np.array(devices[: mesh.size]).reshape(mesh.axis_sizes), mesh.axis_names, mesh.axis_types
+    )

@@ -1,0 +1,125 @@
+"""Group operations into kernels as XLA does, to find which arrays are ever in memory.
+
+An elementwise operation is computed inside the kernels that read it, and stores nothing. A cheap
+one is computed again in each of them, so its own inputs stay in memory in its place.
+"""
+
+import collections
+from typing import NamedTuple
+
+from treemod.train.planning.graph import (
+    BARRIER,
+    READ_STEP,
+    REORDER,
+    WRITE_STEP,
+    Graph,
+    Operation,
+    Value,
+)
+
+# Each gives its input's memory another shape or type, unless that changes its size on a device.
+_VIEWS = frozenset(
+    """copy device_put expand_dims layout_constraint name pvary random_unwrap random_wrap reshape
+    reshard shard_map sharding_constraint squeeze stop_gradient transpose""".split()  # noqa: SIM905
+) | {BARRIER, READ_STEP}
+_CHEAP = frozenset(
+    """abs add add_any and bitcast_convert_type broadcast_in_dim ceil clamp complex concatenate conj
+    convert_element_type cos dynamic_slice empty empty2 eq floor ge gt imag integer_pow iota
+    is_finite le lt max min mul ne neg not one_minus_square or pad real reduce_precision rev round
+    select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split square stack
+    sub tile unstack xor""".split()  # noqa: SIM905
+) | {REORDER, READ_STEP, WRITE_STEP}
+_DEAR = frozenset(
+    """acos acosh asin asinh atan atan2 atanh cbrt cosh digamma div erf erf_inv erfc exp exp2 expm1
+    gather lgamma log log1p logistic pow rem rsqrt sinh sqrt tan tanh""".split()  # noqa: SIM905
+)
+
+
+class Kernel(NamedTuple):
+    operation: Operation  # the last of those in it
+    reads: list[Value]
+    is_fusion: bool
+
+
+def fused(graph: Graph) -> tuple[list[Kernel], list[Value]]:
+    """A graph's kernels, and for each of its outputs, the array in memory that it is a view of."""
+    stored, inlined = _decided(graph)
+    bases: dict[Value, Value] = {}  # of views
+    sources: dict[Value, dict[Value, None]] = {}  # what a fusion reads to compute an inlined value
+    kernels = []
+    for operation in graph.operations:
+        inputs, outputs, is_fusion = operation.inputs, operation.outputs, _is_fusible(operation)
+        reads: dict[Value, None] = {}
+        for value in inputs:
+            reads |= (
+                sources[value]
+                if is_fusion and value in sources
+                else {bases.get(value, value): None}
+            )
+        if operation in inlined:
+            sources |= dict.fromkeys(outputs, reads)
+        if _is_view(operation):
+            bases[outputs[0]] = bases.get(inputs[0], inputs[0])
+        elif not is_fusion or not stored.isdisjoint(outputs):
+            kernels.append(Kernel(operation, list(reads), is_fusion))
+    return kernels, [bases.get(value, value) for value in graph.outputs]
+
+
+def _decided(graph: Graph) -> tuple[set[Value], set[Operation]]:
+    """The values that are stored, and the operations that their readers compute. Some are both."""
+    stored, inlined, crossing = set(graph.outputs), set[Operation](), _read_across_kernels(graph)
+    readers: dict[Value, set[Operation]] = collections.defaultdict(set)  # the fusions that read it
+    for operation in reversed(graph.operations):
+        outputs = operation.outputs
+        if not _is_fusible(operation):
+            stored.update(operation.inputs)
+            continue
+        fusions = {fusion for value in outputs for fusion in readers[value]}
+        is_stored = not stored.isdisjoint(outputs)
+        if _is_view(operation):
+            inlined.add(operation)
+            stored.update(operation.inputs if is_stored else ())
+        elif len(fusions) + is_stored < 2 or _is_repeatable(operation, outputs[0] in crossing):
+            inlined.add(operation)
+            fusions |= {operation} if is_stored else set()
+        else:
+            stored.update(outputs)
+            fusions = {operation}
+        for value in operation.inputs:
+            if len(readers[value]) < 2:  # more make no difference
+                readers[value] |= fusions
+    return stored, inlined
+
+
+def _is_view(operation: Operation) -> bool:
+    return operation.name in _VIEWS and operation.inputs[0].nbytes == operation.outputs[0].nbytes
+
+
+def _is_fusible(operation: Operation) -> bool:
+    name = operation.name
+    return name in _CHEAP or name in _DEAR or (name != BARRIER and _is_view(operation))
+
+
+def _is_repeatable(operation: Operation, is_read_across_kernels: bool) -> bool:
+    """Whether computing it again for each reader is cheaper than storing it."""
+    size = operation.outputs[0].size
+    large = {value for value in operation.inputs if value.size >= size and not _is_spread(value)}
+    is_scaling = operation.name == "div" and operation.inputs[1] not in large
+    is_cheap = operation.name in _CHEAP or is_scaling
+    return is_cheap and (len(large) < 2 or not is_read_across_kernels)
+
+
+def _is_spread(value: Value) -> bool:
+    return value.made_by is not None and value.made_by.name in ("broadcast_in_dim", "iota")
+
+
+def _read_across_kernels(graph: Graph) -> set[Value]:
+    """The values that an unfusible operation reads, or that are still needed after one."""
+    depths: dict[Value, int] = collections.defaultdict(int)  # unfusible operations on the way here
+    found: set[Value] = set()
+    for operation in graph.operations:
+        depth = max(map(depths.__getitem__, operation.inputs), default=0)
+        depth += not _is_fusible(operation)
+        found.update(value for value in operation.inputs if depths[value] < depth)
+        depths.update(dict.fromkeys(operation.outputs, depth))
+    return found

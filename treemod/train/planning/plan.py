@@ -1,0 +1,166 @@
+"""`plan`, and the `Plan` that it gives."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rich.console import Group
+
+from treemod.core.paths import walk
+from treemod.core.wording import brief, listing, warn
+from treemod.module import Module
+from treemod.run.inputs import resolve_method
+from treemod.summary.encoding import stdout_options
+from treemod.summary.rows import Report
+from treemod.summary.steps import DEFAULT_WIDTH
+from treemod.summary.survey import Evidence, survey
+from treemod.summary.text import Colored, to_text
+from treemod.train.planning.advice import Advice, advise
+from treemod.train.planning.batches import largest_batch
+from treemod.train.planning.compiling import Compiled, compiled
+from treemod.train.planning.estimate import estimate
+from treemod.train.planning.html import to_html
+from treemod.train.planning.rows import Row, rows_of
+from treemod.train.planning.sizes import parse_memory
+from treemod.train.planning.step import Request, Step
+from treemod.train.planning.tables import Answer, Layers
+
+
+def plan(
+    model: Module,
+    inputs: Any,
+    optimizer: Any = None,
+    loss: Callable[..., Any] | None = None,
+    memory: float | str | None = None,
+) -> "Plan":
+    """Will it fit? The memory and the work of one step, with nothing allocated or compiled.
+
+    The step is one `jax.jit` function that donates the model and the optimizer.
+
+    Args:
+        model: It may be uninitialized or meta, and sharded over a `jax.sharding.AbstractMesh`.
+        inputs: As in `init`; they go to `loss` if there is one. The first axis of the first array
+            is the batch. On a mesh it is split, unless the inputs say how they are.
+        optimizer: An Optax transformation or a `tm.Optimizer`. Without one, the step is inference.
+        loss: `loss(model, *args, **kwargs)` returns a scalar, or a scalar and anything else. By
+            default it is the sum of the model's floating outputs.
+        memory: What each device has: bytes, or text such as `"80GB"` or `"40 GiB"`.
+
+    Examples:
+        >>> x = jax.ShapeDtypeStruct((512, 1000), "float32")
+        >>> plan = tm.plan(tm.nn.MLP([1000, 1000]), x, optax.sgd(0.1, momentum=0.9), memory="1GB")
+        >>> plan.weights, plan.gradients, plan.optimizer_state, plan.fits
+        (8008000, 8008000, 8008000, True)
+    """
+    if not isinstance(model, Module):
+        raise TypeError(
+            f"`plan` takes a module, not {brief(model)}. For several, make a module that holds them."
+        )
+    if loss is None:
+        resolve_method(model, "__call__")
+    elif not callable(loss):
+        raise TypeError(f"`loss` is a function of the model and the inputs, not {brief(loss)}.")
+    limit = None if memory is None else parse_memory(memory)
+    return Plan(Step.of(Request.of(model, inputs, optimizer, loss)), limit)
+
+
+class Plan:
+    """What one step needs, as `tm.plan` returns it. Print it, or show it in a notebook.
+
+    Bytes are for each device. It keeps no array alive.
+
+    Attributes:
+        weights: The bytes of all the model's arrays, statistics and caches included. Exact.
+        gradients: The bytes of the gradients. Exact. They are seldom all in memory at once.
+        optimizer_state: The bytes of the optimizer's state. Exact.
+        activations: An estimate of the bytes that are saved for the backward pass.
+        peak: An estimate of the bytes in memory at the worst moment.
+        flops: The FLOPs of the whole step on all devices, counted as `tabulate` counts them.
+            Exact, or None if some work could not be counted.
+        memory: The limit, in bytes; None if none was given.
+        fits: True or False; None if `memory` was not given, or is within the estimate's error.
+        unknown: The operations whose scratch space could not be estimated, and is not in `peak`.
+            If there are any, `fits` is never True.
+
+    Examples:
+        >>> x = jax.ShapeDtypeStruct((1024, 100), "float32")
+        >>> plan = tm.plan(tm.nn.MLP([1000, 10]), x, optax.adam(1e-3), memory="8 MB")
+        >>> plan.fits, [row.path for row in plan.rows]
+        (False, ['*', 'layers.0', 'layers.1', '(loss)', '(optimizer)'])
+        >>> 0 < plan.largest_batch() < 1024
+        True
+    """
+
+    def __init__(self, step: Step, memory: int | None) -> None:
+        self._step, self._estimate = step, estimate(step)
+        found = self._estimate
+        self.weights, self.gradients = found.weights.total(), found.gradients.total()
+        self.optimizer_state = found.optimizer_state.total()
+        self.activations, self.peak = found.activations.total(), found.peak
+        self.flops, self.memory, self.fits = found.flops, memory, found.fits(memory)
+        self.unknown = tuple(dict.fromkeys(name for name, _ in found.unknown))
+
+    @functools.cached_property
+    def _report(self) -> Report:
+        return survey(walk(self._step.model), -1, Evidence())
+
+    @functools.cached_property
+    def rows(self) -> tuple[Row, ...]:
+        """A named tuple for each module, then for the loss and the optimizer. They add up.
+
+        Each has `path`, `module`, `depth`, `weights`, `gradients`, `optimizer_state`,
+        `activations`, `forward_flops`, `backward_flops` and `recomputed_flops`.
+        """
+        return rows_of(self._report, self._estimate)
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A dict for each of `rows`, for `pandas.DataFrame` or JSON. `estimated` names its guesses."""
+        return [row._asdict() | {"estimated": ["activations"]} for row in self.rows]
+
+    def largest_batch(self) -> int:
+        """The largest batch for which `fits` is True; 0 if there is none.
+
+        It is a multiple of the number of parts that the batch is split into. The step is traced
+        again, about five times.
+        """
+        if self.memory is None:
+            raise ValueError("`largest_batch` needs a limit: `tm.plan(..., memory='24GB')`.")
+        if self._step.batch is None:
+            raise ValueError("`largest_batch` needs a batch, but no input has a first axis.")
+        if self.unknown:
+            warn(f"This batch leaves no room for the scratch space of {listing(self.unknown)}.")
+        return largest_batch(self._step, self._estimate, self.memory)
+
+    def advice(self) -> Advice:
+        """What `Remat`, 16-bit floats and a smaller batch would each save, and the line to write.
+
+        It is a string of Python, in terms of `model` and `inputs`. Its `suggestions` are named
+        tuples with `what`, `code`, `saving`, `peak` and `fits`, the largest saving first.
+        """
+        return advise(self._step, self._estimate, self.memory)
+
+    def compiled(self, compiler_options: Mapping[str, Any] | None = None) -> Compiled:
+        """XLA's own `(peak, backend)` on this machine. It compiles the step, but does not run it.
+
+        By default, a CPU's compiler is told to order its work to save memory, as an accelerator's
+        does. Pass `{}` for what plain `jax.jit` needs there, which can be several times as much.
+        """
+        return compiled(self._step, compiler_options)
+
+    def to_html(self) -> str:
+        """What a notebook shows: one element with its own styles and no scripts."""
+        return to_html(*self._sections())
+
+    def _sections(self) -> tuple[Answer, Layers]:
+        answer = Answer(self._step, self._estimate, self.memory)
+        return answer, Layers(self._report, self.rows, self._estimate)
+
+    def __repr__(self) -> str:
+        options = stdout_options()
+        return "\n".join(to_text(each.tables, DEFAULT_WIDTH, options) for each in self._sections())
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+    def __rich__(self) -> Group:
+        return Group(*(Colored(each.tables, DEFAULT_WIDTH) for each in self._sections()))

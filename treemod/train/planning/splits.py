@@ -1,0 +1,162 @@
+"""Work out how each array is split along `Auto` mesh axes, which types do not tell.
+
+Each operation gives one label to the axes of its arrays that run together, as an einsum does. A
+mesh axis spreads along the labels: from the batch first, and then from the weights.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from treemod.train.planning.graph import READ_STEP, WRITE_STEP, Graph, Operation, Value, split_of
+
+_Labels: TypeAlias = Sequence[Hashable]  # one for each axis; None runs with no other
+_MeshAxis: TypeAlias = tuple[Hashable, int]
+
+_PRODUCTS = ("conv_general_dilated", "dot_general")
+
+
+@dataclasses.dataclass(eq=False)
+class _Link:
+    """Some arrays with their labels, and the label that each mesh axis has reached first."""
+
+    labels: list[tuple[Value, _Labels]]
+    taken: dict[_MeshAxis, Hashable] = dataclasses.field(default_factory=dict)
+
+    def computed_as(self, position: int) -> Value:
+        """One of the arrays, split as the operation needs it or makes it."""
+        value, labels = self.labels[position]
+        split = {name: axis for name, axis in value.split.items() if name not in self.taken}
+        split |= {
+            name: labels.index(label) for name, label in self.taken.items() if label in labels
+        }
+        return Value(value.shape, value.dtype, split)
+
+
+def propagate_splits(graph: Graph, sources: list[Value], auto_axes: Sequence[Hashable]) -> None:
+    """`sources` are the graph's inputs, with their splits, in the order in which they spread."""
+    links: dict[Operation, _Link] = {}
+    around: dict[Value, list[_Link]] = collections.defaultdict(list)
+    fixed = dict.fromkeys(sources)
+    for operation in graph.all_operations():
+        if operation.name == "sharding_constraint":
+            operation.outputs[0].split |= split_of(operation.params["sharding"])
+        if operation.name in ("sharding_constraint", "shard_map"):
+            fixed[operation.outputs[0]] = None
+        for link in _links(operation):
+            links[operation] = link
+            for value, _ in link.labels:
+                around[value].append(link)
+    for source in fixed:
+        for name in [name for name in source.split if name[0] in auto_axes]:
+            _spread(name, source, around, fixed)
+    for each in graph.and_bodies():
+        each.operations[:] = _with_gathers(each.operations, links)
+
+
+def _spread(
+    name: _MeshAxis, source: Value, around: dict[Value, list[_Link]], fixed: dict[Value, None]
+) -> None:
+    waiting = collections.deque([source])
+    while waiting:
+        value = waiting.popleft()
+        for link in around[value]:
+            label = next(labels for each, labels in link.labels if each is value)[value.split[name]]
+            if label is None or name in link.taken:
+                continue
+            link.taken[name] = label
+            for other, labels in link.labels:
+                if label in labels and name not in other.split and other not in fixed:
+                    other.split[name] = labels.index(label)
+                if label in labels and other.split.get(name) == labels.index(label):
+                    waiting.append(other)
+
+
+def _with_gathers(operations: list[Operation], links: dict[Operation, _Link]) -> list[Operation]:
+    """A product gathers a weight that is split along the batch's mesh axis, as in FSDP."""
+    result: list[Operation] = []
+    gathered: dict[Hashable, Value] = {}
+    for operation in operations:
+        if operation.name in _PRODUCTS:
+            *needed, made = map(links[operation].computed_as, range(3))
+            for position, (value, whole) in enumerate(zip(operation.inputs, needed, strict=True)):
+                if whole.nbytes > value.nbytes:
+                    if (key := (value, *whole.split.items())) not in gathered:
+                        result.append(Operation("reshard", [value], [whole], operation.origin))
+                    operation.inputs[position] = gathered.setdefault(key, whole)
+            if made.nbytes > operation.outputs[0].nbytes:  # partial sums, before they are scattered
+                operation.scratch = made.nbytes
+        result.append(operation)
+    return result
+
+
+def _links(operation: Operation) -> Iterator[_Link]:
+    for first, last in operation.carried():
+        yield _Link([(value, range(len(value.shape))) for value in (first, last)])
+    if operation.bodies or operation.name == "shard_map":
+        return
+    values = [*operation.inputs, *operation.outputs]
+    shapes = [value.shape for value in values]
+    labelled = zip(values, _labels(operation.name, operation.params, shapes), strict=True)
+    # An axis of size 1 is broadcast, and runs with nothing.
+    yield _Link(
+        [
+            (
+                value,
+                [
+                    label if size > 1 else None
+                    for size, label in zip(value.shape, labels, strict=True)
+                ],
+            )
+            for value, labels in labelled
+        ]
+    )
+
+
+def _labels(name: str, params: Any, shapes: list[tuple[int, ...]]) -> list[_Labels]:
+    """The labels of an operation's inputs, and then of its outputs."""
+    ranks = list(map(len, shapes))
+    if name == "dot_general":
+        return _of_dot(*params["dimension_numbers"], ranks)
+    if name == "conv_general_dilated":
+        spatial = range(ranks[0] - 2)
+        roles = (
+            ["batch", "in", *spatial],
+            ["out", "in", *[None] * len(spatial)],
+            ["batch", "out", *spatial],
+        )
+        orders = params["dimension_numbers"]
+        return [
+            [each[order.index(axis)] for axis in range(len(order))]
+            for each, order in zip(roles, orders, strict=True)
+        ]
+    if name == "broadcast_in_dim":
+        return [params["broadcast_dimensions"], range(ranks[-1])]
+    if name == "transpose":
+        return [range(ranks[0]), params["permutation"]]
+    if name in ("reshape", "squeeze", "expand_dims"):  # those that start at the same element
+        return [[math.prod(shape[:axis]) for axis in range(len(shape))] for shape in shapes]
+    if name.startswith(("reduce_", "argm")) and "axes" in params:
+        return [range(ranks[0]), [axis for axis in range(ranks[0]) if axis not in params["axes"]]]
+    if name in (READ_STEP, WRITE_STEP) or (
+        len(set(ranks) - {0}) == 1 and not name.startswith(("gather", "scatter"))
+    ):
+        return [range(-rank, 0) for rank in ranks]
+    return [
+        [(size, shape[:axis].count(size)) for axis, size in enumerate(shape)] for shape in shapes
+    ]
+
+
+def _of_dot(
+    contracted: Sequence[Sequence[int]], batch: Sequence[Sequence[int]], ranks: list[int]
+) -> list[_Labels]:
+    operands, result = [], [("batch", number) for number in range(len(batch[0]))]
+    for side in (0, 1):
+        labels = {axis: ("batch", number) for number, axis in enumerate(batch[side])}
+        labels |= {axis: ("summed", number) for number, axis in enumerate(contracted[side])}
+        free = {axis: (f"free {side}", axis) for axis in range(ranks[side]) if axis not in labels}
+        operands.append([(labels | free)[axis] for axis in range(ranks[side])])
+        result += free.values()
+    return [*operands, result]

@@ -1,0 +1,176 @@
+"""Trace one step of training or of inference, on shapes."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.sharding import AbstractMesh
+
+from treemod.core.arrays import leaf_shapes
+from treemod.core.storage import is_module
+from treemod.core.wording import brief
+from treemod.module import Module
+from treemod.placement.dtypes import is_floating, widened
+from treemod.placement.meta import is_traceable, split_arrays
+from treemod.run.inputs import Inputs, as_inputs
+from treemod.run.jaxprs import pruned
+from treemod.summary.forward import Forward, built, dry_run
+from treemod.summary.recording import Recorder
+from treemod.summary.rows import View
+from treemod.summary.tabulate import add_table_so_far
+from treemod.train.gradients import value_and_grad
+from treemod.train.optimizer import Optimizer
+from treemod.train.planning import shapes
+from treemod.train.planning.origins import UPDATE_SCOPE, Origins
+from treemod.train.planning.shapes import Batch, Shape
+
+_ON_FAILURE = functools.partial(add_table_so_far, -1, View(calls=True), None)
+
+
+class Request(NamedTuple):
+    """What `plan` was given, with shapes for all arrays."""
+
+    model: Module
+    inputs: Inputs
+    optimizer: Optimizer | None  # without state
+    loss: Callable[..., Any] | None
+    is_offloaded: bool  # whether the optimizer's state is kept in host memory
+    cut: str  # code that cuts the batch of a leaf `x` of the user's inputs to `{size}` rows
+
+    @classmethod
+    def of(
+        cls, model: Module, inputs: Any, optimizer: Any, loss: Callable[..., Any] | None
+    ) -> Self:
+        given, unstack, is_offloaded = as_inputs(inputs), False, False
+        if isinstance(optimizer, Optimizer):
+            spaces = (jax.typeof(leaf).memory_space for leaf in jax.tree.leaves(optimizer))
+            is_offloaded = jax.memory.Space.Host in spaces
+            optimizer, unstack = optimizer.tx, bool(optimizer._tx.unstack)
+        if optimizer is not None:  # the real `init` and `update` will give any warnings
+            optimizer = Optimizer(
+                optimizer, unstack=unstack, conjugate=False, allow_low_precision=True
+            )
+        model, cut = shapes.as_shapes(model), shapes.code_to_cut(given)
+        return cls(model, shapes.input_shapes(given), optimizer, loss, is_offloaded, cut)
+
+    def forward(self, inputs: Inputs) -> Forward:
+        return Forward(self.loss or _call, inputs, True, _ON_FAILURE)
+
+
+def _call(model: Module, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+class Traced(NamedTuple):
+    """A jaxpr whose first `donated` outputs take the place of as many inputs."""
+
+    jaxpr: core.Jaxpr
+    arguments: list[Shape]
+    donated: int
+    constants: int  # the bytes of the arrays that it closes over
+    origins: Origins
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A step's arguments, initialized and split over the mesh."""
+
+    request: Request
+    model: Module
+    optimizer: Optimizer | None
+    inputs: Inputs
+    mesh: AbstractMesh
+    batch: Batch | None
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        model, inputs = request.model, request.inputs
+        if request.optimizer is None:
+            model = model.eval()
+        if not model.initialized:
+            model = shapes.as_shapes(built(model, request.forward(inputs)))
+        mesh = shapes.mesh_of(model, inputs)
+        if (batch := shapes.batch_of(model, inputs, mesh)) is not None:
+            inputs = shapes.with_batch(inputs, batch, mesh)
+        optimizer = request.optimizer and request.optimizer.init(model)
+        return cls(request, model, optimizer, inputs, mesh, batch)
+
+    def with_batch(self, size: int) -> Self:
+        assert self.batch is not None
+        model = shapes.with_cached_batch(self.model, self.batch.size, size)
+        batch = self.batch._replace(size=size)
+        inputs = shapes.with_batch(self.inputs, batch, self.mesh)
+        return dataclasses.replace(self, model=model, inputs=inputs, batch=batch)
+
+    @jax.disable_jit(False)  # or a scan would be traced step by step
+    def traced(self) -> Traced:
+        recorder: list[Recorder] = []
+        donated, given = jax.tree.leaves((self.model, self.optimizer)), split_arrays(self.inputs)[0]
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            closed = jax.make_jaxpr(functools.partial(self.run, recorder))(donated, given)
+        jaxpr = pruned(closed.jaxpr, [True] * len(closed.out_avals))
+        origins = Origins({call.scope: call.path for call in recorder[-1].calls})
+        constants = sum(shapes.device_bytes(shapes.shape_of(array)) for array in closed.consts)
+        return Traced(jaxpr, [*donated, *given], len(donated), constants, origins)
+
+    def run(
+        self, recorders: list[Recorder], donated: list[Any], given: list[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        """The step, from the leaves that it replaces and the inputs, to those and its results."""
+        model, optimizer = jax.tree.structure((self.model, self.optimizer)).unflatten(donated)
+        forward = self.request.forward(split_arrays(self.inputs)[1](given))
+
+        def evaluate(model: Module) -> tuple[Any, tuple[Any, list[Any]]]:
+            recorders.append(Recorder(object()))
+            output, after = dry_run(model, self.model, forward, forward.inputs, recorders[-1])
+            if self.request.loss is not None:
+                value, aux = _value_and_aux(output)
+            else:
+                value, aux = (None, output) if optimizer is None else (_sum(output), None)
+            parts = jax.tree.leaves(aux, is_module)
+            after = next((part for part in parts if _is_like(part, model)), after)
+            return value, (after, split_arrays([p for p in parts if p is not after])[0])
+
+        if optimizer is None:
+            value, (model, results) = evaluate(model)
+        else:
+            (value, (model, results)), grads = value_and_grad(evaluate, has_aux=True)(model)
+            with jax.named_scope(UPDATE_SCOPE):
+                extra = {"value": value} if _takes_extras(optimizer) else {}
+                model, optimizer = optimizer.update(grads, model, **extra)
+        return jax.tree.leaves((model, optimizer)), jax.tree.leaves((value, results))
+
+
+def _is_like(value: object, model: Module) -> bool:
+    return type(value) is type(model) and leaf_shapes(value) == leaf_shapes(model)
+
+
+def _takes_extras(optimizer: Optimizer) -> bool:
+    parameters = inspect.signature(optimizer.tx.update).parameters.values()
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _value_and_aux(output: Any) -> tuple[Any, Any]:
+    value, aux = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
+    if not is_traceable(value) or value.shape or not is_floating(value):
+        fix = "Reduce it, as with `.mean()`." if getattr(value, "shape", ()) else ""
+        raise TypeError(
+            "`loss` must return a floating scalar, or a pair of one and anything else, but it "
+            f"returned {brief(output)}. {fix}".rstrip()
+        )
+    return value, aux
+
+
+def _sum(output: Any) -> Any:
+    arrays = [array for array in split_arrays(output)[0] if is_floating(array)]
+    if not arrays:
+        raise TypeError(
+            f"The model returned {brief(output)}, which has no floating array to take a gradient "
+            "of. Give `loss=`, a function of the model and the inputs that returns a scalar."
+        )
+    return sum(jnp.sum(array, dtype=widened(array.dtype)) for array in arrays)
