@@ -9,7 +9,7 @@ import jax
 
 from tests.benchmarks.report import plot, show
 
-GROUPS = ("dispatch", "eager", "startup", "summary", "placement", "pretrained", "scale")
+GROUPS = ("dispatch", "eager", "startup", "summary", "placement", "pretrained", "scale", "planning")
 
 
 def main():

@@ -13,6 +13,7 @@ class Result:
     at_most: float | None = None  # the target for treemod / baseline, or for treemod alone
     sooner: float | None = None  # or for baseline / treemod
     unit: str = "s"
+    within: float | None = None  # or for how far that ratio is from 1
 
     @property
     def ratio(self):
@@ -27,7 +28,11 @@ def show(result):
             f"{'ok  ' if cost <= result.at_most else 'MISS'} {result.work}: {verdict}", flush=True
         )
         return
-    if result.sooner is None:
+    if result.sooner is None and result.at_most is None:
+        met = result.within is None or abs(result.ratio - 1) <= result.within
+        target = "no target" if result.within is None else f"target: within {result.within:.0%}"
+        verdict = f"{result.ratio:.2f}x {result.baseline} ({target})"
+    elif result.sooner is None:
         met = result.ratio <= result.at_most
         verdict = f"{result.ratio:.2f}x {result.baseline} (target: at most {result.at_most}x)"
     else:
@@ -35,7 +40,10 @@ def show(result):
         verdict = f"{1 / result.ratio:.1f}x sooner than {result.baseline}"
         verdict += f" (target: at least {result.sooner}x)"
     base = result.costs[result.baseline]
-    costs = [f"{name} {c:.3g} {result.unit} ({c / base:.2f}x)" for name, c in result.costs.items()]
+    costs = [
+        f"{name} {float(f'{c:.3g}'):g} {result.unit} ({c / base:.2f}x)"
+        for name, c in result.costs.items()
+    ]
     print(
         f"{'ok  ' if met else 'MISS'} {result.work}: {verdict}\n     {', '.join(costs)}", flush=True
     )

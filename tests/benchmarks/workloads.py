@@ -3,9 +3,12 @@
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import treemod as tm
 from examples import gpt2, resnet
+from tests.summary.llama import Block as LlamaBlock
 from treemod import nn
 
 
@@ -61,7 +64,7 @@ def lstm():
     return Tagger(), (integers(64, 256), integers(64, 256)), cross_entropy
 
 
-def transformer(remat=False, scan=False, batch=8):
+def transformer(remat=False, scan=False, batch=16):
     def block():
         return nn.Remat(gpt2.Block(512, 8, 0.0)) if remat else gpt2.Block(512, 8, 0.0)
 
@@ -79,3 +82,58 @@ def lora():
 
 def gpt2_small():
     return gpt2.GPT2(), (integers(4, 512), integers(4, 512)), cross_entropy
+
+
+def llama(mesh, batch):
+    model = nn.Sequential(
+        embed=nn.Embed(32000, 4096),
+        blocks=nn.Scan(nn.Remat(LlamaBlock()), 32),
+        norm=nn.RMSNorm(),
+        head=nn.Linear(32000, use_bias=False),
+    )
+    return model.shard(mesh), (integers(batch, 2048), integers(batch, 2048)), cross_entropy
+
+
+def in_bfloat16():
+    model, inputs, loss = transformer()
+    return model.setup_mixed_precision(True), inputs, loss
+
+
+def narrow_blocks():
+    blocks = (nn.Remat(gpt2.Block(384, 6, 0.0)) for _ in range(6))
+    model = nn.Sequential(nn.Embed(5000, 384), *blocks, nn.LayerNorm(), nn.Linear(5000))
+    return model, (integers(64, 128), integers(64, 128)), cross_entropy
+
+
+def fsdp(devices, axis_type, remat=False):
+    model, inputs, loss = transformer(remat, scan=True, batch=(8 if remat else 2) * devices)
+    return model.shard(jax.make_mesh((devices,), ("data",), (axis_type,))), inputs, loss
+
+
+def tensor_parallel():
+    columns = "**.query.kernel", "**.key.kernel", "**.value.kernel", "**.layers.0.kernel"
+    rules = {columns: P(None, "model"), ("**.out.kernel", "**.layers.1.kernel"): P("model")}
+    model, inputs, loss = transformer()
+    return model.shard(jax.make_mesh((2, 4), ("data", "model")), rules), inputs, loss
+
+
+# Each with its number of devices, and whether it must be within 20% of XLA.
+ALL = {
+    "a perceptron": (perceptron, 1, True),
+    "a CNN with BatchNorm": (cnn, 1, True),
+    "ResNet-50": (resnet50, 1, True),
+    "an LSTM": (lstm, 1, True),
+    "a transformer": (transformer, 1, True),
+    "a transformer with Remat": (lambda: transformer(remat=True), 1, True),
+    "a transformer with Scan": (lambda: transformer(scan=True), 1, True),
+    "a transformer with both": (lambda: transformer(remat=True, scan=True), 1, True),
+    "a transformer with LoRA": (lora, 1, True),
+    "GPT-2 with dropout": (gpt2_small, 1, True),
+    "narrow blocks with Remat, and wide logits": (narrow_blocks, 1, True),
+    "a transformer in mixed precision": (in_bfloat16, 1, False),
+    "FSDP on 8 devices": (lambda: fsdp(8, AxisType.Explicit), 8, False),
+    "tensor parallelism on 8 devices": (tensor_parallel, 8, False),
+    "Llama-2-7B on 64 devices": (lambda: llama(jax.make_mesh((64,), ("data",)), 64), 64, False),
+    "FSDP on 8 devices, Auto axes": (lambda: fsdp(8, AxisType.Auto), 8, False),
+    "FSDP on 64 devices with Remat, Auto axes": (lambda: fsdp(64, AxisType.Auto, True), 64, False),
+}

@@ -11,6 +11,7 @@ from treemod.nn.checks import ArrayInput, as_array, axis_of, number_between
 from treemod.nn.compiling import compiled
 from treemod.nn.layer import Layer
 from treemod.nn.precision import to_input_dtype, widen
+from treemod.placement.explicit import explicit_spec
 from treemod.run.keys import next_key
 from treemod.run.scope import current_scope, describe
 
@@ -93,5 +94,11 @@ def _drop(
     later, now = jax.random.split(key)
     if shard_axes:
         now = jax.random.fold_in(now, jax.lax.axis_index(shard_axes))
-    kept = jax.random.bernoulli(now, keep_rate, mask_shape)
+    kept = jax.random.bernoulli(now, keep_rate, mask_shape, out_sharding=_split_like(x, mask_shape))
     return later, jnp.where(kept, to_input_dtype(widen(x) / keep_rate, x), 0)
+
+
+def _split_like(x: jax.Array, mask_shape: tuple[int, ...]) -> jax.NamedSharding | None:
+    """On `Explicit` axes, each device would otherwise draw the whole mask."""
+    spec = [None if n == 1 else axes for n, axes in zip(mask_shape, explicit_spec(x), strict=True)]
+    return jax.typeof(x).sharding.update(spec=jax.P(*spec)) if any(spec) else None

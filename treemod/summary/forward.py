@@ -1,7 +1,7 @@
 """Run a private copy of a model, abstractly or for real, and record its calls."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.extend import core
@@ -21,6 +21,8 @@ from treemod.run.tags import tagged
 from treemod.summary import jaxprs, stats
 from treemod.summary.recording import Recorded, Recorder
 from treemod.summary.values import with_arrays_as
+
+N = TypeVar("N", bound=Node)
 
 # Called with the exception, a function that gives the partly built model, and the calls so far.
 OnFailure = Callable[[Exception, Callable[[], Node], list[Recorded]], None]
@@ -52,7 +54,7 @@ class Forward(NamedTuple):
 
 
 @jax.disable_jit(False)  # or a scan would be traced step by step
-def built(model: Node, forward: Forward | None) -> Node:
+def built(model: N, forward: Forward | None) -> N:
     """The model as `init` would leave it, with shapes for its new leaves."""
     if forward is None:
         return init(model, 0, MISSING, abstract=True)

@@ -1,7 +1,7 @@
 """Find what would save memory, by editing the step and planning it again."""
 
 import collections
-import functools
+import contextlib
 import re
 import textwrap
 from collections.abc import Callable, Iterator
@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 
 from treemod.core.paths import Role, Site, leaf_sites, walk
 from treemod.core.storage import children_of
-from treemod.edit.selectors import Selector, all_of, not_
+from treemod.core.wording import listing
+from treemod.edit.selectors import all_of, not_
 from treemod.module import Module
 from treemod.nn.wrappers import Remat
 from treemod.placement.constraints import declared_sharding
@@ -19,10 +20,10 @@ from treemod.summary.steps import DEFAULT_WIDTH
 from treemod.summary.table import bytes_text
 from treemod.summary.values import printable
 from treemod.train.planning import shapes
+from treemod.train.planning.answer import verdict
 from treemod.train.planning.batches import estimate_for_batch, largest_batch
 from treemod.train.planning.estimate import Estimate, estimate
 from treemod.train.planning.step import Step
-from treemod.train.planning.tables import verdict
 
 _NUMBERED = re.compile(r"[0-9]+$")
 
@@ -66,36 +67,34 @@ class Advice(str):
 class _Change(NamedTuple):
     what: str
     code: str
-    estimate: Callable[[], Estimate]
+    estimate: Estimate
 
 
 def advise(step: Step, now: Estimate, memory: int | None) -> Advice:
-    suggestions: list[tuple[Suggestion, str]] = []
+    worthwhile: list[_Change] = []
     remarks: list[str] = []
-    for alternatives in (_remats(step), _precisions(step), _batches(step, now, memory)):
-        found, failure = [], None
-        for change in alternatives:
-            try:
-                found.append((change.estimate(), change))
-            except Exception as error:  # the user's code, ties or rules may rely on the old paths
-                reason = printable(str(error).partition("\n")[0])
-                failure = failure or f"{change.what}: would fail. {type(error).__name__}: {reason}"
-        if not found:
-            remarks += [failure] if failure else []
+    for what, changes in {
+        "Remat": _remats(step),
+        "16-bit floats": _precisions(step),
+        "A smaller batch": _batches(step, now, memory),
+    }.items():
+        try:
+            best = min(changes, key=lambda change: change.estimate.peak, default=None)
+        except Exception as error:  # the user's code, ties or rules may not allow it
+            reason = printable(str(error).partition("\n")[0])
+            remarks.append(f"{what} could not be tried. {type(error).__name__}: {reason}")
             continue
-        after, change = min(found, key=lambda pair: pair[0].peak)
-        if after.peak >= 0.99 * now.peak:
-            remarks.append(f"{change.what}: would save under 1%.")
-            continue
-        suggestion = Suggestion(
-            change.what, change.code, now.peak - after.peak, after.peak, after.fits(memory)
-        )
-        suggestions.append((suggestion, _promise(suggestion, now, after, memory)))
-    suggestions.sort(key=lambda pair: pair[0].peak)
-    lines = [line for each, promise in suggestions for line in (*_comment(promise), each.code)]
-    for remark in remarks or ([] if lines else ["There is nothing to suggest."]):
-        lines += _comment(remark)
-    return Advice._of(lines, [suggestion for suggestion, _ in suggestions])
+        if best is not None and best.estimate.peak < 0.99 * now.peak:
+            worthwhile.append(best)
+        elif best is not None:
+            remarks.append(f"{what} would save less than 1%.")
+    lines, suggestions = [], []
+    for what, code, after in sorted(worthwhile, key=lambda change: change.estimate.peak):
+        suggestion = Suggestion(what, code, now.peak - after.peak, after.peak, after.fits(memory))
+        suggestions.append(suggestion)
+        lines += *_comment(_promise(suggestion, now, after, memory)), code
+    lines += (line for remark in remarks for line in _comment(remark))
+    return Advice._of(lines or ["# There is nothing to suggest."], suggestions)
 
 
 def _comment(text: str) -> list[str]:
@@ -128,22 +127,26 @@ def _remats(step: Step) -> Iterator[_Change]:
         return
     sites = [site for site in walk(step.model) if site.role is Role.MODULE]
     outer = _repeated(sites, set())
-    for blocks in filter(None, (outer, _repeated(sites, set(outer)))):
-        paths = [site.path for site in blocks]
-        what = f"Recompute {printable(_glob(paths[0]))} in the backward pass"
-        # A model may read a field of its first block, which a wrapper would hide.
-        for chosen in filter(None, (paths, paths[1:])):
-            selector, code = _selector(step.model, chosen)
-            edit = functools.partial(_with_remat, selector)
-            yield _Change(
-                what,
-                f"model = model.at[{code}].apply(tm.nn.Remat)",
-                functools.partial(_edited, step, edit),
-            )
+    if outer:
+        yield _remat(step, [site.path for site in outer])
+    if inner := _repeated(sites, set(outer)):
+        with contextlib.suppress(Exception):  # the outer blocks will do
+            yield _remat(step, [site.path for site in inner])
 
 
-def _with_remat(selector: Selector, model: Module) -> Module:
-    return model.at[selector].apply(Remat)
+def _remat(step: Step, paths: list[str]) -> _Change:
+    def wrapping(paths: list[str], what: str) -> _Change:
+        selector, code = _selector(step.model, paths)
+        after = _edited(step, lambda model: model.at[selector].apply(Remat))
+        return _Change(what, f"model = model.at[{code}].apply(tm.nn.Remat)", after)
+
+    what = f"Recompute {printable(listing(dict.fromkeys(map(_glob, paths)), 2))}"
+    try:
+        return wrapping(paths, what)
+    except AttributeError:  # the model may read a field of its first block, which Remat hides
+        if len(paths) == 1:
+            raise
+        return wrapping(paths[1:], f"{what}, but for the first")
 
 
 def _repeated(sites: list[Site], opened: set[Site]) -> list[Site]:
@@ -196,10 +199,10 @@ def _precisions(step: Step) -> Iterator[_Change]:
         return
     if step.optimizer is None:
         what, code = "Store the weights in bfloat16", "model = model.to('bfloat16')"
-        yield _Change(what, code, lambda: _edited(step, lambda model: model.to("bfloat16")))
+        yield _Change(what, code, _edited(step, lambda model: model.to("bfloat16")))
     elif not step.model.use_mixed_precision:
         what, code = "Compute in bfloat16", "model = model.setup_mixed_precision(True)"
-        yield _Change(what, code, lambda: _edited(step, Module.setup_mixed_precision))
+        yield _Change(what, code, _edited(step, Module.setup_mixed_precision))
 
 
 def _batches(step: Step, now: Estimate, memory: int | None) -> Iterator[_Change]:
@@ -208,8 +211,8 @@ def _batches(step: Step, now: Estimate, memory: int | None) -> Iterator[_Change]
     if batch is None or shapes.cached_batches(walk(step.model), batch.size):
         return  # a cache is made for its batch, by code that only the user knows
     size = batch.size // batch.parts // 2 * batch.parts
-    if memory is not None and now.parts.bounds[1] > memory:
+    if memory is not None and now.bounds[1] > memory:
         size = largest_batch(step, now, memory) or size
     if size:
         code = f"inputs = jax.tree.map(lambda x: {step.request.cut.format(size=size)}, inputs)"
-        yield _Change(f"Use a batch of {size}", code, lambda: estimate_for_batch(step, size))
+        yield _Change(f"Use a batch of {size}", code, estimate_for_batch(step, size))

@@ -20,7 +20,7 @@ def largest_batch(step: Step, known: Estimate, memory: int) -> int:
     unit = step.batch.parts  # sizes are counted in these
     fits, fails = 0, math.inf
     before = 0, known.parts.optimizer_state
-    count, need = max(step.batch.size // unit, 1), known.parts.bounds[1]
+    count, need = max(step.batch.size // unit, 1), known.bounds[1]
     while True:
         fits, fails = (count, fails) if need <= memory else (fits, count)
         if fails - fits == 1:
@@ -31,4 +31,4 @@ def largest_batch(step: Step, known: Estimate, memory: int) -> int:
             guess = (fits + fails) / 2
         before = count, need
         count = max(fits + 1, int(min(guess, fails - 1, 64 * count)))
-        need = estimate_for_batch(step, count * unit).parts.bounds[1]
+        need = estimate_for_batch(step, count * unit).bounds[1]

@@ -26,11 +26,10 @@ class Compiled(NamedTuple):
 
 def compiled(step: Step, options: Mapping[str, Any] | None) -> Compiled:
     mesh, device = _with_devices(step.mesh), default_device()
-    whole = None if mesh is None else NamedSharding(mesh, PartitionSpec())
 
     def placed(array: Shape) -> Shape:
-        sharding = array.sharding and NamedSharding(mesh, array.sharding.spec)
-        return array.update(sharding=sharding or whole)
+        spec = PartitionSpec() if array.sharding is None else array.sharding.spec
+        return array if mesh is None else array.update(sharding=NamedSharding(mesh, spec))
 
     donated = list(map(placed, jax.tree.leaves((step.model, step.optimizer))))
     given = list(map(placed, split_arrays(step.inputs)[0]))

@@ -28,17 +28,15 @@ def flattened(jaxpr: core.Jaxpr, origins: Origins) -> Graph:
 
 
 def _values(variables: Sequence[Any]) -> list[Value]:
-    """They are split as their types say, which is along `Explicit` axes only."""
-    return [
-        Value(aval.shape, aval.dtype, split_of(aval.sharding), _is_on_host(aval))
-        if hasattr(aval := var.aval, "shape")
-        else Value((0,), np.dtype(bool), {})  # a token
-        for var in variables
-    ]
+    return [_value(var.aval) for var in variables]
 
 
-def _is_on_host(aval: Any) -> bool:
-    return getattr(aval, "memory_space", None) is jax.memory.Space.Host
+def _value(aval: Any) -> Value:
+    if not hasattr(aval, "shape"):  # a token
+        return Value((0,), np.dtype(bool), {})
+    mesh, is_on_host = aval.sharding.mesh, aval.memory_space is jax.memory.Space.Host
+    typed_axes = *mesh.explicit_axes, *mesh.manual_axes
+    return Value(aval.shape, aval.dtype, split_of(aval.sharding), typed_axes, is_on_host)
 
 
 class _Builder:

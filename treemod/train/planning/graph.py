@@ -36,6 +36,7 @@ class Value:
     shape: tuple[int, ...]
     dtype: DType
     split: Split
+    typed_axes: tuple[Hashable, ...] = ()  # the mesh axes on which its type settles the split
     is_on_host: bool = False
     made_by: "Operation | None" = None
 

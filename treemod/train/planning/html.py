@@ -4,10 +4,11 @@ The bar's styles are inline, so that it shows in a notebook that is not trusted 
 """
 
 from treemod.summary.fitting import first_fit
-from treemod.summary.markup import cell_html, page, row_html, table_html
+from treemod.summary.markup import cell_html, line_html, page, row_html, table_html
 from treemod.summary.steps import DEFAULT_WIDTH
 from treemod.summary.table import Table, bytes_text
-from treemod.train.planning.tables import Answer, Layers
+from treemod.train.planning.answer import Answer, Part
+from treemod.train.planning.layers import Layers
 
 # Each has a contrast of at least 3 to 1 with white and with black.
 _COLOURS = {
@@ -26,13 +27,15 @@ _STYLE = (
 
 def to_html(answer: Answer, layers: Layers) -> str:
     parts = answer.table()
-    swatches = [
-        _block(part.field, part.is_exact, "width:11px;height:11px") for part in answer.parts()
-    ]
-    heading = f'<div style="font-size:15px">{cell_html(parts.heading[:1])}</div>{cell_html(parts.heading[1:2])}'
-    top = f'<div class="tm-caption" style="margin-bottom:7px">{heading}{_bar(answer)}</div>'
-    below = _table(first_fit(layers.tables(), 1.15 * DEFAULT_WIDTH).table, [])
-    return page(f'{top}{_table(parts, swatches)}<div style="height:14px"></div>{below}', _STYLE)
+    swatches = [_block(part, "width:11px;height:11px") for part in answer.parts()]
+    verdict, about, _ = map(line_html, parts.heading)
+    return page(
+        '<div class="tm-caption" style="margin-bottom:7px">'
+        f'<div style="font-size:15px">{verdict}</div>{about}{_bar(answer)}</div>'
+        f'{_table(parts, swatches)}<div style="height:14px"></div>'
+        f"{_table(first_fit(layers.tables(), DEFAULT_WIDTH).table, [])}",
+        _STYLE,
+    )
 
 
 def _table(table: Table, swatches: list[str]) -> str:
@@ -44,28 +47,26 @@ def _table(table: Table, swatches: list[str]) -> str:
     return table_html(header, body, "", table.caption)
 
 
-def _block(field: str, is_exact: bool, size: str, title: str = "") -> str:
-    style = f"display:inline-block;vertical-align:middle;{size};background-color:{_COLOURS[field]}"
-    kind = "" if is_exact else ' class="tm-estimated"'
-    return f'<span{kind} style="{style}"{title}></span>'
+def _block(part: Part, size: str) -> str:
+    """An estimate is hatched."""
+    kind, about = ("", "") if part.is_exact else (' class="tm-estimated"', "about ")
+    style = f"display:inline-block;vertical-align:middle;background-color:{_COLOURS[part.field]}"
+    title = f"{part.name}: {about}{bytes_text(part.nbytes)}"
+    return f'<span{kind} style="{style};{size}" title="{title}"></span>'
 
 
 def _bar(answer: Answer) -> str:
-    """Estimated parts are hatched. A rule beneath the bar ends at the limit."""
-    blocks = "".join(
-        _block(
-            part.field,
-            part.is_exact,
-            f"width:{part.nbytes / answer.scale:.2%};height:22px",
-            f' title="{part.name}: {"" if part.is_exact else "about "}{bytes_text(part.nbytes)}"',
-        )
-        for part in answer.parts()
-    )
+    def width(nbytes: int) -> str:
+        return f"width:{nbytes / answer.scale:.2%}"
+
+    blocks = "".join(_block(part, f"{width(part.nbytes)};height:22px") for part in answer.parts())
     track = "white-space:nowrap;line-height:0;background-color:rgba(128,128,128,0.2)"
     bar = f'<div class="tm-track" style="{track}">{blocks}</div>'
-    if answer.memory is not None:
-        share, label = answer.memory / answer.scale, f"limit&nbsp;{bytes_text(answer.memory)}"
-        rule = f"width:{share:.2%};height:6px;margin-top:2px;border-bottom:2px solid;border-right:2px solid"
-        bar += f'<div class="tm-limit" style="box-sizing:border-box;{rule}"></div>'
-        bar += f'<div style="width:{max(share, 0.2):.2%};text-align:{"right" if share > 0.2 else "left"};white-space:nowrap">{label}</div>'
+    if answer.memory is not None:  # a rule that ends at the limit
+        rule = "height:5px;margin-top:2px;border-bottom:2px solid;border-right:2px solid"
+        label = "text-align:right;white-space:nowrap"
+        bar += (
+            f'<div class="tm-limit" style="{width(answer.memory)}"><div style="{rule}"></div>'
+            f'<div style="{label}">limit {bytes_text(answer.memory)}</div></div>'
+        )
     return f'<div style="max-width:640px;margin-top:7px">{bar}</div>'

@@ -16,14 +16,15 @@ from treemod.summary.steps import DEFAULT_WIDTH
 from treemod.summary.survey import Evidence, survey
 from treemod.summary.text import Colored, to_text
 from treemod.train.planning.advice import Advice, advise
+from treemod.train.planning.answer import Answer
 from treemod.train.planning.batches import largest_batch
 from treemod.train.planning.compiling import Compiled, compiled
 from treemod.train.planning.estimate import estimate
 from treemod.train.planning.html import to_html
+from treemod.train.planning.layers import Layers
 from treemod.train.planning.rows import Row, rows_of
 from treemod.train.planning.sizes import parse_memory
 from treemod.train.planning.step import Request, Step
-from treemod.train.planning.tables import Answer, Layers
 
 
 def plan(
@@ -54,7 +55,7 @@ def plan(
     """
     if not isinstance(model, Module):
         raise TypeError(
-            f"`plan` takes a module, not {brief(model)}. For several, make a module that holds them."
+            f"`plan` takes a module, not {brief(model)}. Put several in a module of your own."
         )
     if loss is None:
         resolve_method(model, "__call__")
@@ -114,7 +115,7 @@ class Plan:
         return rows_of(self._report, self._estimate)
 
     def to_records(self) -> list[dict[str, Any]]:
-        """A dict for each of `rows`, for `pandas.DataFrame` or JSON. `estimated` names its guesses."""
+        """A dict for each of `rows`, for pandas or JSON. `estimated` lists the inexact keys."""
         return [row._asdict() | {"estimated": ["activations"]} for row in self.rows]
 
     def largest_batch(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from treemod.core.arrays import is_legacy_key, is_typed_key
+from treemod.core.arrays import is_legacy_key, is_tracer, is_typed_key
 from treemod.core.kinds import Cache, is_kind
 from treemod.core.paths import Role, Site, leaf_sites, rebuild, walk
 from treemod.core.storage import Node, flags_of
@@ -39,7 +39,7 @@ def _is_numeric(value: object) -> bool:
 
 
 def _split_of(array: Any) -> NamedSharding | None:
-    sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+    sharding = None if is_tracer(array) else getattr(array, "sharding", None)
     return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
 
 
@@ -144,8 +144,8 @@ def with_batch(inputs: Inputs, batch: Batch, mesh: AbstractMesh) -> Inputs:
         more = batch.size + -batch.size % batch.parts
         raise ValueError(
             f"The batch of {batch.size} in {brief(rows[0])} does not divide into the {batch.parts} "
-            f"parts of the mesh axes {batch.axes}. Use a multiple of {batch.parts}, such as {more}; "
-            "or say how the inputs are split, with `jax.ShapeDtypeStruct(shape, dtype, "
+            f"parts of the mesh axes {batch.axes}. Use a multiple of {batch.parts}, such as "
+            f"{more}; or say how the inputs are split, with `jax.ShapeDtypeStruct(shape, dtype, "
             "sharding=jax.NamedSharding(mesh, jax.P(...)))`."
         )
     split = NamedSharding(mesh, PartitionSpec(batch.axes)) if batch.axes else None

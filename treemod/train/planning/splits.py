@@ -10,6 +10,8 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import jax
+
 from treemod.train.planning.graph import READ_STEP, WRITE_STEP, Graph, Operation, Value, split_of
 
 _Labels: TypeAlias = Sequence[Hashable]  # one for each axis; None runs with no other
@@ -35,42 +37,51 @@ class _Link:
         return Value(value.shape, value.dtype, split)
 
 
-def propagate_splits(graph: Graph, sources: list[Value], auto_axes: Sequence[Hashable]) -> None:
-    """`sources` are the graph's inputs, with their splits, in the order in which they spread."""
+def propagate_splits(graph: Graph, sources: list[Value]) -> bool:
+    """Give each value its split, and say whether any product has to gather an operand.
+
+    `sources` are the graph's inputs, with their splits, in the order in which they spread.
+    """
     links: dict[Operation, _Link] = {}
     around: dict[Value, list[_Link]] = collections.defaultdict(list)
-    fixed = dict.fromkeys(sources)
+    fixed = set(sources)
     for operation in graph.all_operations():
         if operation.name == "sharding_constraint":
             operation.outputs[0].split |= split_of(operation.params["sharding"])
         if operation.name in ("sharding_constraint", "shard_map"):
-            fixed[operation.outputs[0]] = None
+            fixed.add(operation.outputs[0])
         for link in _links(operation):
             links[operation] = link
             for value, _ in link.labels:
                 around[value].append(link)
-    for source in fixed:
-        for name in [name for name in source.split if name[0] in auto_axes]:
+    for source in [*sources, *(value for value in around if value.split)]:
+        for name in list(source.split):
             _spread(name, source, around, fixed)
+    gathers = False
     for each in graph.and_bodies():
-        each.operations[:] = _with_gathers(each.operations, links)
+        operations = _with_gathers(each.operations, links)
+        gathers |= len(operations) > len(each.operations)
+        each.operations[:] = operations
+    return gathers
 
 
 def _spread(
-    name: _MeshAxis, source: Value, around: dict[Value, list[_Link]], fixed: dict[Value, None]
+    name: _MeshAxis, source: Value, around: dict[Value, list[_Link]], fixed: set[Value]
 ) -> None:
     waiting = collections.deque([source])
     while waiting:
         value = waiting.popleft()
         for link in around[value]:
+            if name in link.taken or all(name[0] in each.typed_axes for each, _ in link.labels):
+                continue
             label = next(labels for each, labels in link.labels if each is value)[value.split[name]]
-            if label is None or name in link.taken:
+            if label is None:
                 continue
             link.taken[name] = label
-            for other, labels in link.labels:
-                if label in labels and name not in other.split and other not in fixed:
-                    other.split[name] = labels.index(label)
-                if label in labels and other.split.get(name) == labels.index(label):
+            for other, labels in (pair for pair in link.labels if label in pair[1]):
+                if other not in fixed and name[0] not in other.typed_axes:
+                    other.split.setdefault(name, labels.index(label))
+                if other.split.get(name) == labels.index(label):
                     waiting.append(other)
 
 
@@ -119,7 +130,7 @@ def _labels(name: str, params: Any, shapes: list[tuple[int, ...]]) -> list[_Labe
     """The labels of an operation's inputs, and then of its outputs."""
     ranks = list(map(len, shapes))
     if name == "dot_general":
-        return _of_dot(*params["dimension_numbers"], ranks)
+        return _of_dot(params["dimension_numbers"], ranks)
     if name == "conv_general_dilated":
         spatial = range(ranks[0] - 2)
         roles = (
@@ -149,9 +160,8 @@ def _labels(name: str, params: Any, shapes: list[tuple[int, ...]]) -> list[_Labe
     ]
 
 
-def _of_dot(
-    contracted: Sequence[Sequence[int]], batch: Sequence[Sequence[int]], ranks: list[int]
-) -> list[_Labels]:
+def _of_dot(numbers: jax.lax.DotDimensionNumbers, ranks: list[int]) -> list[_Labels]:
+    contracted, batch = numbers
     operands, result = [], [("batch", number) for number in range(len(batch[0]))]
     for side in (0, 1):
         labels = {axis: ("batch", number) for number, axis in enumerate(batch[side])}

@@ -157,8 +157,9 @@ def _takes_extras(optimizer: Optimizer) -> bool:
 
 def _value_and_aux(output: Any) -> tuple[Any, Any]:
     value, aux = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
-    if not is_traceable(value) or value.shape or not is_floating(value):
-        fix = "Reduce it, as with `.mean()`." if getattr(value, "shape", ()) else ""
+    shape = getattr(value, "shape", ())
+    if shape or not is_traceable(value) or not is_floating(value):
+        fix = "Reduce it, as with `.mean()`." if shape else ""
         raise TypeError(
             "`loss` must return a floating scalar, or a pair of one and anything else, but it "
             f"returned {brief(output)}. {fix}".rstrip()

@@ -1,0 +1,132 @@
+"""The top of a plan: the peak, whether it fits, and its parts."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from treemod.core.kinds import Cache, is_kind
+from treemod.core.paths import leaf_sites
+from treemod.core.wording import listing
+from treemod.summary.cells import ABOUT, BLOCK
+from treemod.summary.rows import ROOT
+from treemod.summary.table import ROOMY, Cell, Line, Table, bytes_text, cell
+from treemod.summary.values import printable
+from treemod.train.planning.estimate import Estimate
+from treemod.train.planning.step import Step
+
+_BAR = 40  # characters
+
+
+def verdict(fits: bool | None) -> str:
+    return "may not fit" if fits is None else "fits" if fits else "does not fit"
+
+
+def bytes_cell(count: int, is_exact: bool = True) -> Cell:
+    if not count:
+        return ()
+    return (
+        cell(bytes_text(count)) if is_exact else (((f"{ABOUT} ", "dim"), (bytes_text(count), "")),)
+    )
+
+
+class Part(NamedTuple):
+    field: str
+    name: str
+    nbytes: int  # at the peak
+    is_exact: bool
+    in_all: Cell
+
+
+class Answer:
+    """The peak, whether it fits, and its parts."""
+
+    def __init__(self, step: Step, estimate: Estimate, memory: int | None) -> None:
+        self.step, self.estimate, self.memory = step, estimate, memory
+        self.scale = max(estimate.peak, memory or 0, 1)
+
+    def parts(self) -> list[Part]:
+        estimate, parts = self.estimate, self.estimate.parts
+        has_caches = any(is_kind(site.kind, Cache) for site in leaf_sites(self.step.model))
+        names = {"weights": "weights and caches"} if has_caches else {}
+        in_all = {
+            "gradients": bytes_cell(estimate.gradients.total()),
+            "activations": bytes_cell(estimate.activations.total(), is_exact=False),
+        }
+        return [
+            Part(
+                field,
+                names.get(field, field.replace("_", " ")),
+                nbytes,
+                at < 3,
+                in_all.get(field, ()),
+            )
+            for at, (field, nbytes) in enumerate(zip(parts._fields, parts, strict=True))
+            if nbytes or in_all.get(field)
+        ]
+
+    def table(self, with_bars: bool = False) -> Table:
+        parts = self.parts()
+        columns = {
+            "part": [cell(part.name) for part in parts],
+            "": [cell(BLOCK * round(_BAR * part.nbytes / self.scale), "type") for part in parts],
+            "at the peak": [bytes_cell(part.nbytes, part.is_exact) for part in parts],
+            "in all": [part.in_all for part in parts],
+        }
+        if not with_bars:
+            del columns[""]
+        if not any(columns["in all"]):
+            del columns["in all"]
+        header = tuple(cell(name, "strong") for name in columns)
+        rows = list(zip(*columns.values(), strict=True))
+        return Table(
+            header, 1 + with_bars, rows, None, self._notes(), False, ROOMY, self._heading()
+        )
+
+    def tables(self) -> Iterator[Table]:
+        return map(self.table, (True, False))
+
+    def _heading(self) -> tuple[Line, ...]:
+        step, estimate = self.step, self.estimate
+        answer: Line = ((f"Peak {ABOUT} {bytes_text(estimate.peak)}", "strong"),)
+        if estimate.unknown:
+            answer += ((" and unknown scratch space,", "mark"),)
+        if self.memory is not None:
+            fits = estimate.fits(self.memory)
+            style = "mark" if fits is None else "strong" if fits else "alert"
+            answer += (f" of {bytes_text(self.memory)}: ", ""), (verdict(fits), style)
+        job = "Inference with" if step.optimizer is None else "Training"
+        about = f"{job} {printable(type(step.model).__name__)}"
+        if step.batch is not None:
+            about += f" on a batch of {step.batch.size:,}"
+        if step.mesh.size > 1:
+            axes = ", ".join(f"{name}={size}" for name, size in step.mesh.shape.items())
+            if step.batch is not None:
+                about += f", {step.batch.size // step.batch.parts:,} for each device"
+            about += f". Bytes are for each device of mesh({printable(axes)})"
+        return answer, ((f"{about}.", "dim"),), ()
+
+    def _notes(self) -> tuple[Line, ...]:
+        estimate = self.estimate
+        least, most = map(bytes_text, estimate.bounds)
+        likely = f"at least {least}" if estimate.unknown else f"between {least} and {most}"
+        lines: list[Line] = [
+            (
+                (
+                    f"{ABOUT} marks an estimate; the rest is exact. The peak is likely {likely}.",
+                    "dim",
+                ),
+            )
+        ]
+        if estimate.unknown:
+            places = listing(f"{name} at {path or ROOT}" for name, path in estimate.unknown)
+            lines.append(((f"Not estimated: the scratch space of {printable(places)}.", "mark"),))
+        if estimate.compiler_chooses:
+            text = (
+                "On Auto axes the compiler may gather the batch in place of the weights, and need "
+                "far more. Explicit axes, as `jax.make_mesh` makes, hold it to this plan."
+            )
+            lines.append(((text, "mark"),))
+        if self.step.request.is_offloaded:
+            lines.append(
+                (("The optimizer's state is offloaded, but counts: `update` fetches it.", "mark"),)
+            )
+        return tuple(lines)
