@@ -6,7 +6,7 @@ import jax
 
 from treemod.testing import fake_devices
 
-pytest_plugins = ["treemod.testing"]
+pytest_plugins = ["treemod.testing", "tests.browser"]
 
 # Tests spend their time compiling tiny programs, not running them.
 jax.config.update("jax_disable_most_optimizations", True)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import subprocess
 import sys
 
@@ -19,10 +20,8 @@ FOR_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 def run():
-    for name, (_, devices, has_target) in workloads.ALL.items():
-        program = [sys.executable, "-c", call_of(compare, name, devices)]
-        done = subprocess.run(program, cwd=ROOT, stdout=subprocess.PIPE, check=True)
-        costs, temporaries = json.loads(done.stdout)
+    for name, (*_, has_target) in workloads.ALL.items():
+        costs, temporaries = compared(name)
         work = f"peak of {name} (beyond the arguments, {temporaries:.2f}x)"
         yield Result(work, costs, "XLA", within=0.2 if has_target else None, unit="MB")
     programs = {"treemod": call_of(plan_llama), "jax.eval_shape": call_of(trace_llama)}
@@ -56,9 +55,17 @@ def xla_sizes(model, inputs, loss, options=FOR_MEMORY):
     return held, sizes.temp_size_in_bytes
 
 
-def compare(name, devices):
+def compared(name):
+    """What `compare` prints, in a process with the devices that it needs and XLA's own flags."""
+    env = os.environ | {"XLA_FLAGS": "", "JAX_PLATFORMS": "cpu"}
+    program = [sys.executable, "-c", call_of(compare, name)]
+    return json.loads(subprocess.check_output(program, cwd=ROOT, env=env))
+
+
+def compare(name):
+    make, devices, _ = workloads.ALL[name]
     jax.config.update("jax_num_cpu_devices", devices)
-    model, inputs, loss = workloads.ALL[name][0]()
+    model, inputs, loss = make()
     plan = tm.plan(model, inputs, TX, loss)
     assert plan.activations > 100e6
     held, temporaries = xla_sizes(model, inputs, loss)

@@ -79,3 +79,8 @@ def test_a_class_can_be_redefined(outputs):
 def test_it_trains_and_plots(outputs):
     assert any("image/png" in output.get("data", {}) for output in outputs["train"])
     assert float(re.findall(r"accuracy: ([\d.]+)%", printed(outputs["capture"]))[0]) > 88
+
+
+def test_the_plan_does_not_fit_until_it_is_advised(outputs):
+    assert "of 24.0 GB: does not fit" in outputs["plan"][0].data["text/plain"]
+    assert ": fits.\n" in outputs["advice"][0].data["text/plain"]

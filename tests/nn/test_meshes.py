@@ -69,3 +69,11 @@ def test_a_cache_can_be_split_and_stays_so():
     layer = layer.shard(MESH, HEADS | {"**.cached_*": P("data", None, "model")})
     _, new = jax.eval_shape(lambda layer, x: layer.apply(x), layer, by_example(x))
     assert new.cached_key.sharding.spec == P("data", None, "model", None)
+
+
+@pytest.mark.parametrize("broadcast_dims", [(), (0,), (1,)])
+def test_each_device_draws_its_own_part_of_the_same_dropout_mask(broadcast_dims):
+    layer, x = tm.nn.Dropout(0.5, broadcast_dims).init(0), data(6, 10)
+    drop = jax.jit(lambda layer, x: layer.apply(x)[0])
+    assert np.array_equal(drop(layer, by_example(x)), drop(layer, x))
+    assert "u32[6,10]" not in drop.lower(layer, by_example(x)).compile().as_text()

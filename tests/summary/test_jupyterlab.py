@@ -19,6 +19,8 @@ CELLS = {
     "imports": "from tests.summary.real_models import MODELS, summary_of",
     **{f"print {name}": f"print(summary_of({name!r}, flops=True))" for name in MODELS},
     **{name: f"summary_of({name!r}, flops=True)" for name in MODELS},
+    "plan": "import optax, treemod as tm; model, x = MODELS['gpt2']\n"
+    "tm.plan(model(), x.update(shape=(8, 1024)), optax.adamw(1e-3), memory='40GB')",
     **{f"bare {name}": f"MODELS[{name!r}][0]()" for name in MODELS},
 }
 
@@ -64,7 +66,7 @@ def lab(request, address_of, browser, tmp_path_factory):
         assert page.locator("#filebrowser").is_visible()  # it takes a fifth of the screen
         assert (outputs["cnn"].locator("style").count() > 0) == (trust == "trusted")
         pictures = tmp_path_factory.mktemp(f"{trust}-{theme}", numbered=False)
-        for name in ("print gpt2", "resnet50", "gpt2", "bare cnn"):
+        for name in ("print gpt2", "resnet50", "gpt2", "bare cnn", "plan"):
             outputs[name].evaluate("output => output.scrollIntoView()")
             page.screenshot(path=pictures / f"{name}.png")
         yield trust == "trusted", outputs
@@ -146,3 +148,17 @@ def test_a_block_closes_only_where_its_total_can_take_its_place(lab):
     assert rows.count() == (6 if is_trusted else 18)
     assert counted(output) == 124_439_808
     block.click()
+
+
+def test_a_plan_shows_its_bar_and_all_its_columns(lab):
+    _, outputs = lab
+    output = outputs["plan"]
+    blocks = output.locator("span[title][style*='22px']").all()
+    widths = [block.bounding_box()["width"] for block in blocks]
+    limit = output.get_by_text("limit 40.0 GB").bounding_box()["width"]
+    assert widths[0] / limit == pytest.approx(0.498 / 40, rel=0.1)
+    assert all(block.bounding_box()["height"] == 22 for block in blocks)
+    colours = {block.evaluate("b => getComputedStyle(b).backgroundColor") for block in blocks}
+    assert len(colours) == len(blocks) >= 5
+    box, table = output.bounding_box(), output.locator("table").last.bounding_box()
+    assert table["x"] + table["width"] <= box["x"] + box["width"]

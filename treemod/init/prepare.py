@@ -187,7 +187,7 @@ class Preparer:
         if type(leaf) is not jax.ShapeDtypeStruct:
             return leaf
         with under(self.trace):
-            tracer = unknown(leaf)
+            tracer = unknown(leaf, self.options.abstract)
         self.stand_ins[id(tracer)] = tracer, leaf
         return tracer
 

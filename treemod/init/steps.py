@@ -83,7 +83,8 @@ def init(
         root = run.preparer.adopt(start)
         if function is not None:
             given = rebuild_inputs(
-                unknown(a) if type(a) is jax.ShapeDtypeStruct else next(tracers) for a in arrays
+                unknown(a, abstract) if type(a) is jax.ShapeDtypeStruct else next(tracers)
+                for a in arrays
             )
             _call(run, Site(path, root), function, given, watcher)
         return run.result(root, finish)

@@ -68,10 +68,14 @@ def _give(plan: tuple[str, Any, Any], arrays: Iterator[Any]) -> Any:
 
 
 unknown_p = Primitive("treemod_unknown")
-unknown_p.def_abstract_eval(lambda *, shape, dtype: jax.core.ShapedArray(shape, dtype))
+unknown_p.def_abstract_eval(lambda *, aval: aval)
 
 
-def unknown(shape: jax.ShapeDtypeStruct | jax.core.ShapedArray) -> jax.Array:
-    """A tracer of this shape that has no value, and that a jaxpr shows to have none."""
-    dtype = jax.dtypes.canonicalize_dtype(shape.dtype, allow_extended_dtype=True)
-    return unknown_p.bind(shape=tuple(shape.shape), dtype=dtype)
+def unknown(shape: jax.ShapeDtypeStruct, keep_split: bool) -> jax.Array:
+    """A tracer of this shape that has no value, and that a jaxpr shows to have none.
+
+    With `keep_split`, its type is split along `Explicit` axes as the shape is.
+    """
+    aval = jax.typeof(shape)
+    split = {"sharding": aval.sharding} if keep_split and any(aval.sharding.spec) else {}
+    return unknown_p.bind(aval=jax.core.ShapedArray(aval.shape, aval.dtype, **split))

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -57,16 +57,25 @@ def device_bytes(array: Shape) -> int:
     return array_bytes(array.dtype, shape)
 
 
+def _placements(model: Node) -> Iterator[tuple[Site, Partitioning | NamedSharding]]:
+    """What `shard` or `to` declared, and the shardings of arrays that were placed otherwise."""
+    for site in walk(model):
+        if site.role is Role.MODULE:
+            if isinstance(declared := flags_of(site.value).device, Partitioning | NamedSharding):
+                yield site, declared
+        elif (split := _split_of(site.value)) and declared_sharding(site) is None:
+            yield site, split
+
+
 def mesh_of(model: Node, inputs: Inputs) -> AbstractMesh:
     """The one mesh that the model and the inputs are on. It is empty for one device."""
-    arrays = [(site.path, site.value) for site in leaf_sites(model)]
-    arrays += [("an input", array) for array in split_arrays(inputs)[0]]
+    places = [(repr(s.path) if s.path else "the model", place) for s, place in _placements(model)]
+    places += [("an input", each) for each in map(_split_of, split_arrays(inputs)[0]) if each]
     meshes: dict[AbstractMesh, str] = {}
-    for path, array in arrays:
-        if (sharding := _split_of(array)) is not None:
-            meshes.setdefault(sharding.mesh.abstract_mesh, path)
+    for name, place in places:
+        meshes.setdefault(place.mesh.abstract_mesh, name)
     if len(meshes) > 1:
-        found = ", and ".join(f"{path} is on {mesh}" for mesh, path in meshes.items())
+        found = ", and ".join(f"{name} is on {mesh}" for mesh, name in meshes.items())
         raise ValueError(f"One step runs on one mesh, but {found}. Put them on the same mesh.")
     return next(iter(meshes), jax.sharding.get_abstract_mesh())
 
@@ -105,7 +114,8 @@ def code_to_cut(inputs: Inputs) -> str:
     elif not any(type(array) is Shape or _split_of(array) for array in rows):
         code = "x[:{size}]"
     else:  # JAX does not slice along an `Explicit` axis
-        code = "jax.ShapeDtypeStruct(({size}, *x.shape[1:]), x.dtype)"
+        sharding = "sharding=getattr(x, 'sharding', None)"
+        code = f"jax.ShapeDtypeStruct(({{size}}, *x.shape[1:]), jax.typeof(x).dtype, {sharding})"
     if rows and len(rows) < len(jax.tree.leaves(inputs)):
         code += f" if getattr(x, 'shape', ())[:1] == ({rows[0].shape[0]},) else x"
     return code
@@ -128,12 +138,13 @@ def batch_of(model: Node, inputs: Inputs, mesh: AbstractMesh) -> Batch | None:
 
 def _free_axes(model: Node, mesh: AbstractMesh) -> tuple[Hashable, ...]:
     """The axes for a batch that names none: all but those that rules use for the weights."""
-    taken: set[Hashable] = set()
-    for site in leaf_sites(model):
-        declared = flags_of(site.owner.value).device if site.owner else None
-        is_fsdp = isinstance(declared, Partitioning) and declared.rules is None
-        if not is_fsdp and not is_kind(site.kind, Cache) and (split := _split_of(site.value)):
-            taken.update(name for entry in split.spec for name in axis_names(entry))
+    specs: list[PartitionSpec] = []
+    for site, place in _placements(model):
+        rules = (
+            (place.rules or ()) if isinstance(place, Partitioning) else [(site.kind, place.spec)]
+        )
+        specs += (spec for selector, spec in rules if selector is not Cache)
+    taken = {name for spec in specs for entry in spec for name in axis_names(entry)}
     return tuple(name for name in mesh.axis_names if name in _DATA_AXES or name not in taken)
 
 

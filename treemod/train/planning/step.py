@@ -92,11 +92,12 @@ class Step:
         model, inputs = request.model, request.inputs
         if request.optimizer is None:
             model = model.eval()
-        if not model.initialized:
-            model = shapes.as_shapes(built(model, request.forward(inputs)))
         mesh = shapes.mesh_of(model, inputs)
         if (batch := shapes.batch_of(model, inputs, mesh)) is not None:
             inputs = shapes.with_batch(inputs, batch, mesh)
+        if not model.initialized:
+            with jax.sharding.use_abstract_mesh(mesh):
+                model = shapes.as_shapes(built(model, request.forward(inputs)))
         optimizer = request.optimizer and request.optimizer.init(model)
         return cls(request, model, optimizer, inputs, mesh, batch)
 
