@@ -105,6 +105,25 @@ def narrow_blocks():
     return model, (integers(64, 128), integers(64, 128)), cross_entropy
 
 
+def state_space():
+    def combine(earlier, later):
+        return earlier[0] * later[0], later[0] * earlier[1] + later[1]
+
+    def recur(x):
+        return jax.lax.associative_scan(combine, (jax.nn.sigmoid(x), x), axis=1)[1]
+
+    model = nn.Sequential(nn.Linear(256), recur, nn.Linear(256), recur, nn.Linear(10))
+    return model, (floats(32, 1024, 256), integers(32, 1024)), cross_entropy
+
+
+def second_derivatives():
+    def loss(model, points):
+        laplacian = jax.vmap(lambda x: jnp.trace(jax.hessian(lambda x: model(x)[0])(x)))
+        return (laplacian(points) ** 2).mean(), model
+
+    return nn.MLP([128] * 4 + [1], jnp.tanh, features_in=2), (floats(16384, 2),), loss
+
+
 def fsdp(devices, axis_type, remat=False):
     model, inputs, loss = transformer(remat, scan=True, batch=(8 if remat else 2) * devices)
     return model.shard(jax.make_mesh((devices,), ("data",), (axis_type,))), inputs, loss
@@ -130,6 +149,8 @@ ALL = {
     "a transformer with LoRA": (lora, 1, True),
     "GPT-2 with dropout": (gpt2_small, 1, True),
     "narrow blocks with Remat, and wide logits": (narrow_blocks, 1, True),
+    "a state-space model with associative_scan": (state_space, 1, True),
+    "a perceptron trained on its Laplacian": (second_derivatives, 1, True),
     "a transformer in mixed precision": (in_bfloat16, 1, False),
     "FSDP on 8 devices": (lambda: fsdp(8, AxisType.Explicit), 8, False),
     "tensor parallelism on 8 devices": (tensor_parallel, 8, False),

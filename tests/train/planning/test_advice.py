@@ -48,6 +48,11 @@ def mixed_entries():
         (lambda: tower(depth=3).shard(mesh(data=4)), "'blocks.*'"),
         (lambda: nn.Scan(Block(), 8), "'block'"),
         (mixed_entries, "'1', '2', '4', '5'"),
+        (lambda: nn.Sequential(down=Block(), mid=Block(), up=Block()), "'down', 'mid', 'up'"),
+        (
+            lambda: nn.Sequential(**{f"[a]{n}": Block() for n in range(4)}),
+            "'[a]0', '[a]1', '[a]2', '[a]3'",
+        ),
         (Peeking, "'blocks.1', 'blocks.2', 'blocks.3'"),
     ],
 )
@@ -104,6 +109,39 @@ def test_the_line_for_a_smaller_batch_suits_the_inputs(inputs):
     assert tm.plan(model, smaller, SGD, loss).peak == half.peak
 
 
+def test_a_module_among_the_inputs_is_left_whole():
+    def loss(model, teacher, x):
+        return (model(x) * teacher(x)).sum()
+
+    inputs = linear(32).init(0, X), np.ones((64, 64), "float32")
+    (half,) = (s for s in tm.plan(pair(), inputs, SGD, loss).advice().suggestions if "32" in s.what)
+    teacher, x = followed(half.code, pair(), inputs)[1]
+    assert (teacher.kernel.shape, x.shape) == ((64, 32), (32, 64))
+
+
+@pytest.mark.parametrize(
+    "other", [shape(10), shape(128, 128), jax.random.PRNGKey(0)], ids=["vector", "mask", "key"]
+)
+def test_the_batch_is_found_in_any_order(other):
+    x = shape(16, 64)
+    for inputs, loss in [
+        ((other, x), lambda model, other, x: model(x).sum()),
+        ({"x": x, "other": other}, lambda model, other, x: model(x).sum()),
+    ]:
+        assert "on a batch of 16." in str(tm.plan(pair(), inputs, SGD, loss))
+
+
+def test_a_step_with_microbatches_gets_a_multiple_of_them():
+    def plan(batch):
+        def loss(model, x):
+            return jax.lax.map(model, x.reshape(4, -1, 64)).sum()
+
+        return tm.plan(pair(), shape(batch, 64), SGD, loss, "3MB")
+
+    largest = plan(16).largest_batch()
+    assert (plan(largest).fits, plan(largest + 4).fits) == (True, None)
+
+
 def test_a_batch_that_may_not_fit_is_cut_to_one_that_does():
     plan = tm.plan(pair(), X, SGD, memory="1MB")
     best = plan.advice().suggestions[0]
@@ -117,11 +155,12 @@ def test_nothing_is_advised_twice():
 
 def test_what_would_not_help_or_would_break_is_a_comment():
     tiny = tm.plan(tower(depth=2), shape(1, 64), ADAM).advice()
-    assert "# Remat would save less than 1%." in tiny
+    assert "# Remat on the repeated blocks would save less than 1%." in tiny
+    assert "none were found" in tm.plan(nn.MLP([64] * 4), X, SGD).advice()
     ruled = tower(depth=2).shard(mesh(model=2), {"blocks.*.up.kernel": P(None, "model")})
     for model in (ruled, ruled.init(0, X)):
         advice = tm.plan(model, X, SGD).advice()
-        assert "# Remat could not be tried. ValueError" in advice
+        assert "could not be tried. ValueError: Remat adds `.module`" in advice
         assert not any("Remat" in each.code for each in advice.suggestions)
 
 

@@ -91,6 +91,11 @@ def test_a_model_that_fails_on_another_batch():
         (lambda: tm.plan({"a": pair()}, X), "takes a module"),
         (lambda: tm.plan(pair(), X, "adam"), "takes an Optax transformation"),
         (lambda: tm.plan(pair(), X, SGD, "mse"), "`loss` is a function"),
+        (lambda: tm.plan(pair(), X, SGD, jnp.sum, call_method="run"), "not both"),
+        (
+            lambda: tm.plan(pair().init(0, X), X, tm.Optimizer(SGD).init(linear(2).init(0, X))),
+            "changed",
+        ),
         (lambda: tm.plan(pair().freeze(), X, SGD), "no trainable parameters"),
         (lambda: tm.plan(nn.Sequential(linear(2), jnp.argmax), X, SGD), "no floating array.*loss="),
         (lambda: tm.plan(pair(), X).largest_batch(), "needs a limit"),

@@ -214,3 +214,28 @@ def test_a_model_may_name_mesh_axes_before_it_is_initialized(axis_type):
     model = nn.Sequential(blocks=nn.Scan(nn.Sequential(model, linear(64)), 3))
     assert saved(model.shard(mesh(axis_type, data=2, model=4), {})) >= 3 * WIDE // 8
     assert saved(model.shard(mesh(axis_type, data=2, model=4), {})) <= 3 * WIDE // 8 + 2 * NARROW
+
+
+@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize("rules", [None, {}], ids=["fsdp", "data parallel"])
+def test_fits_allows_for_summing_all_gradients_at_once(axis_type, rules):
+    model = nn.MLP([1024] * 6).shard(mesh(axis_type, data=4), rules)
+    needed = tm.plan(model, shape(8, 1024), ADAM).compiled().peak
+    plan = tm.plan(model, shape(8, 1024), ADAM, memory=0.99 * needed)
+    assert plan.fits is None
+    assert "has 50.3 MB for summing all gradients" in str(plan)  # twice 6 x 1024 x 1024 floats
+    stacked = nn.Scan(linear(1024), 6).shard(mesh(axis_type, data=4), rules)
+    assert "summing" not in str(tm.plan(stacked, shape(8, 1024), ADAM))
+
+
+def test_sixteen_bits_are_said_to_need_an_accelerator():
+    assert "A CPU lacks it" in str(tm.plan(linear(8).setup_mixed_precision(True), X, SGD))
+    assert "A CPU lacks it" not in str(tm.plan(linear(8), X, SGD))
+
+
+def test_pairwise_differences_are_held_once():
+    def loss(model, x):
+        z = model(x)
+        return jnp.exp(-((z[:, None] - z[None]) ** 2).sum(-1)).mean()
+
+    assert tm.plan(linear(64), X, SGD, loss).peak == pytest.approx(4096 * NARROW, rel=0.05)

@@ -137,6 +137,25 @@ def test_a_real_mesh_gives_the_plan_of_its_axes():
     assert str(plan) == str(tm.plan(pair().shard(mesh(data=4)), X, ADAM))
 
 
+def test_a_mesh_that_is_set_gives_way_to_the_model_s():
+    model = pair().shard(mesh(data=8))
+    with jax.set_mesh(jax.make_mesh((4,), ("rows",))):
+        plan = tm.plan(model, X, ADAM)
+    assert str(plan) == str(tm.plan(model, X, ADAM))
+
+
+def test_another_method_may_return_anything():
+    plan = tm.plan(pair(), X, call_method=lambda model, x: model.first(x).argmax(-1))
+    assert plan.flops == by_path(plan)["first"].forward_flops == IN_FIRST
+
+
+def test_optimizers_that_need_the_loss():
+    """L-BFGS keeps two vectors for each of 3 steps, and its line search is a `while_loop`."""
+    plan = tm.plan(pair(), X, optax.lbfgs(memory_size=3), squares)
+    assert 6 * WHOLE < plan.optimizer_state < 10 * WHOLE and plan.flops is None
+    assert tm.plan(pair(), X, optax.chain(SGD, optax.contrib.reduce_on_plateau())).flops == STEP
+
+
 def test_inference_counts_the_cache():
     attention = nn.MultiHeadAttention(64, 4, causal=True, use_bias=False, device="meta")
     model = attention.init(0, shape(2, 1, 64)).with_cache(2, 100)

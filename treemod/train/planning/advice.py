@@ -1,13 +1,12 @@
 """Find what would save memory, by editing the step and planning it again."""
 
 import collections
-import contextlib
 import re
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
-from treemod.core.paths import Role, Site, leaf_sites, walk
+from treemod.core.paths import Site, leaf_sites, module_sites, walk
 from treemod.core.storage import children_of
 from treemod.core.wording import listing
 from treemod.edit.selectors import all_of, not_
@@ -19,13 +18,13 @@ from treemod.summary.encoding import encodable, stdout_options
 from treemod.summary.steps import DEFAULT_WIDTH
 from treemod.summary.table import bytes_text
 from treemod.summary.values import printable
-from treemod.train.planning import shapes
 from treemod.train.planning.answer import verdict
-from treemod.train.planning.batches import estimate_for_batch, largest_batch
+from treemod.train.planning.batch import cached_batches
 from treemod.train.planning.estimate import Estimate, estimate
+from treemod.train.planning.search import estimate_for_batch, largest_batch
 from treemod.train.planning.step import Step
 
-_NUMBERED = re.compile(r"[0-9]+$")
+_NUMBER = re.compile(r"[0-9]+(?=\.|$)")  # at the end of a name in a path
 
 
 class Suggestion(NamedTuple):
@@ -74,7 +73,7 @@ def advise(step: Step, now: Estimate, memory: int | None) -> Advice:
     worthwhile: list[_Change] = []
     remarks: list[str] = []
     for what, changes in {
-        "Remat": _remats(step),
+        "Remat on the repeated blocks": _remats(step),
         "16-bit floats": _precisions(step),
         "A smaller batch": _batches(step, now, memory),
     }.items():
@@ -88,6 +87,8 @@ def advise(step: Step, now: Estimate, memory: int | None) -> Advice:
             worthwhile.append(best)
         elif best is not None:
             remarks.append(f"{what} would save less than 1%.")
+    if step.optimizer is not None and not _has_blocks(step.model):
+        remarks.append("Remat needs repeated blocks, of two layers or more, and none were found.")
     lines, suggestions = [], []
     for what, code, after in sorted(worthwhile, key=lambda change: change.estimate.peak):
         suggestion = Suggestion(what, code, now.peak - after.peak, after.peak, after.fits(memory))
@@ -113,7 +114,7 @@ def _edited(step: Step, edit: Callable[[Module], Module]) -> Estimate:
     """The edit is made to the model as the user has it, which may be uninitialized."""
     after = Step.of(step.request._replace(model=edit(step.request.model)))
     if _declared_shardings(after.model) != _declared_shardings(step.model):
-        raise ValueError("The rules of `shard` would no longer match. Edit first, and then shard.")
+        raise ValueError("The rules of `shard` would no longer match.")
     return estimate(after)
 
 
@@ -121,76 +122,77 @@ def _declared_shardings(model: Module) -> list[object]:
     return list(map(declared_sharding, leaf_sites(model)))
 
 
+def _has_blocks(model: Module) -> bool:
+    sites = module_sites(Site("", model))
+    return any(isinstance(site.value, Remat) for site in sites) or bool(_repeated(sites, set()))
+
+
 def _remats(step: Step) -> Iterator[_Change]:
-    """For the outermost repeated blocks, and for those that are repeated inside them."""
-    if step.optimizer is None:
-        return
-    sites = [site for site in walk(step.model) if site.role is Role.MODULE]
-    outer = _repeated(sites, set())
-    if outer:
-        yield _remat(step, [site.path for site in outer])
-    if inner := _repeated(sites, set(outer)):
-        with contextlib.suppress(Exception):  # the outer blocks will do
-            yield _remat(step, [site.path for site in inner])
+    """For the outermost repeated blocks, then for those repeated inside them, and so on."""
+    sites, opened = module_sites(Site("", step.model)), set[Site]()
+    while step.optimizer is not None and (blocks := _repeated(sites, opened)):
+        try:
+            yield _remat(step, blocks)
+        except Exception:
+            if not opened:  # else the blocks around these will do
+                raise
+        opened.update(blocks)
 
 
-def _remat(step: Step, paths: list[str]) -> _Change:
-    def wrapping(paths: list[str], what: str) -> _Change:
-        selector, code = _selector(step.model, paths)
+def _remat(step: Step, blocks: list[Site]) -> _Change:
+    def wrapping(blocks: list[Site], what: str) -> _Change:
+        selector, code = _selector(step.model, [site.path for site in blocks])
         after = _edited(step, lambda model: model.at[selector].apply(Remat))
         return _Change(what, f"model = model.at[{code}].apply(tm.nn.Remat)", after)
 
-    what = f"Recompute {printable(listing(dict.fromkeys(map(_glob, paths)), 2))}"
+    classes = dict.fromkeys(type(site.value).__name__ for site in blocks)
+    what = f"Recompute each {printable(listing(classes, 2))}"
     try:
-        return wrapping(paths, what)
+        return wrapping(blocks, what)
     except AttributeError:  # the model may read a field of its first block, which Remat hides
-        if len(paths) == 1:
+        if len(blocks) == 1:
             raise
-        return wrapping(paths[1:], f"{what}, but for the first")
+        return wrapping(blocks[1:], f"{what} but the first")
+    except ValueError as error:
+        raise ValueError(f"Remat adds `.module` to paths. {error}") from error
 
 
 def _repeated(sites: list[Site], opened: set[Site]) -> list[Site]:
-    """The outermost modules that are stacked, or numbered beside others of their class.
+    """The outermost modules that are stacked, or have children and a sibling of their class.
 
     Those that are `opened` give way to any such modules inside them.
     """
-
-    def family(site: Site) -> object:
-        return site.parent, type(site.value), _NUMBERED.sub("*", str(site.key))
-
-    sizes = collections.Counter(map(family, sites))
+    sizes = collections.Counter((site.parent, type(site.value)) for site in sites)
     closed = {site for site in sites if isinstance(site.value, Remat)}
     chosen = []
     for site in sites[1:]:
-        is_block = site.starts_stack or (sizes[family(site)] > 1 and children_of(site.value))
+        has_twin = sizes[site.parent, type(site.value)] > 1 and children_of(site.value)
         if site.owner in closed:
             closed.add(site)
-        elif is_block and site not in closed and site not in opened:
+        elif (site.starts_stack or has_twin) and site not in closed and site not in opened:
             closed.add(site)
             chosen.append(site)
     return chosen
 
 
-def _glob(path: str) -> str:
-    return ".".join(_NUMBERED.sub("*", part) for part in path.split("."))
-
-
 def _selector(model: Module, paths: list[str]) -> tuple[Any, str]:
-    """A selector for exactly these paths, and the shorter of two ways to write it."""
+    """A selector for exactly these paths, and the shortest way to write one."""
 
-    def listed(items: list[str]) -> str:
+    def listed(items: tuple[str, ...]) -> str:
         return ", ".join(map(ascii, items))
 
-    globs = list(dict.fromkeys(map(_glob, paths)))
-    matched = model.at[tuple(globs)].get()
-    ways: list[tuple[Any, str]] = [(tuple(paths), listed(paths))]
-    if not (others := [path for path in matched if path not in set(paths)]):
-        ways.append((tuple(globs), listed(globs)))
-    elif matched.keys() >= set(paths):
+    exact = tuple(paths)
+    if any("[" in path for path in paths):  # it would be a wildcard in a glob
+        return exact, listed(exact)
+    globs = tuple(dict.fromkeys(_NUMBER.sub("*", path) for path in paths))
+    others = tuple(path for path in model.at[globs].get() if path not in exact)
+    ways: list[tuple[Any, str]] = [(exact, listed(exact))]
+    if others:
         either = listed(globs) if len(globs) == 1 else f"({listed(globs)})"
-        ways.append(
-            (all_of(tuple(globs), not_(*others)), f"tm.all_of({either}, tm.not_({listed(others)}))")
-        )
+        code = f"tm.all_of({either}, tm.not_({listed(others)}))"
+        ways.append((all_of(globs, not_(*others)), code))
+    else:
+        ways.append((globs, listed(globs)))
     return min(ways, key=lambda way: len(way[1]))
 
 
@@ -208,11 +210,11 @@ def _precisions(step: Step) -> Iterator[_Change]:
 def _batches(step: Step, now: Estimate, memory: int | None) -> Iterator[_Change]:
     """The largest batch that fits if this one may not, or else half of it."""
     batch = step.batch
-    if batch is None or shapes.cached_batches(walk(step.model), batch.size):
+    if batch is None or cached_batches(walk(step.model), batch.size):
         return  # a cache is made for its batch, by code that only the user knows
     size = batch.size // batch.parts // 2 * batch.parts
     if memory is not None and now.bounds[1] > memory:
         size = largest_batch(step, now, memory) or size
     if size:
-        code = f"inputs = jax.tree.map(lambda x: {step.request.cut.format(size=size)}, inputs)"
+        code = step.request.code_to_resize.format(size=size)
         yield _Change(f"Use a batch of {size}", code, estimate_for_batch(step, size))

@@ -10,7 +10,7 @@ from treemod.summary.cells import ABOUT, BLOCK
 from treemod.summary.rows import ROOT
 from treemod.summary.table import ROOMY, Cell, Line, Table, bytes_text, cell
 from treemod.summary.values import printable
-from treemod.train.planning.estimate import Estimate
+from treemod.train.planning.estimate import EXACT_PARTS, Estimate
 from treemod.train.planning.step import Step
 
 _BAR = 40  # characters
@@ -56,10 +56,10 @@ class Answer:
                 field,
                 names.get(field, field.replace("_", " ")),
                 nbytes,
-                at < 3,
+                field in EXACT_PARTS,
                 in_all.get(field, ()),
             )
-            for at, (field, nbytes) in enumerate(zip(parts._fields, parts, strict=True))
+            for field, nbytes in parts._asdict().items()
             if nbytes or in_all.get(field)
         ]
 
@@ -105,28 +105,27 @@ class Answer:
         return answer, ((f"{about}.", "dim"),), ()
 
     def _notes(self) -> tuple[Line, ...]:
+        least, most = map(bytes_text, self.estimate.bounds)
+        likely = f"at least {least}" if self.estimate.unknown else f"between {least} and {most}"
+        legend = f"{ABOUT} marks an estimate; the rest is exact. The peak is likely {likely}."
+        return ((legend, "dim"),), *(((caution, "mark"),) for caution in self._cautions())
+
+    def _cautions(self) -> Iterator[str]:
         estimate = self.estimate
-        least, most = map(bytes_text, estimate.bounds)
-        likely = f"at least {least}" if estimate.unknown else f"between {least} and {most}"
-        lines: list[Line] = [
-            (
-                (
-                    f"{ABOUT} marks an estimate; the rest is exact. The peak is likely {likely}.",
-                    "dim",
-                ),
-            )
-        ]
         if estimate.unknown:
             places = listing(f"{name} at {path or ROOT}" for name, path in estimate.unknown)
-            lines.append(((f"Not estimated: the scratch space of {printable(places)}.", "mark"),))
+            yield f"Not estimated: the scratch space of {printable(places)}."
         if estimate.compiler_chooses:
-            text = (
+            yield (
                 "On Auto axes the compiler may gather the batch in place of the weights, and need "
                 "far more. Explicit axes, as `jax.make_mesh` makes, hold it to this plan."
             )
-            lines.append(((text, "mark"),))
-        if self.step.request.is_offloaded:
-            lines.append(
-                (("The optimizer's state is offloaded, but counts: `update` fetches it.", "mark"),)
+        if estimate.for_sums > estimate.peak / 10:
+            yield (
+                f"The upper figure has {bytes_text(estimate.for_sums)} for summing all gradients "
+                "over the devices at once. A Scan sums each copy's in turn."
             )
-        return tuple(lines)
+        if estimate.is_narrow:
+            yield "This is for a device with 16-bit arithmetic. A CPU lacks it, and needs more."
+        if self.step.request.is_offloaded:
+            yield "The optimizer's state is offloaded, but counts: `update` fetches it."

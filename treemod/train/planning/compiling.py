@@ -1,5 +1,6 @@
 """Ask XLA what a step needs."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,8 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from treemod.core.spec import Flags
+from treemod.core.storage import map_flags
 from treemod.placement.devices import default_device, platform_of
 from treemod.placement.meta import split_arrays
+from treemod.placement.sharding import Partitioning
 from treemod.train.planning.shapes import Shape
 from treemod.train.planning.step import Step
 
@@ -31,6 +35,12 @@ def compiled(step: Step, options: Mapping[str, Any] | None) -> Compiled:
         spec = PartitionSpec() if array.sharding is None else array.sharding.spec
         return array if mesh is None else array.update(sharding=NamedSharding(mesh, spec))
 
+    def with_mesh(flags: Flags) -> Flags:
+        if mesh is None or not isinstance(flags.device, Partitioning):
+            return flags
+        return flags._replace(device=dataclasses.replace(flags.device, mesh=mesh))
+
+    step = dataclasses.replace(step, model=map_flags(with_mesh, step.model))
     donated = list(map(placed, jax.tree.leaves((step.model, step.optimizer))))
     given = list(map(placed, split_arrays(step.inputs)[0]))
     run = jax.jit(

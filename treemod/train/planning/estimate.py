@@ -11,9 +11,9 @@ from treemod.core.paths import Site, leaf_sites
 from treemod.core.storage import fields_of
 from treemod.summary.flops import FREE, Cost, tally
 from treemod.train.planning.flatten import flattened
-from treemod.train.planning.graph import WRITE_STEP, Value, split_of
-from treemod.train.planning.lowering import lower
+from treemod.train.planning.graph import PRODUCTS, WRITE_STEP, Graph, Value, split_of
 from treemod.train.planning.origins import OPTIMIZER, Origin, Phase
+from treemod.train.planning.rewriting import rewrite
 from treemod.train.planning.shapes import device_bytes
 from treemod.train.planning.splits import propagate_splits
 from treemod.train.planning.step import Step
@@ -28,7 +28,7 @@ Bytes = collections.Counter[str]  # by the path of a module
 
 
 class Parts(NamedTuple):
-    """The bytes in memory at the worst moment. The first three are exact."""
+    """The bytes in memory at the worst moment."""
 
     weights: int
     optimizer_state: int
@@ -36,6 +36,9 @@ class Parts(NamedTuple):
     gradients: int
     activations: int
     temporaries: int
+
+
+EXACT_PARTS = "weights", "optimizer_state", "inputs"
 
 
 class Estimate(NamedTuple):
@@ -46,6 +49,8 @@ class Estimate(NamedTuple):
     parts: Parts
     unknown: tuple[tuple[str, str], ...]  # each operation of unknown scratch space, and its path
     compiler_chooses: bool  # on `Auto` axes, between gathering weights and gathering the batch
+    for_sums: int  # the bytes that it takes to sum all gradients over the devices at once
+    is_narrow: bool  # whether any product is in fewer than 32 bits
     costs: dict[Origin | None, Cost]  # None has the whole step's
 
     @property
@@ -55,9 +60,10 @@ class Estimate(NamedTuple):
     @property
     def bounds(self) -> tuple[int, int]:
         """The least and the most that the peak is likely to be."""
-        exact, estimated = sum(self.parts[:3]), sum(self.parts[3:])
+        exact = sum(getattr(self.parts, name) for name in EXACT_PARTS)
+        estimated = self.peak - exact
         most = _MOST_IF_COMPILER_CHOOSES if self.compiler_chooses else _MOST
-        return exact + int(_LEAST * estimated), exact + int(most * estimated)
+        return exact + int(_LEAST * estimated), exact + int(most * estimated) + self.for_sums
 
     @property
     def flops(self) -> int | None:
@@ -78,7 +84,7 @@ def estimate(step: Step) -> Estimate:
         value.split = {} if argument.sharding is None else split_of(argument.sharding)
     batch_first = graph.inputs[traced.donated :] + graph.inputs[: traced.donated]
     gathers = not step.mesh.empty and propagate_splits(graph, batch_first)
-    lower(graph)
+    rewrite(graph)
     timeline = Timeline(graph, traced.donated)
 
     needed = timeline.read_in(Phase.BACKWARD, Phase.RECOMPUTED, Phase.UPDATE)
@@ -102,8 +108,28 @@ def estimate(step: Step) -> Estimate:
         parts=Parts(weights.total(), state.total(), inputs, live_grads, live_saved, others),
         unknown=tuple(dict.fromkeys(unknown)),
         compiler_chooses=gathers and bool(step.mesh.auto_axes),
+        for_sums=2 * _partial_gradients(graph, step),  # the sums need as much again
+        is_narrow=any(
+            operation.name in PRODUCTS and operation.inputs[0].dtype.itemsize < 4
+            for operation in graph.all_operations()
+        ),
         costs=tally(traced.jaxpr, lambda names: {traced.origins.of(names), None}),
     )
+
+
+def _partial_gradients(graph: Graph, step: Step) -> int:
+    """The bytes of the gradients that each device makes from its share of the batch.
+
+    Those in a loop are left out, since each step of it sums its own.
+    """
+    axes, total = step.batch.axes if step.batch else (), 0
+    for operation in graph.operations:
+        if operation.name in PRODUCTS and operation.origin.phase is Phase.BACKWARD:
+            (left, right), (result,) = operation.inputs, operation.outputs
+            shared = [axis for axis in left.split if axis in right.split and axis[0] in axes]
+            is_summed = any(axis not in result.split for axis in shared)
+            total += (operation.scratch or result.nbytes * is_summed) if shared else 0
+    return total
 
 
 def _made_in(phase: Phase, values: set[Value]) -> set[Value]:

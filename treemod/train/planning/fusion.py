@@ -69,6 +69,9 @@ def _decided(graph: Graph) -> tuple[set[Value], set[Operation]]:
     """The values that are stored, and the operations that their readers compute. Some are both."""
     stored, inlined, crossing = set(graph.outputs), set[Operation](), _read_across_kernels(graph)
     readers: dict[Value, set[Operation]] = collections.defaultdict(set)  # the fusions that read it
+    # What is sliced in several ways would be computed once for each, as in an associative scan.
+    shifted = (each for each in graph.operations if each.name in ("slice", "pad"))
+    shifts = collections.Counter(each.inputs[0] for each in shifted)
     for operation in reversed(graph.operations):
         outputs = operation.outputs
         if not _is_fusible(operation):
@@ -76,15 +79,16 @@ def _decided(graph: Graph) -> tuple[set[Value], set[Operation]]:
             continue
         fusions = {fusion for value in outputs for fusion in readers[value]}
         is_stored = not stored.isdisjoint(outputs)
+        is_shared = len(fusions) + is_stored > 1
         if _is_view(operation):
             inlined.add(operation)
             stored.update(operation.inputs if is_stored else ())
-        elif len(fusions) + is_stored < 2 or _is_repeatable(operation, outputs[0] in crossing):
-            inlined.add(operation)
-            fusions |= {operation} if is_stored else set()
-        else:
+        elif shifts[outputs[0]] > 1 or (is_shared and not _is_repeatable(operation, crossing)):
             stored.update(outputs)
             fusions = {operation}
+        else:
+            inlined.add(operation)
+            fusions |= {operation} if is_stored else set()
         for value in operation.inputs:
             if len(readers[value]) < 2:  # more make no difference
                 readers[value] |= fusions
@@ -100,13 +104,13 @@ def _is_fusible(operation: Operation) -> bool:
     return name in _CHEAP or name in _DEAR or (name != BARRIER and _is_view(operation))
 
 
-def _is_repeatable(operation: Operation, is_read_across_kernels: bool) -> bool:
+def _is_repeatable(operation: Operation, crossing: set[Value]) -> bool:
     """Whether computing it again for each reader is cheaper than storing it."""
     size = operation.outputs[0].size
     large = {value for value in operation.inputs if value.size >= size and not _is_spread(value)}
     is_scaling = operation.name == "div" and operation.inputs[1] not in large
     is_cheap = operation.name in _CHEAP or is_scaling
-    return is_cheap and (len(large) < 2 or not is_read_across_kernels)
+    return is_cheap and (len(large) < 2 or operation.outputs[0] not in crossing)
 
 
 def _is_spread(value: Value) -> bool:

@@ -12,11 +12,13 @@ from treemod.placement.explicit import axis_names
 from treemod.summary.values import array_bytes
 from treemod.train.planning.origins import Origin
 
+PRODUCTS = "conv_general_dilated", "dot_general"
+
 # Operations of our own, for what a jaxpr leaves unsaid. Each has one input and one output.
 BARRIER = "barrier"  # the same array, across which nothing is fused or merged
 REORDER = "reorder"  # a copy with its axes in another order in memory
 READ_STEP = "read_step"  # what a body gets of an outer array: all of it, or a scan's slice
-WRITE_STEP = "write_step"  # the way back
+WRITE_STEP = "write_step"  # what a body gives to an outer array: all of it, or a slice
 
 # For each mesh axis that splits an array, by its name and size, the axis of the array.
 Split: TypeAlias = dict[tuple[Hashable, int], int]
@@ -68,7 +70,11 @@ class Operation:
             output.made_by = output.made_by or self
 
     def carried(self) -> list[tuple[Value, Value]]:
-        """For each array that a loop carries, its first value and its last."""
+        """For each array that a loop carries, its first value and its last.
+
+        They are the last that its body reads and writes whole. JAX's versions count them in
+        different parameters.
+        """
         if self.name == "cond" or not self.bodies:
             return []
         reads, writes = (

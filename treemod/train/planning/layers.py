@@ -7,7 +7,7 @@ from treemod.summary.cells import Cells
 from treemod.summary.flops import FREE
 from treemod.summary.folding import Shown, shown_rows
 from treemod.summary.rows import Report, View
-from treemod.summary.steps import Step
+from treemod.summary.steps import Step as Tightening
 from treemod.summary.table import ROOMY, Cell, Line, Table, cell, rounded
 from treemod.summary.values import printable
 from treemod.train.planning.answer import bytes_cell
@@ -51,11 +51,11 @@ class Layers:
         self._sums = [*(sums[shown] for shown in self._shown), *others]
 
     def tables(self) -> Iterator[Table]:
-        yield self._table(Step.TREE, splits_flops=True)
-        for step in (Step.TREE, Step.MODULE_UNDER_PATH, Step.NARROW_TREE):
+        yield self._table(Tightening.TREE, splits_flops=True)
+        for step in (Tightening.TREE, Tightening.MODULE_UNDER_PATH, Tightening.NARROW_TREE):
             yield self._table(step, splits_flops=False)
 
-    def _table(self, step: Step, splits_flops: bool) -> Table:
+    def _table(self, step: Tightening, splits_flops: bool) -> Table:
         cells, rows = Cells(View(), step, "", False), self._report.rows
         paths = [cells.path(rows[shown.position], shown) for shown in self._shown]
         modules = [cells.module(rows[shown.position]) for shown in self._shown]
@@ -63,7 +63,7 @@ class Layers:
             paths.append(cell(other.rows[0].path, "strong"))
             modules.append(())
         columns = {"path": paths, "module": modules}
-        if step >= Step.MODULE_UNDER_PATH:
+        if step >= Tightening.MODULE_UNDER_PATH:
             columns = {"path": [a + b for a, b in zip(paths, modules, strict=True)]}
         text_columns = len(columns)
         figures: dict[str, tuple[str, ...]] = {name.replace("_", " "): (name,) for name in _BYTES}
@@ -78,7 +78,7 @@ class Layers:
             footer=None,
             caption=self._caption(),
             boxed=False,
-            wrap=0 if step is Step.NARROW_TREE else ROOMY,
+            wrap=0 if step is Tightening.NARROW_TREE else ROOMY,
             heading=((),),
         )
 

@@ -7,9 +7,9 @@ from typing import Any
 from rich.console import Group
 
 from treemod.core.paths import walk
-from treemod.core.wording import brief, listing, warn
+from treemod.core.wording import listing, warn
 from treemod.module import Module
-from treemod.run.inputs import resolve_method
+from treemod.run.inputs import Method
 from treemod.summary.encoding import stdout_options
 from treemod.summary.rows import Report
 from treemod.summary.steps import DEFAULT_WIDTH
@@ -17,14 +17,15 @@ from treemod.summary.survey import Evidence, survey
 from treemod.summary.text import Colored, to_text
 from treemod.train.planning.advice import Advice, advise
 from treemod.train.planning.answer import Answer
-from treemod.train.planning.batches import largest_batch
 from treemod.train.planning.compiling import Compiled, compiled
 from treemod.train.planning.estimate import estimate
 from treemod.train.planning.html import to_html
 from treemod.train.planning.layers import Layers
+from treemod.train.planning.request import Request
 from treemod.train.planning.rows import Row, rows_of
+from treemod.train.planning.search import largest_batch
 from treemod.train.planning.sizes import parse_memory
-from treemod.train.planning.step import Request, Step
+from treemod.train.planning.step import Step
 
 
 def plan(
@@ -33,6 +34,8 @@ def plan(
     optimizer: Any = None,
     loss: Callable[..., Any] | None = None,
     memory: float | str | None = None,
+    *,
+    call_method: Method = "__call__",
 ) -> "Plan":
     """Will it fit? The memory and the work of one step, with nothing allocated or compiled.
 
@@ -40,12 +43,14 @@ def plan(
 
     Args:
         model: It may be uninitialized or meta, and sharded over a `jax.sharding.AbstractMesh`.
-        inputs: As in `init`; they go to `loss` if there is one. The first axis of the first array
-            is the batch. On a mesh it is split, unless the inputs say how they are.
+        inputs: As in `init`; they go to `loss` if there is one. The batch is the first axis that
+            most of them share. On a mesh it is split, unless the inputs say how they are.
         optimizer: An Optax transformation or a `tm.Optimizer`. Without one, the step is inference.
         loss: `loss(model, *args, **kwargs)` returns a scalar, or a scalar and anything else. By
             default it is the sum of the model's floating outputs.
         memory: What each device has: bytes, or text such as `"80GB"` or `"40 GiB"`.
+        call_method: Without `loss`, what to call: a method's name, or a function of the model and
+            the inputs, which may return anything.
 
     Examples:
         >>> x = jax.ShapeDtypeStruct((512, 1000), "float32")
@@ -53,22 +58,14 @@ def plan(
         >>> plan.weights, plan.gradients, plan.optimizer_state, plan.fits
         (8008000, 8008000, 8008000, True)
     """
-    if not isinstance(model, Module):
-        raise TypeError(
-            f"`plan` takes a module, not {brief(model)}. Put several in a module of your own."
-        )
-    if loss is None:
-        resolve_method(model, "__call__")
-    elif not callable(loss):
-        raise TypeError(f"`loss` is a function of the model and the inputs, not {brief(loss)}.")
     limit = None if memory is None else parse_memory(memory)
-    return Plan(Step.of(Request.of(model, inputs, optimizer, loss)), limit)
+    return Plan(Step.of(Request.of(model, inputs, optimizer, loss, call_method)), limit)
 
 
 class Plan:
     """What one step needs, as `tm.plan` returns it. Print it, or show it in a notebook.
 
-    Bytes are for each device. It keeps no array alive.
+    Bytes are for each device. It keeps only the shapes of the model and the inputs.
 
     Attributes:
         weights: The bytes of all the model's arrays, statistics and caches included. Exact.
@@ -121,8 +118,8 @@ class Plan:
     def largest_batch(self) -> int:
         """The largest batch for which `fits` is True; 0 if there is none.
 
-        It is a multiple of the number of parts that the batch is split into. The step is traced
-        again, about five times.
+        It is a multiple of the number of parts that the batch is split into, and of any number that
+        the step needs. The step is traced again, about five times.
         """
         if self.memory is None:
             raise ValueError("`largest_batch` needs a limit: `tm.plan(..., memory='24GB')`.")

@@ -28,7 +28,7 @@ def in_order(kernels: list[Kernel], is_body: bool) -> list[Kernel]:
 
 
 def _latest(kernels: list[Kernel], is_body: bool) -> list[int]:
-    """When each kernel runs if no other product waits for it. XLA is in no hurry with those.
+    """When each kernel runs if no other product waits for it. XLA leaves those until late.
 
     The loss's own value comes after the backward pass. In a block that is recomputed or is a
     loop's body, the weights' gradients come at the end of the block.

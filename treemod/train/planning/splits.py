@@ -12,12 +12,18 @@ from typing import Any, TypeAlias
 
 import jax
 
-from treemod.train.planning.graph import READ_STEP, WRITE_STEP, Graph, Operation, Value, split_of
+from treemod.train.planning.graph import (
+    PRODUCTS,
+    READ_STEP,
+    WRITE_STEP,
+    Graph,
+    Operation,
+    Value,
+    split_of,
+)
 
-_Labels: TypeAlias = Sequence[Hashable]  # one for each axis; None runs with no other
+_Labels: TypeAlias = Sequence[Hashable]  # one for each axis; None matches no other
 _MeshAxis: TypeAlias = tuple[Hashable, int]
-
-_PRODUCTS = ("conv_general_dilated", "dot_general")
 
 
 @dataclasses.dataclass(eq=False)
@@ -90,7 +96,7 @@ def _with_gathers(operations: list[Operation], links: dict[Operation, _Link]) ->
     result: list[Operation] = []
     gathered: dict[Hashable, Value] = {}
     for operation in operations:
-        if operation.name in _PRODUCTS:
+        if operation.name in PRODUCTS:
             *needed, made = map(links[operation].computed_as, range(3))
             for position, (value, whole) in enumerate(zip(operation.inputs, needed, strict=True)):
                 if whole.nbytes > value.nbytes:
@@ -111,7 +117,7 @@ def _links(operation: Operation) -> Iterator[_Link]:
     values = [*operation.inputs, *operation.outputs]
     shapes = [value.shape for value in values]
     labelled = zip(values, _labels(operation.name, operation.params, shapes), strict=True)
-    # An axis of size 1 is broadcast, and runs with nothing.
+    # An axis of size 1 is broadcast, so it gets no label.
     yield _Link(
         [
             (

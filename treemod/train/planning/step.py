@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -17,53 +16,17 @@ from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.placement.dtypes import is_floating, widened
 from treemod.placement.meta import is_traceable, split_arrays
-from treemod.run.inputs import Inputs, as_inputs
+from treemod.run.inputs import Inputs
 from treemod.run.jaxprs import pruned
-from treemod.summary.forward import Forward, built, dry_run
+from treemod.summary.forward import built, dry_run
 from treemod.summary.recording import Recorder
-from treemod.summary.rows import View
-from treemod.summary.tabulate import add_table_so_far
 from treemod.train.gradients import value_and_grad
 from treemod.train.optimizer import Optimizer
 from treemod.train.planning import shapes
+from treemod.train.planning.batch import Batch, batch_of, with_batch, with_cached_batch
 from treemod.train.planning.origins import UPDATE_SCOPE, Origins
-from treemod.train.planning.shapes import Batch, Shape
-
-_ON_FAILURE = functools.partial(add_table_so_far, -1, View(calls=True), None)
-
-
-class Request(NamedTuple):
-    """What `plan` was given, with shapes for all arrays."""
-
-    model: Module
-    inputs: Inputs
-    optimizer: Optimizer | None  # without state
-    loss: Callable[..., Any] | None
-    is_offloaded: bool  # whether the optimizer's state is kept in host memory
-    cut: str  # code that cuts the batch of a leaf `x` of the user's inputs to `{size}` rows
-
-    @classmethod
-    def of(
-        cls, model: Module, inputs: Any, optimizer: Any, loss: Callable[..., Any] | None
-    ) -> Self:
-        given, unstack, is_offloaded = as_inputs(inputs), False, False
-        if isinstance(optimizer, Optimizer):
-            spaces = (jax.typeof(leaf).memory_space for leaf in jax.tree.leaves(optimizer))
-            is_offloaded = jax.memory.Space.Host in spaces
-            optimizer, unstack = optimizer.tx, bool(optimizer._tx.unstack)
-        if optimizer is not None:  # the real `init` and `update` will give any warnings
-            optimizer = Optimizer(
-                optimizer, unstack=unstack, conjugate=False, allow_low_precision=True
-            )
-        model, cut = shapes.as_shapes(model), shapes.code_to_cut(given)
-        return cls(model, shapes.input_shapes(given), optimizer, loss, is_offloaded, cut)
-
-    def forward(self, inputs: Inputs) -> Forward:
-        return Forward(self.loss or _call, inputs, True, _ON_FAILURE)
-
-
-def _call(model: Module, /, *args: Any, **kwargs: Any) -> Any:
-    return model(*args, **kwargs)
+from treemod.train.planning.request import Request
+from treemod.train.planning.shapes import Shape
 
 
 class Traced(NamedTuple):
@@ -93,29 +56,29 @@ class Step:
         if request.optimizer is None:
             model = model.eval()
         mesh = shapes.mesh_of(model, inputs)
-        if (batch := shapes.batch_of(model, inputs, mesh)) is not None:
-            inputs = shapes.with_batch(inputs, batch, mesh)
-        if not model.initialized:
-            with jax.sharding.use_abstract_mesh(mesh):
+        if (batch := batch_of(model, inputs, mesh)) is not None:
+            inputs = with_batch(inputs, batch, mesh)
+        with shapes.on_mesh(mesh):
+            if not model.initialized:
                 model = shapes.as_shapes(built(model, request.forward(inputs)))
-        optimizer = request.optimizer and request.optimizer.init(model)
+            optimizer = request.optimizer and request.optimizer.init(model)
         return cls(request, model, optimizer, inputs, mesh, batch)
 
     def with_batch(self, size: int) -> Self:
         assert self.batch is not None
-        model = shapes.with_cached_batch(self.model, self.batch.size, size)
+        model = with_cached_batch(self.model, self.batch.size, size)
         batch = self.batch._replace(size=size)
-        inputs = shapes.with_batch(self.inputs, batch, self.mesh)
+        inputs = with_batch(self.inputs, batch, self.mesh)
         return dataclasses.replace(self, model=model, inputs=inputs, batch=batch)
 
     @jax.disable_jit(False)  # or a scan would be traced step by step
     def traced(self) -> Traced:
-        recorder: list[Recorder] = []
+        recorders: list[Recorder] = []
         donated, given = jax.tree.leaves((self.model, self.optimizer)), split_arrays(self.inputs)[0]
-        with jax.sharding.use_abstract_mesh(self.mesh):
-            closed = jax.make_jaxpr(functools.partial(self.run, recorder))(donated, given)
+        with shapes.on_mesh(self.mesh):
+            closed = jax.make_jaxpr(functools.partial(self.run, recorders))(donated, given)
         jaxpr = pruned(closed.jaxpr, [True] * len(closed.out_avals))
-        origins = Origins({call.scope: call.path for call in recorder[-1].calls})
+        origins = Origins({call.scope: call.path for each in recorders for call in each.calls})
         constants = sum(shapes.device_bytes(shapes.shape_of(array)) for array in closed.consts)
         return Traced(jaxpr, [*donated, *given], len(donated), constants, origins)
 
@@ -142,7 +105,8 @@ class Step:
         else:
             (value, (model, results)), grads = value_and_grad(evaluate, has_aux=True)(model)
             with jax.named_scope(UPDATE_SCOPE):
-                extra = {"value": value} if _takes_extras(optimizer) else {}
+                extra = {"value": value, "grad": grads, "value_fn": lambda m: evaluate(m)[0]}
+                extra = extra if _takes_extras(optimizer) else {}
                 model, optimizer = optimizer.update(grads, model, **extra)
         return jax.tree.leaves((model, optimizer)), jax.tree.leaves((value, results))
 

@@ -18,7 +18,9 @@ class Moment(NamedTuple):
 
 class Timeline:
     def __init__(self, graph: Graph, donated: int | None = None) -> None:
-        """The first `donated` outputs take the place of inputs. A body's outputs all have one."""
+        """The first `donated` outputs overwrite inputs. None is for the body of a loop or a `cond`,
+        whose outputs are counted in the graph around it.
+        """
         kernels, outputs = fused(graph)
         self.kernels = kernels = in_order(kernels, is_body=donated is None)
         self._born = {v: at for at, each in enumerate(kernels) for v in each.operation.outputs}

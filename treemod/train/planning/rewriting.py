@@ -8,7 +8,7 @@ import numpy as np
 from treemod.train.planning.graph import REORDER, Graph, Operation, Value
 
 
-def lower(graph: Graph) -> None:
+def rewrite(graph: Graph) -> None:
     for each in graph.and_bodies():
         operations: list[Operation] = []
         copies: dict[Hashable, Value] = {}
@@ -55,7 +55,9 @@ def _adjust(operation: Operation) -> None:
     if operation.name == "reduce_sum":
         product = operation.inputs[0].made_by
         if product is not None and product.name in ("mul", "square", "integer_pow"):
-            operation.inputs = list(product.inputs)  # it multiplies as it sums, and fuses no more
+            operation.inputs = list(
+                map(_before_broadcast, product.inputs)
+            )  # it multiplies as it sums, and fuses no more
     elif operation.name == "random_bits":
         # Threefry makes two words for each element, and whatever reads them combines them.
         operation.outputs[0].dtype = np.dtype(np.uint64)
@@ -68,3 +70,8 @@ def _adjust(operation: Operation) -> None:
         )
         # The result is made after the indices have gone, so it stands for one of them.
         operation.scratch = (rank - 1) * indices.nbytes + rank * places.nbytes + pooled.nbytes
+
+
+def _before_broadcast(value: Value) -> Value:
+    maker = value.made_by
+    return maker.inputs[0] if maker is not None and maker.name == "broadcast_in_dim" else value

@@ -1,5 +1,6 @@
 """Search for the largest batch that fits."""
 
+import contextlib
 import math
 
 from treemod.train.planning.estimate import Estimate, estimate
@@ -10,14 +11,28 @@ def estimate_for_batch(step: Step, size: int) -> Estimate:
     try:
         return estimate(step.with_batch(size))
     except Exception as error:
-        error.add_note(f"That was while planning for a batch of {size}.")
+        error.add_note(
+            f"That was while planning for a batch of {size}. Does the step fix its size?"
+        )
         raise
 
 
 def largest_batch(step: Step, known: Estimate, memory: int) -> int:
+    """If the step refuses some sizes, as one with microbatches does, it tries coarser multiples."""
+    assert step.batch is not None
+    size, parts = step.batch.size, step.batch.parts
+    *finer, coarsest = [unit for unit in range(parts, size + 1, parts) if size % unit == 0] or [
+        parts
+    ]
+    for unit in finer:
+        with contextlib.suppress(Exception):
+            return _largest_multiple(step, unit, known, memory)
+    return _largest_multiple(step, coarsest, known, memory)
+
+
+def _largest_multiple(step: Step, unit: int, known: Estimate, memory: int) -> int:
     """The peak is nearly linear in the batch, so each try is on the line through the last two."""
     assert step.batch is not None
-    unit = step.batch.parts  # sizes are counted in these
     fits, fails = 0, math.inf
     before = 0, known.parts.optimizer_state
     count, need = max(step.batch.size // unit, 1), known.bounds[1]
