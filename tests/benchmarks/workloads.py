@@ -105,6 +105,20 @@ def narrow_blocks():
     return model, (integers(64, 128), integers(64, 128)), cross_entropy
 
 
+class Looped(tm.Module):
+    def __post_init__(self):
+        self.block, self.head = nn.MLP([1024, 512], jnp.tanh), nn.Linear(10)
+
+    def __call__(self, x):
+        for _ in range(8):
+            x += self.block(x)
+        return self.head(x)
+
+
+def looped():
+    return Looped(), (floats(8192, 512), integers(8192)), cross_entropy
+
+
 def state_space():
     def combine(earlier, later):
         return earlier[0] * later[0], later[0] * earlier[1] + later[1]
@@ -148,6 +162,7 @@ ALL = {
     "a transformer with both": (lambda: transformer(remat=True, scan=True), 1, True),
     "a transformer with LoRA": (lora, 1, True),
     "GPT-2 with dropout": (gpt2_small, 1, True),
+    "one block called eight times": (looped, 1, True),
     "narrow blocks with Remat, and wide logits": (narrow_blocks, 1, True),
     "a state-space model with associative_scan": (state_space, 1, True),
     "a perceptron trained on its Laplacian": (second_derivatives, 1, True),

@@ -198,7 +198,8 @@ def test_compiled_is_the_figure_of_a_step_written_by_hand(sharded):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["a perceptron", "a CNN with BatchNorm", "an LSTM", "a transformer with Scan"]
+    "name",
+    ["one block called eight times", "a CNN with BatchNorm", "an LSTM", "a transformer with Scan"],
 )
 def test_the_peak_is_near_that_of_xla(name):
     """The benchmark has more models. The tests' own flags would change what XLA fuses."""

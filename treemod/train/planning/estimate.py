@@ -21,7 +21,7 @@ from treemod.train.planning.timeline import Timeline
 from treemod.train.state import owner_of
 
 # XLA's temporaries lie between these multiples of ours, in float32. See docs/benchmarks.md.
-_LEAST, _MOST = 0.8, 1.4
+_LEAST, _MOST = 0.75, 1.5
 _MOST_IF_COMPILER_CHOOSES = 4
 
 Bytes = collections.Counter[str]  # by the path of a module

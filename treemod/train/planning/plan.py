@@ -102,7 +102,7 @@ class Plan:
     def _report(self) -> Report:
         return survey(walk(self._step.model), -1, Evidence())
 
-    @functools.cached_property
+    @property
     def rows(self) -> tuple[Row, ...]:
         """A named tuple for each module, then for the loss and the optimizer. They add up.
 
