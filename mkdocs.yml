@@ -39,6 +39,7 @@ nav:
       - layers.md
       - training.md
       - summaries.md
+      - planning.md
       - checkpoints.md
   - Placement:
       - devices.md

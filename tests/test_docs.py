@@ -31,7 +31,7 @@ def run(page, monkeypatch):
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run(page, monkeypatch)
-    if page.name in ("README.md", "summaries.md"):
+    if page.name in ("README.md", "summaries.md", "planning.md"):
         printed = capsys.readouterr().out
         tables = re.findall(r"```text\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
         assert tables

@@ -1,5 +1,8 @@
 """treemod: models for JAX as immutable pytrees."""
 
+import importlib
+import typing
+
 from treemod import (
     initializers,
     nn,
@@ -39,7 +42,9 @@ from treemod.summary.summary import Summary
 from treemod.train.gradients import grad, value_and_grad
 from treemod.train.loss_scale import LossScale
 from treemod.train.optimizer import Optimizer
-from treemod.train.planning.plan import Plan, plan
+
+if typing.TYPE_CHECKING:
+    from treemod.train.planning.plan import Plan, plan
 
 __version__ = "0.1.0"
 
@@ -91,3 +96,14 @@ __all__ = [
     "static",
     "value_and_grad",
 ]
+
+if not typing.TYPE_CHECKING:  # or type checkers would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        """Planning is loaded when it is first used. It would add a third to the import's time."""
+        if name not in ("Plan", "plan"):
+            raise AttributeError(f"module 'treemod' has no attribute {name!r}", name=name)
+        return getattr(importlib.import_module("treemod.train.planning.plan"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

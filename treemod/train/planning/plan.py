@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from rich.console import Group
 
@@ -18,7 +18,7 @@ from treemod.summary.text import Colored, to_text
 from treemod.train.planning.advice import Advice, advise
 from treemod.train.planning.answer import Answer
 from treemod.train.planning.compiling import Compiled, compiled
-from treemod.train.planning.estimate import estimate
+from treemod.train.planning.estimate import Estimate, estimate
 from treemod.train.planning.html import to_html
 from treemod.train.planning.layers import Layers
 from treemod.train.planning.request import Request
@@ -59,7 +59,7 @@ def plan(
         (8008000, 8008000, 8008000, True)
     """
     limit = None if memory is None else parse_memory(memory)
-    return Plan(Step.of(Request.of(model, inputs, optimizer, loss, call_method)), limit)
+    return Plan._of(Step.of(Request.of(model, inputs, optimizer, loss, call_method)), limit)
 
 
 class Plan:
@@ -89,14 +89,28 @@ class Plan:
         True
     """
 
-    def __init__(self, step: Step, memory: int | None) -> None:
-        self._step, self._estimate = step, estimate(step)
-        found = self._estimate
-        self.weights, self.gradients = found.weights.total(), found.gradients.total()
-        self.optimizer_state = found.optimizer_state.total()
-        self.activations, self.peak = found.activations.total(), found.peak
-        self.flops, self.memory, self.fits = found.flops, memory, found.fits(memory)
-        self.unknown = tuple(dict.fromkeys(name for name, _ in found.unknown))
+    weights: int
+    gradients: int
+    optimizer_state: int
+    activations: int
+    peak: int
+    flops: int | None
+    memory: int | None
+    fits: bool | None
+    unknown: tuple[str, ...]
+    _step: Step
+    _estimate: Estimate
+
+    @classmethod
+    def _of(cls, step: Step, memory: int | None) -> Self:
+        plan, found = cls(), estimate(step)
+        plan._step, plan._estimate = step, found
+        plan.weights, plan.gradients = found.weights.total(), found.gradients.total()
+        plan.optimizer_state = found.optimizer_state.total()
+        plan.activations, plan.peak = found.activations.total(), found.peak
+        plan.flops, plan.memory, plan.fits = found.flops, memory, found.fits(memory)
+        plan.unknown = tuple(dict.fromkeys(name for name, _ in found.unknown))
+        return plan
 
     @functools.cached_property
     def _report(self) -> Report:
