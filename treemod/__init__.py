@@ -100,7 +100,7 @@ __all__ = [
 if not typing.TYPE_CHECKING:  # or type checkers would accept any misspelt name
 
     def __getattr__(name: str) -> object:
-        """Planning is loaded when it is first used. It would add a third to the import's time."""
+        """Planning is loaded when it is first used, to keep `import treemod` cheap."""
         if name not in ("Plan", "plan"):
             raise AttributeError(f"module 'treemod' has no attribute {name!r}", name=name)
         return getattr(importlib.import_module("treemod.train.planning.plan"), name)

@@ -126,6 +126,7 @@ def test_the_batch_is_found_in_any_order(other):
     x = shape(16, 64)
     for inputs, loss in [
         ((other, x), lambda model, other, x: model(x).sum()),
+        ((other, other, x), lambda model, *arrays: model(arrays[-1]).sum()),
         ({"x": x, "other": other}, lambda model, other, x: model(x).sum()),
     ]:
         assert "on a batch of 16." in str(tm.plan(pair(), inputs, SGD, loss))

@@ -33,16 +33,18 @@ class Batch(NamedTuple):
 def batched(inputs: Inputs) -> list[Any]:
     """The arrays of the inputs that have a row for each example.
 
-    The batch is the first axis that most of them share. In a tie, vectors, square masks and axes
-    of size 1 give way, and then the first wins.
+    The batch is the first axis that most of them share, but vectors and square masks give way to
+    any other array. In a tie, an axis of size 1 gives way, and then the first wins.
     """
     leaves = filter(is_traceable, jax.tree.leaves((inputs.args, inputs.kwargs), is_module))
-    arrays = [a for a in leaves if a.shape and not (len(a.shape) == 1 and is_legacy_key(a))]
+    arrays = [
+        a for a in leaves if a.shape and a.size and not (len(a.shape) == 1 and is_legacy_key(a))
+    ]
     counts = collections.Counter(array.shape[0] for array in arrays)
 
-    def likelihood(array: Any) -> tuple[int, bool, bool]:
+    def likelihood(array: Any) -> tuple[bool, int, bool]:
         size, *rest = array.shape
-        return counts[size], rest not in ([], [size]), size > 1
+        return rest not in ([], [size]), counts[size], size > 1
 
     best = max((array for array in arrays if not is_typed_key(array)), key=likelihood, default=None)
     return [array for array in arrays if best is not None and array.shape[0] == best.shape[0]]
@@ -78,10 +80,8 @@ def _free_axes(model: Node, mesh: AbstractMesh) -> tuple[Hashable, ...]:
     """The axes for a batch that names none: all but those that rules use for the weights."""
     specs: list[PartitionSpec] = []
     for site, place in placements(model):
-        rules = (
-            (place.rules or ()) if isinstance(place, Partitioning) else [(site.kind, place.spec)]
-        )
-        specs += (spec for selector, spec in rules if selector is not Cache)
+        rules = place.rules if isinstance(place, Partitioning) else [(site.kind, place.spec)]
+        specs += (spec for selector, spec in rules or () if selector is not Cache)
     taken = {name for spec in specs for entry in spec for name in axis_names(entry)}
     return tuple(name for name in mesh.axis_names if name in _DATA_AXES or name not in taken)
 

@@ -45,16 +45,17 @@ def rows_of(report: Report, estimate: Estimate) -> tuple[Row, ...]:
 
     def row(shown: str, module: str, depth: int) -> Row:
         path = "" if shown == ROOT and depth == 0 else shown
-        held = estimate.weights, estimate.gradients, estimate.optimizer_state, estimate.activations
-        phases = (
-            Phase.UPDATE if path == OPTIMIZER else Phase.FORWARD,
-            Phase.BACKWARD,
-            Phase.RECOMPUTED,
-        )
-        weights, gradients, state, activations = (each[path] for each in held)
-        forward, backward, again = (flops(path, phase) for phase in phases)
         return Row(
-            shown, module, depth, weights, gradients, state, activations, forward, backward, again
+            shown,
+            module,
+            depth,
+            weights=estimate.weights[path],
+            gradients=estimate.gradients[path],
+            optimizer_state=estimate.optimizer_state[path],
+            activations=estimate.activations[path],
+            forward_flops=flops(path, Phase.UPDATE if path == OPTIMIZER else Phase.FORWARD),
+            backward_flops=flops(path, Phase.BACKWARD),
+            recomputed_flops=flops(path, Phase.RECOMPUTED),
         )
 
     modules = (row(each.path, each.module, each.depth) for each in report.rows)

@@ -11,9 +11,7 @@ def estimate_for_batch(step: Step, size: int) -> Estimate:
     try:
         return estimate(step.with_batch(size))
     except Exception as error:
-        error.add_note(
-            f"That was while planning for a batch of {size}. Does the step fix its size?"
-        )
+        error.add_note(f"That was while planning for a batch of {size}, which the step must take.")
         raise
 
 
@@ -21,9 +19,7 @@ def largest_batch(step: Step, known: Estimate, memory: int) -> int:
     """If the step refuses some sizes, as one with microbatches does, it tries coarser multiples."""
     assert step.batch is not None
     size, parts = step.batch.size, step.batch.parts
-    *finer, coarsest = [unit for unit in range(parts, size + 1, parts) if size % unit == 0] or [
-        parts
-    ]
+    *finer, coarsest = [unit for unit in range(parts, size + 1, parts) if size % unit == 0]
     for unit in finer:
         with contextlib.suppress(Exception):
             return _largest_multiple(step, unit, known, memory)
@@ -35,7 +31,7 @@ def _largest_multiple(step: Step, unit: int, known: Estimate, memory: int) -> in
     assert step.batch is not None
     fits, fails = 0, math.inf
     before = 0, known.parts.optimizer_state
-    count, need = max(step.batch.size // unit, 1), known.bounds[1]
+    count, need = step.batch.size // unit, known.bounds[1]
     while True:
         fits, fails = (count, fails) if need <= memory else (fits, count)
         if fails - fits == 1:

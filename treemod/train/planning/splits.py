@@ -114,22 +114,12 @@ def _links(operation: Operation) -> Iterator[_Link]:
         yield _Link([(value, range(len(value.shape))) for value in (first, last)])
     if operation.bodies or operation.name == "shard_map":
         return
-    values = [*operation.inputs, *operation.outputs]
-    shapes = [value.shape for value in values]
-    labelled = zip(values, _labels(operation.name, operation.params, shapes), strict=True)
-    # An axis of size 1 is broadcast, so it gets no label.
-    yield _Link(
-        [
-            (
-                value,
-                [
-                    label if size > 1 else None
-                    for size, label in zip(value.shape, labels, strict=True)
-                ],
-            )
-            for value, labels in labelled
-        ]
-    )
+    values, labelled = [*operation.inputs, *operation.outputs], []
+    every = _labels(operation.name, operation.params, [value.shape for value in values])
+    for value, labels in zip(values, every, strict=True):
+        axes = zip(value.shape, labels, strict=True)  # one of size 1 is broadcast, and gets none
+        labelled.append((value, [label if size > 1 else None for size, label in axes]))
+    yield _Link(labelled)
 
 
 def _labels(name: str, params: Any, shapes: list[tuple[int, ...]]) -> list[_Labels]:
@@ -157,10 +147,10 @@ def _labels(name: str, params: Any, shapes: list[tuple[int, ...]]) -> list[_Labe
         return [[math.prod(shape[:axis]) for axis in range(len(shape))] for shape in shapes]
     if name.startswith(("reduce_", "argm")) and "axes" in params:
         return [range(ranks[0]), [axis for axis in range(ranks[0]) if axis not in params["axes"]]]
-    if name in (READ_STEP, WRITE_STEP) or (
-        len(set(ranks) - {0}) == 1 and not name.startswith(("gather", "scatter"))
-    ):
+    keeps_axes = len(set(ranks) - {0}) == 1 and not name.startswith(("gather", "scatter"))
+    if keeps_axes or name in (READ_STEP, WRITE_STEP):
         return [range(-rank, 0) for rank in ranks]
+    # For any other operation, take axes of one size to match, in order.
     return [
         [(size, shape[:axis].count(size)) for axis, size in enumerate(shape)] for shape in shapes
     ]
