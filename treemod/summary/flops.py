@@ -57,29 +57,33 @@ def costs(jaxpr: core.Jaxpr, paths: Mapping[str, str]) -> dict[str, Cost]:
     return tally(jaxpr, lambda names: _with_parents(paths[n] for n in names if n in paths))
 
 
-def tally(
-    jaxpr: core.Jaxpr, accounts: Callable[[Names], set[K]], around: Names = ()
-) -> dict[K, Cost]:
+def tally(jaxpr: core.Jaxpr, accounts: Callable[[Names], set[K]]) -> dict[K, Cost]:
     """The cost on each account, given the accounts that are charged for work under some names."""
-    totals: dict[K, Cost] = {}
-    for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        if name in _free_primitives():
-            continue
-        names = around + names_of(equation)
-        if name in _PRODUCTS:
-            backward = TRANSPOSED in names and RECOMPUTED not in names
-            charges = dict.fromkeys(accounts(names), Cost(2 * _multiply_adds(equation, backward)))
-        else:
-            nested = nested_in(equation)
-            inner = [tally(each, accounts, names) for each in nested.jaxprs]
-            charges = {
-                account: _combined(nested, [each.get(account, FREE) for each in inner])
-                for account in accounts(names).union(*inner)
-            }
-        for account, cost in charges.items():
-            totals[account] = totals.get(account, FREE).plus(cost)
-    return totals
+
+    @functools.cache  # all calls of a jitted function share one jaxpr
+    def visit(jaxpr: core.Jaxpr, around: Names) -> dict[K, Cost]:
+        totals: dict[K, Cost] = {}
+        for equation in jaxpr.eqns:
+            name = equation.primitive.name
+            if name in _free_primitives():
+                continue
+            names = around + names_of(equation)
+            if name in _PRODUCTS:
+                backward = TRANSPOSED in names and RECOMPUTED not in names
+                product = Cost(2 * _multiply_adds(equation, backward))
+                charges = dict.fromkeys(accounts(names), product)
+            else:
+                nested = nested_in(equation)
+                inner = [visit(each, names) for each in nested.jaxprs]
+                charges = {
+                    account: _combined(nested, [each.get(account, FREE) for each in inner])
+                    for account in accounts(names).union(*inner)
+                }
+            for account, cost in charges.items():
+                totals[account] = totals.get(account, FREE).plus(cost)
+        return totals
+
+    return visit(jaxpr, ())
 
 
 def is_transparent(name: str) -> bool:
