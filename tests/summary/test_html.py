@@ -11,12 +11,6 @@ from tests.summary.models import HOSTILE, Block, Tower, hostile, nested, shape
 X = shape(2, 4)
 
 
-@pytest.fixture
-def page(browser):
-    with browser.new_page() as page:
-        yield page
-
-
 @pytest.fixture(scope="module")
 def html():
     return (

@@ -104,14 +104,18 @@ def platform_of(device: Device) -> str:
     return "cuda" if device in _devices_of("cuda", device.process_index) else "gpu"
 
 
+def axes_text(mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh) -> str:
+    """`data=4, model=2`."""
+    return ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
+
+
 def device_name(device: object, with_host: bool = False) -> str:
     """The name that `resolve_device` takes for a device; a short description of a sharding.
 
     Another host's device, or any one `with_host`, is named as in "cpu:0 of host 1".
     """
     if isinstance(device, jax.sharding.NamedSharding):
-        axes = ", ".join(f"{name}={size}" for name, size in device.mesh.shape.items())
-        return f"P({', '.join(map(repr, device.spec))}) on mesh({axes})"
+        return f"P({', '.join(map(repr, device.spec))}) on mesh({axes_text(device.mesh)})"
     if not isinstance(device, Device):
         return str(device)
     platform, host = platform_of(device), device.process_index

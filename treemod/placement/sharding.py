@@ -18,7 +18,7 @@ from treemod.core.paths import Site, relative
 from treemod.core.storage import flags_of
 from treemod.core.wording import brief
 from treemod.edit.selectors import Selector, any_of, first_matcher
-from treemod.placement.devices import META
+from treemod.placement.devices import META, axes_text
 from treemod.placement.explicit import axis_names, whole
 
 # Below this many elements, gathering an array costs more than keeping a copy on each device.
@@ -37,9 +37,8 @@ class Partitioning:
     meta: bool = False
 
     def __repr__(self) -> str:
-        axes = ", ".join(f"{name}={size}" for name, size in self.mesh.shape.items())
         how = "default" if self.rules is None else f"{len(self.rules)} rules"
-        text = f"mesh({axes}; {how})"
+        text = f"mesh({axes_text(self.mesh)}; {how})"
         return f"{META} {text}" if self.meta else text
 
     @property

@@ -71,8 +71,8 @@ def following(state: Any, params: Arrays, places: Places) -> Any:
 
 def fetched(state: T, model: Any) -> tuple[T, Callable[[T], T]]:
     """State in device memory, and a function that sends the next state back to where this was."""
-    spaces = _memory_spaces(state)
-    if all(space is _DEVICE for space in spaces) or _DEVICE not in _memory_spaces(model):
+    spaces = memory_spaces(state)
+    if all(space is _DEVICE for space in spaces) or _DEVICE not in memory_spaces(model):
         return state, lambda after: after
 
     def sent(tree: T, targets: list[Any]) -> T:
@@ -85,5 +85,5 @@ def fetched(state: T, model: Any) -> tuple[T, Callable[[T], T]]:
     return sent(state, [_DEVICE] * len(spaces)), lambda after: sent(after, spaces)
 
 
-def _memory_spaces(tree: Any) -> list[Any]:
+def memory_spaces(tree: Any) -> list[Any]:
     return [jax.typeof(leaf).memory_space for leaf in jax.tree.leaves(tree)]

@@ -82,12 +82,6 @@ def test_it_prints_in_ascii_and_in_colour(plan):
     assert console.export_text().split() == str(plan).split()
 
 
-@pytest.fixture
-def page(browser):
-    with browser.new_page() as page:
-        yield page
-
-
 @pytest.mark.parametrize("memory", [1e8, 1e7])
 def test_the_bar_is_to_scale(page, memory):
     plan = tm.plan(tower(), X, ADAM, memory=memory)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from treemod.core.kinds import Cache, is_kind
 from treemod.core.paths import leaf_sites
 from treemod.core.wording import listing
+from treemod.placement.devices import axes_text
 from treemod.summary.cells import ABOUT, BLOCK
 from treemod.summary.rows import ROOT
 from treemod.summary.table import ROOMY, Cell, Line, Table, bytes_text, cell
@@ -42,8 +43,9 @@ class Answer:
     def __init__(self, step: Step, estimate: Estimate, memory: int | None) -> None:
         self.step, self.estimate, self.memory = step, estimate, memory
         self.scale = max(estimate.peak, memory or 0, 1)
+        self.parts = self._parts()
 
-    def parts(self) -> list[Part]:
+    def _parts(self) -> list[Part]:
         estimate, parts = self.estimate, self.estimate.parts
         has_caches = any(is_kind(site.kind, Cache) for site in leaf_sites(self.step.model))
         names = {"weights": "weights and caches"} if has_caches else {}
@@ -64,7 +66,7 @@ class Answer:
         ]
 
     def table(self, with_bars: bool = False) -> Table:
-        parts = self.parts()
+        parts = self.parts
         columns = {
             "part": [cell(part.name) for part in parts],
             "": [cell(BLOCK * round(_BAR * part.nbytes / self.scale), "type") for part in parts],
@@ -98,10 +100,9 @@ class Answer:
         if step.batch is not None:
             about += f" on a batch of {step.batch.size:,}"
         if step.mesh.size > 1:
-            axes = ", ".join(f"{name}={size}" for name, size in step.mesh.shape.items())
             if step.batch is not None:
                 about += f", {step.batch.size // step.batch.parts:,} for each device"
-            about += f". Bytes are for each device of mesh({printable(axes)})"
+            about += f". Bytes are for each device of mesh({printable(axes_text(step.mesh))})"
         return answer, ((f"{about}.", "dim"),), ()
 
     def _notes(self) -> tuple[Line, ...]:

@@ -12,7 +12,6 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from treemod.core.spec import Flags
 from treemod.core.storage import map_flags
 from treemod.placement.devices import default_device, platform_of
-from treemod.placement.meta import split_arrays
 from treemod.placement.sharding import Partitioning
 from treemod.train.planning.shapes import Shape
 from treemod.train.planning.step import Step
@@ -41,8 +40,7 @@ def compiled(step: Step, options: Mapping[str, Any] | None) -> Compiled:
         return flags._replace(device=dataclasses.replace(flags.device, mesh=mesh))
 
     step = dataclasses.replace(step, model=map_flags(with_mesh, step.model))
-    donated = list(map(placed, jax.tree.leaves((step.model, step.optimizer))))
-    given = list(map(placed, split_arrays(step.inputs)[0]))
+    donated, given = (list(map(placed, arrays)) for arrays in step.arguments())
     run = jax.jit(
         functools.partial(step.run, []),
         donate_argnums=0,

@@ -27,7 +27,7 @@ _STYLE = (
 
 def to_html(answer: Answer, layers: Layers) -> str:
     parts = answer.table()
-    swatches = [_block(part, "width:11px;height:11px") for part in answer.parts()]
+    swatches = [_block(part, "width:11px;height:11px") for part in answer.parts]
     verdict, about, _ = map(line_html, parts.heading)
     return page(
         '<div class="tm-caption" style="margin-bottom:7px">'
@@ -59,7 +59,7 @@ def _bar(answer: Answer) -> str:
     def width(nbytes: int) -> str:
         return f"width:{nbytes / answer.scale:.2%}"
 
-    blocks = "".join(_block(part, f"{width(part.nbytes)};height:22px") for part in answer.parts())
+    blocks = "".join(_block(part, f"{width(part.nbytes)};height:22px") for part in answer.parts)
     track = "white-space:nowrap;line-height:0;background-color:rgba(128,128,128,0.2)"
     bar = f'<div class="tm-track" style="{track}">{blocks}</div>'
     if answer.memory is not None:  # a rule that ends at the limit

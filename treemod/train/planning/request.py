@@ -16,6 +16,7 @@ from treemod.train.checks import check_trainable
 from treemod.train.optimizer import Optimizer
 from treemod.train.planning.batch import code_to_resize
 from treemod.train.planning.shapes import as_shapes, input_shapes
+from treemod.train.state import memory_spaces
 from treemod.train.view import View
 
 _ON_FAILURE = functools.partial(add_table_so_far, -1, TableView(calls=True), None)
@@ -47,8 +48,7 @@ class Request(NamedTuple):
         given, unstack, is_offloaded = as_inputs(inputs), False, False
         if isinstance(optimizer, Optimizer):
             _check_state(optimizer, model)
-            spaces = (jax.typeof(leaf).memory_space for leaf in jax.tree.leaves(optimizer))
-            is_offloaded = jax.memory.Space.Host in spaces
+            is_offloaded = jax.memory.Space.Host in memory_spaces(optimizer)
             optimizer, unstack = optimizer.tx, bool(optimizer._tx.unstack)
         if optimizer is not None:  # with no warnings: the real `init` and `update` will give them
             optimizer = Optimizer(

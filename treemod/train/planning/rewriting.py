@@ -55,9 +55,8 @@ def _adjust(operation: Operation) -> None:
     if operation.name == "reduce_sum":
         product = operation.inputs[0].made_by
         if product is not None and product.name in ("mul", "square", "integer_pow"):
-            operation.inputs = list(
-                map(_before_broadcast, product.inputs)
-            )  # it multiplies as it sums, and fuses no more
+            # It multiplies as it sums, and fuses no more.
+            operation.inputs = list(map(_before_broadcast, product.inputs))
     elif operation.name == "random_bits":
         # Threefry makes two words for each element, and whatever reads them combines them.
         operation.outputs[0].dtype = np.dtype(np.uint64)

@@ -71,10 +71,14 @@ class Step:
         inputs = with_batch(self.inputs, batch, self.mesh)
         return dataclasses.replace(self, model=model, inputs=inputs, batch=batch)
 
+    def arguments(self) -> tuple[list[Shape], list[Shape]]:
+        """What `run` takes: the leaves that it replaces, and the arrays of the inputs."""
+        return jax.tree.leaves((self.model, self.optimizer)), split_arrays(self.inputs)[0]
+
     @jax.disable_jit(False)  # or a scan would be traced step by step
     def traced(self) -> Traced:
         recorders: list[Recorder] = []
-        donated, given = jax.tree.leaves((self.model, self.optimizer)), split_arrays(self.inputs)[0]
+        donated, given = self.arguments()
         with shapes.on_mesh(self.mesh):
             closed = jax.make_jaxpr(functools.partial(self.run, recorders))(donated, given)
         jaxpr = pruned(closed.jaxpr, [True] * len(closed.out_avals))
