@@ -35,9 +35,14 @@ from treemod.key_seq import KeySeq
 from treemod.module import Module
 from treemod.placement.autocast import autocast
 from treemod.placement.safe_to import safe_to
+from treemod.run.call import forward
 from treemod.run.capture import capture
 from treemod.run.inputs import Inputs
+from treemod.run.intervene import intervene
 from treemod.run.keys import next_key, rng_key
+from treemod.run.scan import scan
+from treemod.run.through import through
+from treemod.run.vmap import vmap
 from treemod.summary.summary import Summary
 from treemod.train.gradients import grad, value_and_grad
 from treemod.train.loss_scale import LossScale
@@ -81,9 +86,11 @@ __all__ = [
     "capture",
     "diff",
     "field",
+    "forward",
     "from_torch",
     "grad",
     "initializers",
+    "intervene",
     "load",
     "next_key",
     "nn",
@@ -93,8 +100,11 @@ __all__ = [
     "rng_key",
     "safe_to",
     "save",
+    "scan",
     "static",
+    "through",
     "value_and_grad",
+    "vmap",
 ]
 
 if not typing.TYPE_CHECKING:  # or type checkers would accept any misspelt name

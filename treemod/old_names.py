@@ -2,6 +2,7 @@
 
 import sys
 
+from treemod import nn
 from treemod.checks import constructors
 from treemod.core import initializer
 from treemod.edit import diff, selectors
@@ -14,6 +15,7 @@ _MOVED = {
     "treemod.core.selectors": selectors,
     "treemod.gradients": gradients,
     "treemod.loss_scale": loss_scale,
+    "treemod.nn.wrappers": nn,
     "treemod.optimizer": optimizer,
 }
 

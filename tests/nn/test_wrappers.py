@@ -7,8 +7,9 @@ import optax
 import pytest
 
 import treemod as tm
-from tests.trees import assert_close, assert_same, shapes
-from treemod.nn import Dropout, Linear, Remat, Scan, Sequential, Tied
+from tests.run.models import Around, rows
+from tests.trees import assert_close, assert_same, shapes, values
+from treemod.nn import BatchNorm, Dropout, Linear, Remat, Scan, Sequential, Stack, Tied
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4) / 10
 
@@ -137,6 +138,107 @@ class TestScan:
             Scan(jnp.sin, 2)
 
 
+@pytest.fixture(scope="module")
+def stack():
+    return Stack(Sequential(Block(), BatchNorm(epsilon=0.1), Dropout(0.5)), 3).init(0, X)
+
+
+class TestStack:
+    @pytest.mark.parametrize("in_axes", [None, 1, (0, None)])
+    def test_outputs_state_captures_and_gradients_equal_a_loop(self, stack, in_axes):
+        xs = [X] * 3 if in_axes is None else [X, -X, 2 * X]
+        args = {None: [X], 1: [np.stack(xs, 1)], (0, None): [np.stack(xs), 1.0]}[in_axes]
+
+        @jax.jit
+        def step(model, *args):
+            def loss(model):
+                run = lambda m: tm.capture(m, Linear)(*args, mode="sin")  # noqa: E731
+                (y, seen), model = model.apply(call_method=run)
+                return jnp.sin(y).sum(), (y, *seen.values(), model)
+
+            return tm.grad(loss, has_aux=True)(model)
+
+        grads, (y, seen, after) = step(stack.replace(in_axes=in_axes), *args)
+        for i, member in enumerate(stack):
+            assert_close((grads[i], (y[i], seen[i], after[i])), step(member, xs[i]), 1e-4)
+
+    def test_each_member_has_its_own_weights_and_randomness(self, stack):
+        assert len(np.unique(stack.module[0].dense.kernel, axis=0)) == 3
+        assert len(np.unique(values(stack.module[2].key), axis=0)) == 3
+        after = Stack(Noise(), 3).init(0, X).apply(X, rng=0)[1]
+        assert len(np.unique(after.module.drawn, axis=0)) == 3
+
+    def test_rows_meta_and_a_plan(self):
+        model = Stack(Linear(2), 3, in_axes=0, device="meta")
+        assert rows(model, np.ones((3, 5, 4)))["module"] == (3, ((5, 2),), 3 * 2 * 5 * 4 * 2)
+        plan = tm.plan(model, np.ones((3, 5, 4), "float32"), optimizer=optax.sgd(0.1))
+        assert (plan.weights, plan.flops) == (3 * 10 * 4, 2 * 240)
+
+    @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+    def test_members_may_be_on_different_devices(self, axis_type):
+        mesh = jax.make_mesh((2,), ("e",), axis_types=(getattr(jax.sharding.AxisType, axis_type),))
+        model, step = Stack(Sequential(Block(), Dropout(0.5)), 2), jax.jit(lambda m: m.apply(X))
+        want = step(model.init(0, X))
+        with jax.set_mesh(mesh):
+            split = model.shard(mesh, {"**.kernel": jax.P("e")}).init(0, X)
+            y, after = step(split)
+            assert_close((y, after, after[1]), (*want, want[1][1]))
+        assert after.module[0].dense.kernel.sharding.shard_shape((2, 4, 4)) == (1, 4, 4)
+        assert tm.diff(after, split) == []
+
+    def test_a_checkpoint_of_a_list_loads(self, stack, tmp_path):
+        tm.save(Sequential(*stack), tmp_path / "list.safetensors")
+        assert_same(tm.load(stack.map(jnp.zeros_like), tmp_path / "list.safetensors"), stack)
+
+    def test_inputs_for_another_number_of_members(self, stack):
+        with pytest.raises(ValueError, match=r"Stack at '0' needs mapped axes of length 3"):
+            Sequential(stack.replace(in_axes=1))(X)
+
+
+@pytest.mark.parametrize("cls", [Scan, Stack])
+class TestMembers:
+    def test_a_list_goes_in_and_comes_out(self, cls):
+        members = [Block().init(seed, X).eval().freeze("**.bias") for seed in range(3)]
+        made = cls.from_list(iter(members), name="all")
+        assert (len(made), made.initialized, made.training, made.name) == (3, True, False, "all")
+        assert_same(list(made), members)
+        assert_same(made[-1], members[2])
+        assert_close(
+            made(X), Sequential(*members)(X) if cls is Scan else [np.stack([m(X) for m in members])]
+        )
+        assert shapes(made.to("meta")[0]) == shapes(members[0])
+
+    def test_members_may_be_uninitialized_or_meta(self, cls):
+        assert_same(cls.from_list([Block(), Block()]).init(0, X), cls(Block(), 2).init(0, X))
+        meta = cls.from_list([Block(device="meta").init(0, X)] * 2, dtype="bf16")
+        assert (meta.device, meta.dtype, meta[1].dense.kernel.shape) == ("meta", "bfloat16", (4, 4))
+
+    def test_members_never_share_a_key(self, cls):
+        first, second = cls.from_list([Dropout(0.5).init(0)] * 2)
+        assert first.key != second.key
+
+    def test_a_member_cannot_drop_its_updates_unnoticed(self, cls):
+        model = Around(cls(Block(), 2).init(0, X), lambda stack, x: stack[0](x))
+        assert_close(model(X), model.child[0](X))
+        with pytest.raises(tm.MutabilityError, match="a stack's index made it"):
+            model.apply(X)
+
+    def test_errors(self, cls):
+        with pytest.raises(ValueError, match="module 1 with module 0: features_out: 2 != 3"):
+            cls.from_list([Linear(2), Linear(3)])
+        with pytest.raises(TypeError, match="one or more modules"):
+            cls.from_list([])
+        with pytest.raises(IndexError, match="has 2 members, so none at 2"):
+            cls(Linear(2), 2)[2]
+        with pytest.raises(TypeError, match="from_list"):
+            cls(Linear(2), 2)[:1]
+
+
+def test_settings_of_wrappers_can_be_edited(scan):
+    model = Remat(scan).at["**.unroll"].set(3).replace(prevent_cse=False)
+    assert tm.diff(model, Remat(Scan(Block(), 3, unroll=3).init(0, X), prevent_cse=False)) == []
+
+
 class TestRemat:
     def test_outputs_state_and_gradients_are_the_modules(self):
         model = Remat(Block()).init(0, X)
@@ -237,8 +339,59 @@ class TestTied:
             ({"2.kernel": "0.bias"}, r"\(4, 4\).*\(4,\)"),
             ({"2.kernel": "0.kernel", "0.kernel": "1.dense.kernel"}, "alias itself"),
             ({"1.seen": "1.size"}, "state"),
+            ({"2": "0.kernel"}, "one is a leaf, and the other a layer"),
+            ({"1": "0"}, r"'1\.dense\.kernel' to '0\.dense\.kernel', where there is no leaf"),
+            ({"2": "0", "0.bias": "1.dense.bias"}, "alias itself"),
         ],
     )
     def test_bad_ties(self, ties, message):
         with pytest.raises(ValueError, match=message):
             Tied(Sequential(Linear(4), Block(), Linear(4)), ties).init(0, X)
+
+
+class Tower(tm.Module):
+    def __call__(self, x):
+        if self.initializing():
+            self.layers = Scan(Sequential(Linear(4), BatchNorm(epsilon=0.1), Dropout(0.5)), 2)
+        return self.layers(x)
+
+
+class Coder(tm.Module):
+    def __post_init__(self):
+        self.encoder, self.decoder = Tower(), Tower()
+
+    def decode(self, z):
+        return self.decoder(z)
+
+    def __call__(self, x):
+        return self.decode(self.encoder(x))
+
+
+@pytest.fixture(scope="module", params=[{"decoder": "encoder"}, {"encoder": "decoder"}], ids=str)
+def model(request):
+    return Tied(Coder(), request.param).init(0, X)
+
+
+@pytest.mark.beyond_scan3
+class TestTiedLayers:
+    def test_they_share_their_weights_but_not_their_state(self, model):
+        (source,) = model.ties.values()
+        assert {path.split(".")[1] for path in shapes(model.parameters())} == {source}
+        assert len(shapes(model.states())) == 2 * 3
+        resolved = model.resolved()
+        assert_same(resolved.encoder.parameters(), resolved.decoder.parameters())
+        grad = jax.jit(tm.grad(lambda model: jnp.sin(model.apply(X)[0]).sum()))
+        apart = grad(resolved)
+        summed = jax.tree.map(jnp.add, apart.encoder, apart.decoder)
+        assert_close(grad(model), summed, 1e-4)
+        assert f"tied to module.{source}.layers" in str(model.tabulate(width=1000))
+
+    def test_call_method_reaches_the_modules_methods(self, model):
+        y, after = model.apply(X, call_method="decode")
+        want, resolved = model.resolved().apply(X, call_method="decode")
+        assert_close((y, after.states()), (want, resolved.states()))
+        assert model.eval().to("meta").decode(X).shape == X.shape
+        called = [r.path for r in model.tabulate(X, call_method="decode", depth=2).rows if r.calls]
+        assert called == ["*", "module.decoder"]
+        with pytest.raises(AttributeError, match="encode"):
+            model.apply(X, call_method="encode")

@@ -130,3 +130,21 @@ def test_an_inner_jit_is_not_traced_again():
     for _ in range(3):
         tm.capture(model, "1")(X)
     assert len(traces) == 1
+
+
+def test_inputs():
+    model = tm.nn.Scan(around(lambda gain, x, *, by: gain(x * by), Gain(2.0)), 2).init(0)
+    _, seen = jax.jit(lambda x: tm.capture(model, "block", inputs=True)(x, by=3))(X)
+    assert [(float(i.args[0][1]), i.kwargs, float(y[1])) for i, y in seen["block"]] == [
+        (1, {"by": 3}, 6),
+        (6, {"by": 3}, 36),
+    ]
+
+
+def test_paths_keep_the_order_of_the_calls_through_jit():
+    def call(tower, x):
+        return [tower.blocks[index](x) for index in (2, 10, 1, 2)]
+
+    model = around(call, Tower([Gain(2.0) for _ in range(11)])).init(0)
+    _, seen = jax.jit(tm.capture(model, "layer.blocks.*"))(X)
+    assert [int(path.split(".")[-1]) for path in seen] == [2, 10, 1, 0, 3, 4, 5, 6, 7, 8, 9]

@@ -8,7 +8,7 @@ from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import Container
 from treemod.core.fields import schema_of
 from treemod.core.initializer import Initializer
-from treemod.core.kinds import Parameter, is_kind
+from treemod.core.kinds import Log, Parameter, State, is_kind
 from treemod.core.spec import Flags, Layout, spec_of
 from treemod.core.storage import Aliased, Node, Stacked, flags_of, make, open_node, storage
 from treemod.core.vocabulary import MISSING, Nothing, Tree
@@ -43,7 +43,7 @@ class Facts(NamedTuple):
     """What the wrappers above a site say about it."""
 
     stacks: tuple[Stack, ...] = ()
-    sources: Mapping[str, str] = {}  # by alias; both are full paths
+    sources: Mapping[str, str] = {}  # by alias; both are full paths, of leaves or of layers
 
     def beneath(self, path: str, description: Stacked | Aliased | None) -> "Facts":
         if description is None:
@@ -114,7 +114,19 @@ class Site:
     @property
     def source(self) -> str | None:
         """For an alias, the path of the leaf that it is read from."""
-        return self.facts.sources.get(self.path)
+        return self.source_in(self.facts.sources)
+
+    def source_in(self, sources: Mapping[str, str]) -> str | None:
+        """The path of this leaf's source, if these ties name it or a layer above it."""
+        place: Site | None = self
+        if not sources or self.role in (_MODULE, _BRANCH, _STATIC):
+            return None
+        while place is not None and place.path not in sources:
+            place = place.parent
+        # A layer that is tied whole keeps its own state.
+        if place is None or (place is not self and is_kind(self.kind, (State, Log))):
+            return None
+        return join(sources[place.path], relative(self.path, place.path))
 
     @property
     def is_waiting(self) -> bool:

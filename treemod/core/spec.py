@@ -25,6 +25,7 @@ class Tag(NamedTuple):
 
     run: object
     path: str
+    marks: tuple[Hashable, ...] = ()  # one for each `capture` or `intervene` that watches it
 
 
 class Freeze(NamedTuple):

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from treemod.core.fields import schema_of
 from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.storage import is_unfinished
 from treemod.core.wording import nearest
 from treemod.edit.leaves import NOTHING
 
@@ -11,15 +13,48 @@ T = TypeVar("T")
 
 
 def tied_sites(sites: list[Site], sources: Mapping[str, str]) -> list[tuple[Site, Site]]:
-    """The site of each alias, with that of its source."""
-    places = {s.path: s for s in sites if s.role in (Role.LEAF, Role.HOLE, Role.UNSET)}
-    for path in (*sources, *sources.values()):
-        if path not in places:
+    """The site of each alias, with that of its source. A layer stands for its leaves."""
+    places = {site.path: site for site in sites}
+    for alias, source in sources.items():
+        for path in (alias, source):
+            if path not in places:
+                raise ValueError(
+                    f"Cannot tie {path!r}: {type(sites[0].value).__name__} has no leaf or layer at "
+                    f"that path.{nearest(path, places)}"
+                )
+        if _is_leaf(places[alias]) != _is_leaf(places[source]):
             raise ValueError(
-                f"Cannot tie {path!r}: {type(sites[0].value).__name__} has no leaf at that path."
-                f"{nearest(path, places)}"
+                f"Cannot tie {alias!r} to {source!r}: one is a leaf, and the other a layer. Tie "
+                "two leaves, or two layers."
             )
-    return [(places[alias], places[source]) for alias, source in sources.items()]
+    pairs = []
+    for alias in sites:
+        if (source := alias.source_in(sources)) is None:
+            continue
+        if source in places and _is_leaf(places[source]):
+            pairs.append((alias, places[source]))
+        elif not _may_come(source, places):
+            raise ValueError(
+                f"Cannot tie {alias.path!r} to {source!r}, where there is no leaf. Layers that are "
+                "tied whole need the same weights. Or tie only the leaves that both have."
+            )
+    return pairs
+
+
+def _is_leaf(site: Site) -> bool:
+    return site.role in (Role.LEAF, Role.HOLE, Role.UNSET)
+
+
+def _may_come(path: str, places: Mapping[str, Site]) -> bool:
+    """Whether `init` may yet create a place that the tree lacks."""
+    while path not in places:
+        path = path.rpartition(".")[0]
+    site = places[path]
+    return site.is_waiting or (
+        site.role is Role.MODULE
+        and schema_of(type(site.value)).may_grow
+        and is_unfinished(site.value)
+    )
 
 
 def drop_aliases(tree: T, sources: Mapping[str, str] | None = None) -> T:

@@ -1,6 +1,5 @@
 """Give arrays the leading axes of a stack, and keep copies from sharing a random key."""
 
-import functools
 import numbers
 import zlib
 from collections.abc import Callable
@@ -25,6 +24,17 @@ def stacked(block: T, length: int) -> T:
     return rebuild(sites, {site: _repeated(site, (length,)) for site in _made(sites)})
 
 
+def stacked_from(modules: list[T]) -> T:
+    """Modules of one structure, with each leaf of theirs stacked along a new leading axis."""
+
+    def stack(*leaves: Any) -> Any:
+        if isinstance(leaves[0], jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct((len(leaves), *leaves[0].shape), leaves[0].dtype)
+        return jnp.stack(leaves)
+
+    return jax.tree.map(stack, *with_distinct_keys(modules))
+
+
 def _made(sites: list[Site]) -> list[Site]:
     return [site for site in sites if site.role is Role.LEAF and not site.is_waiting]
 
@@ -34,12 +44,12 @@ def _repeated(site: Site, axes: tuple[int, ...]) -> jax.Array | jax.ShapeDtypeSt
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct((*axes, *leaf.shape), leaf.dtype)
     # Repeated, a key would give every copy the same dropout mask.
-    if _is_key(site):
+    if is_key(site):
         return _on_keys(lambda keys: jax.random.split(keys.ravel()[0], (*axes, *keys.shape)), leaf)
     return jnp.broadcast_to(leaf, (*axes, *jnp.shape(leaf)))
 
 
-def _is_key(site: Site) -> bool:
+def is_key(site: Site) -> bool:
     return is_typed_key(site.value) or (is_kind(site.kind, Rng) and is_legacy_key(site.value))
 
 
@@ -90,7 +100,7 @@ def with_distinct_keys(model: T) -> T:
             key = site.value
             bits = np.asarray(jax.random.key_data(key) if is_typed_key(key) else key).tobytes()
             if bits in seen:
-                key = _on_keys(functools.partial(_folded, zlib.crc32(site.path.encode())), key)
+                key = folded(np.uint32(zlib.crc32(site.path.encode())), key)
                 new[site] = jax.device_put(
                     key, site.value.sharding if site.value.committed else None
                 )
@@ -100,13 +110,14 @@ def with_distinct_keys(model: T) -> T:
 
 def _is_readable_key(site: Site) -> bool:
     is_real = isinstance(site.value, jax.Array) and not is_tracer(site.value)
-    if not is_real or not _is_key(site):
+    if not is_real or not is_key(site):
         return False
     sharding = site.value.sharding
     is_here = sharding.is_fully_replicated and bool(sharding.addressable_devices)
     return sharding.is_fully_addressable or is_here
 
 
-def _folded(number: int, keys: jax.Array) -> jax.Array:
-    fold = jax.vmap(lambda key: jax.random.fold_in(key, np.uint32(number)))
-    return fold(keys.ravel()).reshape(keys.shape)
+def folded(number: Any, keys: jax.Array) -> jax.Array:
+    """Each of an array of keys, typed or legacy, with a number folded in."""
+    fold = jax.vmap(lambda key: jax.random.fold_in(key, number))
+    return _on_keys(lambda keys: fold(keys.ravel()).reshape(keys.shape), keys)

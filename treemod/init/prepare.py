@@ -104,7 +104,7 @@ class Preparer:
             if site.role is not Role.MODULE:
                 continue
             module, tag = site.value, Tag(self.run.tag, site.path)
-            if flags_of(module).tag == tag:
+            if (old := flags_of(module).tag) and old._replace(marks=()) == tag:
                 # A child that comes back from an inner transform lacks the fields made there.
                 record = self.records[site.path]
                 store(module, storage(record.caught_up(module)))
@@ -178,7 +178,7 @@ class Preparer:
             return stack
         sites = walk_from(stack)
         known = {site.path: site.value for site in sites}
-        aliases = [s for s in sites if s.path in stack.facts.sources and not s.is_waiting]
+        aliases = [s for s in sites if s.source_in(stack.facts.sources) and not s.is_waiting]
         sources = {alias: self._source_of(alias, known) for alias in aliases}
         return stack.holding(rebuild(sites, {a: s for a, s in sources.items() if s is not None}))
 

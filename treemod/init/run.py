@@ -36,6 +36,7 @@ from treemod.init.options import Options
 from treemod.init.prepare import Preparer
 from treemod.init.records import Phase, Record
 from treemod.placement.autocast import UNCHANGED
+from treemod.run.errors import NeedsPlainCall
 from treemod.run.inputs import Inputs
 from treemod.run.mutation import Watched
 from treemod.run.runs import DryRun, run_for
@@ -126,7 +127,7 @@ class InitRun(DryRun):
 
     def _check_no_tracer(self, module: Node, name: str, value: Any) -> None:
         if trace_state() != self._top and any(map(is_tracer, jax.tree.leaves(value))):
-            raise MutabilityError(
+            raise NeedsPlainCall(
                 f"{describe(module)} assigned an array to {name!r} inside an inner transform "
                 "(vmap, scan, cond, jit, checkpoint), where it would leak a tracer. Write "
                 f"`self.{name} = tm.Initializer(tm.initializers.zeros, shape)` instead."
@@ -219,10 +220,10 @@ def _is_value(site: Site) -> bool:
     return is_number or isinstance(site.value, jax.Array)
 
 
-def init_stack(module: Node, name: str, inputs: Inputs) -> None:
+def init_stack(module: Node, name: str, inputs: Callable[[], Inputs]) -> None:
     """In `init`, let the copies in a stacked field see one copy's inputs. Elsewhere, nothing."""
     if isinstance(run := open_run_of(module), InitRun):
-        run.init_stack(module, name, inputs)
+        run.init_stack(module, name, inputs())
 
 
 def create_fields(module: Node, create: Callable[[], None]) -> None:

@@ -108,7 +108,8 @@ def init(
     model, early = attempt(options)
     if early:  # something was computed from an alias before its source existed
         leaves = {site.path: site.value for site in walk_from(Site(path, model))}
-        model, _ = attempt(options._replace(sources={source: leaves[source] for source in early}))
+        sources = {source: leaves.get(source) for source in early}
+        model, _ = attempt(options._replace(sources=sources))
     # With a path, this is one copy in a stack. Predicates must see the stack, so they wait.
     return _finished(model if path else with_freezes_replayed(model))
 

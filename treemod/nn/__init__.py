@@ -10,8 +10,10 @@ from treemod.nn.mlp import MLP
 from treemod.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from treemod.nn.pooling import AvgPool, Flatten, MaxPool
 from treemod.nn.recurrent import GRU, LSTM
+from treemod.nn.remat import Remat
 from treemod.nn.sequential import Lambda, Sequential
-from treemod.nn.wrappers import Remat, Scan, Tied
+from treemod.nn.stacks import Scan, Stack
+from treemod.nn.tied import Tied
 
 __all__ = [
     "GRU",
@@ -35,5 +37,6 @@ __all__ = [
     "Remat",
     "Scan",
     "Sequential",
+    "Stack",
     "Tied",
 ]

@@ -49,6 +49,16 @@ def number_between(
     return number
 
 
+def wrapped_module(wrapper: Module, module: object) -> Module:
+    """A wrapper's argument, which must be a module."""
+    if not isinstance(module, Module):
+        raise TypeError(
+            f"{type(wrapper).__name__} wraps a module, not {brief(module)}. "
+            "For a function, use `tm.nn.Lambda(f)`."
+        )
+    return module
+
+
 def axis_of(layer: Module, x: jax.Array, axis: int) -> int:
     """An axis of the input, counted from the front."""
     if not -x.ndim <= axis < x.ndim:

@@ -30,7 +30,7 @@ from treemod.placement.autocast import autocast_input, casting_to
 from treemod.placement.devices import DeviceLike
 from treemod.placement.dtypes import widened
 from treemod.placement.explicit import product, product_sharding
-from treemod.run.runs import require_initialized
+from treemod.run.call import forward
 from treemod.run.scope import describe
 
 EMBEDDING_INIT = initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
@@ -102,9 +102,9 @@ class Embed(Layer):
         with casting_to(None):  # the rows start a residual stream, which should stay wide
             return _look_up(self._table(), array)
 
+    @forward
     def attend(self, query: ArrayInput) -> jax.Array:
         """`query @ embedding.T`: the logits of an output head that shares this table."""
-        require_initialized(self)
         query = as_array(self, query)
         check_width(self, query, self.features)
         return _logits(autocast_input(self, query), self._table(query))

@@ -55,6 +55,20 @@ def whole(array: Any, keep: int = 0) -> Any:
     return jax.sharding.reshard(array, sharding)
 
 
+def resplit(array: Any, axis: int, split: Hashable, mesh: AbstractMesh | None = None) -> Any:
+    """An array with one axis split along these `Explicit` mesh axes, or whole for None."""
+    sharding = jax.typeof(array).sharding
+    if sharding.spec[axis] == split:
+        return array
+    taken = axis_names(split)
+    spec: list[Hashable] = [
+        tuple(name for name in axis_names(entry) if name not in taken) or None
+        for entry in sharding.spec
+    ]
+    spec[axis] = split
+    return jax.sharding.reshard(array, NamedSharding(mesh or sharding.mesh, PartitionSpec(*spec)))
+
+
 def drawing_split() -> contextlib.AbstractContextManager[object]:
     """A context for making an array that will be split.
 

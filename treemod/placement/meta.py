@@ -1,5 +1,6 @@
 """Work with shapes in place of arrays."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -44,7 +45,11 @@ def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
     """
     arrays: list[Any] = []
     plan = _take(tree, arrays)
-    return arrays, lambda new: _give(plan, iter(new))
+    return arrays, functools.partial(_built, plan)  # not a closure, so that it has a fingerprint
+
+
+def _built(plan: tuple[str, Any, Any], arrays: Iterable[Any]) -> Any:
+    return _give(plan, iter(arrays))
 
 
 def _take(value: Any, arrays: list[Any]) -> tuple[str, Any, Any]:

@@ -1,6 +1,6 @@
 """Pass any arguments through a JAX transform, which takes only arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -9,33 +9,45 @@ from treemod.placement.meta import split_arrays
 from treemod.run.mutation import Watched
 
 
-def on_arrays(transform: Callable[..., Any], f: Callable[..., Any], *args: Any) -> Any:
-    """`transform(f, *args)`, with only the arrays of the arguments and result shown to it.
+class OnArrays:
+    """`f` as a function from the arrays of its arguments to those of its result.
 
     `f` gets copies of any lists and dicts, and what it changes in those reaches the originals.
     """
-    arrays, rebuild_args = split_arrays(args)
-    rebuilders: list[Callable[[Any], Any]] = []
 
-    def flat(*arrays: Any) -> list[Any]:
-        inner = rebuild_args(arrays)
-        watched = Watched(inner)
-        output = f(*inner)
-        outputs, rebuild = split_arrays(
-            (output, {n: watched.branches[n] for n in watched.changed()})
-        )
-        rebuilders.append(rebuild)
+    def __init__(self, f: Callable[..., Any], rebuild_args: Callable[[Iterable[Any]], Any]) -> None:
+        self._f, self._rebuild_args = f, rebuild_args
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        args = self._rebuild_args(arrays)
+        watched = Watched(args)
+        output = self._f(*args)
+        changed = {n: watched.branches[n] for n in watched.changed()}
+        outputs, self._rebuild_result = split_arrays((output, changed))
         return outputs
 
-    outputs = transform(flat, *arrays)
-    output, changed = rebuilders[-1](outputs)
-    if changed:
-        originals = Watched(args)
-        for position, branch in changed.items():
-            originals.copy_from(position, branch)
-    return output
+    def result(self, outputs: Iterable[Any], args: tuple[Any, ...]) -> Any:
+        """What `f(*args)` gives, from what this function gave under the transform."""
+        output, changed = self._rebuild_result(outputs)
+        if changed:
+            originals = Watched(args)
+            for position, branch in changed.items():
+                originals.copy_from(position, branch)
+        return output
 
 
 def on_shapes(f: Callable[..., Any], *args: Any) -> Any:
     """The shapes that `f(*args)` gives, without computing anything."""
-    return on_arrays(jax.eval_shape, f, *args)
+    arrays, rebuild_args = split_arrays(args)
+    flat = OnArrays(f, rebuild_args)
+    return flat.result(jax.eval_shape(flat, *arrays), args)
+
+
+def check_unchanged(shared: Watched, who: str) -> None:
+    """Refuse a change to arguments that all the steps, copies or examples of a transform get."""
+    if shared.changed():
+        shared.undo()
+        raise ValueError(
+            f"{who} changed a list or dict among its arguments, but it is traced once for all its "
+            "calls. Return the value as part of the output, or take each call's with `tm.capture`."
+        )

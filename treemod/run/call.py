@@ -1,4 +1,4 @@
-"""The wrapper around every module's `__call__`.
+"""The wrapper around every module's `__call__`, and around `tm.forward` methods.
 
 Classes that cloudpickle stored by value call `run_call` by name, so its place and its arguments
 are a saved format.
@@ -10,7 +10,7 @@ import inspect
 import re
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 from jax.extend.core import find_top_trace
@@ -22,14 +22,17 @@ from treemod.core.paths import Role, Site, walk_from
 from treemod.core.spec import Stage
 from treemod.core.storage import Draft, Node, fields_of, flags_of, is_fresh, storage
 from treemod.core.tracing import EAGER, is_eager
+from treemod.core.wording import brief
 from treemod.placement.autocast import UNCHANGED
 from treemod.placement.clashes import clash_note
 from treemod.placement.meta import is_meta
 from treemod.run.arguments import on_shapes
-from treemod.run.inputs import arguments_text
+from treemod.run.inputs import Method, arguments_text
 from treemod.run.mutation import Watched
 from treemod.run.runs import run_for
 from treemod.run.scope import SCOPE, Call, describe, start_call
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _NOTE = "While calling "
 
@@ -43,23 +46,67 @@ _without_shapes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDicti
 def wrap_call(cls: type) -> None:
     """Wrap a class's `__call__`, its own or a mixin's, unless that has been done."""
     method = next((vars(b)["__call__"] for b in cls.__mro__ if "__call__" in vars(b)), None)
-    # A wrapper names itself, since `functools.wraps` would copy a plain mark to a decorator.
-    if method is None or getattr(method, "_wrapper", None) is method:
+    if method is None or (is_forward(method) and _name_of(method) == "__call__"):
         return
 
     def bound(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         function = method.__get__(self, type(self)) if hasattr(method, "__get__") else method
         return function(*args, **kwargs)
 
-    function: Callable[..., Any] = method if inspect.isfunction(method) else bound
+    function = inspect.unwrap(method, stop=lambda f: not is_forward(f))  # as in `__call__ = run`
+    cls.__call__ = _wrapped(method, function if inspect.isfunction(function) else bound, "__call__")
 
+
+def forward(method: F) -> F:
+    """Make a method a call like `__call__`.
+
+    It gets a row in summaries and a note on its errors, runs in the model's precision, and works on
+    a meta model.
+
+    Examples:
+        >>> class Coder(tm.Module):
+        ...     dense: tm.Module
+        ...     @tm.forward
+        ...     def encode(self, x):
+        ...         return self.dense(x)
+        >>> x = np.ones(4, "float32")
+        >>> model = Coder(tm.nn.Linear(3), device="meta").init(0, x, call_method="encode")
+        >>> model.setup_mixed_precision(True).encode(x)
+        ShapeDtypeStruct(shape=(3,), dtype=bfloat16)
+    """
+    if not inspect.isfunction(method):
+        raise TypeError(
+            f"`tm.forward` decorates a plain method, not {brief(method)}. Put it beneath any "
+            "decorator that gives something else."
+        )
+    return method if is_forward(method) else cast(F, _wrapped(method, method, method.__name__))
+
+
+def _wrapped(method: Any, function: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(method)
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # cloudpickle copies this function with every global it names, so it names only one.
         return run_call(__call__, function, self, args, kwargs)
 
-    __call__._wrapper = __call__  # pyright: ignore[reportAttributeAccessIssue]
-    cls.__call__ = __call__
+    # A wrapper names itself, since `functools.wraps` would copy a plain mark to a decorator.
+    vars(__call__).update(_wrapper=__call__, _name=name)
+    return __call__
+
+
+def is_forward(member: object) -> bool:
+    """Whether a class's attribute is `__call__` or a `tm.forward` method."""
+    return member is not None and getattr(member, "_wrapper", None) is member
+
+
+def is_call(module: Node, method: Method) -> bool:
+    """Whether a `call_method` is such a method."""
+    if not isinstance(method, str):
+        return is_forward(method)
+    return method == "__call__" or is_forward(getattr(getattr(module, method), "__func__", None))
+
+
+def _name_of(wrapper: Callable[..., Any]) -> str:
+    return vars(wrapper).get("_name", "__call__")  # a wrapper from an old pickle has none
 
 
 def run_call(
@@ -72,14 +119,15 @@ def run_call(
     """Call `function`. All of it is in one Python frame, since a deep model has one per level."""
     outer = parent, keys, hooks, runs = SCOPE.get()
     children, spec = storage(module)
+    name = wrapper.__dict__.get("_name", "__call__")
     if parent is None:
         may_be_meta = children or kwargs or len(args) != 1 or type(args[0]) not in CONCRETE_TYPES
         if may_be_meta and type(spec) is not Draft and _is_meta_call(module, args, kwargs):
             return on_shapes(functools.partial(_call_with, wrapper), module, args, kwargs)
-    elif parent.module is module and parent.method and type(module).__call__ is not wrapper:
+    elif parent.module is module and parent.name == name and _is_inherited(wrapper, module):
         return function(module, *args, **kwargs)  # super().__call__ is not a second call
     call, layout, flags = Call(), spec.layout, spec.flags
-    call.module, call.method, call.parent = module, function, parent
+    call.module, call.name, call.parent = module, name, parent
     call.args, call.kwargs = args, kwargs
     try:
         SCOPE.set((call, keys, hooks, runs))
@@ -105,17 +153,22 @@ def run_call(
             run.check_initialized(module)
         with _named_scope(call), run.precision(module):
             output = function(module, *args, **kwargs)
-        for name, watched in state.items():
-            _assign_if_changed(module, name, watched)
+        for field, watched in state.items():
+            _assign_if_changed(module, field, watched)
         for hook in reversed(hooks):
             output = hook.exit(call, output)
-        run.note_return(module)
+        if name == "__call__":
+            run.note_return(module)
         return output
     except Exception as error:
         _add_note(error, call)
         raise
     finally:
         SCOPE.set(outer)
+
+
+def _is_inherited(wrapper: Callable[..., Any], module: Node) -> bool:
+    return getattr(type(module), _name_of(wrapper), wrapper) is not wrapper
 
 
 def _is_meta_call(module: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -179,7 +232,8 @@ def _add_note(error: Exception, call: Call) -> None:
 
 def _note(call: Call) -> str:
     inputs = arguments_text(call.args, call.kwargs) or "no arguments"
-    note = f"{_NOTE}{describe(call.module, call.path)} with {inputs}."
+    method = "" if call.name == "__call__" else f"`{call.name}` of "
+    note = f"{_NOTE}{method}{describe(call.module, call.path)} with {inputs}."
     if type(storage(call.module)[1]) is Draft:
         return note
     note += clash_note(call.module, (call.args, call.kwargs))

@@ -1,32 +1,36 @@
 """`capture`: the outputs of modules inside a model."""
 
-from collections.abc import Callable, Collection
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
-from treemod.core.paths import Role, Site, join, walk
-from treemod.core.storage import Node, flags_of, holds_modules
-from treemod.core.wording import brief
-from treemod.edit.selectors import Match, Selector, any_of, check_globs, match
-from treemod.placement.meta import is_meta
-from treemod.run.arguments import on_shapes
+from treemod.core.storage import Node
+from treemod.edit.selectors import Selector
+from treemod.run.binding import bound, unbound
 from treemod.run.hooks import Collector
-from treemod.run.inputs import resolve_method
-from treemod.run.scope import Call, current_scope, describe, open_run_of, path_of, within
-from treemod.run.tags import tag_in_place, tagged
+from treemod.run.inputs import Inputs, Method
+from treemod.run.scope import Call, describe
+from treemod.run.watching import Watch, selected_calls
 
 
-def capture(model: Any, selector: Selector) -> Callable[..., tuple[Any, dict[str, list[Any]]]]:
+def capture(
+    model: Any, selector: Selector, *, inputs: bool = False, call_method: Method = "__call__"
+) -> Callable[..., tuple[Any, dict[str, list[Any]]]]:
     """A function that calls `model`, and also returns what the selected modules returned.
 
     `output, seen = tm.capture(model, "blocks.*")(x)` gives, for each selected path, a list with one
-    output for each call. It works under `jit` and `grad`, and through `nn.Scan` and `nn.Remat`.
+    output for each call. The paths are in the order of their first calls. It works under `jit` and
+    `grad`, and through treemod's own transforms and wrappers.
 
     The call is a plain one, so a model that updates state must be in `eval()` mode, or be captured
-    inside `apply`: in a parent's `__call__`, or in a function given as `call_method`.
+    inside `apply`: in a parent's `__call__`, or in a function given as its `call_method`.
 
     Args:
-        model: The module to call.
-        selector: A module class, a glob or a predicate. Paths start at `model`.
+        model: The module to call, or a method of one.
+        selector: A module class or a glob. Paths start at `model`. For the calls of a
+            `tm.forward` method, end a glob with its name: `"embed.attend"`.
+        inputs: Give `(tm.Inputs, output)` for each call.
+        call_method: A method's name, or a function of the module and the arguments.
 
     Raises:
         RuntimeError: From the call, if a selected module runs inside another JAX transform.
@@ -37,74 +41,48 @@ def capture(model: Any, selector: Selector) -> Callable[..., tuple[Any, dict[str
         >>> output, seen = tm.capture(model, tm.nn.Linear)(x)
         >>> {path: [each.shape for each in outputs] for path, outputs in seen.items()}
         {'0': [(3,)], '1': [(2,)]}
+        >>> tm.capture(model, "1", inputs=True)(x)[1]["1"][0][0]
+        Inputs(float32[3])
     """
-    if not isinstance(model, Node):
-        raise TypeError(f"`capture` takes a module, not {brief(model)}.")
-    method = resolve_method(model, "__call__")
-    sites, chosen = walk(model), any_of([selector])
-    check_globs(chosen, sites)
-    paths = [s.path for s in sites if s.role is Role.MODULE and match(chosen, s) is Match.NAMED]
-    if not paths:
-        raise ValueError(
-            f"{brief(selector)} selects no module in {type(model).__name__}. `capture` takes a "
-            "module class, or a glob that matches modules."
-        )
+    model, method = unbound("capture", model, call_method)
+    names = selected_calls("capture", model, selector)
 
-    def run(model: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        start = Site(path_of(model), model)
-        seen: dict[str, list[Any]] = {join(start.path, path): [] for path in paths}
-        # Equal selections have equal tags, so a `jit` inside the model is traced only once.
-        tag = flags_of(model).tag  # there is one inside `init`, `tabulate` or another capture
-        hook = _Capture(frozenset(seen) if tag is None else tag.run, seen)
+    def run(model: Node, given: Inputs) -> Any:
+        # Equal selections have equal marks, so a `jit` inside the model is traced only once.
+        watch = Watch(model, names, mark=frozenset(names))
+        hook = _Capture(watch, inputs)
 
-        def call(model: Node) -> Any:
-            hooks = (*current_scope().hooks, hook)
-            return within(lambda: method(model, *args, **kwargs), hooks=hooks)
+        def with_seen(output: Any) -> tuple[Any, dict[str, list[Any]]]:
+            # JAX would sort a plain dict.
+            seen = OrderedDict((name, []) for name in (*hook.started, *names))
+            for name, value in hook.values:
+                seen[name].append(value)
+            return output, seen
 
-        output = call(model) if tag is not None else _with_tags(start, hook.tag, call)
-        for path, value in hook.values:
-            seen[path].append(value)
-        found = output, dict(zip(paths, seen.values(), strict=True))
-        return found if tag is not None else _without_tags(found)
+        return watch.call(method, given, hook, with_seen)
 
-    def captured(*args: Any, **kwargs: Any) -> Any:
-        if current_scope().call is None and is_meta(model, args, kwargs):
-            return on_shapes(run, model, args, kwargs)
-        return run(model, args, kwargs)
-
-    return captured
+    return bound(model, run)
 
 
 class _Capture(Collector):
-    def __init__(self, tag: object, paths: Collection[str]) -> None:
-        super().__init__(tag)
-        self._paths = paths
+    def __init__(self, watch: Watch, with_inputs: bool) -> None:
+        super().__init__()
+        self.watch, self.with_inputs = watch, with_inputs
+        self.started: dict[str, None] = {}
+
+    def enter(self, call: Call) -> None:
+        if (name := self.watch.name_of(call)) is not None:
+            self.started[name] = None
 
     def exit(self, call: Call, output: Any) -> Any:
-        if not self.sees(call) or call.path not in self._paths:
+        if (name := self.watch.name_of(call)) is None:
             return output
         if not self.can_collect():
             raise RuntimeError(
                 f"Cannot capture {describe(call.module)}: it is called inside a transform (vmap, "
                 "scan, cond, jit, checkpoint) that values cannot leave. Capture a module outside "
-                "that transform, or use `tm.nn.Scan` or `tm.nn.Remat`, which pass values out."
+                "that transform, or use `tm.vmap`, `tm.scan` or `tm.through`, which pass them out."
             )
-        self.values.append((call.path, output))
+        value = (Inputs(*call.args, **call.kwargs), output) if self.with_inputs else output
+        self.values.append((name, value))
         return output
-
-
-def _with_tags(start: Site, tag: object, f: Callable[[Node], Any]) -> Any:
-    if open_run_of(start.value) is None:
-        return f(tagged(start.value, tag, start.path))
-    try:  # `apply` knows its private copy by identity, and must get the updates
-        tag_in_place(start, tag)
-        return f(start.value)
-    finally:
-        tag_in_place(start, None)
-
-
-def _without_tags(found: tuple[Any, dict[str, list[Any]]]) -> tuple[Any, dict[str, list[Any]]]:
-    def plain(value: Any) -> Any:
-        return tagged(value, None) if holds_modules(value) else value
-
-    return plain(found[0]), {path: list(map(plain, each)) for path, each in found[1].items()}

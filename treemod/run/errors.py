@@ -10,7 +10,13 @@ from treemod.run.scope import describe, open_runs
 IN_A_TRANSFORM = (
     "inside a transform (vmap, scan, cond, jit, checkpoint, grad) that `apply` is outside of"
 )
-ON_A_COPY = "on a copy that `apply` will not return (a transform, a map or `copy` made it)"
+ON_A_COPY = (
+    "on a copy that `apply` will not return (a transform, a map, `copy` or a stack's index made it)"
+)
+
+
+class NeedsPlainCall(MutabilityError):
+    """`init` cannot create a field inside a transform, as it could in a plain call."""
 
 
 def immutable_error(module: Node, name: str) -> MutabilityError:
@@ -44,9 +50,9 @@ def lost_update_error(module: Node, name: str, where: str) -> MutabilityError:
         other_fix = " Or use `model.eval()`." if flags_of(module).training else ""
     return MutabilityError(
         f"{describe(module)} tried to update {name!r} {where}, so the new value would be lost.\n"
-        "Call `output, child = child.apply(x)` there, bring `child` out as a result, and assign "
-        "it back; `tm.nn.Scan` and `tm.nn.Remat` do so. Under `vmap`, give each example its own "
-        f"`apply(x, rng=key)`.{other_fix}"
+        "Call the child with `tm.scan`, `tm.vmap` or `tm.through`, which bring its updates out. Or "
+        "call `output, child = child.apply(x)` there, bring `child` out as a result, and assign it "
+        f"back.{other_fix}"
     )
 
 

@@ -1,43 +1,34 @@
 """Hooks that take values out of calls, and the hook that checks devices."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Self
 
-from treemod.core.storage import flags_of
 from treemod.core.tracing import trace_state
 from treemod.placement.clashes import device_clash, has_unmoved
-from treemod.run.scope import Call, Hook, describe
+from treemod.run.scope import Call, Hook, Passes, describe
 
 
 class Collector(Hook):
-    """Takes values out of the calls of modules that are tagged for `tag`.
+    """Takes values out of calls.
 
     A value can only leave the trace that the collector began in, or one that `call_through`
     entered from there.
     """
 
-    def __init__(self, tag: object) -> None:
-        self.tag = tag
+    def __init__(self) -> None:
         self.trace: object = trace_state()
-        self.repeats = 1  # how often a call runs for being traced once
         self.values: list[tuple[Any, Any]] = []  # a label and a pytree for each
-
-    def sees(self, call: Call) -> bool:
-        tag = flags_of(call.module).tag
-        return tag is not None and tag.run == self.tag
 
     def can_collect(self) -> bool:
         return self.trace == trace_state()
 
-    def through(self, steps: int) -> Callable[[], Self]:
-        """Call this outside a transform, and its result inside, for the collector to use there."""
+    def through(self, passes: Passes) -> Callable[[Any], Self]:
         can_collect = self.can_collect()
 
-        def inside() -> Self:
-            inner = object.__new__(type(self))
-            vars(inner).update(vars(self))
-            inner.trace = trace_state() if can_collect else None
-            inner.repeats, inner.values = self.repeats * steps, []
+        def inside(index: Any) -> Self:
+            inner = copy.copy(self)
+            inner.trace, inner.values = trace_state() if can_collect else None, []
             return inner
 
         return inside

@@ -144,8 +144,9 @@ def next_key() -> jax.Array:
         )
     raise RuntimeError(
         f"{caller} `tm.next_key()` inside a transform (jit, vmap, scan, ...) entered after the "
-        "seed was given, so every step or row would get the same key. Take a key outside, split "
-        "it, and pass it in: `module.apply(x, rng=key)` or `with tm.rng_key(key):`."
+        "seed was given, so every step or row would get the same key. Use `tm.scan`, `tm.vmap` or "
+        "`tm.through`. Or take a key outside, split it, and pass it in: `module.apply(x, rng=key)` "
+        "or `with tm.rng_key(key):`."
     )
 
 

@@ -71,14 +71,17 @@ class Plain(Run):
         raise plain_call_error(module, name)
 
     def is_applying(self, module: Node) -> bool:
-        """True only inside a transform, for its copy of a module that is being applied.
+        """True only for a copy of a module that is being applied: a transform's, or a member.
 
         That module then fails to assign its logs, instead of skipping them without a word.
         """
-        run = next((run for run in open_runs() if isinstance(run, Apply)), None)
+        runs = [run for run in open_runs() if isinstance(run, Apply)]
         innermost, trace = current_scope().call, trace_state()
-        if run is None or innermost is None:
+        if not runs or innermost is None:
             return False
+        if any(id(module) in run.members for run in runs):
+            return True
+        run = runs[0]
         # Find the outermost running module that the run does not know: the transform's copy.
         for call in innermost.and_callers():
             if run.has(call.module):
@@ -116,6 +119,8 @@ class Apply(Plain):
         super().__init__()
         self._origins: dict[int, tuple[weakref.ref[Node], Node]] = {}  # of edited copies
         self._closed_over: set[int] = set()  # modules whose values are constants of an inner trace
+        # By id, the modules that indexing one of this run's stacks has made.
+        self.members: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         if root is not None:
             self.add(root)
 
@@ -279,6 +284,13 @@ def require_initialized(module: Node) -> None:
 def is_dry_run(module: Node) -> bool:
     """Whether a module is running in `init` or `tabulate`, which drop its updates."""
     return run_for(module).is_dry
+
+
+def member_of(stack: Node, member: N) -> N:
+    """A copy of one module in a stack. Inside `apply`, it may not drop its logs unnoticed."""
+    if isinstance(run := run_for(stack), Apply):
+        run.members.update({id(module): module for module in modules_in(member)})
+    return member
 
 
 def edited(module: Node, result: N) -> N:

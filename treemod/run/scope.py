@@ -34,7 +34,7 @@ class Call:
 
     # `run_call` sets these one by one, which is quicker than a constructor.
     module: Node
-    method: Callable[..., Any] | None = None  # None for a module that `within` has entered
+    name: str | None = None  # of the method; None for a module that `within` has entered
     parent: "Call | None"
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = MappingProxyType({})
@@ -89,6 +89,16 @@ class _Beneath(NamedTuple):
     by_id: dict[int, Site]
 
 
+class Passes(NamedTuple):
+    """How often a transform runs a call that it traces once."""
+
+    times: int
+    is_loop: bool = False  # one after another, as opposed to side by side
+
+
+ONCE = Passes(1)
+
+
 class Hook:
     """Sees each call of a module that is made while it is in the scope."""
 
@@ -98,6 +108,10 @@ class Hook:
     def exit(self, call: Call, output: Any) -> Any:
         """The output that the caller gets. Not called if the call raises."""
         return output
+
+    def through(self, passes: Passes) -> Callable[[Any], "Hook"]:
+        """Call this outside a transform. Inside, call its result with a loop's index or None."""
+        return lambda index: self
 
 
 class Keys(Protocol):

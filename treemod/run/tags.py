@@ -10,15 +10,9 @@ from treemod.edit.leaves import clone
 T = TypeVar("T")
 
 
-def tag_in_place(start: Site, run: object | None) -> None:
-    """Tag each module of a private copy for `run`. None takes the tags off."""
-    for site in module_sites(start):
-        tag = None if run is None else Tag(run, site.path)
-        set_flags(site.value, flags_of(site.value)._replace(tag=tag))
-
-
-def tagged(tree: T, run: object | None, path: str = "") -> T:
+def tagged(tree: T, run: object) -> T:
     """A private copy of a tree, tagged for `run`."""
     private = clone(tree)
-    tag_in_place(Site(path, private), run)
+    for site in module_sites(Site("", private)):
+        set_flags(site.value, flags_of(site.value)._replace(tag=Tag(run, site.path)))
     return private

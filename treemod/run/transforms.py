@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +12,75 @@ from treemod.core.kinds import Log, is_kind
 from treemod.core.paths import Role, Site, rebuild, swap_children, walk
 from treemod.core.storage import Node, fields_of, is_module, modules_in
 from treemod.placement.constraints import sharded_like
+from treemod.placement.explicit import resplit
 from treemod.placement.meta import split_arrays
 from treemod.run.apply import run_copy
-from treemod.run.errors import updated_twice_error
+from treemod.run.errors import NeedsPlainCall, updated_twice_error
 from treemod.run.hooks import Collector
+from treemod.run.inputs import Inputs, Method, resolve_method
 from treemod.run.keys import KeySource, Seed, key_if_any
 from treemod.run.mutation import changed_leaves, same_leaves
 from treemod.run.runs import Apply, run_for
-from treemod.run.scope import as_if_traced, current_scope, path_of, within
+from treemod.run.scope import ONCE, Passes, as_if_traced, current_scope, path_of, within
 
-# `step(child, key, *args, **kwargs)` calls the child, and gives its output and its effects: a
-# pytree of the child's updates and of what the hooks collected.
-Step = Callable[..., tuple[Any, Any]]
+
+class Effects(NamedTuple):
+    """What a call gives beside its output."""
+
+    updates: dict[str, Any]  # the child's new leaves, by path
+    collected: list[list[Any]]  # the arrays that each `Collector` took
+
+
+_Unpacker = Callable[[list[Any]], list[tuple[Any, Any]]]
+
+
+class Step:
+    """Calls the child inside a transform. It is made outside, and holds no array."""
+
+    def __init__(self, child: Node, method: Method, applying: bool, passes: Passes) -> None:
+        scope = current_scope()
+        self.function = resolve_method(child, method)
+        self.path = path_of(child)
+        self.applying = applying  # if not, the child can update nothing
+        self.keys_root = scope.keys.root if scope.keys else ""
+        self.hooks = [hook.through(passes) for hook in scope.hooks]
+        self.unpackers: list[_Unpacker] = []  # one for each collector, from the latest trace
+
+    def __call__(
+        self, child: Node, key: jax.Array | None, inputs: Inputs, index: Any = None
+    ) -> tuple[Any, Effects]:
+        """`child` is the transform's copy. `index` is the step of a loop."""
+        hooks = tuple(inside(index) for inside in self.hooks)
+        keys = None if key is None else KeySource(Seed(key), "call", self.keys_root)
+
+        def call(module: Node) -> Any:
+            return self.function(module, *inputs.args, **inputs.kwargs)
+
+        def run() -> tuple[Any, dict[str, Any]]:
+            if self.applying:
+                output, after = run_copy(child, self.path, call)
+                return output, changed_leaves(child, after)  # or a scan would copy every weight
+            with run_for(child).precision(child):
+                return call(child), {}
+
+        output, updates = within(run, root=(child, self.path), keys=keys, hooks=hooks)
+        packed = [_pack(hook) for hook in hooks if isinstance(hook, Collector)]
+        self.unpackers = [unpack for _, unpack in packed]
+        return output, Effects(updates, [arrays for arrays, _ in packed])
+
 
 # `transform(step, child, key)` runs `step` inside a transform, and gives what came out of that.
-Transform = Callable[[Step, Any, jax.Array | None], tuple[Any, Any]]
+Transform = Callable[[Step, Any, jax.Array | None], tuple[Any, Effects]]
 
 
 def call_through(
-    transform: Transform, child: Node, *, steps: int | None = None, new_trace: bool = True
+    transform: Transform,
+    child: Node,
+    method: Method = "__call__",
+    *,
+    passes: Passes = ONCE,
+    new_trace: bool = True,
+    first: Callable[[], Inputs] | None = None,
 ) -> Any:
     """Call a child inside a transform, as if there were none.
 
@@ -39,46 +89,36 @@ def call_through(
     Args:
         transform: Hands the child and the key to the transform, and the effects back.
         child: The module, which gets the updates.
-        steps: The length of the leading axis that the transform gives the effects, if any.
+        method: What to call, as in `apply`.
+        passes: How often the transform runs the step. Unless that is `ONCE`, the collected arrays
+            come back with a leading axis, in the order of the calls.
         new_trace: False for a transform that starts none, so that keys are drawn as outside.
+        first: Gives the inputs of the first call. `init` makes that call outside the transform
+            if a field is computed from them.
     """
-    scope, path = current_scope(), path_of(child)
     applied = _applied_modules(child)
     for module in applied:
         run_for(module).note_call(module)  # only a copy of it will be called
-    applying = (new_trace and bool(applied)) or run_for(child).is_applying(child)
+    step = Step(child, method, bool(applied) or run_for(child).is_applying(child), passes)
     fields_before = {id(module): fields_of(module) for module in applied}
     key = key_if_any() if new_trace else None
-    collectors: dict[Any, Callable[[], Collector]] = {
-        h: h.through(steps or 1) for h in scope.hooks if isinstance(h, Collector)
-    }
-    unpackers: list[_Unpacker] = []  # one for each collector, from the latest trace
-
-    def step(child: Any, key: jax.Array | None, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        inner = {collector: inside() for collector, inside in collectors.items()}
-        hooks = tuple(inner.get(hook, hook) for hook in scope.hooks)
-        keys = (
-            None if key is None or not scope.keys else KeySource(Seed(key), "call", scope.keys.root)
-        )
-
-        def run() -> tuple[Any, dict[str, Any]]:
-            if not applying:
-                return child(*args, **kwargs), {}
-            output, after = run_copy(child, path, lambda private: private(*args, **kwargs))
-            return output, changed_leaves(child, after)  # or a scan would copy every weight
-
-        output, updates = within(run, root=(child, path), keys=keys, hooks=hooks)
-        packed = [_pack(collector) for collector in inner.values()]
-        unpackers[:] = [unpack for _, unpack in packed]
-        return output, (updates, [arrays for arrays, _ in packed])
-
     enter = functools.partial(transform, step, child, key)
-    # `Scan` repeats a step to widen its carry, so even eagerly a step may update only the child.
-    output, (updates, collected) = enter() if steps is None else as_if_traced(enter)
-    if updates:
-        _write_back(child, updates, fields_before)
-    for collector, unpack, arrays in zip(collectors, unpackers, collected, strict=True):
-        for each in [arrays] if steps is None else unstacked(arrays, steps):
+    if passes is not ONCE:  # a loop may repeat a step, so even eagerly it may update only the child
+        enter = functools.partial(as_if_traced, enter)
+    try:
+        output, effects = enter()
+    except NeedsPlainCall:
+        if first is None:
+            raise
+        step(child, key, first(), jnp.int32(0) if passes.is_loop else None)
+        output, effects = enter()
+    if effects.updates:
+        _write_back(child, effects.updates, fields_before)
+    collectors = [hook for hook in current_scope().hooks if isinstance(hook, Collector)]
+    for collector, unpack, arrays in zip(
+        collectors, step.unpackers, effects.collected, strict=True
+    ):
+        for each in [arrays] if passes is ONCE else unstacked(arrays, passes.times):
             collector.values += unpack(each)
     return output
 
@@ -116,9 +156,6 @@ def _write_back(child: Node, updates: dict[str, Any], before: dict[int, dict[str
     rebuild(sites, new, swap=swap)
 
 
-_Unpacker = Callable[[list[Any]], list[tuple[Any, Any]]]
-
-
 def _pack(collector: Collector) -> tuple[list[Any], _Unpacker]:
     """A collector's arrays, which a transform can return, and the way back to its values."""
     labels = [label for label, _ in collector.values]
@@ -127,5 +164,5 @@ def _pack(collector: Collector) -> tuple[list[Any], _Unpacker]:
 
 
 def unstacked(arrays: list[Any], steps: int) -> list[list[Any]]:
-    parts = [jnp.unstack(array) for array in arrays]
+    parts = [jnp.unstack(resplit(array, 0, None)) for array in arrays]
     return [[part[step] for part in parts] for step in range(steps)]

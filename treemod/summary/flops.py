@@ -10,7 +10,7 @@ import jax
 import jax.core
 from jax.extend import core
 
-from treemod.summary.jaxprs import (
+from treemod.run.equations import (
     CONTAINERS,
     RECOMPUTED,
     TRANSPOSED,

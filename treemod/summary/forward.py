@@ -13,12 +13,13 @@ from treemod.core.vocabulary import MISSING
 from treemod.init.steps import init
 from treemod.placement.autocast import UNCHANGED, precision_of
 from treemod.placement.meta import split_arrays
+from treemod.run import equations
 from treemod.run.inputs import Inputs
 from treemod.run.keys import KeySource, Seed
 from treemod.run.runs import DryRun
 from treemod.run.scope import current_scope, within
 from treemod.run.tags import tagged
-from treemod.summary import jaxprs, stats
+from treemod.summary import stats
 from treemod.summary.recording import Recorded, Recorder
 from treemod.summary.values import with_arrays_as
 
@@ -33,7 +34,7 @@ class Forward(NamedTuple):
 
     method: Callable[..., Any]
     inputs: Inputs
-    is_plain: bool  # the method only leads to `__call__`, which is recorded like any other
+    is_plain: bool  # the method is itself a call, which is recorded like any other
     on_failure: OnFailure
 
     def recorded(self, recorder: Recorder, root: Node, inputs: Inputs) -> Any:
@@ -93,7 +94,7 @@ def _as_run(recorder: Recorder, jaxpr: core.Jaxpr) -> list[Recorded]:
     JAX traces a loop's body again when the type of its carry settles. A call in the first trace
     left no equation behind, though a later one like it did.
     """
-    times = jaxprs.repeats(jaxpr, {call.scope for call in recorder.calls})
+    times = equations.repeats(jaxpr, {call.scope for call in recorder.calls})
     kept: set[Hashable] = set()
     stale: set[Recorded | None] = set()
     for call in reversed(recorder.transformed):
@@ -106,8 +107,10 @@ def _as_run(recorder: Recorder, jaxpr: core.Jaxpr) -> list[Recorded]:
     for call in recorder.calls:
         if call.parent in stale:
             stale.add(call)
-        inherited = call.parent.repeats if call.parent else 1
-        call.repeats = times.get(call.scope, max(call.repeats, inherited))
+        if call.scope in times:
+            call.repeats = times[call.scope] * call.side_by_side
+        elif call.parent is not None:
+            call.repeats = max(call.repeats, call.parent.repeats)
     return [call for call in recorder.calls if call not in stale]
 
 

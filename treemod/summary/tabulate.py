@@ -18,6 +18,7 @@ from treemod.core.tracing import is_eager
 from treemod.core.vocabulary import MISSING
 from treemod.core.wording import brief
 from treemod.placement.meta import is_meta
+from treemod.run.call import is_call
 from treemod.run.inputs import Inputs, Method, as_inputs, resolve_method
 from treemod.summary.flops import costs
 from treemod.summary.forward import Forward, built, measured, traced
@@ -55,7 +56,7 @@ def tabulate(
     if inputs is not MISSING:
         on_failure = functools.partial(add_table_so_far, depth, view, width)
         method = resolve_method(model, call_method)
-        forward = Forward(method, as_inputs(inputs), call_method == "__call__", on_failure)
+        forward = Forward(method, as_inputs(inputs), is_call(model, call_method), on_failure)
     elif flops or stats or call_method != "__call__":
         resolve_method(model, call_method)
         asked = "flops=True" if flops else "stats=True" if stats else "call_method"

@@ -11,7 +11,7 @@ from treemod.core.storage import children_of
 from treemod.core.wording import listing
 from treemod.edit.selectors import all_of, not_
 from treemod.module import Module
-from treemod.nn.wrappers import Remat
+from treemod.nn.remat import Remat
 from treemod.placement.constraints import declared_sharding
 from treemod.summary.cells import ABOUT
 from treemod.summary.encoding import encodable, stdout_options

@@ -8,8 +8,8 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import NamedSharding
 
+from treemod.run.equations import Names, names_of, nested_in
 from treemod.summary.flops import is_transparent
-from treemod.summary.jaxprs import Names, names_of, nested_in
 from treemod.train.planning.graph import (
     BARRIER,
     READ_STEP,

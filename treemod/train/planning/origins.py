@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from treemod.summary.jaxprs import RECOMPUTED, TRANSPOSED, Names
+from treemod.run.equations import RECOMPUTED, TRANSPOSED, Names
 
 UPDATE_SCOPE = "treemod_update"
 

@@ -8,6 +8,7 @@ import jax
 
 from treemod.core.wording import brief
 from treemod.module import Module
+from treemod.run.call import is_call
 from treemod.run.inputs import Inputs, Method, as_inputs, resolve_method
 from treemod.summary.forward import Forward
 from treemod.summary.rows import View as TableView
@@ -59,7 +60,7 @@ class Request(NamedTuple):
 
     def forward(self, inputs: Inputs) -> Forward:
         method = self.loss or resolve_method(self.model, self.call_method)
-        return Forward(method, inputs, self.call_method == "__call__", _ON_FAILURE)
+        return Forward(method, inputs, is_call(self.model, self.call_method), _ON_FAILURE)
 
 
 def _check_state(optimizer: Optimizer, model: Module) -> None:

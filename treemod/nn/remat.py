@@ -1,0 +1,53 @@
+"""Recompute activations in the backward pass. A user could write this file: `through` is public."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.core
+
+from treemod.core.kinds import static
+from treemod.module import Module
+from treemod.run.through import through
+
+
+class Remat(Module):
+    """Recomputes a module's activations in the backward pass, to save memory.
+
+    Args:
+        module: The module to wrap.
+        policy: What may be saved after all, as in `jax.checkpoint`.
+        prevent_cse: As in `jax.checkpoint`. Inside `Scan` it can be False.
+
+    Examples:
+        The output is the same, and each path gains a level.
+
+        >>> x = np.ones(4, "float32")
+        >>> model = tm.nn.Remat(tm.nn.Linear(3)).init(0, x)
+        >>> np.array_equal(model(x), model.module(x)), list(model.state_dict())
+        (True, ['module.kernel', 'module.bias'])
+    """
+
+    module: Any
+    policy: Callable[..., bool] | None = static(default=None, replaceable=True)
+    prevent_cse: bool = static(default=True, replaceable=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.module, Module):
+            raise TypeError(
+                f"Remat wraps a module, not a {type(self.module).__name__}. For a function, use "
+                "`tm.nn.Lambda(f)`."
+            )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return through(self._checkpoint, self.module)(*args, **kwargs)
+
+    def _checkpoint(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arrays: Any) -> Any:
+            if not any(isinstance(array, jax.core.Tracer) for array in arrays):
+                return f(*arrays)  # there will be no backward pass
+            # A new function, so that the module's Python runs at each call, as it does unwrapped.
+            options = {"policy": self.policy, "prevent_cse": self.prevent_cse}
+            return jax.checkpoint(lambda *inner: f(*inner), **options)(*arrays)
+
+        return run

@@ -1,0 +1,224 @@
+"""Copies of one module, stored stacked: `Scan` calls them in turn, and `Stack` side by side."""
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from numpy.typing import DTypeLike
+
+from treemod.core.kinds import static
+from treemod.core.spec import Stage
+from treemod.core.storage import Stacked, flags_of, with_flags
+from treemod.core.wording import brief, listing
+from treemod.edit.diff import diff
+from treemod.edit.stacks import stacked, stacked_from
+from treemod.init.run import init_stack
+from treemod.module import Module
+from treemod.nn.checks import positive, wrapped_module
+from treemod.nn.layer import with_values
+from treemod.placement.devices import META, DeviceLike
+from treemod.placement.explicit import resplit
+from treemod.run.arguments import check_unchanged
+from treemod.run.axes import Mapped
+from treemod.run.inputs import Inputs
+from treemod.run.loops import carry_misfit, loop
+from treemod.run.mutation import Watched
+from treemod.run.runs import member_of
+from treemod.run.scan import loop_inputs
+from treemod.run.scope import Passes, describe
+from treemod.run.transforms import Effects, Step, call_through
+
+
+class Copies(Module):
+    """Holds `n` copies of a module in one field, where each leaf has a leading axis."""
+
+    _field: ClassVar[str]
+    n: int
+
+    def _store(self, module: Module, has_device: bool) -> None:
+        """End the constructor with this, once `n` is set."""
+        flags = flags_of(wrapped_module(self, module))
+        if not has_device and (isinstance(flags.device, jax.Device) or flags.device == META):
+            self.device = flags.device  # the stack is placed whole, so this is its owner's to say
+            module = with_flags(module, flags._replace(own_device=False))
+        setattr(self, self._field, stacked(module, self.n))
+
+    @classmethod
+    def __treemod_fields__(cls, settings: Mapping[str, Any], /) -> Mapping[str, Stacked]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return {cls._field: Stacked(settings["n"])}
+
+    @classmethod
+    def from_list(cls, modules: Iterable[Module], **options: Any) -> Self:
+        """A stack of existing modules, which differ in nothing but the values of their arrays.
+
+        Args:
+            modules: The members, in order.
+            **options: The constructor's keyword arguments.
+
+        Examples:
+            >>> layers = [tm.nn.Linear(2, features_in=2).init(seed) for seed in range(3)]
+            >>> stack = tm.nn.Scan.from_list(layers)
+            >>> len(stack), np.array_equal(stack[1].kernel, layers[1].kernel)
+            (3, True)
+        """
+        modules = list(modules)
+        if not modules or not all(isinstance(module, Module) for module in modules):
+            raise TypeError(f"`from_list` takes one or more modules, not {brief(modules)}.")
+        for position, module in enumerate(modules[1:], 1):
+            if differences := diff(modules[0], module):
+                raise ValueError(
+                    f"Cannot stack module {position} with module 0: {listing(differences, 4)}. The "
+                    "members of a stack share their settings, flags and shapes. Keep modules that "
+                    "differ in a list."
+                )
+        shapes = jax.eval_shape(lambda module: module, modules[0])  # so that nothing is repeated
+        device, dtype = options.pop("device", None), options.pop("dtype", None)
+        made = cls(shapes, len(modules), **options)  # pyright: ignore[reportCallIssue]
+        members = jax.tree.leaves(stacked_from(modules))
+        members = jax.tree.structure(getattr(made, cls._field)).unflatten(members)
+        made = with_values(made, {cls._field: members})
+        first = flags_of(modules[0])
+        stage = Stage.READY if modules[0].initialized else Stage.NEW
+        made = with_flags(made, flags_of(made)._replace(training=first.training, stage=stage))
+        return made if device is None and dtype is None else made.to(device=device, dtype=dtype)
+
+    def __len__(self) -> int:
+        return self.n
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Any:
+        """A copy of one member. Its updates do not reach the stack."""
+        if isinstance(index, slice):
+            raise TypeError(
+                f"{describe(self)} takes one index. For a part of it, use "
+                f"`{type(self).__name__}.from_list(list(stack)[start:stop])`."
+            )
+        if not -len(self) <= (index := operator.index(index)) < len(self):
+            raise IndexError(f"{describe(self)} has {len(self)} members, so none at {index}.")
+        member = jax.tree.map(lambda leaf: _slice(leaf, index), getattr(self, self._field))
+        return member_of(self, member)
+
+
+def _slice(leaf: Any, index: int) -> Any:
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return resplit(leaf, 0, None)[index]
+    sharding = leaf.sharding
+    if isinstance(sharding, jax.NamedSharding):
+        sharding = sharding.update(spec=jax.P(*sharding.spec[1:]))
+    return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=sharding)
+
+
+class Scan(Copies):
+    """`n` copies of a block, called in turn, but stacked and traced once.
+
+    Each leaf of `block` gains a leading axis, and `init` gives each copy its own weights. (Arrays
+    that the block already has are repeated.) The block's output must be like its first input; any
+    further arguments go to every copy. `scan[i]` is a copy of one block, and `Scan.from_list`
+    stacks existing ones.
+
+    Args:
+        block: The module to repeat.
+        n: The number of copies.
+        unroll: How many copies to run in each step of the loop, as in `jax.lax.scan`.
+
+    Examples:
+        >>> stack = tm.nn.Scan(tm.nn.Linear(4), 12, device="meta").init(0, np.ones(4))
+        >>> stack.block.kernel.shape, stack[3].kernel.shape
+        ((12, 4, 4), (4, 4))
+    """
+
+    _field = "block"
+    unroll: int | bool = static(default=1, replaceable=True)
+
+    def __init__(
+        self,
+        block: Module,
+        n: int,
+        *,
+        unroll: int | bool = 1,
+        name: str | None = None,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        self.n = positive(self, "n", n)
+        self.unroll = unroll
+        self._store(block, device is not None)
+
+    def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+        init_stack(self, "block", lambda: Inputs(x, *args, **kwargs))
+        shared = Watched((args, kwargs))
+
+        def scanned(step: Step, block: Module, key: jax.Array | None) -> tuple[Any, Effects]:
+            def body(x: Any, copy: tuple[Module, Any, Any]) -> tuple[Any, Effects]:
+                block, key, index = copy
+                y, effects = step(block, key, Inputs(x, *args, **kwargs), index)
+                if fix := carry_misfit(x, y, "Put a layer that changes the shape before the Scan."):
+                    raise ValueError(
+                        f"{describe(self)} feeds each copy's output to the next, but its block "
+                        f"turned {brief(x)} into {brief(y)}. {fix}"
+                    )
+                check_unchanged(shared, f"The block of {describe(self)}")
+                return y, effects
+
+            copies = block, *loop_inputs(step, key, self.n)
+            return loop(body, x, copies, self.n, unroll=self.unroll)
+
+        return call_through(scanned, self.block, passes=Passes(self.n, is_loop=True))
+
+
+class Stack(Copies):
+    """`n` copies of a module, called side by side: experts, or an ensemble.
+
+    They are stored as `Scan` stores them, and each has its own weights, state and random numbers.
+    Their outputs are stacked along a new first axis. `stack[i]` is a copy of one member, and
+    `Stack.from_list` stacks existing ones.
+
+    Args:
+        module: The module to repeat.
+        n: The number of copies.
+        in_axes: The axis of each positional argument that runs over the copies, as in `jax.vmap`.
+            By default, every copy gets the same arguments. Keyword arguments are always shared.
+
+    Examples:
+        >>> x = np.ones((5, 4), "float32")
+        >>> ensemble = tm.nn.Stack(tm.nn.Linear(2), 3).init(0, x)
+        >>> ensemble.module.kernel.shape, ensemble(x).shape
+        ((3, 4, 2), (3, 5, 2))
+    """
+
+    _field = "module"
+    in_axes: Any = static(default=None, replaceable=True)
+
+    def __init__(
+        self,
+        module: Module,
+        n: int,
+        *,
+        in_axes: Any = None,
+        name: str | None = None,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        self.n = positive(self, "n", n)
+        self.in_axes = in_axes
+        self._store(module, device is not None)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        mapped = Mapped(describe(self), Inputs(*args, **kwargs), self.in_axes, None)
+        mapped.size(self.n)
+        init_stack(self, "module", mapped.first)
+
+        def side_by_side(step: Step, module: Module, key: jax.Array | None) -> tuple[Any, Effects]:
+            def one(inputs: Inputs, copy: tuple[Module, jax.Array]) -> tuple[Any, Effects]:
+                module, index = copy
+                return step(module, None if key is None else jax.random.fold_in(key, index), inputs)
+
+            return mapped.vmap(one, (module, jnp.arange(self.n, dtype=jnp.uint32)), 0)
+
+        return call_through(side_by_side, self.module, passes=Passes(self.n))

@@ -1,0 +1,107 @@
+"""Share weights within a module."""
+
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from treemod.core.kinds import Log, State, is_kind
+from treemod.core.paths import Role, walk
+from treemod.core.storage import Aliased, fields_of
+from treemod.core.wording import brief
+from treemod.edit.aliases import drop_aliases, fill_aliases, tied_sites
+from treemod.module import Module
+from treemod.nn.checks import wrapped_module
+from treemod.run.call import forward
+from treemod.run.inputs import Inputs
+from treemod.run.runs import edited, is_dry_run
+from treemod.run.scope import describe
+from treemod.run.transforms import Effects, Step, call_through
+
+
+class Tied(Module):
+    """Shares weights within a module: each tied leaf is stored, counted and trained once.
+
+    A tied leaf is frozen when its source is. Layers that are tied whole share all but their state
+    and logs: each keeps its own keys, statistics and cache. The wrapped module's methods can be
+    called on the `Tied`, or be named in `call_method`.
+
+    If surgery moves a leaf that a tie names, as wrapping its layer in `LoRA` does, make a new
+    `Tied` of `model.module` with the new paths.
+
+    Args:
+        module: The module to wrap. It holds `Nothing` at each alias.
+        ties: `{alias: source}`, as paths within `module`, of two leaves of one shape or of two
+            layers.
+
+    Examples:
+        >>> pair = tm.nn.Sequential(tm.nn.Linear(4), tm.nn.Linear(4), device="meta")
+        >>> list(tm.nn.Tied(pair, {"1.kernel": "0.kernel"}).init(0, np.ones(4)).state_dict())
+        ['module.0.kernel', 'module.0.bias', 'module.1.bias']
+        >>> list(tm.nn.Tied(pair, {"1": "0"}).init(0, np.ones(4)).state_dict())
+        ['module.0.kernel', 'module.0.bias']
+    """
+
+    module: Any
+    ties: Mapping[str, str]
+
+    def __post_init__(self) -> None:
+        wrapped_module(self, self.module)
+        if not isinstance(self.ties, Mapping):
+            raise TypeError(f"`ties` is a dict of {{alias: source}} paths, not {brief(self.ties)}.")
+        self.ties = dict(self.ties)
+        for alias, source in tied_sites(walk(self.module), self.ties):
+            if source.source_in(self.ties) is not None:
+                raise ValueError(
+                    f"Cannot tie {alias.path!r} to {source.path!r}, which is an alias itself. Tie "
+                    "each alias to the one leaf that is stored."
+                )
+            if is_kind(alias.kind, (State, Log)) or is_kind(source.kind, (State, Log)):
+                raise ValueError(
+                    f"Cannot tie {alias.path!r} to {source.path!r}: two updates of one piece of "
+                    "state would conflict. Store the layer once, and call it twice."
+                )
+        self.module = drop_aliases(self.module, self.ties)
+
+    @staticmethod
+    def __treemod_fields__(settings: Mapping[str, Any], /) -> Mapping[str, Aliased]:
+        return {"module": Aliased(settings["ties"])}
+
+    def resolved(self) -> Any:
+        """The wrapped module with every alias filled in."""
+        return edited(self.module, self._filled(self.module))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call("__call__", Inputs(*args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        module = None if name.startswith("_") else fields_of(self).get("module")
+        if isinstance(getattr(module, name, None), types.MethodType):
+            return types.MethodType(_passing_on(name), self)
+        return self.__getattribute__(name)  # which raises
+
+    def _call(self, method: str, inputs: Inputs) -> Any:
+        def filled(step: Step, module: Module, key: jax.Array | None) -> tuple[Any, Effects]:
+            return step(self._filled(module), key, inputs)
+
+        return call_through(filled, self.module, method, new_trace=False)
+
+    def _filled(self, module: Module) -> Module:
+        for alias, source in tied_sites(walk(module), self.ties):
+            if alias.role is Role.LEAF and self.initialized and not is_dry_run(self):
+                raise ValueError(
+                    f"{describe(self)} was given a value for {alias.path!r}, which is tied to "
+                    f"{source.path!r} and would be ignored. Set {source.path!r} instead."
+                )
+        return fill_aliases(module, self.ties)
+
+
+@functools.cache
+def _passing_on(name: str) -> Callable[..., Any]:
+    def method(self: Tied, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(name, Inputs(*args, **kwargs))
+
+    method.__name__ = name
+    return forward(method)

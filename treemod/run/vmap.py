@@ -1,0 +1,198 @@
+"""`vmap`: call one module on each example of a batch."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jax.extend.core import jaxpr_as_fun
+
+from treemod.core.kinds import Log, Rng, State, is_kind
+from treemod.core.paths import Role, Site, join, rebuild, walk
+from treemod.core.storage import Node
+from treemod.core.vocabulary import MutabilityError
+from treemod.edit.stacks import folded, is_key
+from treemod.placement.explicit import resplit
+from treemod.run.axes import Mapped
+from treemod.run.binding import bound, unbound
+from treemod.run.inputs import Inputs, Method
+from treemod.run.runs import is_dry_run
+from treemod.run.scope import Passes, describe
+from treemod.run.totals import SUM, Flow, Total, flows
+from treemod.run.transforms import Effects, Step, call_through
+
+
+def vmap(
+    module: Any,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    *,
+    call_method: Method = "__call__",
+    axis_name: Hashable = None,
+) -> Callable[..., Any]:
+    """`jax.vmap` of a module over examples, which share its weights.
+
+    Each example draws its own random numbers. Logs, captures and summary rows are those of a
+    Python loop over the examples. For copies with their own weights, use `tm.nn.Stack`.
+
+    Args:
+        module: The module, or a method of one. Its state is written back to it.
+        in_axes: As in `jax.vmap`, which maps keyword arguments along their first axis. Arguments
+            that are not arrays are shared.
+        out_axes: As in `jax.vmap`.
+        call_method: A method's name, or a function of the module and one example's arguments.
+        axis_name: Names the axis for collectives, as in `BatchNorm(axis_name=...)`. The examples
+            are then one batch, which updates its state once.
+
+    Raises:
+        MutabilityError: From the call, if state would differ by example.
+
+    Examples:
+        Every row gets a dropout mask of its own.
+
+        >>> x = jnp.ones((2, 64))
+        >>> y, _ = tm.nn.Dropout(0.5).init(0).apply(x, call_method=lambda m, x: tm.vmap(m)(x))
+        >>> np.array_equal(y[0], y[1])
+        False
+    """
+    module, method = unbound("vmap", module, call_method)
+
+    def run(module: Node, inputs: Inputs) -> Any:
+        mapped = Mapped(f"`tm.vmap` of {describe(module)}", inputs, in_axes, 0)
+        size = mapped.size()
+
+        def over_examples(step: Step, child: Node, key: jax.Array | None) -> tuple[Any, Effects]:
+            examples = _Examples(step, child, key, is_one_batch=axis_name is not None)
+            indices, axes = jnp.arange(size, dtype=jnp.uint32), (out_axes, 0, None, 0)
+            output, each, shared, collected = mapped.vmap(examples.call, indices, axes, axis_name)
+            return output, Effects(examples.updates(each, shared), collected)
+
+        first = mapped.first if axis_name is None else None  # a collective needs the axis
+        return call_through(over_examples, module, method, passes=Passes(size), first=first)
+
+    return bound(module, run)
+
+
+class _Examples:
+    """Calls a module on each example, and merges their updates into one."""
+
+    def __init__(self, step: Step, child: Node, key: jax.Array | None, is_one_batch: bool) -> None:
+        self.step, self.key, self.is_one_batch = step, key, is_one_batch
+        self.is_dry = is_dry_run(child)
+        self.sites = walk(child)
+        self.leaves = {s.path: s for s in self.sites if s.role is Role.LEAF and not s.is_waiting}
+        self.state = {
+            path: site.value
+            for path, site in self.leaves.items()
+            if step.applying and is_kind(site.kind, (State, Log))
+        }
+        # What the call turns out to do with that state.
+        self.keys: list[str] = []  # those that it draws from
+        self.totals: dict[str, Total] = {}
+
+    def call(self, inputs: Inputs, index: jax.Array) -> tuple[Any, Any, Any, Any]:
+        """The output, the updates that are the example's own, the rest, and what hooks took."""
+        key = None if self.key is None else jax.random.fold_in(self.key, index)
+
+        def from_state(state: dict[str, Any]) -> tuple[Any, Effects]:
+            child = rebuild(self.sites, {self.leaves[path]: state[path] for path in state})
+            return self.step(child, key, inputs)
+
+        misused: dict[str, str] = {}
+        if self.state:  # where an example's state starts depends on what the call does with it
+            closed, shapes = jax.make_jaxpr(from_state, return_shape=True)(self.state)
+            given = [Flow(frozenset([path])) for path in sorted(self.state)]
+            unflatten = jax.tree.structure(shapes).unflatten
+            misused = self._classify(flows(closed.jaxpr, given), unflatten)
+            starts = [self._start(path, index) for path in sorted(self.state)]
+            output, (updates, collected) = unflatten(jaxpr_as_fun(closed)(*starts))
+        else:
+            output, (updates, collected) = from_state({})
+        updates = {path: value for path, value in updates.items() if path not in self.keys}
+        state = {path: value for path, value in updates.items() if not self._is(path, Log)}
+        for path, why in (dict.fromkeys(_differing(state, index), _DIFFERS) | misused).items():
+            if not self.is_dry:  # the model may be meant for `eval()` alone
+                raise self._error(self.leaves[path], why)
+            updates.pop(path, None)
+        own = {p: updates.pop(p) for p in list(updates) if p in self.totals or p not in state}
+        return output, own, updates, collected
+
+    def updates(self, each: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+        merged = {path: folded(0, self.state[path]) for path in self.keys}
+        for path, values in each.items():
+            if path in self.totals:
+                merged[path] = self.totals[path].end(jnp.asarray(self.state[path]), values)
+            elif len(values):
+                merged[path] = resplit(values, 0, None)[-1]
+        return shared | merged
+
+    def _is(self, path: str, kind: type) -> bool:
+        return is_kind(self.leaves[path].kind, kind)
+
+    def _classify(self, found: list[Flow], unflatten: Callable[[Any], Any]) -> dict[str, str]:
+        """Find the keys and the totals. Gives the cause for each leaf that has no one value."""
+        # A `Flow` is a tuple, so the tree holds positions.
+        output, (positions, collected) = unflatten(range(len(found)))
+        updates = {path: found[position] for path, position in positions.items()}
+        drawing = {self.leaves[path].owner for path in updates if self._is(path, Rng)}
+        self.keys = [
+            path
+            for path in self.state
+            if self._is(path, Rng) and self.leaves[path].owner in drawing
+            if is_key(self.leaves[path])
+        ]
+        for path, flow in updates.items():
+            total = flow.total_of(path)
+            is_count = total is SUM and not self.is_one_batch and not self._is(path, Rng)
+            if total is not None and (is_count or self._is(path, Log)):
+                self.totals[path] = total
+        readers = [found[position] for position in jax.tree.leaves((output, collected))]
+        readers += [flow for path, flow in updates.items() if path not in self.totals]
+        read = {path for flow in readers for path in flow.sources}
+        return {
+            path: _READS_LOG if self._is(path, Log) else _READS_COUNT
+            for path in updates
+            if path in read and (path in self.totals or self._is(path, Log))
+        }
+
+    def _start(self, path: str, index: jax.Array) -> Any:
+        old = self.state[path]
+        if path in self.keys:
+            return folded(index + 1, old)
+        return self.totals[path].start(jnp.asarray(old)) if path in self.totals else old
+
+    def _error(self, leaf: Site, why: str) -> MutabilityError:
+        assert leaf.owner is not None
+        who = describe(leaf.owner.value, join(self.step.path, leaf.owner.path))
+        return MutabilityError(f"Under `tm.vmap`, {who} {why.format(name=leaf.local_path)}")
+
+
+_DIFFERS = (
+    "gave {name!r} a different value for each example, but can keep only one. Call it on the "
+    "whole batch, or use `eval()`. Or give `tm.vmap` an `axis_name`, and reduce over that: "
+    "`BatchNorm(axis_name=...)`, or `jax.lax.pmean(value, axis_name)`."
+)
+_READS_COUNT = (
+    "adds to {name!r}, which the call also reads, so it would differ by example. To add to it once "
+    "for the whole batch, give `tm.vmap` an `axis_name`."
+)
+_READS_LOG = (
+    "reads the log {name!r}, which would depend on the examples before. Here a log may be set, or "
+    "be updated with `+=`, `jnp.maximum` or `jnp.minimum`. Keep any other use in a local variable."
+)
+
+
+def _differing(values: dict[str, Any], index: jax.Array) -> list[str]:
+    """The paths of the values that the innermost `vmap`, whose index this is, has mapped."""
+    found: list[str] = []
+    probe = custom_vmap(lambda values, index: jnp.zeros(()))
+
+    @probe.def_vmap
+    def note(size: int, mapped: Any, *_: Any) -> tuple[Any, bool]:
+        found.extend(path for path in values if mapped[0][path])
+        return jnp.zeros(()), False
+
+    if values:
+        probe(values, index)
+    return found
