@@ -1,4 +1,4 @@
-"""Random nests of wrappers, edited in any order, against a Python loop over plain JAX.
+"""Random nests of wrappers and transforms, edited in any order, against a Python loop over plain JAX.
 
 Each plan is built twice: as a model, and as a description that follows the same edits. The loop
 takes structure, freezing and precision from the description, and only arrays from the model.
@@ -17,6 +17,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import treemod as tm
+from tests.run.models import Around
 from tests.searching import examples
 from tests.trees import values
 from treemod import nn
@@ -25,6 +26,7 @@ pytestmark = pytest.mark.slow
 
 WIDTH, RANK, ALPHA, RATE, MOMENTUM, EPSILON = 3, 2, 1.0, 0.25, 0.75, 0.1
 X, TARGET = np.random.default_rng(0).normal(size=(2, 4, WIDTH)).astype(np.float32)
+SHIFTS = np.random.default_rng(1).normal(size=(2, 1, WIDTH)).astype(np.float32)
 NORMAL = tm.initializers.normal(0.5)
 
 
@@ -40,11 +42,13 @@ class Plan(NamedTuple):
     kind: str
     parts: tuple["Plan", ...] = ()
     edits: tuple[Edit, ...] = ()  # made before the module is given to its parent
-    n: int = 2  # the length of a Scan
+    n: int = 2  # the length of a Scan or a Stack
 
 
 LAYERS = ["probe", "linear", "declared linear", "float32 linear", "norm", "dropout"]
 WRAPPERS = ["scan", "remat", "lazy", "tied", "chain", "twice"]
+WRAPPERS += ["stack", "over time", "over examples", "through jit"]
+STACKS = ("scan", "stack")
 ACTIONS = [
     *["init", "init with inputs", "mixed", "lora", "freeze path"] * 2,
     *["freeze", "freeze parameters", "freeze statistics", "freeze linears", "freeze biases"],
@@ -54,21 +58,23 @@ EDITS = st.lists(st.builds(Edit, st.sampled_from(ACTIONS), st.integers(0, 7)), m
 
 
 @st.composite
-def plans(draw, depth=3, edited=True):
+def plans(draw, depth=3, edited=True, mapped=False):
     def edits():
         return tuple(draw(EDITS)) if edited else ()
 
     kinds = LAYERS if depth == 0 else WRAPPERS if depth == 3 else WRAPPERS * 2 + LAYERS
-    kind = draw(st.sampled_from(kinds))
+    # The statistics of a norm would differ by example.
+    kind = draw(st.sampled_from([kind for kind in kinds if not (mapped and kind == "norm")]))
+    mapped = mapped or kind == "over examples"
     count = 0 if kind in LAYERS else 2 if kind == "chain" else 1
     # A lazy child is built during `init`, after its parent's edits, so it has none of its own.
-    parts = [draw(plans(depth - 1, edited and kind != "lazy")) for _ in range(count)]
+    parts = [draw(plans(depth - 1, edited and kind != "lazy", mapped)) for _ in range(count)]
     if kind == "tied":
         ends = [Plan(draw(st.sampled_from(["linear", "declared linear"]))) for _ in range(2)]
-        if wrapper := draw(st.sampled_from([None, "scan", "remat"])):
+        if wrapper := draw(st.sampled_from([None, "scan", "stack", "remat"])):
             ends = [Plan(wrapper, (end,)) for end in ends]
         parts = [ends[0], *parts, ends[1]]
-    return Plan(kind, tuple(parts), edits(), draw(st.integers(2, 3)) if kind == "scan" else 2)
+    return Plan(kind, tuple(parts), edits(), draw(st.integers(2, 3)) if kind in STACKS else 2)
 
 
 # Models.
@@ -106,6 +112,30 @@ class Twice(tm.Module):
         return self.child(self.child(x))
 
 
+class Averaged(nn.Stack):
+    def __call__(self, x):
+        return super().__call__(x).mean(0)
+
+
+def over_time(child, x):
+    def step(child, x, shift):
+        y = child(x + shift.astype(x.dtype))
+        return y, y
+
+    return tm.scan(child, x, SHIFTS, call_method=step)[1].mean(0)
+
+
+def over_examples(child, x):
+    return tm.vmap(child)(x[None] + SHIFTS.astype(x.dtype)).mean(0)
+
+
+def through_jit(child, x):
+    return tm.through(jax.jit, child)(x)
+
+
+TRANSFORMS = {"over time": over_time, "over examples": over_examples, "through jit": through_jit}
+
+
 def construct(plan, parts):
     linear = functools.partial(nn.Linear, WIDTH, bias_init=NORMAL)
     match plan.kind:
@@ -123,6 +153,10 @@ def construct(plan, parts):
             return Probe()
         case "scan":
             return nn.Scan(*parts, plan.n)
+        case "stack":
+            return Averaged(*parts, plan.n)
+        case "over time" | "over examples" | "through jit":
+            return Around(*parts, TRANSFORMS[plan.kind])
         case "remat":
             return nn.Remat(*parts)
         case "twice":
@@ -132,7 +166,7 @@ def construct(plan, parts):
         case "lazy":
             return Lazy(lambda: build(plan.parts[0], None)[0])
         case "tied":
-            kernel = {"scan": "block.kernel", "remat": "module.kernel"}
+            kernel = {"scan": "block.kernel", "stack": "module.kernel", "remat": "module.kernel"}
             end = kernel.get(plan.parts[0].kind, "kernel")
             return nn.Tied(nn.Sequential(*parts), {f"2.{end}": f"0.{end}"})
 
@@ -149,6 +183,7 @@ SHAPES = {
 }
 PARAMETERS = {"kernel", "bias", "lora_a", "lora_b", "scale", "gain"}
 FIELDS = {"scan": "block", "remat": "module", "lora": "base", "twice": "child", "lazy": "child"}
+FIELDS |= {"stack": "module", **dict.fromkeys(TRANSFORMS, "child")}
 
 
 @dataclasses.dataclass(eq=False)
@@ -202,7 +237,7 @@ def expected_shapes(node, path="", stack=()):
     shapes = {join(path, name): stack + shape for name, shape in node.shapes.items()}
     for name, child in node.children.items():
         shapes |= expected_shapes(
-            child, join(path, name), stack + (node.n,) * (node.kind == "scan")
+            child, join(path, name), stack + (node.n,) * (node.kind in STACKS)
         )
     return shapes
 
@@ -317,20 +352,52 @@ class Loop:
     def __init__(self, root, arrays, half_dtype):
         self.paths = {node: path for path, node in nodes(root).items()}
         self.half_dtype = half_dtype
+        self.outputs = {}  # of each layer's calls, by path
         self.arrays = {
             path: jnp.zeros_like(array) if path.endswith(("penalty", "bits")) else array
             for path, array in arrays.items()
         }
 
     def call(self, node, x, half, index=()):
-        """`half` is whether autocast is on, and `index` is the step of each enclosing Scan."""
+        """`half` is whether autocast is on, and `index` is the place in each enclosing stack."""
         half = half or node.mixed
         if node.kind in SHAPES:
-            return self.call_layer(node, x, half, index)
-        for step in range(node.n if node.kind in ("scan", "twice") else 1):
-            for child in node.children.values():
-                x = self.call(child, x, half, index + (step,) * (node.kind == "scan"))
-        return x
+            y = self.call_layer(node, x, half, index)
+            self.outputs.setdefault(self.paths[node], []).append(y)
+            return y
+        child, ys = next(iter(node.children.values())), []
+        match node.kind:
+            case "stack":
+                ys = [self.call(child, x, half, (*index, member)) for member in range(node.n)]
+            case "over time":
+                for shift in SHIFTS:
+                    ys.append(x := self.call(child, x + shift.astype(x.dtype), half, index))
+            case "over examples":
+                keys = self.keys_in_use(child, index)
+                for number, shift in enumerate(SHIFTS, 1):
+                    self.fold_in(keys, number, index)
+                    ys.append(self.call(child, x + shift.astype(x.dtype), half, index))
+                self.fold_in(keys, 0, index)
+            case _:
+                for step in range(node.n if node.kind in ("scan", "twice") else 1):
+                    for child in node.children.values():
+                        x = self.call(child, x, half, index + (step,) * (node.kind == "scan"))
+                return x
+        return jnp.stack(ys).mean(0)
+
+    def keys_in_use(self, root, index):
+        paths = [
+            join(self.paths[node], "key")
+            for node in nodes(root).values()
+            if node.kind == "dropout" and node.training and "key" not in node.frozen
+        ]
+        return {path: self.arrays[path][index] for path in paths}
+
+    def fold_in(self, keys, number, index):
+        """Examples cannot wait for each other's keys, so each gets them folded with its number."""
+        for path, old in keys.items():
+            new = jnp.stack([jax.random.fold_in(key, number) for key in old.ravel()])
+            self.arrays[path] = self.arrays[path].at[index].set(new.reshape(old.shape))
 
     def call_layer(self, node, x, half, index):
         def get(name):
@@ -377,27 +444,35 @@ def loss_of(y, arrays):
     return (y.astype(jnp.float32) * TARGET).mean() + 0.1 * sum(penalties)
 
 
-def loop_step(root, arrays, autocast, half_dtype=jnp.float16):
+def numbered(outputs):
+    return {f"{path} {n}": y for path, ys in outputs.items() for n, y in enumerate(ys)}
+
+
+def loop_step(root, arrays, autocast, captures, half_dtype=jnp.float16):
     def loss(trainable, x):
         loop = Loop(root, arrays | trainable, half_dtype)
         y = loop.call(root, x, autocast)
-        return loss_of(y, loop.arrays), (y, loop.arrays)
+        outputs = {"y": y, **numbered({path: loop.outputs[path] for path in captures})}
+        return loss_of(y, loop.arrays), (outputs, loop.arrays)
 
     trainable = {path: arrays[path] for path in expected_trainable(root)}
-    (grads, x_grad), (y, after) = jax.grad(loss, (0, 1), has_aux=True)(trainable, X)
-    return {"output": {"y": y}, "state": after, "gradients": {"x": x_grad, **grads}}
+    (grads, x_grad), (outputs, after) = jax.grad(loss, (0, 1), has_aux=True)(trainable, X)
+    return {"output": outputs, "state": after, "gradients": {"x": x_grad, **grads}}
 
 
-def model_step(model, x, autocast):
+def model_step(model, x, autocast, captures):
+    def call(model, x):
+        return tm.capture(model, captures)(x) if captures else (model(x), {})
+
     def loss(both):
         model, x = both
         with tm.autocast("float16" if autocast else None):
-            y, model = model.apply(x)
-        return loss_of(y, model.state_dict()), (y, model)
+            (y, seen), model = model.apply(x, call_method=call)
+        return loss_of(y, model.state_dict()), ({"y": y, **numbered(seen)}, model)
 
-    (grads, x_grad), (y, after) = tm.grad(loss, has_aux=True)((model, x))
+    (grads, x_grad), (outputs, after) = tm.grad(loss, has_aux=True)((model, x))
     gradients = {"x": x_grad, **grads.state_dict()}
-    return {"output": {"y": y}, "state": after.state_dict(), "gradients": gradients}, after
+    return {"output": outputs, "state": after.state_dict(), "gradients": gradients}, after
 
 
 def assert_agree(got, want, in_float32):
@@ -426,6 +501,9 @@ def nest(kind, *parts, edits=()):
     return Plan(kind, parts, tuple(map(Edit, edits)))
 
 
+NOISY = nest("chain", "probe", "dropout")
+
+
 @examples(60)
 @given(plans())
 @example(nest("remat", nest("scan", nest("chain", "declared linear", "dropout"))))
@@ -433,33 +511,50 @@ def nest(kind, *parts, edits=()):
 @example(nest("scan", nest("linear", edits=["mixed"])))
 @example(nest("chain", "norm", nest("lazy", "linear"), edits=["freeze parameters"]))
 @example(nest("lazy", nest("chain", "linear", "norm"), edits=["freeze path"]))
-def test_leaves_freezing_and_output_dtype_are_as_described(plan):
+def test_leaves_freezing_rows_and_output_dtype_are_as_described(plan):
     model, root = initialized(plan)
     assert model.initialized
     arrays = model.state_dict()
     assert {path: array.shape for path, array in arrays.items()} == expected_shapes(root)
     assert model.trainable_parameters().state_dict().keys() == expected_trainable(root)
     y, after = jax.eval_shape(model.apply, X)
-    assert y.dtype == Loop(root, arrays, jnp.float16).call(root, X, False).dtype
+    loop = Loop(root, arrays, jnp.float16)
+    assert y.dtype == jax.eval_shape(lambda: loop.call(root, X, False)).dtype
+    calls = {row["path"]: row["calls"] for row in model.tabulate(X).to_records()}
+    assert all(calls[path or "*"] == len(ys) for path, ys in loop.outputs.items())
     assert jax.tree.structure(after) == jax.tree.structure(model)
 
 
 @examples(10)
-@given(plans(), st.booleans(), st.booleans())
-@example(nest("twice", nest("scan", nest("remat", nest("chain", "probe", "norm")))), False, False)
-@example(nest("scan", nest("tied", "linear", "dropout", "linear"), edits=["mixed"]), False, True)
+@given(plans(), st.booleans(), st.booleans(), st.booleans())
 @example(
-    nest("chain", "linear", nest("scan", nest("chain", "probe", "float32 linear"))), True, True
+    nest("twice", nest("scan", nest("remat", nest("chain", "probe", "norm")))), False, False, False
 )
-def test_outputs_state_and_gradients_are_those_of_a_loop(plan, autocast, jit):
+@example(
+    nest("scan", nest("tied", "linear", "dropout", "linear"), edits=["mixed"]), False, True, False
+)
+@example(
+    nest("chain", "linear", nest("scan", nest("chain", "probe", "float32 linear"))),
+    True,
+    True,
+    False,
+)
+@example(nest("over examples", nest("stack", nest("over time", NOISY))), False, True, True)
+@example(
+    nest("over time", nest("remat", nest("over examples", nest("scan", NOISY)))), False, True, True
+)
+def test_outputs_state_captures_and_gradients_are_those_of_a_loop(plan, autocast, jit, captured):
     model, root = initialized(plan)
-    step = functools.partial(model_step, autocast=autocast)
+    captures = [path for path, node in nodes(root).items() if captured and node.kind in SHAPES]
+    step = functools.partial(model_step, autocast=autocast, captures=captures)
     step = jax.jit(step) if jit else step
     has_half = autocast or any(node.mixed for node in nodes(root).values())
     for _ in range(2 if jit else 1):  # a second step starts from used state and logs
         arrays = model.state_dict()
-        want = loop_step(root, arrays, autocast)
+        want = loop_step(root, arrays, autocast, captures)
         got, model = step(model, X)
         assert_agree(
-            got, want, loop_step(root, arrays, autocast, jnp.float32) if has_half else want
+            got,
+            want,
+            loop_step(root, arrays, autocast, captures, jnp.float32) if has_half else want,
         )

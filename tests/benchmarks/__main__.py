@@ -9,7 +9,8 @@ import jax
 
 from tests.benchmarks.report import plot, show
 
-GROUPS = ("dispatch", "eager", "startup", "summary", "placement", "pretrained", "scale", "planning")
+GROUPS = ("dispatch", "transforms", "eager", "startup", "summary", "placement", "pretrained")
+GROUPS += ("scale", "planning")
 
 
 def main():

@@ -123,7 +123,8 @@ def test_only_state_is_carried_and_what_did_not_change_keeps_its_identity(cell):
 
 def test_mixed_precision_and_meta(cell):
     half = Around(cell.eval(), tm.scan).setup_mixed_precision(True)
-    assert_close(jax.jit(half)(H, XS), looped(half.child, H, XS), 1e-2)
+    for run in (half, jax.jit(half), lambda h, xs: jax.vjp(half, h, xs)[0]):
+        assert_close(run(H, XS), looped(half.child, H, XS), 1e-2)
     h, ys = tm.scan(half.child.to("meta"), H, XS)
     assert (h.dtype, ys) == (jnp.bfloat16, jax.ShapeDtypeStruct((5, 3), jnp.bfloat16))
     assert shapes(Around(Cell(), tm.scan, device="meta").init(0, (H, XS)).child) == shapes(cell)

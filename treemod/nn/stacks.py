@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from treemod.core.kinds import static
 from treemod.core.spec import Stage
-from treemod.core.storage import Stacked, flags_of, with_flags
+from treemod.core.storage import Stacked, fields_of, flags_of, with_flags
 from treemod.core.wording import brief, listing
 from treemod.edit.diff import diff
 from treemod.edit.stacks import stacked, stacked_from
@@ -35,7 +35,6 @@ class Copies(Module):
     """Holds `n` copies of a module in one field, where each leaf has a leading axis."""
 
     _field: ClassVar[str]
-    n: int
 
     def _store(self, module: Module, has_device: bool) -> None:
         """End the constructor with this, once `n` is set."""
@@ -43,7 +42,7 @@ class Copies(Module):
         if not has_device and (isinstance(flags.device, jax.Device) or flags.device == META):
             self.device = flags.device  # the stack is placed whole, so this is its owner's to say
             module = with_flags(module, flags._replace(own_device=False))
-        setattr(self, self._field, stacked(module, self.n))
+        setattr(self, self._field, stacked(module, len(self)))
 
     @classmethod
     def __treemod_fields__(cls, settings: Mapping[str, Any], /) -> Mapping[str, Stacked]:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -85,7 +84,7 @@ class Copies(Module):
         return made if device is None and dtype is None else made.to(device=device, dtype=dtype)
 
     def __len__(self) -> int:
-        return self.n
+        return fields_of(self)["n"]
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
@@ -132,6 +131,8 @@ class Scan(Copies):
     """
 
     _field = "block"
+    block: Any
+    n: int
     unroll: int | bool = static(default=1, replaceable=True)
 
     def __init__(
@@ -192,6 +193,8 @@ class Stack(Copies):
     """
 
     _field = "module"
+    module: Any
+    n: int
     in_axes: Any = static(default=None, replaceable=True)
 
     def __init__(

@@ -35,7 +35,7 @@ class Mapped:
                 "each positional argument."
             )
         self.arrays: list[Any] = []
-        self.axes: list[int] = []
+        self.axes: list[Any] = []
         self._parts: list[Callable[[Iterable[Any]], Any]] = []
         for axis, part in zip(axes, parts, strict=True):
             arrays, rebuild = ([], lambda _, x=part: x) if axis is None else split_arrays(part)

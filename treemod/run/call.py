@@ -79,7 +79,7 @@ def forward(method: F) -> F:
             f"`tm.forward` decorates a plain method, not {brief(method)}. Put it beneath any "
             "decorator that gives something else."
         )
-    return method if is_forward(method) else cast(F, _wrapped(method, method, method.__name__))
+    return cast(F, method if is_forward(method) else _wrapped(method, method, method.__name__))
 
 
 def _wrapped(method: Any, function: Callable[..., Any], name: str) -> Callable[..., Any]:

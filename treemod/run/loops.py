@@ -73,7 +73,8 @@ def _widened(tree: Any, types: Sequence[Any]) -> Any:
 def _holding(leaf: Any, other: Any) -> Any:
     own = jax.typeof(leaf)
     if own.dtype != other.dtype and not other.weak_type:
-        leaf = jnp.asarray(leaf, jnp.result_type(leaf, other.dtype))
+        dtype = jnp.result_type(leaf, other.dtype)
+        leaf = leaf if dtype == own.dtype else jnp.asarray(leaf, dtype)
     # Inside `shard_map`, a value that differs by device has a type of its own.
     axes = other.manual_axis_type.varying - own.manual_axis_type.varying
     return jax.lax.pcast(leaf, tuple(axes), to="varying") if axes else leaf
