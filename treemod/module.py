@@ -13,7 +13,7 @@ from treemod.checks import classes, constructors
 from treemod.core import kinds, paths, storage
 from treemod.core.fields import Schema
 from treemod.core.vocabulary import MISSING
-from treemod.edit import freezing, leaves, surgery
+from treemod.edit import freezing, leaves, modes, surgery
 from treemod.edit.selectors import Selector
 from treemod.init.steps import init, init_in_place
 from treemod.placement import autocast, declared, moving, portable
@@ -128,17 +128,26 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         """Whether the module was frozen whole, which makes BatchNorm and Dropout act as in eval."""
         return storage.flags_of(self).frozen
 
-    def train(self, mode: bool = True) -> Self:
-        """A copy with `training` set to `mode` throughout."""
-        if mode not in (True, False):
-            raise TypeError(f"`train` takes True or False, not {mode!r}.")
-        return edited(
-            self, storage.map_flags(lambda flags: flags._replace(training=bool(mode)), self)
-        )
+    def train(self, *selectors: "Selector | bool", mode: bool = True) -> Self:
+        """A copy with `training` set to `mode` in the selected modules and beneath, or in all.
 
-    def eval(self) -> Self:
-        """A copy with `training` off throughout."""
-        return self.train(False)
+        Selectors are module classes and globs, alone or combined. `train(False)` is `eval()`.
+
+        Examples:
+            Predict with dropout on, and with the running statistics.
+
+            >>> model = tm.nn.Sequential(norm=tm.nn.BatchNorm(), drop=tm.nn.Dropout(0.5))
+            >>> model = model.eval().train(tm.nn.Dropout)
+            >>> model.norm.training, model.drop.training
+            (False, True)
+        """
+        return edited(self, modes.set_training(self, *modes.parse_arguments(selectors, mode)))
+
+    def eval(self, *selectors: Selector) -> Self:
+        """A copy with `training` off in the selected modules and beneath, or in all."""
+        if not selectors:
+            return self.train(False)  # which a subclass may override
+        return edited(self, modes.set_training(self, selectors, False))
 
     def freeze(self, *selectors: Selector) -> Self:
         """A copy in which the selected leaves, or all, are left out of gradients and updates.

@@ -94,7 +94,7 @@ def _history(module: Node) -> History:
 
 
 def _keeps_history(module: Node) -> bool:
-    return flags_of(module).freeze_history is not None or _may_add_children(module)
+    return flags_of(module).freeze_history is not None or may_add_children(module)
 
 
 def _classes_above(site: Site, top: Site | None = None) -> frozenset[type]:
@@ -106,7 +106,7 @@ def _classes_above(site: Site, top: Site | None = None) -> frozenset[type]:
     return frozenset(classes)
 
 
-def _may_add_children(module: Node) -> bool:
+def may_add_children(module: Node) -> bool:
     cls = type(module)
     # Built-in layers add none, so theirs is a treedef and a pickle without selectors.
     if not is_unfinished(module) or cls.__module__.startswith("treemod."):
@@ -153,7 +153,7 @@ def _replayed(module: Any) -> Flags:
     if (history := flags.freeze_history) is None:
         return flags
     flags = flags._replace(frozen=history.frozen, frozen_leaves=history.frozen_leaves)
-    is_needed = _may_add_children(module)
+    is_needed = may_add_children(module)
     for call in history.calls:
         sites = walk_from(Site(call.path, with_flags(module, flags)))
         root, leaves = sites[0], _own_leaves(sites)[sites[0]]

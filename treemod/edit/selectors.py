@@ -109,12 +109,16 @@ def any_of(selectors: Sequence[Selector]) -> Selector:
     return parts[0] if len(parts) == 1 else _Combination("any_of", parts)
 
 
+def is_selector(value: object) -> bool:
+    known = isinstance(value, str | _Combination | tuple | list) or callable(value)
+    return known and not isinstance(value, Node)
+
+
 def _checked(selectors: Sequence[Selector], caller: str) -> tuple[Selector, ...]:
     if not selectors:
         raise TypeError(f"{caller} needs at least one selector.")
     for selector in selectors:
-        known = isinstance(selector, str | _Combination | tuple | list) or callable(selector)
-        if isinstance(selector, Node) or not known:
+        if not is_selector(selector):
             raise _not_a_selector(selector)
     return tuple(any_of(s) if isinstance(s, tuple | list) else s for s in selectors)
 
@@ -288,10 +292,11 @@ def _by_all(selectors: Sequence[Selector]) -> Matcher:
     return answer
 
 
-def _atoms(selector: Selector) -> Iterator[Selector]:
+def atoms(selector: Selector) -> Iterator[Selector]:
+    """The globs, classes and predicates that a selector is made of."""
     if isinstance(selector, _Combination | tuple | list):
         for part in selector.parts if isinstance(selector, _Combination) else selector:
-            yield from _atoms(part)
+            yield from atoms(part)
     else:
         yield selector
 
@@ -314,7 +319,7 @@ def beneath(selector: Selector, classes: frozenset[type]) -> Selector:
 
 def unmatched_glob(selector: Selector, sites: Sequence[Site]) -> str | None:
     """The first glob in a selector that matches none of `sites`."""
-    written = [atom for atom in _atoms(selector) if isinstance(atom, str)]
+    written = [atom for atom in atoms(selector) if isinstance(atom, str)]
     return globs.first_unmatched(written, sites) if written else None
 
 
@@ -322,7 +327,7 @@ def check_globs(selector: Selector, sites: Sequence[Site]) -> None:
     """Refuse a glob that matches nothing, and a class that is neither a kind nor a module."""
     if (glob := unmatched_glob(selector, sites)) is not None:
         raise globs.no_match(glob, sites)
-    for atom in _atoms(selector):
+    for atom in atoms(selector):
         if not isinstance(atom, type) or issubclass(atom, KindMixin | Node | Tree):
             continue
         if not any(is_kind(site.kind, atom) for site in sites):  # treeo lets any class be a kind
