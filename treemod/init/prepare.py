@@ -10,6 +10,7 @@ import jax.core
 from treemod.checks.values import has_arrays, seal, shared_module_error
 from treemod.core.arrays import is_array, strongly_typed
 from treemod.core.initializer import Initializer
+from treemod.core.kinds import MetricState, is_kind
 from treemod.core.paths import Role, Site, module_sites, rebuild, relative, swap_children, walk_from
 from treemod.core.spec import Flags, Stage, Tag
 from treemod.core.storage import (
@@ -76,7 +77,9 @@ class Preparer:
         for site in sites:
             if site.owner is not None and site.owner.path in new and site.role is Role.LEAF:
                 is_new = flags_of(site.owner.value).stage is Stage.NEW
-                if is_new and isinstance(site.value, jax.Array):
+                # A metric is ready when it is built, but its arrays are the constructor's too.
+                is_borrowed = is_new or is_kind(site.kind, MetricState)
+                if is_borrowed and isinstance(site.value, jax.Array):
                     self.records[site.owner.path].borrowed.add(site.path)
                 if _needs_dtype(site, is_new, late) and (late or len(site.stacks) == depth):
                     made[site] = self.to_declared_dtype(site, self.in_call)
