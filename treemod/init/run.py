@@ -37,7 +37,7 @@ from treemod.init.prepare import Preparer
 from treemod.init.records import Phase, Record
 from treemod.placement.autocast import UNCHANGED
 from treemod.run.inputs import Inputs
-from treemod.run.mutation import Watched
+from treemod.run.mutation import Watched, same_leaves
 from treemod.run.runs import DryRun, run_for
 from treemod.run.scope import describe, open_run_of
 from treemod.run.state import check_updatable, conformed
@@ -107,6 +107,8 @@ class InitRun(DryRun):
             self._create(record, module, name, zeros)
         # The first assignment of a state field creates it; later ones are the call's updates.
         elif record.phase is Phase.CREATING and (is_first or not is_kind(kind, (State, Log))):
+            if trace_state() != self._top and _is_same_child(fields_of(module).get(name), value):
+                return None  # it is back from its own `apply`, whose updates were dropped
             self._check_no_tracer(module, name, value)
             return self._create(record, module, name, value)
         old = fields_of(record.caught_up(module)).get(name, MISSING)
@@ -211,6 +213,11 @@ class InitRun(DryRun):
             return False
         has_run = self.preparer.record_of(module).phase in (Phase.CREATING, Phase.CALLED)
         return has_run or all(flags_of(c).stage is Stage.READY for c in children_of(module))
+
+
+def _is_same_child(old: Any, new: Any) -> bool:
+    same_structure = holds_modules(new) and jax.tree.structure(old) == jax.tree.structure(new)
+    return same_structure and same_leaves(old, new)
 
 
 def _is_value(site: Site) -> bool:
