@@ -93,6 +93,7 @@ def test_importing_starts_no_backend_and_loads_nothing_heavy():
 import sys, jax, treemod
 assert not {"safetensors", "treescope", "pytest", "treemod.testing"} & sys.modules.keys()
 assert "treemod.train.planning" not in sys.modules and "plan" in dir(treemod)
+assert "treemod.train.metrics" not in sys.modules and treemod.metrics.Mean
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -9,7 +9,7 @@ import treemod.testing
 
 PINNED = pathlib.Path(__file__).with_name("public_api.txt")
 REFERENCE = pathlib.Path(__file__).parents[1] / "docs" / "reference.md"
-NAMESPACES = [tm, tm.nn, tm.initializers, treemod.testing]
+NAMESPACES = [tm, tm.nn, tm.initializers, tm.metrics, treemod.testing]
 EXPORTED = {
     f"{namespace.__name__}.{name}": getattr(namespace, name)
     for namespace in NAMESPACES

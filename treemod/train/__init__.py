@@ -1,1 +1,1 @@
-"""Training: gradients, the optimizer and loss scaling."""
+"""Training: gradients, the optimizer, loss scaling, metrics and moving averages."""
