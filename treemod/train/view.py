@@ -29,7 +29,7 @@ class View:
         self.trainable = by_path(trainable_sites(self.sites), "train")
         self.weights: Arrays = {path: site.value for path, site in self.trainable.items()}
         self.shapes = {path: jax.typeof(weight).shape for path, weight in self.weights.items()}
-        self._places: Places = {path: _place(site) for path, site in self.trainable.items()}
+        self._places: Places = {path: place_of(site) for path, site in self.trainable.items()}
         stacked = [site for site in self.trainable.values() if site.stacks] if unstack else []
         self._copies = {site.path: _paths_of_copies(site) for site in stacked}
         for path, copies in self._copies.items():
@@ -129,7 +129,7 @@ def _paths_of_copies(site: Site) -> list[str]:
     return list(slices_of(site))
 
 
-def _place(site: Site) -> Sharding | None:
+def place_of(site: Site) -> Sharding | None:
     """Where a weight is committed to be; under a trace, how it is declared to be sharded."""
     value = site.value
     if isinstance(value, jax.core.Tracer):

@@ -1,0 +1,151 @@
+"""`moving_average`: an exponential moving average of a model's weights."""
+
+import numbers
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from treemod.checkpoint.leaves import by_path
+from treemod.core.arrays import can_hold, is_tracer, is_typed_key
+from treemod.core.kinds import Cache, Log, MetricState, Parameter, Rng, is_kind
+from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.wording import brief, listing, nearest, warn
+from treemod.edit.leaves import copy
+from treemod.placement.constraints import constrain, sharded_like
+from treemod.placement.dtypes import widened
+from treemod.placement.meta import is_meta
+from treemod.train.state import fetched
+from treemod.train.transformation import is_narrow
+from treemod.train.view import place_of
+
+T = TypeVar("T")
+
+# These come from a model's own calls, so the average does not take the model's.
+_OWN = (Rng, Cache, Log, MetricState)
+
+
+def moving_average(average: T, model: Any, decay: ArrayLike) -> T:
+    """`decay * average + (1 - decay) * model`, for each floating parameter, frozen or not.
+
+    Leaves are paired by path. The result has the structure, flags, dtypes and place of `average`,
+    and keeps its keys, caches, logs and metrics. Running statistics, buffers and other state are
+    copied from `model`. A leaf that is filtered out of either is left as it is in `average`.
+
+    Args:
+        average: A module, or a nest of modules and arrays. Start from `model.copy()`.
+        model: The same, after the latest step.
+        decay: A number from 0 to 1, which may be traced.
+
+    Examples:
+        >>> model = tm.nn.Linear(1, features_in=1).init(0)
+        >>> average = model.copy().eval()
+        >>> model = model.replace(bias=jnp.array([8.0]))
+        >>> average = tm.moving_average(average, model, 0.75)
+        >>> average.bias.tolist(), average.training
+        ([2.0], False)
+    """
+    checked = _checked_decay(decay)
+    average, send_back = fetched(average, model)
+    sites = walk(average)
+    pairs = _pairs(sites, walk(model))
+    if is_tracer(checked) or 0.5 < checked < 1:
+        _warn_of_rounding(pairs)
+    if is_meta(average):
+        return average
+    values: dict[Site, Any] = {}
+    for site, other in pairs:
+        old, place = site.value, place_of(site)
+        new = sharded_like(constrain(other.value, place), old)
+        if _is_averaged(site, other):
+            new = _blend(old, new, checked, 1 - checked)
+        else:  # a copy, so that both results of a step can be donated to the next
+            new = copy(new if is_typed_key(old) else jnp.asarray(new, jnp.result_type(old)))
+        values[site] = constrain(new, place)
+    return send_back(rebuild(sites, values))
+
+
+@jax.jit
+def _blend(old: jax.Array, new: jax.Array, decay: jax.Array, rate: jax.Array) -> jax.Array:
+    """A step from the nearer end, so that a weight that stands still is not moved by rounding."""
+    dtype = widened(old.dtype)
+    start, end = old.astype(dtype), new.astype(dtype)
+    gap = jnp.where(jnp.isinf(start) & (start == end), 0, end - start)
+    blend = jnp.where(rate < 0.5, start + rate.astype(dtype) * gap, end - decay.astype(dtype) * gap)
+    return blend.astype(old.dtype)
+
+
+def _checked_decay(decay: Any) -> Any:
+    """A Python float, in which `1 - decay` is exact enough; or a tracer."""
+    if not isinstance(decay, numbers.Real) and getattr(decay, "shape", None) != ():
+        raise TypeError(
+            f"`decay` is one number, not {brief(decay)}. Call "
+            "`tm.moving_average(average, model, decay)`; for a schedule, give `schedule(step)`."
+        )
+    if is_narrow(decay):
+        raise TypeError(
+            f"`decay` is {jnp.result_type(decay)}, too coarse near 1. Compute it in float32."
+        )
+    if not is_tracer(decay) and not 0 <= float(decay) <= 1:
+        raise ValueError(f"`decay` is from 0 to 1, such as 0.999, not {float(decay)}.")
+    return decay if is_tracer(decay) else float(decay)
+
+
+def _pairs(ours: list[Site], theirs: list[Site]) -> list[tuple[Site, Site]]:
+    """Each leaf of the average that follows the model, with the model's."""
+    _check_paths(ours, "average", theirs, "model")
+    _check_paths(theirs, "model", ours, "average")
+    others = by_path(theirs, "average")
+    pairs = [
+        (site, others[path])
+        for path, site in by_path(ours, "average").items()
+        if path in others and not is_kind(site.kind or others[path].kind, _OWN)
+    ]
+    if not any(_is_averaged(site, other) for site, other in pairs):
+        raise ValueError(
+            "The average and the model have no floating parameter in common. Initialize the model "
+            "first, and start from `average = model.copy()`."
+        )
+    for site, other in pairs:
+        old, new = jax.typeof(site.value), jax.typeof(other.value)
+        if old.shape != new.shape or not can_hold(old.dtype, new.dtype):
+            raise ValueError(
+                f"{site.path!r} is {brief(old)} in the average, but {brief(new)} in the model. "
+                "After surgery, start again from `average = model.copy()`."
+            )
+    return pairs
+
+
+def _check_paths(sites: list[Site], name: str, others: list[Site], other_name: str) -> None:
+    places = {site.path for site in others if site.role in (Role.LEAF, Role.HOLE)}
+    leaves = [site for site in sites if site.role is Role.LEAF and not is_kind(site.kind, _OWN)]
+    if waiting := [repr(site.path) for site in leaves if site.is_waiting]:
+        raise ValueError(
+            f"`init` has yet to create {listing(waiting, 4)} in the {name}. Initialize the model "
+            "first, and start from `average = model.copy()`."
+        )
+    if strays := [site.path for site in leaves if site.path not in places]:
+        hint = nearest(strays[0], places - {site.path for site in sites})
+        raise ValueError(
+            f"The {name} has {listing(map(repr, strays), 4)}, which the {other_name} lacks.{hint} "
+            "After `init` or surgery, start again from `average = model.copy()`."
+        )
+
+
+def _is_averaged(site: Site, other: Site) -> bool:
+    """As in `tm.grad`, an array that is in no module counts as a parameter."""
+    owned = site if site.owner is not None else other
+    is_weight = owned.owner is None or is_kind(owned.kind, Parameter)
+    return is_weight and jnp.issubdtype(jnp.result_type(site.value), jnp.inexact)
+
+
+def _warn_of_rounding(pairs: list[tuple[Site, Site]]) -> None:
+    moving = (site for site, other in pairs if _is_averaged(site, other) and not other.frozen)
+    if narrow := [site for site in moving if is_narrow(site.value)]:
+        paths = listing((repr(site.path) for site in narrow), 4)
+        warn(
+            f"The average is {narrow[0].value.dtype} at {paths}, so its small steps will be "
+            "rounded away. Keep it in float32, whatever the model is in: "
+            '`average = model.to("float32").copy()`.'
+        )
