@@ -58,7 +58,19 @@ def fingerprint(value: Any) -> Hashable:
 
 def check_hashable(value: Any) -> None:
     """Raise `TypeError` unless a value is hashable, or is a list or dict of values that are."""
-    _key(value, hash)
+    _key(value, _hashable)
+
+
+def _hashable(value: Any) -> Hashable:
+    """The value; or its parts, for an immutable pytree with a list or dict inside."""
+    try:
+        hash(value)
+    except TypeError:
+        if type(value).__hash__ is None or not jax.tree_util.is_tree_node(type(value)):
+            raise
+        leaves, treedef = jax.tree.flatten(value)
+        hash(value := (treedef, *leaves))
+    return value
 
 
 def _key(value: Any, read: Callable[[Any], Hashable]) -> Hashable:
@@ -127,10 +139,9 @@ class _Identity:
 
 def _as_key(value: Any) -> Hashable:
     try:
-        hash(value)
+        return _hashable(value)
     except Exception:  # a user's `__hash__` can fail in any way
         return _Identity(value)
-    return value
 
 
 def _contents(root: Any, private: bool = True) -> tuple[Hashable, ...]:
