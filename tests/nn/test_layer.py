@@ -146,6 +146,10 @@ def test_a_layer_can_be_pruned_in_either_order():
         (nn.Sequential(head=nn.Linear(4)), {"head": 3}, "must be a module or a function"),
         (nn.MLP([4]), {"features": (2,)}, "Construct a new MLP"),
         (nn.MultiHeadAttention(4, 2), {"num_heads": 3}, "Construct a new MultiHeadAttention"),
+        (nn.MultiHeadAttention(6, 2), {"rotary": True}, "heads of even width"),
+        (nn.MultiHeadAttention(4, 2), {"rotary_base": 0}, "at least 1 for `rotary_base`"),
+        (nn.MLP([4]), {"activation": "relu"}, "needs a function"),
+        (nn.LoRA(nn.Linear(4), 2), {"alpha": -1}, "at least 0 for `alpha`"),
         (nn.LoRA(nn.Linear(4), 2), {"rank": 3}, "Construct a new LoRA"),
         (nn.LoRA(nn.Linear(4), 2), {"features_out": 1}, "that of the base, 4"),
     ],
@@ -221,6 +225,62 @@ def test_lora_follows_the_widths_of_its_base():
     for width in (None, 4):
         adapted = nn.LoRA(nn.Linear(3, features_in=width), 2).at["base.features_out"].set(1)
         assert_close(adapted.init(0, X), nn.LoRA(nn.Linear(1), 2).init(0, X), tolerance=0)
+
+
+ATTENTION = {"features_out": 4, "num_heads": 2, "rotary": True}
+
+
+@pytest.mark.parametrize(
+    ("cls", "arguments", "name", "value"),
+    [
+        (nn.MultiHeadAttention, ATTENTION, "causal", 1),
+        (nn.MultiHeadAttention, ATTENTION, "rotary", False),
+        (nn.MultiHeadAttention, ATTENTION, "rotary_base", 500),
+        (nn.MultiHeadAttention, ATTENTION, "implementation", "cudnn"),
+        (nn.MLP, {"features": [3, 4]}, "activation", jnp.tanh),
+        (nn.MLP, {"features": [3, 4], "activation": nn.Lambda(jnp.sin)}, "activation", jnp.tanh),
+        (nn.LoRA, {"base": nn.Linear(4), "rank": 2}, "alpha", 8),
+        (nn.LoRA, {"base": nn.Linear(4), "rank": 2, "alpha": 8}, "alpha", None),
+    ],
+)
+def test_a_setting_that_no_child_depends_on_can_be_set(cls, arguments, name, value):
+    before, after = (nn.Scan(cls(**arguments | change), 2) for change in ({}, {name: value}))
+    changed = shapes(before).at[f"**.{name}"].set(value)
+    assert jax.tree.flatten(changed) == jax.tree.flatten(shapes(after))
+    assert jax.tree.structure(changed) != jax.tree.structure(shapes(before))
+
+
+def test_a_refused_setting_names_the_layer_and_what_can_be_set():
+    model = nn.Sequential(part=nn.MultiHeadAttention(4, 2))
+    with pytest.raises(ValueError, match=r"replaced are: causal, rotary.*\n.* at 'part'"):
+        model.at["part.precision"].set("highest")
+    with pytest.raises(ValueError, match="While editing MultiHeadAttention at 'part'"):
+        model.at["**.implementation"].set("flash")
+
+
+@pytest.mark.parametrize("change", [{"causal": False}, {"rotary": False}, {"rotary_base": 50.0}])
+def test_a_setting_that_a_cache_depends_on_waits_until_that_is_gone(change):
+    cached = shapes(nn.MultiHeadAttention(**ATTENTION, causal=True)).with_cache(2, 5)
+    assert cached.replace(implementation="cudnn", causal=True).cached_key is not None
+    with pytest.raises(ValueError, match=r"has a cache.*`without_cache\(\)` first"):
+        cached.replace(**change)
+    expected = shapes(nn.MultiHeadAttention(**ATTENTION | {"causal": True} | change))
+    assert tm.diff(cached.without_cache().replace(**change), expected) == []
+
+
+def test_a_subclass_may_have_built_a_child_from_a_setting():
+    class Gated(nn.MLP):
+        def __init__(self, activation, **options):
+            super().__init__([4], activation, **options)
+            self.gate = nn.Lambda(activation)
+
+    class Narrow(nn.MLP):
+        def __init__(self, **options):
+            super().__init__([1], **options)
+
+    assert Narrow().replace(activation=jnp.tanh).activation is jnp.tanh
+    with pytest.raises(ValueError, match=r"Gated.activation: .*replaceable=True"):
+        Gated(jnp.sin).replace(activation=jnp.tanh)
 
 
 def test_a_subclass_with_another_constructor():

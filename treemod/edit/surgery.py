@@ -120,25 +120,44 @@ def _check_shapes(path: str, old: Any, new: Any) -> None:
 
 
 def _check_not_stale(module: Node, name: str, old: Any, new: Sealed) -> None:
-    """Refuse a new setting that the constructor may have built children from."""
+    """Refuse a new setting that a constructor may have built children from.
+
+    A built-in class lists in `_replaceable` the arguments that its own constructor only stores.
+    """
     cls, (dynamic, value) = type(module), new
     declared = schema_of(cls).declared.get(name)
     if dynamic or (declared and declared.replaceable) or fingerprint(value) == fingerprint(old):
         return
-    constructors = [vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)]
-    if any(name in inspect.signature(f).parameters for f in constructors) and children_of(module):
-        raise ValueError(
-            f"Cannot replace {cls.__name__}.{name}: it is a constructor argument, and children "
-            f"built from it would keep the old value. Construct a new {cls.__name__}, or, if "
-            f"no child depends on it, declare `{name}: ... = tm.static(replaceable=True)`."
-        )
+    if not children_of(module) or not any(_may_build_from(base, name) for base in cls.__mro__):
+        return
+    other_fix = (
+        f", or, if no child depends on it, declare `{name}: ... = tm.static(replaceable=True)`"
+    )
+    if free := vars(cls).get("_replaceable"):
+        other_fix = f". The settings that can be replaced are: {listing(free)}"
+    raise ValueError(
+        f"Cannot replace {cls.__name__}.{name}: it is a constructor argument, and children "
+        f"built from it would keep the old value. Construct a new {cls.__name__}{other_fix}."
+    )
+
+
+def _may_build_from(cls: type, name: str) -> bool:
+    members = vars(cls)
+    if "__init__" not in members or name in members.get("_replaceable", ()):
+        return False
+    return name in inspect.signature(members["__init__"]).parameters
 
 
 def _change(site: Site, changes: dict[Any, Any]) -> Any:
     """A changed module, or a changed container for its module to seal."""
     value = site.value
     if site.role is Role.MODULE:
-        return _change_fields(value, site.path, changes)
+        try:
+            return _change_fields(value, site.path, changes)
+        except (TypeError, ValueError) as error:
+            if site.path:
+                error.add_note(f"While editing {type(value).__name__} at {site.path!r}.")
+            raise
     if isinstance(value, Container):
         return plain_of(plain_type(value), (items_of(value) or {}) | changes)
     return swap_children(value, changes)

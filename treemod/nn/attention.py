@@ -17,6 +17,7 @@ from treemod.nn.cache import cache_mask, check_room, write_slots
 from treemod.nn.checks import USUAL_DTYPES, ArrayInput, as_array, number_between, positive
 from treemod.nn.dot_product import attend, attend_without_dropout, rotate_by_position
 from treemod.nn.dropout import Dropout
+from treemod.nn.layer import Layer
 from treemod.nn.linear import KERNEL_INIT, Linear
 from treemod.nn.masks import checked_pairwise, with_finite_padding, with_finite_values
 from treemod.nn.resharding import convert_like, full_beside
@@ -30,7 +31,7 @@ from treemod.run.scope import describe
 T = TypeVar("T")
 
 
-class MultiHeadAttention(Module):
+class MultiHeadAttention(Layer):
     """Scaled dot-product attention over inputs of shape `(*batch, length, features)`.
 
     Its projections are the `Linear` children `query`, `key`, `value` and `out`, with the heads
@@ -74,6 +75,7 @@ class MultiHeadAttention(Module):
     cached_padding: jax.Array | None = Cache.node(init=False)
 
     _added_fields = (("precision", "implementation"), ("cached_padding", "cache_index"))
+    _replaceable = ("causal", "rotary", "rotary_base", "implementation")
 
     def __init__(
         self,
@@ -155,6 +157,16 @@ class MultiHeadAttention(Module):
                 "MultiHeadAttention rotates features in pairs, so `rotary` needs heads of even "
                 f"width, not {self.head_dim}. Change `num_heads` or `qkv_features`."
             )
+
+    def _with_matching_weights(self, old: Module, changed: frozenset[str]) -> Self:
+        now, before = fields_of(self), fields_of(old)
+        for name in ("causal", "rotary", "rotary_base"):
+            if now.get("cached_key") is not None and name in changed and now[name] != before[name]:
+                raise ValueError(
+                    f"Cannot replace {type(self).__name__}.{name} while it has a cache, which was "
+                    "made for the old value. Use `without_cache()` first."
+                )
+        return self
 
     def __call__(
         self,

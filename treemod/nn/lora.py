@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from treemod import initializers
 from treemod.core.arrays import is_tracer
+from treemod.core.fields import schema_of
 from treemod.core.kinds import Parameter
 from treemod.core.storage import flags_of, with_flags
 from treemod.core.wording import brief, warn
@@ -63,6 +64,7 @@ class LoRA(Weighted):
     lora_b: jax.Array = Parameter.node(init=False)
 
     _has_wide_weights = True  # `init` reads this
+    _replaceable = ("alpha",)
 
     def __init__(
         self,
@@ -84,16 +86,25 @@ class LoRA(Weighted):
             )
         self.base = base
         self.rank = positive(self, "rank", rank)
-        self.alpha = number_between(self, "alpha", self.rank if alpha is None else alpha, 0)
+        self.alpha = self._checked_alpha(alpha)
         # The widths come from the base's settings: inside Scan its kernel has a leading axis.
         self.features_out = base.features_out
         self._declare(base.features_in, lora_a=a_init, lora_b=b_init)
+
+    def _checked_alpha(self, alpha: float | None) -> float:
+        return number_between(self, "alpha", self.rank if alpha is None else alpha, 0)
 
     def _shapes(self, features_in: int) -> Shapes:
         return {"lora_a": (features_in, self.rank), "lora_b": (self.rank, self.features_out)}
 
     def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
         # `replace` itself refuses the constructor's other arguments, as this layer has a child.
+        layer = self
+        if "alpha" in names and "alpha" not in schema_of(type(self)).kinds:  # unless it is learned
+            layer = with_values(self, {"alpha": self._checked_alpha(self.alpha)})
+        return layer._with_widths_of_base(old, names)
+
+    def _with_widths_of_base(self, old: Module, names: frozenset[str]) -> Self:
         if names.isdisjoint(("base", *_WIDTHS)) or not isinstance(self.base, Linear):
             return self
         widths = {name: getattr(self.base, name) for name in _WIDTHS}

@@ -1,11 +1,13 @@
 """The multilayer perceptron."""
 
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
 from numpy.typing import DTypeLike
 
 from treemod import initializers
+from treemod.core.storage import fields_of
 from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.nn.checks import ArrayInput, positive
@@ -34,6 +36,8 @@ class MLP(Module):
         [(4, 8), (8, 3)]
     """
 
+    _replaceable = ("activation",)
+
     def __init__(
         self,
         features: Sequence[int],
@@ -54,11 +58,7 @@ class MLP(Module):
                 "MLP needs the output width of each layer in `features`, such as `[64, 64, 10]`, "
                 f"not {brief(features)}."
             )
-        if not callable(activation):
-            raise TypeError(
-                "MLP needs a function such as `jax.nn.relu` for `activation`, "
-                f"not {brief(activation)}."
-            )
+        _check_activation(activation)
         self.features = tuple(positive(self, "features", width) for width in features)
         self.activation = activation
         # Without `features_in` all are lazy, since an activation such as `glu` changes the width.
@@ -75,8 +75,21 @@ class MLP(Module):
             for width_in, width_out in zip(widths, self.features, strict=True)
         ]
 
+    def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
+        # A subclass may store something else there, such as a function's name.
+        if "activation" in names and callable(fields_of(old).get("activation")):
+            _check_activation(self.activation)
+        return self
+
     def __call__(self, x: ArrayInput) -> jax.Array:
         *hidden, last = self.layers
         for layer in hidden:
             x = self.activation(layer(x))
         return last(x)
+
+
+def _check_activation(activation: object) -> None:
+    if not callable(activation):
+        raise TypeError(
+            f"MLP needs a function such as `jax.nn.relu` for `activation`, not {brief(activation)}."
+        )
