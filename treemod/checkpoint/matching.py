@@ -9,6 +9,7 @@ import numpy as np
 from treemod.checkpoint.format import Form, category
 from treemod.checkpoint.leaves import by_path, checked_form, slices_of
 from treemod.checkpoint.reading import Entry
+from treemod.core.kinds import State, is_kind
 from treemod.core.paths import Role, Site
 from treemod.core.wording import brief, nearest
 from treemod.placement.pickling import added_fields
@@ -84,13 +85,14 @@ class Matching:
         return False
 
     def newer_than_file(self) -> dict[Site, Slot]:
-        """The leaves that a layer has gained since it was saved: only the one before is filled."""
+        """The state that a layer has gained since it was saved: only the one before is filled."""
         slots = [slot for each in self.slots.values() for slot in each]
         filled = {(slot.site.owner, slot.site.field) for slot in slots}
         return {
             site: leaf
             for leaf in self.leaves.values()
             if (owner := (site := leaf.site).owner) is not None
+            and is_kind(site.kind, State)
             and (owner, site.field) not in filled
             and (owner, added_fields(type(owner.value)).get(site.field)) in filled
         }
