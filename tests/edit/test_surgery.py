@@ -32,6 +32,14 @@ def test_replace_changes_fields_in_a_new_module():
         changed.label.append("c")
 
 
+def test_a_glob_reaches_a_placeholder_only_if_it_matches_nothing_else():
+    model = Holder(a=Block(), b=Block()).at["a.extra"].set(1)
+    assert (model.a.extra, model.b.extra) == (1, None)
+    assert model.at["*.extra"].set(2).b.extra is None
+    with pytest.raises(ValueError, match="matches no"):
+        model.at["*.version"].set(2)
+
+
 def test_replace_refuses_an_argument_that_children_were_built_from():
     class Narrow(Block):
         def __init__(self):

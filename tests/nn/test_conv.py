@@ -47,6 +47,42 @@ def test_conv_transpose_matches_flax(shape, size, options):
     assert_matches(tm.nn.ConvTranspose(6, size, **options), reference, data(*shape))
 
 
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("Conv", (3, 2, 4, 6)), ("Conv", (3, 2, 1, 1)), ("ConvTranspose", (3, 2, 4, 6))],
+)
+def test_a_mask_matches_flax(name, shape):
+    mask = data(*shape) > 0
+    layer = getattr(tm.nn, name)(6, (3, 2), mask=mask)
+    layer = randomized(layer.replace(kernel_mask=None), IMAGES).replace(
+        kernel_mask=layer.kernel_mask
+    )
+    theirs = getattr(fnn, name)(6, (3, 2), mask=np.broadcast_to(mask, (3, 2, 4, 6)))
+    assert_matches(layer, flax(theirs), IMAGES)
+
+
+def test_a_mask_is_a_buffer_that_a_checkpoint_must_hold(tmp_path):
+    plain = tm.nn.Conv(6, (3, 3)).init(0, IMAGES)
+    masked = tm.nn.Conv(6, (3, 3), mask=np.ones((3, 3, 1, 1))).init(0, IMAGES)
+    assert list(masked.filter(tm.Buffer).state_dict()) == ["kernel_mask"]
+    assert jax.eval_shape(masked.setup_mixed_precision(), IMAGES).dtype == "bfloat16"
+    tm.save(plain, tmp_path / "plain.safetensors")
+    with pytest.raises(ValueError, match="kernel_mask"):
+        tm.load(masked, tmp_path / "plain.safetensors")
+    with pytest.raises(TypeError, match="needs an array for `mask`"):
+        tm.nn.Conv(6, (3,), mask=[[[1]]])
+
+
+def test_a_subclass_keeps_a_mask_of_its_own():
+    class Causal(tm.nn.Conv):
+        def __init__(self):
+            self.mask = "A"
+            super().__init__(6, (3, 3))
+
+    layer = Causal(device="meta").init(0, IMAGES)
+    assert (layer.mask, layer(IMAGES).shape) == ("A", (2, 5, 6, 6))
+
+
 def test_integer_pixels_are_promoted():
     pixels = np.arange(240, dtype=np.uint8).reshape(IMAGES.shape)
     layer = randomized(tm.nn.Conv(6, (3, 3)), pixels)
@@ -76,6 +112,8 @@ def test_a_bare_kernel_size_is_refused(cls):
         ({"feature_group_count": 4}, "6 output channels into 4 groups"),
         ({"feature_group_count": 3}, "Conv at 'conv' cannot split 4 input channels into 3"),
         ({"feature_group_count": 3, "features_in": 4}, "Conv cannot split 4 input channels"),
+        ({"mask": np.ones((4, 6))}, r"Conv at 'conv' has a kernel of shape \(3, 3, 4, 6\)"),
+        ({"mask": np.ones((3, 3, 6, 4))}, "Give `mask` all the kernel's axes"),
         ({"features_in": 3}, "Conv at 'conv' expected 3 input features, but got 4"),
         ({"padding": "VALID", "kernel_dilation": 3}, r"\(7, 7\), which does not fit .* \(5, 6\)"),
     ],

@@ -25,10 +25,52 @@ apply = jax.jit(lambda layer, x: layer.apply(x))
         ("RMSNorm", {"use_scale": False, "epsilon": 0.1}, X[0, 0]),
         ("GroupNorm", {"num_groups": 2}, X),
         ("GroupNorm", {"num_groups": 2, "reduction_axes": (-2, -1)}, X.reshape(2, 2, 3, 6)),
+        ("GroupNorm", {"num_groups": None, "group_size": 3, "reduction_axes": -1}, X),
+        ("LayerNorm", {"reduction_axes": (0, -1), "feature_axes": 1}, X),
+        ("RMSNorm", {"reduction_axes": 1}, X),
     ],
 )
 def test_stateless_norms_match_flax(name, options, x):
     assert_matches(getattr(tm.nn, name)(**options), flax(getattr(fnn, name)(**options)), x)
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+def test_several_feature_axes_match_flax_with_flat_weights(name):
+    options = {"reduction_axes": (1, 2), "feature_axes": (-1, 1)}
+    theirs = flax(getattr(fnn, name)(**options))
+
+    def reference(weights, x):
+        return theirs({name: weight.reshape(3, 6) for name, weight in weights.items()}, x)
+
+    assert_matches(getattr(tm.nn, name)(18, **options), reference, X)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("LayerNorm", {}), ("RMSNorm", {}), ("GroupNorm", {"num_groups": None, "group_size": 3})],
+)
+def test_axis_name_matches_flax(name, options):
+    layer = randomized(getattr(tm.nn, name)(**options, axis_name="i"), X)
+    theirs = flax(getattr(fnn, name)(**options, axis_name="i"))
+    reference = jax.vmap(theirs, (None, 0), axis_name="i")
+    assert_matches(layer, reference, X, lambda layer, x: jax.vmap(layer, axis_name="i")(x))
+    with pytest.raises(NameError, match=f"{name} averages over the axis 'i'"):
+        layer(X)
+
+
+def test_naming_the_axis_of_every_batch_norm_leaves_other_norms_alone():
+    model = tm.nn.Sequential(tm.nn.BatchNorm(), tm.nn.LayerNorm(), tm.nn.GroupNorm(2))
+    assert [n.axis_name for n in model.at["**.axis_name"].set("i")] == ["i", None, None]
+    assert [n.axis_name for n in model.at["1.axis_name"].set("i")] == [None, "i", None]
+
+
+def test_group_size_stands_in_for_the_number_of_groups():
+    assert tm.nn.GroupNorm().num_groups == 32
+    changed = tm.nn.GroupNorm(2, features_in=6).replace(num_groups=None, group_size=3)
+    assert tm.diff(changed, tm.nn.GroupNorm(group_size=3, features_in=6)) == []
+    assert jax.tree.structure(changed.replace(num_groups=2, group_size=None)) == (
+        jax.tree.structure(tm.nn.GroupNorm(2, features_in=6))
+    )
 
 
 def test_group_norm_without_a_batch_axis():
@@ -145,6 +187,13 @@ def test_a_large_mean_does_not_swamp_the_variance(cls, shape):
         (lambda: tm.nn.BatchNorm(6, axis=1), "expected 6 features on axis 1, but got 3"),
         (lambda: tm.nn.LayerNorm(epsilon=-1), "at least 0 for `epsilon`"),
         (lambda: tm.nn.LayerNorm(1), "expected 1 input features, but got 6"),
+        (
+            lambda: tm.nn.LayerNorm(6, feature_axes=1),
+            r"6 features along the axes \(1,\), but got 3",
+        ),
+        (lambda: tm.nn.RMSNorm(reduction_axes=(1, 3)), "works on axis 3"),
+        (lambda: tm.nn.GroupNorm(group_size=4), "6 channels into groups of 4"),
+        (lambda: tm.nn.GroupNorm(2, group_size=3), "but got both"),
         (lambda: tm.nn.GroupNorm(4), "6 channels into 4 groups"),
         (lambda: tm.nn.GroupNorm(2, reduction_axes=[1]), "leaves out the channels"),
     ],
@@ -152,6 +201,12 @@ def test_a_large_mean_does_not_swamp_the_variance(cls, shape):
 def test_bad_arguments(build, message):
     with pytest.raises(ValueError, match=message):
         build().to("meta").init(0, X)
+
+
+@pytest.mark.parametrize("axes", [(), 1.5, "last"])
+def test_what_is_no_axis_is_refused(axes):
+    with pytest.raises(TypeError, match="one or more axes for `reduction_axes`"):
+        tm.nn.LayerNorm(reduction_axes=axes)
 
 
 def test_tabulate_needs_no_batch_or_named_axis():

@@ -32,6 +32,12 @@ def test_a_layer_gets_the_fields_that_were_added_since(name):
     assert loaded.precision is None
 
 
+@pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "LayerNorm", "RMSNorm", "GroupNorm"])
+def test_a_layer_that_has_gained_options_is_the_layer_of_today(name):
+    loaded, today = unpickle("initialized layers")[name], cases.layers()[name]
+    assert jax.tree.structure(loaded) == jax.tree.structure(today.init(0, X))
+
+
 def test_a_model_that_waits_for_inputs_finishes_its_init():
     loaded = unpickle("seeded")
     assert not loaded.initialized

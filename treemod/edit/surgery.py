@@ -75,13 +75,31 @@ def _check_exists(module: Node, name: str) -> None:
             refuse_unmade([Site(name, MISSING)])
         return
     known = list(dict.fromkeys([*fields, *schema.fields]))
-    # A class attribute such as `head = None` counts as a field, even if it was never assigned.
-    is_placeholder = getattr(cls, name, MISSING) is None and name not in schema.entries
-    if name not in known and not is_placeholder:
+    if name not in known and not _is_placeholder(cls, name):
         raise TypeError(
             f"{cls.__name__} has no field {name!r}.{nearest(name, known)} "
             f"Its fields are: {listing(known, 20) or 'none'}."
         )
+
+
+def _is_placeholder(cls: type, name: str) -> bool:
+    """A class attribute such as `head = None` counts as a field, even if it was never assigned."""
+    return getattr(cls, name, MISSING) is None and name not in schema_of(cls).entries
+
+
+def _placeholders(sites: list[Site]) -> list[Site]:
+    """A site for each placeholder that these modules have not assigned."""
+    modules = [site for site in sites if site.role is Role.MODULE]
+    names = {
+        cls: [name for name in dir(cls) if name[0] != "_" and _is_placeholder(cls, name)]
+        for cls in {type(site.value) for site in modules}
+    }
+    return [
+        site.child(name, None, Role.STATIC)
+        for site in modules
+        for name in names[type(site.value)]
+        if name not in fields_of(site.value)
+    ]
 
 
 def checked_name(name: object) -> str | None:
@@ -192,6 +210,8 @@ class Selection(Generic[N]):
         # skips the layers whose bias is None.
         if unmatched_glob(self._selector, self._sites) is not None:
             self._sites = walk(module, statics=True)
+            if unmatched_glob(self._selector, self._sites) is not None:
+                self._sites += _placeholders(self._sites)
         chosen = select([self._selector], self._sites)
         self._matches = [s for s in self._sites if s in chosen and s.parent not in chosen]
 

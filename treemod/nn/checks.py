@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+from collections.abc import Sequence
 from typing import Any, SupportsIndex, cast
 
 import jax
@@ -18,6 +19,8 @@ from treemod.run.scope import describe
 
 # What a layer takes. One on meta also takes a shape without values.
 ArrayInput = jax.typing.ArrayLike | jax.ShapeDtypeStruct
+
+Axes = int | Sequence[int]
 
 # Those that layers compute in.
 USUAL_DTYPES = frozenset(map(np.dtype, (jnp.bfloat16, "f2", "f4", "f8", "c8", "c16")))
@@ -47,6 +50,27 @@ def number_between(
             f"{type(layer).__name__} needs a number {span} for `{name}`, not {brief(value)}."
         )
     return number
+
+
+def as_axes(layer: Module, name: str, value: Axes | None) -> tuple[int, ...] | None:
+    """A constructor's argument of one or more axes, as a tuple."""
+    if value is None:
+        return None
+    try:
+        axes = tuple(map(operator.index, cast(Any, value if np.iterable(value) else [value])))
+    except TypeError:
+        axes = ()
+    if not axes:
+        raise TypeError(
+            f"{type(layer).__name__} needs one or more axes for `{name}`, such as -1 or (1, 2), "
+            f"not {brief(value)}."
+        )
+    return axes
+
+
+def axes_of(layer: Module, x: jax.Array, axes: Sequence[int]) -> tuple[int, ...]:
+    """Axes of the input, counted from the front, in order."""
+    return tuple(sorted({axis_of(layer, x, axis) for axis in axes}))
 
 
 def axis_of(layer: Module, x: jax.Array, axis: int) -> int:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from treemod import initializers
-from treemod.core.kinds import Parameter
+from treemod.core.arrays import is_array
+from treemod.core.kinds import Buffer, Parameter
+from treemod.core.wording import brief
 from treemod.nn import windows
 from treemod.nn.checks import ArrayInput, as_array, positive
 from treemod.nn.compiling import compiled
@@ -28,6 +31,30 @@ _PADDING_MODES = ("SAME", "VALID", "CIRCULAR", "REFLECT")
 
 
 class _Convolution(Weighted):
+    kernel: jax.Array = Parameter.node(init=False)
+    bias: jax.Array | None = Parameter.node(init=False)
+    kernel_mask: jax.Array | None = Buffer.node(None, init=False)  # a subclass may have a `mask`
+
+    _added_fields = (("kernel_mask", "bias"),)
+
+    def _set_mask(self, mask: jax.Array | np.ndarray | None) -> None:
+        if mask is not None and not is_array(mask):
+            raise TypeError(
+                f"{type(self).__name__} needs an array for `mask`, not {brief(mask)}. Give it "
+                "`jnp.asarray(mask)`."
+            )
+        self.kernel_mask = cast("jax.Array | None", mask)
+
+    def _masked(self, kernel: jax.Array, mask: jax.Array) -> jax.Array:
+        shape = getattr(mask, "shape", ())
+        pairs = zip(shape, kernel.shape, strict=False)
+        if len(shape) != kernel.ndim or any(size not in (1, full) for size, full in pairs):
+            raise ValueError(
+                f"{describe(self)} has a kernel of shape {kernel.shape}, but {brief(mask)} for "
+                "its mask. Give `mask` all the kernel's axes, any of which may be 1."
+            )
+        return _multiply(kernel, mask)
+
     def _as_arguments(self, settings: Settings, changed: frozenset[str]) -> Settings:
         return windows.collapse_equal_axes(settings, changed)
 
@@ -45,6 +72,8 @@ class Conv(_Convolution):
         input_dilation: The spacing of the input's elements. It needs numbers for `padding`.
         kernel_dilation: The spacing of the kernel's elements.
         feature_group_count: Splits the channels into this many independent groups.
+        mask: Multiplies the kernel in each call. It has the kernel's axes, any of which may be 1,
+            and is kept as the buffer `kernel_mask`.
         features_in: The number of input channels; by default `init` infers it.
         use_bias: Whether to add a bias.
         kernel_init: Draws the kernel, of shape
@@ -59,9 +88,6 @@ class Conv(_Convolution):
         ((3, 3, 3, 8), (2, 2, 2, 8))
     """
 
-    kernel: jax.Array = Parameter.node(init=False)
-    bias: jax.Array | None = Parameter.node(init=False)
-
     def __init__(
         self,
         features_out: int,
@@ -72,6 +98,7 @@ class Conv(_Convolution):
         input_dilation: windows.Steps = 1,
         kernel_dilation: windows.Steps = 1,
         feature_group_count: int = 1,
+        mask: jax.Array | np.ndarray | None = None,
         features_in: int | None = None,
         use_bias: bool = True,
         kernel_init: Init = KERNEL_INIT,
@@ -99,6 +126,7 @@ class Conv(_Convolution):
                 "`padding` as numbers, or use `tm.nn.ConvTranspose`."
             )
         self._per_group("output", self.features_out)
+        self._set_mask(mask)
         self._declare(features_in, kernel=kernel_init, bias=bias_init if use_bias else ABSENT)
 
     def _per_group(self, side: str, channels: int) -> int:
@@ -117,6 +145,8 @@ class Conv(_Convolution):
         rank = len(self.kernel_size)
         x = as_array(self, x, min_rank=rank + 1)
         kernel, bias = self._weights(x)
+        if (mask := self.kernel_mask) is not None:
+            kernel = self._masked(kernel, mask)
         y = _convolve(
             autocast_input(self, x),
             kernel,
@@ -144,6 +174,7 @@ class ConvTranspose(_Convolution):
         kernel_dilation: The spacing of the kernel's elements.
         transpose_kernel: Store the kernel of the `Conv` whose gradient this is, as PyTorch does:
             flipped, and of shape `(*kernel_size, features_out, features_in)`.
+        mask: Multiplies the kernel in each call, as in `Conv`.
         features_in: The number of input channels; by default `init` infers it.
         use_bias: Whether to add a bias.
         kernel_init: Draws the kernel, of shape `(*kernel_size, features_in, features_out)`.
@@ -156,9 +187,6 @@ class ConvTranspose(_Convolution):
         (8, 8, 1)
     """
 
-    kernel: jax.Array = Parameter.node(init=False)
-    bias: jax.Array | None = Parameter.node(init=False)
-
     def __init__(
         self,
         features_out: int,
@@ -168,6 +196,7 @@ class ConvTranspose(_Convolution):
         padding: windows.PaddingLike = "SAME",
         kernel_dilation: windows.Steps = 1,
         transpose_kernel: bool = False,
+        mask: jax.Array | np.ndarray | None = None,
         features_in: int | None = None,
         use_bias: bool = True,
         kernel_init: Init = KERNEL_INIT,
@@ -187,6 +216,7 @@ class ConvTranspose(_Convolution):
         self.transpose_kernel = bool(transpose_kernel)
         self.use_bias = bool(use_bias)
         self.precision = precision
+        self._set_mask(mask)
         self._declare(features_in, kernel=kernel_init, bias=bias_init if use_bias else ABSENT)
 
     def _shapes(self, features_in: int) -> Shapes:
@@ -198,6 +228,8 @@ class ConvTranspose(_Convolution):
         rank = len(self.kernel_size)
         x = as_array(self, x, min_rank=rank + 1)
         kernel, bias = self._weights(x)
+        if (mask := self.kernel_mask) is not None:
+            kernel = self._masked(kernel, mask)
         y = _convolve_transposed(
             autocast_input(self, x),
             kernel,
@@ -210,6 +242,11 @@ class ConvTranspose(_Convolution):
         )
         windows.check_fits(self, x, y, self.kernel_size)
         return y
+
+
+@compiled
+def _multiply(kernel: jax.Array, mask: jax.Array) -> jax.Array:
+    return kernel * whole(mask).astype(kernel.dtype)
 
 
 @compiled

@@ -1,11 +1,11 @@
 """The base of layers whose settings `replace` checks as their constructor does."""
 
-from collections.abc import Mapping
-from typing import Self, TypeVar
+from collections.abc import Container, Mapping
+from typing import Self, TypeVar, cast
 
 from treemod.checks.constructors import constructor_arguments
 from treemod.checks.values import seal
-from treemod.core.storage import storage, with_fields
+from treemod.core.storage import Sealed, fields_of, flags_of, make, pack, storage, with_fields
 from treemod.module import Module
 
 M = TypeVar("M", bound=Module)
@@ -19,6 +19,16 @@ class Layer(Module):
     layer constructs a throwaway layer with the new settings, and copies what that one stored.
     """
 
+    # Settings that are stored last, and only if they are not None. The class holds that default.
+    # So a glob such as "**.axis_name" passes over the layers that make no use of one.
+    _optional_settings = cast(tuple[str, ...], ())
+
+    def _store_optional(self, **settings: object) -> None:
+        """Call this last in the constructor."""
+        for name in self._optional_settings:
+            if settings[name] is not None:
+                setattr(self, name, settings[name])
+
     def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
         # A user's subclass may have any constructor, so the built-in one is asked.
         cls = next(base for base in type(self).__mro__ if base.__module__.startswith("treemod.nn."))
@@ -28,7 +38,10 @@ class Layer(Module):
         if cls is not type(self) and not _are_normalized(cls, _stored_settings(old, cls)):
             return self  # the subclass gives the settings a meaning of its own
         checked = _normalize(cls, self._as_arguments(settings, names))
-        return with_values(self, checked)._with_matching_weights(old, names)
+        optional = {name: checked.pop(name, None) for name in self._optional_settings}
+        checked |= {name: value for name, value in optional.items() if value is not None}
+        layer = without(self, moved) if (moved := optional.keys() & settings.keys()) else self
+        return with_values(layer, checked)._with_matching_weights(old, names)
 
     def _as_arguments(self, settings: Settings, changed: frozenset[str]) -> Settings:
         """The constructor's arguments for these stored settings."""
@@ -45,6 +58,13 @@ def with_values(module: M, values: Mapping[str, object]) -> M:
     return with_fields(module, {name: seal(cls, name, value) for name, value in values.items()})
 
 
+def without(module: M, names: Container[str]) -> M:
+    """A module with these fields unset."""
+    dynamic = storage(module)[1].layout.index
+    fields = {k: Sealed(k in dynamic, v) for k, v in fields_of(module).items() if k not in names}
+    return make(*pack(type(module), fields, flags_of(module)))
+
+
 def _stored_settings(layer: Module, cls: type) -> Settings:
     """The stored settings that are arguments of `cls`."""
     statics = storage(layer)[1].layout.statics
@@ -55,7 +75,7 @@ def _normalize(cls: type, arguments: Settings) -> Settings:
     """The settings that the constructor stores for these arguments."""
     stored = _stored_settings(cls(**arguments), cls)
     # A norm without weights stores None for `features_in`, but the layer may be gaining a weight.
-    return arguments | {name: stored[name] for name in arguments if stored[name] is not None}
+    return arguments | {k: stored[k] for k in arguments if stored.get(k) is not None}
 
 
 def _are_normalized(cls: type, settings: Settings) -> bool:

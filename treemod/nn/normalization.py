@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Hashable, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,18 @@ from numpy.typing import DTypeLike
 
 from treemod import initializers
 from treemod.core.kinds import BatchStat, Parameter
-from treemod.core.storage import flags_of
-from treemod.nn.checks import ArrayInput, as_array, axis_of, number_between, positive
+from treemod.core.storage import flags_of, storage
+from treemod.core.wording import brief
+from treemod.nn.checks import (
+    ArrayInput,
+    Axes,
+    as_array,
+    as_axes,
+    axes_of,
+    axis_of,
+    number_between,
+    positive,
+)
 from treemod.nn.compiling import compiled
 from treemod.nn.precision import at_least_float32, to_input_dtype
 from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted
@@ -76,7 +87,7 @@ class BatchNorm(Weighted):
         self.axis = operator.index(axis)
         self.momentum = number_between(self, "momentum", momentum, 0, 1)
         self.epsilon = number_between(self, "epsilon", epsilon, 0)
-        self.axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+        self.axis_name = _as_axis_name(axis_name)
         self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
         self._declare(
             features_in,
@@ -102,22 +113,10 @@ class BatchNorm(Weighted):
 
     def _bound_axis(self, x: jax.Array, axes: tuple[int, ...]) -> Hashable:
         """The named axis to average over as well, if any. Refuses a batch that is too small."""
+        axis_name = _if_bound(self, self.axis_name, ", or in `eval()` mode")
         count = math.prod(x.shape[axis] for axis in axes)
-        # `init` and `tabulate` only want shapes: one example will do, outside any named axis.
-        shapes_only = is_dry_run(self)
-        axis_name = self.axis_name
-        try:
-            count *= 1 if axis_name is None else jax.lax.axis_size(axis_name)
-        except NameError:
-            if not shapes_only:
-                raise NameError(
-                    f"{describe(self)} averages over the axis {axis_name!r}, which is not bound "
-                    f"here. Call it under `jax.vmap(..., axis_name={axis_name!r})` or "
-                    "`jax.shard_map`, or in `eval()` mode. Under plain `jax.jit`, a sharded batch "
-                    "needs no `axis_name`."
-                ) from None
-            axis_name = None
-        if count < 2 and not shapes_only:
+        count *= 1 if axis_name is None else jax.lax.axis_size(axis_name)
+        if count < 2 and not is_dry_run(self):  # for `init` and `tabulate`, one example will do
             raise ValueError(
                 f"{describe(self)} is training, and needs at least 2 values of each feature, but "
                 f"got {count} (an input of shape {x.shape}), so its output would not depend on its "
@@ -126,12 +125,45 @@ class BatchNorm(Weighted):
         return axis_name
 
 
-class LayerNorm(Weighted):
+class _AxesNorm(Weighted):
+    """A norm over the last axis, or over those that it is given."""
+
+    reduction_axes = feature_axes = cast("tuple[int, ...] | None", None)
+    axis_name = cast(Hashable, None)
+    _optional_settings = ("reduction_axes", "feature_axes", "axis_name")
+
+    def _store_axes(self, reduced: Axes | None, features: Axes | None, axis_name: object) -> None:
+        self._store_optional(
+            reduction_axes=as_axes(self, "reduction_axes", reduced),
+            feature_axes=as_axes(self, "feature_axes", features),
+            axis_name=_as_axis_name(axis_name),
+        )
+
+    def _weights_and_axes(self, x: jax.Array) -> tuple[list[Any], dict[str, Any]]:
+        """The weights, and the arguments that say where they and the statistics go."""
+        reduced = axes_of(self, x, self.reduction_axes or (-1,))
+        features = axes_of(self, x, self.feature_axes or (-1,))
+        axes = {"reduced": reduced, "features": features}
+        axes["axis_name"] = _if_bound(self, self.axis_name)
+        width = math.prod(x.shape[axis] for axis in features)
+        if self.features_in not in (None, width):
+            raise ValueError(
+                f"{describe(self)} expected {self.features_in} features along the axes "
+                f"{features}, but got {width} (an input of shape {x.shape})."
+            )
+        return self._weights(cast(jax.Array, jax.ShapeDtypeStruct((width,), x.dtype))), axes
+
+
+class LayerNorm(_AxesNorm):
     """`(x - mean) / sqrt(var + epsilon) * scale + bias`, with statistics over the last axis.
 
     Args:
         features_in: The width of the input; by default `init` infers it.
         epsilon: Added to the variance. PyTorch's default is 1e-5.
+        reduction_axes: The axis or axes of the statistics; by default the last.
+        feature_axes: The axis or axes along which the scale and bias vary; by default the last.
+            The weights are vectors: `features_in` is the product of these axes' lengths.
+        axis_name: An axis or axes of `jax.vmap` or `jax.shard_map` to take statistics over too.
         use_scale: Whether to multiply by a learned scale.
         use_bias: Whether to add a learned bias.
         scale_init: Draws the scale.
@@ -156,6 +188,9 @@ class LayerNorm(Weighted):
         features_in: int | None = None,
         *,
         epsilon: float = 1e-6,
+        reduction_axes: Axes | None = None,
+        feature_axes: Axes | None = None,
+        axis_name: Hashable | Sequence[Hashable] = None,
         use_scale: bool = True,
         use_bias: bool = True,
         scale_init: Init = initializers.ones,
@@ -172,22 +207,31 @@ class LayerNorm(Weighted):
             scale=scale_init if use_scale else ABSENT,
             bias=bias_init if use_bias else ABSENT,
         )
+        self._store_axes(reduction_axes, feature_axes, axis_name)
 
     def _shapes(self, features_in: int) -> Shapes:
         return dict.fromkeys(("scale", "bias"), (features_in,))
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
-        scale, bias = self._weights(x)
-        return _layer_norm(x, scale, bias, self.epsilon)
+        settings = storage(self)[1].layout.statics
+        if settings.keys().isdisjoint(_AxesNorm._optional_settings):
+            scale, bias = self._weights(x)
+            return _layer_norm(x, scale, bias, self.epsilon)
+        (scale, bias), axes = self._weights_and_axes(x)
+        return _layer_norm(x, scale, bias, self.epsilon, **axes)
 
 
-class RMSNorm(Weighted):
+class RMSNorm(_AxesNorm):
     """`x / sqrt(mean(x ** 2) + epsilon) * scale`, over the last axis.
 
     Args:
         features_in: The width of the input; by default `init` infers it.
         epsilon: Added to the mean square.
+        reduction_axes: The axis or axes of the statistics; by default the last.
+        feature_axes: The axis or axes along which the scale varies; by default the last.
+            The weights are vectors: `features_in` is the product of these axes' lengths.
+        axis_name: An axis or axes of `jax.vmap` or `jax.shard_map` to take statistics over too.
         use_scale: Whether to multiply by a learned scale.
         scale_init: Draws the scale.
 
@@ -208,6 +252,9 @@ class RMSNorm(Weighted):
         features_in: int | None = None,
         *,
         epsilon: float = 1e-6,
+        reduction_axes: Axes | None = None,
+        feature_axes: Axes | None = None,
+        axis_name: Hashable | Sequence[Hashable] = None,
         use_scale: bool = True,
         scale_init: Init = initializers.ones,
         name: str | None = None,
@@ -218,23 +265,30 @@ class RMSNorm(Weighted):
         self.epsilon = number_between(self, "epsilon", epsilon, 0)
         self.use_scale = bool(use_scale)
         self._declare(features_in, scale=scale_init if use_scale else ABSENT)
+        self._store_axes(reduction_axes, feature_axes, axis_name)
 
     def _shapes(self, features_in: int) -> Shapes:
         return {"scale": (features_in,)}
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
-        (scale,) = self._weights(x)
-        return _rms_norm(x, scale, self.epsilon)
+        settings = storage(self)[1].layout.statics
+        if settings.keys().isdisjoint(_AxesNorm._optional_settings):
+            (scale,) = self._weights(x)
+            return _rms_norm(x, scale, self.epsilon)
+        (scale,), axes = self._weights_and_axes(x)
+        return _rms_norm(x, scale, self.epsilon, **axes)
 
 
 class GroupNorm(Weighted):
     """Normalizes each example over its spatial axes and each group of channels.
 
     Args:
-        num_groups: The number of groups, which must divide the number of channels.
+        num_groups: The number of groups, which must divide the number of channels; by default 32.
+        group_size: The number of channels in each group, in place of `num_groups`.
         reduction_axes: The spatial axes and the last. By default all but the first, which suits
             exactly one batch axis. For images with any number, or none, give `(-3, -2, -1)`.
+        axis_name: An axis or axes of `jax.vmap` or `jax.shard_map` to take statistics over too.
         features_in: The number of channels; by default `init` infers it.
         epsilon: Added to the variance. PyTorch's default is 1e-5.
         use_scale: Whether to multiply each channel by a learned scale.
@@ -255,11 +309,17 @@ class GroupNorm(Weighted):
     scale: jax.Array | None = Parameter.node(init=False)
     bias: jax.Array | None = Parameter.node(init=False)
 
+    group_size = cast("int | None", None)
+    axis_name = cast(Hashable, None)
+    _optional_settings = ("group_size", "axis_name")
+
     def __init__(
         self,
-        num_groups: int = 32,
+        num_groups: int | None = None,
         *,
-        reduction_axes: Sequence[int] | None = None,
+        group_size: int | None = None,
+        reduction_axes: Axes | None = None,
+        axis_name: Hashable | Sequence[Hashable] = None,
         features_in: int | None = None,
         epsilon: float = 1e-6,
         use_scale: bool = True,
@@ -271,10 +331,17 @@ class GroupNorm(Weighted):
         dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
-        self.num_groups = positive(self, "num_groups", num_groups)
-        self.reduction_axes = (
-            None if reduction_axes is None else tuple(map(operator.index, reduction_axes))
-        )
+        if group_size is None:
+            num_groups = positive(self, "num_groups", 32 if num_groups is None else num_groups)
+        elif num_groups is not None:
+            raise ValueError(
+                f"GroupNorm takes `num_groups` or `group_size`, but got both: {brief(num_groups)} "
+                f"and {brief(group_size)}. Give None for one of them."
+            )
+        else:  # `_declare` reads it
+            self.group_size = positive(self, "group_size", group_size)
+        self.num_groups = num_groups
+        self.reduction_axes = as_axes(self, "reduction_axes", reduction_axes)
         self.epsilon = number_between(self, "epsilon", epsilon, 0)
         self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
         self._declare(
@@ -282,12 +349,16 @@ class GroupNorm(Weighted):
             scale=scale_init if use_scale else ABSENT,
             bias=bias_init if use_bias else ABSENT,
         )
+        self._store_optional(group_size=self.group_size, axis_name=_as_axis_name(axis_name))
 
     def _shapes(self, features_in: int) -> Shapes:
-        if features_in % self.num_groups:
+        count = self.num_groups
+        if features_in % (count or self.group_size or 1):
+            groups = f"{count} groups" if count else f"groups of {self.group_size}"
             raise ValueError(
-                f"{describe(self)} cannot split {features_in} channels into {self.num_groups} "
-                "groups. `num_groups` must divide the length of the last axis."
+                f"{describe(self)} cannot split {features_in} channels into {groups}. "
+                f"`{'num_groups' if count else 'group_size'}` must divide the length of the last "
+                "axis."
             )
         return dict.fromkeys(("scale", "bias"), (features_in,))
 
@@ -304,7 +375,33 @@ class GroupNorm(Weighted):
                 f"the channels of an input of shape {x.shape}. Add -1."
             )
         spatial = tuple(sorted(axes - {last}))
-        return _group_norm(x, scale, bias, self.epsilon, groups=self.num_groups, spatial=spatial)
+        groups = self.num_groups or x.shape[-1] // (self.group_size or 1)
+        if "axis_name" not in storage(self)[1].layout.statics:
+            return _group_norm(x, scale, bias, self.epsilon, groups=groups, spatial=spatial)
+        name = _if_bound(self, self.axis_name)
+        return _group_norm(
+            x, scale, bias, self.epsilon, groups=groups, spatial=spatial, axis_name=name
+        )
+
+
+def _as_axis_name(axis_name: object) -> Hashable:
+    return tuple(axis_name) if isinstance(axis_name, list) else axis_name
+
+
+def _if_bound(layer: Weighted, axis_name: Hashable, other_fix: str = "") -> Hashable:
+    """The named axis to average over. `init` and `tabulate` only want shapes, so need none."""
+    try:
+        if axis_name is not None:
+            jax.lax.axis_size(axis_name)
+    except NameError:
+        if is_dry_run(layer):
+            return None
+        raise NameError(
+            f"{describe(layer)} averages over the axis {axis_name!r}, which is not bound here. "
+            f"Call it under `jax.vmap(..., axis_name={axis_name!r})` or `jax.shard_map`"
+            f"{other_fix}. Under plain `jax.jit`, a sharded batch needs no `axis_name`."
+        ) from None
+    return axis_name
 
 
 @compiled
@@ -336,21 +433,37 @@ def _batch_norm(
 ) -> jax.Array:
     mean, var = jnp.expand_dims(mean, axes), jnp.expand_dims(var, axes)
     y = (at_least_float32(x) - mean) * jax.lax.rsqrt(var + epsilon)
-    return to_input_dtype(_scale_and_shift(y, scale, bias, axes), x)
+    features = [axis for axis in range(x.ndim) if axis not in axes]
+    return to_input_dtype(_scale_and_shift(y, scale, bias, features), x)
 
 
 @compiled
 def _layer_norm(
-    x: jax.Array, scale: jax.Array | None, bias: jax.Array | None, epsilon: float
+    x: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    epsilon: float,
+    *,
+    reduced: tuple[int, ...] = (-1,),
+    features: tuple[int, ...] = (-1,),
+    axis_name: Hashable = None,
 ) -> jax.Array:
-    y = _standardize(at_least_float32(x), (-1,), epsilon)
-    return to_input_dtype(_scale_and_shift(y, scale, bias), x)
+    y = _standardize(at_least_float32(x), reduced, epsilon, axis_name)
+    return to_input_dtype(_scale_and_shift(y, scale, bias, features), x)
 
 
 @compiled
-def _rms_norm(x: jax.Array, scale: jax.Array | None, epsilon: float) -> jax.Array:
-    y = _divide_by_rms(at_least_float32(x), (-1,), epsilon)
-    return to_input_dtype(_scale_and_shift(y, scale, None), x)
+def _rms_norm(
+    x: jax.Array,
+    scale: jax.Array | None,
+    epsilon: float,
+    *,
+    reduced: tuple[int, ...] = (-1,),
+    features: tuple[int, ...] = (-1,),
+    axis_name: Hashable = None,
+) -> jax.Array:
+    y = _divide_by_rms(at_least_float32(x), reduced, epsilon, axis_name)
+    return to_input_dtype(_scale_and_shift(y, scale, None, features), x)
 
 
 @compiled
@@ -362,9 +475,10 @@ def _group_norm(
     *,
     groups: int,
     spatial: tuple[int, ...],
+    axis_name: Hashable = None,
 ) -> jax.Array:
     grouped = at_least_float32(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    y = _standardize(grouped, (*spatial, -1), epsilon)
+    y = _standardize(grouped, (*spatial, -1), epsilon, axis_name)
     return to_input_dtype(_scale_and_shift(y.reshape(x.shape), scale, bias), x)
 
 
@@ -372,19 +486,33 @@ def _abs_square(x: jax.Array) -> jax.Array:
     return jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else x)
 
 
-def _divide_by_rms(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
-    return x * jax.lax.rsqrt(_abs_square(x).mean(axes, keepdims=True) + epsilon)
+def _mean(x: jax.Array, axes: tuple[int, ...], axis_name: Hashable) -> jax.Array:
+    local = x.mean(axes, keepdims=True)
+    return local if axis_name is None else jax.lax.pmean(local, axis_name)
 
 
-def _standardize(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
+def _divide_by_rms(
+    x: jax.Array, axes: tuple[int, ...], epsilon: float, axis_name: Hashable
+) -> jax.Array:
+    return x * jax.lax.rsqrt(_mean(_abs_square(x), axes, axis_name) + epsilon)
+
+
+def _standardize(
+    x: jax.Array, axes: tuple[int, ...], epsilon: float, axis_name: Hashable
+) -> jax.Array:
     # Centred first: E[x²] - E[x]² loses every digit when the mean is large.
-    return _divide_by_rms(x - x.mean(axes, keepdims=True), axes, epsilon)
+    return _divide_by_rms(x - _mean(x, axes, axis_name), axes, epsilon, axis_name)
 
 
 def _scale_and_shift(
-    y: jax.Array, scale: jax.Array | None, bias: jax.Array | None, axes: Sequence[int] = ()
+    y: jax.Array, scale: jax.Array | None, bias: jax.Array | None, features: Sequence[int] = (-1,)
 ) -> jax.Array:
-    """Scale and shift each feature. `axes` are all the other axes; by default all but the last."""
-    others = axes or tuple(range(y.ndim - 1))
-    y = y if scale is None else y * jnp.expand_dims(scale, others)
-    return y if bias is None else y + jnp.expand_dims(bias, others)
+    """Scale and shift by vectors, which run over the `features` axes."""
+    kept = [axis % y.ndim for axis in features]
+    others = [axis for axis in range(y.ndim) if axis not in kept]
+
+    def spread(vector: jax.Array) -> jax.Array:
+        return jnp.expand_dims(vector.reshape([y.shape[axis] for axis in kept]), others)
+
+    y = y if scale is None else y * spread(scale)
+    return y if bias is None else y + spread(bias)

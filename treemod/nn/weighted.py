@@ -1,7 +1,7 @@
 """The base of layers whose weights depend on the width of their input."""
 
 import enum
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any, Final, NamedTuple, Self, TypeVar, cast
 
 import jax
@@ -11,13 +11,13 @@ from treemod.core.arrays import is_array
 from treemod.core.fields import schema_of
 from treemod.core.initializer import Initializer
 from treemod.core.spec import Stage
-from treemod.core.storage import Sealed, fields_of, flags_of, make, pack, storage
+from treemod.core.storage import fields_of, flags_of
 from treemod.core.vocabulary import MISSING
 from treemod.core.wording import brief
 from treemod.init.run import create_fields
 from treemod.module import Module
 from treemod.nn.checks import check_width, checked_weight, positive
-from treemod.nn.layer import Layer, with_values
+from treemod.nn.layer import Layer, with_values, without
 from treemod.nn.resharding import full_beside
 
 W = TypeVar("W", bound="Weighted")
@@ -133,7 +133,7 @@ def _turn_on(layer: W, weight: _OptionalWeight) -> W:
     if layer._inits or layer.features_in is None:
         inits = dict(layer._inits) | {weight.name: weight.init}
         ordered = tuple((name, inits[name]) for name in _weight_names(layer) if name in inits)
-        return with_values(_without(layer, [weight.name]), {"_inits": ordered})
+        return with_values(without(layer, [weight.name]), {"_inits": ordered})
     shapes = layer._shapes(layer.features_in)
     name = next((name for name in shapes if is_array(fields.get(name))), None)
     if name is None:
@@ -156,14 +156,7 @@ def _declare_again(layer: W, old: Weighted) -> W:
     }
     if width is None:
         inits = tuple((name, initializer.f) for name, initializer in pending.items())
-        return with_values(_without(layer, pending), {"_inits": inits})
+        return with_values(without(layer, pending), {"_inits": inits})
     shapes = layer._shapes(width)
     shaped = {name: Initializer(each.f, shapes[name], each.dtype) for name, each in pending.items()}
     return with_values(layer, {**shaped, "_inits": ()})
-
-
-def _without(layer: W, names: Container[str]) -> W:
-    """The layer with these fields unset."""
-    dynamic = storage(layer)[1].layout.index
-    fields = {k: Sealed(k in dynamic, v) for k, v in fields_of(layer).items() if k not in names}
-    return make(*pack(type(layer), fields, flags_of(layer)))
