@@ -172,8 +172,8 @@ class Preparer:
         field = self.records[owner].field(relative(path, owner).partition(".")[0])
         return next((site.value for site in walk_from(field) if site.path == path), None)
 
-    def _with_sources(self, stack: Site) -> Site:
-        """A stack with arrays at the aliases that are declared above it, which no copy knows of."""
+    def with_sources(self, stack: Site) -> Site:
+        """A stack, or any part, with arrays at the aliases that are declared above it."""
         if not stack.facts.sources:
             return stack
         sites = walk_from(stack)
@@ -206,10 +206,10 @@ class Preparer:
         """Initialize each copy in a stacked field, on the shapes of one copy's inputs if given."""
         site = record.field(name)
         if not is_initialized(site.value):
-            site = site if inputs is None else self._with_sources(site)
+            site = site if inputs is None else self.with_sources(site)
             initializer = stack_initializer(site, inputs, self.options.init_copy)
             stack = site.holding(self._run(Job(site.holding(initializer), self.options, site.path)))
-            stack = stack if inputs is None else self._with_sources(stack)
+            stack = stack if inputs is None else self.with_sources(stack)
             record.pending[name] = Sealed(True, self.adopt(stack))
             if inputs is None:
                 record.store_pending()

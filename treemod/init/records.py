@@ -37,8 +37,14 @@ class Record:
 
     def lacking(self, module: Node) -> dict[str, Sealed]:
         """The new fields that this copy of the module does not have."""
-        is_outdated = storage(module)[1].layout in self._outdated
-        return self._stored | self.pending if is_outdated else self.pending
+        layout = storage(module)[1].layout
+        if layout in self._outdated:
+            return self._stored | self.pending
+        if not self.pending:
+            return self.pending
+        # A copy that has caught up may have been edited since, so its own values stand.
+        gained = layout.index.keys() - storage(self.site.value)[1].layout.keys
+        return {name: field for name, field in self.pending.items() if name not in gained}
 
     def caught_up(self, module: Node) -> Node:
         lacking = self.lacking(module)

@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from treemod.core.storage import (
     fields_of,
     flags_of,
     holds_modules,
+    is_module,
     make,
     map_modules,
     set_flags,
@@ -37,10 +38,13 @@ from treemod.init.prepare import Preparer
 from treemod.init.records import Phase, Record
 from treemod.placement.autocast import UNCHANGED
 from treemod.run.inputs import Inputs
+from treemod.run.keys import KeySource
 from treemod.run.mutation import Watched
 from treemod.run.runs import DryRun, run_for
-from treemod.run.scope import describe, open_run_of
+from treemod.run.scope import describe, open_run_of, within
 from treemod.run.state import check_updatable, conformed
+
+N = TypeVar("N", bound=Node)
 
 
 class InitRun(DryRun):
@@ -223,6 +227,37 @@ def init_stack(module: Node, name: str, inputs: Inputs) -> None:
     """In `init`, let the copies in a stacked field see one copy's inputs. Elsewhere, nothing."""
     if isinstance(run := open_run_of(module), InitRun):
         run.init_stack(module, name, inputs)
+
+
+def with_new_fields(module: N) -> N:
+    """In `init`, a copy with the fields that an inner transform kept pending, here and beneath."""
+    if not isinstance(run := open_run_of(module), InitRun):
+        return module
+    children, spec = storage(run.preparer.record_of(module).caught_up(module))
+    children = jax.tree.map(
+        lambda part: with_new_fields(part) if is_module(part) else part, children, is_leaf=is_module
+    )
+    return make(children, spec)
+
+
+def with_sources(module: N) -> N:
+    """From `rng_init`, a copy of a module with arrays at its aliases, where their sources exist."""
+    run = open_run_of(module)
+    assert isinstance(run, InitRun)
+    return run.preparer.with_sources(run.preparer.record_of(module).site).value
+
+
+def as_init_call(module: Node, call: Callable[[], object]) -> None:
+    """From a module's `rng_init`, trace `call` as `init` traces the model's call."""
+    run = open_run_of(module)
+    assert isinstance(run, InitRun)
+    before, run.preparer.in_call = run.preparer.in_call, True
+    try:
+        with under(run.preparer.trace):
+            keys = KeySource(run.preparer.options.seed, "init")
+            within(call, keys=keys, hooks=())
+    finally:
+        run.preparer.in_call = before
 
 
 def create_fields(module: Node, create: Callable[[], None]) -> None:
