@@ -65,6 +65,7 @@ def test_a_mask_is_a_buffer_that_a_checkpoint_must_hold(tmp_path):
     plain = tm.nn.Conv(6, (3, 3)).init(0, IMAGES)
     masked = tm.nn.Conv(6, (3, 3), mask=np.ones((3, 3, 1, 1))).init(0, IMAGES)
     assert list(masked.filter(tm.Buffer).state_dict()) == ["kernel_mask"]
+    assert "kernel_mask" in masked.tabulate() and "mask" not in repr(plain) + str(plain.tabulate())
     assert jax.eval_shape(masked.setup_mixed_precision(), IMAGES).dtype == "bfloat16"
     tm.save(plain, tmp_path / "plain.safetensors")
     with pytest.raises(ValueError, match="kernel_mask"):

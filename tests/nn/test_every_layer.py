@@ -14,6 +14,11 @@ from treemod import nn
 
 X, IDS = data(2, 3, 4), np.array([[0, 1, 2], [2, 2, 0]], np.int32)
 
+
+def wrapping(cls, **fixed):
+    return lambda features_in=None, **kw: cls(nn.Linear(4, features_in=features_in), **fixed, **kw)
+
+
 # How to build each, and its parameter count on X, worked by hand.
 LAYERS = {
     "Linear": (functools.partial(nn.Linear, 4), 20),
@@ -36,8 +41,12 @@ LAYERS = {
         lambda features_in=None, **kw: nn.LoRA(nn.Linear(4, features_in=features_in), 2, **kw),
         36,
     ),
+    "Parametrized": (wrapping(nn.Parametrized, kernel=jnp.square), 20),
+    "WeightNorm": (wrapping(nn.WeightNorm), 24),
+    "SpectralNorm": (wrapping(nn.SpectralNorm), 20),
 }
 MATRICES = ["Linear", "MLP", "Conv", "ConvTranspose", "MultiHeadAttention", "GRU", "LSTM"]
+MATRICES += ["Parametrized", "WeightNorm", "SpectralNorm"]
 LAZY = [*MATRICES, "LoRA", "BatchNorm", "LayerNorm", "RMSNorm", "GroupNorm"]
 EVERY = pytest.mark.parametrize("name", LAYERS)
 
@@ -169,7 +178,7 @@ def test_autocast(name):
 def test_a_layer_with_its_own_dtype_is_not_autocast(name):
     layer, x = build(name, dtype="float32", device="meta")
     with tm.autocast():
-        assert layer.init(0, x)(x).dtype == np.float32
+        assert layer.init(0, x).eval()(x).dtype == np.float32
 
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if name not in ("Embed", "Dropout")])

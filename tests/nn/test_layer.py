@@ -102,7 +102,8 @@ ARGUMENTS = {cls: row[0] for cls, row in LAYERS.items()} | {
 
 
 def test_no_layer_is_left_out():
-    assert {*nn.__all__} - {cls.__name__ for cls in ARGUMENTS} == {"Remat", "Scan", "Tied"}
+    wrappers = {"Parametrized", "Remat", "Scan", "SpectralNorm", "Tied", "WeightNorm"}
+    assert {*nn.__all__} - {cls.__name__ for cls in ARGUMENTS} == wrappers
 
 
 @pytest.mark.parametrize("cls", ARGUMENTS, ids=lambda cls: cls.__name__)

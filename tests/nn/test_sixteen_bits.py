@@ -45,6 +45,9 @@ LARGE = {
     "AvgPool": (lambda: nn.AvgPool((24, 24)), IMAGES),
     "Flatten": (nn.Flatten, IMAGES),
     "LoRA": (lambda: nn.LoRA(nn.Linear(4), 2), IMAGES),
+    "Parametrized": (lambda: nn.Parametrized(nn.Linear(4), kernel=jnp.tanh), IMAGES),
+    "WeightNorm": (lambda: nn.WeightNorm(nn.Linear(4)), IMAGES),
+    "SpectralNorm": (lambda: nn.SpectralNorm(nn.Linear(4)), IMAGES),
 }
 
 

@@ -124,7 +124,7 @@ def checked_weight(
         )
     if weight.dtype in USUAL_DTYPES:
         return weight
-    if weight.dtype.name.startswith("float8") and jnp.finfo(weight.dtype).nmant > 0:
+    if is_float8(weight):
         return weight if x is None else weight.astype(x.dtype if is_floating(x) else np.float32)
     # A subclass with its own call may apply the scales that such weights need.
     if len(shape) == 1 or has_own_call(layer):
@@ -136,6 +136,11 @@ def checked_weight(
         "store weights in 8 bits, cast the original model with `.to('float8_e4m3fn')`. If these "
         f"values are meant, use `model.map(lambda w: w.astype('float32'), '**.{name}')`."
     )
+
+
+def is_float8(weight: Any) -> bool:
+    """Whether a weight has 8 bits that can be read without a scale."""
+    return weight.dtype.name.startswith("float8") and jnp.finfo(weight.dtype).nmant > 0
 
 
 def has_own_call(layer: Module) -> bool:

@@ -33,7 +33,8 @@ _PADDING_MODES = ("SAME", "VALID", "CIRCULAR", "REFLECT")
 class _Convolution(Weighted):
     kernel: jax.Array = Parameter.node(init=False)
     bias: jax.Array | None = Parameter.node(init=False)
-    kernel_mask: jax.Array | None = Buffer.node(None, init=False)  # a subclass may have a `mask`
+    # Not named `mask`, which subclasses use for masks of their own.
+    kernel_mask: jax.Array | None = Buffer.node(None, init=False, repr=False)
 
     _added_fields = (("kernel_mask", "bias"),)
 

@@ -143,15 +143,15 @@ class _AxesNorm(Weighted):
         """The weights, and the arguments that say where they and the statistics go."""
         reduced = axes_of(self, x, self.reduction_axes or (-1,))
         features = axes_of(self, x, self.feature_axes or (-1,))
-        axes = {"reduced": reduced, "features": features}
-        axes["axis_name"] = _if_bound(self, self.axis_name)
+        axis_name = _if_bound(self, self.axis_name)
         width = math.prod(x.shape[axis] for axis in features)
         if self.features_in not in (None, width):
             raise ValueError(
                 f"{describe(self)} expected {self.features_in} features along the axes "
                 f"{features}, but got {width} (an input of shape {x.shape})."
             )
-        return self._weights(cast(jax.Array, jax.ShapeDtypeStruct((width,), x.dtype))), axes
+        weights = self._weights(cast(jax.Array, jax.ShapeDtypeStruct((width,), x.dtype)))
+        return weights, {"reduced": reduced, "features": features, "axis_name": axis_name}
 
 
 class LayerNorm(_AxesNorm):

@@ -1,0 +1,346 @@
+"""Parametrized, and the two norms that are built on it."""
+
+import flax.linen as fnn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import treemod as tm
+from tests.nn.reference import assert_close, assert_matches, data, randomized
+from treemod import nn
+
+X, IDS = data(2, 3, 4), np.array([[0, 2], [4, 2]], np.int32)
+NORMS = pytest.mark.parametrize("norm", [nn.WeightNorm, nn.SpectralNorm])
+apply = jax.jit(lambda model, x: model.apply(x))
+
+LAYERS = {
+    "Linear": (nn.Linear(5), fnn.Dense(5), X, "kernel"),
+    "Conv": (nn.Conv(5, (2,)), fnn.Conv(5, (2,)), X, "kernel"),
+    "ConvTranspose": (nn.ConvTranspose(5, (2,)), fnn.ConvTranspose(5, (2,)), X, "kernel"),
+    "Embed": (nn.Embed(5, 3), fnn.Embed(5, 3), IDS, "embedding"),
+}
+
+
+def flax_layer(weights):
+    inner = {p.removeprefix("layer."): w for p, w in weights.items() if p.startswith("layer.")}
+    return {"layer_instance": inner}
+
+
+@pytest.mark.parametrize(
+    ("name", "axes"), [*((name, -1) for name in LAYERS), ("Conv", (0, -1)), ("Linear", None)]
+)
+def test_weight_norm_matches_flax(name, axes):
+    ours, theirs, x, weight = LAYERS[name]
+    ours = randomized(nn.WeightNorm(ours, feature_axes=axes), x)
+    theirs = fnn.WeightNorm(theirs, feature_axes=axes, variable_filter={weight})
+
+    def reference(weights, gain):
+        scale = {f"layer_instance/{weight}/scale": weights[f"{weight}_fn.scale"]}
+        return gain * theirs.apply({"params": flax_layer(weights) | scale}, x)
+
+    assert_matches(ours, reference, np.float32(1), lambda layer, gain: gain * layer(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "training"),
+    [*((name, 1, True) for name in LAYERS), ("Conv", 3, True), ("Linear", 1, False)],
+)
+def test_spectral_norm_and_its_state_match_flax_over_three_calls(name, steps, training):
+    ours, theirs, x, weight = LAYERS[name]
+    ours = randomized(nn.SpectralNorm(ours, n_steps=steps), x).train(training)
+    theirs, prefix = fnn.SpectralNorm(theirs, n_steps=steps), f"layer_instance/{weight}"
+    u = lambda layer: layer.state_dict()[f"{weight}_fn.u"]  # noqa: E731
+
+    def reference(weights, gain):
+        state = {"batch_stats": {f"{prefix}/u": u(ours)[None], f"{prefix}/sigma": 1.0}}
+        results = []
+        for _ in range(3):
+            variables = {"params": flax_layer(weights), **state}
+            y, state = theirs.apply(variables, x, update_stats=training, mutable="batch_stats")
+            results.append((gain * y, state["batch_stats"][f"{prefix}/u"][0]))
+        return results
+
+    def call(layer, gain):
+        results = []
+        for _ in range(3):
+            y, layer = layer.apply(x)
+            results.append((gain * y, u(layer)))
+        return results
+
+    assert_matches(ours, reference, np.float32(1), call)
+
+
+def test_spectral_norm_is_close_from_the_start_and_recovers_from_zeros():
+    layer = nn.SpectralNorm(nn.Linear(4)).init(0, X)
+    assert np.linalg.norm(layer.merged().kernel, 2) == pytest.approx(1, abs=1e-3)
+    y, layer = apply(layer.map(jnp.zeros_like, "layer.kernel"), X)
+    assert not y.any()
+    layer = layer.at["layer.kernel"].set(3 * jnp.eye(4))
+    assert_close(apply(layer, X)[0], X)
+
+
+def test_a_plain_call_that_would_lose_the_vector_raises():
+    model = randomized(nn.Sequential(dense=nn.SpectralNorm(nn.Linear(4))), X)
+    with pytest.raises(tm.MutabilityError, match=r"at 'dense.kernel_fn' tried to update 'u'"):
+        model(X)
+    y, _ = apply(model, X)
+    for still in (model.eval(), model.freeze(), model.freeze(tm.BatchStat)):
+        assert_close(still(X), y)
+        assert_close(still.apply(X)[1].state_dict(), model.state_dict(), tolerance=0)
+
+
+class Block(tm.Module):
+    """Has a weight of its own, a child that `init` creates, state and a log."""
+
+    w: jax.Array = tm.Parameter.node(init=False)
+    size: jax.Array = tm.LossLog.node(0.0)
+
+    def __call__(self, x, gain=1):
+        if self.initializing():
+            self.w = tm.Initializer(tm.initializers.lecun_normal(), (x.shape[-1], 4))
+            self.dense, self.norm, self.dropout = nn.Linear(4), nn.BatchNorm(), nn.Dropout(0.5)
+        if self.applying:
+            self.size += jnp.abs(self.w).sum()
+        return gain * self.dropout(self.norm(self.dense(x @ self.w)))
+
+
+class Shift(tm.Module):
+    """A function with a lazy parameter and state."""
+
+    offset: jax.Array = tm.Parameter.node(init=False)
+    calls: jax.Array = tm.State.node(0)
+
+    def __call__(self, weight):
+        if self.initializing():
+            self.offset = tm.Initializer(tm.initializers.normal(1.0), weight.shape)
+        elif self.training:
+            self.calls += 1
+        return weight + self.offset
+
+
+@pytest.mark.parametrize("inside", [lambda module: module, nn.Remat], ids=["plain", "Remat"])
+def test_state_and_logs_of_the_layer_and_of_a_function_are_written_back(inside):
+    model = inside(nn.Parametrized(Block(), w=Shift(), **{"dense.kernel": jnp.abs})).init(0, X)
+    own = lambda model: getattr(model, "module", model)  # noqa: E731
+    raw, offset = own(model).layer, own(model).w_fn.offset
+    by_hand = raw.replace(w=raw.w + offset).map(jnp.abs, "dense.kernel")
+    (y, new), (expected, after) = jax.jit(lambda: (model.apply(X, 2), by_hand.apply(X, 2)))()
+    assert_close(y, expected)
+    assert_close(own(new).layer.filter(tm.BatchStat, tm.Log), after.filter(tm.BatchStat, tm.Log))
+    assert own(new).layer.dropout.key == after.dropout.key != raw.dropout.key
+    assert_close(new.parameters(), model.parameters(), tolerance=0)
+    assert own(new).w_fn.calls == 1
+
+
+class Centred(tm.Module):
+    mean: jax.Array = tm.Buffer.node(init=False)
+
+    def __call__(self, x):
+        if self.initializing():
+            self.mean = x.mean()
+        return x - self.mean
+
+
+@pytest.mark.parametrize("inside", [lambda module: module, nn.Remat], ids=["plain", "Remat"])
+def test_a_later_layer_is_initialized_from_the_right_output(inside):
+    first = inside(nn.Parametrized(nn.Linear(4), kernel=jnp.exp))
+    model = nn.Sequential(first, Centred()).init(0, X)
+    assert_close(model[1].mean, model[0](X).mean())
+
+
+def test_a_lazy_function_needs_no_inputs_once_the_weight_exists():
+    lazy = nn.Parametrized(nn.Linear(3), kernel=Shift()).init(0, X)
+    declared = nn.Parametrized(nn.Linear(3, features_in=4), kernel=Shift()).init(0)
+    assert_close(declared, lazy, tolerance=0)
+    assert lazy.kernel_fn.calls == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_surgery_with_weight_norm_and_back_changes_nothing(dtype):
+    block = nn.Sequential(nn.MultiHeadAttention(4, 2), nn.Remat(nn.Linear(4)))
+    model = randomized(nn.Scan(block, 4), X).to(dtype)
+    wrapped = model.at[nn.Linear].apply(nn.WeightNorm).init(1)
+    assert wrapped.initialized
+    assert wrapped.block[0].query.kernel_fn.scale.shape == (4, 4)
+    merged = wrapped.at[nn.WeightNorm].apply(lambda layer: layer.merged())
+    assert jax.tree.structure(merged) == jax.tree.structure(model)
+    assert all(leaf.dtype == dtype for leaf in jax.tree.leaves(merged))
+    assert_close(merged.to("float32"), model.to("float32"), tolerance=1e-6)
+    assert_close(apply(wrapped, X)[0], apply(model, X)[0])
+
+
+def test_each_copy_in_a_stack_is_merged_by_itself():
+    model = nn.Scan(nn.Parametrized(nn.Linear(4), kernel=lambda w: w - w.mean(0)[None]), 4).init(
+        0, X
+    )
+    kernel = np.asarray(model.block.layer.kernel)
+    assert_close(model.block.merged().kernel, kernel - kernel.mean(1, keepdims=True))
+    with pytest.raises(ValueError, match=r"under `jax\.vmap`"):
+        model.block(X)
+
+
+@pytest.mark.parametrize("alias", ["a.module.layer.kernel", "b.kernel"])
+@pytest.mark.parametrize("width", [None, 4])
+def test_a_tied_weight_is_normalized_only_where_it_is_wrapped(alias, width):
+    (source,) = {"a.module.layer.kernel", "b.kernel"} - {alias}
+    first, second = (nn.Linear(4, features_in=width, use_bias=False) for _ in range(2))
+    model = nn.Tied(nn.Sequential(a=nn.Remat(nn.SpectralNorm(first)), b=second), {alias: source})
+    model = model.init(0) if width else model.init(0, X)
+    kernel = np.asarray(model.module.state_dict()[source])
+    assert_close(model.apply(X)[0], X @ kernel @ kernel / np.linalg.norm(kernel, 2), 1e-2)
+
+
+def test_the_default_weights():
+    tied = nn.Tied(nn.MLP([4, 4]), {"layers.1.kernel": "layers.0.kernel"})
+    model = nn.WeightNorm(nn.Sequential(nn.Embed(5, 4), nn.GRU(4), tied), device="meta")
+    assert list(model.init(0, IDS).filter("**.scale").state_dict()) == [
+        "0_embedding_fn.scale",
+        "1_kernel_fn.scale",
+        "1_recurrent_kernel_fn.scale",
+        "2_module_layers_0_kernel_fn.scale",
+    ]
+    with pytest.raises(ValueError, match=r"`tm.nn.WeightNorm\(layer, 'w'\)`"):
+        nn.WeightNorm(Block())
+    assert nn.WeightNorm(Block(), "w", device="meta").init(0, X).w_fn.scale.shape == (4,)
+
+
+@NORMS
+def test_the_table_and_capture_see_one_call_with_the_new_weight(norm):
+    model = nn.Sequential(dense=norm(nn.Linear(5)))
+    for each in (model, model := randomized(model, X).eval()):
+        assert each.tabulate(X, flops=True).total_flops == 2 * 6 * 4 * 5
+    y, seen = tm.capture(model, nn.Linear)(X)
+    assert_close(seen, {"dense.layer": [y]}, tolerance=0)
+    assert_close(y, model.dense.merged()(X))
+
+
+@NORMS
+def test_autocast_casts_the_normalized_weight(norm):
+    layer = randomized(norm(nn.Linear(4, use_bias=False)), X).eval()
+    expected = layer.merged().kernel.astype(jnp.bfloat16)
+    assert np.array_equal(layer.setup_mixed_precision()(np.eye(4, dtype="float32")), expected)
+    with tm.autocast():
+        assert np.array_equal(layer(np.eye(4, dtype="float32")), expected)
+
+
+@NORMS
+def test_weights_whose_squares_overflow_float16_are_normalized_in_float32(norm):
+    layer = randomized(norm(nn.Linear(4)), X).map(lambda w: 1000 * w, "**.kernel").to("float16")
+    y = apply(layer, X.astype("float16"))[0]
+    assert y.dtype == "float16"
+    assert_close(np.float32(y), apply(layer.to("float32"), X)[0], tolerance=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rules"),
+    [
+        (AxisType.Explicit, {"**.kernel": P("data", "model")}),
+        pytest.param(AxisType.Auto, {"**.kernel": P(None, "model")}, marks=pytest.mark.slow),
+    ],
+)
+@NORMS
+def test_split_weights_give_the_same_gradients_and_state(norm, kind, rules):
+    mesh, model = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2), norm(nn.Linear(4))
+    split, whole = nn.Remat(model).shard(mesh, rules).init(0, X), nn.Remat(model).init(0, X)
+
+    @jax.jit
+    def step(model):
+        def loss(model):
+            y, model = model.apply(X)
+            return jnp.square(y).sum(), model.state_dict()
+
+        grads, new = tm.grad(loss, has_aux=True)(model)
+        return grads.state_dict(), new
+
+    with jax.set_mesh(mesh):
+        result = step(split)
+    assert_close(result, step(whole))
+    assert split.module.merged().kernel.sharding == split.module.layer.kernel.sharding
+
+
+def test_a_function_gets_a_whole_weight_under_fsdp():
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
+    layer = nn.Parametrized(nn.Linear(512, features_in=512), kernel=lambda w: w + w.T)
+    layer = layer.to("meta").shard(mesh).init(0)
+    assert any(layer.layer.kernel.sharding.spec)
+    assert jax.eval_shape(lambda layer: layer(jnp.ones(512)), layer).shape == (512,)
+
+
+@NORMS
+def test_checkpoints_meta_and_plans(norm, tmp_path):
+    new = norm(nn.Linear(4, features_in=4))
+    _, trained = apply(randomized(new, X), X)
+    tm.save(trained, tmp_path / "model.safetensors")
+    assert_close(tm.load(new, tmp_path / "model.safetensors"), trained, tolerance=0)
+    for meta in (new.to("meta").init(0), norm(nn.Linear(4, device="meta")).init(0, X)):
+        assert meta.merged().kernel == jax.ShapeDtypeStruct((4, 4), "float32")
+    plan = tm.plan(norm(nn.Linear(4)), X, optimizer=optax.sgd(0.1))
+    assert (plan.weights, plan.gradients) == (96, 96 if norm is nn.WeightNorm else 80)
+
+
+def test_the_settings_of_a_norm_can_be_edited():
+    layer = nn.SpectralNorm(nn.Linear(4))
+    assert tm.diff(layer.at["**.n_steps"].set(3), nn.SpectralNorm(nn.Linear(4), n_steps=3)) == []
+    with pytest.raises(ValueError, match="positive integer for `n_steps`"):
+        layer.at["**.n_steps"].set(0)
+
+
+def wrap(layer, path="kernel", f=jnp.abs):
+    return nn.Parametrized(layer, **{path: f})
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: wrap(jnp.tanh), "wraps a module"),
+        (lambda: nn.Parametrized(nn.Linear(4)), "needs a weight to work on"),
+        (lambda: wrap(nn.Linear(4), f=2), "a function or a module for 'kernel'"),
+        (lambda: wrap(nn.Linear(4)).replace(kernel_fn=2), "a function or a module for 'kernel'"),
+        (lambda: wrap(nn.Linear(4), "kernal"), "no weight there. Did you mean 'kernel'"),
+        (lambda: wrap(Block(), "dense.kernal"), "at 'part' cannot replace 'dense.kernal'"),
+        (lambda: wrap(nn.Linear(4, use_bias=False), "bias"), "no weight there"),
+        (lambda: wrap(nn.BatchNorm(), "mean"), "it is state or a log"),
+        (lambda: wrap(nn.Scan(nn.Linear(4), 2), "block.kernel"), "inside the stack"),
+        (lambda: wrap(nn.Tied(nn.LayerNorm(), {"bias": "scale"}), "module.bias"), "is tied to"),
+        (lambda: wrap(nn.Linear(4), f=jnp.sum), r"'kernel' of Parametrized at 'part' turned"),
+        (lambda: nn.WeightNorm(Block(), ["a.b", "a_b"]), "cannot tell the paths"),
+        (lambda: nn.WeightNorm(nn.Linear(4), []), "a path or a list of paths"),
+        (lambda: nn.WeightNorm(nn.Linear(4), feature_axes=2), "works on axis 2"),
+        (lambda: nn.SpectralNorm(nn.Linear(4), "bias"), "'part.bias_fn' needs .* at least 2 axes"),
+    ],
+)
+def test_bad_arguments(build, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        nn.Sequential(part=build(), device="meta").init(0, X)
+
+
+def test_a_call_before_init_or_of_a_part_is_explained():
+    ready = randomized(nn.Linear(4), X)
+    for layer in (wrap(nn.Linear(4)), wrap(Block(), "dense.kernel"), nn.WeightNorm(ready)):
+        with pytest.raises(RuntimeError, match="is not initialized"):
+            layer(X)
+        with pytest.raises(RuntimeError, match="is not initialized"):
+            layer.merged()
+    with pytest.raises(ValueError, match="`merge` this part back"):
+        wrap(ready).filter("**.bias")(X)
+
+
+def test_the_other_methods_of_a_layer_get_the_new_weight_through_merged():
+    class Model(tm.Module):
+        embed: nn.Parametrized
+
+        def __call__(self, ids):
+            return self.embed.merged().attend(self.embed(ids))
+
+    model = Model(nn.WeightNorm(nn.Embed(5, 3))).init(0, IDS).map(jnp.abs)
+
+    def reference(weights, gain):
+        table = weights["embed.layer.embedding"]
+        table *= weights["embed.embedding_fn.scale"] / jnp.linalg.norm(table, axis=0)
+        return gain * table[IDS] @ table.T
+
+    assert_matches(model, reference, np.float32(1), lambda model, gain: gain * model.apply(IDS)[0])

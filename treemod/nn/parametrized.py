@@ -1,0 +1,221 @@
+"""Call a layer with functions of its weights in their place."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from numpy.typing import DTypeLike
+
+from treemod.core.arrays import is_array
+from treemod.core.fields import schema_of
+from treemod.core.kinds import Log, State, is_kind
+from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.storage import flags_of, is_unfinished, leaves_of, with_flags
+from treemod.core.wording import brief, nearest
+from treemod.init.run import as_init_call, create_fields, with_new_fields, with_sources
+from treemod.module import Module
+from treemod.nn.checks import is_float8
+from treemod.placement.autocast import casting_to, is_exempt
+from treemod.placement.devices import DeviceLike, location
+from treemod.placement.dtypes import FLOAT32, cast, is_floating
+from treemod.placement.meta import is_meta
+from treemod.placement.sharding import Partitioning, gathered
+from treemod.run.errors import not_initialized_error
+from treemod.run.runs import edited, run_for
+from treemod.run.scope import describe, within
+
+Function = Callable[[jax.Array], Any]
+
+
+class Parametrized(Module):
+    """Calls `layer` with `f(weight)` in place of each named weight.
+
+    The layer keeps the raw weights, and those are what is trained and saved. Each function is
+    kept in a field named after its path: `kernel_fn`, or `query_kernel_fn` for `"query.kernel"`.
+
+    Args:
+        layer: Any module.
+        **functions: For the path of each weight in `layer`, a function or a module that keeps the
+            weight's shape. It gets the weight before autocast; one of 8 bits, in float32. Write a
+            nested path as `**{"query.kernel": f}`.
+
+    Examples:
+        >>> x = jnp.ones(4)
+        >>> positive = tm.nn.Parametrized(tm.nn.Linear(3), kernel=jnp.exp).init(0, x)
+        >>> bool((positive(x) > 0).all()), list(positive.state_dict())
+        (True, ['layer.kernel', 'layer.bias'])
+    """
+
+    def __init__(
+        self,
+        layer: Module,
+        /,
+        *,
+        name: str | None = None,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        **functions: Function,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        sites = weight_sites(self, layer)
+        self.layer: Any = layer
+        self._paths = tuple(sorted(functions))
+        # The number of axes of each weight, so that `merged` can tell which axes a stack added.
+        self._ranks: tuple[int, ...] | None = None
+        if not functions:
+            raise TypeError(
+                f"{type(self).__name__} needs a weight to work on, as in "
+                "`tm.nn.Parametrized(layer, kernel=f)`."
+            )
+        if len(set(map(_field, functions))) < len(functions):
+            raise ValueError(
+                f"{type(self).__name__} cannot tell the paths {self._paths} apart once their dots "
+                "are underscores. Wrap the child that holds one of them instead."
+            )
+        for path in self._paths:
+            if path in sites or not any(map(_may_grow, layer.named_modules().values())):
+                self._checked_site(path, sites)
+            setattr(self, _field(path), self._checked_function(path, functions[path]))
+
+    def _checked_function(self, path: str, f: Function) -> Function:
+        if not callable(f):
+            raise TypeError(
+                f"{type(self).__name__} needs a function or a module for {path!r}, not {brief(f)}."
+            )
+        return f
+
+    def _checked_site(self, path: str, sites: dict[str, Site]) -> Site:
+        site = sites.get(path)
+        if site is None:
+            why = f"its layer has no weight there.{nearest(path, sites)}"
+        elif site.stacks:
+            why = "it is in a stack. Wrap the layer inside the stack, to treat each copy by itself."
+        elif site.source is not None:
+            why = f"it is tied to {site.source!r}. Name that instead."
+        elif is_kind(site.kind, (State, Log)):
+            why = "it is state or a log, so the layer's updates to it would be lost."
+        else:
+            return site
+        raise ValueError(f"{describe(self)} cannot replace {path!r}: {why}")
+
+    def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
+        for path in self._paths:
+            if _field(path) in names:
+                self._checked_function(path, getattr(self, _field(path)))
+        return self
+
+    def rng_init(self) -> None:
+        """Let the functions see weights that exist already, so that `init` needs no inputs."""
+        sites = weight_sites(self, with_sources(self.layer))
+        if all(path in sites and is_array(sites[path].value) for path in self._paths):
+            self._ranks = tuple(sites[path].value.ndim for path in self._paths)
+            for path in self._paths:
+                if isinstance(f := getattr(self, _field(path)), Module) and not f.initialized:
+                    as_init_call(self, functools.partial(self._call_function, f, sites[path]))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        layer = self.layer
+        if run_for(self).creates and not layer.initialized:
+            within(lambda: layer(*args, **kwargs), hooks=())  # only to have it make its weights
+        sites, weights = self._find_weights()
+        ranks = tuple(site.value.ndim for site in weights)
+        if self._ranks is None and run_for(self).creates:
+            create_fields(self, lambda: setattr(self, "_ranks", ranks))
+        elif self._ranks not in (None, ranks):
+            raise ValueError(
+                f"{describe(self)} was initialized for weights with {self._ranks} axes, but they "
+                f"have {ranks}. Call a stack of layers under `jax.vmap`; wrap a new layer anew."
+            )
+        new = {s: self._call_function(getattr(self, _field(s.path)), s) for s in weights}
+        for site in filter(lambda site: is_float8(site.value), weights):  # it meets the input
+            x = next(filter(is_floating, leaves_of((args, kwargs))), None)
+            new[site] = cast(new[site], None if x is None else jnp.result_type(x))
+        return edited(layer, rebuild(sites, new))(*args, **kwargs)
+
+    def _find_weights(self) -> tuple[list[Site], list[Site]]:
+        """All the sites of the layer, and those of the weights to replace."""
+        sites = walk(with_new_fields(self.layer))
+        by_path, weights = _by_path(sites), []
+        for path in self._paths:
+            if path not in by_path and is_unfinished(self.layer) and not run_for(self).creates:
+                raise not_initialized_error(self.layer)
+            site = self._checked_site(path, by_path)
+            if site.is_waiting:
+                raise not_initialized_error(site.owner.value if site.owner else self)
+            if not is_array(site.value):
+                raise ValueError(
+                    f"{describe(self)} has {brief(site.value)} for its layer's {path!r}. Call the "
+                    "whole model, or `merge` this part back into it."
+                )
+            weights.append(site)
+        return sites, weights
+
+    def _read(self, site: Site) -> jax.Array:
+        """A weight as its function gets it: gathered as the layer would, but not cast."""
+        place = flags_of(self.layer).device
+        gathers = isinstance(place, Partitioning) and place.gathers
+        return gathered(site.value, place) if gathers else site.value
+
+    def _call_function(self, f: Function, site: Site) -> Any:
+        weight = self._read(site)
+        new = f(cast(weight, FLOAT32) if is_float8(weight) else weight)
+        if getattr(new, "shape", None) != weight.shape:
+            raise ValueError(
+                f"The function for {site.path!r} of {describe(self)} turned {brief(weight)} into "
+                f"{brief(new)}. It must return an array of the same shape."
+            )
+        return new
+
+    def merged(self) -> Any:
+        """The layer with the functions' results as its weights, as `eval()` would compute them.
+
+        It is also the way to the layer's other methods, as in `model.merged().attend(x)`.
+        """
+        sites, weights = self._find_weights()
+        if self._ranks is None and not run_for(self).creates:
+            raise not_initialized_error(self)
+        ranks = self._ranks or [site.value.ndim for site in weights]
+        merged = rebuild(sites, dict(zip(weights, map(self._final, weights, ranks), strict=True)))
+        if flags_of(self).keeps_precision or is_exempt(type(self)):  # it kept its layer out too
+            merged = with_flags(merged, flags_of(merged)._replace(keeps_precision=True))
+        return edited(self.layer, merged)
+
+    def _final(self, site: Site, rank: int) -> Any:
+        f, weight = getattr(self, _field(site.path)), site.value
+        module = f.eval().setup_mixed_precision(False) if isinstance(f, Module) else None
+
+        def compute(module: Any, weight: jax.Array) -> Any:
+            with casting_to(None):
+                return self._call_function(f if module is None else module, site.holding(weight))
+
+        for _ in range(weight.ndim - rank):  # inside Scan, every leaf has a leading axis
+            compute = jax.vmap(compute)
+        if is_meta(weight):
+            return weight.update(dtype=jax.eval_shape(compute, module, weight).dtype)
+        new, place = compute(module, weight), location(weight)
+        return new if place in (None, location(new)) else jax.device_put(new, place)
+
+
+def weight_sites(wrapper: Module, layer: object) -> dict[str, Site]:
+    """The places for arrays in a wrapped layer, by path, whether or not `init` has filled them."""
+    if not isinstance(layer, Module):
+        raise TypeError(
+            f"{type(wrapper).__name__} wraps a module, not {brief(layer)}. Narrow the selector to "
+            "layers, as in `model.at[tm.nn.Linear]`."
+        )
+    return _by_path(walk(layer))
+
+
+def _by_path(sites: list[Site]) -> dict[str, Site]:
+    return {site.path: site for site in sites if site.role in (Role.LEAF, Role.HOLE, Role.UNSET)}
+
+
+def _may_grow(module: Module) -> bool:
+    return is_unfinished(module) and schema_of(type(module)).may_grow
+
+
+def _field(path: str) -> str:
+    """Where a weight's function is kept. Not as "kernel", which "**.kernel" would select."""
+    return f"{path.replace('.', '_')}_fn"
