@@ -1,4 +1,4 @@
-"""Random nests of wrappers and transforms, edited in any order, against a Python loop over plain JAX.
+"""Random nests of wrappers and transforms, edited in any order, against a loop over plain JAX.
 
 Each plan is built twice: as a model, and as a description that follows the same edits. The loop
 takes structure, freezing and precision from the description, and only arrays from the model.

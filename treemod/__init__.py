@@ -44,11 +44,13 @@ from treemod.run.scan import scan
 from treemod.run.through import through
 from treemod.run.vmap import vmap
 from treemod.summary.summary import Summary
+from treemod.train.averaging import moving_average
 from treemod.train.gradients import grad, value_and_grad
 from treemod.train.loss_scale import LossScale
 from treemod.train.optimizer import Optimizer
 
 if typing.TYPE_CHECKING:
+    from treemod import metrics
     from treemod.train.planning.plan import Plan, plan
 
 __version__ = "0.1.0"
@@ -92,6 +94,8 @@ __all__ = [
     "initializers",
     "intervene",
     "load",
+    "metrics",
+    "moving_average",
     "next_key",
     "nn",
     "node",
@@ -110,7 +114,9 @@ __all__ = [
 if not typing.TYPE_CHECKING:  # or type checkers would accept any misspelt name
 
     def __getattr__(name: str) -> object:
-        """Planning is loaded when it is first used, to keep `import treemod` cheap."""
+        """Planning and metrics are loaded when first used, to keep `import treemod` cheap."""
+        if name == "metrics":
+            return importlib.import_module("treemod.metrics")
         if name not in ("Plan", "plan"):
             raise AttributeError(f"module 'treemod' has no attribute {name!r}", name=name)
         return getattr(importlib.import_module("treemod.train.planning.plan"), name)

@@ -34,9 +34,13 @@ LAYERS = {
     ),
     nn.ConvTranspose: (CONV, WINDOW | {"transpose_kernel": 1}, {"kernel_size": [2, 2]}),
     nn.BatchNorm: ({}, NORM | {"momentum": 0, "axis": np.int32(2)}, {"axis": 1}),
-    nn.LayerNorm: ({}, NORM, {}),
-    nn.RMSNorm: ({}, {"epsilon": 1}, {}),
-    nn.GroupNorm: ({"num_groups": 2}, NORM | {"num_groups": 4, "reduction_axes": [-1]}, {}),
+    nn.LayerNorm: ({}, NORM | {"reduction_axes": [1, 2], "feature_axes": 2, "axis_name": "i"}, {}),
+    nn.RMSNorm: ({"axis_name": "i"}, {"epsilon": 1, "reduction_axes": 1, "axis_name": None}, {}),
+    nn.GroupNorm: (
+        {"num_groups": 2},
+        NORM | {"num_groups": 4, "reduction_axes": [-1], "axis_name": ["i"]},
+        {},
+    ),
     nn.GRU: RECURRENT,
     nn.LSTM: RECURRENT,
     nn.Embed: ({"num_embeddings": 3, "features": 4}, {}, {"num_embeddings": 5, "features": 2}),
@@ -98,7 +102,8 @@ ARGUMENTS = {cls: row[0] for cls, row in LAYERS.items()} | {
 
 
 def test_no_layer_is_left_out():
-    assert {*nn.__all__} - {cls.__name__ for cls in ARGUMENTS} == {"Remat", "Scan", "Tied"}
+    wrappers = {"Parametrized", "Remat", "Scan", "SpectralNorm", "Stack", "Tied", "WeightNorm"}
+    assert {*nn.__all__} - {cls.__name__ for cls in ARGUMENTS} == wrappers
 
 
 @pytest.mark.parametrize("cls", ARGUMENTS, ids=lambda cls: cls.__name__)
@@ -146,6 +151,10 @@ def test_a_layer_can_be_pruned_in_either_order():
         (nn.Sequential(head=nn.Linear(4)), {"head": 3}, "must be a module or a function"),
         (nn.MLP([4]), {"features": (2,)}, "Construct a new MLP"),
         (nn.MultiHeadAttention(4, 2), {"num_heads": 3}, "Construct a new MultiHeadAttention"),
+        (nn.MultiHeadAttention(6, 2), {"rotary": True}, "heads of even width"),
+        (nn.MultiHeadAttention(4, 2), {"rotary_base": 0}, "at least 1 for `rotary_base`"),
+        (nn.MLP([4]), {"activation": "relu"}, "needs a function"),
+        (nn.LoRA(nn.Linear(4), 2), {"alpha": -1}, "at least 0 for `alpha`"),
         (nn.LoRA(nn.Linear(4), 2), {"rank": 3}, "Construct a new LoRA"),
         (nn.LoRA(nn.Linear(4), 2), {"features_out": 1}, "that of the base, 4"),
     ],
@@ -221,6 +230,62 @@ def test_lora_follows_the_widths_of_its_base():
     for width in (None, 4):
         adapted = nn.LoRA(nn.Linear(3, features_in=width), 2).at["base.features_out"].set(1)
         assert_close(adapted.init(0, X), nn.LoRA(nn.Linear(1), 2).init(0, X), tolerance=0)
+
+
+ATTENTION = {"features_out": 4, "num_heads": 2, "rotary": True}
+
+
+@pytest.mark.parametrize(
+    ("cls", "arguments", "name", "value"),
+    [
+        (nn.MultiHeadAttention, ATTENTION, "causal", 1),
+        (nn.MultiHeadAttention, ATTENTION, "rotary", False),
+        (nn.MultiHeadAttention, ATTENTION, "rotary_base", 500),
+        (nn.MultiHeadAttention, ATTENTION, "implementation", "cudnn"),
+        (nn.MLP, {"features": [3, 4]}, "activation", jnp.tanh),
+        (nn.MLP, {"features": [3, 4], "activation": nn.Lambda(jnp.sin)}, "activation", jnp.tanh),
+        (nn.LoRA, {"base": nn.Linear(4), "rank": 2}, "alpha", 8),
+        (nn.LoRA, {"base": nn.Linear(4), "rank": 2, "alpha": 8}, "alpha", None),
+    ],
+)
+def test_a_setting_that_no_child_depends_on_can_be_set(cls, arguments, name, value):
+    before, after = (nn.Scan(cls(**arguments | change), 2) for change in ({}, {name: value}))
+    changed = shapes(before).at[f"**.{name}"].set(value)
+    assert jax.tree.flatten(changed) == jax.tree.flatten(shapes(after))
+    assert jax.tree.structure(changed) != jax.tree.structure(shapes(before))
+
+
+def test_a_refused_setting_names_the_layer_and_what_can_be_set():
+    model = nn.Sequential(part=nn.MultiHeadAttention(4, 2))
+    with pytest.raises(ValueError, match=r"replaced are: causal, rotary.*\n.* at 'part'"):
+        model.at["part.precision"].set("highest")
+    with pytest.raises(ValueError, match="While editing MultiHeadAttention at 'part'"):
+        model.at["**.implementation"].set("flash")
+
+
+@pytest.mark.parametrize("change", [{"causal": False}, {"rotary": False}, {"rotary_base": 50.0}])
+def test_a_setting_that_a_cache_depends_on_waits_until_that_is_gone(change):
+    cached = shapes(nn.MultiHeadAttention(**ATTENTION, causal=True)).with_cache(2, 5)
+    assert cached.replace(implementation="cudnn", causal=True).cached_key is not None
+    with pytest.raises(ValueError, match=r"has a cache.*`without_cache\(\)` first"):
+        cached.replace(**change)
+    expected = shapes(nn.MultiHeadAttention(**ATTENTION | {"causal": True} | change))
+    assert tm.diff(cached.without_cache().replace(**change), expected) == []
+
+
+def test_a_subclass_may_have_built_a_child_from_a_setting():
+    class Gated(nn.MLP):
+        def __init__(self, activation, **options):
+            super().__init__([4], activation, **options)
+            self.gate = nn.Lambda(activation)
+
+    class Narrow(nn.MLP):
+        def __init__(self, **options):
+            super().__init__([1], **options)
+
+    assert Narrow().replace(activation=jnp.tanh).activation is jnp.tanh
+    with pytest.raises(ValueError, match=r"Gated.activation: .*replaceable=True"):
+        Gated(jnp.sin).replace(activation=jnp.tanh)
 
 
 def test_a_subclass_with_another_constructor():

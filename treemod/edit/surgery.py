@@ -75,13 +75,31 @@ def _check_exists(module: Node, name: str) -> None:
             refuse_unmade([Site(name, MISSING)])
         return
     known = list(dict.fromkeys([*fields, *schema.fields]))
-    # A class attribute such as `head = None` counts as a field, even if it was never assigned.
-    is_placeholder = getattr(cls, name, MISSING) is None and name not in schema.entries
-    if name not in known and not is_placeholder:
+    if name not in known and not _is_placeholder(cls, name):
         raise TypeError(
             f"{cls.__name__} has no field {name!r}.{nearest(name, known)} "
             f"Its fields are: {listing(known, 20) or 'none'}."
         )
+
+
+def _is_placeholder(cls: type, name: str) -> bool:
+    """A class attribute such as `head = None` counts as a field, even if it was never assigned."""
+    return getattr(cls, name, MISSING) is None and name not in schema_of(cls).entries
+
+
+def _placeholders(sites: list[Site]) -> list[Site]:
+    """A site for each placeholder that these modules have not assigned."""
+    modules = [site for site in sites if site.role is Role.MODULE]
+    names = {
+        cls: [name for name in dir(cls) if name[0] != "_" and _is_placeholder(cls, name)]
+        for cls in {type(site.value) for site in modules}
+    }
+    return [
+        site.child(name, None, Role.STATIC)
+        for site in modules
+        for name in names[type(site.value)]
+        if name not in fields_of(site.value)
+    ]
 
 
 def checked_name(name: object) -> str | None:
@@ -120,25 +138,44 @@ def _check_shapes(path: str, old: Any, new: Any) -> None:
 
 
 def _check_not_stale(module: Node, name: str, old: Any, new: Sealed) -> None:
-    """Refuse a new setting that the constructor may have built children from."""
+    """Refuse a new setting that a constructor may have built children from.
+
+    A built-in class lists in `_replaceable` the arguments that its own constructor only stores.
+    """
     cls, (dynamic, value) = type(module), new
     declared = schema_of(cls).declared.get(name)
     if dynamic or (declared and declared.replaceable) or fingerprint(value) == fingerprint(old):
         return
-    constructors = [vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base)]
-    if any(name in inspect.signature(f).parameters for f in constructors) and children_of(module):
-        raise ValueError(
-            f"Cannot replace {cls.__name__}.{name}: it is a constructor argument, and children "
-            f"built from it would keep the old value. Construct a new {cls.__name__}, or, if "
-            f"no child depends on it, declare `{name}: ... = tm.static(replaceable=True)`."
-        )
+    if not children_of(module) or not any(_may_build_from(base, name) for base in cls.__mro__):
+        return
+    other_fix = (
+        f", or, if no child depends on it, declare `{name}: ... = tm.static(replaceable=True)`"
+    )
+    if free := vars(cls).get("_replaceable"):
+        other_fix = f". The settings that can be replaced are: {listing(free)}"
+    raise ValueError(
+        f"Cannot replace {cls.__name__}.{name}: it is a constructor argument, and children "
+        f"built from it would keep the old value. Construct a new {cls.__name__}{other_fix}."
+    )
+
+
+def _may_build_from(cls: type, name: str) -> bool:
+    members = vars(cls)
+    if "__init__" not in members or name in members.get("_replaceable", ()):
+        return False
+    return name in inspect.signature(members["__init__"]).parameters
 
 
 def _change(site: Site, changes: dict[Any, Any]) -> Any:
     """A changed module, or a changed container for its module to seal."""
     value = site.value
     if site.role is Role.MODULE:
-        return _change_fields(value, site.path, changes)
+        try:
+            return _change_fields(value, site.path, changes)
+        except (TypeError, ValueError) as error:
+            if site.path:
+                error.add_note(f"While editing {type(value).__name__} at {site.path!r}.")
+            raise
     if isinstance(value, Container):
         return plain_of(plain_type(value), (items_of(value) or {}) | changes)
     return swap_children(value, changes)
@@ -173,6 +210,8 @@ class Selection(Generic[N]):
         # skips the layers whose bias is None.
         if unmatched_glob(self._selector, self._sites) is not None:
             self._sites = walk(module, statics=True)
+            if unmatched_glob(self._selector, self._sites) is not None:
+                self._sites += _placeholders(self._sites)
         chosen = select([self._selector], self._sites)
         self._matches = [s for s in self._sites if s in chosen and s.parent not in chosen]
 

@@ -8,12 +8,14 @@ from treemod.nn.linear import Linear
 from treemod.nn.lora import LoRA
 from treemod.nn.mlp import MLP
 from treemod.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from treemod.nn.parametrized import Parametrized
 from treemod.nn.pooling import AvgPool, Flatten, MaxPool
 from treemod.nn.recurrent import GRU, LSTM
 from treemod.nn.remat import Remat
 from treemod.nn.sequential import Lambda, Sequential
 from treemod.nn.stacks import Scan, Stack
 from treemod.nn.tied import Tied
+from treemod.nn.weight_norms import SpectralNorm, WeightNorm
 
 __all__ = [
     "GRU",
@@ -33,10 +35,13 @@ __all__ = [
     "LoRA",
     "MaxPool",
     "MultiHeadAttention",
+    "Parametrized",
     "RMSNorm",
     "Remat",
     "Scan",
     "Sequential",
+    "SpectralNorm",
     "Stack",
     "Tied",
+    "WeightNorm",
 ]

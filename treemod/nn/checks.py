@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+from collections.abc import Sequence
 from typing import Any, SupportsIndex, cast
 
 import jax
@@ -18,6 +19,8 @@ from treemod.run.scope import describe
 
 # What a layer takes. One on meta also takes a shape without values.
 ArrayInput = jax.typing.ArrayLike | jax.ShapeDtypeStruct
+
+Axes = int | Sequence[int]
 
 # Those that layers compute in.
 USUAL_DTYPES = frozenset(map(np.dtype, (jnp.bfloat16, "f2", "f4", "f8", "c8", "c16")))
@@ -57,6 +60,27 @@ def wrapped_module(wrapper: Module, module: object) -> Module:
             "For a function, use `tm.nn.Lambda(f)`."
         )
     return module
+
+
+def as_axes(layer: Module, name: str, value: Axes | None) -> tuple[int, ...] | None:
+    """A constructor's argument of one or more axes, as a tuple."""
+    if value is None:
+        return None
+    try:
+        axes = tuple(map(operator.index, cast(Any, value if np.iterable(value) else [value])))
+    except TypeError:
+        axes = ()
+    if not axes:
+        raise TypeError(
+            f"{type(layer).__name__} needs one or more axes for `{name}`, such as -1 or (1, 2), "
+            f"not {brief(value)}."
+        )
+    return axes
+
+
+def axes_of(layer: Module, x: jax.Array, axes: Sequence[int]) -> tuple[int, ...]:
+    """Axes of the input, counted from the front, in order."""
+    return tuple(sorted({axis_of(layer, x, axis) for axis in axes}))
 
 
 def axis_of(layer: Module, x: jax.Array, axis: int) -> int:
@@ -110,7 +134,7 @@ def checked_weight(
         )
     if weight.dtype in USUAL_DTYPES:
         return weight
-    if weight.dtype.name.startswith("float8") and jnp.finfo(weight.dtype).nmant > 0:
+    if is_float8(weight):
         return weight if x is None else weight.astype(x.dtype if is_floating(x) else np.float32)
     # A subclass with its own call may apply the scales that such weights need.
     if len(shape) == 1 or has_own_call(layer):
@@ -122,6 +146,11 @@ def checked_weight(
         "store weights in 8 bits, cast the original model with `.to('float8_e4m3fn')`. If these "
         f"values are meant, use `model.map(lambda w: w.astype('float32'), '**.{name}')`."
     )
+
+
+def is_float8(weight: Any) -> bool:
+    """Whether a weight has 8 bits that can be read without a scale."""
+    return weight.dtype.name.startswith("float8") and jnp.finfo(weight.dtype).nmant > 0
 
 
 def has_own_call(layer: Module) -> bool:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from numpy.typing import DTypeLike
 
-from treemod.core.kinds import static
 from treemod.core.spec import Stage
 from treemod.core.storage import Stacked, fields_of, flags_of, with_flags
 from treemod.core.wording import brief, listing
@@ -36,13 +35,13 @@ class Copies(Module):
 
     _field: ClassVar[str]
 
-    def _store(self, module: Module, has_device: bool) -> None:
-        """End the constructor with this, once `n` is set."""
+    def _stacked(self, module: Module, has_device: bool) -> Any:
+        """The value for that field. The constructor sets `n` first."""
         flags = flags_of(wrapped_module(self, module))
         if not has_device and (isinstance(flags.device, jax.Device) or flags.device == META):
             self.device = flags.device  # the stack is placed whole, so this is its owner's to say
             module = with_flags(module, flags._replace(own_device=False))
-        setattr(self, self._field, stacked(module, len(self)))
+        return stacked(module, len(self))
 
     @classmethod
     def __treemod_fields__(cls, settings: Mapping[str, Any], /) -> Mapping[str, Stacked]:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -131,9 +130,7 @@ class Scan(Copies):
     """
 
     _field = "block"
-    block: Any
-    n: int
-    unroll: int | bool = static(default=1, replaceable=True)
+    _replaceable = ("unroll",)
 
     def __init__(
         self,
@@ -148,7 +145,7 @@ class Scan(Copies):
         super().__init__(name=name, device=device, dtype=dtype)
         self.n = positive(self, "n", n)
         self.unroll = unroll
-        self._store(block, device is not None)
+        self.block = self._stacked(block, device is not None)
 
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         init_stack(self, "block", lambda: Inputs(x, *args, **kwargs))
@@ -193,9 +190,7 @@ class Stack(Copies):
     """
 
     _field = "module"
-    module: Any
-    n: int
-    in_axes: Any = static(default=None, replaceable=True)
+    _replaceable = ("in_axes",)
 
     def __init__(
         self,
@@ -210,7 +205,7 @@ class Stack(Copies):
         super().__init__(name=name, device=device, dtype=dtype)
         self.n = positive(self, "n", n)
         self.in_axes = in_axes
-        self._store(module, device is not None)
+        self.module = self._stacked(module, device is not None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         mapped = Mapped(describe(self), Inputs(*args, **kwargs), self.in_axes, None)
