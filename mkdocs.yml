@@ -37,8 +37,11 @@ nav:
       - state.md
       - editing.md
       - layers.md
+      - transforms.md
+      - foreign.md
       - training.md
       - summaries.md
+      - inside.md
       - planning.md
       - checkpoints.md
   - Placement:

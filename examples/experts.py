@@ -1,4 +1,4 @@
-"""A mixture of experts on 8x8 digits: train it, see what each expert does, and take each away.
+"""A mixture of experts on 8x8 digits: train it, see where each image goes, and overrule that.
 
 The images are the test set of the UCI "Optical Recognition of Handwritten Digits" data, by
 E. Alpaydin and C. Kaynak, which ships with scikit-learn.
@@ -65,15 +65,14 @@ def routes(model, x, y):
     return share_by_digit(np.arange(EXPERTS)[:, None] == seen["router"][0].argmax(-1)[None], y)
 
 
-def losses(model, x, y):
-    """For each expert and digit, the accuracy that is lost when the expert gives zeros."""
+def skills(model, x, y):
+    """For each expert and digit, the accuracy when that expert is made to take every image."""
 
-    def is_right_without(expert):
-        silenced = tm.intervene(model, {"experts": lambda output, call: output.at[expert].set(0)})
-        return silenced(x).argmax(-1) == y
+    def is_right(expert):
+        forced = tm.intervene(model, {"router": lambda logits, call: logits.at[:, expert].add(100)})
+        return forced(x).argmax(-1) == y
 
-    without = jax.vmap(is_right_without)(jnp.arange(EXPERTS))
-    return share_by_digit([model(x).argmax(-1) == y], y) - share_by_digit(without, y)
+    return share_by_digit(jax.vmap(is_right)(jnp.arange(EXPERTS)), y)
 
 
 def share_by_digit(rows, y):
@@ -81,12 +80,12 @@ def share_by_digit(rows, y):
 
 
 def draw(panels, file):
-    figure = Figure(figsize=(10, 2.1), layout="constrained")
+    figure = Figure(figsize=(10, 1.8), layout="constrained")
     for axes, (title, shares) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
         axes.set(xlabel="digit", ylabel="expert", xticks=range(10), yticks=range(EXPERTS))
         axes.set_title(title, fontsize=10)
-    figure.colorbar(image, ax=figure.axes, shrink=0.6, format="{x:.0%}")
+    figure.colorbar(image, ax=figure.axes, shrink=0.8, format="{x:.0%}")
     figure.savefig(file)
 
 
@@ -100,7 +99,7 @@ def main(file="experts.png", steps=600):
         panels[f"Images routed, {name}"] = shares = routes(model, x, y)
         accuracy = tm.metrics.Accuracy().update(model(x), y).compute()
         print(f"{name}: {accuracy:.1%} right, and one expert gets {shares.mean(1).max():.0%}")
-    panels["Accuracy lost without the expert, balanced"] = losses(model, x, y)
+    panels["Accuracy of each expert alone"] = skills(model, x, y)
     draw(panels, file)
     print(f"Drew {file}")
     return panels
