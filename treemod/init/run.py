@@ -187,6 +187,15 @@ class InitRun(DryRun):
                 record.phase, record.is_building = before, False
             self._store_if_able(record, module)
 
+    def add_fields(self, module: Node, create: Callable[[], None]) -> None:
+        record = self.preparer.record_of(module)
+        before, record.phase = record.phase, Phase.WAITING
+        record.made_in_call.clear()
+        try:
+            self.create_fields(module, create)
+        finally:
+            record.phase = before
+
     def init_stack(self, module: Node, name: str, inputs: Inputs) -> None:
         record = self.preparer.record_of(module)
         if not record.site.stacks:  # else the stack around it has initialized it
@@ -234,3 +243,12 @@ def create_fields(module: Node, create: Callable[[], None]) -> None:
         run.create_fields(module, create)
     else:
         run.is_initializing(module)  # raises if the module is uninitialized
+
+
+def add_fields(module: Node, create: Callable[[], None]) -> None:
+    """`create_fields` at every call within the `init` that finishes a module. Elsewhere, nothing.
+
+    `create` may assign a state field again, for a module whose methods each bring more state.
+    """
+    if isinstance(run := run_for(module), InitRun):
+        run.add_fields(module, create)
