@@ -30,6 +30,12 @@ _MAX_OBJECTS = 3
 
 def hidden_modules(value: Any) -> Iterator[Node | Tree]:
     """The modules held by a closure, a default, a bound method, a wrapper or an attribute."""
+    return hidden(value, (Node, Tree))
+
+
+def hidden(value: Any, classes: tuple[type, ...]) -> Iterator[Any]:
+    """`hidden_modules`, for instances of any classes."""
+    wanted = frozenset(classes)
     seen: dict[int, object] = {}  # holds each value, so that its id is not reused
     queue = deque([(value, _MAX_OBJECTS)])
     while queue:
@@ -38,10 +44,10 @@ def hidden_modules(value: Any) -> Iterator[Node | Tree]:
         if issubclass(cls, _NOT_SEARCHED) or id(value) in seen or _belongs_to_jax(value):
             continue
         seen[id(value)] = value
-        if issubclass(cls, Node) or Tree in cls.__mro__:
+        if not wanted.isdisjoint(cls.__mro__):
             yield value
             continue
-        parts = _parts(value)
+        parts = _parts(value, wanted - {Tree})
         if cls not in (tuple, list, dict):
             if not (callable(value) or cls is Hashable or dataclasses.is_dataclass(cls)):
                 objects_left -= 1
@@ -63,13 +69,13 @@ def _belongs_to_jax(value: Any) -> bool:
     )
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: Any, wanted: frozenset[type]) -> list[Any]:
     if isinstance(value, _COLLECTIONS):
         return list(value)
     if isinstance(value, dict | types.MappingProxyType):
         return [*value.keys(), *value.values()]
     if isinstance(value, types.FunctionType):
-        return [value.__defaults__, value.__kwdefaults__, *_variables(value)]
+        return [value.__defaults__, value.__kwdefaults__, *_variables(value, wanted)]
     if isinstance(value, types.MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
@@ -81,7 +87,7 @@ def _parts(value: Any) -> list[Any]:
     return list(value) if isinstance(value, KeysView | ValuesView | ItemsView) else []
 
 
-def _variables(function: types.FunctionType) -> Iterator[Any]:
+def _variables(function: types.FunctionType, wanted: frozenset[type]) -> Iterator[Any]:
     """A function's closure, and any module that it reads as a global, as it would in a notebook."""
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # a variable that is not assigned yet
@@ -89,7 +95,8 @@ def _variables(function: types.FunctionType) -> Iterator[Any]:
     codes = [function.__code__]
     for code in codes:
         codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
-        named = {n for n in code.co_names if issubclass(type(function.__globals__.get(n)), Node)}
+        classes = {name: type(function.__globals__.get(name)) for name in code.co_names}
+        named = {name for name, cls in classes.items() if not wanted.isdisjoint(cls.__mro__)}
         for instruction in dis.get_instructions(code) if named else ():
             if instruction.opname == "LOAD_GLOBAL" and instruction.argval in named:
                 yield function.__globals__[instruction.argval]

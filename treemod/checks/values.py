@@ -10,13 +10,15 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.checks.foreign_modules import USE_FOREIGN, held_variables, library_of, mark_holders
 from treemod.checks.hidden_modules import hidden_modules
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import container_of, items_of, plain_of, plain_type
 from treemod.core.fields import Declaration, schema_of
 from treemod.core.fingerprints import Opaque, check_hashable
 from treemod.core.initializer import Initializer
-from treemod.core.paths import walk
+from treemod.core.kinds import Parameter, is_kind
+from treemod.core.paths import Site, walk
 from treemod.core.spec import Stage
 from treemod.core.storage import (
     Draft,
@@ -31,7 +33,7 @@ from treemod.core.storage import (
     waiting_fields,
 )
 from treemod.core.vocabulary import Nothing, Tree
-from treemod.core.wording import brief
+from treemod.core.wording import brief, listing, warn
 
 # Both leave room under Python's default recursion limit for a call through every level.
 MAX_DEPTH = 128  # modules within modules, or containers within one field
@@ -49,6 +51,8 @@ def seal(cls: type, name: str, value: Any) -> Sealed:
     dynamic, sealed = field.seal(value, 1)
     if not dynamic and declared is not None and declared.kind is not None and declared.node:
         hint = " Wrap a function of a key: `tm.Initializer(f)`." if callable(value) else ""
+        if library_of(value):
+            hint = f" {USE_FOREIGN}"
         raise TypeError(
             f"{field} is declared {declared.kind.__name__}, so it holds arrays, not "
             f"{brief(value)}.{hint} For a setting, remove the declaration."
@@ -122,9 +126,19 @@ class _Field:
                 self._check_child(leaf)
             elif not is_array(leaf):
                 self._check_hides_nothing(leaf, value)
+        if self.declared and is_kind(self.declared.kind, Parameter):
+            self._warn_of_state(value)
         if not any(type(leaf) is np.ndarray for leaf in leaves):
             return value
         return treedef.unflatten(self._leaf(x) if type(x) is np.ndarray else x for x in leaves)
+
+    def _warn_of_state(self, value: Any) -> None:
+        held = held_variables(Site("", value))
+        if state := [repr(each.path) for each in held if not each.is_weight]:
+            warn(
+                f"{self} is declared Parameter, so the state in its {type(value).__name__} would "
+                f"be trained as weights: {listing(state, 4)}. {USE_FOREIGN}"
+            )
 
     def _leaf(self, value: Any) -> Any:
         if not self.is_node:
@@ -182,6 +196,11 @@ class _Field:
         self._check_hides_nothing(value, value)
         if not self.is_node and jax.tree_util.is_tree_node(type(value)):
             for leaf in filter(is_array, jax.tree.leaves(value)):
+                if library := library_of(value):
+                    raise TypeError(
+                        f"{self} holds a {type(value).__name__} of {library} as a setting, so JAX "
+                        f"would not see its arrays. {USE_FOREIGN}"
+                    )
                 self._leaf(leaf)
         if isinstance(value, Iterator):
             raise TypeError(
@@ -226,7 +245,10 @@ def _is_foreign(value: Any) -> bool:
 
 
 def check_tree(root: Node) -> None:
-    """Refuse a tree that is too deep, or that has the same weights in two places."""
+    """Refuse a tree that is too deep, or that has the same weights in two places.
+
+    Every new or edited model comes here, so this also marks the modules whose calls need watching.
+    """
     seen: set[int] = set()
     level: list[tuple[Any, int]] = [(root, 1)]  # each with the number of modules down to it
     for _ in range(MAX_NESTING):
@@ -242,7 +264,7 @@ def check_tree(root: Node) -> None:
                 elif parts_of(part):
                     below.append((part, depth))
         if not (level := below):
-            return
+            return mark_holders(root)
     raise ValueError(
         f"{type(root).__name__} nests modules and containers more than {MAX_NESTING} deep, "
         "which is the limit. Keep long chains of layers in one flat list."

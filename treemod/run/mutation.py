@@ -1,14 +1,21 @@
-"""Notice changes made in place to lists, dicts and other mutable pytrees."""
+"""Notice changes made in place to lists, dicts and other mutable pytrees, and to NNX variables."""
 
+import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
-from treemod.core.arrays import ARRAY_TYPES
+from treemod.checks.foreign_modules import USE_FOREIGN, Held, held_variables
+from treemod.core.arrays import ARRAY_TYPES, is_tracer, is_typed_key
 from treemod.core.containers import Container
-from treemod.core.paths import leaves_by_path
+from treemod.core.paths import Site, leaves_by_path
 from treemod.core.storage import Node, parts_of
+from treemod.core.vocabulary import MutabilityError
+from treemod.core.wording import warn
+from treemod.run.scope import describe, open_run_of, path_of
 
 
 class Watched:
@@ -77,3 +84,67 @@ def _fill(branch: Any, contents: dict[Any, Any]) -> None:
         target = branch if isinstance(branch, dict) else vars(branch)
         target.clear()
         target.update(contents)
+
+
+def watched_member(module: Node, name: str, member: Any) -> Any:
+    """A class attribute, which is watched if it is one of the user's own methods."""
+    is_method = isinstance(member, types.MethodType) and member.__self__ is module
+    if not is_method or name == "__call__" or str(member.__module__).startswith("treemod."):
+        return member
+    # Such a method may load weights on purpose.
+    return types.MethodType(watching_variables(member.__func__, weights=False), module)
+
+
+def watching_variables(function: Callable[..., Any], weights: bool) -> Callable[..., Any]:
+    """A method that puts back, and reports, what it changes in the NNX variables of its module."""
+
+    @functools.wraps(function)
+    def method(module: Node, /, *args: Any, **kwargs: Any) -> Any:
+        run = open_run_of(module)
+        is_dry = run is not None and run.is_dry
+        # `apply` returns its copy, and so keeps a change to anything that was copied.
+        keeps_changes = run is not None and not is_dry
+        before = [
+            (held, held.variable.get_raw_value())
+            for held in held_variables(Site(path_of(module), module))
+            if (weights or not held.is_weight) and (held.is_in_setting or not keeps_changes)
+        ]
+        try:
+            output = function(module, *args, **kwargs)
+        finally:
+            changes = [
+                (held, old, new)
+                for held, old in before
+                if (new := held.variable.get_raw_value()) is not old
+            ]
+            for held, old, _ in changes:
+                held.variable.set_raw_value(old)
+        if not is_dry:
+            _report(module, changes)
+        return output
+
+    return method
+
+
+def _report(module: Node, changes: list[tuple[Held, Any, Any]]) -> None:
+    """NNX's own transforms replace every array, so only the values can show a change."""
+    for held, old, new in sorted(changes, key=lambda change: change[0].is_weight):
+        is_traced = any(map(is_tracer, jax.tree.leaves((old, new))))
+        if held.is_weight if is_traced else _have_same_values(old, new):
+            continue
+        message = (
+            f"{describe(module)} tried to change the NNX variable {held.path!r} in place, but a "
+            f"model is immutable, so the new value is lost. {USE_FOREIGN} Then "
+            "`output, model = model.apply(x)` keeps its state."
+        )
+        if is_traced or held.is_weight:
+            return warn(message)
+        raise MutabilityError(message)
+
+
+def _have_same_values(one: Any, other: Any) -> bool:
+    def contents(tree: Any) -> list[bytes]:
+        arrays = (jax.random.key_data(x) if is_typed_key(x) else x for x in jax.tree.leaves(tree))
+        return [np.asarray(array).tobytes() for array in arrays]
+
+    return contents(one) == contents(other)
