@@ -69,6 +69,8 @@ Fingerprints = dict[Any, Hashable]
 class Layout:
     """A node's keys in order, and the values of those that are static."""
 
+    is_watched = False  # whether a module with this layout has had NNX variables beneath it
+
     def __init__(
         self, cls: type, keys: tuple[Any, ...], statics: dict[Any, Any], fingerprints: Fingerprints
     ) -> None:

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from treemod.checks.foreign_modules import mark_holders
 from treemod.core.paths import Role, leaf_sites, rebuild, walk
 from treemod.core.storage import Node, map_flags
 from treemod.edit.selectors import Selector
@@ -37,6 +38,7 @@ def reduce_module(module: Node) -> tuple[object, ...]:
 def restore_module(records: list[Record]) -> Node:
     """The module, with its arrays back on their declared devices."""
     module = from_records(records)
+    mark_holders(module)
     sites = walk(module if jax.process_count() == 1 else _declared_on_this_host(module))
     leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, jax.Array)]
     devices: list[Declared | None] = [declared_device(site) for site in leaves]

@@ -16,6 +16,7 @@ from treemod.placement.autocast import CONTEXT, compute_dtype
 from treemod.placement.dtypes import cast
 from treemod.placement.sharding import Partitioning, gathered
 from treemod.run.construction import set_common
+from treemod.run.mutation import watched_member
 from treemod.run.runs import run_for
 from treemod.run.scope import SCOPE, current_scope, describe, open_run_of
 
@@ -37,7 +38,10 @@ def read(module: Node, name: str) -> Any:
         value = children[layout.index[name]]
         as_stored = CONTEXT.value is None and type(spec.flags.device) is not Partitioning
         return value if as_stored else _for_call(module, name, value)
-    return layout.statics[name] if name in layout.statics else _from_class(module, name)
+    if name in layout.statics:
+        return layout.statics[name]
+    member = _from_class(module, name)
+    return watched_member(module, name, member) if layout.is_watched else member
 
 
 def reads_as_stored(spec: Spec) -> bool:

@@ -27,7 +27,7 @@ from treemod.placement.clashes import clash_note
 from treemod.placement.meta import is_meta
 from treemod.run.arguments import on_shapes
 from treemod.run.inputs import arguments_text
-from treemod.run.mutation import Watched
+from treemod.run.mutation import Watched, watching_variables
 from treemod.run.runs import run_for
 from treemod.run.scope import SCOPE, Call, describe, start_call
 
@@ -81,6 +81,8 @@ def run_call(
     call, layout, flags = Call(), spec.layout, spec.flags
     call.module, call.method, call.parent = module, function, parent
     call.args, call.kwargs = args, kwargs
+    if layout.is_watched:
+        function = watching_variables(function, weights=True)
     try:
         SCOPE.set((call, keys, hooks, runs))
         # A simple module has an array or None in each declared field, so it needs no checks.
