@@ -60,7 +60,10 @@ def test_there_is_no_cycle_and_none_is_dodged():
     ("package", "importers"),
     [
         ("treeo", {"treemod.core.vocabulary"}),
-        *[(name, set()) for name in ("jax._src", "flax", "equinox", "optax", "torch")],
+        ("flax", {"treemod.nn.foreign.linen"}),
+        ("equinox", {"treemod.nn.foreign.equinox"}),
+        ("haiku", {"treemod.nn.foreign.haiku"}),
+        *[(name, set()) for name in ("jax._src", "optax", "torch")],
     ],
 )
 def test_who_imports(package, importers):
@@ -92,6 +95,8 @@ def test_importing_starts_no_backend_and_loads_nothing_heavy():
     program = """
 import sys, jax, treemod
 assert not {"safetensors", "treescope", "pytest", "treemod.testing"} & sys.modules.keys()
+assert not {"flax", "equinox", "haiku"} & sys.modules.keys()
+assert not [name for name in sys.modules if name.startswith("treemod.nn.foreign.")]
 assert "treemod.train.planning" not in sys.modules and "plan" in dir(treemod)
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 """

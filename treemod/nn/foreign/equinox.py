@@ -1,0 +1,198 @@
+"""Equinox: a module is a pytree of arrays and settings, and its state is in an `eqx.nn.State`."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from treemod.core.arrays import is_array
+from treemod.core.storage import is_module, open_node
+from treemod.core.wording import brief
+from treemod.nn.foreign.adapter import (
+    Adapter,
+    Address,
+    Request,
+    Variable,
+    left_out,
+    signature_of,
+)
+
+
+# A module is described by these classes, since its treedef does not survive pickling.
+class _Array(NamedTuple):
+    address: Address
+
+
+class _Index(NamedTuple):
+    address: Address
+
+
+class _Default(NamedTuple):
+    """A function that is its constructor's default. That of `MLP` would not pickle."""
+
+    cls: type
+    name: str
+
+
+class _Branch(NamedTuple):
+    treedef: Any
+    children: tuple[Any, ...]
+
+
+class _Module(NamedTuple):
+    cls: Any
+    attributes: dict[str, Any]
+
+
+def adapt(module: Any, state: Any) -> tuple[Adapter, list[Variable]]:
+    if state is not None and not isinstance(state, eqx.nn.State):
+        raise TypeError(
+            "An Equinox module holds its own weights, so its variables can only be an "
+            f"`eqx.nn.State`, not {brief(state)}."
+        )
+    variables: list[Variable] = []
+    indices: dict[object, _Index] = {}  # by marker, since layers may share one
+
+    def described(value: Any, path: Address) -> Any:
+        if isinstance(value, eqx.nn.StateIndex):
+            if value.marker not in indices:
+                indices[value.marker] = _Index(path)
+                variables.append(Variable(path, "stats", path, _state_at(value, state, path)))
+            return indices[value.marker]
+        if is_array(value):
+            field = "params" if jnp.issubdtype(value.dtype, jnp.inexact) else "constants"
+            variables.append(Variable(path, field, path, value))
+            return _Array(path)
+        if is_module(value) or (opened := open_node(value)) is None:
+            return value
+        parts = {
+            key: described(child, (*path, key)) for key, child in zip(*opened[:2], strict=True)
+        }
+        if isinstance(value, eqx.Module):
+            attributes = {name: parts.get(name, item) for name, item in vars(value).items()}
+            functions = _default_functions(type(value)).items()
+            defaults = {k: _Default(type(value), k) for k, f in functions if attributes.get(k) is f}
+            return _Module(type(value), attributes | defaults)
+        treedef = jax.tree.structure(value, is_leaf=lambda child: child is not value)
+        return _Branch(treedef, tuple(parts.values()))
+
+    return Equinox(described(eqx.nn.inference_mode(module, False), ())), variables
+
+
+@functools.cache
+def _default_functions(cls: type) -> dict[str, Any]:
+    parameters = inspect.signature(cls.__init__).parameters.values()
+    return {
+        p.name: p.default for p in parameters if p.default is not p.empty and callable(p.default)
+    }
+
+
+def _state_at(index: Any, state: Any, path: Address) -> Any:
+    if state is not None:
+        with contextlib.suppress(KeyError):
+            return state.get(index)
+    elif jax.tree.leaves(index.init):  # `make_with_state` leaves a placeholder with no leaves
+        return index.init
+    raise ValueError(
+        f"Foreign was given no state for {'.'.join(map(str, path))!r}. Give it both results "
+        "of `make_with_state`: `tm.nn.Foreign(*eqx.nn.make_with_state(Model)(...))`."
+    )
+
+
+def _built(value: Any, fill: Callable[[Any], Any]) -> Any:
+    if isinstance(value, _Array | _Index):
+        return fill(value)
+    if isinstance(value, _Default):
+        return _default_functions(value.cls)[value.name]
+    if isinstance(value, _Branch):
+        return value.treedef.unflatten([_built(child, fill) for child in value.children])
+    if not isinstance(value, _Module):
+        return value
+    module = object.__new__(value.cls)
+    for name, attribute in value.attributes.items():
+        object.__setattr__(module, name, _built(attribute, fill))
+    return module
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Equinox(Adapter):
+    root: _Module = dataclasses.field(compare=False)
+
+    def _method(self, method: str) -> tuple[list[inspect.Parameter], int | None] | None:
+        """A method's arguments, and the position of the one for the state, if there is any."""
+        indices: list[Any] = []
+        module = _built(self.root, lambda x: indices.append(x) if type(x) is _Index else None)
+        if (signature := signature_of(getattr(module, method, None))) is None:
+            return None
+        parameters = list(signature.parameters.values())
+        found = (n for n, p in enumerate(parameters) if indices and _takes_state(p))
+        return parameters, next(found, None)
+
+    def signature(self, method: str) -> inspect.Signature | None:
+        if (found := self._method(method)) is None:
+            return None
+        parameters, state = found
+        return inspect.Signature([p for n, p in enumerate(parameters) if n != state])
+
+    def mode_attributes(self) -> frozenset[str]:
+        return frozenset({"inference", "deterministic"})
+
+    def call(
+        self, values: Mapping[Address, Any], key: jax.Array, request: Request
+    ) -> tuple[Any, list[Variable]]:
+        indices: dict[Address, Any] = {}
+
+        def fill(slot: _Array | _Index) -> Any:
+            value = values[slot.address]
+            if type(slot) is _Array:
+                return value
+            return indices.setdefault(slot.address, eqx.nn.StateIndex(value))
+
+        module = _built(self.root, fill)
+        module = module if request.training else eqx.nn.inference_mode(module)
+        args, kwargs = list(request.args), dict(request.kwargs)
+        if "key" in left_out(self.signature(request.method), request):
+            kwargs["key"] = key
+        parameters, position = self._method(request.method) or ([], None)
+        if position is None:
+            return getattr(module, request.method)(*args, **kwargs), []
+        state, parameter = eqx.nn.State(module), parameters[position]
+        if parameter.kind is parameter.KEYWORD_ONLY or position > len(args):
+            kwargs[parameter.name] = state
+        else:
+            args.insert(position, state)
+        output, state = _without_state(getattr(module, request.method)(*args, **kwargs), state)
+        return output, [Variable(a, "stats", a, state.get(index)) for a, index in indices.items()]
+
+
+def _takes_state(parameter: inspect.Parameter) -> bool:
+    if parameter.annotation is eqx.nn.State or str(parameter.annotation).endswith("nn.State"):
+        return True
+    return parameter.name == "state"
+
+
+def _without_state(output: Any, given: Any) -> tuple[Any, Any]:
+    """A method's output without the new state, and that state, or else the given one."""
+    if isinstance(output, eqx.nn.State):
+        return None, output
+    items = output if type(output) is tuple else ()
+    for position, item in enumerate(items):
+        if isinstance(item, eqx.nn.State):
+            rest = (*items[:position], *items[position + 1 :])
+            return rest[0] if len(rest) == 1 else rest, item
+    if any(map(_is_state, jax.tree.leaves(output, _is_state))):
+        raise TypeError(
+            f"The Equinox module returned its state deep inside {brief(output)}, where Foreign "
+            "cannot take it out. Return it beside the output: `return output, state`."
+        )
+    return output, given
+
+
+def _is_state(value: object) -> bool:
+    return isinstance(value, eqx.nn.State)
