@@ -285,6 +285,12 @@ class TestNnx:
         assert has_zeros(first) and np.any(first != model.apply(X)[0])
         assert_close(model.eval()(X), X)
 
+    def test_rngs_that_the_caller_passes_advance(self):
+        net, ours, theirs = nnx.Dropout(0.5), nnx.Rngs(0), nnx.Rngs(0)
+        model = Foreign(net).init(0)
+        for _ in range(2):
+            assert_close(model(X, rngs=ours), net(X, rngs=theirs))
+
     @pytest.mark.slow
     def test_its_own_scan_is_no_update_in_eval_mode(self):
         class Net(nnx.Module):

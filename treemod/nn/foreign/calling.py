@@ -12,11 +12,13 @@ import jax
 import jax.extend.core
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from treemod.checks.foreign_modules import held_variables
+from treemod.core.paths import Site
 from treemod.core.wording import brief, warn
 from treemod.init.run import add_fields
 from treemod.nn.foreign.adapter import MODE_FLAGS, Adapter, Request, Variable, left_out
 from treemod.nn.foreign.storing import Path, Place, nested, paths_of, read, store_new
-from treemod.placement.autocast import autocast_input
+from treemod.placement.autocast import autocast_input, compute_dtype
 from treemod.placement.meta import split_arrays
 from treemod.run.arguments import on_arrays
 from treemod.run.runs import is_dry_run, require_initialized
@@ -33,8 +35,6 @@ def call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
             f"{describe(module)} wraps a module that has no `{method}`. Call one of its methods "
             "by name: `foreign.encode(x)`, or `foreign.apply(x, call_method='encode')`."
         )
-    arrays, rebuild = split_arrays((args, kwargs))
-    args, kwargs = rebuild(autocast_input(module, array) for array in arrays)
     asked = Request(method, args, kwargs, module.training and not module.frozen)
     known = len(module._places)
     if type(adapter).init is not Adapter.init:
@@ -94,29 +94,51 @@ def _traced_call(
     replaced: list[Path] = []  # those for which the call gave another array
     jaxprs: list[Any] = []
 
-    def run(key: jax.Array, leaves: list[Any], args: Any, kwargs: Any) -> tuple[list[Any], Any]:
+    def run(key: jax.Array, leaves: list[Any], inputs: Any) -> tuple[list[Any], Any, Any]:
         old = dict(zip(stored, leaves, strict=True))
         values = {p.address: p.value([old[path] for path in p.paths]) for p in given}
+        args, kwargs = inputs = _autocast(module, inputs)
+        passed = [(variable, variable.get_raw_value()) for variable in _nnx_variables(inputs)]
         output, variables = module._adapter.call(
             values, jax.random.split(key)[1], request._replace(args=args, kwargs=kwargs)
         )
         new = {path: leaf for path, leaf in _by_path(module, variables) if leaf is not old[path]}
         replaced.extend(new)
-        return list(map(jax.numpy.asarray, new.values())), output
+        advanced = {
+            n: value
+            for n, (variable, before) in enumerate(passed)
+            if (value := variable.get_raw_value()) is not before
+        }
+        return list(map(jax.numpy.asarray, new.values())), output, advanced
 
     def traced(f: Callable[..., Any], *arrays: Any) -> Any:
         closed = jax.make_jaxpr(f)(*arrays)
         jaxprs.append(closed.jaxpr)
         return jax.extend.core.jaxpr_as_fun(closed)(*arrays)
 
-    leaves = list(stored.values())
-    new, output = on_arrays(traced, run, module.key, leaves, request.args, request.kwargs)
+    inputs = request.args, request.kwargs
+    new, output, advanced = on_arrays(traced, run, module.key, list(stored.values()), inputs)
+    for n, variable in enumerate(_nnx_variables(inputs)):
+        if n in advanced:
+            variable.set_raw_value(advanced[n])
     used = _Dependencies(jaxprs[0], [("key",), *stored], replaced)
     drawn = used.fields_behind_results()
     fields = {path[0] for path in replaced}
     changed = {f for f in fields if (f in drawn if f == "streams" else not used.passes_through(f))}
     changes = {path: leaf for path, leaf in zip(replaced, new, strict=True) if path[0] in changed}
     return output, changes, "key" in drawn
+
+
+def _autocast(module: Any, inputs: Any) -> Any:
+    if compute_dtype(module) is None:
+        return inputs
+    arrays, rebuild = split_arrays(inputs)
+    return rebuild(autocast_input(module, array) for array in arrays)
+
+
+def _nnx_variables(inputs: Any) -> list[Any]:
+    """Those among the arguments, as in `rngs=rngs`, which the caller expects the call to change."""
+    return [held.variable for held in held_variables(Site("", inputs)) if not held.is_in_setting]
 
 
 def _by_path(module: Any, variables: list[Variable]) -> Iterator[tuple[Path, Any]]:
