@@ -47,7 +47,7 @@ def build(name, /, **options):
 
 
 def test_no_layer_is_left_out():
-    assert {*nn.__all__} - {*LAYERS} == {"Lambda", "Remat", "Scan", "Sequential", "Tied"}
+    assert {*nn.__all__} - {*LAYERS} == {"Foreign", "Lambda", "Remat", "Scan", "Sequential", "Tied"}
 
 
 @EVERY
