@@ -56,7 +56,8 @@ def build(name, /, **options):
 
 
 def test_no_layer_is_left_out():
-    assert {*nn.__all__} - {*LAYERS} == {"Lambda", "Remat", "Scan", "Sequential", "Stack", "Tied"}
+    wrappers = {"Foreign", "Lambda", "Remat", "Scan", "Sequential", "Stack", "Tied"}
+    assert {*nn.__all__} - {*LAYERS} == wrappers
 
 
 @EVERY

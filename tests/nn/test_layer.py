@@ -102,7 +102,8 @@ ARGUMENTS = {cls: row[0] for cls, row in LAYERS.items()} | {
 
 
 def test_no_layer_is_left_out():
-    wrappers = {"Parametrized", "Remat", "Scan", "SpectralNorm", "Stack", "Tied", "WeightNorm"}
+    wrappers = {"Foreign", "Remat", "Scan", "Stack", "Tied"}
+    wrappers |= {"Parametrized", "SpectralNorm", "WeightNorm"}
     assert {*nn.__all__} - {cls.__name__ for cls in ARGUMENTS} == wrappers
 
 

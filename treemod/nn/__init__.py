@@ -4,6 +4,7 @@ from treemod.nn.attention import MultiHeadAttention
 from treemod.nn.conv import Conv, ConvTranspose
 from treemod.nn.dropout import Dropout
 from treemod.nn.embed import Embed
+from treemod.nn.foreign import Foreign
 from treemod.nn.linear import Linear
 from treemod.nn.lora import LoRA
 from treemod.nn.mlp import MLP
@@ -28,6 +29,7 @@ __all__ = [
     "Dropout",
     "Embed",
     "Flatten",
+    "Foreign",
     "GroupNorm",
     "Lambda",
     "LayerNorm",

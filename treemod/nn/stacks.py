@@ -173,7 +173,7 @@ class Stack(Copies):
     """`n` copies of a module, called side by side: experts, or an ensemble.
 
     They are stored as `Scan` stores them, and each has its own weights, state and random numbers.
-    Their outputs are stacked along a new first axis. `stack[i]` is a copy of one member, and
+    (Arrays that the module already has are repeated, so give one that is not initialized.) Their outputs are stacked along a new first axis. `stack[i]` is a copy of one member, and
     `Stack.from_list` stacks existing ones.
 
     Args:

@@ -1,8 +1,7 @@
 """Share weights within a module."""
 
-import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from treemod.core.wording import brief
 from treemod.edit.aliases import drop_aliases, fill_aliases, tied_sites
 from treemod.module import Module
 from treemod.nn.checks import wrapped_module
-from treemod.run.call import forward
+from treemod.run.call import passing_on
 from treemod.run.inputs import Inputs
 from treemod.run.runs import edited, is_dry_run
 from treemod.run.scope import describe
@@ -74,17 +73,17 @@ class Tied(Module):
         return edited(self.module, self._filled(self.module))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call("__call__", Inputs(*args, **kwargs))
+        return self._run("__call__", *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         module = None if name.startswith("_") else fields_of(self).get("module")
         if isinstance(getattr(module, name, None), types.MethodType):
-            return types.MethodType(_passing_on(name), self)
+            return types.MethodType(passing_on(name), self)
         return self.__getattribute__(name)  # which raises
 
-    def _call(self, method: str, inputs: Inputs) -> Any:
+    def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         def filled(step: Step, module: Module, key: jax.Array | None) -> tuple[Any, Effects]:
-            return step(self._filled(module), key, inputs)
+            return step(self._filled(module), key, Inputs(*args, **kwargs))
 
         return call_through(filled, self.module, method, new_trace=False)
 
@@ -96,12 +95,3 @@ class Tied(Module):
                     f"{source.path!r} and would be ignored. Set {source.path!r} instead."
                 )
         return fill_aliases(module, self.ties)
-
-
-@functools.cache
-def _passing_on(name: str) -> Callable[..., Any]:
-    def method(self: Tied, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(name, Inputs(*args, **kwargs))
-
-    method.__name__ = name
-    return forward(method)

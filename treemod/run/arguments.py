@@ -36,11 +36,16 @@ class OnArrays:
         return output
 
 
-def on_shapes(f: Callable[..., Any], *args: Any) -> Any:
-    """The shapes that `f(*args)` gives, without computing anything."""
+def on_arrays(transform: Callable[..., Any], f: Callable[..., Any], *args: Any) -> Any:
+    """`transform(f, *args)`, with only the arrays of the arguments and result shown to it."""
     arrays, rebuild_args = split_arrays(args)
     flat = OnArrays(f, rebuild_args)
-    return flat.result(jax.eval_shape(flat, *arrays), args)
+    return flat.result(transform(flat, *arrays), args)
+
+
+def on_shapes(f: Callable[..., Any], *args: Any) -> Any:
+    """The shapes that `f(*args)` gives, without computing anything."""
+    return on_arrays(jax.eval_shape, f, *args)
 
 
 def check_unchanged(shared: Watched, who: str) -> None:

@@ -28,7 +28,7 @@ from treemod.placement.clashes import clash_note
 from treemod.placement.meta import is_meta
 from treemod.run.arguments import on_shapes
 from treemod.run.inputs import Method, arguments_text
-from treemod.run.mutation import Watched
+from treemod.run.mutation import Watched, watching_variables
 from treemod.run.runs import run_for
 from treemod.run.scope import SCOPE, Call, describe, start_call
 
@@ -82,6 +82,16 @@ def forward(method: F) -> F:
     return cast(F, method if is_forward(method) else _wrapped(method, method, method.__name__))
 
 
+@functools.cache
+def passing_on(name: str) -> Callable[..., Any]:
+    """A `tm.forward` method for a wrapper, whose `_run` calls that method of what it wraps."""
+
+    def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper._run(name, *args, **kwargs)
+
+    return _wrapped(method, method, name)
+
+
 def _wrapped(method: Any, function: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(method)
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -129,6 +139,8 @@ def run_call(
     call, layout, flags = Call(), spec.layout, spec.flags
     call.module, call.name, call.parent = module, name, parent
     call.args, call.kwargs = args, kwargs
+    if layout.is_watched:
+        function = watching_variables(function, weights=True)
     try:
         SCOPE.set((call, keys, hooks, runs))
         # A simple module has an array or None in each declared field, so it needs no checks.
