@@ -4,6 +4,7 @@ import functools
 import pickle
 import re
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 
 import treemod as tm
 from tests.nn.foreign_nets import LIBRARIES, X, assert_close, foreign, in_haiku, in_linen
-from treemod.nn import Foreign, Remat, Scan, Sequential
+from treemod.nn import Foreign, Remat, Scan, Sequential, Stack
 
 each_library = pytest.mark.parametrize("library", LIBRARIES)
 apply = jax.jit(lambda model, x: model.apply(x))
@@ -197,3 +198,36 @@ def test_lazy_variables_wait_for_inputs_and_need_only_their_shapes(library):
 def test_anything_else_is_refused(value, advice):
     with pytest.raises(TypeError, match=f"Foreign wraps a Flax Linen.*{advice}"):
         Foreign(value)
+
+
+@pytest.mark.slow
+@each_library
+def test_a_stack_of_existing_networks_and_a_scan_over_time(library):
+    members = [foreign(library).init(seed, X) for seed in range(2)]
+    y, after = apply(Stack.from_list(members), X)
+    for i, member in enumerate(members):
+        want, stepped = apply(member, X)
+        assert_close((y[i], after[i].batch_stats()), (want, stepped.batch_stats()))
+
+    def over_time(net):
+        return tm.scan(net, X, length=2, call_method=lambda net, x, _: (net(x), None))[0]
+
+    y, after = jax.jit(lambda net: net.apply(call_method=over_time))(members[1])
+    want, stepped = apply(stepped, want)
+    assert_close((y, after.batch_stats()), (want, stepped.batch_stats()))
+
+
+@each_library
+def test_under_vmap_each_example_and_each_step_has_its_own_mask(library):
+    net = ready(library).net.freeze(tm.BatchStat)
+    step = jax.jit(lambda net: net.apply(call_method=lambda net: tm.vmap(net)(np.stack([X, X]))))
+    first, net = step(net)
+    assert len({str(dropped(y)) for y in (*first, *step(net)[0])}) == 4
+
+
+def test_an_equinox_layer_for_one_example_keeps_batch_statistics_under_vmap():
+    norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(4, "batch", mode="batch")
+    want = jax.vmap(norm, (0, None), (0, None), axis_name="batch")(X, state)
+    net = Foreign(norm, state).init(0)
+    y, net = net.apply(X, call_method=lambda net, x: tm.vmap(net, axis_name="batch")(x))
+    assert_close((y, net.batch_stats()), want)

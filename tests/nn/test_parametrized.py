@@ -344,3 +344,11 @@ def test_the_other_methods_of_a_layer_get_the_new_weight_through_merged():
         return gain * table[IDS] @ table.T
 
     assert_matches(model, reference, np.float32(1), lambda model, gain: gain * model.apply(IDS)[0])
+
+
+def test_spectral_norm_under_vmap_takes_one_step_and_in_a_stack_one_for_each_member():
+    x = np.random.default_rng(0).normal(size=(3, 4)).astype("float32")
+    stack = nn.Stack(nn.SpectralNorm(nn.Linear(2)), 2).init(0, x).map(jnp.ones_like, "**.u")
+    y, after = jax.jit(lambda m: m.apply(x, call_method=lambda m, x: tm.vmap(m, 0, 1)(x)))(stack)
+    for i, member in enumerate(stack):
+        assert_close((y[i], after[i]), member.apply(x))

@@ -172,9 +172,9 @@ class Scan(Copies):
 class Stack(Copies):
     """`n` copies of a module, called side by side: experts, or an ensemble.
 
-    They are stored as `Scan` stores them, and each has its own weights, state and random numbers.
-    (Arrays that the module already has are repeated, so give one that is not initialized.) Their outputs are stacked along a new first axis. `stack[i]` is a copy of one member, and
-    `Stack.from_list` stacks existing ones.
+    They are stored as `Scan` stores them, and `init` gives each its own weights and keys. (Arrays
+    that the module already has are repeated.) Their outputs are stacked along a new first axis.
+    `stack[i]` is a copy of one member, and `Stack.from_list` stacks existing ones.
 
     Args:
         module: The module to repeat.
