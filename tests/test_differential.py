@@ -501,7 +501,7 @@ def nest(kind, *parts, edits=()):
     return Plan(kind, parts, tuple(map(Edit, edits)))
 
 
-NOISY = nest("chain", "probe", "dropout")
+NOISY = nest("chain", "dropout", "probe")
 
 
 @examples(60)

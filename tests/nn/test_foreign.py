@@ -203,7 +203,7 @@ def test_anything_else_is_refused(value, advice):
 @pytest.mark.slow
 @each_library
 def test_a_stack_of_existing_networks_and_a_scan_over_time(library):
-    members = [foreign(library).init(seed, X) for seed in range(2)]
+    members = [foreign(library).init(seed, X).apply(X, rng=seed)[1] for seed in range(2)]
     y, after = apply(Stack.from_list(members), X)
     for i, member in enumerate(members):
         want, stepped = apply(member, X)

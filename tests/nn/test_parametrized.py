@@ -214,7 +214,7 @@ def test_the_table_and_capture_see_one_call_with_the_new_weight(norm):
     for each in (model, model := randomized(model, X).eval()):
         assert each.tabulate(X, flops=True).total_flops == 2 * 6 * 4 * 5
     y, seen = tm.capture(model, nn.Linear)(X)
-    assert_close(seen, {"dense.layer": [y]}, tolerance=0)
+    assert_close(dict(seen), {"dense.layer": [y]}, tolerance=0)
     assert_close(y, model.dense.merged()(X))
 
 

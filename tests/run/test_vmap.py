@@ -100,6 +100,16 @@ def test_a_log_that_needs_the_examples_in_order_is_refused(update):
         Around(Logs(update, jnp.zeros(3)), mapped).apply(XS)
 
 
+def test_a_log_may_total_what_depends_on_other_state():
+    probe = Logs(lambda log, x: log + x.sum(), jnp.zeros(()))
+    norm = nn.BatchNorm(axis_name="i", bias_init=tm.initializers.ones)
+    model = Around(
+        nn.Sequential(nn.Dropout(0.5), norm, probe), lambda m, x: tm.vmap(m, axis_name="i")(x)
+    )
+    y, after = jax.jit(model.init(0, XS).apply)(XS)
+    assert_close(after.child[2].log, y.sum())
+
+
 @pytest.mark.parametrize("legacy", [False, True])
 def test_each_example_and_each_call_draws_its_own_mask(legacy):
     dropout = nn.Dropout(0.5).init(0)

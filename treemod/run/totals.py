@@ -4,7 +4,7 @@
 it can still give the total that a loop would.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -44,19 +44,17 @@ _NO_ARITHMETIC = ("convert_element_type", "copy", "pvary", "reshard", "sharding_
 _NO_ARITHMETIC += ("transpose",)
 
 
-class Flow(NamedTuple):
-    """How a value comes from the state that the call was given."""
-
-    sources: frozenset[str] = frozenset()  # the paths of the leaves that it depends on
-    operations: frozenset[Total | None] = frozenset()  # on the way from them; None for any other
-
-    def total_of(self, path: str) -> Total | None:
-        """How the value totals the leaf at `path` with others, if that is all that it does."""
-        operations = self.operations or {SUM}
-        return next(iter(operations)) if self.sources == {path} and len(operations) == 1 else None
+# For each leaf of state that a value depends on, by path: the operations on the way from it. None
+# stands for any that makes no total.
+Flow = Mapping[str, frozenset[Total | None]]
 
 
-_NONE = Flow()
+def total_of(flow: Flow, path: str) -> Total | None:
+    """How a value totals the leaf at `path` with others, if that is all that it does to it."""
+    if path not in flow:
+        return None
+    total, *others = flow[path] or [SUM]
+    return None if others else total
 
 
 def flows(jaxpr: Jaxpr, given: Sequence[Flow]) -> list[Flow]:
@@ -64,11 +62,10 @@ def flows(jaxpr: Jaxpr, given: Sequence[Flow]) -> list[Flow]:
     known = dict(zip(jaxpr.invars, given, strict=True))
 
     def read(var: Any) -> Flow:
-        return known.get(var, _NONE) if isinstance(var, Var) else _NONE
+        return known.get(var, {}) if isinstance(var, Var) else {}
 
     for equation in jaxpr.eqns:
-        inputs = list(map(read, equation.invars))
-        if any(flow.sources for flow in inputs):
+        if any(inputs := list(map(read, equation.invars))):
             known.update(zip(equation.outvars, _results(equation, inputs), strict=True))
     return list(map(read, jaxpr.outvars))
 
@@ -77,10 +74,12 @@ def _results(equation: JaxprEqn, inputs: list[Flow]) -> list[Flow]:
     name, jaxprs, times = nested_in(equation)
     if times is not None and len(jaxprs) == 1 and len(jaxprs[0].invars) == len(inputs):
         return flows(jaxprs[0], inputs)
-    flow, *others = (flow for flow in inputs if flow.sources)
-    if others:
-        flow = Flow(flow.sources.union(*(other.sources for other in others)), frozenset([None]))
-    elif name not in _NO_ARITHMETIC:
-        known = _EITHER_SIDE | _FIRST_OPERAND if inputs[0] is flow else _EITHER_SIDE
-        flow = flow._replace(operations=flow.operations | {known.get(name)})
-    return [flow] * len(equation.outvars)
+    result: dict[str, frozenset[Total | None]] = {}
+    for position, flow in enumerate(inputs):
+        total = _EITHER_SIDE.get(name) or (_FIRST_OPERAND.get(name) if position == 0 else None)
+        for path, operations in flow.items():
+            if path in result:  # as in `log + log`
+                result[path] = frozenset([None])
+            else:
+                result[path] = operations if name in _NO_ARITHMETIC else operations | {total}
+    return [result] * len(equation.outvars)

@@ -1,12 +1,12 @@
 """`vmap`: call one module on each example of a batch."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from treemod.core.kinds import Log, Rng, State, is_kind
 from treemod.core.paths import Role, Site, join, rebuild, walk
@@ -19,7 +19,7 @@ from treemod.run.binding import bound, unbound
 from treemod.run.inputs import Inputs, Method
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import Passes, describe
-from treemod.run.totals import SUM, Flow, Total, flows
+from treemod.run.totals import SUM, Total, flows, total_of
 from treemod.run.transforms import Effects, Step, call_through
 
 
@@ -102,9 +102,10 @@ class _Examples:
         misused: dict[str, str] = {}
         if self.state:  # where an example's state starts depends on what the call does with it
             closed, shapes = jax.make_jaxpr(from_state, return_shape=True)(self.state)
-            given = [Flow(frozenset([path])) for path in sorted(self.state)]
             unflatten = jax.tree.structure(shapes).unflatten
-            misused = self._classify(flows(closed.jaxpr, given), unflatten)
+            _, (outputs, _) = unflatten(range(len(closed.out_avals)))
+            self.keys = self._keys_beside(outputs)
+            misused = self._find_totals(closed.jaxpr, outputs)
             starts = [self._start(path, index) for path in sorted(self.state)]
             output, (updates, collected) = unflatten(jaxpr_as_fun(closed)(*starts))
         else:
@@ -130,30 +131,29 @@ class _Examples:
     def _is(self, path: str, kind: type) -> bool:
         return is_kind(self.leaves[path].kind, kind)
 
-    def _classify(self, found: list[Flow], unflatten: Callable[[Any], Any]) -> dict[str, str]:
-        """Find the keys and the totals. Gives the cause for each leaf that has no one value."""
-        # A `Flow` is a tuple, so the tree holds positions.
-        output, (positions, collected) = unflatten(range(len(found)))
-        updates = {path: found[position] for path, position in positions.items()}
-        drawing = {self.leaves[path].owner for path in updates if self._is(path, Rng)}
-        self.keys = [
-            path
-            for path in self.state
-            if self._is(path, Rng) and self.leaves[path].owner in drawing
-            if is_key(self.leaves[path])
-        ]
-        for path, flow in updates.items():
-            total = flow.total_of(path)
-            is_count = total is SUM and not self.is_one_batch and not self._is(path, Rng)
+    def _keys_beside(self, updated: Iterable[str]) -> list[str]:
+        """A module may draw by advancing a counter, and leave the key beside it as it is."""
+        drawing = {self.leaves[path].owner for path in updated if self._is(path, Rng)}
+        sites = (self.leaves[path] for path in self.state if self._is(path, Rng))
+        return [site.path for site in sites if site.owner in drawing and is_key(site)]
+
+    def _find_totals(self, jaxpr: Jaxpr, outputs: dict[str, int]) -> dict[str, str]:
+        """Gives the cause for each leaf that has no one value. `outputs` numbers the updates."""
+        followed = {path for path in outputs if not self._is(path, Rng)}
+        given = [{path: frozenset()} if path in followed else {} for path in sorted(self.state)]
+        found = dict(enumerate(flows(jaxpr, given)))
+        for path in filter(followed.__contains__, outputs):
+            flow = found[outputs[path]]
+            total = total_of(flow, path)
+            is_count = total is SUM and not self.is_one_batch
             if total is not None and (is_count or self._is(path, Log)):
                 self.totals[path] = total
-        readers = [found[position] for position in jax.tree.leaves((output, collected))]
-        readers += [flow for path, flow in updates.items() if path not in self.totals]
-        read = {path for flow in readers for path in flow.sources}
+                found[outputs[path]] = {other: flow[other] for other in flow if other != path}
         return {
             path: _READS_LOG if self._is(path, Log) else _READS_COUNT
-            for path in updates
-            if path in read and (path in self.totals or self._is(path, Log))
+            for flow in found.values()
+            for path in flow
+            if path in self.totals or self._is(path, Log)
         }
 
     def _start(self, path: str, index: jax.Array) -> Any:
