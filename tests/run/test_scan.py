@@ -93,6 +93,7 @@ def test_a_method_of_the_caller_and_a_weight_made_from_the_first_step():
     assert Sums().init(0, tm.Inputs(xs, reverse=True)).centre.shift == -5
 
 
+@pytest.mark.beyond_scan3
 def test_no_steps():
     (carry, ys), model = Sums().init(0, jnp.ones(1)).apply(jnp.ones(0))
     assert (carry, ys.shape, model.total) == (0, (0,), 0)
@@ -114,6 +115,7 @@ def test_a_step_may_swap_a_childs_weights():
     assert (ys.tolist(), model.child.centre.shift) == ([8, 4, 2], 1)
 
 
+@pytest.mark.beyond_scan3
 def test_only_state_is_carried_and_what_did_not_change_keeps_its_identity(cell):
     model = Around(cell.eval(), tm.scan)
     (loop,) = (e for e in jax.make_jaxpr(model.apply)(H, XS).eqns if len(e.outvars) > 2)
@@ -130,6 +132,7 @@ def test_mixed_precision_and_meta(cell):
     assert shapes(Around(Cell(), tm.scan, device="meta").init(0, (H, XS)).child) == shapes(cell)
 
 
+@pytest.mark.beyond_scan3
 def test_a_plan_counts_every_step(cell):
     plans = [
         tm.plan(Around(cell, how), (H, XS), optimizer=optax.sgd(0.1)) for how in (tm.scan, looped)

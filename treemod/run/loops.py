@@ -11,6 +11,7 @@ from treemod.core.arrays import can_hold, leaf_shapes
 from treemod.core.tracing import is_eager, is_staged
 from treemod.placement.constraints import sharded_like
 from treemod.placement.dtypes import cast, is_floating
+from treemod.run.mutation import same_leaves
 from treemod.run.transforms import unstacked
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
@@ -34,10 +35,15 @@ def loop(
         after, y = body(before, x)
         after = jax.tree.map(jnp.asarray, after)
         types[:] = map(jax.typeof, jax.tree.leaves(after))
-        wide = _widened(before, types)
-        if any(a is not b for a, b in zip(*map(jax.tree.leaves, (wide, before)), strict=True)):
-            raise _NeedsWiderCarry(*types)
-        after = _widened(after, list(map(jax.typeof, jax.tree.leaves(before))))
+        given = list(map(jax.typeof, leaves := jax.tree.leaves(before)))
+        # JAX promotes a weakly typed carry by itself.
+        needed = [
+            a.update(weak_type=True) if b.weak_type else a
+            for a, b in zip(types, given, strict=True)
+        ]
+        if not same_leaves(_widened(leaves, needed), leaves):
+            raise _NeedsWiderCarry(*needed)
+        after = _widened(after, given)
         return jax.tree.map(sharded_like, after, before), y
 
     while True:  # the body's types are only known once it has run
