@@ -54,8 +54,8 @@ def test_conv_transpose_matches_flax(shape, size, options):
 def test_a_mask_matches_flax(name, shape):
     mask = data(*shape) > 0
     layer = getattr(tm.nn, name)(6, (3, 2), mask=mask)
-    layer = randomized(layer.replace(kernel_mask=None), IMAGES).replace(
-        kernel_mask=layer.kernel_mask
+    layer = randomized(layer.replace(kernel_multiplier=None), IMAGES).replace(
+        kernel_multiplier=layer.kernel_multiplier
     )
     theirs = getattr(fnn, name)(6, (3, 2), mask=np.broadcast_to(mask, (3, 2, 4, 6)))
     assert_matches(layer, flax(theirs), IMAGES)
@@ -64,11 +64,13 @@ def test_a_mask_matches_flax(name, shape):
 def test_a_mask_is_a_buffer_that_a_checkpoint_must_hold(tmp_path):
     plain = tm.nn.Conv(6, (3, 3)).init(0, IMAGES)
     masked = tm.nn.Conv(6, (3, 3), mask=np.ones((3, 3, 1, 1))).init(0, IMAGES)
-    assert list(masked.filter(tm.Buffer).state_dict()) == ["kernel_mask"]
-    assert "kernel_mask" in masked.tabulate() and "mask" not in repr(plain) + str(plain.tabulate())
+    assert list(masked.filter(tm.Buffer).state_dict()) == ["kernel_multiplier"]
+    assert "kernel_multiplier" in masked.tabulate() and "mask" not in repr(plain) + str(
+        plain.tabulate()
+    )
     assert jax.eval_shape(masked.setup_mixed_precision(), IMAGES).dtype == "bfloat16"
     tm.save(plain, tmp_path / "plain.safetensors")
-    with pytest.raises(ValueError, match="kernel_mask"):
+    with pytest.raises(ValueError, match="kernel_multiplier"):
         tm.load(masked, tmp_path / "plain.safetensors")
     with pytest.raises(TypeError, match="needs an array for `mask`"):
         tm.nn.Conv(6, (3,), mask=[[[1]]])

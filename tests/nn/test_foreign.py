@@ -12,7 +12,15 @@ import optax
 import pytest
 
 import treemod as tm
-from tests.nn.foreign_nets import LIBRARIES, X, assert_close, foreign, in_haiku, in_linen
+from tests.nn.foreign_nets import (
+    LIBRARIES,
+    X,
+    assert_close,
+    foreign,
+    in_equinox,
+    in_haiku,
+    in_linen,
+)
 from treemod.nn import Foreign, Remat, Scan, Sequential, Stack
 
 each_library = pytest.mark.parametrize("library", LIBRARIES)
@@ -134,7 +142,8 @@ def test_casts_reach_weights_but_not_statistics(library):
         assert "bfloat16" not in {leaf.dtype.name for leaf in jax.tree.leaves(narrow.batch_stats())}
     mixed = model.setup_mixed_precision()
     jaxpr = str(jax.make_jaxpr(lambda net: net.apply(X)[0])(mixed.net))
-    assert "bf16[8,4] = dot_general" in jaxpr or "bf16[4,8] = dot_general" in jaxpr
+    stays_wide = library in (in_equinox, in_haiku)  # or their norms would compute in 16 bits
+    assert ("bf16[8,4] = dot_general" in jaxpr) != stays_wide
     y, after = apply(mixed, X)
     np.testing.assert_allclose(y.astype(float), apply(model, X)[0], atol=0.1)
     assert list(map(jax.typeof, jax.tree.leaves(after))) == list(

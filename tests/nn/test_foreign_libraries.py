@@ -232,7 +232,7 @@ class TestEquinox:
 
         model = Foreign(Counter(eqx.nn.StateIndex(jnp.array(1)), jnp.array(2))).init(0)
         (y, total), model = model.apply(X, 3)
-        assert_close((y, total, model.stats), (3 * X, 3, 3))
+        assert_close((y, total, model.state), (3 * X, 3, 3))
         assert paths(model, tm.Constant) == ["constants.step"]
 
     def test_shapes_load_a_checkpoint(self, tmp_path):
@@ -351,3 +351,89 @@ class TestNnx:
             model(X)
         with pytest.raises(TypeError, match=r"nnx\.update"):
             Foreign(Net(), {})
+
+
+class TestModes:
+    def test_a_key_of_none_means_eval(self):
+        class Net(eqx.Module):
+            def __call__(self, x, *, key=None):
+                return x if key is None else x * jax.random.bernoulli(key, 0.5, x.shape)
+
+        model = Foreign(Net()).init(0)
+        assert has_zeros(model.apply(X)[0]) and not has_zeros(model.eval()(X))
+
+    def test_an_equinox_module_that_draws_whatever_its_mode_warns(self):
+        class Net(eqx.Module):
+            def __call__(self, x, causal, key):
+                return x + jax.random.normal(key, x.shape)
+
+        with pytest.warns(UserWarning, match="still draws"):
+            Foreign(Net()).init(0).eval().apply(X, True)
+
+    @needs_nnx
+    def test_an_nnx_flag_of_the_users_and_rngs_of_none(self):
+        class Net(nnx.Module):
+            def __init__(self):
+                self.training = False
+
+            def __call__(self, rngs=None):
+                return self.training, rngs is not None
+
+        model = Foreign(Net()).init(0)
+        assert (model(), model.eval()()) == ((True, True), (False, False))
+
+    def test_a_linen_layer_that_nothing_else_could_tell(self):
+        model = Foreign(linen.Sequential([linen.Dense(4), linen.Dropout(0.5)])).init(0, X)
+        assert has_zeros(model.apply(X)[0]) and not has_zeros(model.eval()(X))
+
+    def test_state_that_is_no_statistic_moves_when_frozen(self):
+        def in_haiku():
+            hk.set_state("n", hk.get_state("n", (), int, jnp.zeros) + 1)
+
+        class InEquinox(eqx.Module):
+            n: eqx.nn.StateIndex
+
+            def __call__(self, state):
+                return state.set(self.n, state.get(self.n) + 1)
+
+        class InLinen(linen.Module):
+            @linen.compact
+            def __call__(self):
+                self.variable("loss_stats", "n", jnp.zeros, ()).value += 1
+
+        equinox = InEquinox(eqx.nn.StateIndex(jnp.zeros(())))
+        for net in (hk.transform_with_state(in_haiku), equinox, InLinen()):
+            model = Foreign(net).init(0, ()).freeze()
+            (first,), (last,) = (
+                jax.tree.leaves(m.state) for m in (model, model.apply()[1].apply()[1])
+            )
+            assert last - first == 2
+
+
+def test_haikus_statistics_are_not_computed_in_sixteen_bits():
+    net = hk.transform_with_state(
+        lambda x, is_training: hk.BatchNorm(True, True, 0.999)(x, is_training)
+    )
+    model, x = Foreign(net).init(0, X), X.astype(jnp.bfloat16)
+    half = model.setup_mixed_precision(True)
+    assert_close(half.apply(x)[1].stats, model.apply(x.astype("float32"))[1].stats)
+
+
+def test_linen_weights_can_be_normalized_and_tied_before_they_exist():
+    def net():
+        return Foreign(linen.Sequential([linen.Dense(4), linen.Dense(4)]))
+
+    normed = tm.nn.SpectralNorm(net(), "params.layers_0.kernel").init(0, X).merged()
+    assert abs(np.linalg.norm(normed.params["layers_0"]["kernel"], 2) - 1) < 1e-2
+    assert len(paths(tm.nn.WeightNorm(net().init(0, X)).init(1), "**.scale")) == 2
+    tied = tm.nn.Tied(net(), {"params.layers_1.kernel": "params.layers_0.kernel"}).init(0, X)
+    kernel = tied.module.params["layers_0"]["kernel"]
+    assert paths(tied, tm.Parameter) == [
+        f"module.params.layers_{n}" for n in ("0.bias", "0.kernel", "1.bias")
+    ]
+    assert_close(tied(X), X @ kernel @ kernel)
+
+
+def test_without_statistics_equinox_follows_autocast():
+    model = Foreign(eqx.nn.Linear(4, 2, key=KEY)).init(0).setup_mixed_precision(True)
+    assert jax.eval_shape(model, X[0]).dtype == jnp.bfloat16

@@ -213,3 +213,15 @@ def test_tabulate_needs_no_batch_or_named_axis():
     assert (
         randomized(tm.nn.BatchNorm(axis_name="batch"), X).tabulate(X[0, :1]).total_parameters == 12
     )
+
+
+@pytest.mark.parametrize("base", [tm.nn.LayerNorm, tm.nn.RMSNorm, tm.nn.GroupNorm])
+def test_a_subclass_keeps_its_own_field_that_is_named_like_an_option(base):
+    class Own(base):
+        def __init__(self):
+            super().__init__()
+            self.axis_name, self.feature_axes, self.group_size = "unbound", 1, 4
+
+    x = data(2, 3, 32)
+    own = Own().init(0, x).replace(epsilon=0.5).replace(axis_name="other")
+    assert_close(own(x), base(epsilon=0.5).init(0, x)(x))

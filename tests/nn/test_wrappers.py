@@ -393,5 +393,7 @@ class TestTiedLayers:
         assert model.eval().to("meta").decode(X).shape == X.shape
         called = [r.path for r in model.tabulate(X, call_method="decode", depth=2).rows if r.calls]
         assert called == ["*", "module.decoder"]
+        seen = tm.capture(model.eval(), "decode", call_method="decode")(X)[1]
+        assert_close(seen["decode"], [model.eval().decode(X)])
         with pytest.raises(AttributeError, match="encode"):
             model.apply(X, call_method="encode")

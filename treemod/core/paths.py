@@ -10,7 +10,16 @@ from treemod.core.fields import schema_of
 from treemod.core.initializer import Initializer
 from treemod.core.kinds import Log, Parameter, State, is_kind
 from treemod.core.spec import Flags, Layout, spec_of
-from treemod.core.storage import Aliased, Node, Stacked, flags_of, make, open_node, storage
+from treemod.core.storage import (
+    Aliased,
+    Node,
+    Stacked,
+    flags_of,
+    is_unfinished,
+    make,
+    open_node,
+    storage,
+)
 from treemod.core.vocabulary import MISSING, Nothing, Tree
 
 
@@ -198,6 +207,16 @@ def module_sites(start: Site) -> list[Site]:
 
 def modules_by_path(tree: Any) -> dict[str, Any]:
     return {site.path: site.value for site in walk(tree) if site.role is _MODULE}
+
+
+def may_come(path: str, sites: Mapping[str, Site]) -> bool:
+    """Whether `init` may yet create a place that a tree lacks. Its sites are given by path."""
+    while path not in sites:
+        path = path.rpartition(".")[0]
+    site = sites[path]
+    if site.role is not _MODULE:
+        return site.is_waiting
+    return schema_of(type(site.value)).may_grow and is_unfinished(site.value)
 
 
 def _open(site: Site, statics: bool) -> list[Site]:

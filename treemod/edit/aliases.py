@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from treemod.core.fields import schema_of
-from treemod.core.paths import Role, Site, rebuild, walk
-from treemod.core.storage import is_unfinished
+from treemod.core.paths import Role, Site, may_come, rebuild, walk
 from treemod.core.wording import nearest
 from treemod.edit.leaves import NOTHING
 
@@ -17,12 +15,12 @@ def tied_sites(sites: list[Site], sources: Mapping[str, str]) -> list[tuple[Site
     places = {site.path: site for site in sites}
     for alias, source in sources.items():
         for path in (alias, source):
-            if path not in places:
+            if path not in places and not may_come(path, places):
                 raise ValueError(
                     f"Cannot tie {path!r}: {type(sites[0].value).__name__} has no leaf or layer at "
                     f"that path.{nearest(path, places)}"
                 )
-        if _is_leaf(places[alias]) != _is_leaf(places[source]):
+        if len({_is_leaf(places[path]) for path in (alias, source) if path in places}) > 1:
             raise ValueError(
                 f"Cannot tie {alias!r} to {source!r}: one is a leaf, and the other a layer. Tie "
                 "two leaves, or two layers."
@@ -33,7 +31,7 @@ def tied_sites(sites: list[Site], sources: Mapping[str, str]) -> list[tuple[Site
             continue
         if source in places and _is_leaf(places[source]):
             pairs.append((alias, places[source]))
-        elif not _may_come(source, places):
+        elif not may_come(source, places):
             raise ValueError(
                 f"Cannot tie {alias.path!r} to {source!r}, where there is no leaf. Layers that are "
                 "tied whole need the same weights. Or tie only the leaves that both have."
@@ -43,18 +41,6 @@ def tied_sites(sites: list[Site], sources: Mapping[str, str]) -> list[tuple[Site
 
 def _is_leaf(site: Site) -> bool:
     return site.role in (Role.LEAF, Role.HOLE, Role.UNSET)
-
-
-def _may_come(path: str, places: Mapping[str, Site]) -> bool:
-    """Whether `init` may yet create a place that the tree lacks."""
-    while path not in places:
-        path = path.rpartition(".")[0]
-    site = places[path]
-    return site.is_waiting or (
-        site.role is Role.MODULE
-        and schema_of(type(site.value)).may_grow
-        and is_unfinished(site.value)
-    )
 
 
 def drop_aliases(tree: T, sources: Mapping[str, str] | None = None) -> T:

@@ -34,9 +34,9 @@ class _Convolution(Weighted):
     kernel: jax.Array = Parameter.node(init=False)
     bias: jax.Array | None = Parameter.node(init=False)
     # Not named `mask`, which subclasses use for masks of their own.
-    kernel_mask: jax.Array | None = Buffer.node(None, init=False, repr=False)
+    kernel_multiplier: jax.Array | None = Buffer.node(None, init=False, repr=False)
 
-    _added_fields = (("kernel_mask", "bias"),)
+    _added_fields = (("kernel_multiplier", "bias"),)
 
     def _set_mask(self, mask: jax.Array | np.ndarray | None) -> None:
         if mask is not None and not is_array(mask):
@@ -44,7 +44,7 @@ class _Convolution(Weighted):
                 f"{type(self).__name__} needs an array for `mask`, not {brief(mask)}. Give it "
                 "`jnp.asarray(mask)`."
             )
-        self.kernel_mask = cast("jax.Array | None", mask)
+        self.kernel_multiplier = cast("jax.Array | None", mask)
 
     def _masked(self, kernel: jax.Array, mask: jax.Array) -> jax.Array:
         shape = getattr(mask, "shape", ())
@@ -74,7 +74,7 @@ class Conv(_Convolution):
         kernel_dilation: The spacing of the kernel's elements.
         feature_group_count: Splits the channels into this many independent groups.
         mask: Multiplies the kernel in each call. It has the kernel's axes, any of which may be 1,
-            and is kept as the buffer `kernel_mask`.
+            and is kept as the buffer `kernel_multiplier`.
         features_in: The number of input channels; by default `init` infers it.
         use_bias: Whether to add a bias.
         kernel_init: Draws the kernel, of shape
@@ -146,7 +146,7 @@ class Conv(_Convolution):
         rank = len(self.kernel_size)
         x = as_array(self, x, min_rank=rank + 1)
         kernel, bias = self._weights(x)
-        if (mask := self.kernel_mask) is not None:
+        if (mask := self.kernel_multiplier) is not None:
             kernel = self._masked(kernel, mask)
         y = _convolve(
             autocast_input(self, x),
@@ -229,7 +229,7 @@ class ConvTranspose(_Convolution):
         rank = len(self.kernel_size)
         x = as_array(self, x, min_rank=rank + 1)
         kernel, bias = self._weights(x)
-        if (mask := self.kernel_mask) is not None:
+        if (mask := self.kernel_multiplier) is not None:
             kernel = self._masked(kernel, mask)
         y = _convolve_transposed(
             autocast_input(self, x),

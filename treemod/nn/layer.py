@@ -1,7 +1,7 @@
 """The base of layers whose settings `replace` checks as their constructor does."""
 
 from collections.abc import Container, Mapping
-from typing import Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from treemod.checks.constructors import constructor_arguments
 from treemod.checks.values import seal
@@ -23,25 +23,35 @@ class Layer(Module):
     # So a glob such as "**.axis_name" passes over the layers that make no use of one.
     _optional_settings = cast(tuple[str, ...], ())
 
+    # Those that are stored. A subclass may have a field of such a name, for a purpose of its own.
+    _options = cast(tuple[str, ...], ())
+
     def _store_optional(self, **settings: object) -> None:
         """Call this last in the constructor."""
-        for name in self._optional_settings:
-            if settings[name] is not None:
-                setattr(self, name, settings[name])
+        for name, value in _with_options(settings).items():
+            setattr(self, name, value)
+
+    def _option(self, name: str) -> Any:
+        return getattr(self, name) if name in self._options else None
 
     def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
         # A user's subclass may have any constructor, so the built-in one is asked.
         cls = next(base for base in type(self).__mro__ if base.__module__.startswith("treemod.nn."))
-        settings = _stored_settings(self, cls)
+        before = _stored_settings(old, cls)
+        theirs = before.keys() & set(self._optional_settings) - set(self._options)
+        before, settings = (
+            {name: value for name, value in each.items() if name not in theirs}
+            for each in (before, _stored_settings(self, cls))
+        )
         if names.isdisjoint(settings):
             return self
-        if cls is not type(self) and not _are_normalized(cls, _stored_settings(old, cls)):
+        if cls is not type(self) and not _are_normalized(cls, before):
             return self  # the subclass gives the settings a meaning of its own
         checked = _normalize(cls, self._as_arguments(settings, names))
-        optional = {name: checked.pop(name, None) for name in self._optional_settings}
-        checked |= {name: value for name, value in optional.items() if value is not None}
-        layer = without(self, moved) if (moved := optional.keys() & settings.keys()) else self
-        return with_values(layer, checked)._with_matching_weights(old, names)
+        optional = {name: checked.pop(name) for name in self._optional_settings if name in checked}
+        layer = without(self, {*optional, "_options"}) if optional else self
+        layer = with_values(layer, checked | _with_options(optional))
+        return layer._with_matching_weights(old, names)
 
     def _as_arguments(self, settings: Settings, changed: frozenset[str]) -> Settings:
         """The constructor's arguments for these stored settings."""
@@ -50,6 +60,12 @@ class Layer(Module):
     def _with_matching_weights(self, old: Module, changed: frozenset[str]) -> Self:
         """This layer, with the weights that its new settings call for."""
         return self
+
+
+def _with_options(settings: Settings) -> Settings:
+    """The fields that store these optional settings."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    return given | {"_options": tuple(given)} if given else {}
 
 
 def with_values(module: M, values: Mapping[str, object]) -> M:

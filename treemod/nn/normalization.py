@@ -141,9 +141,9 @@ class _AxesNorm(Weighted):
 
     def _weights_and_axes(self, x: jax.Array) -> tuple[list[Any], dict[str, Any]]:
         """The weights, and the arguments that say where they and the statistics go."""
-        reduced = axes_of(self, x, self.reduction_axes or (-1,))
-        features = axes_of(self, x, self.feature_axes or (-1,))
-        axis_name = _if_bound(self, self.axis_name)
+        reduced = axes_of(self, x, self._option("reduction_axes") or (-1,))
+        features = axes_of(self, x, self._option("feature_axes") or (-1,))
+        axis_name = _if_bound(self, self._option("axis_name"))
         width = math.prod(x.shape[axis] for axis in features)
         if self.features_in not in (None, width):
             raise ValueError(
@@ -214,8 +214,7 @@ class LayerNorm(_AxesNorm):
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
-        settings = storage(self)[1].layout.statics
-        if settings.keys().isdisjoint(_AxesNorm._optional_settings):
+        if "_options" not in storage(self)[1].layout.statics:
             scale, bias = self._weights(x)
             return _layer_norm(x, scale, bias, self.epsilon)
         (scale, bias), axes = self._weights_and_axes(x)
@@ -272,8 +271,7 @@ class RMSNorm(_AxesNorm):
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
-        settings = storage(self)[1].layout.statics
-        if settings.keys().isdisjoint(_AxesNorm._optional_settings):
+        if "_options" not in storage(self)[1].layout.statics:
             (scale,) = self._weights(x)
             return _rms_norm(x, scale, self.epsilon)
         (scale,), axes = self._weights_and_axes(x)
@@ -339,7 +337,7 @@ class GroupNorm(Weighted):
                 f"and {brief(group_size)}. Give None for one of them."
             )
         else:  # `_declare` reads it
-            self.group_size = positive(self, "group_size", group_size)
+            self.group_size = group_size = positive(self, "group_size", group_size)
         self.num_groups = num_groups
         self.reduction_axes = as_axes(self, "reduction_axes", reduction_axes)
         self.epsilon = number_between(self, "epsilon", epsilon, 0)
@@ -349,7 +347,7 @@ class GroupNorm(Weighted):
             scale=scale_init if use_scale else ABSENT,
             bias=bias_init if use_bias else ABSENT,
         )
-        self._store_optional(group_size=self.group_size, axis_name=_as_axis_name(axis_name))
+        self._store_optional(group_size=group_size, axis_name=_as_axis_name(axis_name))
 
     def _shapes(self, features_in: int) -> Shapes:
         count = self.num_groups
@@ -376,9 +374,9 @@ class GroupNorm(Weighted):
             )
         spatial = tuple(sorted(axes - {last}))
         groups = self.num_groups or x.shape[-1] // (self.group_size or 1)
-        if "axis_name" not in storage(self)[1].layout.statics:
+        if "_options" not in storage(self)[1].layout.statics:
             return _group_norm(x, scale, bias, self.epsilon, groups=groups, spatial=spatial)
-        name = _if_bound(self, self.axis_name)
+        name = _if_bound(self, self._option("axis_name"))
         return _group_norm(
             x, scale, bias, self.epsilon, groups=groups, spatial=spatial, axis_name=name
         )

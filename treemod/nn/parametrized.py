@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from numpy.typing import DTypeLike
 
 from treemod.core.arrays import is_array
-from treemod.core.fields import schema_of
 from treemod.core.kinds import Log, State, is_kind
-from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.paths import Role, Site, may_come, rebuild, walk
 from treemod.core.storage import flags_of, is_unfinished, leaves_of, with_flags
 from treemod.core.wording import brief, nearest
 from treemod.init.run import as_init_call, create_fields, with_new_fields, with_sources
@@ -75,7 +74,7 @@ class Parametrized(Module):
                 "are underscores. Wrap the child that holds one of them instead."
             )
         for path in self._paths:
-            if path in sites or not any(map(_may_grow, layer.named_modules().values())):
+            if path in sites or not may_come(path, {site.path: site for site in walk(layer)}):
                 self._checked_site(path, sites)
             setattr(self, _field(path), self._checked_function(path, functions[path]))
 
@@ -210,10 +209,6 @@ def weight_sites(wrapper: Module, layer: object) -> dict[str, Site]:
 
 def _by_path(sites: list[Site]) -> dict[str, Site]:
     return {site.path: site for site in sites if site.role in (Role.LEAF, Role.HOLE, Role.UNSET)}
-
-
-def _may_grow(module: Module) -> bool:
-    return is_unfinished(module) and schema_of(type(module)).may_grow
 
 
 def _field(path: str) -> str:

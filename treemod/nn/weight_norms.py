@@ -25,6 +25,7 @@ from treemod.placement.dtypes import is_floating
 from treemod.placement.explicit import whole
 from treemod.run.scope import describe
 
+_NAMES = frozenset({"kernel", "recurrent_kernel", "embedding"})
 _FIRST_STEPS = 15  # of power iteration, in `init`
 
 
@@ -136,7 +137,7 @@ def _paths(norm: Module, layer: Module, weights: str | Sequence[str] | None) -> 
             )
         return paths
     own = [path for path, s in sites.items() if is_kind(s.kind, Parameter) and s.source is None]
-    paths = [p for p in own if sites[p].field in ("kernel", "recurrent_kernel", "embedding")]
+    paths = [p for p in own if not _NAMES.isdisjoint((sites[p].field, sites[p].key))]
     if not paths:
         raise ValueError(
             f"{type(norm).__name__} finds no kernel or embedding in {type(layer).__name__}, whose "

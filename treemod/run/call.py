@@ -108,11 +108,19 @@ def is_forward(member: object) -> bool:
     return member is not None and getattr(member, "_wrapper", None) is member
 
 
+def has_forward(module: Node, name: str) -> bool:
+    """Whether a module has such a method of this name, its own or one that it passes on."""
+    own = getattr(type(module), name, None)
+    return is_forward(
+        getattr(getattr(module, name, None), "__func__", None) if own is None else own
+    )
+
+
 def is_call(module: Node, method: Method) -> bool:
     """Whether a `call_method` is such a method."""
     if not isinstance(method, str):
         return is_forward(method)
-    return method == "__call__" or is_forward(getattr(getattr(module, method), "__func__", None))
+    return method == "__call__" or has_forward(module, method)
 
 
 def _name_of(wrapper: Callable[..., Any]) -> str:

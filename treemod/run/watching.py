@@ -11,7 +11,7 @@ from treemod.core.storage import Node, flags_of, holds_modules, map_flags, set_f
 from treemod.core.wording import brief
 from treemod.edit.leaves import clone
 from treemod.edit.selectors import Match, Selector, any_of, check_globs, matcher
-from treemod.run.call import is_forward
+from treemod.run.call import has_forward
 from treemod.run.inputs import Inputs, Method, resolve_method
 from treemod.run.scope import Call, Hook, current_scope, path_of, within
 from treemod.run.transforms import Effects, Step, call_through
@@ -27,13 +27,13 @@ def selected_calls(caller: str, model: Node, selector: Selector) -> list[str]:
     parts = list(selector) if isinstance(selector, tuple | list) else [selector]
     for glob in [part for part in parts if isinstance(part, str)]:
         start, _, method = glob.rpartition(".")
-        having = [site for site in modules if is_forward(getattr(type(site.value), method, None))]
-        if method != "__call__" and (found := _named(start, having)):
-            names += [join(path, method) for path in found]
+        found = [site for site in _named(start, modules) if has_forward(site.value, method)]
+        if found and method != "__call__":
+            names += [join(site.path, method) for site in found]
             parts.remove(glob)
     if parts or not names:
         check_globs(chosen := any_of(parts), sites)
-        names = _named(chosen, modules) + names
+        names = [site.path for site in _named(chosen, modules)] + names
     if not names:
         raise ValueError(
             f"{brief(selector)} selects no module in {type(model).__name__}. `{caller}` takes a "
@@ -42,9 +42,9 @@ def selected_calls(caller: str, model: Node, selector: Selector) -> list[str]:
     return names
 
 
-def _named(selector: Selector, modules: list[Site]) -> list[str]:
+def _named(selector: Selector, modules: list[Site]) -> list[Site]:
     answer = matcher(selector)
-    return [site.path for site in modules if answer(site) is Match.NAMED]
+    return [site for site in modules if answer(site) is Match.NAMED]
 
 
 class Watch:

@@ -54,6 +54,8 @@ def moving_average(average: T, model: Any, decay: ArrayLike) -> T:
         _warn_of_rounding(pairs)
     if is_meta(average):
         return average
+    if is_meta(model):
+        raise ValueError("The model is on the meta device, so it has no values to average.")
     values: dict[Site, Any] = {}
     for site, other in pairs:
         old, place = site.value, place_of(site)

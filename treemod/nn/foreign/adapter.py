@@ -42,6 +42,10 @@ class Adapter:
     compared by what it holds anyway. Pickles name these classes and their fields.
     """
 
+    # Whether the library's norms compute in float32 from 16-bit inputs. If not, a module that has
+    # statistics stays out of autocast.
+    widens_statistics = True
+
     def signature(self, method: str) -> inspect.Signature | None:
         """The arguments that a caller may give. None if there is no such method."""
         raise NotImplementedError

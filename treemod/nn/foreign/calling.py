@@ -18,7 +18,8 @@ from treemod.core.wording import brief, warn
 from treemod.init.run import add_fields
 from treemod.nn.foreign.adapter import MODE_FLAGS, Adapter, Request, Variable, left_out
 from treemod.nn.foreign.storing import Path, Place, nested, paths_of, read, store_new
-from treemod.placement.autocast import autocast_input, compute_dtype
+from treemod.placement.autocast import UNCHANGED, autocast_input, casting_to, compute_dtype
+from treemod.placement.dtypes import FLOAT32, cast
 from treemod.placement.meta import split_arrays
 from treemod.run.arguments import on_arrays
 from treemod.run.runs import is_dry_run, require_initialized
@@ -43,7 +44,8 @@ def call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
         add_fields(module, lambda: store_new(module, in_training))
     require_initialized(module)
     request = _with_mode(adapter, asked)
-    stored = read(module, paths_of(module._places))
+    with casting_to(None) if _stays_wide(module) else UNCHANGED:
+        stored = read(module, paths_of(module._places))
     # Each call's losses start from nothing. A call that has just made a cache does not use it.
     given = [
         place
@@ -52,13 +54,17 @@ def call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ]
     output, changes, drew = _traced_call(module, stored, given, request)
     if not is_dry_run(module):
-        if not asked.training and not _names_a_mode(asked):
+        if not asked.training and not _names_a_mode(adapter, asked):
             has_mode = bool(adapter.mode_attributes()) or request.kwargs.keys() != kwargs.keys()
             _warn_if_still_training(module, changes, drew and not has_mode)
         _keep(module, stored, changes)
         if drew:
             module.key = jax.random.split(module.key)[0]
     return output
+
+
+def _stays_wide(module: Any) -> bool:
+    return module.stats is not None and not module._adapter.widens_statistics
 
 
 def _with_mode(adapter: Adapter, request: Request) -> Request:
@@ -71,9 +77,11 @@ def _with_mode(adapter: Adapter, request: Request) -> Request:
     return request._replace(kwargs=request.kwargs | flags)
 
 
-def _names_a_mode(request: Request) -> bool:
-    """Whether the caller may have chosen the mode, by a flag of any name."""
-    return any(type(value) is bool for value in (*request.args, *request.kwargs.values()))
+def _names_a_mode(adapter: Adapter, request: Request) -> bool:
+    """Whether the caller has passed a mode flag."""
+    signature = adapter.signature(request.method)
+    names = {*request.kwargs, *(signature.parameters if signature else ())}
+    return not names.difference(left_out(signature, request)).isdisjoint(MODE_FLAGS)
 
 
 def _warn_if_still_training(module: Any, changes: dict[Path, Any], drew: bool) -> None:
@@ -97,7 +105,7 @@ def _traced_call(
     def run(key: jax.Array, leaves: list[Any], inputs: Any) -> tuple[list[Any], Any, Any]:
         old = dict(zip(stored, leaves, strict=True))
         values = {p.address: p.value([old[path] for path in p.paths]) for p in given}
-        args, kwargs = inputs = _autocast(module, inputs)
+        args, kwargs = inputs = _autocast(module, inputs, _stays_wide(module))
         passed = [(variable, variable.get_raw_value()) for variable in _nnx_variables(inputs)]
         output, variables = module._adapter.call(
             values, jax.random.split(key)[1], request._replace(args=args, kwargs=kwargs)
@@ -129,11 +137,11 @@ def _traced_call(
     return output, changes, "key" in drawn
 
 
-def _autocast(module: Any, inputs: Any) -> Any:
+def _autocast(module: Any, inputs: Any, wide: bool) -> Any:
     if compute_dtype(module) is None:
         return inputs
     arrays, rebuild = split_arrays(inputs)
-    return rebuild(autocast_input(module, array) for array in arrays)
+    return rebuild(cast(x, FLOAT32) if wide else autocast_input(module, x) for x in arrays)
 
 
 def _nnx_variables(inputs: Any) -> list[Any]:
@@ -147,8 +155,9 @@ def _by_path(module: Any, variables: list[Variable]) -> Iterator[tuple[Path, Any
         name = ".".join(map(str, (variable.field, *variable.path)))
         if (place := places.get(variable.address)) is None:
             raise ValueError(
-                f"{describe(module)} has no variable {name!r}, which this call needs. Give `init` "
-                "inputs that reach it, or include it in the `variables` of Foreign."
+                f"{describe(module)} has no variable {name!r}, which this call needs. For Linen or "
+                "Haiku, give `init` inputs that reach it, or include it in the `variables` of "
+                "Foreign. For NNX, create it before wrapping the module, as with `init_cache`."
             )
         leaves = jax.tree.leaves(variable.value)
         if len(leaves) != len(place.paths):

@@ -59,11 +59,11 @@ def adapt(module: Any, state: Any) -> tuple[Adapter, list[Variable]]:
     variables: list[Variable] = []
     indices: dict[object, _Index] = {}  # by marker, since layers may share one
 
-    def described(value: Any, path: Address) -> Any:
+    def described(value: Any, path: Address, state_field: str = "state") -> Any:
         if isinstance(value, eqx.nn.StateIndex):
             if value.marker not in indices:
                 indices[value.marker] = _Index(path)
-                variables.append(Variable(path, "stats", path, _state_at(value, state, path)))
+                variables.append(Variable(path, state_field, path, _state_at(value, state, path)))
             return indices[value.marker]
         if is_array(value):
             field = "params" if jnp.issubdtype(value.dtype, jnp.inexact) else "constants"
@@ -71,8 +71,11 @@ def adapt(module: Any, state: Any) -> tuple[Adapter, list[Variable]]:
             return _Array(path)
         if is_module(value) or (opened := open_node(value)) is None:
             return value
+        if isinstance(value, eqx.nn.BatchNorm | eqx.nn.SpectralNorm):
+            state_field = "stats"  # other state, such as a cache, moves when frozen too
         parts = {
-            key: described(child, (*path, key)) for key, child in zip(*opened[:2], strict=True)
+            key: described(child, (*path, key), state_field)
+            for key, child in zip(*opened[:2], strict=True)
         }
         if isinstance(value, eqx.Module):
             attributes = {name: parts.get(name, item) for name, item in vars(value).items()}
@@ -82,7 +85,10 @@ def adapt(module: Any, state: Any) -> tuple[Adapter, list[Variable]]:
         treedef = jax.tree.structure(value, is_leaf=lambda child: child is not value)
         return _Branch(treedef, tuple(parts.values()))
 
-    return Equinox(described(eqx.nn.inference_mode(module, False), ())), variables
+    training, inference = (eqx.nn.inference_mode(module, mode) for mode in (False, True))
+    pairs = zip(jax.tree.leaves(training), jax.tree.leaves(inference), strict=True)
+    has_inference = any(one is False and other is True for one, other in pairs)
+    return Equinox(described(training, ()), has_inference), variables
 
 
 @functools.cache
@@ -123,6 +129,8 @@ def _built(value: Any, fill: Callable[[Any], Any]) -> Any:
 @dataclasses.dataclass(frozen=True, repr=False)
 class Equinox(Adapter):
     root: _Module = dataclasses.field(compare=False)
+    has_inference: bool  # whether `inference_mode` changes anything
+    widens_statistics = False
 
     def _method(self, method: str) -> tuple[list[inspect.Parameter], int | None] | None:
         """A method's arguments, and the position of the one for the state, if there is any."""
@@ -141,7 +149,7 @@ class Equinox(Adapter):
         return inspect.Signature([p for n, p in enumerate(parameters) if n != state])
 
     def mode_attributes(self) -> frozenset[str]:
-        return frozenset({"inference", "deterministic"})
+        return frozenset({"inference", "deterministic"} if self.has_inference else ())
 
     def call(
         self, values: Mapping[Address, Any], key: jax.Array, request: Request
@@ -157,7 +165,9 @@ class Equinox(Adapter):
         module = _built(self.root, fill)
         module = module if request.training else eqx.nn.inference_mode(module)
         args, kwargs = list(request.args), dict(request.kwargs)
-        if "key" in left_out(self.signature(request.method), request):
+        defaults = left_out(self.signature(request.method), request)
+        # To many a module, `key=None` means that it is not training.
+        if "key" in defaults and (request.training or defaults["key"] is not None):
             kwargs["key"] = key
         parameters, position = self._method(request.method) or ([], None)
         if position is None:
@@ -168,7 +178,7 @@ class Equinox(Adapter):
         else:
             args.insert(position, state)
         output, state = _without_state(getattr(module, request.method)(*args, **kwargs), state)
-        return output, [Variable(a, "stats", a, state.get(index)) for a, index in indices.items()]
+        return output, [Variable(a, "state", a, state.get(index)) for a, index in indices.items()]
 
 
 def _takes_state(parameter: inspect.Parameter) -> bool:

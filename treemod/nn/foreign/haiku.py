@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from treemod.core.wording import brief
 from treemod.nn.foreign.adapter import Adapter, Address, Request, Variable, signature_of
 
+_AVERAGE = {"average", "counter", "hidden"}  # the state of `hk.ExponentialMovingAverage`
+
 
 def adapt(module: Any, variables: Any) -> tuple[Adapter, list[Variable] | None]:
     # Each `hk.transform` makes new closures, which neither pickle nor compare equal.
@@ -38,11 +40,16 @@ def _is_by_module(value: Any) -> bool:
 
 def _variables(params: Any, state: Any) -> list[Variable]:
     return [
-        Variable((field, module, name), field, (*_path(module), name), value)
-        for field, by_module in (("params", params), ("stats", state))
-        for module in sorted(by_module)
-        for name, value in sorted(by_module[module].items())
+        Variable((side, module, name), _field(side, values), (*_path(module), name), value)
+        for side, by_module in (("params", params), ("state", state))
+        for module, values in sorted(by_module.items())
+        for name, value in sorted(values.items())
     ]
+
+
+def _field(side: str, values: Mapping[str, Any]) -> str:
+    """Only a moving average is a statistic. Other state, such as a cache, moves when frozen too."""
+    return "stats" if side == "state" and values.keys() == _AVERAGE else side
 
 
 def _path(module: str) -> list[str]:
@@ -53,6 +60,7 @@ def _path(module: str) -> list[str]:
 @dataclasses.dataclass(frozen=True, repr=False)
 class Haiku(Adapter):
     function: Callable[..., Any] = dataclasses.field(compare=False)
+    widens_statistics = False
 
     def signature(self, method: str) -> inspect.Signature | None:
         return signature_of(self.function) if method == "__call__" else None
@@ -66,7 +74,7 @@ class Haiku(Adapter):
         # Haiku starts a moving average at its value for these inputs, which may be only shapes.
         # The first step overwrites it, so it starts as in any other BatchNorm.
         for module, values in state.items():
-            if values.keys() == {"average", "counter", "hidden"}:
+            if values.keys() == _AVERAGE:
                 start = 1 if module.endswith("/var_ema") else 0
                 values["average"] = jnp.full(
                     values["average"].shape, start, values["average"].dtype
@@ -76,8 +84,8 @@ class Haiku(Adapter):
     def call(
         self, values: Mapping[Address, Any], key: jax.Array, request: Request
     ) -> tuple[Any, list[Variable]]:
-        given: dict[Any, Any] = {"params": {}, "stats": {}}
+        given: dict[Any, Any] = {"params": {}, "state": {}}
         for (field, module, name), value in values.items():
             given[field].setdefault(module, {})[name] = value
-        output, state = self._transformed(request).apply(given["params"], given["stats"], key)
+        output, state = self._transformed(request).apply(given["params"], given["state"], key)
         return output, _variables({}, state)

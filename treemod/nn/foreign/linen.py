@@ -87,7 +87,9 @@ def _variables(collections: Any) -> Iterator[Variable]:
         collection = address[0]
         if collection in _FIELDS:
             yield Variable(address, _FIELDS[collection], address[1:], value)
-        elif "loss" in collection:
+        elif collection.endswith(("loss", "losses")) or (
+            "loss" in collection and type(value) is tuple
+        ):
             total = sum(jnp.sum(leaf, dtype=float) for leaf in jax.tree.leaves(value))
             yield Variable(address, "losses", address[collection == "losses" :], total)
         elif collection not in _NOT_KEPT and type(value) is not tuple:  # `sow` makes tuples
@@ -96,9 +98,7 @@ def _variables(collections: Any) -> Iterator[Variable]:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Linen(Adapter):
-    recipes: tuple[_Recipe, ...] = dataclasses.field(
-        compare=False
-    )  # the last is the wrapped module's
+    recipes: tuple[_Recipe, ...] = dataclasses.field(compare=False)  # the outermost is last
 
     def signature(self, method: str) -> inspect.Signature | None:
         cls = self.recipes[-1].cls
@@ -111,6 +111,8 @@ class Linen(Adapter):
 
     def _module(self, request: Request) -> Any:
         taken = (self.signature(request.method) or inspect.Signature()).parameters
+        # If the outermost module has no flag, it cannot pass one to those among its attributes.
+        passes_none = MODE_FLAGS.keys().isdisjoint([*taken, *self.recipes[-1].arguments])
         modules: list[Any] = []
         for recipe in self.recipes:
             arguments = {
@@ -119,7 +121,7 @@ class Linen(Adapter):
             }
             for name in MODE_FLAGS.keys() & arguments.keys():
                 # None waits for an argument of the call, and Linen refuses to be given both.
-                has_no_argument = recipe is self.recipes[-1] and name not in taken
+                has_no_argument = name not in taken if recipe is self.recipes[-1] else passes_none
                 if type(arguments[name]) is bool or (arguments[name] is None and has_no_argument):
                     arguments[name] = MODE_FLAGS[name] == request.training
             modules.append(recipe.cls(**arguments, parent=None))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from treemod.core.arrays import is_array
 from treemod.core.wording import warn
 from treemod.nn.foreign.adapter import (
+    MODE_FLAGS,
     Adapter,
     Address,
     Request,
@@ -36,10 +37,22 @@ def adapt(module: Any, variables: Any) -> tuple[Adapter, list[Variable]]:
             "first, with `nnx.update(module, state)`."
         )
     module = _nnx().clone(module)
-    module.train()  # so that a module given in either mode is the same setting
+    flags = _set_mode(module, True)  # so that a module given in either mode is the same setting
     graph, leaves = _split(module)
     forms = {address: _form(leaf) for address, leaf in leaves.items()}
-    return Nnx(graph, forms), _variables(leaves)
+    return Nnx(graph, forms, flags), _variables(leaves)
+
+
+def _set_mode(module: Any, training: bool) -> frozenset[str]:
+    """Set the mode in place. Gives the names of the attributes that hold it."""
+    (module.train if training else module.eval)()
+    found = set()
+    for _, part in _nnx().iter_modules(module):
+        for name in MODE_FLAGS.keys() & vars(part).keys():
+            if type(getattr(part, name)) is bool:
+                setattr(part, name, MODE_FLAGS[name] == training)
+                found.add(name)
+    return frozenset(found)
 
 
 def _split(module: Any) -> tuple[Any, dict[Address, Any]]:
@@ -80,6 +93,7 @@ def _as(dtype: Any, array: Any) -> Any:
 class Nnx(Adapter):
     graph: Any = dataclasses.field(compare=False)
     forms: dict[Address, tuple[Any, Any]] = dataclasses.field(compare=False)
+    flags: frozenset[str]
 
     def _module(self, values: Mapping[Address, Any]) -> Any:
         nnx, leaves = _nnx(), []
@@ -97,17 +111,19 @@ class Nnx(Adapter):
         return signature_of(getattr(self._module({}), method, None))
 
     def mode_attributes(self) -> frozenset[str]:
-        return frozenset({"deterministic", "use_running_average"})
+        return self.flags
 
     def call(
         self, values: Mapping[Address, Any], key: jax.Array, request: Request
     ) -> tuple[Any, list[Variable]]:
         nnx, module, kwargs = _nnx(), self._module(values), request.kwargs
-        (module.train if request.training else module.eval)()
+        _set_mode(module, request.training)
         method, before = getattr(module, request.method), nnx.graphdef(module)
         defaults = left_out(signature_of(method), request)
         has_streams = any(cls and issubclass(cls, nnx.RngKey) for cls, _ in self.forms.values())
-        if "rngs" in defaults and not (has_streams and defaults["rngs"] is None):
+        # To many a module, `rngs=None` means that it is not training.
+        is_wanted = request.training and not has_streams
+        if "rngs" in defaults and (is_wanted or defaults["rngs"] is not None):
             kwargs = kwargs | {"rngs": nnx.Rngs(key)}
         output = method(*request.args, **kwargs)
         graph, leaves = _split(module)
