@@ -213,6 +213,12 @@ class TestMembers:
         meta = cls.from_list([Block(device="meta").init(0, X)] * 2, dtype="bf16")
         assert (meta.device, meta.dtype, meta[1].dense.kernel.shape) == ("meta", "bfloat16", (4, 4))
 
+    def test_members_keep_their_device(self, cls):
+        members = [Linear(4, device="cpu:1").init(seed, X) for seed in range(2)]
+        made = cls.from_list(cls.from_list(members))
+        assert made.device == made[0].device == jax.devices()[1]
+        assert_close(made[1], members[1])
+
     def test_members_never_share_a_key(self, cls):
         first, second = cls.from_list([Dropout(0.5).init(0)] * 2)
         assert first.key != second.key
@@ -397,3 +403,27 @@ class TestTiedLayers:
         assert_close(seen["decode"], [model.eval().decode(X)])
         with pytest.raises(AttributeError, match="encode"):
             model.apply(X, call_method="encode")
+
+    def test_freezing_only_the_alias_warns(self, model):
+        ((alias, source),) = model.ties.items()
+        with pytest.warns(UserWarning, match=rf"Select those too, such as 'module\.{source}\."):
+            model.freeze(f"module.{alias}")
+        both = model.freeze(f"module.{alias}", f"module.{source}")
+        assert not shapes(both.trainable_parameters())
+
+
+def test_a_method_that_edits_the_module_keeps_its_ties():
+    attention = tm.nn.MultiHeadAttention(4, 2, causal=True)
+    cached = Tied(attention, {"key": "query"}).init(0, X).with_cache(1, 5)
+    assert "module.key.kernel" not in shapes(cached)
+    assert cached.apply(X[None])[1].module.cache_index == 3
+
+    class Pair(Sequential):
+        def doubled(self):
+            return self.map(lambda weight: 2 * weight)
+
+    tied = Tied(Pair(Linear(4), Linear(4)), {"1": "0"}).init(0, X)
+    with pytest.raises(ValueError, match=r"gave '1\.kernel' a value of its own"):
+        tied.doubled()
+    advised = tied.replace(module=tied.module.doubled())
+    assert_close(advised.resolved()[1].kernel, 2 * tied.module[0].kernel)

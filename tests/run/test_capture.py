@@ -148,3 +148,12 @@ def test_paths_keep_the_order_of_the_calls_through_jit():
     model = around(call, Tower([Gain(2.0) for _ in range(11)])).init(0)
     _, seen = jax.jit(tm.capture(model, "layer.blocks.*"))(X)
     assert [int(path.split(".")[-1]) for path in seen] == [2, 10, 1, 0, 3, 4, 5, 6, 7, 8, 9]
+
+
+def test_inputs_are_as_they_were_when_the_call_began():
+    def count(cache):
+        cache["calls"] += 1
+
+    model = around(lambda m, cache: [m(cache), m(cache)], tm.nn.Lambda(count)).init(0)
+    _, seen = tm.capture(model, "layer", inputs=True)({"calls": 0})
+    assert [inputs.args for inputs, _ in seen["layer"]] == [({"calls": 0},), ({"calls": 1},)]

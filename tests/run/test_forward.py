@@ -97,3 +97,10 @@ def test_or_by_a_module_that_has_no_other_call():
 def test_only_a_plain_method():
     with pytest.raises(TypeError, match="decorates a plain method"):
         tm.forward(staticmethod(jnp.sin))
+
+
+def test_a_child_of_that_name_wins_and_a_plain_method_is_explained(tied):
+    model = nn.Sequential(first=tied, attend=nn.Lambda(jnp.sin))
+    assert list(tm.capture(model, "**.attend")(IDS)[1]) == ["attend"]
+    with pytest.raises(ValueError, match=r"Decorate `LoRA\.merged` with `@tm\.forward`"):
+        tm.capture(nn.Sequential(nn.LoRA(nn.Linear(2), 1)), "0.merged")

@@ -94,6 +94,14 @@ def test_a_method_of_the_caller_and_a_weight_made_from_the_first_step():
 
 
 @pytest.mark.beyond_scan3
+def test_a_long_sequence_outside_jit():
+    xs = jnp.arange(500.0)
+    run = lambda model: tm.capture(model, "centre")(xs)  # noqa: E731
+    ((carry, _), seen), model = Sums().init(0, xs).apply(call_method=run)
+    assert carry == model.total == xs.sum() and seen["centre"] == xs.tolist()
+
+
+@pytest.mark.beyond_scan3
 def test_no_steps():
     (carry, ys), model = Sums().init(0, jnp.ones(1)).apply(jnp.ones(0))
     assert (carry, ys.shape, model.total) == (0, (0,), 0)

@@ -80,6 +80,18 @@ class TestEagerJit:
         assert model.apply(H, X)[1].child.calls == 1
 
 
+@pytest.mark.parametrize("wrap", [nn.Remat, lambda m: Around(m, under(jax.checkpoint))])
+def test_an_eager_checkpoint_runs_its_python_at_each_call_and_on_jax_arrays(wrap):
+    def add(x):
+        x += settings["amount"]
+        return x
+
+    settings, x = {"amount": 1}, np.zeros(1, "float32")
+    model = wrap(nn.Lambda(add))
+    first, settings["amount"] = model(x), 2
+    assert (first, model(x), x) == (1, 2, 0)
+
+
 def test_another_method_runs_in_the_models_precision():
     class Reads(tm.Module):
         weight: jax.Array = tm.Parameter.node()

@@ -169,6 +169,33 @@ class TestState:
         assert advised.apply(XS)[1].child.steps == 1
 
 
+class Clock(tm.Module):
+    how: Any
+    time: jax.Array = tm.State.node(0.0)
+    step: jax.Array = tm.State.node(1.0)
+
+    def __call__(self, x):
+        return self.how(self, x)
+
+
+def read_in_the_next_step(clock, x):
+    def tick(clock, carry, _):
+        clock.time += 1
+        return clock.time, carry
+
+    return tm.scan(clock, 0.0, length=3, call_method=tick)[1]
+
+
+def slow_down(clock, x):
+    clock.time, clock.step = clock.time + clock.step, clock.step / 2
+
+
+@pytest.mark.parametrize("how", [read_in_the_next_step, slow_down])
+def test_counts_that_would_differ_in_a_loop_are_refused(how):
+    with pytest.raises(tm.MutabilityError, match=r"Clock at 'child' .*'time'"):
+        Around(Clock(how), mapped).init(0).apply(XS)
+
+
 def test_axes_and_arguments_that_are_not_arrays():
     def f(pair, shared, how, *, scale, name):
         return {name: getattr(jnp, how)(pair["a"] + pair["b"] + shared) * scale}

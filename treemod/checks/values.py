@@ -177,7 +177,7 @@ class _Field:
             return
         fix = (
             "Store the module itself, and wrap it where it is used, in a method: "
-            "`jax.vmap(self.layer)(x)`, `self.layer.method(x)`. A function that only needs a "
+            "`tm.vmap(self.layer)(x)`, `self.layer.method(x)`. A function that only needs a "
             "setting can take it from a local variable instead of `self`."
         )
         if not callable(value):

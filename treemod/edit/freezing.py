@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from treemod.core.fields import schema_of
+from treemod.core.kinds import Parameter, is_kind
 from treemod.core.paths import Role, Site, join, rebuild, relative, walk, walk_from
 from treemod.core.spec import Flags, Freeze, History
 from treemod.core.storage import (
@@ -19,6 +20,7 @@ from treemod.core.storage import (
     waiting_fields,
     with_flags,
 )
+from treemod.core.wording import warn
 from treemod.edit.leaves import refuse_unmade
 from treemod.edit.selectors import Match, Selector, any_of, beneath, match, select, select_any
 
@@ -36,6 +38,7 @@ def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
     # Refuse a predicate that needs the value of an unset field, since `init` will not ask it again.
     unset = (site for site in sites if site.role is Role.UNSET)
     refuse_unmade([site for site in unset if match(selector, site) is Match.SILENT])
+    _warn_if_only_aliases([site for site in sites if site in chosen])
     leaves = _own_leaves(sites)
     flags = _flags_after(sites, leaves, chosen, frozen)
     for site in leaves:
@@ -47,6 +50,15 @@ def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
             history = old._replace(calls=(*old.calls, call))
             flags[site] = flags.get(site, flags_of(site.value))._replace(freeze_history=history)
     return rebuild(sites, flags=flags)
+
+
+def _warn_if_only_aliases(chosen: list[Site]) -> None:
+    weights = [site for site in chosen if site.role in _LEAF_LIKE and is_kind(site.kind, Parameter)]
+    if weights and all(site.source for site in weights):
+        warn(
+            f"The selected weights are all aliases, such as {weights[0].path!r}, and are frozen "
+            f"only if their sources are. Select those too, such as {weights[0].source!r}."
+        )
 
 
 def _own_leaves(sites: list[Site]) -> dict[Site, list[Site]]:

@@ -125,7 +125,8 @@ def checked_weight(
     """A weight, after any `map` or `replace`. One in 8 bits is widened to meet the input `x`."""
     if getattr(weight, "shape", None) != shape:  # broadcasting might let it through
         fix = (
-            "To change its size, make a new layer. Call a stack of layers under `jax.vmap`."
+            "To change its size, make a new layer. Call a stack of layers under `jax.vmap`; of a "
+            "`Scan` or a `Stack`, call the whole or one member, `stack[i]`."
             if hasattr(weight, "shape")
             else "Call the whole model, or `merge` this part back into it."
         )

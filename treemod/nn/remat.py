@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.core
+import jax.numpy as jnp
 
 from treemod.core.kinds import static
 from treemod.module import Module
@@ -45,9 +46,7 @@ class Remat(Module):
     def _checkpoint(self, f: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arrays: Any) -> Any:
             if not any(isinstance(array, jax.core.Tracer) for array in arrays):
-                return f(*arrays)  # there will be no backward pass
-            # A new function, so that the module's Python runs at each call, as it does unwrapped.
-            options = {"policy": self.policy, "prevent_cse": self.prevent_cse}
-            return jax.checkpoint(lambda *inner: f(*inner), **options)(*arrays)
+                return f(*map(jnp.asarray, arrays))  # there will be no backward pass
+            return jax.checkpoint(f, policy=self.policy, prevent_cse=self.prevent_cse)(*arrays)
 
         return run

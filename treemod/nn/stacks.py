@@ -12,6 +12,7 @@ from treemod.core.spec import Stage
 from treemod.core.storage import Stacked, fields_of, flags_of, with_flags
 from treemod.core.wording import brief, listing
 from treemod.edit.diff import diff
+from treemod.edit.leaves import keep
 from treemod.edit.stacks import stacked, stacked_from
 from treemod.init.run import init_stack
 from treemod.module import Module
@@ -71,11 +72,10 @@ class Copies(Module):
                     "members of a stack share their settings, flags and shapes. Keep modules that "
                     "differ in a list."
                 )
-        shapes = jax.eval_shape(lambda module: module, modules[0])  # so that nothing is repeated
         device, dtype = options.pop("device", None), options.pop("dtype", None)
-        made = cls(shapes, len(modules), **options)  # pyright: ignore[reportCallIssue]
-        members = jax.tree.leaves(stacked_from(modules))
-        members = jax.tree.structure(getattr(made, cls._field)).unflatten(members)
+        empty = keep(modules[0], wanted=lambda _: False)  # so that no array is repeated
+        made = cls(empty, len(modules), **options)  # pyright: ignore[reportCallIssue]
+        members = with_flags(stacked_from(modules), flags_of(getattr(made, cls._field)))
         made = with_values(made, {cls._field: members})
         first = flags_of(modules[0])
         stage = Stage.READY if modules[0].initialized else Stage.NEW

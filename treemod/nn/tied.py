@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 
@@ -13,6 +13,7 @@ from treemod.core.wording import brief
 from treemod.edit.aliases import drop_aliases, fill_aliases, tied_sites
 from treemod.module import Module
 from treemod.nn.checks import wrapped_module
+from treemod.nn.layer import with_values
 from treemod.run.call import passing_on
 from treemod.run.inputs import Inputs
 from treemod.run.runs import edited, is_dry_run
@@ -25,7 +26,7 @@ class Tied(Module):
 
     A tied leaf is frozen when its source is. Layers that are tied whole share all but their state
     and logs: each keeps its own keys, statistics and cache. The wrapped module's methods can be
-    called on the `Tied`, or be named in `call_method`.
+    called on the `Tied`, or be named in `call_method`. One that edits it gives a `Tied`.
 
     If surgery moves a leaf that a tie names, as wrapping its layer in `LoRA` does, make a new
     `Tied` of `model.module` with the new paths.
@@ -85,7 +86,20 @@ class Tied(Module):
         def filled(step: Step, module: Module, key: jax.Array | None) -> tuple[Any, Effects]:
             return step(self._filled(module), key, Inputs(*args, **kwargs))
 
-        return call_through(filled, self.module, method, new_trace=False)
+        output = call_through(filled, self.module, method, new_trace=False)
+        is_edit = method != "__call__" and type(output) is type(self.module)
+        return self._around(output, method) if is_edit else output
+
+    def _around(self, module: Module, method: str) -> Self:
+        """The result of an edit such as `with_cache`, tied again."""
+        for alias, source in tied_sites(walk(module), self.ties):
+            if alias.value is not source.value and not alias.is_waiting:
+                raise ValueError(
+                    f"`{method}` gave {alias.path!r} a value of its own, but {describe(self)} ties "
+                    f"it to {source.path!r}. Edit the stored weights alone: "
+                    f"`tied.replace(module=tied.module.{method}(...))`."
+                )
+        return with_values(self, {"module": drop_aliases(module, self.ties)})
 
     def _filled(self, module: Module) -> Module:
         for alias, source in tied_sites(walk(module), self.ties):

@@ -6,6 +6,7 @@ from typing import Any
 
 from treemod.core.storage import Node
 from treemod.edit.selectors import Selector
+from treemod.placement.meta import split_arrays
 from treemod.run.binding import bound, unbound
 from treemod.run.hooks import Collector
 from treemod.run.inputs import Inputs, Method
@@ -73,6 +74,9 @@ class _Capture(Collector):
     def enter(self, call: Call) -> None:
         if (name := self.watch.name_of(call)) is not None:
             self.started[name] = None
+            if self.with_inputs:  # with copies of lists and dicts, which the call may change
+                arrays, rebuild = split_arrays(Inputs(*call.args, **call.kwargs))
+                call.notes[self] = rebuild(arrays)
 
     def exit(self, call: Call, output: Any) -> Any:
         if (name := self.watch.name_of(call)) is None:
@@ -83,6 +87,6 @@ class _Capture(Collector):
                 "scan, cond, jit, checkpoint) that values cannot leave. Capture a module outside "
                 "that transform, or use `tm.vmap`, `tm.scan` or `tm.through`, which pass them out."
             )
-        value = (Inputs(*call.args, **call.kwargs), output) if self.with_inputs else output
+        value = (call.notes[self], output) if self.with_inputs else output
         self.values.append((name, value))
         return output

@@ -11,10 +11,12 @@ from treemod.core.arrays import can_hold, leaf_shapes
 from treemod.core.tracing import is_eager, is_staged
 from treemod.placement.constraints import sharded_like
 from treemod.placement.dtypes import cast, is_floating
+from treemod.placement.explicit import resplit
 from treemod.run.mutation import same_leaves
-from treemod.run.transforms import unstacked
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
+
+_LONGEST_PYTHON_LOOP = 128  # past this, compiling `jax.lax.scan` is quicker
 
 
 class _NeedsWiderCarry(Exception):
@@ -89,27 +91,26 @@ def _holding(leaf: Any, other: Any) -> Any:
 def _scan(
     body: Body, carry: Any, xs: Any, length: int, reverse: bool, unroll: int | bool
 ) -> tuple[Any, Any]:
-    """Outside `jit` it is a Python loop, since `jax.lax.scan` would compile at every call."""
-    if is_staged() or not length:
+    """Outside `jit` a short one is a Python loop, as `jax.lax.scan` would compile at every call."""
+    if is_staged() or not 0 < length <= _LONGEST_PYTHON_LOOP:
         return jax.lax.scan(body, carry, xs, length, reverse=reverse, unroll=unroll)
     carry, ys, order = jax.tree.map(jnp.asarray, carry), [], -1 if reverse else 1
     leaves, treedef = jax.tree.flatten(xs)
-    for parts in _slices(leaves, length, order):
+    for parts in unstacked(leaves, range(length)[::order]):
         carry, y = body(carry, treedef.unflatten(parts))
         ys.append(y)
-    return carry, jax.tree.map(_stacked, *ys[::order])
+    return carry, jax.tree.map(lambda *steps: jnp.stack(steps), *ys[::order])
 
 
-def _slices(leaves: list[jax.Array], length: int, order: int) -> Iterable[Sequence[jax.Array]]:
-    if is_eager():  # one at a time, so that the stack is never in memory twice
-        return (_sliced(leaves, jax.device_put(np.int32(i))) for i in range(length)[::order])
-    return unstacked(leaves, length)[::order]  # at once, so that their gradients are stacked once
+def unstacked(arrays: list[Any], indices: range) -> Iterable[list[jax.Array]]:
+    """For each index, every array's slice along its first axis."""
+    arrays = [resplit(array, 0, None) for array in arrays]
+    if is_eager():  # one at a time, so that a stack is never in memory twice
+        return (_sliced(arrays, jax.device_put(np.int32(index))) for index in indices)
+    parts = [jnp.unstack(array) for array in arrays]  # so that their gradients are stacked once
+    return ([part[index] for part in parts] for index in indices)
 
 
 @jax.jit
 def _sliced(leaves: list[jax.Array], index: jax.Array) -> list[jax.Array]:
     return [jax.lax.dynamic_index_in_dim(leaf, index, keepdims=False) for leaf in leaves]
-
-
-def _stacked(*steps: Any) -> jax.Array:
-    return jnp.stack(steps)

@@ -58,10 +58,12 @@ def through(
             given = child, key, inputs
             arrays, rebuild = split_arrays(given)
             f = OnArrays(step, rebuild)
-            if _can_share(step, method, inputs):
+            call = transform(f)
+            if isinstance(call, jax.stages.Wrapped) and _can_share(step, method, inputs):
                 about = method, step.path, step.applying, step.keys_root, fingerprint(rebuild)
                 f = _first_like(_Function((*about, *map(jax.typeof, arrays)), f))
-            return f.result(transform(f)(*arrays), given)
+                call = transform(f)
+            return f.result(call(*arrays), given)
 
         return call_through(transformed, module, method, first=lambda: inputs)
 

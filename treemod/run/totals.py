@@ -73,7 +73,9 @@ def flows(jaxpr: Jaxpr, given: Sequence[Flow]) -> list[Flow]:
 def _results(equation: JaxprEqn, inputs: list[Flow]) -> list[Flow]:
     name, jaxprs, times = nested_in(equation)
     if times is not None and len(jaxprs) == 1 and len(jaxprs[0].invars) == len(inputs):
-        return flows(jaxprs[0], inputs)
+        return (
+            _repeated(equation, jaxprs[0], inputs) if name == "scan" else flows(jaxprs[0], inputs)
+        )
     result: dict[str, frozenset[Total | None]] = {}
     for position, flow in enumerate(inputs):
         total = _EITHER_SIDE.get(name) or (_FIRST_OPERAND.get(name) if position == 0 else None)
@@ -83,3 +85,24 @@ def _results(equation: JaxprEqn, inputs: list[Flow]) -> list[Flow]:
             else:
                 result[path] = operations if name in _NO_ARITHMETIC else operations | {total}
     return [result] * len(equation.outvars)
+
+
+def _repeated(scan: JaxprEqn, body: Jaxpr, inputs: list[Flow]) -> list[Flow]:
+    """Follow a loop's body until its carry brings nothing new."""
+
+    def unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+
+    end = unsliced(scan.invars, body.invars)  # constants come first, then the carry
+    start = end - unsliced(scan.outvars, body.outvars)
+    while True:
+        outputs, before = flows(body, inputs), inputs
+        carry = map(_either, inputs[start:end], outputs)
+        if (inputs := [*inputs[:start], *carry, *inputs[end:]]) == before:
+            return outputs
+
+
+def _either(one: Flow, other: Flow) -> Flow:
+    return {
+        path: one.get(path, frozenset()) | other.get(path, frozenset()) for path in {*one, *other}
+    }

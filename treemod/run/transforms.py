@@ -12,13 +12,13 @@ from treemod.core.kinds import Log, is_kind
 from treemod.core.paths import Role, Site, rebuild, swap_children, walk
 from treemod.core.storage import Node, fields_of, is_module, modules_in
 from treemod.placement.constraints import sharded_like
-from treemod.placement.explicit import resplit
 from treemod.placement.meta import split_arrays
 from treemod.run.apply import run_copy
 from treemod.run.errors import NeedsPlainCall, updated_twice_error
 from treemod.run.hooks import Collector
 from treemod.run.inputs import Inputs, Method, resolve_method
 from treemod.run.keys import KeySource, Seed, key_if_any
+from treemod.run.loops import unstacked
 from treemod.run.mutation import changed_leaves, same_leaves
 from treemod.run.runs import Apply, run_for
 from treemod.run.scope import ONCE, Passes, as_if_traced, current_scope, path_of, within
@@ -118,7 +118,7 @@ def call_through(
     for collector, unpack, arrays in zip(
         collectors, step.unpackers, effects.collected, strict=True
     ):
-        for each in [arrays] if passes is ONCE else unstacked(arrays, passes.times):
+        for each in [arrays] if passes is ONCE else unstacked(arrays, range(passes.times)):
             collector.values += unpack(each)
     return output
 
@@ -161,8 +161,3 @@ def _pack(collector: Collector) -> tuple[list[Any], _Unpacker]:
     labels = [label for label, _ in collector.values]
     arrays, rebuild_values = split_arrays([value for _, value in collector.values])
     return arrays, lambda arrays: list(zip(labels, rebuild_values(arrays), strict=True))
-
-
-def unstacked(arrays: list[Any], steps: int) -> list[list[Any]]:
-    parts = [jnp.unstack(resplit(array, 0, None)) for array in arrays]
-    return [[part[step] for part in parts] for step in range(steps)]

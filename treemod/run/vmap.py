@@ -141,15 +141,17 @@ class _Examples:
         """Gives the cause for each leaf that has no one value. `outputs` numbers the updates."""
         followed = {path for path in outputs if not self._is(path, Rng)}
         given = [{path: frozenset()} if path in followed else {} for path in sorted(self.state)]
-        found = dict(enumerate(flows(jaxpr, given)))
+        found, misused = dict(enumerate(flows(jaxpr, given))), {}
         for path in filter(followed.__contains__, outputs):
             flow = found[outputs[path]]
             total = total_of(flow, path)
             is_count = total is SUM and not self.is_one_batch
+            if is_count and len(flow) > 1 and not self._is(path, Log):
+                misused[path] = _DIFFERS  # what it adds depends on state that moves
             if total is not None and (is_count or self._is(path, Log)):
                 self.totals[path] = total
                 found[outputs[path]] = {other: flow[other] for other in flow if other != path}
-        return {
+        return misused | {
             path: _READS_LOG if self._is(path, Log) else _READS_COUNT
             for flow in found.values()
             for path in flow

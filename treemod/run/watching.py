@@ -1,5 +1,6 @@
 """Call a model with a hook on some of its calls: what `capture` and `intervene` share."""
 
+import inspect
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from treemod.core.spec import Flags, Tag
 from treemod.core.storage import Node, flags_of, holds_modules, map_flags, set_flags
 from treemod.core.wording import brief
 from treemod.edit.leaves import clone
-from treemod.edit.selectors import Match, Selector, any_of, check_globs, matcher
+from treemod.edit.selectors import Match, Selector, any_of, check_globs, matcher, unmatched_glob
 from treemod.run.call import has_forward
 from treemod.run.inputs import Inputs, Method, resolve_method
 from treemod.run.scope import Call, Hook, current_scope, path_of, within
@@ -20,15 +21,23 @@ from treemod.run.transforms import Effects, Step, call_through
 def selected_calls(caller: str, model: Node, selector: Selector) -> list[str]:
     """The names of the calls that a selector chooses, in definition order.
 
-    A module's path names its `__call__`. With a method's name added, it names that method.
+    A module's path names its `__call__`. A glob that matches no path may name another method.
     """
     sites, names = walk(model), []
     modules = [site for site in sites if site.role is Role.MODULE]
     parts = list(selector) if isinstance(selector, tuple | list) else [selector]
     for glob in [part for part in parts if isinstance(part, str)]:
         start, _, method = glob.rpartition(".")
-        found = [site for site in _named(start, modules) if has_forward(site.value, method)]
-        if found and method != "__call__":
+        if method == "__call__" or not unmatched_glob(glob, sites):
+            continue
+        having = [site for site in _named(start, modules) if hasattr(site.value, method)]
+        found = [site for site in having if has_forward(site.value, method)]
+        if having and not found and inspect.ismethod(getattr(having[0].value, method)):
+            raise ValueError(
+                f"`{caller}` cannot see the calls of {glob!r}. Decorate "
+                f"`{type(having[0].value).__name__}.{method}` with `@tm.forward`."
+            )
+        if found:
             names += [join(site.path, method) for site in found]
             parts.remove(glob)
     if parts or not names:
