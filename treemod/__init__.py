@@ -8,7 +8,6 @@ from treemod import (
     nn,
     old_names,  # noqa: F401
 )
-from treemod.checkpoint import from_torch, load, save
 from treemod.core.initializer import Initializer
 from treemod.core.kinds import (
     BatchStat,
@@ -38,19 +37,22 @@ from treemod.placement.safe_to import safe_to
 from treemod.run.call import forward
 from treemod.run.capture import capture
 from treemod.run.inputs import Inputs
-from treemod.run.intervene import intervene
 from treemod.run.keys import next_key, rng_key
 from treemod.run.scan import scan
 from treemod.run.through import through
-from treemod.run.vmap import vmap
 from treemod.summary.summary import Summary
-from treemod.train.averaging import moving_average
 from treemod.train.gradients import grad, value_and_grad
 from treemod.train.loss_scale import LossScale
 from treemod.train.optimizer import Optimizer
 
 if typing.TYPE_CHECKING:
     from treemod import metrics
+    from treemod.checkpoint.loading import load
+    from treemod.checkpoint.pytorch import from_torch
+    from treemod.checkpoint.saving import save
+    from treemod.run.intervene import intervene
+    from treemod.run.vmap import vmap
+    from treemod.train.averaging import moving_average
     from treemod.train.planning.plan import Plan, plan
 
 __version__ = "0.1.0"
@@ -111,15 +113,26 @@ __all__ = [
     "vmap",
 ]
 
+# The files of the names that are loaded when first used, to keep `import treemod` cheap.
+_ON_USE = {
+    "Plan": "train.planning.plan",
+    "from_torch": "checkpoint.pytorch",
+    "intervene": "run.intervene",
+    "load": "checkpoint.loading",
+    "metrics": "metrics",
+    "moving_average": "train.averaging",
+    "plan": "train.planning.plan",
+    "save": "checkpoint.saving",
+    "vmap": "run.vmap",
+}
+
 if not typing.TYPE_CHECKING:  # or type checkers would accept any misspelt name
 
     def __getattr__(name: str) -> object:
-        """Planning and metrics are loaded when first used, to keep `import treemod` cheap."""
-        if name == "metrics":
-            return importlib.import_module("treemod.metrics")
-        if name not in ("Plan", "plan"):
+        if name not in _ON_USE:
             raise AttributeError(f"module 'treemod' has no attribute {name!r}", name=name)
-        return getattr(importlib.import_module("treemod.train.planning.plan"), name)
+        file = importlib.import_module(f"treemod.{_ON_USE[name]}")
+        return file if name == "metrics" else globals().setdefault(name, getattr(file, name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

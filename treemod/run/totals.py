@@ -65,7 +65,8 @@ def flows(jaxpr: Jaxpr, given: Sequence[Flow]) -> list[Flow]:
         return known.get(var, {}) if isinstance(var, Var) else {}
 
     for equation in jaxpr.eqns:
-        if any(inputs := list(map(read, equation.invars))):
+        inputs = [read(var) for var in equation.invars]
+        if any(inputs):
             known.update(zip(equation.outvars, _results(equation, inputs), strict=True))
     return list(map(read, jaxpr.outvars))
 
