@@ -1,6 +1,5 @@
 """treemod: models for JAX as immutable pytrees."""
 
-import importlib
 import typing
 
 from treemod import (
@@ -27,6 +26,7 @@ from treemod.core.kinds import (
     node,
     static,
 )
+from treemod.core.on_use import load_on_use
 from treemod.core.vocabulary import MISSING, Hashable, MutabilityError, Nothing, field
 from treemod.edit.diff import diff
 from treemod.edit.selectors import FieldInfo, all_of, not_
@@ -113,7 +113,6 @@ __all__ = [
     "vmap",
 ]
 
-# The files of the names that are loaded when first used, to keep `import treemod` cheap.
 _ON_USE = {
     "Plan": "train.planning.plan",
     "from_torch": "checkpoint.pytorch",
@@ -125,14 +124,4 @@ _ON_USE = {
     "save": "checkpoint.saving",
     "vmap": "run.vmap",
 }
-
-if not typing.TYPE_CHECKING:  # or type checkers would accept any misspelt name
-
-    def __getattr__(name: str) -> object:
-        if name not in _ON_USE:
-            raise AttributeError(f"module 'treemod' has no attribute {name!r}", name=name)
-        file = importlib.import_module(f"treemod.{_ON_USE[name]}")
-        return file if name == "metrics" else globals().setdefault(name, getattr(file, name))
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+load_on_use(globals(), _ON_USE)
