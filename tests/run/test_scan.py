@@ -86,6 +86,7 @@ class Sums(tm.Module):
         return tm.scan(self.step, 0, xs, **options)
 
 
+@pytest.mark.beyond_scan3
 def test_a_method_of_the_caller_and_a_weight_made_from_the_first_step():
     xs = jnp.array([2.0, 3.0, 5.0])
     (carry, ys), model = Sums().init(0, xs).apply(xs)

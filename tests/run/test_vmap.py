@@ -191,6 +191,7 @@ def slow_down(clock, x):
 
 
 @pytest.mark.parametrize("how", [read_in_the_next_step, slow_down])
+@pytest.mark.beyond_scan3
 def test_counts_that_would_differ_in_a_loop_are_refused(how):
     with pytest.raises(tm.MutabilityError, match=r"Clock at 'child' .*'time'"):
         Around(Clock(how), mapped).init(0).apply(XS)
