@@ -1,5 +1,6 @@
 """Every test runs on four CPU devices, with strict rank promotion and warnings as errors."""
 
+import gc
 import os
 
 import jax
@@ -17,3 +18,9 @@ os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
 fake_devices(4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_collection_finish():
+    """Spare the collector the libraries and the tests themselves, which last for the whole run."""
+    gc.freeze()
+    gc.set_threshold(20_000)

@@ -134,6 +134,7 @@ def test_a_scheduled_number_compiles_nothing(name, setting, caplog):
 
 @EVERY
 @pytest.mark.parametrize("mode", [jax.disable_jit, jax.debug_key_reuse], ids=["no_jit", "reuse"])
+@pytest.mark.slow
 def test_debugging_modes_give_the_same_output(name, mode):
     layer, x = build(name)
     layer = randomized(layer, x)

@@ -57,6 +57,7 @@ def error(actual, expected):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow
 def test_outputs_and_gradients_are_within_two_percent_of_float32(name):
     make, shape = LARGE[name]
     # Inputs and targets have a mean, so that the terms of a sum do not cancel.

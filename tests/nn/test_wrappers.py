@@ -175,6 +175,7 @@ class TestStack:
         assert (plan.weights, plan.flops) == (3 * 10 * 4, 2 * 240)
 
     @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+    @pytest.mark.slow
     def test_members_may_be_on_different_devices(self, axis_type):
         mesh = jax.make_mesh((2,), ("e",), axis_types=(getattr(jax.sharding.AxisType, axis_type),))
         model, step = Stack(Sequential(Block(), Dropout(0.5)), 2), jax.jit(lambda m: m.apply(X))
@@ -380,6 +381,7 @@ def model(request):
 
 @pytest.mark.beyond_scan3
 class TestTiedLayers:
+    @pytest.mark.slow
     def test_they_share_their_weights_but_not_their_state(self, model):
         (source,) = model.ties.values()
         assert {path.split(".")[1] for path in shapes(model.parameters())} == {source}

@@ -97,6 +97,7 @@ def test_the_search_finds_each_sort():
 
 @pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
 def test_three_donated_steps(name):
     tx = OPTIMIZERS[name]()
     if name not in ("lbfgs", "sophia", "opaque_sam", "MultiSteps"):

@@ -56,6 +56,7 @@ def mixed_entries():
         (Peeking, "'blocks.1', 'blocks.2', 'blocks.3'"),
     ],
 )
+@pytest.mark.slow
 def test_each_line_runs_and_saves_what_it_promises(model, selector):
     model = model()
     plan = tm.plan(model, X, ADAM, squares)
