@@ -518,10 +518,15 @@ def test_leaves_freezing_rows_and_output_dtype_are_as_described(plan):
     assert {path: array.shape for path, array in arrays.items()} == expected_shapes(root)
     assert model.trainable_parameters().state_dict().keys() == expected_trainable(root)
     y, after = jax.eval_shape(model.apply, X)
-    loop = Loop(root, arrays, jnp.float16)
-    assert y.dtype == jax.eval_shape(lambda: loop.call(root, X, False)).dtype
+
+    def looped():
+        loop = Loop(root, arrays, jnp.float16)
+        return loop.call(root, X, False), loop.outputs
+
+    expected, outputs = jax.eval_shape(looped)
+    assert y.dtype == expected.dtype
     calls = {row["path"]: row["calls"] for row in model.tabulate(X).to_records()}
-    assert all(calls[path or "*"] == len(ys) for path, ys in loop.outputs.items())
+    assert all(calls[path or "*"] == len(ys) for path, ys in outputs.items())
     assert jax.tree.structure(after) == jax.tree.structure(model)
 
 
