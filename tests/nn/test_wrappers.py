@@ -224,11 +224,34 @@ class TestMembers:
         first, second = cls.from_list([Dropout(0.5).init(0)] * 2)
         assert first.key != second.key
 
-    def test_a_member_cannot_drop_its_updates_unnoticed(self, cls):
-        model = Around(cls(Block(), 2).init(0, X), lambda stack, x: stack[0](x))
-        assert_close(model(X), model.child[0](X))
-        with pytest.raises(tm.MutabilityError, match="a stack's index made it"):
+    @pytest.mark.parametrize(
+        "part",
+        [
+            lambda stack: stack[0],
+            lambda stack: stack.from_list(list(stack)[:1]),
+            lambda stack: stack.from_list(list(stack), dtype="float32")[1],
+            lambda stack: lambda x: Remat(tm.nn.Lambda(lambda f, x: f(x)))(stack[0], x),
+        ],
+    )
+    def test_a_part_cannot_drop_its_updates_unnoticed(self, cls, part):
+        model = Around(cls(Block(), 2).init(0, X), lambda stack, x: part(stack)(x))
+        assert_close(model(X), part(model.child)(X))
+        with pytest.raises(tm.MutabilityError, match="a stack made it"):
             model.apply(X)
+
+    def test_init_must_call_the_whole_stack_before_a_member(self, cls):
+        class First(tm.Module):
+            stack: tm.Module
+
+            def __call__(self, x):
+                if self.initializing():
+                    self.stack(x)
+                return self.stack[0](x)
+
+        with pytest.raises(tm.MutabilityError, match="Call the whole stack first"):
+            Around(cls(Linear(4), 2), lambda stack, x: stack[0](x)).init(0, X)
+        model = First(cls(Linear(4), 2)).init(0, X)
+        assert_close(model(X), X @ model.stack[0].kernel)
 
     def test_errors(self, cls):
         with pytest.raises(ValueError, match="module 1 with module 0: features_out: 2 != 3"):

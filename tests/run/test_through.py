@@ -1,7 +1,6 @@
 """`tm.through`, against a plain call."""
 
 import ast
-import functools
 import inspect
 
 import jax
@@ -15,7 +14,7 @@ from tests.trees import assert_close, assert_same
 from treemod import nn
 
 H, X = np.ones(3, "float32"), np.arange(2, dtype="float32")
-TRANSFORMS = [jax.checkpoint, jax.jit, functools.partial(jax.named_call, name="part")]
+TRANSFORMS = [jax.checkpoint, jax.jit, jax.named_call]
 
 
 def under(transform):
@@ -42,6 +41,70 @@ def test_all_is_as_in_a_plain_call(cell, transform):
     assert_close(model.apply(H, X), plain.apply(H, X))
     assert rows(model, (H, X)) == rows(plain, (H, X))
     assert_same(*(Around(Cell(), m.how).init(0, (H, X)).child for m in (model, plain)))
+
+
+class Host(tm.Module):
+    def __call__(self, h, *, guest):
+        return guest(h, X)[1]
+
+
+class Pair(tm.Module):
+    host: tm.Module
+    guest: tm.Module
+
+    def __call__(self, h):
+        return self.host(self.host(h, guest=self.guest), guest=self.guest)
+
+
+class TestAModuleAmongTheArguments:
+    @pytest.mark.parametrize(
+        "how",
+        [
+            under(jax.jit),
+            lambda m, *args, **kwargs: nn.Remat(nn.Remat(m))(*args, **kwargs),
+            lambda _, *args, **kwargs: nn.Remat(Host())(*args, **kwargs),  # no part of the model
+        ],
+    )
+    def test_it_keeps_its_state_logs_and_keys(self, how):
+        def loss(model):
+            y, model = model.apply(H)
+            return y.sum() + model.guest.penalty, (y, model.guest)
+
+        def results(host):
+            model = Pair(host, Cell(0.5)).init(0, H)
+            grads, aux = jax.jit(tm.grad(loss, has_aux=True))(model)
+            calls = {row["path"]: row["calls"] for row in model.tabulate(H).to_records()}
+            return grads.guest, aux, loss(model), calls["guest"]
+
+        got = results(Around(Host(), how))
+        assert_close(got, results(Host()))
+        assert got[1][1].calls == 2
+
+    @pytest.mark.parametrize(
+        "how",
+        [
+            lambda m, cell: tm.scan(m, cell, length=2, call_method=lambda _, c, x: (c, c(H, X))),
+            lambda m, cell: nn.Scan(nn.Lambda(lambda c: (c(H, X), c)[1]), 2)(cell),
+            lambda m, cell: tm.vmap(m, call_method=lambda _, c: c(H, X))(
+                nn.Stack.from_list([cell, cell]).module
+            ),
+            lambda m, cell: tm.through(
+                jax.jit, m, call_method=lambda _: jax.jit(lambda c: c(H, X))(cell)
+            )(),
+        ],
+    )
+    def test_where_it_cannot_it_raises(self, cell, how):
+        model = Pair(Host(), cell.eval())
+        how(model.host, model.guest)
+        with pytest.raises(tm.MutabilityError, match="'calls'"):
+            model.apply(call_method=lambda m: how(m.host, m.guest))
+
+    def test_one_from_outside_the_model_is_left_alone(self, cell):
+        model = Pair(nn.Remat(Host()), teacher := cell.eval()).init(0, H)
+        step = lambda m, teacher: m.apply(call_method=lambda m: m.host(H, guest=teacher))  # noqa: E731
+        y, after = jax.jit(step)(model, teacher)
+        assert_close(y, teacher(H, X)[1])
+        assert after.guest.calls == 0
 
 
 def test_the_transform_is_applied(cell):

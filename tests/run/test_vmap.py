@@ -242,3 +242,8 @@ def test_a_shared_list_may_not_change():
     with pytest.raises(ValueError, match="changed a list or dict"):
         tm.vmap(nn.Lambda(lambda x, kept: kept.append(x)), (0, None))(XS, kept)
     assert kept == []
+
+
+def test_a_keyword_that_cannot_be_mapped_is_explained():
+    with pytest.raises(ValueError, match="Keywords are always mapped"):
+        tm.vmap(nn.Lambda(lambda x, mask: x * mask))(jnp.ones(3), mask=jnp.ones(1))

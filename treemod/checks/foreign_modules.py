@@ -13,7 +13,7 @@ from treemod.core.arrays import ARRAY_TYPES
 from treemod.core.containers import Container
 from treemod.core.paths import Role, Site, join, walk_from
 from treemod.core.spec import Layout
-from treemod.core.storage import Node, parts_of, storage
+from treemod.core.storage import Node, fields_of, parts_of, storage
 
 # Each library's package, and those of its classes that `tm.nn.Foreign` wraps.
 _LIBRARIES = {
@@ -35,6 +35,21 @@ def library_of(value: object) -> str | None:
         if library and isinstance(value, tuple(getattr(library, name) for name in names)):
             return package
     return None
+
+
+def wrapping_fix(value: object, otherwise: str) -> str:
+    """What to do about a value that stands where a treemod module is needed."""
+    if (library := library_of(value)) is None:
+        return otherwise
+    return f"It is a module of {library}: wrap it in `tm.nn.Foreign` first."
+
+
+def unbound_linen_note(module: Node) -> str:
+    """For an error in a module's call: a field of its own that could not have been called."""
+    for name, value in fields_of(module).items():
+        if library_of(value) == "flax.linen" and value.scope is None:
+            return f" Its field {name!r} is a Linen module: to call it, use `tm.nn.Foreign`."
+    return ""
 
 
 class Held(NamedTuple):

@@ -242,7 +242,7 @@ class Selection(Generic[N]):
                 f"{brief(self._selector)} selects nothing in {type(root.value).__name__}, so "
                 "this edit would change nothing."
             )
-        values = {site: _fitted(site, f(site.value)) for site in matches}
+        values = {site: _fitted(site, _replacement(site, f)) for site in matches}
         if root in values and not isinstance(values[root], Node):
             raise TypeError(
                 f"{brief(self._selector)} selects the whole {type(root.value).__name__}, so its "
@@ -255,6 +255,15 @@ class Selection(Generic[N]):
         changed = rebuild(self._sites, values, swap=None if relabelled else _change)
         check_tree(changed)
         return changed
+
+
+def _replacement(site: Site, f: Callable[[Any], Any]) -> Any:
+    try:
+        return f(site.value)
+    except Exception as error:
+        if site.path:
+            error.add_note(f"While replacing {brief(site.value)} at {site.path!r}.")
+        raise
 
 
 class At(Generic[N]):

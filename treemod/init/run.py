@@ -166,7 +166,8 @@ class InitRun(DryRun):
         if record.site.stacks and jax.tree.leaves(value):
             raise MutabilityError(
                 f"{describe(record.site.value)} created {site.field!r} for one copy, but it is in "
-                f"the stack at {record.site.stacks[-1].path!r}. Let `init` call the stack's owner."
+                f"the stack at {record.site.stacks[-1].path!r}. Call the whole stack first, as in "
+                "`if self.initializing(): self.stack(x)`."
             )
         return value
 

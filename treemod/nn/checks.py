@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.checks.foreign_modules import wrapping_fix
 from treemod.core.arrays import JAX_ARRAY_TYPES, is_tracer
 from treemod.core.wording import brief
 from treemod.module import Module
@@ -55,10 +56,8 @@ def number_between(
 def wrapped_module(wrapper: Module, module: object) -> Module:
     """A wrapper's argument, which must be a module."""
     if not isinstance(module, Module):
-        raise TypeError(
-            f"{type(wrapper).__name__} wraps a module, not {brief(module)}. "
-            "For a function, use `tm.nn.Lambda(f)`."
-        )
+        fix = wrapping_fix(module, "For a function, use `tm.nn.Lambda(f)`.")
+        raise TypeError(f"{type(wrapper).__name__} wraps a module, not {brief(module)}. {fix}")
     return module
 
 

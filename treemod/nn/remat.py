@@ -37,7 +37,7 @@ class Remat(Module):
         if not isinstance(self.module, Module):
             raise TypeError(
                 f"Remat wraps a module, not a {type(self.module).__name__}. For a function, use "
-                "`tm.nn.Lambda(f)`."
+                "`tm.nn.Lambda(f)`; for another library's module, `tm.nn.Foreign(module)`."
             )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,7 @@ from treemod.run.axes import Mapped
 from treemod.run.inputs import Inputs
 from treemod.run.loops import carry_misfit, loop
 from treemod.run.mutation import Watched
-from treemod.run.runs import member_of
+from treemod.run.runs import is_applied, stray
 from treemod.run.scan import loop_inputs
 from treemod.run.scope import Passes, describe
 from treemod.run.transforms import Effects, Step, call_through
@@ -80,7 +80,9 @@ class Copies(Module):
         first = flags_of(modules[0])
         stage = Stage.READY if modules[0].initialized else Stage.NEW
         made = with_flags(made, flags_of(made)._replace(training=first.training, stage=stage))
-        return made if device is None and dtype is None else made.to(device=device, dtype=dtype)
+        if device is not None or dtype is not None:
+            made = made.to(device=device, dtype=dtype)
+        return stray(made) if any(map(is_applied, modules)) else made
 
     def __len__(self) -> int:
         return fields_of(self)["n"]
@@ -98,7 +100,7 @@ class Copies(Module):
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"{describe(self)} has {len(self)} members, so none at {index}.")
         member = jax.tree.map(lambda leaf: _slice(leaf, index), getattr(self, self._field))
-        return member_of(self, member)
+        return stray(member) if is_applied(self) else member
 
 
 def _slice(leaf: Any, index: int) -> Any:
@@ -148,7 +150,8 @@ class Scan(Copies):
         self.block = self._stacked(block, device is not None)
 
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        init_stack(self, "block", lambda: Inputs(x, *args, **kwargs))
+        inputs = Inputs(x, *args, **kwargs)
+        init_stack(self, "block", lambda: inputs)
         shared = Watched((args, kwargs))
 
         def scanned(step: Step, block: Module, key: jax.Array | None) -> tuple[Any, Effects]:
@@ -166,7 +169,8 @@ class Scan(Copies):
             copies = block, *loop_inputs(step, key, self.n)
             return loop(body, x, copies, self.n, unroll=self.unroll)
 
-        return call_through(scanned, self.block, passes=Passes(self.n, is_loop=True))
+        passes = Passes(self.n, is_loop=True)
+        return call_through(scanned, self.block, passes=passes, inputs=inputs)
 
 
 class Stack(Copies):
@@ -208,7 +212,8 @@ class Stack(Copies):
         self.module = self._stacked(module, device is not None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        mapped = Mapped(describe(self), Inputs(*args, **kwargs), self.in_axes, None)
+        inputs = Inputs(*args, **kwargs)
+        mapped = Mapped(describe(self), inputs, self.in_axes, None)
         mapped.size(self.n)
         init_stack(self, "module", mapped.first)
 
@@ -219,4 +224,4 @@ class Stack(Copies):
 
             return mapped.vmap(one, (module, jnp.arange(self.n, dtype=jnp.uint32)), 0)
 
-        return call_through(side_by_side, self.module, passes=Passes(self.n))
+        return call_through(side_by_side, self.module, passes=Passes(self.n), inputs=inputs)

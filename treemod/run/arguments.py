@@ -15,8 +15,11 @@ class OnArrays:
     `f` gets copies of any lists and dicts, and what it changes in those reaches the originals.
     """
 
-    def __init__(self, f: Callable[..., Any], rebuild_args: Callable[[Iterable[Any]], Any]) -> None:
+    def __init__(
+        self, f: Callable[..., Any], rebuild_args: Callable[[Iterable[Any]], Any], name: str = "f"
+    ) -> None:
         self._f, self._rebuild_args = f, rebuild_args
+        self.__name__ = self.__qualname__ = name  # which transforms expect of a function
 
     def __call__(self, *arrays: Any) -> list[Any]:
         args = self._rebuild_args(arrays)

@@ -15,12 +15,17 @@ from treemod.run.arguments import check_unchanged
 from treemod.run.inputs import Inputs
 from treemod.run.mutation import Watched
 
+_KEYWORDS = (
+    " Keywords are always mapped: share one with `call_method=lambda m, x: m(x, mask=mask)`."
+)
+
 
 class Mapped:
     """The arguments of a call that is mapped. `who` begins an error."""
 
     def __init__(self, who: str, inputs: Inputs, in_axes: Any, keywords_axis: int | None) -> None:
         self.who = who
+        self._maps_keywords = keywords_axis is not None and bool(inputs.kwargs)
         in_axes = _plain(in_axes)
         in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
         axes, self._treedef = jax.tree.flatten((in_axes, keywords_axis), lambda x: x is None)
@@ -53,7 +58,7 @@ class Mapped:
             wanted = "one length" if expected is None else f"length {expected}"
             raise ValueError(
                 f"{self.who} needs mapped axes of {wanted}, but maps {found}. In `in_axes`, give "
-                "None for an argument that is shared."
+                f"None for an argument that is shared.{_KEYWORDS if self._maps_keywords else ''}"
             )
         return size
 

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from treemod.checks.foreign_modules import wrapping_fix
 from treemod.core.storage import Node
 from treemod.core.wording import brief
 from treemod.placement.meta import is_meta
@@ -23,10 +24,12 @@ def unbound(caller: str, target: Any, method: Method) -> tuple[Node, Method]:
             raise TypeError(f"`{caller}` was given both a method and `call_method`. Give one.")
         return target.__self__, target.__func__
     if not isinstance(target, Node):
-        raise TypeError(
-            f"`{caller}` takes a module, not {brief(target)}. For a function that calls a module, "
-            f"give the module, and `call_method=lambda module, *args: ...`."
+        fix = wrapping_fix(
+            target,
+            "For a function that calls a module, give the module, and "
+            "`call_method=lambda module, *args: ...`.",
         )
+        raise TypeError(f"`{caller}` takes a module, not {brief(target)}. {fix}")
     resolve_method(target, method)
     return target, method
 

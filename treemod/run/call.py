@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.extend.core import find_top_trace
 
+from treemod.checks.foreign_modules import unbound_linen_note
 from treemod.core.arrays import ARRAY_TYPES, CONCRETE_TYPES
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Log, State, is_kind
@@ -256,7 +257,7 @@ def _note(call: Call) -> str:
     note = f"{_NOTE}{method}{describe(call.module, call.path)} with {inputs}."
     if type(storage(call.module)[1]) is Draft:
         return note
-    note += clash_note(call.module, (call.args, call.kwargs))
+    note += clash_note(call.module, (call.args, call.kwargs)) + unbound_linen_note(call.module)
     sites = walk_from(Site(call.path, call.module))
     holes = [site.path for site in sites if site.role is Role.HOLE and site.owner is sites[0]]
     return f"{note} Its leaf {holes[0]!r} is Nothing: filtered out, or tied." if holes else note

@@ -10,9 +10,7 @@ from treemod.run.scope import describe, open_runs
 IN_A_TRANSFORM = (
     "inside a transform (vmap, scan, cond, jit, checkpoint, grad) that `apply` is outside of"
 )
-ON_A_COPY = (
-    "on a copy that `apply` will not return (a transform, a map, `copy` or a stack's index made it)"
-)
+ON_A_COPY = "on a copy that `apply` will not return (a transform, a map, `copy` or a stack made it)"
 
 
 class NeedsPlainCall(MutabilityError):

@@ -71,7 +71,7 @@ class Plain(Run):
         raise plain_call_error(module, name)
 
     def is_applying(self, module: Node) -> bool:
-        """True only for a copy of a module that is being applied: a transform's, or a member.
+        """True only for a copy of a module that is being applied: a transform's, or a stray.
 
         That module then fails to assign its logs, instead of skipping them without a word.
         """
@@ -79,15 +79,14 @@ class Plain(Run):
         innermost, trace = current_scope().call, trace_state()
         if not runs or innermost is None:
             return False
-        if any(id(module) in run.members for run in runs):
+        if any(id(module) in run.strays for run in runs):
             return True
-        run = runs[0]
-        # Find the outermost running module that the run does not know: the transform's copy.
+        # Find the outermost running module that no run knows: the transform's copy.
         for call in innermost.and_callers():
-            if run.has(call.module):
+            if any(run.has(call.module) for run in runs):
                 break
             module, trace = call.module, call.trace
-        return trace != run.trace and run.has_one_like(module)
+        return trace != runs[0].trace and any(run.has_one_like(module) for run in runs)
 
     def is_initializing(self, module: Node) -> bool:
         if flags_of(module).stage is not Stage.READY:
@@ -119,8 +118,8 @@ class Apply(Plain):
         super().__init__()
         self._origins: dict[int, tuple[weakref.ref[Node], Node]] = {}  # of edited copies
         self._closed_over: set[int] = set()  # modules whose values are constants of an inner trace
-        # By id, the modules that indexing one of this run's stacks has made.
-        self.members: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
+        # By id, the copies of applied modules whose updates have no way back.
+        self.strays: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         if root is not None:
             self.add(root)
 
@@ -286,11 +285,28 @@ def is_dry_run(module: Node) -> bool:
     return run_for(module).is_dry
 
 
-def member_of(stack: Node, member: N) -> N:
-    """A copy of one module in a stack. Inside `apply`, it may not drop its logs unnoticed."""
-    if isinstance(run := run_for(stack), Apply):
-        run.members.update({id(module): module for module in modules_in(member)})
-    return member
+def is_applied(module: Node) -> bool:
+    """Whether an `apply` expects the updates of a module, or of any beneath it."""
+    return bool(applied_modules(module)) or run_for(module).is_applying(module)
+
+
+def applied_modules(root: Node) -> list[Node]:
+    """The modules at and beneath a root that an `apply` will return.
+
+    The root may not be one of them: `Remat(self.layers[:2])` wraps a new `Sequential`.
+    """
+    if not current_scope().runs:
+        return []
+    runs = ((module, run_for(module)) for module in modules_in(root))
+    return [module for module, run in runs if isinstance(run, Apply) and not run.is_dry]
+
+
+def stray(copy: N) -> N:
+    """Mark a copy of applied modules, so that it raises where it would have dropped a log."""
+    for run in open_runs():
+        if isinstance(run, Apply):
+            run.strays.update({id(module): module for module in modules_in(copy)})
+    return copy
 
 
 def edited(module: Node, result: N) -> N:

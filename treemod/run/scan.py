@@ -70,7 +70,7 @@ def scan(
             return Inputs(init, jax.tree.map(lambda x: x[-1 if reverse else 0], xs))
 
         passes = Passes(steps, is_loop=True)
-        return call_through(scanned, module, method, passes=passes, first=first)
+        return call_through(scanned, module, method, passes=passes, inputs=inputs, first=first)
 
     return bound(module, run)(init, xs)
 
@@ -115,7 +115,7 @@ def _scanned(
     def body(carry: tuple[Any, dict[str, Any]], x: tuple[Any, Any, Any]) -> tuple[Any, Any]:
         (before, state), (x, key, index) = carry, x
         now = rebuild(sites, {leaves[path]: value for path, value in state.items()})
-        output, (updates, collected) = step(now, key, Inputs(before, x), index)
+        output, (updates, collected, _) = step(now, key, Inputs(before, x), index)
         after, y = _checked(child, before, output)
         if missing := updates.keys() - state.keys():  # a child was swapped, with its weights
             raise _NeedsToCarry(*missing)

@@ -32,7 +32,8 @@ def through(
 
     Args:
         transform: Such as `jax.checkpoint` or `jax.jit`. It is given a function of arrays alone:
-            the module's leaves, and those of the arguments. Other arguments are static.
+            the module's leaves, and those of the arguments. Other arguments are static. A module
+            among the arguments keeps its updates too.
         module: The module, or a method of one. Its state is written back to it.
         call_method: A method's name, or a function of the module and the arguments.
 
@@ -57,15 +58,16 @@ def through(
         def transformed(step: Step, child: Node, key: jax.Array | None) -> tuple[Any, Effects]:
             given = child, key, inputs
             arrays, rebuild = split_arrays(given)
-            f = OnArrays(step, rebuild)
+            f = OnArrays(step, rebuild, type(child).__name__)
             call = transform(f)
             if isinstance(call, jax.stages.Wrapped) and _can_share(step, method, inputs):
-                about = method, step.path, step.applying, step.keys_root, fingerprint(rebuild)
-                f = _first_like(_Function((*about, *map(jax.typeof, arrays)), f))
+                about = method, step.path, step.applying, step.guests, step.keys_root
+                types = fingerprint(rebuild), *map(jax.typeof, arrays)
+                f = _first_like(_Function((*about, *types), f))
                 call = transform(f)
             return f.result(call(*arrays), given)
 
-        return call_through(transformed, module, method, first=lambda: inputs)
+        return call_through(transformed, module, method, inputs=inputs, first=lambda: inputs)
 
     return bound(module, run)
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Log, is_kind
 from treemod.core.paths import Role, Site, rebuild, swap_children, walk
-from treemod.core.storage import Node, fields_of, is_module, modules_in
+from treemod.core.storage import Node, fields_of, is_module
+from treemod.edit.leaves import clone
 from treemod.placement.constraints import sharded_like
 from treemod.placement.meta import split_arrays
 from treemod.run.apply import run_copy
@@ -20,7 +21,7 @@ from treemod.run.inputs import Inputs, Method, resolve_method
 from treemod.run.keys import KeySource, Seed, key_if_any
 from treemod.run.loops import unstacked
 from treemod.run.mutation import changed_leaves, same_leaves
-from treemod.run.runs import Apply, run_for
+from treemod.run.runs import applied_modules, is_applied, is_dry_run, run_for, stray
 from treemod.run.scope import ONCE, Passes, as_if_traced, current_scope, path_of, within
 
 
@@ -29,6 +30,7 @@ class Effects(NamedTuple):
 
     updates: dict[str, Any]  # the child's new leaves, by path
     collected: list[list[Any]]  # the arrays that each `Collector` took
+    of_guests: tuple[dict[str, Any], ...] = ()  # the new leaves of each of the step's guests
 
 
 _Unpacker = Callable[[list[Any]], list[tuple[Any, Any]]]
@@ -37,11 +39,16 @@ _Unpacker = Callable[[list[Any]], list[tuple[Any, Any]]]
 class Step:
     """Calls the child inside a transform. It is made outside, and holds no array."""
 
-    def __init__(self, child: Node, method: Method, applying: bool, passes: Passes) -> None:
+    def __init__(
+        self, child: Node, method: Method, guests: dict[int, Node], passes: Passes
+    ) -> None:
+        """`guests` are the applied modules among the arguments, by their place among all there."""
         scope = current_scope()
         self.function = resolve_method(child, method)
         self.path = path_of(child)
-        self.applying = applying  # if not, the child can update nothing
+        self.applying = is_applied(child)  # if not, the child can update nothing
+        self.guests = tuple((place, path_of(guest)) for place, guest in guests.items())
+        self.passes = passes
         self.keys_root = scope.keys.root if scope.keys else ""
         self.hooks = [hook.through(passes) for hook in scope.hooks]
         self.unpackers: list[_Unpacker] = []  # one for each collector, from the latest trace
@@ -63,10 +70,20 @@ class Step:
             with run_for(child).precision(child):
                 return call(child), {}
 
-        output, updates = within(run, root=(child, self.path), keys=keys, hooks=hooks)
+        enter = functools.partial(within, run, root=(child, self.path), keys=keys, hooks=hooks)
+        modules, guests = _modules_among(inputs) if self.guests else [], []
+        for place, path in self.guests:
+            guest = modules[place]
+            if self.passes is ONCE:
+                guests.append((clone(guest), guest))
+                enter = functools.partial(within, enter, run=run_for(guest).nested(guest, path))
+            else:  # only the child's state is passed from call to call
+                stray(guest)
+        output, updates = enter()
+        of_guests = tuple(changed_leaves(before, after) for before, after in guests)
         packed = [_pack(hook) for hook in hooks if isinstance(hook, Collector)]
         self.unpackers = [unpack for _, unpack in packed]
-        return output, Effects(updates, [arrays for arrays, _ in packed])
+        return output, Effects(updates, [arrays for arrays, _ in packed], of_guests)
 
 
 # `transform(step, child, key)` runs `step` inside a transform, and gives what came out of that.
@@ -80,6 +97,7 @@ def call_through(
     *,
     passes: Passes = ONCE,
     new_trace: bool = True,
+    inputs: Inputs | None = None,
     first: Callable[[], Inputs] | None = None,
 ) -> Any:
     """Call a child inside a transform, as if there were none.
@@ -93,13 +111,17 @@ def call_through(
         passes: How often the transform runs the step. Unless that is `ONCE`, the collected arrays
             come back with a leading axis, in the order of the calls.
         new_trace: False for a transform that starts none, so that keys are drawn as outside.
+        inputs: The arguments, if the step gets copies of them. Under a transform that runs `ONCE`,
+            a module among them gets its updates as the child does.
         first: Gives the inputs of the first call. `init` makes that call outside the transform
             if a field is computed from them.
     """
-    applied = _applied_modules(child)
+    among = enumerate(_modules_among(inputs) if current_scope().runs else ())
+    guests = {place: m for place, m in among if is_applied(m) and not is_dry_run(m)}
+    applied = [module for root in (child, *guests.values()) for module in applied_modules(root)]
     for module in applied:
         run_for(module).note_call(module)  # only a copy of it will be called
-    step = Step(child, method, bool(applied) or run_for(child).is_applying(child), passes)
+    step = Step(child, method, guests, passes)
     fields_before = {id(module): fields_of(module) for module in applied}
     key = key_if_any() if new_trace else None
     enter = functools.partial(transform, step, child, key)
@@ -112,8 +134,10 @@ def call_through(
             raise
         step(child, key, first(), jnp.int32(0) if passes.is_loop else None)
         output, effects = enter()
-    if effects.updates:
-        _write_back(child, effects.updates, fields_before)
+    all_updates = effects.updates, *effects.of_guests
+    for module, updates in zip((child, *guests.values()), all_updates, strict=False):
+        if updates:
+            _write_back(module, updates, fields_before)
     collectors = [hook for hook in current_scope().hooks if isinstance(hook, Collector)]
     for collector, unpack, arrays in zip(
         collectors, step.unpackers, effects.collected, strict=True
@@ -123,15 +147,8 @@ def call_through(
     return output
 
 
-def _applied_modules(child: Node) -> list[Node]:
-    """The modules at and beneath a child that an `apply` will return.
-
-    The child may not be one of them: `Remat(self.layers[:2])` wraps a new `Sequential`.
-    """
-    if not current_scope().runs:
-        return []
-    runs = ((module, run_for(module)) for module in modules_in(child))
-    return [module for module, run in runs if isinstance(run, Apply) and not run.is_dry]
+def _modules_among(inputs: Inputs | None) -> list[Node]:
+    return list(filter(is_module, jax.tree.leaves(inputs, is_module)))
 
 
 def _write_back(child: Node, updates: dict[str, Any], before: dict[int, dict[str, Any]]) -> None:

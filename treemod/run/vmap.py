@@ -69,7 +69,9 @@ def vmap(
             return output, Effects(examples.updates(each, shared), collected)
 
         first = mapped.first if axis_name is None else None  # a collective needs the axis
-        return call_through(over_examples, module, method, passes=Passes(size), first=first)
+        return call_through(
+            over_examples, module, method, passes=Passes(size), inputs=inputs, first=first
+        )
 
     return bound(module, run)
 
@@ -103,13 +105,13 @@ class _Examples:
         if self.state:  # where an example's state starts depends on what the call does with it
             closed, shapes = jax.make_jaxpr(from_state, return_shape=True)(self.state)
             unflatten = jax.tree.structure(shapes).unflatten
-            _, (outputs, _) = unflatten(range(len(closed.out_avals)))
+            _, (outputs, _, _) = unflatten(range(len(closed.out_avals)))
             self.keys = self._keys_beside(outputs)
             misused = self._find_totals(closed.jaxpr, outputs)
             starts = [self._start(path, index) for path in sorted(self.state)]
-            output, (updates, collected) = unflatten(jaxpr_as_fun(closed)(*starts))
+            output, (updates, collected, _) = unflatten(jaxpr_as_fun(closed)(*starts))
         else:
-            output, (updates, collected) = from_state({})
+            output, (updates, collected, _) = from_state({})
         updates = {path: value for path, value in updates.items() if path not in self.keys}
         state = {path: value for path, value in updates.items() if not self._is(path, Log)}
         for path, why in (dict.fromkeys(_differing(state, index), _DIFFERS) | misused).items():
@@ -172,8 +174,9 @@ class _Examples:
 
 _DIFFERS = (
     "gave {name!r} a different value for each example, but can keep only one. Call it on the "
-    "whole batch, or use `eval()`. Or give `tm.vmap` an `axis_name`, and reduce over that: "
-    "`BatchNorm(axis_name=...)`, or `jax.lax.pmean(value, axis_name)`."
+    "whole batch, or turn the update off, as `eval()` does for BatchNorm. Or give `tm.vmap` an "
+    "`axis_name`, and reduce over that: `BatchNorm(axis_name=...)`, or "
+    "`jax.lax.pmean(value, axis_name)`."
 )
 _READS_COUNT = (
     "adds to {name!r}, which the call also reads, so it would differ by example. To add to it once "
