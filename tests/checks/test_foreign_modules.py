@@ -162,3 +162,23 @@ def test_a_linen_module_may_be_a_setting_but_no_parameter():
     assert Plain(linen.Dense(2)).net.features == 2
     with pytest.raises(TypeError, match=POINTS_TO_FOREIGN):
         Weights(linen.Dense(2))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        tm.vmap,
+        tm.nn.Remat,
+        tm.nn.WeightNorm,
+        lambda module: tm.nn.Stack(module, 2),
+        lambda module: tm.nn.Sequential(module).init(0, X),
+    ],
+)
+def test_a_bare_module_where_ours_is_needed_points_to_foreign(use):
+    with pytest.raises(Exception, match=r"`tm\.nn\.Foreign"):
+        use(linen.Dense(2))
+
+
+def test_an_unknown_object_in_surgery_has_its_path():
+    with pytest.raises(TypeError, match=r"(?s)Foreign wraps .* Linear at 'head'"):
+        tm.nn.Sequential(head=tm.nn.Linear(2)).at["head"].apply(tm.nn.Foreign)

@@ -1,5 +1,7 @@
 """Parametrized, and the two norms that are built on it."""
 
+import pickle
+
 import flax.linen as fnn
 import jax
 import jax.numpy as jnp
@@ -203,9 +205,46 @@ def test_the_default_weights():
         "1_recurrent_kernel_fn.scale",
         "2_module_layers_0_kernel_fn.scale",
     ]
-    with pytest.raises(ValueError, match=r"`tm.nn.WeightNorm\(layer, 'w'\)`"):
-        nn.WeightNorm(Block())
+    with pytest.raises(ValueError, match=r"`tm.nn.WeightNorm\(layer, 'scale'\)`"):
+        nn.WeightNorm(nn.LayerNorm().init(0, X))
+    with pytest.raises(ValueError, match="WeightNorm at '0' finds no kernel"):
+        nn.Sequential(nn.WeightNorm(nn.LayerNorm())).init(0, X)
     assert nn.WeightNorm(Block(), "w", device="meta").init(0, X).w_fn.scale.shape == (4,)
+
+
+class Grows(tm.Module):
+    def rng_init(self):
+        self.early = nn.Linear(4, features_in=4)
+
+    def __call__(self, x):
+        if self.initializing():
+            self.late = nn.Linear(x.shape[-1])
+        return self.late(self.early(x))
+
+
+@NORMS
+@pytest.mark.parametrize("around", [nn.Sequential, nn.Remat, lambda m: nn.Scan(m, 2)])
+def test_kernels_that_init_makes_are_normalized_too(norm, around, tmp_path):
+    def build():
+        return around(norm(nn.Sequential(nn.Linear(4), Grows(), nn.Foreign(fnn.Dense(4)))))
+
+    model = build().init(0, X).eval()
+    assert len(model.filter("**.scale" if norm is nn.WeightNorm else "**.u").state_dict()) == 4
+    assert_close(model.at["**.kernel"].apply(lambda kernel: 3 * kernel)(X), model(X))
+    tm.save(model, tmp_path / "file")
+    loaded = tm.load(build().init(1, X), tmp_path / "file")
+    assert_close(pickle.loads(pickle.dumps(loaded)).eval()(X), model(X))
+
+
+def test_a_lora_and_a_norm_say_which_to_take_off_first():
+    model = nn.Sequential(a=nn.WeightNorm(nn.Linear(3))).init(0, X)
+    for selector in (nn.Linear, nn.WeightNorm):
+        with pytest.raises((TypeError, ValueError), match=r"off first, with (its )?`merged\(\)`"):
+            model.at[selector].apply(lambda layer: nn.LoRA(layer, 2)).init(1, X)
+    lora = nn.LoRA(model.a.layer, 2).at["base"].apply(nn.WeightNorm).init(1)
+    with pytest.raises(TypeError, match="a WeightNorm, which has no kernel"):
+        lora.merged()
+    assert_close(lora.replace(base=lora.base.merged()).merged()(X), lora(X))
 
 
 @NORMS
@@ -285,6 +324,9 @@ def test_checkpoints_meta_and_plans(norm, tmp_path):
 def test_the_settings_of_a_norm_can_be_edited():
     layer = nn.SpectralNorm(nn.Linear(4))
     assert tm.diff(layer.at["**.n_steps"].set(3), nn.SpectralNorm(nn.Linear(4), n_steps=3)) == []
+    assert layer.init(0, X).replace(n_steps=3).kernel_fn.n_steps == 3
+    late = nn.SpectralNorm(nn.Foreign(fnn.Dense(4))).at["**.n_steps"].set(3).init(0, X)
+    assert late.params_kernel_fn.n_steps == 3
     with pytest.raises(ValueError, match="positive integer for `n_steps`"):
         layer.at["**.n_steps"].set(0)
 

@@ -82,7 +82,8 @@ class LoRA(Weighted):
         if not isinstance(base, Linear):
             raise TypeError(
                 f"LoRA adapts a Linear, not {brief(base)}. Narrow the selector to those layers, "
-                "as in `model.at['**.attention.key']` or `model.at[tm.nn.Linear]`."
+                "as in `model.at['**.attention.key']` or `model.at[tm.nn.Linear]`. Take a weight "
+                "norm off first, with its `merged()`."
             )
         self.base = base
         self.rank = positive(self, "rank", rank)
@@ -134,6 +135,11 @@ class LoRA(Weighted):
             TypeError: If the outputs would change, as with a kernel of 8 bits.
         """
         require_initialized(self)
+        if not is_meta(self) and not hasattr(self.base, "kernel"):
+            raise TypeError(
+                f"Cannot merge LoRA into its base, a {type(self.base).__name__}, which has no "
+                "kernel. Unwrap that first, as in `layer.replace(base=layer.base.merged())`."
+            )
         merged = self.base if is_meta(self) else self.base.replace(kernel=self._merged_kernel())
         if flags_of(self).keeps_precision or is_exempt(type(self)):  # it kept its base out too
             merged = with_flags(merged, flags_of(merged)._replace(keeps_precision=True))

@@ -1,13 +1,14 @@
 """Call a layer with functions of its weights in their place."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from numpy.typing import DTypeLike
 
+from treemod.checks.foreign_modules import wrapping_fix
 from treemod.core.arrays import is_array
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, Site, may_come, rebuild, walk
@@ -60,23 +61,33 @@ class Parametrized(Module):
         super().__init__(name=name, device=device, dtype=dtype)
         sites = weight_sites(self, layer)
         self.layer: Any = layer
-        self._paths = tuple(sorted(functions))
+        self._paths: tuple[str, ...] = ()
         # The number of axes of each weight, so that `merged` can tell which axes a stack added.
         self._ranks: tuple[int, ...] | None = None
-        if not functions:
+        self._add(functions, sites)
+        self._check_has_weights()
+
+    def _check_has_weights(self) -> None:
+        if not self._paths:
             raise TypeError(
                 f"{type(self).__name__} needs a weight to work on, as in "
                 "`tm.nn.Parametrized(layer, kernel=f)`."
             )
-        if len(set(map(_field, functions))) < len(functions):
+
+    def _add(self, functions: Mapping[str, Function], sites: dict[str, Site]) -> None:
+        self._paths, self._ranks = tuple(sorted((*self._paths, *functions))), None
+        if len(set(map(function_field, self._paths))) < len(self._paths):
             raise ValueError(
                 f"{type(self).__name__} cannot tell the paths {self._paths} apart once their dots "
                 "are underscores. Wrap the child that holds one of them instead."
             )
-        for path in self._paths:
-            if path in sites or not may_come(path, {site.path: site for site in walk(layer)}):
+        for path in sorted(functions):
+            if path in sites or not may_come(path, {site.path: site for site in walk(self.layer)}):
                 self._checked_site(path, sites)
-            setattr(self, _field(path), self._checked_function(path, functions[path]))
+            setattr(self, function_field(path), self._checked_function(path, functions[path]))
+
+    def _add_new_weights(self) -> None:
+        """Called in `init`, whenever the layer may have gained weights."""
 
     def _checked_function(self, path: str, f: Function) -> Function:
         if not callable(f):
@@ -89,6 +100,8 @@ class Parametrized(Module):
         site = sites.get(path)
         if site is None:
             why = f"its layer has no weight there.{nearest(path, sites)}"
+            if self._ranks is not None:
+                why += " To replace the layer, take this wrapper off first, with `merged()`."
         elif site.stacks:
             why = "it is in a stack. Wrap the layer inside the stack, to treat each copy by itself."
         elif site.source is not None:
@@ -101,23 +114,29 @@ class Parametrized(Module):
 
     def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
         for path in self._paths:
-            if _field(path) in names:
-                self._checked_function(path, getattr(self, _field(path)))
+            if function_field(path) in names:
+                self._checked_function(path, getattr(self, function_field(path)))
         return self
 
     def rng_init(self) -> None:
         """Let the functions see weights that exist already, so that `init` needs no inputs."""
+        self._add_new_weights()
         sites = weight_sites(self, with_sources(self.layer))
-        if all(path in sites and is_array(sites[path].value) for path in self._paths):
-            self._ranks = tuple(sites[path].value.ndim for path in self._paths)
-            for path in self._paths:
-                if isinstance(f := getattr(self, _field(path)), Module) and not f.initialized:
-                    as_init_call(self, functools.partial(self._call_function, f, sites[path]))
+        made = [sites[p] for p in self._paths if p in sites and is_array(sites[p].value)]
+        if len(made) == len(self._paths):
+            self._ranks = tuple(site.value.ndim for site in made)
+        for site in made:
+            if (
+                isinstance(f := getattr(self, function_field(site.path)), Module)
+                and not f.initialized
+            ):
+                as_init_call(self, functools.partial(self._call_function, f, site))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         layer = self.layer
         if run_for(self).creates and not layer.initialized:
             within(lambda: layer(*args, **kwargs), hooks=())  # only to have it make its weights
+            self._add_new_weights()
         sites, weights = self._find_weights()
         ranks = tuple(site.value.ndim for site in weights)
         if self._ranks is None and run_for(self).creates:
@@ -127,7 +146,7 @@ class Parametrized(Module):
                 f"{describe(self)} was initialized for weights with {self._ranks} axes, but they "
                 f"have {ranks}. Call a stack of layers under `jax.vmap`; wrap a new layer anew."
             )
-        new = {s: self._call_function(getattr(self, _field(s.path)), s) for s in weights}
+        new = {s: self._call_function(getattr(self, function_field(s.path)), s) for s in weights}
         for site in filter(lambda site: is_float8(site.value), weights):  # it meets the input
             x = next(filter(is_floating, leaves_of((args, kwargs))), None)
             new[site] = cast(new[site], None if x is None else jnp.result_type(x))
@@ -182,7 +201,7 @@ class Parametrized(Module):
         return edited(self.layer, merged)
 
     def _final(self, site: Site, rank: int) -> Any:
-        f, weight = getattr(self, _field(site.path)), site.value
+        f, weight = getattr(self, function_field(site.path)), site.value
         module = f.eval().setup_mixed_precision(False) if isinstance(f, Module) else None
 
         def compute(module: Any, weight: jax.Array) -> Any:
@@ -200,10 +219,8 @@ class Parametrized(Module):
 def weight_sites(wrapper: Module, layer: object) -> dict[str, Site]:
     """The places for arrays in a wrapped layer, by path, whether or not `init` has filled them."""
     if not isinstance(layer, Module):
-        raise TypeError(
-            f"{type(wrapper).__name__} wraps a module, not {brief(layer)}. Narrow the selector to "
-            "layers, as in `model.at[tm.nn.Linear]`."
-        )
+        fix = wrapping_fix(layer, "Narrow the selector to layers, as in `model.at[tm.nn.Linear]`.")
+        raise TypeError(f"{type(wrapper).__name__} wraps a module, not {brief(layer)}. {fix}")
     return _by_path(walk(layer))
 
 
@@ -211,6 +228,6 @@ def _by_path(sites: list[Site]) -> dict[str, Site]:
     return {site.path: site for site in sites if site.role in (Role.LEAF, Role.HOLE, Role.UNSET)}
 
 
-def _field(path: str) -> str:
+def function_field(path: str) -> str:
     """Where a weight's function is kept. Not as "kernel", which "**.kernel" would select."""
     return f"{path.replace('.', '_')}_fn"

@@ -1,7 +1,7 @@
 """Weight normalization and spectral normalization."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,19 @@ from treemod.core.kinds import BatchStat, Parameter, is_kind
 from treemod.core.paths import Site
 from treemod.core.storage import fields_of, flags_of
 from treemod.core.wording import brief, listing
-from treemod.init.run import create_fields
+from treemod.init.run import create_fields, with_new_fields
 from treemod.module import Module
 from treemod.nn.checks import Axes, as_axes, axes_of, checked_weight, number_between, positive
 from treemod.nn.compiling import compiled
-from treemod.nn.layer import Layer
-from treemod.nn.parametrized import Parametrized, weight_sites
+from treemod.nn.layer import Layer, with_values
+from treemod.nn.parametrized import Parametrized, function_field, weight_sites
 from treemod.nn.precision import widen
 from treemod.placement.declared import is_meta_device
 from treemod.placement.devices import META, DeviceLike
 from treemod.placement.dtypes import is_floating
 from treemod.placement.explicit import whole
+from treemod.run.errors import not_initialized_error
+from treemod.run.runs import run_for
 from treemod.run.scope import describe
 
 _NAMES = frozenset({"kernel", "recurrent_kernel", "embedding"})
@@ -30,21 +32,68 @@ _FIRST_STEPS = 15  # of power iteration, in `init`
 
 
 class _Normalized(Parametrized):
+    """Its settings are those of its functions, which it also makes for the kernels of an `init`."""
+
+    _replaceable: ClassVar[tuple[str, ...]]
+
     def __init__(
         self,
         layer: Module,
         weights: str | Sequence[str] | None,
-        make_function: Callable[[], Module],
+        settings: dict[str, Any],
         *,
         name: str | None,
         device: DeviceLike | None,
         dtype: DTypeLike | None,
     ) -> None:
-        functions = {path: make_function() for path in _paths(self, layer, weights)}
+        sites = weight_sites(self, layer)
+        paths = _kernels(sites) if weights is None else _given_paths(self, weights)
+        functions = {path: self._function(settings, dtype) for path in paths}
         flags = flags_of(layer)
         if device is None and flags.own_device and is_meta_device(flags.device):
             device = META  # the functions' arrays are computed from the layer's
         super().__init__(layer, name=name, device=device, dtype=dtype, **functions)
+        self._takes_every_kernel = weights is None
+        for setting, value in settings.items():
+            setattr(self, setting, value)
+
+    @staticmethod
+    def _function(settings: dict[str, Any], dtype: DTypeLike | None) -> Module:
+        raise NotImplementedError
+
+    def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
+        new = {name: getattr(self, name) for name in names.intersection(self._replaceable)}
+        fields = map(function_field, self._paths) if new else ()
+        layer = super()._after_replace(old, names)
+        return with_values(layer, {name: getattr(self, name).replace(**new) for name in fields})
+
+    def _check_has_weights(self) -> None:
+        if not self._paths and self.layer.initialized:
+            raise self._no_kernel_error()
+
+    def _add_new_weights(self) -> None:
+        sites = weight_sites(self, with_new_fields(self.layer))
+        paths = [path for path in _kernels(sites) if path not in self._paths]
+        if paths and self._takes_every_kernel:
+            settings = {name: getattr(self, name) for name in self._replaceable}
+            dtype = self.dtype if flags_of(self).keeps_precision else None
+            functions = {path: self._function(settings, dtype) for path in paths}
+            create_fields(self, lambda: self._add(functions, sites))
+
+    def _find_weights(self) -> tuple[list[Site], list[Site]]:
+        if self._paths:
+            return super()._find_weights()
+        if run_for(self).creates or self.layer.initialized:
+            raise self._no_kernel_error()
+        raise not_initialized_error(self.layer)
+
+    def _no_kernel_error(self) -> ValueError:
+        own = [site.path for site in _parameters(weight_sites(self, with_new_fields(self.layer)))]
+        return ValueError(
+            f"{describe(self)} finds no kernel or embedding in {type(self.layer).__name__}, whose "
+            f"parameters are: {listing(own) or 'none'}. Name the ones to normalize, as in "
+            f"`tm.nn.{type(self).__name__}(layer, {next(iter(own), 'dense.kernel')!r})`."
+        )
 
     def _read(self, site: Site) -> jax.Array:
         """The norms can work on a weight that is split, so the layer gathers it after any cast."""
@@ -74,6 +123,8 @@ class WeightNorm(_Normalized):
         True
     """
 
+    _replaceable = ("feature_axes", "epsilon")
+
     def __init__(
         self,
         layer: Module,
@@ -85,8 +136,12 @@ class WeightNorm(_Normalized):
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        make = functools.partial(LearnedNorm, feature_axes, epsilon, dtype=dtype)
-        super().__init__(layer, weights, make, name=name, device=device, dtype=dtype)
+        settings = {"feature_axes": feature_axes, "epsilon": epsilon}
+        super().__init__(layer, weights, settings, name=name, device=device, dtype=dtype)
+
+    @staticmethod
+    def _function(settings: dict[str, Any], dtype: DTypeLike | None) -> Module:
+        return LearnedNorm(**settings, dtype=dtype)
 
 
 class SpectralNorm(_Normalized):
@@ -111,6 +166,8 @@ class SpectralNorm(_Normalized):
         [1.   0.25]
     """
 
+    _replaceable = ("n_steps", "epsilon")
+
     def __init__(
         self,
         layer: Module,
@@ -122,29 +179,30 @@ class SpectralNorm(_Normalized):
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        make = functools.partial(PowerIteration, n_steps, epsilon)
-        super().__init__(layer, weights, make, name=name, device=device, dtype=dtype)
+        settings = {"n_steps": n_steps, "epsilon": epsilon}
+        super().__init__(layer, weights, settings, name=name, device=device, dtype=dtype)
+
+    @staticmethod
+    def _function(settings: dict[str, Any], dtype: DTypeLike | None) -> Module:
+        return PowerIteration(**settings)
 
 
-def _paths(norm: Module, layer: Module, weights: str | Sequence[str] | None) -> Sequence[str]:
-    sites = weight_sites(norm, layer)
-    if weights is not None:
-        paths = [weights] if isinstance(weights, str) else weights
-        if not (isinstance(paths, Sequence) and paths and all(isinstance(p, str) for p in paths)):
-            raise TypeError(
-                f"{type(norm).__name__} needs a path or a list of paths for `weights`, such as "
-                f"'kernel', not {brief(weights)}."
-            )
-        return paths
-    own = [path for path, s in sites.items() if is_kind(s.kind, Parameter) and s.source is None]
-    paths = [p for p in own if not _NAMES.isdisjoint((sites[p].field, sites[p].key))]
-    if not paths:
-        raise ValueError(
-            f"{type(norm).__name__} finds no kernel or embedding in {type(layer).__name__}, whose "
-            f"parameters are: {listing(own) or 'none so far'}. Name the ones to normalize, as in "
-            f"`tm.nn.{type(norm).__name__}(layer, {next(iter(own), 'dense.kernel')!r})`."
+def _given_paths(norm: Module, weights: str | Sequence[str]) -> Sequence[str]:
+    paths = [weights] if isinstance(weights, str) else weights
+    if not (isinstance(paths, Sequence) and paths and all(isinstance(p, str) for p in paths)):
+        raise TypeError(
+            f"{type(norm).__name__} needs a path or a list of paths for `weights`, such as "
+            f"'kernel', not {brief(weights)}."
         )
     return paths
+
+
+def _parameters(sites: dict[str, Site]) -> list[Site]:
+    return [s for s in sites.values() if is_kind(s.kind, Parameter) and s.source is None]
+
+
+def _kernels(sites: dict[str, Site]) -> list[str]:
+    return [s.path for s in _parameters(sites) if not _NAMES.isdisjoint((s.field, s.key))]
 
 
 class LearnedNorm(Layer):
