@@ -99,6 +99,17 @@ class TestAModuleAmongTheArguments:
         with pytest.raises(tm.MutabilityError, match="'calls'"):
             model.apply(call_method=lambda m: how(m.host, m.guest))
 
+    def test_it_may_be_in_a_dict_whose_keys_cannot_be_sorted(self, cell):
+        def call(wrapper, guest):
+            return wrapper(H, {"cell": guest, 0: X})
+
+        read = nn.Lambda(lambda h, parts: h + parts[0].sum())
+        for wrapper, y in ((nn.Scan(read, 2), H + 2), (nn.Stack(read, 1), H[None] + 1)):
+            model = Pair(wrapper, cell).init(0)
+            assert_close(model.apply(call_method=lambda m: call(m.host, m.guest))[0], y)
+        model = Pair(nn.Remat(nn.Lambda(lambda h, parts: parts["cell"](h, parts[0]))), cell).init(0)
+        assert model.apply(call_method=lambda m: call(m.host, m.guest))[1].guest.calls == 1
+
     def test_one_from_outside_the_model_is_left_alone(self, cell):
         model = Pair(nn.Remat(Host()), teacher := cell.eval()).init(0, H)
         step = lambda m, teacher: m.apply(call_method=lambda m: m.host(H, guest=teacher))  # noqa: E731

@@ -206,12 +206,12 @@ def parts_of(value: Any) -> Sequence[Any]:
     return () if opened is None else opened[1]
 
 
-def leaves_of(tree: Any) -> list[Any]:
+def leaves_of(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     """The leaves of any arguments, even of a dict whose keys JAX cannot sort."""
     try:
-        return jax.tree_util.tree_leaves(tree)
+        return jax.tree_util.tree_leaves(tree, is_leaf)
     except (TypeError, ValueError):
-        return [leaf for part in parts_of(tree) for leaf in leaves_of(part)]
+        return [leaf for part in parts_of(tree) for leaf in leaves_of(part, is_leaf)]
 
 
 def static_data(branch: Any) -> object:

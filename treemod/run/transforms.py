@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Log, is_kind
 from treemod.core.paths import Role, Site, rebuild, swap_children, walk
-from treemod.core.storage import Node, fields_of, is_module
+from treemod.core.storage import Node, fields_of, is_module, leaves_of
 from treemod.edit.leaves import clone
 from treemod.placement.constraints import sharded_like
 from treemod.placement.meta import split_arrays
@@ -148,7 +148,7 @@ def call_through(
 
 
 def _modules_among(inputs: Inputs | None) -> list[Node]:
-    return list(filter(is_module, jax.tree.leaves(inputs, is_module)))
+    return list(filter(is_module, leaves_of(inputs, is_module)))
 
 
 def _write_back(child: Node, updates: dict[str, Any], before: dict[int, dict[str, Any]]) -> None:
