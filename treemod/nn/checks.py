@@ -53,10 +53,12 @@ def number_between(
     return number
 
 
-def wrapped_module(wrapper: Module, module: object) -> Module:
+def wrapped_module(
+    wrapper: Module, module: object, fix: str = "For a function, use `tm.nn.Lambda(f)`."
+) -> Module:
     """A wrapper's argument, which must be a module."""
     if not isinstance(module, Module):
-        fix = wrapping_fix(module, "For a function, use `tm.nn.Lambda(f)`.")
+        fix = wrapping_fix(module, fix)
         raise TypeError(f"{type(wrapper).__name__} wraps a module, not {brief(module)}. {fix}")
     return module
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from numpy.typing import DTypeLike
 
-from treemod.checks.foreign_modules import wrapping_fix
 from treemod.core.arrays import is_array
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, Site, may_come, rebuild, walk
@@ -16,7 +15,7 @@ from treemod.core.storage import flags_of, is_unfinished, leaves_of, with_flags
 from treemod.core.wording import brief, nearest
 from treemod.init.run import as_init_call, create_fields, with_new_fields, with_sources
 from treemod.module import Module
-from treemod.nn.checks import is_float8
+from treemod.nn.checks import is_float8, wrapped_module
 from treemod.placement.autocast import casting_to, is_exempt
 from treemod.placement.devices import DeviceLike, location
 from treemod.placement.dtypes import FLOAT32, cast, is_floating
@@ -126,10 +125,8 @@ class Parametrized(Module):
         if len(made) == len(self._paths):
             self._ranks = tuple(site.value.ndim for site in made)
         for site in made:
-            if (
-                isinstance(f := getattr(self, function_field(site.path)), Module)
-                and not f.initialized
-            ):
+            f = getattr(self, function_field(site.path))
+            if isinstance(f, Module) and not f.initialized:
                 as_init_call(self, functools.partial(self._call_function, f, site))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -218,10 +215,8 @@ class Parametrized(Module):
 
 def weight_sites(wrapper: Module, layer: object) -> dict[str, Site]:
     """The places for arrays in a wrapped layer, by path, whether or not `init` has filled them."""
-    if not isinstance(layer, Module):
-        fix = wrapping_fix(layer, "Narrow the selector to layers, as in `model.at[tm.nn.Linear]`.")
-        raise TypeError(f"{type(wrapper).__name__} wraps a module, not {brief(layer)}. {fix}")
-    return _by_path(walk(layer))
+    fix = "Narrow the selector to layers, as in `model.at[tm.nn.Linear]`."
+    return _by_path(walk(wrapped_module(wrapper, layer, fix)))
 
 
 def _by_path(sites: list[Site]) -> dict[str, Site]:

@@ -72,9 +72,10 @@ class _Normalized(Parametrized):
             raise self._no_kernel_error()
 
     def _add_new_weights(self) -> None:
+        if not self._takes_every_kernel:
+            return
         sites = weight_sites(self, with_new_fields(self.layer))
-        paths = [path for path in _kernels(sites) if path not in self._paths]
-        if paths and self._takes_every_kernel:
+        if paths := [path for path in _kernels(sites) if path not in self._paths]:
             settings = {name: getattr(self, name) for name in self._replaceable}
             dtype = self.dtype if flags_of(self).keeps_precision else None
             functions = {path: self._function(settings, dtype) for path in paths}

@@ -287,7 +287,7 @@ def is_dry_run(module: Node) -> bool:
 
 def is_applied(module: Node) -> bool:
     """Whether an `apply` expects the updates of a module, or of any beneath it."""
-    return bool(applied_modules(module)) or run_for(module).is_applying(module)
+    return run_for(module).is_applying(module) or bool(applied_modules(module))
 
 
 def applied_modules(root: Node) -> list[Node]:
