@@ -48,8 +48,9 @@ from treemod.train.optimizer import Optimizer
 if typing.TYPE_CHECKING:
     from treemod import metrics
     from treemod.checkpoint.loading import load
-    from treemod.checkpoint.pytorch import from_torch
-    from treemod.checkpoint.saving import save
+    from treemod.checkpoint.pytorch import from_torch, to_torch
+    from treemod.checkpoint.saving import metadata, save
+    from treemod.comparing import compare
     from treemod.run.intervene import intervene
     from treemod.run.vmap import vmap
     from treemod.train.averaging import moving_average
@@ -88,6 +89,7 @@ __all__ = [
     "all_of",
     "autocast",
     "capture",
+    "compare",
     "diff",
     "field",
     "forward",
@@ -96,6 +98,7 @@ __all__ = [
     "initializers",
     "intervene",
     "load",
+    "metadata",
     "metrics",
     "moving_average",
     "next_key",
@@ -109,19 +112,23 @@ __all__ = [
     "scan",
     "static",
     "through",
+    "to_torch",
     "value_and_grad",
     "vmap",
 ]
 
 _ON_USE = {
     "Plan": "train.planning.plan",
+    "compare": "comparing",
     "from_torch": "checkpoint.pytorch",
     "intervene": "run.intervene",
     "load": "checkpoint.loading",
+    "metadata": "checkpoint.saving",
     "metrics": "metrics",
     "moving_average": "train.averaging",
     "plan": "train.planning.plan",
     "save": "checkpoint.saving",
+    "to_torch": "checkpoint.pytorch",
     "vmap": "run.vmap",
 }
 load_on_use(globals(), _ON_USE)

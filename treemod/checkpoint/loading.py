@@ -12,7 +12,7 @@ import numpy as np
 
 from treemod.checkpoint.files import as_path, opened
 from treemod.checkpoint.format import HostArray, form_of
-from treemod.checkpoint.matching import Matching, Rename, Slot
+from treemod.checkpoint.matching import Matching, Slot
 from treemod.checkpoint.placing import (
     as_leaf,
     redeclared,
@@ -22,6 +22,7 @@ from treemod.checkpoint.placing import (
 )
 from treemod.checkpoint.progress import progress
 from treemod.checkpoint.reading import Entry
+from treemod.checkpoint.renaming import Rename
 from treemod.core.arrays import DType
 from treemod.core.kinds import Cache, Log, Rng, is_kind
 from treemod.core.paths import Site, rebuild, walk

@@ -1,20 +1,19 @@
 """Pair a file's entries with a tree's leaves, and account for all that does not pair."""
 
 import collections
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from treemod.checkpoint.format import Form, category
 from treemod.checkpoint.leaves import by_path, checked_form, slices_of
 from treemod.checkpoint.reading import Entry
+from treemod.checkpoint.renaming import Rename, renamed
 from treemod.core.kinds import State, is_kind
 from treemod.core.paths import Role, Site
-from treemod.core.wording import brief, nearest
+from treemod.core.wording import nearest
 from treemod.placement.pickling import added_fields
-
-Rename: TypeAlias = Callable[[str], str | Sequence[str] | None]
 
 
 class Slot(NamedTuple):
@@ -24,18 +23,6 @@ class Slot(NamedTuple):
     site: Site
     form: Form
     position: tuple[int, ...] = ()  # of the slice
-
-
-def renamed(rename: Rename | None, name: str) -> tuple[str, ...]:
-    """The paths that an entry is meant for."""
-    paths = name if rename is None else rename(name)
-    paths = () if paths is None else (paths,) if isinstance(paths, str) else paths
-    if not isinstance(paths, tuple | list) or not all(isinstance(path, str) for path in paths):
-        raise TypeError(
-            f"`rename` must give a path, a tuple of paths or None, but for {name!r} it gave "
-            f"{brief(paths)}."
-        )
-    return tuple(paths)
 
 
 class Matching:

@@ -8,7 +8,7 @@ from treemod import nn
 from treemod.checkpoint.format import HostArray
 from treemod.checkpoint.leaves import slices_of
 from treemod.checkpoint.loading import Transform, check_functions
-from treemod.checkpoint.matching import Rename, renamed
+from treemod.checkpoint.renaming import Rename, renamed
 from treemod.core.paths import Role, Site, join, walk
 from treemod.core.storage import is_module
 from treemod.core.wording import brief
