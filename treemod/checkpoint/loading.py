@@ -22,7 +22,7 @@ from treemod.checkpoint.placing import (
 )
 from treemod.checkpoint.progress import progress
 from treemod.checkpoint.reading import Entry
-from treemod.checkpoint.renaming import Rename
+from treemod.checkpoint.renaming import Rename, Term, TorchRename
 from treemod.core.arrays import DType
 from treemod.core.kinds import Cache, Log, Rng, is_kind
 from treemod.core.paths import Site, rebuild, walk
@@ -85,6 +85,9 @@ def load(
     with opened(source) as (entries, foreign):
         sites = walk(redeclared(_with_shapes(like), device))
         matching = Matching(sites, entries, rename)
+        if isinstance(rename, TorchRename) and not foreign:
+            _require_torch_layout(matching, rename, repr(str(source)))
+            foreign = True  # `to_torch` leaves out the state that PyTorch does not save
         newer = matching.newer_than_file()
         missing = matching.missing(lambda s: s in newer or (foreign and _can_go_without(s)))
         filling = _Filling(matching, device, transform, strict, bool(missing))
@@ -113,6 +116,19 @@ def check_functions(rename: object, transform: object) -> None:
     for name, function in (("rename", rename), ("transform", transform)):
         if function is not None and not callable(function):
             raise TypeError(f"`{name}` is a function, not {brief(function)}.")
+
+
+def _require_torch_layout(matching: Matching, rename: TorchRename, source: str) -> None:
+    """Refuse the entries that treemod saved under its own name for a leaf, and so in its layout."""
+    if ours := [
+        repr(name)
+        for name, slots in matching.slots.items()
+        if any(s.path in rename.relaid and name.rpartition(".")[2] == s.site.field for s in slots)
+    ]:
+        raise ValueError(
+            f"{source} holds {listing(ours, 4)} in treemod's own layout, which `from_torch` would "
+            "take for PyTorch's and rearrange. Load it without `from_torch`."
+        )
 
 
 def _with_shapes(like: T) -> T:
@@ -160,6 +176,7 @@ class _Filling:
         self.values: dict[Site, Any] = {}
         # Each stacked leaf that is partly read, with the positions of the slices read so far.
         self.stacks: dict[Site, tuple[HostArray, set[tuple[int, ...]]]] = {}
+        self.first_terms: dict[str, HostArray] = {}
 
     @property
     def doomed(self) -> bool:
@@ -179,7 +196,7 @@ class _Filling:
                 return
         # Leaf by leaf, so that only one stack at a time waits on the host for its slices.
         order = {path: position for position, path in enumerate(self.matching.leaves)}
-        names = sorted(wanted, key=lambda name: order[wanted[name][0].site.path])
+        names = sorted(filter(wanted.get, wanted), key=lambda n: order[wanted[n][0].site.path])
         with progress(sum(entries[name].form.nbytes for name in names)) as advance:
             for name in names:
                 self._read_entry(name, entries[name], wanted[name])
@@ -196,6 +213,11 @@ class _Filling:
                 form = entry.form._replace(dtype=array.dtype, shape=array.shape)
                 if not self.matching.fits(slot, form) or self.doomed:
                     continue
+            if isinstance(slot.path, Term):
+                if slot.path not in self.first_terms:
+                    self.first_terms[slot.path] = array.astype(np.float64)
+                    continue
+                array = self.first_terms.pop(slot.path) + array.astype(np.float64)
             try:
                 array = with_own_memory(array, self._dtype(slot), None if shared else stored)
             except OverflowError as error:

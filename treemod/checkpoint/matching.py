@@ -9,7 +9,7 @@ import numpy as np
 from treemod.checkpoint.format import Form, category
 from treemod.checkpoint.leaves import by_path, checked_form, slices_of
 from treemod.checkpoint.reading import Entry
-from treemod.checkpoint.renaming import Rename, renamed
+from treemod.checkpoint.renaming import Rename, Term, TorchRename, renamed
 from treemod.core.kinds import State, is_kind
 from treemod.core.paths import Role, Site
 from treemod.core.wording import nearest
@@ -34,6 +34,8 @@ class Matching:
         self.slices = {path: _sliced(leaf) for path, leaf in self.leaves.items()}
         self.slots: dict[str, list[Slot]] = collections.defaultdict(list)
         self.sources: dict[str, str] = {}  # the name of the entry for each path
+        self.lone_terms: dict[str, str] = {}  # the same, for a sum that has only one of its two
+        self.from_torch = isinstance(rename, TorchRename)
         self.unexpected: dict[str, str] = {}
         self.misfits: dict[str, str] = {}
         self.aliases = {site.path: site.source for site in sites if site.source is not None}
@@ -44,11 +46,18 @@ class Matching:
         for name in names:
             for path in renamed(rename, name):
                 if path in known:
-                    self._pair(name, known[path])
+                    self._pair(name, known[path]._replace(path=path))  # `path` may be a `Term`
                 elif not _is_beneath(path, unwanted):
                     self.unexpected[path] = name
+        for path, name in self.lone_terms.items():
+            self.misfits[path] = "it is the sum of two entries, and the file lacks the other"
+            self.slots[name] = [slot for slot in self.slots[name] if slot.path != path]
 
     def _pair(self, name: str, slot: Slot) -> None:
+        self.slots[name].append(slot)
+        if isinstance(slot.path, Term) and slot.path in self.lone_terms:
+            self.sources[slot.path] = f"{self.lone_terms.pop(slot.path)} + {name}"
+            return
         rivals = [slot.site.path] if slot.position else [s.path for s in self.slices[slot.path]]
         for path in (slot.path, *rivals):
             if path in self.sources:
@@ -57,7 +66,8 @@ class Matching:
                     f"{slot.path!r}. Have `rename` give None for one of them."
                 )
         self.sources[slot.path] = name
-        self.slots[name].append(slot)
+        if isinstance(slot.path, Term):
+            self.lone_terms[slot.path] = name
 
     def fits(self, slot: Slot, given: Form) -> bool:
         """Whether an array of this form can fill the slot. If not, that is noted."""
@@ -121,7 +131,7 @@ class Matching:
         stray = next(iter(self.unexpected), None)
         if stray is None or not missing:
             return []
-        if any(path.endswith("weight") and path == name for path, name in self.unexpected.items()):
+        if not self.from_torch and any(path.endswith("weight") for path in self.unexpected):
             return ["For PyTorch's names and layouts, pass `**tm.from_torch(model, rename=...)`."]
         close = nearest(stray, missing)
         return [f"The model has no {stray!r}.{close}"] if close else []
