@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import treemod as tm
 from tests.nn.reference import assert_close, assert_matches, data, randomized
 from treemod.nn import MultiHeadAttention
-from treemod.nn.dot_product import rotate_by_position
+from treemod.nn.dot_product import rotate_by_position, usual_frequencies
 
 X, CONTEXT = data(2, 5, 8), data(2, 3, 6, seed=1)
 EARLIER = np.tri(5, dtype=bool)
@@ -70,10 +70,8 @@ def test_rotation_by_hand():
     # At position 2 with base 100, the pair (0, 2) turns by 2 and the pair (1, 3) by 0.2.
     x = jnp.asarray([[[1.0, 2.0, 3.0, 4.0]]] * 2)
     expected = [[[1, 2, 3, 4]], [[-3.144039, 1.165456, -0.339143, 4.317605]]]
-    assert_close(
-        jax.jit(rotate_by_position, static_argnums=2)(x, np.array([0, 2]), 100),
-        np.float32(expected),
-    )
+    turned = rotate_by_position(x, np.array([0, 2]), usual_frequencies(4, 100))
+    assert_close(turned, np.float32(expected))
 
 
 def test_llama_attention_with_positions_and_a_bias():

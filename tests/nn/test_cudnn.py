@@ -55,10 +55,10 @@ def lowered(monkeypatch):
 def stand_in(monkeypatch):
     """What the kernel computes: JAX adds the mask to the bias, and the kernel adds that."""
 
-    def kernel(query, key, value, bias, mask, *, is_causal, implementation):
+    def kernel(query, key, value, bias, mask, *, scale, is_causal, implementation):
         bias = fused_attention_stablehlo.combine_bias_and_mask(bias, mask, query.dtype)
         wide = [x if x is None else x.astype(np.float32) for x in (query, key, value, bias)]
-        return real(*wide, is_causal=is_causal).astype(query.dtype)
+        return real(*wide, scale=scale, is_causal=is_causal).astype(query.dtype)
 
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)

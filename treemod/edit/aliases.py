@@ -72,3 +72,39 @@ def fill_aliases(tree: T, sources: Mapping[str, str]) -> T:
     return rebuild(
         sites, {alias: source.value for alias, source in pairs if alias.role is Role.HOLE}
     )
+
+
+def followed_ties(sources: Mapping[str, str], old: Any, new: Any) -> dict[str, str]:
+    """The ties of `old`, for the same leaves in `new`, where wrappers may have come or gone."""
+    sites, leaves = walk(old), {site.path: site for site in walk(new) if _is_leaf(site)}
+    ties: dict[str, str] = {}
+    for alias, source in sources.items():
+        tie = {alias: source}
+        pairs = [(site, site.source_in(tie)) for site in sites if site.source_in(tie)]
+        before = {site.path: site for site in sites}
+        moved = [(_moved(a, leaves), _moved(before.get(s or ""), leaves)) for a, s in pairs]
+        found = [(a, s) for a, s in moved if a and s]
+        if len(found) == len(moved) and any(a.source_in(tie) != s.path for a, s in found):
+            tie = {a.path: s.path for a, s in found}
+        ties |= tie
+    return ties
+
+
+def _moved(old: Site | None, leaves: Mapping[str, Site]) -> Site | None:
+    """The leaf at the same path, or else the same value at a path with more or fewer levels."""
+    if old is None or old.path in leaves:
+        return old and leaves[old.path]
+    found = [
+        site
+        for site in leaves.values()
+        if (site.value is old.value or site.role is old.role is Role.HOLE)
+        and site.key == old.key
+        and _differ_by_levels(site.path, old.path)
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _differ_by_levels(one: str, other: str) -> bool:
+    short, long = sorted((one.split("."), other.split(".")), key=len)
+    cuts = range(len(short))
+    return any(short == long[:cut] + long[cut + len(long) - len(short) :] for cut in cuts)

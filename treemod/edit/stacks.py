@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treemod.core.arrays import is_array, is_legacy_key, is_tracer, is_typed_key
-from treemod.core.kinds import Rng, is_kind
+from treemod.core.kinds import Cache, Rng, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk, walk_from
 from treemod.core.spec import Stage
 from treemod.core.storage import flags_of, holds_modules
@@ -83,7 +83,21 @@ def fitted_to_stack(old: Site, new: Any) -> Any:
                 "all. For one, assign a `tm.Initializer` instead. If it is stacked already, say "
                 "so by initializing its module first: `new_layer.init(key)`."
             )
-    return rebuild(sites, {s: _repeated(s, axes) for s in leaves if _shape(s)[: len(axes)] != axes})
+    lacking = {site: _lacking(site, axes) for site in leaves}
+    return rebuild(sites, {site: _repeated(site, more) for site, more in lacking.items() if more})
+
+
+def _lacking(site: Site, axes: tuple[int, ...]) -> tuple[int, ...]:
+    """The leading axes that a leaf has yet to get.
+
+    A batch may be as long as the stack, so a layer with a cache names a field that holds one number
+    for each copy, whose shape tells.
+    """
+    owner = site.owner.value if site.owner and is_kind(site.kind, Cache) else None
+    counter = getattr(owner, getattr(owner, "_copy_counter", ""), None)
+    if is_array(counter) and site.field.startswith("cache"):
+        return axes[: max(0, len(site.stacks) - len(counter.shape))]
+    return () if _shape(site)[: len(axes)] == axes else axes
 
 
 def _shape(site: Site) -> tuple[int, ...]:

@@ -1,34 +1,47 @@
-"""Multi-head attention, and its key-value cache."""
+"""Multi-head attention."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, Self, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpy.typing import DTypeLike
 
 from treemod import initializers
-from treemod.core.arrays import ARRAYS
+from treemod.core.arrays import is_tracer
 from treemod.core.kinds import Cache
 from treemod.core.storage import fields_of, flags_of
-from treemod.core.wording import brief, warn
+from treemod.core.wording import brief
 from treemod.module import Module
-from treemod.nn.cache import cache_mask, check_room, write_slots
-from treemod.nn.checks import USUAL_DTYPES, ArrayInput, as_array, number_between, positive
-from treemod.nn.dot_product import attend, attend_without_dropout, rotate_by_position
+from treemod.nn import cache
+from treemod.nn.checks import ArrayInput, as_array, number_between, positive
+from treemod.nn.dot_product import (
+    attend,
+    attend_without_dropout,
+    rotate_by_position,
+    usual_frequencies,
+)
 from treemod.nn.dropout import Dropout
-from treemod.nn.layer import Layer
+from treemod.nn.layer import Layer, Settings
 from treemod.nn.linear import KERNEL_INIT, Linear
-from treemod.nn.masks import checked_pairwise, with_finite_padding, with_finite_values
-from treemod.nn.resharding import convert_like, full_beside
+from treemod.nn.masks import (
+    checked_pairwise,
+    with_finite_padding,
+    with_finite_values,
+    within_window,
+)
+from treemod.nn.slots import View
 from treemod.nn.weighted import Init
 from treemod.placement.declared import is_meta_device
 from treemod.placement.devices import DeviceLike
-from treemod.placement.dtypes import FLOAT32, resolve_dtype
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
 
 T = TypeVar("T")
+
+# The settings that the contents of a cache depend on.
+_CACHED_FOR = ("causal", "rotary", "rotary_base", "rotary_frequencies", "window")
 
 
 class MultiHeadAttention(Layer):
@@ -44,9 +57,16 @@ class MultiHeadAttention(Layer):
             consecutive query heads.
         qkv_features: The width of all query heads together; by default `features_out`.
         causal: Whether each position sees only itself and earlier ones.
+        window: Each position sees only those that are less than this far from it. With `causal`,
+            that is itself and the `window - 1` before it, as in Mistral.
+        scale: Multiplies the logits; by default `1 / sqrt(head_dim)`.
+        query_norm: A module, such as `RMSNorm()`, for each head of queries, before any rotation.
+        key_norm: Likewise for the keys.
         rotary: Whether to rotate queries and keys by their positions. The two halves of a head
             are paired, as in Hugging Face's Llama.
         rotary_base: The base of the rotations' wavelengths, also known as `rope_theta`.
+        rotary_frequencies: The angle for each of a head's `head_dim / 2` pairs at position 1, in
+            place of those from `rotary_base`, as in Llama 3. It implies `rotary`.
         dropout_rate: The probability of dropping each attention weight in training. While it is
             dropping, the layer forms the weights in full and `implementation` is not used.
         features_in: The width of the inputs; by default `init` infers it.
@@ -73,9 +93,20 @@ class MultiHeadAttention(Layer):
     cached_value: jax.Array | None = Cache.node(init=False)
     cache_index: jax.Array | None = Cache.node(init=False)
     cached_padding: jax.Array | None = Cache.node(init=False)
+    cached_shift: jax.Array | None = Cache.node(init=False)
 
-    _added_fields = (("precision", "implementation"), ("cached_padding", "cache_index"))
-    _replaceable = ("causal", "rotary", "rotary_base", "implementation")
+    window = cast(int | None, None)
+    scale = cast(float | None, None)
+    rotary_frequencies = cast(tuple[float, ...] | None, None)
+    query_norm = key_norm = cast(Any, None)
+    _optional_settings = ("window", "scale", "rotary_frequencies", "query_norm", "key_norm")
+    _added_fields = (
+        ("precision", "implementation"),
+        ("cached_shift", "cache_index"),
+        ("cached_padding", "cache_index"),
+    )
+    _replaceable = (*_CACHED_FOR, "scale", "implementation")
+    _copy_counter = "cache_index"  # `fitted_to_stack` reads this
 
     def __init__(
         self,
@@ -85,8 +116,13 @@ class MultiHeadAttention(Layer):
         num_kv_heads: int | None = None,
         qkv_features: int | None = None,
         causal: bool = False,
+        window: int | None = None,
+        scale: float | None = None,
+        query_norm: Callable[[jax.Array], jax.Array] | None = None,
+        key_norm: Callable[[jax.Array], jax.Array] | None = None,
         rotary: bool = False,
         rotary_base: float = 10_000.0,
+        rotary_frequencies: Sequence[float] | jax.typing.ArrayLike | None = None,
         dropout_rate: float = 0.0,
         features_in: int | None = None,
         kv_features_in: int | None = None,
@@ -105,7 +141,7 @@ class MultiHeadAttention(Layer):
         self.num_heads = positive(self, "num_heads", num_heads)
         self.num_kv_heads = positive(self, "num_kv_heads", _or_default(num_kv_heads, num_heads))
         self.qkv_features = positive(self, "qkv_features", _or_default(qkv_features, features_out))
-        self.causal, self.rotary = bool(causal), bool(rotary)
+        self.causal, self.rotary = bool(causal), bool(rotary) or rotary_frequencies is not None
         self.rotary_base = number_between(self, "rotary_base", rotary_base, 1)
         self.implementation, self.precision = implementation, precision
         self._check_settings()
@@ -128,12 +164,42 @@ class MultiHeadAttention(Layer):
         self.dropout = Dropout(rate) if rate else None
         out_init = _or_default(out_kernel_init, kernel_init)
         self.out = linear(features_out, self.qkv_features, out_init)
-        self.cached_key = self.cached_value = self.cache_index = self.cached_padding = None
+        for field in cache.KeyValueCache._fields:
+            setattr(self, field, None)
+        self._store_optional(
+            window=None if window is None else positive(self, "window", window),
+            scale=None if scale is None else number_between(self, "scale", scale, 0),
+            rotary_frequencies=self._checked_frequencies(rotary_frequencies),
+            query_norm=_checked_norm("query_norm", query_norm),
+            key_norm=_checked_norm("key_norm", key_norm),
+        )
 
     @property
     def head_dim(self) -> int:
         """The width of one head."""
         return self.qkv_features // self.num_heads
+
+    @property
+    def cache_lengths(self) -> jax.Array | None:
+        """Each row's number of tokens in the cache, without its padding; None with no cache."""
+        return None if self.cached_key is None else cache.lengths(self)
+
+    @property
+    def _has_positions(self) -> bool:
+        return self.rotary or self._option("window") is not None
+
+    def _checked_frequencies(self, given: Any) -> tuple[float, ...] | None:
+        if given is None:
+            return None
+        if not is_tracer(given) and np.shape(given) == (self.head_dim // 2,):
+            array = np.asarray(given)
+            if jnp.issubdtype(array.dtype, jnp.number) and np.isfinite(array).all():
+                return tuple(map(float, array))
+        raise ValueError(
+            f"MultiHeadAttention needs {self.head_dim // 2} finite numbers for "
+            f"`rotary_frequencies`, one for each pair of a head's features, not {brief(given)}. "
+            "They are a setting, so compute them with NumPy."
+        )
 
     def _check_settings(self) -> None:
         if self.implementation not in (None, "xla", "cudnn"):
@@ -158,10 +224,15 @@ class MultiHeadAttention(Layer):
                 f"width, not {self.head_dim}. Change `num_heads` or `qkv_features`."
             )
 
+    def _as_arguments(self, settings: Settings, changed: frozenset[str]) -> Settings:
+        drops = "rotary_base" in changed or ("rotary" in changed and not settings["rotary"])
+        drops = drops and "rotary_frequencies" in self._options
+        return settings | {"rotary_frequencies": None} if drops else settings
+
     def _with_matching_weights(self, old: Module, changed: frozenset[str]) -> Self:
         now, before = fields_of(self), fields_of(old)
-        for name in ("causal", "rotary", "rotary_base"):
-            if now.get("cached_key") is not None and name in changed and now[name] != before[name]:
+        for name in changed.intersection(_CACHED_FOR):
+            if now.get("cached_key") is not None and now.get(name) != before.get(name):
                 raise ValueError(
                     f"Cannot replace {type(self).__name__}.{name} while it has a cache, which was "
                     "made for the old value. Use `without_cache()` first."
@@ -186,49 +257,83 @@ class MultiHeadAttention(Layer):
             inputs_v: The values' input; by default `inputs_k`.
             mask: Booleans, True where a query may see a key, with the axes
                 `(*batch, heads, queries, keys)`, any of which may be 1, or `(queries, keys)`.
-                With a cache, `keys` is its `max_length`. A query that may see nothing gets zeros.
+                With a cache, `keys` is this call's tokens or all `max_length`. A query that may see
+                nothing gets zeros.
             bias: Added to the logits; shaped like `mask`. `-inf`, or the lowest float, hides a key
                 just as `mask` does.
-            positions: For `rotary`, of shape `(length,)` or `(*batch, length)`. By default they
-                count from 0, or on from the tokens in the cache.
+            positions: For `rotary` and `window`, of shape `(length,)` or `(*batch, length)`. By
+                default they count from 0, or on from each row's last token in the cache.
         """
         inputs = x_q, x_k, x_v = self._checked_inputs(inputs_q, inputs_k, inputs_v)
-        cache, index = self.cached_key, self.cache_index
-        slots = None if index is None else index + jnp.arange(x_q.shape[-2])
-        keys = x_k.shape[-2] if cache is None else cache.shape[-3]
-        pairs = (*x_q.shape[:-2], self.num_heads, x_q.shape[-2], keys)
-        mask = checked_pairwise(self, "mask", mask, pairs)
-        bias = checked_pairwise(self, "bias", bias, pairs)
+        has_cache, length = self.cached_key is not None, x_q.shape[-2]
+        appends, is_stored = has_cache and self.causal, has_cache and not self.causal
+        keys = self._cache_length(x_q, None if inputs_k is None else x_k) or x_k.shape[-2]
+        pairs, own = (*x_q.shape[:-2], self.num_heads, length, keys), length if appends else keys
+        view = View(
+            checked_pairwise(self, "mask", mask, pairs, own),
+            checked_pairwise(self, "bias", bias, pairs, own),
+            self._checked_positions(x_q, positions),
+        )
         is_masked = mask is not None or bias is not None
-        if is_masked and slots is None:  # a later call may show a cached token that this one hides
-            finite = {id(x): with_finite_padding(x, mask, bias) for x in (x_k, x_v)}
+        if is_masked and not has_cache:  # a later call may show a cached token that this one hides
+            finite = {id(x): with_finite_padding(x, view.mask, view.bias) for x in (x_k, x_v)}
             x_q, x_k, x_v = (finite.get(id(x), x) for x in inputs)
-        query = self.query(x_q).reshape(*x_q.shape[:-1], self.num_heads, self.head_dim)
-        key = self.key(x_k).reshape(*x_k.shape[:-1], self.num_kv_heads, self.head_dim)
-        value = self.value(x_v).reshape(key.shape)
-        if self.rotary or positions is not None:
-            positions = self._checked_positions(x_q, positions, slots)
-            query, key = (rotate_by_position(x, positions, self.rotary_base) for x in (query, key))
-        if is_masked or self.causal:
-            key, value = with_finite_values(key, value)
-        if slots is not None:
-            key, value, mask = self._append_to_cache(key, value, slots, mask, bias)
-        dropout = self.dropout
+        slots = None
+        if appends:
+            slots, view = cache.reserve(self, length, view)
+        elif self._has_positions:
+            positions = jnp.arange(length) if positions is None else view.positions
+            view = view._replace(positions=positions, key_positions=positions)
+
+        query = self._heads(self.query(x_q), "query_norm", self.num_heads, view.positions)
+        if is_stored and inputs_k is None:
+            key, value, view = cache.stored_context(self, query, view)
+        else:
+            key = self._heads(self.key(x_k), "key_norm", self.num_kv_heads, view.positions)
+            value = self.value(x_v).reshape(key.shape)
+            if is_masked or has_cache or self.causal or self._option("window"):
+                key, value = with_finite_values(key, value)
+            if slots is not None:
+                key, value = cache.append(self, slots, key, value)
+            elif is_stored:
+                key, value = cache.store_context(self, key, value, view)
+        y = self._attend(query, key, value, view, causal=self.causal and not has_cache)
+        if has_cache:  # under a transform, a cache that is full or empty cannot raise
+            fits = self.cache_index != 0 if slots is None else slots[:, None] < jnp.asarray(keys)
+            y = jnp.where(jax.lax.broadcast_to_rank(fits, y.ndim), y, jnp.nan)
+        return self.out(y)
+
+    def _heads(self, x: jax.Array, norm_name: str, count: int, positions: Any) -> jax.Array:
+        """Projected queries or keys, with an axis for the heads, normalized and rotated."""
+        x = x.reshape(*x.shape[:-1], count, self.head_dim)
+        if (norm := self._option(norm_name)) is not None:
+            x = norm(x)
+        if not self.rotary:
+            return x
+        own = self._option("rotary_frequencies")
+        speeds = np.array(own) if own else usual_frequencies(self.head_dim, self.rotary_base)
+        return rotate_by_position(x, positions, speeds)
+
+    def _attend(
+        self, query: jax.Array, key: jax.Array, value: jax.Array, view: View, causal: bool
+    ) -> jax.Array:
+        mask, dropout = view.mask, self.dropout
+        if window := self._option("window"):
+            places = view.positions, view.key_positions
+            mask = within_window(mask, *places, window=window, rank=query.ndim)
         dropping = dropout and dropout.training and not dropout.frozen
-        y = (attend if dropping else attend_without_dropout)(
+        return (attend if dropping else attend_without_dropout)(
             query,
             key,
             value,
             mask,
-            bias,
-            causal=self.causal and slots is None,
+            view.bias,
+            causal=causal,
+            scale=self._option("scale"),
             dropout=dropout if dropping else None,
             fused=not dropping and self._uses_cudnn(query, key, value),
             precision=self.precision,
-        ).reshape(*x_q.shape[:-1], self.qkv_features)
-        if slots is not None:  # under a transform, an overflow cannot raise
-            y = jnp.where(jax.lax.broadcast_to_rank(slots[:, None] < keys, y.ndim), y, jnp.nan)
-        return self.out(y)
+        ).reshape(*query.shape[:-2], self.qkv_features)
 
     def _uses_cudnn(self, *heads: jax.Array) -> bool:
         if self.implementation != "cudnn":
@@ -264,57 +369,59 @@ class MultiHeadAttention(Layer):
                 f"{describe(self)} needs the same batch axes in all its inputs, and as many values "
                 f"as keys, but got the shapes {q.shape}, {k.shape} and {v.shape}."
             )
-        if (self.causal or self.rotary) and q.shape[-2] != k.shape[-2]:
+        if (self.causal or self._has_positions) and q.shape[-2] != k.shape[-2]:
+            what = "is causal" if self.causal else "is rotary" if self.rotary else "has a window"
             raise ValueError(
-                f"{describe(self)} is {'causal' if self.causal else 'rotary'}, so its queries and "
-                f"keys share positions, but got {q.shape[-2]} and {k.shape[-2]} of them. To decode "
-                "step by step, use `with_cache`; for cross-attention, a layer that is neither."
+                f"{describe(self)} {what}, so its queries and keys share positions, but got "
+                f"{q.shape[-2]} and {k.shape[-2]} of them. To decode step by step, use "
+                "`with_cache`; for cross-attention, a layer without that setting."
             )
         return [q, k, v]
 
-    def _checked_positions(
-        self, x: jax.Array, given: ArrayInput | None, slots: jax.Array | None
-    ) -> jax.Array:
+    def _checked_positions(self, x: jax.Array, given: ArrayInput | None) -> jax.Array | None:
         if given is None:
-            return jnp.arange(x.shape[-2]) if slots is None else slots
-        if not self.rotary:
-            raise TypeError(f"{describe(self)} got `positions`, which only `rotary=True` uses.")
+            return None
+        if not self._has_positions:
+            raise TypeError(
+                f"{describe(self)} got `positions`, which only `rotary=True` and `window` use."
+            )
         positions, each = as_array(self, given), x.shape[:-1]
         if positions.shape not in (each, each[-1:], (1,) * (len(each) - 1) + each[-1:]):
             raise ValueError(
                 f"{describe(self)} expected `positions` of shape {each} or {each[-1:]}, but got "
                 f"{positions.shape}."
             )
+        if self._option("window") and not jnp.issubdtype(positions.dtype, jnp.integer):
+            raise TypeError(
+                f"{describe(self)} measures its window in `positions`, so it needs integers, not "
+                f"{brief(positions)}. To stretch the rotations, use `rotary_frequencies`."
+            )
         return positions
 
-    def _append_to_cache(
-        self,
-        key: jax.Array,
-        value: jax.Array,
-        slots: jax.Array,
-        mask: jax.Array | None,
-        bias: jax.Array | None,
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Add keys and values to the cache. Return all that it holds, and the mask for them."""
-        keys, values, index = self.cached_key, self.cached_value, self.cache_index
-        assert keys is not None and values is not None and index is not None
-        check_room(self, keys, index, key)
-        keys, values = write_slots(keys, key, slots), write_slots(values, value, slots)
-        self.cached_key, self.cached_value, self.cache_index = keys, values, index + len(slots)
-        padding, shape = self.cached_padding, (*keys.shape[:-1], 1)
-        if padding is not None and padding.shape == shape:
-            self.cached_padding, mask = cache_mask(padding, slots, mask, bias)
-        else:  # the keys were put in by hand, or pickled by version 0.1
-            if padding is not None:
-                warn(
-                    f"{describe(self)} has forgotten its padding, because `cached_key` was resized "
-                    "without `cached_padding`. Change all of it: `model.map(f, '**.cached_*')`."
-                )
-            _, mask = cache_mask(jnp.zeros(shape, jnp.uint8), slots, mask, bias)
-        return convert_like(key, keys), convert_like(value, values), mask
+    def _cache_length(self, x: jax.Array, context: jax.Array | None) -> int | None:
+        """The `max_length` of the cache, if there is one. It must suit the call."""
+        if self.cached_key is None:
+            return None
+        *batch, room, _, _ = self.cached_key.shape
+        if tuple(batch) != x.shape[:-2]:
+            raise ValueError(
+                f"{describe(self)} has a cache for a batch of shape {tuple(batch)}, but got one "
+                f"of shape {x.shape[:-2]}. Make another with `with_cache`."
+            )
+        if not self.causal and context is not None and context.shape[-2] != room:
+            raise ValueError(
+                f"{describe(self)} has a cache for a context of {room} tokens, but got one of "
+                f"{context.shape[-2]}. Pad and mask it, or make another cache with `with_cache`."
+            )
+        return room
 
     def with_cache(
-        self, batch: int | Sequence[int], max_length: int, dtype: DTypeLike | None = None
+        self,
+        batch: int | Sequence[int],
+        max_length: int,
+        dtype: DTypeLike | None = None,
+        *,
+        cross: bool = False,
     ) -> Self:
         """A copy with an empty key-value cache, in place of any that it had.
 
@@ -322,12 +429,15 @@ class MultiHeadAttention(Layer):
         `cache_index`. Going past `max_length` raises. Under `jit` or in a `Scan`, where the count
         cannot be seen, the tokens that don't fit give NaN, and the cache stays as it was.
 
-        A token that is hidden as it is added is padding, and stays hidden in later calls.
+        A token that is hidden as it is added is padding, and stays hidden in later calls. Each
+        row's positions go on from its last token that is not padding.
 
         Args:
             batch: The size of the batch axis, or the shape of all of them; `()` for none.
             max_length: The number of tokens to make room for.
             dtype: By default that of mixed precision if it is set up, else of the weights.
+            cross: Make a cache for cross-attention instead. A call with a context, of `max_length`
+                tokens, stores its keys and values; a call without one attends to those.
 
         Examples:
             >>> attention = tm.nn.MultiHeadAttention(8, 4, causal=True, features_in=8).init(0)
@@ -335,48 +445,44 @@ class MultiHeadAttention(Layer):
             >>> int(attention.cache_index)
             3
         """
-        if not self.causal:
+        if cross and (self.causal or self._has_positions):
             raise ValueError(
-                "Only a causal MultiHeadAttention can have a cache: in this one, earlier tokens "
-                "see later ones. Construct it with `causal=True`, or leave it out of the selection."
+                "`cross=True` is for cross-attention, but this MultiHeadAttention is causal, is "
+                "rotary or has a window. Leave out `cross`, or leave it out of the selection."
             )
-        sizes = batch if isinstance(batch, Sequence) else [batch]
-        batch = [positive(self, "batch", size) for size in sizes]
-        kernel = self._first_kernel()
-        stack = kernel.shape[:-2]  # inside Scan, every leaf has a leading axis
-        heads = (*stack, *batch, positive(self, "max_length", max_length), self.num_kv_heads)
-        of_weights = kernel.dtype if kernel.dtype in USUAL_DTYPES else FLOAT32
-        dtype = resolve_dtype(
-            _or_default(dtype, _or_default(flags_of(self).mixed_dtype, of_weights))
-        )
-        return self.without_cache().replace(
-            cached_key=full_beside(kernel, (*heads, self.head_dim), 0, dtype),
-            cached_value=full_beside(kernel, (*heads, self.head_dim), 0, dtype),
-            cache_index=full_beside(kernel, stack, 0, jnp.int32),
-            cached_padding=full_beside(kernel, (*heads, 1), 0, jnp.uint8),
-        )
+        if not cross and not self.causal:
+            raise ValueError(
+                "Only a causal MultiHeadAttention can add tokens to a cache: in this one, earlier "
+                "tokens see later ones. Construct it with `causal=True`, or leave it out of the "
+                "selection. For cross-attention, pass `cross=True`."
+            )
+        batch = batch if isinstance(batch, Sequence) else [batch]
+        sizes = [positive(self, "batch", n) for n in batch]
+        sizes.append(positive(self, "max_length", max_length))
+        empty = cache.empty_cache(self, sizes, dtype, self._has_positions)
+        return self.without_cache().replace(**empty._asdict())
 
     def reset_cache(self) -> Self:
         """A copy whose cache, if it has one, is empty again."""
         keys, index = self.cached_key, self.cache_index
         if keys is None or index is None:
             return self
-        return self.with_cache(keys.shape[index.ndim : -3], keys.shape[-3], keys.dtype)
+        *batch, room = keys.shape[index.ndim : -2]
+        cross = {} if self.causal else {"cross": True}  # a subclass's method may not take it
+        return self.with_cache(batch, room, keys.dtype, **cross)
 
     def without_cache(self) -> Self:
         """A copy with no cache, for training, saving or whole sequences."""
-        return self.replace(
-            cached_key=None, cached_value=None, cache_index=None, cached_padding=None
-        )
+        return self.replace(**cache.KeyValueCache()._asdict())
 
-    def _first_kernel(self) -> Any:
-        for layer in self.named_modules().values():
-            if isinstance(kernel := fields_of(layer).get("kernel"), ARRAYS):
-                return kernel
-        raise RuntimeError(
-            "This MultiHeadAttention is not initialized. Call `model = model.init(key, inputs)` "
-            "before `with_cache`."
+
+def _checked_norm(name: str, norm: T) -> T:
+    if isinstance(norm, type) or not (norm is None or callable(norm)):
+        raise TypeError(
+            f"MultiHeadAttention needs a module for `{name}`, such as `tm.nn.RMSNorm()`, not "
+            f"{brief(norm)}."
         )
+    return norm
 
 
 def _or_default(value: T | None, default: T) -> T:

@@ -1,73 +1,153 @@
-"""Add tokens to an attention layer's cache, and work out which of its slots a call sees.
+"""An attention layer's cache: make it, and add a call's keys and values to it."""
 
-Keys and values have the axes `(*batch, max_length, heads, depth)`. The record of padding has the
-same axes with a depth of 1, so that whatever splits or reorders them suits it too.
-"""
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import DTypeLike
 
+from treemod.core.arrays import is_array
+from treemod.core.paths import leaf_sites
+from treemod.core.storage import flags_of
+from treemod.core.wording import warn
 from treemod.module import Module
-from treemod.nn.checks import concrete_values
-from treemod.nn.compiling import compiled
-from treemod.nn.masks import shown_by
-from treemod.nn.resharding import convert_like
+from treemod.nn.checks import USUAL_DTYPES, concrete_values
+from treemod.nn.linear import Linear
+from treemod.nn.resharding import convert_like, full_beside
+from treemod.nn.slots import View, context_mask, context_padding, recorded, write_slots
+from treemod.placement.declared import is_meta_device
+from treemod.placement.dtypes import FLOAT32, resolve_dtype
+from treemod.run.copies import written
+from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
 
-# What hid a token as it was added. These bits are saved with the cache.
-_BY_MASK, _BY_BIAS, _FOR_GOOD = 1, 2, 4
+
+class KeyValueCache(NamedTuple):
+    """The fields of the layer that hold it, under their names there.
+
+    Keys and values have the axes `(*batch, max_length, heads, depth)`. The two records have the
+    same axes with a depth of 1, so that whatever splits or reorders the keys suits them too.
+    """
+
+    cached_key: Any = None
+    cached_value: Any = None
+    cache_index: Any = None
+    cached_padding: Any = None
+    cached_shift: Any = None
 
 
-def check_room(layer: Module, cache: jax.Array, index: jax.Array, new: jax.Array) -> None:
-    if cache.shape[:-3] != new.shape[:-3]:
-        raise ValueError(
-            f"{describe(layer)} has a cache for a batch of shape {cache.shape[:-3]}, but got one "
-            f"of shape {new.shape[:-3]}. Make another with `with_cache`."
+def empty_cache(
+    layer: Any, sizes: Sequence[int], dtype: DTypeLike | None, has_positions: bool
+) -> KeyValueCache:
+    """`sizes` are those of the batch axes, and `max_length`.
+
+    Inside `Scan`, every leaf has a leading axis. If nothing in the layer shows that, the cache is
+    made for one copy, and is repeated as it goes into the stack.
+    """
+    flags, sites = flags_of(layer), [site for site in leaf_sites(layer) if is_array(site.value)]
+    if not sites and not layer.initialized:
+        raise RuntimeError(
+            "This MultiHeadAttention is not initialized. Call `model = model.init(key, inputs)` "
+            "before `with_cache`."
         )
+    kernels = [site for site in sites if site.field == "kernel"]
+    kernels.sort(key=lambda site: not (site.owner and isinstance(site.owner.value, Linear)))
+    beside = next((site.value for site in (*kernels, *sites)), None)
+    stack: tuple[int, ...] = ()
+    if layer.cache_index is not None:
+        stack = layer.cache_index.shape
+    elif kernels:
+        stack = kernels[0].value.shape[: -2 - len(kernels[0].stacks)]
+    if beside is None and is_meta_device(flags.device):
+        beside = jax.ShapeDtypeStruct((), FLOAT32)
+    dtypes = (dtype, flags.mixed_dtype, *_usual_dtypes(kernels[:1]), flags.dtype, FLOAT32)
+    dtype = resolve_dtype(next(each for each in dtypes if each is not None))
+    heads = (*stack, *sizes, layer.num_kv_heads)
+    return KeyValueCache(
+        full_beside(beside, (*heads, layer.head_dim), 0, dtype),
+        full_beside(beside, (*heads, layer.head_dim), 0, dtype),
+        full_beside(beside, stack, 0, jnp.int32),
+        full_beside(beside, (*heads, 1), 0, jnp.uint8),
+        full_beside(beside, (*heads, 1), 0, jnp.int32) if has_positions else None,
+    )
+
+
+def _usual_dtypes(sites: list[Any]) -> list[Any]:
+    return [site.value.dtype for site in sites if site.value.dtype in USUAL_DTYPES]
+
+
+def lengths(layer: Any) -> jax.Array:
+    hidden = (_padding(layer) != 0).any((-2, -1)).sum(-1)
+    index = layer.cache_index
+    return index.reshape(*index.shape, *[1] * (hidden.ndim - index.ndim)) - hidden
+
+
+def reserve(layer: Any, length: int, view: View) -> tuple[jax.Array, View]:
+    """Record a call's padding and positions. Give the slots for its tokens, and what it sees."""
+    index, room = layer.cache_index, layer.cached_key.shape[-3]
     used = concrete_values(index)
-    needed = new.shape[-3] + (0 if used is None else int(used))
-    if needed > cache.shape[-3]:
+    needed = length + (0 if used is None else int(used))
+    if not jax.export.is_symbolic_dim(needed - room) and needed > room:
         raise ValueError(
-            f"{describe(layer)} has a cache for {cache.shape[-3]} tokens, but this call needs "
+            f"{describe(layer)} has a cache for {room} tokens, but this call needs "
             f"{needed}. Use `with_cache` with a larger `max_length`, or `reset_cache`."
         )
+    slots = index + jnp.arange(length)
+    shift = _record(layer, "cached_shift", jnp.int32)
+    padding, shift, view = recorded(_padding(layer), shift, index, slots, view)
+    _keep_record(layer, "cached_padding", padding)
+    _keep_record(layer, "cached_shift", shift)
+    layer.cache_index = index + jnp.asarray(length)
+    return slots, view
 
 
-@compiled
-def write_slots(cache: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
-    # `dynamic_update_slice` would shift an overflowing write back, over earlier tokens.
-    return cache.at[..., slots, :, :].set(
-        convert_like(cache, new), mode="drop", indices_are_sorted=True, unique_indices=True
+def append(layer: Any, slots: jax.Array, key: jax.Array, value: jax.Array) -> list[jax.Array]:
+    """Add keys and values, and give all that the cache then holds."""
+    keys, values = (
+        written(old, functools.partial(write_slots, convert_like(old, new), slots))
+        for old, new in ((layer.cached_key, key), (layer.cached_value, value))
     )
+    layer.cached_key, layer.cached_value = keys, values
+    return [convert_like(key, keys), convert_like(value, values)]
 
 
-@compiled
-def cache_mask(
-    padding: jax.Array, slots: jax.Array, mask: jax.Array | None, bias: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    """The cache's record of padding after a call that fills `slots`, and that call's whole mask.
+def store_context(layer: Any, key: jax.Array, value: jax.Array, view: View) -> list[jax.Array]:
+    """Replace the keys and values, and give them as the cache holds them."""
+    layer.cached_key = keys = convert_like(layer.cached_key, key)
+    layer.cached_value = values = convert_like(layer.cached_value, value)
+    layer.cache_index = jnp.asarray(key.shape[-3])
+    _keep_record(layer, "cached_padding", context_padding(_padding(layer), view))
+    return [convert_like(key, keys), convert_like(value, values)]
 
-    A new token is padding if no query of its call sees it. It stays hidden in each later call.
-    But the last token may only have been hidden from itself, so it stays hidden until the argument
-    that hid it is given again for the whole cache.
-    """
-    every = jax.lax.broadcast_to_rank(jnp.arange(padding.shape[-3]), padding.ndim - 2)
-    marks, remembered = jnp.zeros(every.shape, padding.dtype), _FOR_GOOD
-    for bit, shown in ((_BY_MASK, mask), (_BY_BIAS, shown_by(bias))):
-        if shown is not None:
-            hides_keys = shown.shape[-2] < len(slots)  # one row for several queries
-            marked = jnp.where(
-                hides_keys | (every < slots.max(initial=0)), marks | _FOR_GOOD, marks | bit
-            )
-            marks = jnp.where(shown.any((-3, -2)), marks, marked)
-        if shown is None or shown.shape[-1] == 1:
-            remembered |= bit
-    every, slots = (
-        every[..., None, None, :],
-        jax.lax.broadcast_to_rank(slots[:, None], padding.ndim),
-    )
-    is_new = (every == slots).any((-3, -2))
-    padding = jnp.where(is_new[..., None, None], marks[..., None, None], padding)
-    is_token = (padding & remembered == 0).all((-2, -1))[..., None, None, :]
-    filled = (every <= slots) & is_token
-    return padding, filled if mask is None else filled & mask
+
+def stored_context(layer: Any, query: jax.Array, view: View) -> tuple[jax.Array, jax.Array, View]:
+    if concrete_values(layer.cache_index) == 0 and not is_dry_run(layer):
+        raise ValueError(
+            f"{describe(layer)} has a cache for a context, and it is empty. Pass the context in "
+            "the first call, `attention(x, context)`, and go on with the model that `apply` gives."
+        )
+    key, value = (x.astype(query.dtype) for x in (layer.cached_key, layer.cached_value))
+    return key, value, view._replace(mask=context_mask(_padding(layer), view))
+
+
+def _padding(layer: Any) -> jax.Array:
+    padding = _record(layer, "cached_padding", jnp.uint8)
+    if layer.cached_padding is not None and layer.cached_padding.shape != padding.shape:
+        warn(
+            f"{describe(layer)} has forgotten its padding, because `cached_key` was resized "
+            "without `cached_padding`. Change all of it: `model.map(f, '**.cached_*')`."
+        )
+    return padding
+
+
+def _record(layer: Any, name: str, dtype: DTypeLike) -> jax.Array:
+    """A record, or an empty one for keys that were put in by hand or pickled by version 0.1."""
+    record, shape = getattr(layer, name), (*layer.cached_key.shape[:-1], 1)
+    return record if record is not None and record.shape == shape else jnp.zeros(shape, dtype)
+
+
+def _keep_record(layer: Module, name: str, new: jax.Array) -> None:
+    if (old := getattr(layer, name)) is not None and old.shape == new.shape:
+        setattr(layer, name, new)

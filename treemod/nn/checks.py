@@ -28,7 +28,9 @@ USUAL_DTYPES = frozenset(map(np.dtype, (jnp.bfloat16, "f2", "f4", "f8", "c8", "c
 
 
 def positive(layer: Module, name: str, value: object) -> int:
-    """A constructor's size argument, as a Python int."""
+    """A size argument, as a Python int. One that is symbolic, under `jax.export`, stays so."""
+    if jax.export.is_symbolic_dim(value):
+        return cast(int, value)
     try:
         size = None if isinstance(value, bool) else operator.index(cast(SupportsIndex, value))
     except TypeError:

@@ -22,9 +22,10 @@ def fused_attention(
     bias: jax.Array | None,
     *,
     causal: bool,
+    scale: float | None,
 ) -> jax.Array:
     """On `Explicit` axes each device runs the kernel on its part, as JAX types its result whole."""
-    kernel = functools.partial(_on_one_device, causal=causal)
+    kernel = functools.partial(_on_one_device, causal=causal, scale=scale)
     batch, _, heads, _ = explicit_spec(query)
     if not any(any(explicit_spec(x)) for x in (query, key, mask, bias) if x is not None):
         return kernel(query, key, value, mask, bias)
@@ -65,6 +66,7 @@ def _on_one_device(
     bias: jax.Array | None,
     *,
     causal: bool,
+    scale: float | None,
 ) -> jax.Array:
     length, pairs = query.shape[1], (query.shape[1], key.shape[1])
     if mask is not None:  # the kernel hides a key by adding to its logit, which would keep a NaN
@@ -82,7 +84,7 @@ def _on_one_device(
         lowest = -(2.0**14) if query.dtype == jnp.float16 else -(2.0**40)
         bias = jnp.maximum(bias, lowest).astype(query.dtype)
     y = jax.nn.dot_product_attention(
-        query, key, value, bias, mask, is_causal=causal, implementation="cudnn"
+        query, key, value, bias, mask, scale=scale, is_causal=causal, implementation="cudnn"
     )
     return y[:, :length]
 

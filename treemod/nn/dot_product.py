@@ -17,18 +17,16 @@ from treemod.placement.dtypes import widened
 from treemod.placement.explicit import explicit_spec, whole
 
 
-def rotate_by_position(x: jax.Array, positions: jax.Array, base: float) -> jax.Array:
-    """Turn each pair `(i, i + depth / 2)` by the angle `position * base ** (-2i / depth)`."""
-    half = x.shape[-1] // 2
-    return _rotate(x, positions, base ** (-np.arange(half) / half))
+def usual_frequencies(depth: int, base: float) -> np.ndarray:
+    return base ** (-np.arange(depth // 2) / (depth // 2))
 
 
 @compiled
-def _rotate(x: jax.Array, positions: jax.Array, speeds: jax.typing.ArrayLike) -> jax.Array:
+def rotate_by_position(x: jax.Array, positions: jax.Array, speeds: np.ndarray) -> jax.Array:
+    """Turn each pair `(i, i + depth / 2)` by the angle `position * speeds[i]`."""
     wide, half = at_least_float32(x), x.shape[-1] // 2
-    speeds = jnp.asarray(speeds, wide.dtype)
     turns = jax.lax.broadcast_to_rank(positions.astype(wide.dtype)[..., None, None], x.ndim)
-    angles = turns * jax.lax.broadcast_to_rank(speeds, x.ndim)
+    angles = turns * jax.lax.broadcast_to_rank(speeds.astype(wide.dtype), x.ndim)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = wide[..., :half], wide[..., half:]
     return to_input_dtype(
@@ -44,6 +42,7 @@ def attend(
     bias: jax.Array | None,
     *,
     causal: bool,
+    scale: float | None,
     dropout: Callable[[jax.Array], jax.Array] | None,
     fused: bool,
     precision: jax.lax.PrecisionLike,
@@ -63,9 +62,9 @@ def attend(
     mask, bias = (None if x is None else _one_batch_axis(x, shape[:-3]) for x in (mask, bias))
     shown = both(mask, earlier_keys(shape[-3]) if causal else None)
     if fused:
-        y = fused_attention(query, key, value, mask, bias, causal=causal)
+        y = fused_attention(query, key, value, mask, bias, causal=causal, scale=scale)
     else:
-        weights = _attention_weights(query, key, shown, bias, precision=precision)
+        weights = _attention_weights(query, key, shown, bias, scale=scale, precision=precision)
         weights = weights if dropout is None else dropout(weights)
         y = _weighted_mean(weights, value, precision=precision)
     if mask is not None and shown is not None:  # a query that sees no key has the mean of all
@@ -90,13 +89,14 @@ def _attention_weights(
     mask: jax.Array | None,
     bias: jax.Array | None,
     *,
+    scale: float | None,
     precision: jax.lax.PrecisionLike,
 ) -> jax.Array:
     """The weights, in float32 at least, with the axes `(batch, heads, queries, keys)`."""
     batch, length, heads, depth = query.shape
     grouped = query.reshape(batch, length, key.shape[2], heads // key.shape[2], depth)
     logits = _wide_logits(grouped, key, precision).reshape(batch, heads, length, key.shape[1])
-    logits /= math.sqrt(depth)
+    logits = logits / math.sqrt(depth) if scale is None else logits * scale
     if bias is not None:
         logits += bias.astype(logits.dtype)
     if mask is not None:

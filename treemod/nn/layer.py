@@ -37,17 +37,27 @@ class Layer(Module):
     def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
         # A user's subclass may have any constructor, so the built-in one is asked.
         cls = next(base for base in type(self).__mro__ if base.__module__.startswith("treemod.nn."))
-        before = _stored_settings(old, cls)
-        theirs = before.keys() & set(self._optional_settings) - set(self._options)
+        theirs = fields_of(old).keys() & set(self._optional_settings) - set(self._options)
         before, settings = (
-            {name: value for name, value in each.items() if name not in theirs}
-            for each in (before, _stored_settings(self, cls))
+            {
+                name: value
+                for name, value in _stored_settings(each, cls).items()
+                if name not in theirs
+            }
+            for each in (old, self)
         )
-        if names.isdisjoint(settings):
+        # An optional setting may be a child, which is kept as it is.
+        children = {
+            name: fields_of(self)[name]
+            for name in set(self._optional_settings) - theirs
+            if name in storage(self)[1].layout.index
+        }
+        if names.isdisjoint(settings) and children.keys() <= set(self._options):
             return self
         if cls is not type(self) and not _are_normalized(cls, before):
             return self  # the subclass gives the settings a meaning of its own
         checked = _normalize(cls, self._as_arguments(settings, names))
+        checked |= children
         optional = {name: checked.pop(name) for name in self._optional_settings if name in checked}
         layer = without(self, {*optional, "_options"}) if optional else self
         layer = with_values(layer, checked | _with_options(optional))

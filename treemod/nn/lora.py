@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from treemod import initializers
-from treemod.core.arrays import is_tracer
+from treemod.core.arrays import is_array, is_tracer
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Parameter
-from treemod.core.storage import flags_of, with_flags
+from treemod.core.storage import fields_of, flags_of, with_flags
+from treemod.core.vocabulary import Nothing
 from treemod.core.wording import brief, warn
+from treemod.init.run import create_fields
 from treemod.module import Module
 from treemod.nn.checks import (
     USUAL_DTYPES,
@@ -23,8 +25,9 @@ from treemod.nn.checks import (
     positive,
 )
 from treemod.nn.compiling import compiled
-from treemod.nn.layer import with_values
+from treemod.nn.layer import Layer, with_values
 from treemod.nn.linear import Linear
+from treemod.nn.parametrized import Parametrized
 from treemod.nn.precision import at_least_float32, widen
 from treemod.nn.weighted import Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input, casting_to, is_exempt
@@ -32,6 +35,7 @@ from treemod.placement.devices import DeviceLike, location
 from treemod.placement.explicit import product
 from treemod.placement.meta import is_meta
 from treemod.run.runs import require_initialized
+from treemod.run.scope import describe
 
 A_INIT = initializers.he_uniform()
 
@@ -47,7 +51,9 @@ class LoRA(Weighted):
     The output has the dtype of the base's.
 
     Args:
-        base: The layer to adapt. It stays frozen or trainable, as it was.
+        base: The layer to adapt: a `Linear`, or a dense layer of your own, such as a quantized one.
+            It stays frozen or trainable, as it was. Unless it has the attributes `features_in` and
+            `features_out`, `init` needs inputs to find them.
         rank: The rank of the update.
         alpha: Scales the update by `alpha / rank`. By default it equals `rank`.
         a_init: Draws `lora_a`, of shape `(features_in, rank)`.
@@ -68,7 +74,7 @@ class LoRA(Weighted):
 
     def __init__(
         self,
-        base: Linear,
+        base: Module,
         rank: int,
         *,
         alpha: float | None = None,
@@ -79,18 +85,19 @@ class LoRA(Weighted):
         dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
-        if not isinstance(base, Linear):
+        is_other = isinstance(base, Layer | Parametrized) and not isinstance(base, Linear)
+        if is_other or not isinstance(base, Module):
             raise TypeError(
-                f"LoRA adapts a Linear, not {brief(base)}. Narrow the selector to those layers, "
-                "as in `model.at['**.attention.key']` or `model.at[tm.nn.Linear]`. Take a weight "
-                "norm off first, with its `merged()`."
+                f"LoRA adapts a Linear, not {brief(base)}, unless it is a dense layer of your own. "
+                "Narrow the selector to those layers, as in `model.at['**.attention.key']` or "
+                "`model.at[tm.nn.Linear]`. Take a weight norm off first, with its `merged()`."
             )
-        self.base = base
+        self.base: Any = base
         self.rank = positive(self, "rank", rank)
         self.alpha = self._checked_alpha(alpha)
         # The widths come from the base's settings: inside Scan its kernel has a leading axis.
-        self.features_out = base.features_out
-        self._declare(base.features_in, lora_a=a_init, lora_b=b_init)
+        features_in, self.features_out = (_width(base, name) for name in _WIDTHS)
+        self._declare(self.features_out and features_in, lora_a=a_init, lora_b=b_init)
 
     def _checked_alpha(self, alpha: float | None) -> float:
         return number_between(self, "alpha", self.rank if alpha is None else alpha, 0)
@@ -122,9 +129,23 @@ class LoRA(Weighted):
     def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
         y = self.base(x)
+        if not isinstance(self.base, Linear):
+            self._check_dense(x, y)
         a, b = self._weights(x)
         scale, precision = self.alpha / self.rank, getattr(self.base, "precision", None)
         return _add_update(y, autocast_input(self, x), a, b, scale, precision=precision)
+
+    def _check_dense(self, x: jax.Array, y: Any) -> None:
+        """A base of the user's own may only show its width now."""
+        is_dense = is_array(y) and y.ndim == x.ndim and y.shape[:-1] == x.shape[:-1]
+        if is_dense and self.features_out is None:
+            create_fields(self, lambda: setattr(self, "features_out", y.shape[-1]))
+        if not is_dense or y.shape[-1] != self.features_out:
+            raise ValueError(
+                f"{describe(self)} adds to the output of a dense layer, of shape "
+                f"{(*x.shape[:-1], self.features_out or 'features')}, but its base turned "
+                f"{brief(x)} into {brief(y)}. Wrap a layer that changes only the last axis."
+            )
 
     def merged(self) -> Linear:
         """The base with the update added to its kernel: the same outputs, at the base's cost.
@@ -135,19 +156,30 @@ class LoRA(Weighted):
             TypeError: If the outputs would change, as with a kernel of 8 bits.
         """
         require_initialized(self)
-        if not is_meta(self) and not hasattr(self.base, "kernel"):
-            raise TypeError(
-                f"Cannot merge LoRA into its base, a {type(self.base).__name__}, which has no "
-                "kernel. Unwrap that first, as in `layer.replace(base=layer.base.merged())`."
-            )
-        merged = self.base if is_meta(self) else self.base.replace(kernel=self._merged_kernel())
+        kernel, merged = fields_of(self.base).get("kernel"), self.base
+        # A layer that is tied whole gets its merged kernel from its source.
+        is_alias = isinstance(kernel, Nothing) and isinstance(fields_of(self)["lora_a"], Nothing)
+        if not is_meta(self) and not is_alias:
+            merged = merged.replace(kernel=self._merged_kernel())
         if flags_of(self).keeps_precision or is_exempt(type(self)):  # it kept its base out too
             merged = with_flags(merged, flags_of(merged)._replace(keeps_precision=True))
         return merged
 
     def _merged_kernel(self) -> jax.Array:
         with casting_to(None):
-            kernel, a, b = self.base.kernel, self.lora_a, self.lora_b
+            kernel, a, b = getattr(self.base, "kernel", None), self.lora_a, self.lora_b
+        if isinstance(kernel, Nothing):
+            raise TypeError(
+                "Cannot merge LoRA into a kernel that is tied to another, or filtered out. Give "
+                "each layer its own first, with `model.resolved()`, or keep the LoRA layer."
+            )
+        shape = (*a.shape[:-1], b.shape[-1])
+        if kernel is None or getattr(kernel, "shape", None) != shape:
+            raise TypeError(
+                f"Cannot merge LoRA into its base, a {type(self.base).__name__}, which has no "
+                f"kernel of shape {shape}. Keep the LoRA layer, or unwrap the base first, as in "
+                "`layer.replace(base=layer.base.merged())`."
+            )
         if kernel.dtype not in USUAL_DTYPES:
             raise TypeError(
                 f"Cannot merge LoRA into a kernel of {kernel.dtype}, which would round the update "
@@ -164,6 +196,11 @@ class LoRA(Weighted):
         if location(kernel) is not None and location(total) != location(kernel):
             total = jax.device_put(total, location(kernel))
         return total
+
+
+def _width(base: Module, name: str) -> Any:
+    width = getattr(base, name, None)
+    return width if isinstance(width, int) else None
 
 
 def _warn_if_rounded_away(update: jax.Array, error: jax.Array, dtype: DTypeLike) -> None:

@@ -3,6 +3,8 @@
 A mask or a bias has the axes `(*batch, heads, queries, keys)`, any of which may be 1.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -14,9 +16,9 @@ from treemod.run.scope import describe
 
 
 def checked_pairwise(
-    layer: Module, name: str, given: ArrayInput | None, full: tuple[int, ...]
+    layer: Module, name: str, given: ArrayInput | None, full: tuple[int, ...], own_keys: int
 ) -> jax.Array | None:
-    """A mask or a bias, with every axis of `full`."""
+    """A mask or a bias, with every axis of `full`. It may cover just the call's own keys."""
     if given is None:
         return None
     array = as_array(layer, given)
@@ -26,8 +28,10 @@ def checked_pairwise(
             "where a query may see a key (`mask.astype(bool)`), and `bias` takes numbers to "
             "add to the logits."
         )
+    if array.shape[-1] == own_keys:
+        full = (*full[:-1], own_keys)
     # With as many examples as queries, this shape could be a row of padding for each example.
-    ambiguous = array.shape == (*full[:-3], full[-1]) and array.shape[0] > 1
+    ambiguous = array.shape == (*full[:-3], full[-1]) and array.shape[0] != 1
     if array.shape == full[-2:] and not ambiguous:
         return jax.lax.broadcast_to_rank(array, len(full))
     sizes = zip(array.shape, full, strict=False)
@@ -41,7 +45,7 @@ def checked_pairwise(
     return array
 
 
-def both(one: jax.Array | None, other: jax.Array | None) -> jax.Array | None:
+def both(one: jax.Array | None, other: jax.Array | None) -> Any:
     """The mask that shows what both show. None shows everything."""
     return other if one is None else one if other is None else one & other
 
@@ -57,6 +61,15 @@ def shown_by(bias: jax.Array | None) -> jax.Array | None:
 def earlier_keys(length: int) -> jax.Array:
     """The causal mask, for one batch axis."""
     return jnp.tri(length, dtype=bool)[None, None]
+
+
+@compiled
+def within_window(
+    mask: jax.Array | None, queries: jax.Array, keys: jax.Array, *, window: int, rank: int
+) -> jax.Array:
+    """The mask, less the keys whose positions are `window` or more from their queries'."""
+    queries, keys = (jax.lax.broadcast_to_rank(x, rank - 2).astype(int) for x in (queries, keys))
+    return both(mask, abs(queries[..., None, :, None] - keys[..., None, None, :]) < window)
 
 
 @compiled

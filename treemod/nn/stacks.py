@@ -22,11 +22,11 @@ from treemod.placement.devices import META, DeviceLike
 from treemod.placement.explicit import resplit
 from treemod.run.arguments import check_unchanged
 from treemod.run.axes import Mapped
+from treemod.run.copies import loop_over_copies
 from treemod.run.inputs import Inputs
-from treemod.run.loops import carry_misfit, loop
+from treemod.run.loops import carry_misfit
 from treemod.run.mutation import Watched
 from treemod.run.runs import is_applied, stray
-from treemod.run.scan import loop_inputs
 from treemod.run.scope import Passes, describe
 from treemod.run.transforms import Effects, Step, call_through
 
@@ -155,8 +155,7 @@ class Scan(Copies):
         shared = Watched((args, kwargs))
 
         def scanned(step: Step, block: Module, key: jax.Array | None) -> tuple[Any, Effects]:
-            def body(x: Any, copy: tuple[Module, Any, Any]) -> tuple[Any, Effects]:
-                block, key, index = copy
+            def body(x: Any, block: Module, key: Any, index: Any) -> tuple[Any, Effects]:
                 y, effects = step(block, key, Inputs(x, *args, **kwargs), index)
                 if fix := carry_misfit(x, y, "Put a layer that changes the shape before the Scan."):
                     raise ValueError(
@@ -166,8 +165,7 @@ class Scan(Copies):
                 check_unchanged(shared, f"The block of {describe(self)}")
                 return y, effects
 
-            copies = block, *loop_inputs(step, key, self.n)
-            return loop(body, x, copies, self.n, unroll=self.unroll)
+            return loop_over_copies(body, x, block, step, key, self.n, self.unroll)
 
         passes = Passes(self.n, is_loop=True)
         return call_through(scanned, self.block, passes=passes, inputs=inputs)

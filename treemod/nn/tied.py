@@ -10,7 +10,7 @@ from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, walk
 from treemod.core.storage import Aliased, fields_of
 from treemod.core.wording import brief
-from treemod.edit.aliases import drop_aliases, fill_aliases, tied_sites
+from treemod.edit.aliases import drop_aliases, fill_aliases, followed_ties, tied_sites
 from treemod.module import Module
 from treemod.nn.checks import wrapped_module
 from treemod.nn.layer import with_values
@@ -28,8 +28,8 @@ class Tied(Module):
     and logs: each keeps its own keys, statistics and cache. The wrapped module's methods can be
     called on the `Tied`, or be named in `call_method`. One that edits it gives a `Tied`.
 
-    If surgery moves a leaf that a tie names, as wrapping its layer in `LoRA` does, make a new
-    `Tied` of `model.module` with the new paths.
+    A tie follows its leaves when surgery wraps or unwraps their layers, as `LoRA` does. After any
+    other move, make a new `Tied` of `model.module` with the new paths.
 
     Args:
         module: The module to wrap. It holds `Nothing` at each alias.
@@ -69,6 +69,12 @@ class Tied(Module):
     def __treemod_fields__(settings: Mapping[str, Any], /) -> Mapping[str, Aliased]:
         return {"module": Aliased(settings["ties"])}
 
+    def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
+        if "module" not in names or "ties" in names:
+            return self
+        ties = followed_ties(self.ties, fields_of(old)["module"], self.module)
+        return self if ties == dict(self.ties) else with_values(self, {"ties": ties})
+
     def resolved(self) -> Any:
         """The wrapped module with every alias filled in."""
         return edited(self.module, self._filled(self.module))
@@ -102,7 +108,15 @@ class Tied(Module):
         return with_values(self, {"module": drop_aliases(module, self.ties)})
 
     def _filled(self, module: Module) -> Module:
-        for alias, source in tied_sites(walk(module), self.ties):
+        try:
+            pairs = tied_sites(walk(module), self.ties)
+        except ValueError as error:
+            error.add_note(
+                "If surgery has changed a tied layer, make a new `Tied` of `model.module`. To "
+                "change one layer and not those tied to it, edit `model.resolved()`."
+            )
+            raise
+        for alias, source in pairs:
             if alias.role is Role.LEAF and self.initialized and not is_dry_run(self):
                 raise ValueError(
                     f"{describe(self)} was given a value for {alias.path!r}, which is tied to "

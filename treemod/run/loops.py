@@ -93,7 +93,8 @@ def _scan(
 ) -> tuple[Any, Any]:
     """Outside `jit` a short one is a Python loop, as `jax.lax.scan` would compile at every call."""
     if is_staged() or not 0 < length <= _LONGEST_PYTHON_LOOP:
-        return jax.lax.scan(body, carry, xs, length, reverse=reverse, unroll=unroll)
+        steps = None if jax.tree.leaves(xs) else length  # JAX only infers a length that is symbolic
+        return jax.lax.scan(body, carry, xs, steps, reverse=reverse, unroll=unroll)
     carry, ys, order = jax.tree.map(jnp.asarray, carry), [], -1 if reverse else 1
     leaves, treedef = jax.tree.flatten(xs)
     for parts in unstacked(leaves, range(length)[::order]):
