@@ -114,7 +114,7 @@ def test_a_foreign_file(path, content, message):
 def test_a_pytorch_archive(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("data.pkl", pickle.dumps(TREE))
-    with pytest.raises(ValueError, match=r"zip archive.*save_file"):
+    with pytest.raises(ValueError, match=r"(?s)zip archive.*torch.load\(.*weights_only=True"):
         tm.load(LIKE, path)
 
 
@@ -131,6 +131,21 @@ def test_bytes_are_never_read_as_objects(path):
     write_header(path, {"__metadata__": metadata, "a": entry}, bytes(8))
     with pytest.raises(ValueError, match="'a' has the dtype object"):
         tm.load(LIKE, path)
+
+
+def test_a_dtype_that_jax_lacks_matters_only_if_it_is_wanted(path):
+    entries = {
+        "a": {"dtype": "F32", "shape": [2, 4], "data_offsets": [0, 32]},
+        "b": {"dtype": "F4", "shape": [2, 4], "data_offsets": [32, 36]},
+    }
+    write_header(path, entries, X.tobytes() + bytes(4))
+    assert_same(tm.load({"a": X * 0}, path, rename={"a": "a"}.get), {"a": X})
+    assert_same(tm.load(X * 0, path, prefix="a"), X)
+    with pytest.warns(UserWarning, match=r"Unexpected.*\n  b: F4\[2, 4\]"):
+        tm.load({"a": X}, path, strict=False)
+    for transform in (None, lambda _, array: array):
+        with pytest.raises(ValueError, match=r"model.safetensors.*'b' has the dtype F4.*skip it"):
+            tm.load(LIKE, path, transform=transform)
 
 
 def test_a_newer_format_is_refused_whatever_it_holds(path):

@@ -61,7 +61,8 @@ def test_our_own_file_is_laid_out_anew_only_under_pytorchs_names(path):
         "transform": lambda _, array: array.T,
     }
     tm.save(model, path)
-    with pytest.raises(ValueError, match=r"'0.kernel' in treemod's own layout.*without `from_t"):
-        tm.load(model, path, strict=False, **options)
+    for source in (path, model.state_dict()):
+        with pytest.raises(ValueError, match=r"'0.kernel' in treemod's own layout.*without `from"):
+            tm.load(model, source, strict=False, **options)
     tm.save({"0.weight": model[0].kernel.T, "0.bias": model[0].bias}, path)
     assert_same(tm.load(shapes(model), path, **options)[0], model[0])

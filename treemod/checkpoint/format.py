@@ -17,6 +17,7 @@ HostArray: TypeAlias = np.ndarray[Any, Any]
 
 VERSION = 1
 METADATA = "__metadata__"
+OUR_KEYS = "treemod."  # the start of every key of the metadata that is not the user's
 VERSION_KEY = "treemod.format"
 DTYPES_KEY = "treemod.dtypes"
 LARGEST_HEADER = 100_000_000  # safetensors refuses to open a longer one
@@ -31,7 +32,7 @@ _WRITTEN = {
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
 }
-_READ = {code: name for name, code in _WRITTEN.items()} | {
+READABLE = {code: name for name, code in _WRITTEN.items()} | {
     "C64": "complex64",
     "F8_E8M0": "float8_e8m0fnu",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
@@ -53,6 +54,16 @@ class Form(NamedTuple):
     def __str__(self) -> str:
         dtype, shape = (self.key, self.shape[:-1]) if self.key else (self.dtype, self.shape)
         return shape_text(dtype, shape)
+
+
+class Unreadable(NamedTuple):
+    """An array of a dtype that JAX lacks."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return shape_text(self.dtype, self.shape)
 
 
 def form_of(leaf: Any) -> Form | None:
@@ -81,7 +92,7 @@ def category(dtype: DType) -> type | None:
     return next(found, None)
 
 
-def encode_header(forms: Mapping[str, Form]) -> bytes:
+def encode_header(forms: Mapping[str, Form], metadata: Mapping[str, str]) -> bytes:
     """All that comes before the data, for arrays that follow in this order."""
     entries: dict[str, object] = {}
     dtypes: dict[str, str] = {}
@@ -95,37 +106,37 @@ def encode_header(forms: Mapping[str, Form]) -> bytes:
         end = start + form.nbytes
         entries[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
         start = end
-    metadata = {VERSION_KEY: str(VERSION), DTYPES_KEY: json.dumps(dtypes, ensure_ascii=False)}
-    text = json.dumps({METADATA: metadata, **entries}, ensure_ascii=False, separators=(",", ":"))
-    header = text.encode()
+    ours = {VERSION_KEY: str(VERSION), DTYPES_KEY: json.dumps(dtypes, ensure_ascii=False)}
+    entries = {METADATA: {**ours, **metadata}, **entries}
+    header = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     if len(header) > LARGEST_HEADER:
         raise ValueError(
-            f"The paths of these {len(forms):,} leaves are more than one safetensors file can "
-            "list. Save the tree in parts."
+            f"The paths of these {len(forms):,} leaves, with the metadata, are more than one "
+            "safetensors file can list. Save the tree in parts, or with less metadata."
         )
     return len(header).to_bytes(8, "little") + header
 
 
-def decode_forms(header: Mapping[str, Any]) -> dict[str, Form]:
+def decode_forms(header: Mapping[str, Any]) -> dict[str, Form | Unreadable]:
     """The form of each entry of a valid safetensors header."""
     dtypes = json.loads((header.get(METADATA) or {}).get(DTYPES_KEY, "{}"))
     if not isinstance(dtypes, dict):
         raise ValueError(f"its {DTYPES_KEY!r} is not a JSON object")
     return {
-        name: _decode(name, entry["dtype"], tuple(entry["shape"]), dtypes.get(name))
+        name: _decode(entry["dtype"], tuple(entry["shape"]), dtypes.get(name))
         for name, entry in header.items()
         if name != METADATA
     }
 
 
-def _decode(name: str, code: str, shape: tuple[int, ...], true: Any) -> Form:
-    if true is None and code in _READ:
-        return Form(np.dtype(_READ[code]), shape)
+def _decode(code: str, shape: tuple[int, ...], true: Any) -> Form | Unreadable:
+    if true is None and code in READABLE:
+        return Form(np.dtype(READABLE[code]), shape)
     if code == "U32" and shape and str(true).startswith("key<"):
         return Form(np.dtype("uint32"), shape, true)
     if code == "U8" and isinstance(true, str) and true in np.sctypeDict:
         dtype = np.dtype(true)
         if category(dtype) and shape[-1:] == (dtype.itemsize,):
             return Form(dtype, shape[:-1])
-    raise ValueError(f"{name!r} has the dtype {true or code}, which this JAX cannot hold")
+    return Unreadable(str(true or code), shape)

@@ -1,18 +1,18 @@
-"""Pair a file's entries with a tree's leaves, and account for all that does not pair."""
+"""Pair a checkpoint's entries with a tree's leaves, and note all that does not pair."""
 
 import collections
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from treemod.checkpoint.contents import Contents
 from treemod.checkpoint.format import Form, category
 from treemod.checkpoint.leaves import by_path, checked_form, slices_of
-from treemod.checkpoint.reading import Entry
-from treemod.checkpoint.renaming import Rename, Term, TorchRename, renamed
+from treemod.checkpoint.renaming import Rename, Term, renamed
 from treemod.core.kinds import State, is_kind
 from treemod.core.paths import Role, Site
-from treemod.core.wording import nearest
 from treemod.placement.pickling import added_fields
 
 
@@ -28,46 +28,83 @@ class Slot(NamedTuple):
 class Matching:
     """The slots that each entry fills, and the faults found so far."""
 
-    def __init__(self, sites: list[Site], names: Iterable[str], rename: Rename | None) -> None:
+    def __init__(self, sites: list[Site], contents: Contents, rename: Rename | None) -> None:
+        self.contents, self.rename = contents, rename
+        self.entries = contents.entries | contents.aliases
         leaves = by_path(sites, "load").items()
         self.leaves = {path: Slot(path, site, checked_form(site, "load")) for path, site in leaves}
         self.slices = {path: _sliced(leaf) for path, leaf in self.leaves.items()}
+        self.known = {s.path: s for each in self.slices.values() for s in each} | self.leaves
+        self.ties = self._ties(sites)
         self.slots: dict[str, list[Slot]] = collections.defaultdict(list)
         self.sources: dict[str, str] = {}  # the name of the entry for each path
         self.lone_terms: dict[str, str] = {}  # the same, for a sum that has only one of its two
-        self.from_torch = isinstance(rename, TorchRename)
         self.unexpected: dict[str, str] = {}
         self.misfits: dict[str, str] = {}
-        self.aliases = {site.path: site.source for site in sites if site.source is not None}
         # Skip the entries of filtered-out leaves. An entry for a tied alias is still reported.
-        holes = [s for s in sites if s.role is Role.HOLE and s.path not in self.aliases]
+        holes = [s for s in sites if s.role is Role.HOLE and s.path not in self.ties]
         unwanted = {path for site in holes for path in (site.path, *slices_of(site))}
-        known = {s.path: s for each in self.slices.values() for s in each} | self.leaves
-        for name in names:
+        for name in contents.entries:
             for path in renamed(rename, name):
-                if path in known:
-                    self._pair(name, known[path]._replace(path=path))  # `path` may be a `Term`
+                if path in self.known:
+                    self._pair(name, path)
                 elif not _is_beneath(path, unwanted):
                     self.unexpected[path] = name
+        self._pair_aliases()
+        self.unexpected = {p: n for p, n in self.unexpected.items() if not self._is_copy(n, p)}
         for path, name in self.lone_terms.items():
-            self.misfits[path] = "it is the sum of two entries, and the file lacks the other"
+            self.misfits[path] = f"it is the sum of two entries, and the {contents.noun} has one"
             self.slots[name] = [slot for slot in self.slots[name] if slot.path != path]
 
-    def _pair(self, name: str, slot: Slot) -> None:
-        self.slots[name].append(slot)
-        if isinstance(slot.path, Term) and slot.path in self.lone_terms:
-            self.sources[slot.path] = f"{self.lone_terms.pop(slot.path)} + {name}"
-            return
-        rivals = [slot.site.path] if slot.position else [s.path for s in self.slices[slot.path]]
-        for path in (slot.path, *rivals):
-            if path in self.sources:
-                raise ValueError(
-                    f"The entries {self.sources[path]!r} and {name!r} would both fill "
-                    f"{slot.path!r}. Have `rename` give None for one of them."
-                )
-        self.sources[slot.path] = name
-        if isinstance(slot.path, Term):
-            self.lone_terms[slot.path] = name
+    def _ties(self, sites: list[Site]) -> dict[str, str]:
+        """The source of each tied leaf, and of each of its slices."""
+        ties: dict[str, str] = {}
+        for site in sites:
+            if (source := site.source) is not None:
+                slices = (slot.path for slot in self.slices.get(source, ()))
+                ties |= {site.path: source, **dict(zip(slices_of(site), slices, strict=False))}
+        return ties
+
+    def _rival(self, path: str) -> str | None:
+        """The entry that leaves no room for another at this path."""
+        if isinstance(path, Term) and path in self.lone_terms:
+            return None
+        slot = self.known[path]
+        overlaps = [slot.site.path] if slot.position else [s.path for s in self.slices[path]]
+        return next((self.sources[p] for p in (path, *overlaps) if p in self.sources), None)
+
+    def _pair(self, name: str, path: str) -> None:
+        if (rival := self._rival(path)) is not None:
+            raise ValueError(
+                f"The entries {rival!r} and {name!r} would both fill {path!r}. Have `rename` give "
+                "None for one of them."
+            )
+        self.slots[name].append(self.known[path]._replace(path=path))  # `path` may be a `Term`
+        if path in self.lone_terms:
+            name = f"{self.lone_terms.pop(path)} + {name}"
+        elif isinstance(path, Term):
+            self.lone_terms[path] = name
+        self.sources[path] = name
+
+    def _pair_aliases(self) -> None:
+        """An entry's other names fill only what is still empty. It is then not unexpected."""
+        for alias, entry in self.contents.aliases.items():
+            with contextlib.suppress(KeyError):  # `rename` may be a table of the stored names
+                for path in renamed(self.rename, alias):
+                    if path in self.known and self._rival(path) is None:
+                        self._pair(alias, path)
+                        self.unexpected = {
+                            p: n for p, n in self.unexpected.items() if self.entries[n] is not entry
+                        }
+
+    def _is_copy(self, name: str, path: str) -> bool:
+        """Whether the entry for a tied alias repeats that of its source, as in a `state_dict`."""
+        if (
+            path not in self.ties
+            or (source := self.sources.get(self.ties[path])) not in self.entries
+        ):
+            return False
+        return np.array_equal(self.entries[name].read(), self.entries[source].read())
 
     def fits(self, slot: Slot, given: Form) -> bool:
         """Whether an array of this form can fill the slot. If not, that is noted."""
@@ -78,7 +115,7 @@ class Matching:
             alike = sorts[0] is sorts[1] or (not given.shape and sorts == (np.integer, np.floating))
         if alike and given.shape == wanted.shape:
             return True
-        self.misfits[slot.path] = f"{given} in the file, {wanted} in the model"
+        self.misfits[slot.path] = f"{given} in the {self.contents.noun}, {wanted} in the model"
         return False
 
     def newer_than_file(self) -> dict[Site, Slot]:
@@ -103,39 +140,6 @@ class Matching:
                 missing += [leaf] if len(absent) == len(self.slices[path]) else absent
         return missing
 
-    def report(self, missing: list[Slot], entries: Mapping[str, Entry]) -> str:
-        """Every fault, one to a line; empty if there is none."""
-        sections = {
-            "Missing from the file": [f"{slot.path}: {slot.form}" for slot in missing],
-            "Unexpected in the file": [
-                f"{_shown(path, name)}: {entries[name].form}{self._tie_note(path)}"
-                for path, name in self.unexpected.items()
-            ],
-            "Of another shape or type": [
-                f"{_shown(path, self.sources[path])}: {why}" for path, why in self.misfits.items()
-            ],
-        }
-        lines = [
-            line
-            for title, faults in sections.items()
-            if faults
-            for line in (f"{title} ({len(faults)}):", *(f"  {fault}" for fault in faults))
-        ]
-        return "\n".join([*lines, *self._hints([slot.path for slot in missing])])
-
-    def _tie_note(self, path: str) -> str:
-        source = self.aliases.get(path)
-        return "" if source is None else f" (the model ties it to {source!r}, and stores only that)"
-
-    def _hints(self, missing: list[str]) -> list[str]:
-        stray = next(iter(self.unexpected), None)
-        if stray is None or not missing:
-            return []
-        if not self.from_torch and any(path.endswith("weight") for path in self.unexpected):
-            return ["For PyTorch's names and layouts, pass `**tm.from_torch(model, rename=...)`."]
-        close = nearest(stray, missing)
-        return [f"The model has no {stray!r}.{close}"] if close else []
-
 
 def _sliced(leaf: Slot) -> list[Slot]:
     return [
@@ -148,7 +152,3 @@ def _is_beneath(path: str, roots: set[str]) -> bool:
     while path and path not in roots:
         path = path.rpartition(".")[0]
     return path in roots
-
-
-def _shown(path: str, name: str) -> str:
-    return path if path == name else f"{path} (renamed from {name})"

@@ -61,7 +61,7 @@ def with_own_memory(array: HostArray, dtype: DType, scratch: HostArray | None = 
     with np.errstate(over="ignore", invalid="ignore"):
         np.copyto(result, array, casting="unsafe")
     if _overflowed(array, result):
-        raise OverflowError(f"{array.dtype} in the file, with values that {dtype} cannot hold")
+        raise OverflowError(f"{array.dtype}, with values that {dtype} cannot hold")
     return result
 
 

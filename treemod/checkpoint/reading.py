@@ -8,34 +8,41 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treemod.checkpoint.contents import Contents, Entry, unreadable
 from treemod.checkpoint.format import (
     LARGEST_HEADER,
     METADATA,
+    OUR_KEYS,
     VERSION,
     VERSION_KEY,
     Form,
     HostArray,
+    Unreadable,
     decode_forms,
 )
+from treemod.checkpoint.other_formats import guess_format
 from treemod.run.sampling import aligned_empty
 
-_PICKLE = "a pickle, which is never loaded. Convert it with `safetensors.torch.save_file`"
-_SIGNATURES = {
-    b"version https://git-lfs": "a Git LFS pointer. Fetch the weights with `git lfs pull`",
-    b"PK\x03\x04": f"a zip archive, such as NumPy's .npz, or from `torch.save`: {_PICKLE}",
-    **{bytes([0x80, protocol]): _PICKLE for protocol in range(2, 6)},
-}
 
-
-class Entry(NamedTuple):
+class _Stored(NamedTuple):
     """One array of an open file."""
 
-    form: Form
+    name: str
+    declared: Form | Unreadable
     file: io.FileIO
     start: int
 
+    @property
+    def form(self) -> Form:
+        if isinstance(self.declared, Unreadable):
+            raise unreadable(repr(str(self.file.name)), self.name, self.declared.dtype)
+        return self.declared
+
+    def describe(self) -> str:
+        return str(self.declared)
+
     def read(self) -> HostArray:
-        """The array, in memory of its own. A mapped file would count twice, and could change."""
+        """A copy: a mapped file would count twice in memory, and could change."""
         array = aligned_empty(self.form.shape, self.form.dtype)
         unread = array.reshape(-1).view(np.uint8).data
         self.file.seek(self.start)
@@ -44,11 +51,6 @@ class Entry(NamedTuple):
                 raise ValueError(f"{str(self.file.name)!r} was truncated while it was being read.")
             unread = unread[count:]
         return array
-
-
-class Contents(NamedTuple):
-    entries: dict[str, Entry]
-    foreign: bool  # whether something other than `save` wrote them
 
 
 def read_contents(file: io.FileIO, path: Path) -> Contents:
@@ -67,8 +69,12 @@ def read_contents(file: io.FileIO, path: Path) -> Contents:
     except (SafetensorError, ValueError) as error:
         raise ValueError(f"Cannot read {str(path)!r}: {error}.") from None
     starts = {name: start + header[name]["data_offsets"][0] for name in forms}
-    order = sorted(forms, key=starts.__getitem__)
-    return Contents({name: Entry(forms[name], file, starts[name]) for name in order}, not native)
+    entries: dict[str, Entry] = {
+        name: _Stored(name, forms[name], file, starts[name])
+        for name in sorted(forms, key=starts.__getitem__)
+    }
+    own = {key: text for key, text in (metadata or {}).items() if not key.startswith(OUR_KEYS)}
+    return Contents(repr(str(path)), entries, {}, own, not native)
 
 
 def _read_header(file: io.FileIO, name: str, size: int) -> tuple[dict[str, Any], int]:
@@ -78,8 +84,7 @@ def _read_header(file: io.FileIO, name: str, size: int) -> tuple[dict[str, Any],
         raise ValueError(f"{name!r} is empty. Save, copy or download it again.")
     length = int.from_bytes(first[:8], "little")
     if length > LARGEST_HEADER or first[8:9] not in (b"{", b""):
-        known = (f" It looks like {v}." for k, v in _SIGNATURES.items() if first.startswith(k))
-        raise ValueError(f"{name!r} is not a safetensors file.{next(known, '')}")
+        raise ValueError(f"{name!r} is not a safetensors file.{guess_format(Path(name), first)}")
     if size < 8 + length:
         raise _truncated(name, size, 8 + length)
     file.seek(8)

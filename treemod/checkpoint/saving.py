@@ -1,21 +1,26 @@
-"""`save`: write a tree's leaves to one file, an array at a time."""
+"""`save`: write a tree's leaves to one file, an array at a time, and read back its metadata."""
 
+import contextlib
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from treemod.checkpoint.atomic import replacing
-from treemod.checkpoint.files import as_path
-from treemod.checkpoint.format import METADATA, Form, HostArray, encode_header
+from treemod.checkpoint.files import as_path, file_contents
+from treemod.checkpoint.format import METADATA, OUR_KEYS, Form, HostArray, encode_header
 from treemod.checkpoint.leaves import by_path, checked_form
 from treemod.core.paths import Site, walk
-from treemod.core.wording import listing
+from treemod.core.wording import brief, listing
 from treemod.placement.transfers import on_host, require_whole
 
 
-def save(tree: Any, path: str | os.PathLike[str]) -> None:
+def save(
+    tree: Any, path: str | os.PathLike[str], *, metadata: Mapping[str, str] | None = None
+) -> None:
     """Write a tree's leaves to one safetensors file, each under its path.
 
     Static fields are not saved, nor leaves that a filter took out. The file is replaced
@@ -25,11 +30,13 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
         tree: A module, or any pytree of modules, arrays and Python numbers, such as
             `{"model": model, "opt": opt, "step": 7}`.
         path: The file to write, in a folder that exists.
+        metadata: Your own text to keep in the file, by name. `tm.metadata` reads it.
 
     Raises:
         ValueError: If a leaf has no value in this process (it is uninitialized, meta, donated or
-            split over several hosts), or two leaves have one path.
-        TypeError: If a leaf is traced, or is not an array or a number.
+            split over several hosts), two leaves have one path, or a key of `metadata` starts with
+            `treemod.`.
+        TypeError: If a leaf is traced, or is not an array or a number, or `metadata` is not text.
 
     Examples:
         Any safetensors reader can open the file.
@@ -41,6 +48,8 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
         ['model.bias', 'model.kernel', 'step']
     """
     file_path = as_path(path, "save")
+    metadata = {} if metadata is None else metadata
+    _check_metadata(metadata, file_path)
     sites = walk(tree)
     if waiting := [repr(site.path) for site in sites if site.is_waiting]:
         raise ValueError(
@@ -51,11 +60,46 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
     forms = {name: _saved_form(site) for name, site in leaves.items()}
     # Widest first, so that every array is aligned for readers that map the file.
     forms = dict(sorted(forms.items(), key=lambda item: -item[1].dtype.itemsize))
-    header = encode_header(forms)
+    header = encode_header(forms, metadata)
     with replacing(file_path) as file:
         file.write(header)
         for name, form in forms.items():
             file.write(_on_host(leaves[name].value, form).reshape(-1).view(np.uint8).data)
+
+
+def metadata(path: str | os.PathLike[str]) -> dict[str, str]:
+    """The text that was saved with a checkpoint, without treemod's own keys. No array is read.
+
+    Args:
+        path: A safetensors file from any library, or a folder, as for `load`.
+
+    Examples:
+        Keep what is needed to build the model again.
+
+        >>> model = tm.nn.Linear(3, features_in=4).init(0)
+        >>> tm.save(model, "model.safetensors", metadata={"features": "3"})
+        >>> tm.metadata("model.safetensors")
+        {'features': '3'}
+    """
+    with contextlib.ExitStack() as stack:
+        return file_contents(as_path(path, "metadata", "a checkpoint's path"), stack).metadata
+
+
+def _check_metadata(metadata: object, path: Path) -> None:
+    start = f"Cannot save to {str(path)!r}"
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"{start}: `metadata` is a dict of text by name, not {brief(metadata)}.")
+    for key, text in metadata.items():
+        if not isinstance(key, str) or not isinstance(text, str):
+            raise TypeError(
+                f"{start}: `metadata` holds only text, but has {brief(key)}: {brief(text)}. "
+                "Convert it with `str` or `json.dumps`."
+            )
+        if key.startswith(OUR_KEYS):
+            raise ValueError(
+                f"{start}: the `metadata` key {key!r} starts with {OUR_KEYS!r}, which is kept for "
+                "treemod's own. Choose another name."
+            )
 
 
 def _saved_form(site: Site) -> Form:

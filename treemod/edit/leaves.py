@@ -76,6 +76,7 @@ def merge(tree: T, others: Sequence[Any]) -> T:
             if by_hand or is_array(leaf) or type(leaf) is Initializer:
                 check_shape(path, values.get(site, site.value), leaf)
             if by_hand:
+                _refuse_foreign_array(path, leaf)
                 leaf = (
                     as_jax_array(leaf) if type(leaf) is np.ndarray else like_array(site.value, leaf)
                 )
@@ -93,6 +94,17 @@ def _check_paths(sites: list[Site], places: dict[str, Site], leaves: dict[str, A
         f"Cannot merge into {type(sites[0].value).__name__}: it has no leaf at "
         f"{listing(map(repr, strays))}.{hint} To leave paths out, `filter` the other first."
     )
+
+
+def _refuse_foreign_array(path: str, leaf: Any) -> None:
+    """JAX takes any object for a leaf, and would fail on this one only in a later call."""
+    is_usable = is_array(leaf) or isinstance(leaf, np.generic) or hasattr(leaf, "__jax_array__")
+    if hasattr(leaf, "__array__") and not is_usable:
+        raise TypeError(
+            f"Cannot merge {path!r}: a {type(leaf).__name__} is not a JAX or NumPy array. Convert "
+            "it with `numpy.asarray`. For PyTorch's weights, whose layouts differ, use "
+            "`tm.load(model, state_dict, **tm.from_torch(model))`."
+        )
 
 
 def _shape(leaf: Any) -> tuple[int, ...] | None:

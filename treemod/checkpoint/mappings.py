@@ -1,0 +1,119 @@
+"""Read a mapping of names to arrays, such as PyTorch's `state_dict()`, an array at a time."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from treemod.checkpoint.contents import Contents, Entry, unreadable
+from treemod.checkpoint.format import READABLE, Form, HostArray, form_of
+from treemod.core.arrays import is_array, is_tracer
+from treemod.core.wording import brief, shape_text
+from treemod.placement.transfers import on_host, require_whole
+from treemod.run.sampling import aligned_empty
+
+_TITLE = "the mapping"
+
+
+def mapping_contents(mapping: Mapping[str, Any]) -> Contents:
+    for name in mapping:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"Cannot load {_TITLE}: its key {brief(name)} is not text. Name each array by "
+                "its path, such as 'head.kernel'."
+            )
+    entries: dict[str, Entry] = {name: _Item(mapping, name) for name in mapping}
+    return Contents(_TITLE, entries, aliases={}, metadata={}, foreign=True, is_file=False)
+
+
+class _Item:
+    """One value, which is not kept: `numpy.load` reads it from disk at each look-up."""
+
+    def __init__(self, mapping: Mapping[str, Any], name: str) -> None:
+        self.mapping = mapping
+        self.name = name
+        self.known: Form | None = None
+
+    @property
+    def form(self) -> Form:
+        return self.known or self._learn(self._value())
+
+    def describe(self) -> str:
+        value = self._value()
+        return str(_form(value) or shape_text(value.dtype, tuple(value.shape)))
+
+    def read(self) -> HostArray:
+        value = self._value()
+        form = self._learn(value)
+        if fault := _why_no_values(value):
+            raise ValueError(f"Cannot load {self.name!r} from {_TITLE}: {fault}")
+        require_whole(value, "load", self.name)
+        array = aligned_empty(form.shape, form.dtype)
+        try:
+            array[...] = _in_numpy(value, form)
+        except Exception as error:
+            error.add_note(f"While reading {self.name!r} from {_TITLE}.")
+            raise
+        return array
+
+    def _learn(self, value: Any) -> Form:
+        self.known = _form(value)
+        if self.known is None:
+            raise unreadable(_TITLE, self.name, value.dtype)
+        return self.known
+
+    def _value(self) -> Any:
+        value = self.mapping[self.name]
+        if _is_entry(value):
+            return value
+        inner = [
+            f"`source[{name!r}]`"
+            for name, part in self.mapping.items()
+            if isinstance(part, Mapping)
+            and any(is_array(x) or _is_tensor(x) for x in part.values())
+        ]
+        fix = "Convert it with `numpy.asarray`, or have `rename` give None to skip it."
+        if inner:
+            fix = f"Pass the part that holds the weights, {' or '.join(inner)}, as the source."
+        raise TypeError(
+            f"`tm.load` takes a flat mapping of names to arrays, but {self.name!r} is of type "
+            f"{type(value).__name__}. {fix}"
+        )
+
+
+def _is_entry(value: Any) -> bool:
+    return is_array(value) or _is_tensor(value) or form_of(value) is not None
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _form(value: Any) -> Form | None:
+    if not _is_tensor(value):
+        return form_of(value)
+    name = str(value.dtype).removeprefix("torch.")
+    is_known = name in READABLE.values() or name == "complex128"
+    return Form(np.dtype(name), tuple(value.shape)) if is_known else None
+
+
+def _why_no_values(value: Any) -> str | None:
+    if isinstance(value, jax.ShapeDtypeStruct) or (_is_tensor(value) and value.is_meta):
+        return "it is meta, a shape without values. Take it from a model that has its weights."
+    if is_tracer(value):
+        return "it is traced by a JAX transform, such as `jit`. Call `tm.load` outside."
+    if isinstance(value, jax.Array) and value.is_deleted():
+        return "its buffer was donated or deleted. Use what the step returned, not what it took."
+    return None
+
+
+def _in_numpy(value: Any, form: Form) -> HostArray:
+    if not _is_tensor(value):
+        return on_host(value) if isinstance(value, jax.Array) else np.asarray(value)
+    tensor = value.detach().to_dense()
+    if tensor.is_floating_point() and form.dtype.itemsize <= 2:  # PyTorch gives NumPy no bfloat16
+        bits = getattr(sys.modules["torch"], f"int{8 * form.dtype.itemsize}")
+        tensor = tensor.resolve_neg().view(bits)
+    return tensor.numpy(force=True).view(form.dtype)
