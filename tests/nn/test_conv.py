@@ -2,6 +2,7 @@
 
 import flax.linen as fnn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -45,6 +46,51 @@ def test_conv_matches_flax(shape, size, options):
 def test_conv_transpose_matches_flax(shape, size, options):
     reference = flax(fnn.ConvTranspose(6, size, **options))
     assert_matches(tm.nn.ConvTranspose(6, size, **options), reference, data(*shape))
+
+
+@pytest.mark.parametrize(
+    "options", [{"padding": "CIRCULAR"}, {"transpose_kernel": True, "kernel_dilation": (1, 2)}]
+)
+def test_the_groups_of_a_conv_transpose_are_layers_side_by_side(options):
+    def halves(weights, x):
+        half = flax(fnn.ConvTranspose(3, (3, 2), (2, 1), **options))
+        parts = (jnp.split(a, 2, -1) for a in (weights["kernel"], weights["bias"], x))
+        outputs = [half({"kernel": k, "bias": b}, x) for k, b, x in zip(*parts, strict=True)]
+        return jnp.concatenate(outputs, -1)
+
+    layer = tm.nn.ConvTranspose(6, (3, 2), (2, 1), feature_group_count=2, **options)
+    assert_matches(layer, halves, IMAGES)
+
+
+@pytest.mark.parametrize("strides", [1, 2])
+def test_groups_divide_the_flops_of_a_conv_transpose(strides):
+    layer = tm.nn.ConvTranspose(6, (3, 3), strides, padding="VALID", feature_group_count=2)
+    assert layer.tabulate(IMAGES, flops=True).total_flops == 2 * (2 * 5 * 6) * 9 * (2 * 6)
+
+
+def test_a_grouped_conv_transpose_on_a_mesh():
+    layer = randomized(tm.nn.ConvTranspose(4, (3, 3), 2, feature_group_count=4), IMAGES)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+    expected = layer(IMAGES)
+    with jax.set_mesh(mesh):
+        split = layer.shard(mesh, {"kernel": jax.P(None, None, None, "model")})
+        x = jax.device_put(IMAGES, jax.P("data"))
+        assert_close(split(x), expected)
+        assert tm.grad(lambda layer: layer(x).sum())(split).kernel.shape == (3, 3, 1, 4)
+
+
+def test_the_groups_of_a_conv_transpose_are_checked_and_can_be_replaced():
+    def build(**options):
+        return tm.nn.ConvTranspose(6, (3, 3), features_in=4, **options)
+
+    assert_close(
+        build().replace(feature_group_count=2).init(0), build(feature_group_count=2).init(0)
+    )
+    assert "group" not in repr(build())
+    with pytest.raises(ValueError, match="6 output channels into 4 groups"):
+        build(feature_group_count=4)
+    with pytest.raises(ValueError, match="4 input channels into 3 groups"):
+        build(feature_group_count=3)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,14 @@ def test_the_carry_continues_a_sequence_with_any_batch_axes(cls):
     assert_close(*run(randomized(cls(3), X), X))
 
 
+@BOTH
+def test_without_biases_it_is_a_layer_whose_biases_are_zero(cls):
+    full, bare = cls(3).init(0, X), cls(3, use_bias=False).init(0, X)
+    assert list(bare.state_dict()) == ["kernel", "recurrent_kernel"]
+    assert_close(bare(X), full(X))
+    assert_close(cls(2, use_bias=False).replace(features_out=3).init(0, X), bare, tolerance=0)
+
+
 def test_the_carry_is_float32_under_autocast():
     layer = randomized(tm.nn.LSTM(3), X).setup_mixed_precision()
     (c, h), y = jax.eval_shape(lambda: layer(X, return_carry=True))

@@ -126,21 +126,16 @@ class Conv(_Convolution):
                 f"Conv cannot work out {self.padding!r} padding for a dilated input. Give "
                 "`padding` as numbers, or use `tm.nn.ConvTranspose`."
             )
-        self._per_group("output", self.features_out)
+        _per_group(self, "output", self.features_out, self.feature_group_count)
         self._set_mask(mask)
         self._declare(features_in, kernel=kernel_init, bias=bias_init if use_bias else ABSENT)
 
-    def _per_group(self, side: str, channels: int) -> int:
-        if channels % self.feature_group_count:
-            raise ValueError(
-                f"{describe(self)} cannot split {channels} {side} channels into "
-                f"{self.feature_group_count} groups. `feature_group_count` must divide them."
-            )
-        return channels // self.feature_group_count
-
     def _shapes(self, features_in: int) -> Shapes:
-        kernel = (*self.kernel_size, self._per_group("input", features_in), self.features_out)
-        return {"kernel": kernel, "bias": (self.features_out,)}
+        rows = _per_group(self, "input", features_in, self.feature_group_count)
+        return {
+            "kernel": (*self.kernel_size, rows, self.features_out),
+            "bias": (self.features_out,),
+        }
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         rank = len(self.kernel_size)
@@ -171,8 +166,11 @@ class ConvTranspose(_Convolution):
         kernel_size: One size for each spatial axis, as in `Conv`.
         strides: The factor of upsampling, for all axes or for each.
         padding: `"SAME"`, `"VALID"`, `"CIRCULAR"`, or numbers as in `Conv`. Numbers pad the
-            upsampled input, as in Flax: PyTorch's `padding=p` is `kernel_size - 1 - p` here.
+            upsampled input, as in Flax. PyTorch's `padding=p, output_padding=q` is the pair
+            `(r - p, r - p + q)`, where `r = kernel_dilation * (kernel_size - 1)`.
         kernel_dilation: The spacing of the kernel's elements.
+        feature_group_count: Splits the channels into this many independent groups, and divides
+            the length of the kernel's next to last axis.
         transpose_kernel: Store the kernel of the `Conv` whose gradient this is, as PyTorch does:
             flipped, and of shape `(*kernel_size, features_out, features_in)`.
         mask: Multiplies the kernel in each call, as in `Conv`.
@@ -188,6 +186,9 @@ class ConvTranspose(_Convolution):
         (8, 8, 1)
     """
 
+    feature_group_count = cast("int | None", None)
+    _optional_settings = ("feature_group_count",)
+
     def __init__(
         self,
         features_out: int,
@@ -196,6 +197,7 @@ class ConvTranspose(_Convolution):
         *,
         padding: windows.PaddingLike = "SAME",
         kernel_dilation: windows.Steps = 1,
+        feature_group_count: int | None = None,
         transpose_kernel: bool = False,
         mask: jax.Array | np.ndarray | None = None,
         features_in: int | None = None,
@@ -218,11 +220,21 @@ class ConvTranspose(_Convolution):
         self.use_bias = bool(use_bias)
         self.precision = precision
         self._set_mask(mask)
+        groups = feature_group_count
+        if groups is not None:
+            groups = positive(self, "feature_group_count", groups)
+            _per_group(self, "output", self.features_out, groups)
+            self._store_optional(feature_group_count=groups)  # `_declare` reads it
         self._declare(features_in, kernel=kernel_init, bias=bias_init if use_bias else ABSENT)
+        self._store_optional(feature_group_count=groups)
+
+    def _groups(self) -> int:
+        return self._option("feature_group_count") or 1
 
     def _shapes(self, features_in: int) -> Shapes:
-        out = self.features_out
-        channels = (out, features_in) if self.transpose_kernel else (features_in, out)
+        out, groups = self.features_out, self._groups()
+        rows = _per_group(self, "input", features_in, groups)
+        channels = (out // groups, features_in) if self.transpose_kernel else (rows, out)
         return {"kernel": (*self.kernel_size, *channels), "bias": (self.features_out,)}
 
     def __call__(self, x: ArrayInput) -> jax.Array:
@@ -238,11 +250,21 @@ class ConvTranspose(_Convolution):
             strides=self.strides,
             padding=self.padding,
             kernel_dilation=self.kernel_dilation,
+            groups=self._groups(),
             transpose_kernel=self.transpose_kernel,
             precision=self.precision,
         )
         windows.check_fits(self, x, y, self.kernel_size)
         return y
+
+
+def _per_group(layer: _Convolution, side: str, channels: int, groups: int) -> int:
+    if channels % groups:
+        raise ValueError(
+            f"{describe(layer)} cannot split {channels} {side} channels into {groups} groups. "
+            "`feature_group_count` must divide them."
+        )
+    return channels // groups
 
 
 @compiled
@@ -296,21 +318,27 @@ def _convolve_transposed(
     strides: Sequence[int],
     padding: str | windows.Pairs,
     kernel_dilation: Sequence[int],
+    groups: int,
     transpose_kernel: bool,
     precision: jax.lax.PrecisionLike,
 ) -> jax.Array:
     rank = kernel.ndim - 2
     batch, kernel = _operands(x, kernel)
-    y = jax.lax.conv_transpose(
-        whole(batch, keep=1),
-        whole(kernel),
-        strides,
-        "VALID" if padding == "CIRCULAR" else padding,
-        kernel_dilation,
-        _channels_last(rank),
-        transpose_kernel,
-        precision,
+    convolve = functools.partial(
+        jax.lax.conv_transpose,
+        strides=strides,
+        padding="VALID" if padding == "CIRCULAR" else padding,
+        rhs_dilation=kernel_dilation,
+        dimension_numbers=_channels_last(rank),
+        transpose_kernel=transpose_kernel,
+        precision=precision,
     )
+    operands = whole(batch, keep=1), whole(kernel)
+    if groups == 1:
+        y = convolve(*operands)
+    else:  # `conv_transpose` takes no groups, but JAX maps it to one grouped convolution
+        split = (a.reshape(*a.shape[:-1], groups, a.shape[-1] // groups) for a in operands)
+        y = jax.lax.collapse(jax.vmap(convolve, in_axes=-2, out_axes=-2)(*split), -2)
     if padding == "CIRCULAR":
         for axis, stride in enumerate(strides, start=1):
             y = _wrap_around(y, axis, batch.shape[axis] * stride, round_up=transpose_kernel)

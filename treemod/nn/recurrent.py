@@ -15,7 +15,7 @@ from treemod.nn.checks import ArrayInput, as_array, concrete_values, positive
 from treemod.nn.compiling import compiled
 from treemod.nn.linear import KERNEL_INIT
 from treemod.nn.precision import add_bias, at_least_float32, widen
-from treemod.nn.weighted import Init, Shapes, Weighted
+from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.placement.explicit import whole
@@ -34,7 +34,7 @@ class _Recurrent(Weighted):
 
     kernel: jax.Array = Parameter.node(init=False)
     recurrent_kernel: jax.Array = Parameter.node(init=False)
-    bias: jax.Array = Parameter.node(init=False)
+    bias: jax.Array | None = Parameter.node(init=False)
 
     def __init__(
         self,
@@ -42,6 +42,7 @@ class _Recurrent(Weighted):
         *,
         reverse: bool = False,
         features_in: int | None = None,
+        use_bias: bool = True,
         kernel_init: Init = KERNEL_INIT,
         recurrent_kernel_init: Init = RECURRENT_KERNEL_INIT,
         bias_init: Init = initializers.zeros,
@@ -55,7 +56,8 @@ class _Recurrent(Weighted):
         self.reverse = bool(reverse)
         self.precision = precision
         inits = {"kernel": kernel_init, "recurrent_kernel": recurrent_kernel_init}
-        self._declare(features_in, **{leaf: inits.get(leaf, bias_init) for leaf in self._shapes(1)})
+        biases = bias_init if use_bias else ABSENT
+        self._declare(features_in, **{leaf: inits.get(leaf, biases) for leaf in self._shapes(1)})
 
     def _shapes(self, features_in: int) -> Shapes:
         width = self._gates * self.features_out
@@ -148,7 +150,7 @@ def _run_sequence(
     precision: jax.lax.PrecisionLike,
 ) -> tuple[_Carry, jax.Array]:
     """The last carry, and the output at every step."""
-    kernel, recurrent_kernel, bias, *cell_weights = map(whole, weights)
+    kernel, recurrent_kernel, bias, *cell_weights = jax.tree.map(whole, weights)
     x = whole(x, keep=x.ndim - 2)
     live = None  # or booleans of shape `(*batch, time, 1)`, False for padding
     if lengths is not None:
@@ -159,7 +161,7 @@ def _run_sequence(
     dtype, from_x = from_x.dtype, at_least_float32(from_x)
     # The loop works in float32, so that it sums the weights' gradients over the steps in float32.
     # A cast back inside it would not do: under a second derivative, JAX lifts that out of the loop.
-    recurrent_kernel, *cell_weights = map(widen, (recurrent_kernel, *cell_weights))
+    recurrent_kernel, *cell_weights = jax.tree.map(widen, (recurrent_kernel, *cell_weights))
 
     def step(carry: _Carry, inputs: tuple[jax.Array, jax.Array | None]) -> tuple[_Carry, jax.Array]:
         from_x, live = inputs
@@ -194,6 +196,7 @@ class GRU(_Recurrent):
         features_out: The width of the carry and the output.
         reverse: Run from the last step to the first. Outputs stay in the order of the inputs.
         features_in: The width of the input; by default `init` infers it.
+        use_bias: Whether to add the two biases.
         kernel_init: Draws the kernel, of shape `(features_in, 3 * features_out)`.
         recurrent_kernel_init: Draws the recurrent kernel, `(features_out, 3 * features_out)`.
         bias_init: Draws both biases.
@@ -211,7 +214,7 @@ class GRU(_Recurrent):
     _gates = 3
     _carried = ("h",)
 
-    recurrent_bias: jax.Array = Parameter.node(init=False)
+    recurrent_bias: jax.Array | None = Parameter.node(init=False)
 
     def _shapes(self, features_in: int) -> Shapes:
         return super()._shapes(features_in) | {"recurrent_bias": (self.features_out,)}
@@ -240,6 +243,7 @@ class LSTM(_Recurrent):
         features_out: The width of the carry and the output.
         reverse: Run from the last step to the first. Outputs stay in the order of the inputs.
         features_in: The width of the input; by default `init` infers it.
+        use_bias: Whether to add a bias.
         kernel_init: Draws the kernel, of shape `(features_in, 4 * features_out)`.
         recurrent_kernel_init: Draws the recurrent kernel, `(features_out, 4 * features_out)`.
         bias_init: Draws the bias.

@@ -39,14 +39,10 @@ def kernel(layer: nn.Linear | nn.Conv | nn.ConvTranspose, stacked: int) -> Layou
         return plain._replace(outputs=-2)
 
     def read(weight: HostArray) -> HostArray:
-        fits = weight.ndim == stacked + 2 + rank and weight.shape[stacked] % groups(layer) == 0
-        return _transposed(plain.read(weight), rank, groups(layer)) if fits else weight
+        fits = weight.ndim == stacked + 2 + rank and weight.shape[stacked] % layer._groups() == 0
+        return _transposed(plain.read(weight), rank, layer._groups()) if fits else weight
 
-    return Layout(read, lambda ours: plain.write(_transposed(ours, rank, groups(layer))), -1)
-
-
-def groups(layer: nn.ConvTranspose) -> int:
-    return layer._option("feature_group_count") or 1
+    return Layout(read, lambda ours: plain.write(_transposed(ours, rank, layer._groups())), -1)
 
 
 def _outputs_first(rank: int, stacked: int) -> Layout:

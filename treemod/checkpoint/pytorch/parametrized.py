@@ -107,7 +107,7 @@ def _difference(weight: Entry, functions: list[str], f: object) -> str:
     if isinstance(f, LearnedNorm) and len(np.ravel(f.feature_axes)) > 1:
         return "its norm keeps several `feature_axes`, and PyTorch's keeps one"
     if isinstance(layer, nn.ConvTranspose) and place.site.field == "kernel":
-        regrouped = layouts.groups(layer) > 1 and not layer.transpose_kernel
+        regrouped = layer._groups() > 1 and not layer.transpose_kernel
         if isinstance(f, LearnedNorm) and regrouped:
             return "without `transpose_kernel`, its norms are of other parts of a grouped kernel"
         if isinstance(f, PowerIteration) and (regrouped or layer.transpose_kernel):
