@@ -10,6 +10,7 @@ import treemod as tm
 from examples import llama
 from tests.benchmarks.dispatch import stepper
 from tests.benchmarks.measure import race
+from tests.benchmarks.report import Result
 
 WIDTH, HEADS, DEPTH, BATCH, LENGTH = 256, 4, 12, 4, 1024
 TOKENS = 32
