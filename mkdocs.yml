@@ -37,13 +37,16 @@ nav:
       - state.md
       - editing.md
       - layers.md
+      - decoding.md
       - transforms.md
       - foreign.md
       - training.md
+      - recipes.md
       - summaries.md
       - inside.md
       - planning.md
       - checkpoints.md
+      - porting.md
   - Placement:
       - devices.md
       - precision.md

@@ -66,28 +66,38 @@ def fitted_to_stack(old: Site, new: Any) -> Any:
     stack = old
     while not stack.starts_stack and stack.parent is not None:
         stack = stack.parent
-    shapes = {_shape(site) for site in _made(walk_from(stack))}
+    before = {site.path: site for site in _made(walk_from(stack))}
+    shapes = set(map(_shape, before.values()))
     if any(shape[: len(axes)] != axes for shape in shapes):
         return new  # other axes come first, as in an ensemble, so there is no telling
     sites = walk_from(old.holding(new))
     leaves = [s for s in _made(sites) if is_array(s.value) or isinstance(s.value, numbers.Number)]
+    for_one = {site for site in leaves if _is_like_one_copy(site, before.get(site.path))}
     are_stacked = {site.owner for site in leaves if _shape(site) in shapes}
     widths = {size for shape in shapes for size in shape[len(axes) :]}
     for site in leaves:
         is_new = site.owner is not None and flags_of(site.owner.value).stage is Stage.NEW
         could_be_either = _shape(site)[: len(axes)] == axes and widths.issuperset(axes)
-        if is_new and could_be_either and site.owner not in are_stacked:
+        if is_new and could_be_either and site.owner not in are_stacked and site not in for_one:
             raise ValueError(
                 f"{site.path!r} has shape {_shape(site)} and goes into a stack of {axes[-1]}, "
                 f"whose layers are also {axes[-1]} wide, so it could be meant for one copy or for "
                 "all. For one, assign a `tm.Initializer` instead. If it is stacked already, say "
                 "so by initializing its module first: `new_layer.init(key)`."
             )
-    lacking = {site: _lacking(site, axes) for site in leaves}
+    lacking = {site: _lacking(site, axes, site in for_one) for site in leaves}
     return rebuild(sites, {site: _repeated(site, more) for site, more in lacking.items() if more})
 
 
-def _lacking(site: Site, axes: tuple[int, ...]) -> tuple[int, ...]:
+def _is_like_one_copy(new: Site, old: Site | None) -> bool:
+    """Whether a leaf takes the place of one in a layer of the same class, without its stack."""
+    if old is None or not (old.owner and new.owner) or old.stacks != new.stacks:
+        return False
+    same_class = type(old.owner.value) is type(new.owner.value)
+    return same_class and _shape(new) == _shape(old)[len(old.stacks) :]
+
+
+def _lacking(site: Site, axes: tuple[int, ...], is_for_one: bool) -> tuple[int, ...]:
     """The leading axes that a leaf has yet to get.
 
     A batch may be as long as the stack, so a layer with a cache names a field that holds one number
@@ -97,7 +107,7 @@ def _lacking(site: Site, axes: tuple[int, ...]) -> tuple[int, ...]:
     counter = getattr(owner, getattr(owner, "_copy_counter", ""), None)
     if is_array(counter) and site.field.startswith("cache"):
         return axes[: max(0, len(site.stacks) - len(counter.shape))]
-    return () if _shape(site)[: len(axes)] == axes else axes
+    return () if _shape(site)[: len(axes)] == axes and not is_for_one else axes
 
 
 def _shape(site: Site) -> tuple[int, ...]:
