@@ -158,3 +158,84 @@ def test_a_pytorch_file_loaded_plainly_points_here(path):
         tm.load(dense(), path)
     with pytest.raises(TypeError, match="takes the model"):
         tm.from_torch(path)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def test_a_grus_biases_are_added_but_for_the_reset_gates_part(loaded):
+    w_i, w_h, (b_i, b_h), h, x = numbers(12, 4), numbers(12, 4) / 2, numbers(2, 12), *numbers(2, 4)
+    arrays = {"weight_ih_l0": w_i, "weight_hh_l0": w_h, "bias_ih_l0": b_i, "bias_hh_l0": b_h}
+    layer = loaded(tm.nn.GRU(4, features_in=4), arrays)
+    (i_r, i_z, i_n), (h_r, h_z, h_n) = np.split(w_i @ x + b_i, 3), np.split(w_h @ h + b_h, 3)
+    z, n = sigmoid(i_z + h_z), np.tanh(i_n + sigmoid(i_r + h_r) * h_n)
+    np.testing.assert_allclose(layer(x[None], h)[0], (1 - z) * n + z * h, atol=1e-5)
+    del arrays["bias_hh_l0"]
+    with pytest.raises(ValueError, match="sum of two entries"):
+        loaded(layer, arrays)
+
+
+def test_recurrent_layers_are_counted_in_each_direction(loaded):
+    def lstm(reverse):
+        return tm.nn.LSTM(1, features_in=4, reverse=reverse, use_bias=False)
+
+    names = ["l0_reverse", "l0", "l1_reverse", "l1"]
+    arrays = {f"rnn.weight_ih_{name}": SQUARE + i for i, name in enumerate(names)}
+    arrays |= {f"rnn.weight_hh_{name}": SQUARE[:, :1] for name in names}
+    model = loaded({"rnn": tm.nn.Scan(tm.nn.Sequential(lstm(True), lstm(False)), 2)}, arrays)
+    kernels = [layer.kernel for level in model["rnn"] for layer in level]
+    assert_same(kernels, [SQUARE.T + i for i in range(4)])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "q.lora_{}.weight",
+        "base_model.model.q.lora_{}.weight",
+        "base_model.model.q.lora_{}.b.weight",
+    ],
+)
+def test_an_adapter_of_square_rank(loaded, name):
+    like = tm.nn.Sequential(q=tm.nn.LoRA(dense().freeze(), 4)).init(0).trainable_parameters()
+    model = loaded(like, {name.format("A"): SQUARE, name.format("B"): SQUARE + 1})
+    assert_same((model.q.lora_a, model.q.lora_b), (SQUARE.T, SQUARE.T + 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "transform", "expected"),
+    [
+        ("lora_A.weight", SQUARE, None, SQUARE.T),
+        ("lora_A.weight", SQUARE, lambda path, array: array.T, SQUARE.T),
+        ("lora_A.weight", SQUARE[:, :2], None, SQUARE[:, :2]),
+        ("lora_A.weight", SQUARE[:2], None, SQUARE[:2].T),
+        ("a", SQUARE, None, SQUARE),
+    ],
+)
+def test_an_adapter_renamed_to_its_own_path(loaded, name, stored, transform, expected):
+    like = tm.nn.LoRA(dense(), expected.shape[1]).init(0).filter("lora_a")
+    model = loaded(like, {name: stored}, rename=lambda _: "lora_a", transform=transform)
+    assert_same(model.lora_a, expected)
+
+
+def test_a_mask_is_laid_out_as_its_kernel(loaded):
+    weight, mask = numbers(2, 2, 2), np.float32(numbers(2, 2, 2) > 0)
+    layer = tm.nn.Conv(2, (2,), mask=np.ones((2, 2, 2), "float32"), features_in=2, use_bias=False)
+    assert_same(loaded(layer, {"weight": weight, "mask": mask}).kernel_multiplier, mask.T)
+    layer = layer.init(0)
+    like = layer.filter(tm.not_("kernel_multiplier"))
+    assert_same(layer.merge(loaded(like, {"weight": weight})).kernel, weight.T)
+
+
+def test_a_plain_weight_does_not_pass_for_a_raw_one(loaded):
+    layer = tm.nn.Parametrized(dense(use_bias=False), kernel=np.square)
+    with pytest.raises(ValueError, match="'weight': it is a plain weight, but Linear at 'layer'"):
+        loaded(layer, {"weight": SQUARE})
+    for name in ("layer.weight", "parametrizations.weight.original"):
+        assert_same(loaded(layer, {name: SQUARE}).layer.kernel, SQUARE.T)
+
+
+def test_a_fused_parametrized_weight_is_refused(loaded):
+    model = tm.nn.Sequential(*(tm.nn.SpectralNorm(dense()) for _ in range(2)))
+    with pytest.raises(ValueError, match="Cannot split 'weight_orig'"):
+        loaded(model, {"weight_orig": numbers(8, 4)}, rename=lambda n: (f"0.{n}", f"1.{n}"))

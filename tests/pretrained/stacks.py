@@ -1,7 +1,6 @@
 """Random stacks of layers, built in PyTorch and in treemod with the same submodule names."""
 
 import functools
-import tempfile
 from typing import Any, NamedTuple
 
 import jax
@@ -24,11 +23,7 @@ class Pair(NamedTuple):
 
     def ported(self):
         """Our model, with their weights."""
-        from safetensors.torch import save_file
-
-        with tempfile.TemporaryDirectory() as folder:
-            save_file(self.theirs.state_dict(), f"{folder}/model.safetensors")
-            return tm.load(self.ours, folder, **tm.from_torch(self.ours))
+        return tm.load(self.ours, self.theirs.state_dict(), **tm.from_torch(self.ours))
 
 
 def random_pair(seed, depth=4):

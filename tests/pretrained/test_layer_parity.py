@@ -22,6 +22,12 @@ CHANNELS_FIRST = {
         lambda nn: nn.ConvTranspose2d(4, 3, (2, 3), 2),
         lambda: tm.nn.ConvTranspose(3, (2, 3), 2, padding=(1, 2), transpose_kernel=True),
     ),
+    "transposed, dilated and grouped": (
+        lambda nn: nn.ConvTranspose2d(4, 4, 3, 2, 1, output_padding=1, groups=2, dilation=2),
+        lambda: tm.nn.ConvTranspose(
+            4, (3, 3), 2, padding=[(3, 4)] * 2, kernel_dilation=2, feature_group_count=2
+        ),
+    ),
     "batch norm": (lambda nn: nn.BatchNorm2d(4), tm.nn.BatchNorm),
     "group norm": (lambda nn: nn.GroupNorm(2, 4), lambda: tm.nn.GroupNorm(2, epsilon=1e-5)),
 }

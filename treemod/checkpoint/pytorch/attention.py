@@ -1,6 +1,6 @@
 """The entries of `torch.nn.MultiheadAttention`, as those of our `Linear` children."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from treemod import nn
 
@@ -14,20 +14,18 @@ _BIASES = {"in_proj_bias": ("query.bias", "key.bias", "value.bias"), "out_proj.b
 PARTS = _WEIGHTS | _WEIGHTS_APART | _OUT | _BIASES
 
 
-def torch_names(layer: nn.MultiHeadAttention, names: Collection[str]) -> dict[str, str]:
-    """What PyTorch's layer calls each of these entries; nothing if it cannot hold them."""
-    children = [getattr(layer, name, None) for name in (*PROJECTIONS, "out")]
-    widths = [getattr(_unwrapped(child), "features_in", None) for child in children]
-    width = layer.features_out
-    if layer.rotary or layer.num_kv_heads != layer.num_heads or {widths[0], widths[3]} != {width}:
+def torch_names(layer: nn.MultiHeadAttention, owners: Mapping[str, object]) -> dict[str, str]:
+    """What PyTorch's layer calls each entry, given with its layer; nothing if it has no such."""
+    is_plain = not layer.rotary and layer._option("scale") is None
+    if not is_plain or layer.num_kv_heads != layer.num_heads:
         return {}
-    weights = (_WEIGHTS if set(widths) == {width} else _WEIGHTS_APART) | _OUT
+    query, key, value, out = (
+        child.features_in if isinstance(child := owners.get(f"{name}.weight"), nn.Linear) else None
+        for name in (*PROJECTIONS, "out")
+    )
+    weights = (_WEIGHTS if query == key == value else _WEIGHTS_APART) | _OUT
     for parts in (weights, weights | _BIASES):
         theirs = {part: name for name, each in parts.items() for part in each}
-        if theirs.keys() == set(names):
+        if theirs.keys() == owners.keys() and query == out == layer.features_out:
             return theirs
     return {}
-
-
-def _unwrapped(child: object) -> object:
-    return _unwrapped(child.module) if isinstance(child, nn.Remat | nn.Tied) else child

@@ -43,14 +43,15 @@ def _entries(
     place: Place, places: Mapping[str, Place], kept: Container[Site], peft_model: bool
 ) -> Iterator[Entry]:
     match layer := place.layer, place.site.local_path:
-        case nn.Linear() | nn.Conv() | nn.ConvTranspose(), "kernel":
+        case nn.Linear() | nn.Conv() | nn.ConvTranspose(), "kernel" | "kernel_multiplier" as name:
             layout = layouts.kernel(layer, place.stacked)
             if place.site in kept:
                 layout = layouts.SAME._replace(outputs=layout.outputs)
-            weight = entry(place, place.named("weight"), layout)
-            yield _masked(weight) if place.beside("kernel_multiplier") in places else weight
-        case nn.Conv() | nn.ConvTranspose(), "kernel_multiplier":
-            yield entry(place, place.names)._replace(write=None)
+            if name == "kernel_multiplier":
+                yield entry(place, place.named("mask"), layout)._replace(write=None)
+            else:
+                weight = entry(place, place.named("weight"), layout)
+                yield _masked(weight) if place.beside("kernel_multiplier") in places else weight
         case nn.Embed(), "embedding":
             yield entry(place, place.named("weight"))
         case nn.LayerNorm() | nn.RMSNorm(), "scale" | "bias" as name if _has_several_axes(layer):

@@ -11,10 +11,11 @@ from treemod.checkpoint.pytorch import layouts
 from treemod.checkpoint.pytorch.entry import Entry, Fetch, entry, unwritable
 from treemod.checkpoint.pytorch.places import Place, is_within
 from treemod.core.paths import join
+from treemod.nn.checks import as_axes
 from treemod.nn.parametrized import function_field
 from treemod.nn.weight_norms import LearnedNorm, PowerIteration
 
-_MERGE = "Take the wrapper off first: `model.at[tm.nn.Parametrized].apply(lambda w: w.merged())`."
+_MERGE = "Take each wrapper off: `model.at[tm.nn.Parametrized].apply(lambda w: w.merged())`."
 _LOAD_PLAIN = (
     "Load plain weights into the layer alone, and then wrap it. In PyTorch, "
     "`parametrize.remove_parametrizations` makes them plain."
@@ -28,39 +29,29 @@ def with_parametrizations(entries: list[Entry], places: Mapping[str, Place]) -> 
         if isinstance(wrapper := place.site.value, nn.Parametrized):
             for name in wrapper._paths:
                 functions[join(path, f"layer.{name}")].append(join(path, function_field(name)))
-    if not functions:
-        return entries
-    by_function: dict[str, list[Entry]] = {f: [] for each in functions.values() for f in each}
-    others = []
-    for each in entries:
-        root = each.place.path
-        while root and root not in by_function:
-            root = root.rpartition(".")[0]
-        by_function.get(root, others).append(each)
-    result = []
-    for each in others:
-        if each.place.path not in functions or each.write is None:
-            result.append(each)
-            continue
-        paths = functions[each.place.path]
-        made = [
-            *_plain(each, places[paths[0].rpartition(".")[0]]),
-            *_entries(each, paths, by_function[paths[0]], places),
+    for path, paths in reversed(functions.items()):  # a function may hold another wrapper
+        wrapper, inner, weights, others = places[paths[0].rpartition(".")[0]], [], [], []
+        for each in entries:
+            is_weight = each.place.path == path and not each.unreadable
+            is_inner = is_within(each.place.path, paths[0])
+            (weights if is_weight else inner if is_inner else others).append(each)
+        entries = others + [
+            new._replace(parametrized=True)
+            for weight in weights
+            for new in (*_plain(weight, wrapper), *_entries(weight, paths, inner, places))
         ]
-        result += [new._replace(parametrized=True) for new in made]
-    return result
+    return entries
 
 
 def _plain(weight: Entry, wrapper: Place) -> Iterator[Entry]:
     """A plain weight is the function's result. Only a name with `layer` in it is the raw one."""
     raw = [n for n in weight.names if any(is_within(n, at) for at in wrapper.beneath("layer"))]
-    yield weight._replace(names=raw, write=None)
-    yield weight._replace(
-        names=[name for name in weight.names if name not in raw],
-        write=None,
-        unreadable=f"it is a plain weight, but {weight.place.described()} is inside a "
-        f"{type(wrapper.site.value).__name__}, which would change it. {_LOAD_PLAIN}",
+    why = (
+        f"it is a plain weight, but {weight.place.described()} is inside a "
+        f"{type(wrapper.site.value).__name__}, which would change it. {_LOAD_PLAIN}"
     )
+    for name in weight.names:
+        yield weight._replace(names=[name], write=None, unreadable="" if name in raw else why)
 
 
 def _names(weight: Entry, *forms: str) -> list[str]:
@@ -104,7 +95,9 @@ def _difference(weight: Entry, functions: list[str], f: object) -> str:
         return f"{place.site.local_path!r} goes through several functions"
     if isinstance(layer, nn.GRU | nn.LSTM) and place.site.field.endswith("bias"):
         return "its function works on a bias, which PyTorch keeps in two parts"
-    if isinstance(f, LearnedNorm) and len(np.ravel(f.feature_axes)) > 1:
+    if place.site.field == "kernel_multiplier":
+        return "its function works on a mask"
+    if isinstance(f, LearnedNorm) and len(_axes(f)) > 1:
         return "its norm keeps several `feature_axes`, and PyTorch's keeps one"
     if isinstance(layer, nn.ConvTranspose) and place.site.field == "kernel":
         regrouped = layer._groups() > 1 and not layer.transpose_kernel
@@ -118,9 +111,13 @@ def _difference(weight: Entry, functions: list[str], f: object) -> str:
     return ""
 
 
+def _axes(norm: LearnedNorm) -> tuple[int, ...]:
+    return as_axes(norm, "feature_axes", norm.feature_axes) or ()
+
+
 def _weight_norm(weight: Entry, norm: LearnedNorm, scale: Place) -> list[Entry]:
     """PyTorch's scale has the weight's axes, of length 1 but for one; or it has none."""
-    axis = None if norm.feature_axes is None else int(np.ravel(norm.feature_axes)[0])
+    axis = next(iter(_axes(norm)), None)
 
     def read(theirs: HostArray) -> HostArray:
         if axis is None or theirs.ndim <= scale.stacked:

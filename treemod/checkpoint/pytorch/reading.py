@@ -12,13 +12,13 @@ from treemod.checkpoint.loading import Transform, check_functions
 from treemod.checkpoint.pytorch import attention, layouts
 from treemod.checkpoint.pytorch.entry import Entry, entry
 from treemod.checkpoint.pytorch.layers import KERNELS, PEFT_PREFIX, entries_of, surveyed
-from treemod.checkpoint.pytorch.places import places_of
+from treemod.checkpoint.pytorch.places import Place, places_of
 from treemod.checkpoint.renaming import Rename, TorchRename, renamed
 from treemod.core.paths import Site
 from treemod.edit.selectors import Selector
 
 _ADAPTER_NAME = re.compile(r"(?<=\blora_[AB]\.)[^.]+\.(?=weight$)")
-_TORCH_WEIGHT = re.compile(r"(weight[^.]*|lora_[AB])$")
+_TORCH_WEIGHT = re.compile(r"(weight[^.]*|mask|lora_[AB])$")
 
 
 class _Options(TypedDict):
@@ -70,7 +70,11 @@ class _Reading(NamedTuple):
     outputs: int | None = 0  # the axis along which a fused entry is cut
     widths: Sequence[int] = ()  # of its parts
     part: int = 0
-    unless_transformed: bool = False
+    # If `rename` gave a leaf's own path, the caller may have laid the entry out already.
+    own_leaf: Place | None = None
+
+    def as_given(self) -> "_Reading":
+        return _Reading(widths=self.widths, part=self.part)
 
 
 class _Reader:
@@ -102,13 +106,13 @@ class _Reader:
             (each.place.path, str): _Reading(each.layout.read) for each in kernels
         }
 
-    def rename(self, name: str) -> list[str]:
+    def rename(self, name: str) -> tuple[str, ...]:
         names = self._names(name)
         if name.startswith(PEFT_PREFIX) and not all(map(self._find, names)):
             shorter = self._names(name.removeprefix(PEFT_PREFIX))
             names = shorter if all(map(self._find, shorter)) else names
         entries = [self._find(each) for each in names]
-        widths = [getattr(each and each.place.layer, "features_out", 1) for each in entries]
+        widths = [getattr(each and each.place.layer, "features_out", None) or 1 for each in entries]
         paths: list[str] = []
         for part, (given, found) in enumerate(zip(names, entries, strict=True)):
             if found is None:
@@ -116,15 +120,17 @@ class _Reader:
                 paths.append(given)
                 continue
             _check_readable(name, found, len(names) > 1)
-            # `rename` may give a leaf's own path, and leave the layout to `transform`.
-            is_open = not found.names and not _is_kernel(found)
+            is_own = not found.names and found.layout is not layouts.SAME and not _is_kernel(found)
             for path, convert in found.reads.items():
-                reading = _Reading(convert, found.layout.outputs, widths, part, is_open)
-                if is_open and not _TORCH_WEIGHT.search(name):
-                    reading = _Reading(widths=widths, part=part)
+                reading = _Reading(convert, found.layout.outputs, widths, part)
+                if is_own:
+                    is_theirs = _TORCH_WEIGHT.search(name)
+                    reading = (
+                        reading._replace(own_leaf=found.place) if is_theirs else reading.as_given()
+                    )
                 self.readings[path, type(path)] = reading
                 paths.append(path)
-        return paths
+        return tuple(paths)
 
     def _names(self, name: str) -> list[str]:
         given = renamed(self.own_rename, name)
@@ -134,14 +140,13 @@ class _Reader:
         found = self.theirs.get(name) or self.ours.get(name)
         return found or self.theirs.get(_ADAPTER_NAME.sub("", name))
 
-    def transform(self, path: str, stored: HostArray) -> Any:
-        array, reading = stored, self.readings.get((path, type(path)), _Reading())
-        if self.own_transform is not None:
-            before = np.array(stored) if reading.unless_transformed else None
-            if (array := self.own_transform(path, stored)) is None:
-                return None  # `load` raises the error for this
-            if before is not None and not np.array_equal(array, before):
-                reading = _Reading(widths=reading.widths, part=reading.part)
+    def transform(self, path: str, array: Any) -> Any:
+        reading = self.readings.get((path, type(path)), _Reading())
+        stored = np.array(array) if reading.own_leaf else array  # `transform` may write to it
+        if self.own_transform is not None and (array := self.own_transform(path, array)) is None:
+            return None  # `load` raises the error for this
+        if reading.own_leaf and _is_laid_out(array, stored, reading.own_leaf, reading.convert):
+            reading = reading.as_given()
         array, axis, widths = reading.convert(np.asarray(array)), reading.outputs, reading.widths
         if len(widths) < 2 or axis is None or array.ndim < max(1, -axis):
             return array
@@ -152,6 +157,12 @@ class _Reader:
 
 def _is_kernel(found: Entry) -> bool:
     return found.place.site.field == "kernel" and isinstance(found.place.layer, KERNELS)
+
+
+def _is_laid_out(array: Any, stored: HostArray, leaf: Place, convert: layouts.Convert) -> bool:
+    """Whether the caller's `transform` changed the entry, or it fits the leaf only as it is."""
+    shape = (getattr(leaf.site.value, "shape", None) or ())[len(leaf.position) :]
+    return not np.array_equal(array, stored) or stored.shape == shape != convert(stored).shape
 
 
 def _check_readable(name: str, found: Entry, is_fused: bool) -> None:

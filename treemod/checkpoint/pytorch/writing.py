@@ -108,7 +108,9 @@ def _names(
             for position, each in enumerate(entries)
             if is_within(each.place.path, place.path)
         }
-        theirs = attention.torch_names(layer, inside)
+        theirs = attention.torch_names(
+            layer, {n: entries[i].place.layer for n, i in inside.items()}
+        )
         starts = {_start(given[position], name) for name, position in inside.items()}
         is_relaid = kept.isdisjoint(entries[position].place.site for position in inside.values())
         if theirs and is_relaid and len(starts) == 1 and (start := starts.pop()) is not None:
