@@ -1,0 +1,65 @@
+"""What is kept of each call in either model, whichever library ran it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from treemod.core.paths import join
+from treemod.core.storage import is_module
+
+LAST = -1  # the axis of the features in our layers, and in PyTorch's dense ones
+
+
+class Layer(NamedTuple):
+    path: str  # as in a list: `layers.3.norm` for a copy in a `Scan`
+    names: tuple[str, ...]  # all that it may be matched by
+    module: str  # the name of its class
+    entries: tuple[str, ...] = ()  # the names of its own weights
+    training: bool = False
+
+
+class Call(NamedTuple):
+    layer: Layer
+    given: np.ndarray | None  # the first array among its arguments
+    outputs: dict[str, np.ndarray]
+    axis: int | None = None  # of its channels or features, if the layer's type says
+    is_spatial: bool = False  # a convolution, or another layer that PyTorch has channels first
+
+
+class Recording(NamedTuple):
+    calls: list[Call]  # in the order in which they returned, so the whole model is last
+    hidden: tuple[str, ...] = ()  # the layers that ran where their values could not be read
+    is_torch: bool = False
+    has_time_first: bool = False  # some layer has `batch_first=False`
+
+
+def named_arrays(value: Any, is_array: Callable[[Any], bool], name: str = "") -> dict[str, Any]:
+    """The arrays in a value, in order, by their keys, fields and positions."""
+    if is_array(value):
+        return {name: value}
+    return {
+        inner: array
+        for key, part in _parts(value).items()
+        for inner, array in named_arrays(part, is_array, join(name, key)).items()
+    }
+
+
+def _parts(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple | list):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if is_module(value):
+        return {}
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if jax.tree_util.is_tree_node(type(value)):
+        return dict(enumerate(jax.tree.leaves(value, is_leaf=lambda part: part is not value)))
+    return {}
+
+
+def first_array(arguments: Any, is_array: Callable[[Any], bool]) -> Any:
+    return next(iter(named_arrays(arguments, is_array).values()), None)

@@ -1,0 +1,132 @@
+"""Run a private copy of a treemod model, and record its calls."""
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treemod import nn
+from treemod.comparing.calls import LAST, Call, Layer, Recording, first_array, named_arrays
+from treemod.core.paths import Role, Site, join, module_sites, relative, walk
+from treemod.core.storage import Node, flags_of, storage, store
+from treemod.edit.leaves import clone
+from treemod.nn.layer import with_values
+from treemod.placement.autocast import UNCHANGED, precision_of
+from treemod.placement.meta import is_traceable, split_arrays
+from treemod.run import scope
+from treemod.run.call import is_call
+from treemod.run.hooks import Collector
+from treemod.run.inputs import Inputs, Method, resolve_method
+from treemod.run.keys import KeySource, Seed
+from treemod.run.runs import DryRun
+from treemod.run.tags import tagged
+
+_SPATIAL = (nn.Conv, nn.ConvTranspose, nn.BatchNorm, nn.GroupNorm, nn.MaxPool, nn.AvgPool)
+_WRAPPED = (
+    (nn.Tied, "module"),
+    (nn.Remat, "module"),
+    (nn.LoRA, "base"),
+    (nn.Parametrized, "layer"),
+)
+
+
+def record(model: Node, method: Method, inputs: Inputs) -> Recording:
+    hook = _Outputs()
+    root = tagged(_with_functions_as_layers(model), hook.tag)
+    sites = walk(root)
+    arrays, rebuild = split_arrays(inputs)
+    inputs = rebuild(map(jnp.asarray, arrays))
+    # By default, accelerators round the factors of a float32 product.
+    with (
+        jax.default_matmul_precision("highest"),
+        UNCHANGED if is_call(root, method) else precision_of(root),
+    ):
+        output = scope.within(
+            lambda: resolve_method(root, method)(root, *inputs.args, **inputs.kwargs),
+            root=(root, ""),
+            keys=KeySource(Seed(0), "call"),
+            hooks=(hook,),
+            run=DryRun(sites[0], hook.tag),
+        )
+    inner = hook.values[:-1] if is_call(root, method) else hook.values
+    whole = ("", ""), _kept((inputs.args, inputs.kwargs), output)
+    return Recording(_calls(sites, jax.device_get([*inner, whole])), tuple(hook.hidden))
+
+
+def _with_functions_as_layers(model: Node) -> Node:
+    """A copy in which the functions of each `Sequential` make calls, as PyTorch's layers do."""
+    model = clone(model)
+    for site in module_sites(Site("", model)):
+        if isinstance(chain := site.value, nn.Sequential):
+            layers = {
+                key: nn.Lambda(entry).eval()
+                for key, entry in zip(chain._order, chain, strict=True)
+                if not jax.tree_util.is_tree_node(type(entry))
+            }
+            store(chain, storage(with_values(chain, layers)))
+    return model
+
+
+class _Outputs(Collector):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tag = object()
+        self.hidden: dict[str, None] = {}
+
+    def exit(self, call: scope.Call, output: Any) -> Any:
+        tag = flags_of(call.module).tag
+        if tag is None or tag.run is not self.tag:
+            return output
+        if self.can_collect():
+            method = "" if call.name == "__call__" else call.name
+            self.values.append(((tag.path, method), _kept((call.args, call.kwargs), output)))
+        else:
+            self.hidden[tag.path] = None
+        return output
+
+
+def _kept(arguments: Any, output: Any) -> tuple[Any, list[tuple[str, Any]]]:
+    return first_array(arguments, _is_array), list(named_arrays(output, _is_array).items())
+
+
+def _is_array(value: Any) -> bool:
+    return is_traceable(value) and not jnp.issubdtype(value.dtype, jax.dtypes.extended)
+
+
+def _calls(sites: list[Site], values: list[Any]) -> list[Call]:
+    modules = {site.path: site for site in sites if site.role is Role.MODULE}
+    entries = collections.defaultdict(list)
+    for site in sites:
+        if site.role is Role.LEAF:
+            entries[site.owner].append(site.local_path)
+    calls, returned = [], collections.Counter[str]()
+    for (path, method), (given, outputs) in values:
+        site = modules[path]
+        module, names = site.value, _names(site, returned)
+        returned[path] += not method
+        names = tuple(dict.fromkeys(join(name, method) for name in names))
+        kind = "function" if isinstance(module, nn.Lambda) else type(module).__name__
+        layer = Layer(names[0], names, kind, tuple(entries[site]), flags_of(module).training)
+        arrays = {str(name): np.asarray(array) for name, array in outputs}
+        axis = LAST if isinstance(module, _SPATIAL) else None
+        calls.append(Call(layer, given, arrays, axis, isinstance(module, _SPATIAL)))
+    return calls
+
+
+def _names(site: Site, returned: collections.Counter[str]) -> tuple[str, str]:
+    """A module's path as in a list, and the same without the levels that wrappers add.
+
+    A stack is at the copy after those that have returned.
+    """
+    path = site.path
+    for stack in reversed(site.stacks):
+        copy = join(stack.path.rpartition(".")[0], returned[stack.path] % stack.length)
+        path = join(copy, relative(path, stack.path))
+    parts = path.split(".")
+    while (parent := site.parent) is not None:
+        if any(site.key == key and isinstance(parent.value, cls) for cls, key in _WRAPPED):
+            del parts[site.path.count(".")]
+        site = parent
+    return path, ".".join(parts)

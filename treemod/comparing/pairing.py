@@ -1,0 +1,146 @@
+"""Find each call's partner in the other model, by name."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from treemod.checkpoint.renaming import Rename, renamed
+from treemod.comparing.calls import Call, Layer, Recording
+from treemod.core.paths import join
+
+Positions = dict[Layer, list[int]]  # where each layer's calls are in a recording
+
+
+class Pair(NamedTuple):
+    ours: int
+    theirs: int
+    columns: slice | None = None  # our layer's share of a fused one's output
+
+
+class Pairing:
+    def __init__(self, ours: Recording, theirs: Recording, rename: Rename | None) -> None:
+        self._our_calls, self._their_calls = ours.calls, theirs.calls
+        self._mine, others = _positions(ours.calls), _positions(theirs.calls)
+        self._free = {
+            name: layer for layer in _outermost_first(self._mine)[::-1] for name in layer.names
+        }
+        self._free.pop("", None)
+        self._renamer = _Renamer(rename, others)
+        self._paired = {ours.calls[-1].layer}
+        self.uneven: list[tuple[str, int, int]] = []  # a path, and how often each model called it
+        pairs = [Pair(len(ours.calls) - 1, len(theirs.calls) - 1)]
+        paired = {theirs.calls[-1].layer}
+        for layer in _outermost_first(others):
+            if found := self._pairs(layer, others[layer]):
+                pairs += found
+                paired.add(layer)
+        self.pairs = sorted(pairs, key=lambda pair: pair.ours)
+        self.ours_alone = _alone(self._mine, self._paired)
+        self.theirs_alone = _alone(others, paired)
+        # One model may do in a single layer what the other does in several.
+        shares = _share(self._mine, self.ours_alone), _share(others, self.theirs_alone)
+        self.is_sparse = max(shares) < 0.5 or (len(pairs) == 1 and bool(self._mine and others))
+
+    def _pairs(self, layer: Layer, positions: list[int]) -> list[Pair]:
+        for names in self._renamer.answers(layer):
+            targets = list(dict.fromkeys(self._free[name] for name in names if name in self._free))
+            if not targets or not self._paired.isdisjoint(targets):
+                continue
+            if len(layer.names) == 1 and len(names) > 1:
+                pairs = self._fused(targets, positions)
+            else:  # PyTorch may hold one module under several names
+                mine = sorted(at for target in targets for at in self._mine[target])
+                if len(mine) != len(positions):
+                    self.uneven.append((targets[0].path, len(mine), len(positions)))
+                    return []
+                pairs = list(map(Pair, mine, positions))
+            pairs = [pair for pair in pairs if self._has_arrays(pair)]
+            if pairs:
+                self._paired.update(targets)
+                return pairs
+        return []
+
+    def _has_arrays(self, pair: Pair) -> bool:
+        return bool(self._our_calls[pair.ours].outputs and self._their_calls[pair.theirs].outputs)
+
+    def _fused(self, targets: list[Layer], positions: list[int]) -> list[Pair]:
+        widths = [_width(self._our_calls[self._mine[target][0]]) for target in targets]
+        if sum(widths) != _width(self._their_calls[positions[0]]):
+            return []
+        return [
+            Pair(ours, theirs, slice(end - width, end))
+            for target, width, end in zip(targets, widths, np.cumsum(widths), strict=True)
+            if len(self._mine[target]) == len(positions)
+            for ours, theirs in zip(self._mine[target], positions, strict=True)
+        ]
+
+
+class _Renamer:
+    """Asks a function that was written for the names of weights, or for those of modules."""
+
+    def __init__(self, rename: Rename | None, layers: Iterable[Layer]) -> None:
+        self._rename, self._parents = rename, _parents(layers)
+        self._errors: list[Exception] = []
+        self._knows_modules = any(self._ask(layer.path) for layer in layers)
+        names = [join(each.path, entry) for each in layers for entry in ("", *each.entries)]
+        if names and all(self._ask(name) is None for name in names):
+            raise self._errors[0]
+
+    def answers(self, layer: Layer) -> Iterator[tuple[str, ...]]:
+        """What the layer may be called in our model, the likeliest first."""
+        if self._knows_modules and self._ask(layer.path) == ():
+            return
+        # A weight of a module with children may have become a layer of its own.
+        entries = () if layer.path in self._parents else layer.entries
+        by_entry = {self._ask_all(layer, entry) for entry in entries} - {()}
+        answers = [*by_entry] if len(by_entry) == 1 else []
+        answers += self._ask_all(layer, "weight"), self._ask_all(layer, "")
+        changed = [names for names in answers if names and names != layer.names]
+        yield from dict.fromkeys(changed or filter(None, answers))
+
+    def _ask_all(self, layer: Layer, entry: str) -> tuple[str, ...]:
+        paths = [path for name in layer.names for path in self._ask(join(name, entry)) or ()]
+        return tuple(path.rpartition(".")[0] if entry else path for path in paths)
+
+    def _ask(self, name: str) -> tuple[str, ...] | None:
+        """None if the function fails, as it may on a name that it was not written for."""
+        try:
+            return renamed(self._rename, name)
+        except Exception as error:
+            self._errors.append(error)
+            return None
+
+
+def _positions(calls: list[Call]) -> Positions:
+    positions = collections.defaultdict(list)
+    for position, call in enumerate(calls[:-1]):
+        positions[call.layer].append(position)
+    return positions
+
+
+def _outermost_first(layers: Iterable[Layer]) -> list[Layer]:
+    """Where a level is left out of the names, a module and its child get the same one."""
+    return sorted(layers, key=lambda layer: layer.path.count("."))
+
+
+def _parents(layers: Iterable[Layer]) -> set[str]:
+    paths = [layer.path.split(".") for layer in layers]
+    return {".".join(parts[:end]) for parts in paths for end in range(len(parts))}
+
+
+def _alone(layers: Iterable[Layer], paired: set[Layer]) -> list[str]:
+    """A wrapper that has a partner stands for what it wraps."""
+    taken = {name for layer in paired for name in layer.names}
+    return [layer.path for layer in layers if taken.isdisjoint(layer.names)]
+
+
+def _share(layers: Positions, alone: list[str]) -> float:
+    """Of the layers that call no others, how many have a partner."""
+    leaves = {layer.path for layer in layers} - _parents(layers)
+    return len(leaves.difference(alone)) / len(leaves) if leaves else 1
+
+
+def _width(call: Call) -> int:
+    return next((array.shape[-1] for array in call.outputs.values() if array.ndim), 0)
