@@ -172,9 +172,9 @@ def _comparison(
     rows = rows_of(mine, theirs, matchings)
     return Comparison(
         tuple(rows),
-        (*pairing.ours_alone, *mine.hidden),
-        (*pairing.theirs_alone, *theirs.hidden),
+        tuple(pairing.ours_alone),
+        tuple(pairing.theirs_alone),
         pairing.is_sparse,
         tuple(findings.heading(rows, matchings, pairing)),
-        tuple(findings.caption(mine, theirs, rows, matchings[-1], pairing)),
+        tuple(findings.caption(mine, theirs, rows, matchings, pairing)),
     )

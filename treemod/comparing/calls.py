@@ -10,7 +10,7 @@ import numpy as np
 from treemod.core.paths import join
 from treemod.core.storage import is_module
 
-LAST = -1  # the axis of the features in our layers, and in PyTorch's dense ones
+LAST = -1  # the axis of the features in PyTorch's dense layers
 
 
 class Layer(NamedTuple):
@@ -25,8 +25,8 @@ class Call(NamedTuple):
     layer: Layer
     given: np.ndarray | None  # the first array among its arguments
     outputs: dict[str, np.ndarray]
-    axis: int | None = None  # of its channels or features, if the layer's type says
-    is_spatial: bool = False  # a convolution, or another layer that PyTorch has channels first
+    is_spatial: bool  # a convolution, or another layer that PyTorch has channels first
+    axis: int | None = None  # of a PyTorch layer's channels or features, if its type says
 
 
 class Recording(NamedTuple):

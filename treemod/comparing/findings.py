@@ -14,6 +14,7 @@ from treemod.summary.table import Line
 from treemod.summary.values import printable
 
 SPARSE = "Most layers have no partner. Give `rename=`, from the other model's names to ours."
+_COARSE = 5e-3  # a tolerance that float32 never needs
 _LEGEND = {
     LATER: "one model does inside the layer what the other does after it",
     REORDERED: "the same values are in another shape or order",
@@ -44,8 +45,14 @@ def heading(rows: list[Row], matchings: list[Matching], pairing: Pairing) -> Ite
 
 
 def caption(
-    ours: Recording, theirs: Recording, rows: list[Row], whole: Matching, pairing: Pairing
+    ours: Recording, theirs: Recording, rows: list[Row], matchings: list[Matching], pairing: Pairing
 ) -> Iterator[Line]:
+    rtols = [each.tolerance.rtol for each in matchings]
+    span = " to ".join(dict.fromkeys(f"{rtol:.1e}" for rtol in (min(rtols), max(rtols))))
+    if matchings[-1].tolerance.is_default and max(rtols) > _COARSE:
+        yield line(f"rtol: {span}. Rounding hides small differences: compare in float32.", "mark")
+    else:
+        yield line(f"rtol: {span}.")
     notes = {row.note for row in rows}
     yield from (
         line(f"{note.capitalize()}: {text}.") for note, text in _LEGEND.items() if note in notes
@@ -63,8 +70,8 @@ def caption(
             yield line(f"{name.capitalize()} is in training mode{where}. Use `eval()`.", "mark")
     if uneven := [f"{path} ({mine} and {other})" for path, mine, other in pairing.uneven]:
         yield line(f"Not called equally often: {listing(uneven, 4)}.", "mark")
-    if whole.left_out:
-        yield line(f"Outputs that only one model has: {_folded(whole.left_out)}.", "mark")
+    if left_out := matchings[-1].left_out:
+        yield line(f"Outputs that only one model has: {_folded(left_out)}.", "mark")
 
 
 def line(text: str, style: str = "dim") -> Line:

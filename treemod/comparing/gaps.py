@@ -36,7 +36,7 @@ def default_rtol(eps: float, noise: float, unseen: int) -> float:
         noise: The largest relative difference among the layers that have agreed.
         unseen: How many calls have been made since the last that was compared.
     """
-    least = 1e-9 if eps < 1e-9 else max(1e-4, 16 * eps)
+    least = 1e-9 if eps < 1e-9 else max(1e-4, 8 * eps)
     grown = max(least * (1 + unseen / _UNSEEN), _GROWTH * noise)
     return min(grown, 30 * least, 0.5)
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from treemod import nn
-from treemod.comparing.calls import LAST, Call, Layer, Recording, first_array, named_arrays
-from treemod.core.paths import Role, Site, join, module_sites, relative, walk
+from treemod.checkpoint.pytorch.places import places_of
+from treemod.comparing.calls import Call, Layer, Recording, first_array, named_arrays
+from treemod.core.paths import Role, Site, join, module_sites, walk
 from treemod.core.storage import Node, flags_of, storage, store
 from treemod.edit.leaves import clone
 from treemod.nn.layer import with_values
@@ -24,15 +25,17 @@ from treemod.run.runs import DryRun
 from treemod.run.tags import tagged
 
 _SPATIAL = (nn.Conv, nn.ConvTranspose, nn.BatchNorm, nn.GroupNorm, nn.MaxPool, nn.AvgPool)
-_WRAPPED = (
-    (nn.Tied, "module"),
-    (nn.Remat, "module"),
-    (nn.LoRA, "base"),
-    (nn.Parametrized, "layer"),
-)
 
 
 def record(model: Node, method: Method, inputs: Inputs) -> Recording:
+    recording = _recorded(model, method, inputs)
+    if not recording.hidden:
+        return recording
+    with jax.disable_jit():  # which makes plain Python of `jit`, `scan` and `cond`
+        return _recorded(model, method, inputs)
+
+
+def _recorded(model: Node, method: Method, inputs: Inputs) -> Recording:
     hook = _Outputs()
     root = tagged(_with_functions_as_layers(model), hook.tag)
     sites = walk(root)
@@ -87,8 +90,9 @@ class _Outputs(Collector):
         return output
 
 
-def _kept(arguments: Any, output: Any) -> tuple[Any, list[tuple[str, Any]]]:
-    return first_array(arguments, _is_array), list(named_arrays(output, _is_array).items())
+def _kept(arguments: Any, output: Any) -> tuple[Any, dict[str, Any]]:
+    outputs = collections.OrderedDict(named_arrays(output, _is_array))  # JAX sorts a plain dict
+    return first_array(arguments, _is_array), outputs
 
 
 def _is_array(value: Any) -> bool:
@@ -101,32 +105,21 @@ def _calls(sites: list[Site], values: list[Any]) -> list[Call]:
     for site in sites:
         if site.role is Role.LEAF:
             entries[site.owner].append(site.local_path)
+    places = places_of(list(modules.values()), peft_model=True).values()
+    copies = {(place.site, place.position): place for place in places}
     calls, returned = [], collections.Counter[str]()
     for (path, method), (given, outputs) in values:
         site = modules[path]
-        module, names = site.value, _names(site, returned)
+        # A stack is at the copy after those that have returned.
+        place = copies[site, tuple(returned[stack.path] % stack.length for stack in site.stacks)]
         returned[path] += not method
-        names = tuple(dict.fromkeys(join(name, method) for name in names))
-        kind = "function" if isinstance(module, nn.Lambda) else type(module).__name__
-        layer = Layer(names[0], names, kind, tuple(entries[site]), flags_of(module).training)
-        arrays = {str(name): np.asarray(array) for name, array in outputs}
-        axis = LAST if isinstance(module, _SPATIAL) else None
-        calls.append(Call(layer, given, arrays, axis, isinstance(module, _SPATIAL)))
+        layer = Layer(
+            path=join(place.path, method),
+            names=tuple(join(name, method) for name in place.names),
+            module="function" if isinstance(site.value, nn.Lambda) else type(site.value).__name__,
+            entries=tuple(entries[site]),
+            training=flags_of(site.value).training,
+        )
+        arrays = {name: np.asarray(array) for name, array in outputs.items()}
+        calls.append(Call(layer, given, arrays, isinstance(site.value, _SPATIAL)))
     return calls
-
-
-def _names(site: Site, returned: collections.Counter[str]) -> tuple[str, str]:
-    """A module's path as in a list, and the same without the levels that wrappers add.
-
-    A stack is at the copy after those that have returned.
-    """
-    path = site.path
-    for stack in reversed(site.stacks):
-        copy = join(stack.path.rpartition(".")[0], returned[stack.path] % stack.length)
-        path = join(copy, relative(path, stack.path))
-    parts = path.split(".")
-    while (parent := site.parent) is not None:
-        if any(site.key == key and isinstance(parent.value, cls) for cls, key in _WRAPPED):
-            del parts[site.path.count(".")]
-        site = parent
-    return path, ".".join(parts)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treemod.checkpoint.pytorch.layers import PEFT_PREFIX
 from treemod.checkpoint.renaming import Rename, renamed
 from treemod.comparing.calls import Call, Layer, Recording
 from treemod.core.paths import join
@@ -23,10 +24,8 @@ class Pairing:
     def __init__(self, ours: Recording, theirs: Recording, rename: Rename | None) -> None:
         self._our_calls, self._their_calls = ours.calls, theirs.calls
         self._mine, others = _positions(ours.calls), _positions(theirs.calls)
-        self._free = {
-            name: layer for layer in _outermost_first(self._mine)[::-1] for name in layer.names
-        }
-        self._free.pop("", None)
+        inner_first = _outermost_first(self._mine)[::-1]
+        self._named = {name: layer for layer in inner_first for name in layer.names if name}
         self._renamer = _Renamer(rename, others)
         self._paired = {ours.calls[-1].layer}
         self.uneven: list[tuple[str, int, int]] = []  # a path, and how often each model called it
@@ -37,16 +36,16 @@ class Pairing:
                 pairs += found
                 paired.add(layer)
         self.pairs = sorted(pairs, key=lambda pair: pair.ours)
-        self.ours_alone = _alone(self._mine, self._paired)
-        self.theirs_alone = _alone(others, paired)
+        self.ours_alone = [*_alone(self._mine, self._paired), *ours.hidden]
+        self.theirs_alone = [*_alone(others, paired), *theirs.hidden]
+        shares = _share(self._paired, self.ours_alone), _share(paired, self.theirs_alone)
         # One model may do in a single layer what the other does in several.
-        shares = _share(self._mine, self.ours_alone), _share(others, self.theirs_alone)
-        self.is_sparse = max(shares) < 0.5 or (len(pairs) == 1 and bool(self._mine and others))
+        self.is_sparse = max(shares) < 0.5
 
     def _pairs(self, layer: Layer, positions: list[int]) -> list[Pair]:
         for names in self._renamer.answers(layer):
-            targets = list(dict.fromkeys(self._free[name] for name in names if name in self._free))
-            if not targets or not self._paired.isdisjoint(targets):
+            found = dict.fromkeys(self._named[name] for name in names if name in self._named)
+            if not (targets := [target for target in found if target not in self._paired]):
                 continue
             if len(layer.names) == 1 and len(names) > 1:
                 pairs = self._fused(targets, positions)
@@ -81,7 +80,7 @@ class _Renamer:
     """Asks a function that was written for the names of weights, or for those of modules."""
 
     def __init__(self, rename: Rename | None, layers: Iterable[Layer]) -> None:
-        self._rename, self._parents = rename, _parents(layers)
+        self._rename, self._parents = rename, _parents(layer.path for layer in layers)
         self._errors: list[Exception] = []
         self._knows_modules = any(self._ask(layer.path) for layer in layers)
         names = [join(each.path, entry) for each in layers for entry in ("", *each.entries)]
@@ -90,18 +89,24 @@ class _Renamer:
 
     def answers(self, layer: Layer) -> Iterator[tuple[str, ...]]:
         """What the layer may be called in our model, the likeliest first."""
-        if self._knows_modules and self._ask(layer.path) == ():
-            return
+        yield from self._answers(layer, layer.names)
+        if layer.path.startswith(PEFT_PREFIX):
+            yield from self._answers(layer, tuple(n.removeprefix(PEFT_PREFIX) for n in layer.names))
+
+    def _answers(self, layer: Layer, names: tuple[str, ...]) -> list[tuple[str, ...]]:
+        if self._knows_modules and self._ask(names[0]) == ():
+            return []
         # A weight of a module with children may have become a layer of its own.
         entries = () if layer.path in self._parents else layer.entries
-        by_entry = {self._ask_all(layer, entry) for entry in entries} - {()}
+        by_entry = {self._ask_all(names, entry) for entry in entries} - {()}
         answers = [*by_entry] if len(by_entry) == 1 else []
-        answers += self._ask_all(layer, "weight"), self._ask_all(layer, "")
-        changed = [names for names in answers if names and names != layer.names]
-        yield from dict.fromkeys(changed or filter(None, answers))
+        answers += self._ask_all(names, "weight"), self._ask_all(names, "")
+        # A function leaves unchanged the kind of name that it was not written for.
+        changed = [answer for answer in answers if answer and answer != names]
+        return changed or [answer for answer in answers if answer]
 
-    def _ask_all(self, layer: Layer, entry: str) -> tuple[str, ...]:
-        paths = [path for name in layer.names for path in self._ask(join(name, entry)) or ()]
+    def _ask_all(self, names: tuple[str, ...], entry: str) -> tuple[str, ...]:
+        paths = [path for name in names for path in self._ask(join(name, entry)) or ()]
         return tuple(path.rpartition(".")[0] if entry else path for path in paths)
 
     def _ask(self, name: str) -> tuple[str, ...] | None:
@@ -125,9 +130,9 @@ def _outermost_first(layers: Iterable[Layer]) -> list[Layer]:
     return sorted(layers, key=lambda layer: layer.path.count("."))
 
 
-def _parents(layers: Iterable[Layer]) -> set[str]:
-    paths = [layer.path.split(".") for layer in layers]
-    return {".".join(parts[:end]) for parts in paths for end in range(len(parts))}
+def _parents(paths: Iterable[str]) -> set[str]:
+    split = [path.split(".") for path in paths if path]
+    return {".".join(parts[:end]) for parts in split for end in range(len(parts))}
 
 
 def _alone(layers: Iterable[Layer], paired: set[Layer]) -> list[str]:
@@ -136,10 +141,11 @@ def _alone(layers: Iterable[Layer], paired: set[Layer]) -> list[str]:
     return [layer.path for layer in layers if taken.isdisjoint(layer.names)]
 
 
-def _share(layers: Positions, alone: list[str]) -> float:
-    """Of the layers that call no others, how many have a partner."""
-    leaves = {layer.path for layer in layers} - _parents(layers)
-    return len(leaves.difference(alone)) / len(leaves) if leaves else 1
+def _share(paired: set[Layer], alone: list[str]) -> float:
+    """Of the layers that have none beneath them, how many have a partner."""
+    paths = {*(layer.path for layer in paired), *alone}
+    leaves = paths - _parents(paths)
+    return len(leaves.difference(alone)) / len(leaves)
 
 
 def _width(call: Call) -> int:

@@ -42,7 +42,7 @@ def as_arrays(inputs: Inputs) -> Inputs:
 def _to_numpy(tensor: Any) -> np.ndarray:
     """A copy, since a later layer may overwrite the tensor."""
     dtype = jnp.dtype(str(tensor.dtype).removeprefix("torch."))
-    is_narrow = tensor.is_floating_point() and dtype.itemsize < 4  # PyTorch's NumPy lacks most
+    is_narrow = tensor.is_floating_point() and dtype.itemsize < 4  # `numpy()` refuses most
     return (tensor.float() if is_narrow else tensor).numpy(force=True).astype(dtype)
 
 
@@ -82,10 +82,13 @@ def record(model: Any, inputs: Inputs) -> Recording:
     with contextlib.ExitStack() as undo, torch.no_grad(), torch.random.fork_rng(gpus):
         for module, each in names.items():
             undo.callback(_restore, module, dict(vars(module)))
-            leave = functools.partial(hooks.leave, _layer(module, each))
-            undo.enter_context(module.register_forward_pre_hook(hooks.enter, with_kwargs=True))
-            undo.enter_context(module.register_forward_hook(leave))
-        torch.func.functional_call(model, copies, inputs.args, inputs.kwargs)
+            if module is not model:
+                leave = functools.partial(hooks.leave, _layer(module, each))
+                undo.enter_context(module.register_forward_pre_hook(hooks.enter, with_kwargs=True))
+                undo.enter_context(module.register_forward_hook(leave))
+        hooks.enter(model, inputs.args, inputs.kwargs)
+        output = torch.func.functional_call(model, copies, inputs.args, inputs.kwargs)
+        hooks.leave(_layer(model, [""]), model, inputs.args, output)
     has_time_first = not all(getattr(module, "batch_first", True) for module in names)
     return Recording(hooks.calls, is_torch=True, has_time_first=has_time_first)
 
@@ -117,7 +120,7 @@ class _Hooks:
     def leave(self, layer: Layer, module: Any, args: Any, output: Any) -> None:
         outputs = {name: self._copy(x) for name, x in named_arrays(output, _is_tensor).items()}
         axis = _axis(module, next((array.ndim for array in outputs.values()), 0))
-        self.calls.append(Call(layer, self.given[module], outputs, axis, axis not in (None, LAST)))
+        self.calls.append(Call(layer, self.given[module], outputs, axis not in (None, LAST), axis))
 
     def _copy(self, tensor: Any) -> np.ndarray:
         """A value that is only passed on, from a layer to its parent or the next, is kept once."""
