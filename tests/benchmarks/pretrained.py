@@ -21,7 +21,7 @@ def run():
         readers = {"treemod": load_gpt2, "safe_open": read_entries, "load_file": read_file}
         figures = race_in_new_processes({k: call_of(f, file) for k, f in readers.items()}, rounds=5)
     costs = figures["seconds"]
-    yield Result("loading GPT-2", costs, min(("safe_open", "load_file"), key=costs.get), 1.3)
+    yield Result("loading GPT-2", costs, min(("safe_open", "load_file"), key=costs.get), 1.15)
     memory = figures["megabytes"] | {"the weights": weights}
     yield Result("its peak memory", memory, "the weights", 1.3, unit="MB")
 
