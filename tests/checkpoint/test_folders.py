@@ -65,6 +65,7 @@ def test_every_name(tmp_path, layout):
         (LAYOUTS[2], ("optimizer.safetensors",)),
         (LAYOUTS[9], LAYOUTS[11]),
         ((f"{UNET}.safetensors",), LAYOUTS[4]),
+        (("vae.safetensors.index.json", "part{}.safetensors"), LAYOUTS[2]),
         (("vae.safetensors",), ("vae.fp16.safetensors",)),
         (("vae.safetensors.index.json", "part{}.safetensors"), ("other.safetensors",)),
     ],
@@ -79,6 +80,14 @@ def test_two_variants_are_not_chosen_between(tmp_path):
     write(tmp_path, 1, "model.bf16.safetensors")
     write(tmp_path, 2, *LAYOUTS[7])
     with pytest.raises(ValueError, match=r"'model.bf16.safetensors', '.*fp16.json', and.*Name one"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("other", ["v1.5.safetensors", "v1.best.safetensors"])
+def test_a_name_with_a_dot_is_not_taken_for_a_variant(tmp_path, other):
+    write(tmp_path, 1, "v1.safetensors")
+    write(tmp_path, 2, other)
+    with pytest.raises(ValueError, match="Name one file"):
         read(tmp_path)
 
 
@@ -132,6 +141,16 @@ def test_a_pipeline_lists_its_folders(tmp_path):
         write(tmp_path / name, 1, f"{UNET}.safetensors")
     with pytest.raises(FileNotFoundError, match="one of its folders that does: 'unet', 'vae'"):
         read(tmp_path)
+
+
+def test_a_folder_within_does_not_hide_the_weights_in_another_format(tmp_path):
+    (tmp_path / "2_Dense").mkdir()
+    write(tmp_path / "2_Dense", 1, WHOLE)
+    np.savez(tmp_path / "model.npz", a=3, b=4)
+    with pytest.raises(FileNotFoundError, match=r"'2_Dense'. It has 'model.npz'") as caught:
+        read(tmp_path)
+    line = str(caught.value).splitlines()[-1]
+    assert eval(line, {"tm": tm, "numpy": np, "model": {"a": 0, "b": 0}}) == {"a": 3, "b": 4}
 
 
 @pytest.mark.parametrize("name", ["", "it's.npz"], ids=["folder", "file"])

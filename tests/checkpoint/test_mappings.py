@@ -99,6 +99,12 @@ def test_a_nested_checkpoint_says_which_part_to_pass(model, strict):
     assert_same(tm.load(Net(), source["state_dict"]), model)
 
 
+@pytest.mark.parametrize("inner", [{"kernel": X}, {"body": {"kernel": X}}])
+def test_a_nested_tree_is_to_be_flattened(inner):
+    with pytest.raises(TypeError, match=r"'net' is of type dict.*join its nested names with dots"):
+        tm.load({"net": inner}, {"net": inner})
+
+
 def deleted():
     array = jnp.array(X)
     array.delete()
@@ -140,6 +146,40 @@ def test_both_copies_of_a_tie_load_only_if_they_are_equal():
     assert_same(tm.load(like, arrays).block.module[0].kernel, np.stack([X, X + 1]))
     with pytest.raises(ValueError, match=r"\(1\):\n  1.module.1.kernel.*ties it to '1.module.0.k"):
         tm.load(like, arrays | {"1.module.1.kernel": X})
+
+
+def test_a_tie_within_a_fused_entry_is_judged_by_its_parts():
+    layer = tm.nn.MultiHeadAttention(4, 2, features_in=4, use_bias=False)
+    like = tm.nn.Tied(layer, {"key.kernel": "query.kernel"})
+    weight = np.arange(16, dtype=np.float32).reshape(4, 4)
+
+    def load(key):
+        arrays = {"in_proj_weight": np.concatenate([weight, key, -weight])}
+        return tm.load(like, arrays | {"out_proj.weight": weight}, **tm.from_torch(like))
+
+    assert_same(load(weight).resolved().key.kernel, weight.T)
+    with pytest.raises(ValueError, match=r"module.key.kernel.*ties it to 'module.query.kernel'"):
+        load(weight + 1)
+
+
+def test_a_tie_is_judged_in_our_layout():
+    head = tm.nn.Linear(4, features_in=4, use_bias=False)
+    like = tm.nn.Tied(tm.nn.Sequential(tm.nn.Embed(4, 4), head), {"1.kernel": "0.embedding"})
+    weight, options = np.arange(16, dtype=np.float32).reshape(4, 4), tm.from_torch(like)
+    loaded = tm.load(like, {"0.weight": weight, "1.weight": weight.T}, **options)
+    assert_same(loaded.resolved()[1].kernel, weight)
+    with pytest.raises(ValueError, match=r"ties it to 'module.0.embedding'"):
+        tm.load(like, {"0.weight": weight, "1.weight": weight}, **options)
+
+
+def test_both_copies_of_a_tied_sum():
+    layers = (tm.nn.LSTM(1, features_in=2) for _ in range(2))
+    like = tm.nn.Tied(tm.nn.Sequential(**dict(zip("ab", layers, strict=True))), {"b": "a"})
+    one = {"weight_ih": X.T, "weight_hh": X.T[:, :1], "bias_ih": X[0], "bias_hh": X[1]}
+    arrays = {f"{layer}.{name}_l0": array for layer in "ab" for name, array in one.items()}
+    assert_same(tm.load(like, arrays, **tm.from_torch(like)).resolved().b.bias, X[0] + X[1])
+    with pytest.raises(ValueError, match=r"ties it to 'module.a.bias'"):
+        tm.load(like, arrays | {"b.bias_ih_l0": X[0] + 1}, **tm.from_torch(like))
 
 
 def test_merge_refuses_an_array_of_another_library(model):

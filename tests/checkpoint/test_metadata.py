@@ -1,5 +1,7 @@
 """The user's metadata, and the aliases that safetensors notes in it."""
 
+import re
+
 import numpy as np
 import pytest
 import safetensors
@@ -66,6 +68,7 @@ def test_an_alias_is_used_only_where_it_is_needed(path):
         None,
         {"head": "head", "own": "own"}.__getitem__,
         lambda n: n.replace("body.embed", "own"),
+        lambda n: re.fullmatch("head|own", n).group(),
     ):
         assert_same(tm.load(like, path, rename=rename), {"head": X, "own": -X})
 

@@ -1,5 +1,7 @@
 """Read the entries that were paired with leaves, an array at a time, and make the new leaves."""
 
+import contextlib
+import functools
 import hashlib
 import math
 from collections.abc import Callable
@@ -59,6 +61,7 @@ class Filling:
 
     def read(self) -> None:
         matching = self.matching
+        matching.unexpected = {p: n for p, n in matching.unexpected.items() if not self._is_copy(p)}
         wanted = matching.slots
         if self.transform is None and matching.contents.is_file:  # its header shows what fits
             wanted = {
@@ -75,15 +78,27 @@ class Filling:
                 self._read_entry(name, wanted[name])
                 advance(sizes[name])
 
+    def _is_copy(self, path: str) -> bool:
+        """Whether a tied alias is given the values of its source, as by a `state_dict`."""
+        if (source := self.matching.ties.get(path)) in self.matching.sources:
+            with contextlib.suppress(Exception):  # `transform` may know only the stored leaves
+                return np.array_equal(self._offered(path), self._offered(source))
+        return False
+
+    def _offered(self, path: str) -> HostArray:
+        arrays = (
+            _transformed(self.transform, name, given, self.matching.entries[name].read())
+            for name, given in self.matching.offers[path]
+        )
+        return functools.reduce(np.add, arrays)
+
     def _read_entry(self, name: str, slots: list[Slot]) -> None:
         entry = self.matching.entries[name]
         stored = entry.read()
         shared = len(slots) > 1
         stored.flags.writeable = not shared
         for slot in slots:
-            array = stored
-            if self.transform is not None:
-                array = _transformed(self.transform, name, slot.path, stored)
+            array = _transformed(self.transform, name, slot.path, stored)
             form = entry.form._replace(dtype=array.dtype, shape=array.shape)
             if not self.matching.fits(slot, form):
                 continue
@@ -142,7 +157,9 @@ class Filling:
         return shapes
 
 
-def _transformed(transform: Transform, name: str, path: str, stored: HostArray) -> HostArray:
+def _transformed(transform: Transform | None, name: str, path: str, stored: HostArray) -> HostArray:
+    if transform is None:
+        return stored
     try:
         result = transform(path, stored)
     except Exception as error:

@@ -11,10 +11,12 @@ from treemod.checkpoint.other_formats import SUFFIXES, how_to_load
 from treemod.core.wording import listing, warn
 
 # What transformers, diffusers and PEFT call their weights, in order of preference.
-_STEMS = ("model", "diffusion_pytorch_model", "adapter_model", "pytorch_lora_weights")
+_MODELS = ("model", "diffusion_pytorch_model")
+_ADAPTERS = ("adapter_model", "pytorch_lora_weights")
 # A variant, such as `fp16`, comes after "index", or in older folders of diffusers, before it.
 _INDEX = re.compile(r"(.*)\.(?:safetensors|bin)(\.[^.]+)?\.index(\.[^.]+)?\.json")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
+_PRECISION = re.compile(r"(.*)\.(?:fp|bf)\d+")
 
 
 class Index(NamedTuple):
@@ -61,15 +63,16 @@ def _configured(folder: Path) -> str:
 
 
 def _preferred(names: list[str]) -> list[str]:
-    for stem in _STEMS:
-        if usual := [name for name in names if _stem(name) == stem]:
-            return usual
     if any(map(is_index, names)):
         names = [name for name in names if not _SHARD.search(name)]
     stems = {*map(_stem, names)}
-    plain = [name for name in names if _stem(name).rpartition(".")[0] not in stems]
-    joined = {_stem(name) for name in plain if name.endswith(".safetensors.index.json")}
-    return [name for name in plain if not joined or _stem(name) in joined]
+    copies = {stem for stem in stems if (found := _PRECISION.fullmatch(stem)) and found[1] in stems}
+    names = [name for name in names if _stem(name) not in copies]
+    joined = {_stem(name) for name in names if name.endswith(".safetensors.index.json")}
+    for wanted in (*({stem} for stem in _MODELS), joined, *({stem} for stem in _ADAPTERS)):
+        if usual := [name for name in names if _stem(name) in wanted]:
+            return usual
+    return names
 
 
 def _latest(files: list[Path]) -> Path:
@@ -100,19 +103,18 @@ def _shards_present(index: Path, singles: list[Path]) -> list[bool]:
 
 
 def _no_safetensors(folder: Path, names: list[str]) -> FileNotFoundError:
-    start = f"The folder {str(folder)!r} has no .safetensors file."
+    advice: list[str] = []
     if inner := sorted({file.parent.name for file in folder.glob("[!.]*/*.safetensors")}):
-        return FileNotFoundError(
-            f"{start} Name one of its folders that does: {listing(map(repr, inner))}."
-        )
+        advice.append(f"Name one of its folders that does: {listing(map(repr, inner))}.")
     if others := [name for name in names if name.endswith(SUFFIXES) or is_index(name)]:
         # Training leaves other pickles beside the weights, such as `training_args.bin`.
         name = min(others, key=lambda n: ("model" not in n, len(_stem(n)), is_index(n)))
-        return FileNotFoundError(f"{start} It has {name!r}. {advice_for(folder / name)}")
-    return FileNotFoundError(f"{start} It holds {listing(map(repr, names)) or 'nothing'}.")
+        advice.append(f"It has {name!r}. {_advice_for(folder / name)}")
+    said = " ".join(advice) or f"It holds {listing(map(repr, names)) or 'nothing'}."
+    return FileNotFoundError(f"The folder {str(folder)!r} has no .safetensors file. {said}")
 
 
-def advice_for(file: Path) -> str:
+def _advice_for(file: Path) -> str:
     """How to load a file of another format, or an index of such files."""
     if not is_index(file.name):
         return how_to_load(file)
@@ -130,7 +132,7 @@ def read_index(path: Path) -> Index:
             "Download or copy the whole folder."
         )
     if not _is_safetensors(path.name):
-        raise ValueError(f"{str(path)!r} is an index of pickles. {advice_for(path)}")
+        raise ValueError(f"{str(path)!r} is an index of pickles. {_advice_for(path)}")
     return index
 
 

@@ -74,12 +74,15 @@ class _Item:
             if isinstance(part, Mapping)
             and any(is_array(x) or _is_tensor(x) for x in part.values())
         ]
-        fix = "Convert it with `numpy.asarray`, or have `rename` give None to skip it."
+        fix = "convert it with `numpy.asarray`"
+        if isinstance(value, Mapping):
+            fix = "join its nested names with dots, as in 'head.kernel'"
+        start = "Either"
         if inner:
-            fix = f"Pass the part that holds the weights, {' or '.join(inner)}, as the source."
+            start = f"Pass the part that holds the weights, {' or '.join(inner)}, as the source. Or"
         raise TypeError(
             f"`tm.load` takes a flat mapping of names to arrays, but {self.name!r} is of type "
-            f"{type(value).__name__}. {fix}"
+            f"{type(value).__name__}. {start} {fix}, or have `rename` give None to skip it."
         )
 
 

@@ -1,7 +1,6 @@
 """Pair a checkpoint's entries with a tree's leaves, and note all that does not pair."""
 
 import collections
-import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from treemod.checkpoint.contents import Contents
 from treemod.checkpoint.format import Form, category
 from treemod.checkpoint.leaves import by_path, checked_form, slices_of
-from treemod.checkpoint.renaming import Rename, Term, renamed
+from treemod.checkpoint.renaming import Rename, Term, renamed, renamed_if_possible
 from treemod.core.kinds import State, is_kind
 from treemod.core.paths import Role, Site
 from treemod.placement.pickling import added_fields
@@ -39,6 +38,8 @@ class Matching:
         self.slots: dict[str, list[Slot]] = collections.defaultdict(list)
         self.sources: dict[str, str] = {}  # the name of the entry for each path
         self.lone_terms: dict[str, str] = {}  # the same, for a sum that has only one of its two
+        # The entries that are meant for each path, with the path as `rename` gave it for them.
+        self.offers: dict[str, list[tuple[str, str]]] = collections.defaultdict(list)
         self.unexpected: dict[str, str] = {}
         self.misfits: dict[str, str] = {}
         # Skip the entries of filtered-out leaves. An entry for a tied alias is still reported.
@@ -50,8 +51,8 @@ class Matching:
                     self._pair(name, path)
                 elif not _is_beneath(path, unwanted):
                     self.unexpected[path] = name
+                    self.offers[path].append((name, path))
         self._pair_aliases()
-        self.unexpected = {p: n for p, n in self.unexpected.items() if not self._is_copy(n, p)}
         for path, name in self.lone_terms.items():
             self.misfits[path] = f"it is the sum of two entries, and the {contents.noun} has one"
             self.slots[name] = [slot for slot in self.slots[name] if slot.path != path]
@@ -80,6 +81,7 @@ class Matching:
                 "None for one of them."
             )
         self.slots[name].append(self.known[path]._replace(path=path))  # `path` may be a `Term`
+        self.offers[path].append((name, path))
         if path in self.lone_terms:
             name = f"{self.lone_terms.pop(path)} + {name}"
         elif isinstance(path, Term):
@@ -89,22 +91,14 @@ class Matching:
     def _pair_aliases(self) -> None:
         """An entry's other names fill only what is still empty. It is then not unexpected."""
         for alias, entry in self.contents.aliases.items():
-            with contextlib.suppress(KeyError):  # `rename` may be a table of the stored names
-                for path in renamed(self.rename, alias):
-                    if path in self.known and self._rival(path) is None:
-                        self._pair(alias, path)
-                        self.unexpected = {
-                            p: n for p, n in self.unexpected.items() if self.entries[n] is not entry
-                        }
-
-    def _is_copy(self, name: str, path: str) -> bool:
-        """Whether the entry for a tied alias repeats that of its source, as in a `state_dict`."""
-        if (
-            path not in self.ties
-            or (source := self.sources.get(self.ties[path])) not in self.entries
-        ):
-            return False
-        return np.array_equal(self.entries[name].read(), self.entries[source].read())
+            for path in renamed_if_possible(self.rename, alias):
+                if path in self.known and self._rival(path) is None:
+                    self._pair(alias, path)
+                    self.unexpected = {
+                        stray: name
+                        for stray, name in self.unexpected.items()
+                        if self.entries[name] is not entry or stray in self.ties
+                    }
 
     def fits(self, slot: Slot, given: Form) -> bool:
         """Whether an array of this form can fill the slot. If not, that is noted."""

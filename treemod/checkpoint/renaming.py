@@ -32,3 +32,11 @@ def renamed(rename: Rename | None, name: str) -> tuple[str, ...]:
             f"{brief(paths)}."
         )
     return tuple(paths)
+
+
+def renamed_if_possible(rename: Rename | None, name: str) -> tuple[str, ...]:
+    """The same, for a name that is not stored, which `rename` may not have been written for."""
+    try:
+        return renamed(rename, name)
+    except Exception:
+        return ()

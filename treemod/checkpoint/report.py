@@ -1,12 +1,11 @@
 """Say how a checkpoint does not fit a tree, and what would make it."""
 
 import collections
-import contextlib
 import itertools
 from collections.abc import Callable
 
 from treemod.checkpoint.matching import Matching, Slot
-from treemod.checkpoint.renaming import renamed
+from treemod.checkpoint.renaming import renamed_if_possible
 from treemod.core.wording import nearest
 
 _TRIED = 8  # how many of the model's commonest prefixes are tried on the entries
@@ -64,9 +63,7 @@ def _prefix_hints(matching: Matching, missing: list[Slot]) -> list[str]:
     wanted = {s.path for slot in missing for s in (slot, *matching.slices.get(slot.path, ()))}
 
     def fits(name: str) -> bool:
-        with contextlib.suppress(Exception):  # `rename` was not written for names that we make up
-            return not wanted.isdisjoint(renamed(matching.rename, name))
-        return False
+        return not wanted.isdisjoint(renamed_if_possible(matching.rename, name))
 
     extra = collections.Counter(
         start for name in strays for start in _starts(name) if fits(name.removeprefix(start))
