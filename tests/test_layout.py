@@ -98,6 +98,7 @@ assert not {"safetensors", "treescope", "pytest", "treemod.testing"} & sys.modul
 assert not {"flax", "equinox", "haiku"} & sys.modules.keys()
 assert not [name for name in sys.modules if name.startswith("treemod.nn.foreign.")]
 assert "treemod.train.planning" not in sys.modules and "plan" in dir(treemod)
+assert not {"treemod.comparing", "treemod.checkpoint.pytorch"} & sys.modules.keys()
 assert "treemod.train.metrics" not in sys.modules and treemod.metrics.Mean
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 """

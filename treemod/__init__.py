@@ -50,7 +50,7 @@ if typing.TYPE_CHECKING:
     from treemod.checkpoint.loading import load
     from treemod.checkpoint.pytorch import from_torch, to_torch
     from treemod.checkpoint.saving import metadata, save
-    from treemod.comparing import compare
+    from treemod.comparing.compare import compare
     from treemod.run.intervene import intervene
     from treemod.run.vmap import vmap
     from treemod.train.averaging import moving_average
@@ -119,7 +119,7 @@ __all__ = [
 
 _ON_USE = {
     "Plan": "train.planning.plan",
-    "compare": "comparing",
+    "compare": "comparing.compare",
     "from_torch": "checkpoint.pytorch",
     "intervene": "run.intervene",
     "load": "checkpoint.loading",

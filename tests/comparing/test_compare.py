@@ -176,6 +176,11 @@ def test_a_branch_that_agrees_does_not_excuse_its_neighbour():
     assert tm.compare(model, calls(both, nn.Lambda(jnp.positive), dense(0)), X).first == "layers.0"
 
 
+def test_the_input_of_a_block_is_not_a_later_value():
+    ours, theirs = (chain(jnp.abs, chain(jnp.negative, f)) for f in (jnp.abs, jnp.square))
+    assert tm.compare(ours, theirs, X).first == "1.1"
+
+
 def test_another_order_counts_unless_the_next_layer_allows_for_it():
     flip, last = nn.Lambda(lambda x: x[:, ::-1]), dense(0)
     model = chain(jnp.positive, jnp.tanh, last)

@@ -147,5 +147,9 @@ def _comes_later(ours: Recording, theirs: Recording, matching: Matching, match: 
 
 
 def _after(recording: Recording, position: int) -> Iterator[np.ndarray | None]:
+    path = recording.calls[position].layer.path
     for call in recording.calls[position + 1 :]:
-        yield from (call.given, *call.outputs.values())
+        # A layer around this one returns later, but got its input earlier.
+        if call.layer.path and not path.startswith(f"{call.layer.path}."):
+            yield call.given
+        yield from call.outputs.values()
