@@ -8,7 +8,7 @@ import optax
 
 import treemod as tm
 from tests.benchmarks import towers
-from tests.benchmarks.measure import race
+from tests.benchmarks.measure import has_nnx, race
 from tests.benchmarks.report import Result
 
 
@@ -19,8 +19,9 @@ def run():
         "treemod": tower,
         "a nested dict": towers.as_dict(tower.copy()),
         "Equinox": towers.EquinoxTower(),
-        "Flax NNX": towers.FlaxTower(),
     }
+    if has_nnx():
+        models["Flax NNX"] = towers.flax_tower()
 
     # The computation is as small as can be, so that dispatch is all that is measured.
     def taking(model):

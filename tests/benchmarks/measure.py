@@ -1,5 +1,6 @@
 """Time contenders side by side, so that the machine's moods fall on all alike."""
 
+import functools
 import json
 import os
 import pathlib
@@ -14,6 +15,20 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 # Installed packages come with bytecode. Child processes keep theirs here, whatever the settings.
 _BYTECODE = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def has_nnx():
+    try:
+        from flax import nnx  # noqa: F401
+    except ImportError as error:
+        print(f"     Flax NNX is left out, since it does not import here: {error}")
+        return False
+    return True
+
+
+def available(contenders):
+    return {name: each for name, each in contenders.items() if name != "Flax NNX" or has_nnx()}
 
 
 def race(contenders, rounds=15, calls=1):

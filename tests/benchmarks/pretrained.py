@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import treemod as tm
 from examples import gpt2, resnet
-from tests.benchmarks.measure import call_of, first_time, race_in_new_processes
+from tests.benchmarks.measure import call_of, first_time, has_nnx, race_in_new_processes
 from tests.benchmarks.report import Result
 
 
@@ -25,6 +25,8 @@ def run():
     memory = figures["megabytes"] | {"the weights": weights}
     yield Result("its peak memory", memory, "the weights", 1.3, unit="MB")
 
+    if not has_nnx():
+        return
     builders = {"treemod": build_resnet, "Flax NNX": build_flax_resnet}
     costs = race_in_new_processes({name: call_of(f) for name, f in builders.items()})["seconds"]
     yield Result("ResNet-50, from construction to initialized", costs, "Flax NNX", sooner=4)

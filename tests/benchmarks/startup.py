@@ -2,12 +2,11 @@
 
 import itertools
 
-from tests.benchmarks.measure import call_of, first_time, race_in_new_processes
+from tests.benchmarks.measure import available, call_of, first_time, race_in_new_processes
 from tests.benchmarks.report import Result
 
 MANY_SHAPES = list(range(64, 64 + 25 * 16, 16))  # the widths between 24 layers
 FEW_LARGE = [2048, 8192, 2048, 8192, 4096, 4096]  # 100.7 million parameters
-PEERS = ("Equinox", "Flax NNX")
 
 _IMPORT = """
 import json, time
@@ -21,7 +20,7 @@ print(json.dumps({{"ratio": (time.perf_counter() - start) / (middle - start)}}))
 
 def run():
     names = {"treemod": "treemod", "Equinox": "equinox", "Flax NNX": "flax.nnx"}
-    programs = {name: _IMPORT.format(package) for name, package in names.items()}
+    programs = {name: _IMPORT.format(package) for name, package in available(names).items()}
     race_in_new_processes(programs, rounds=1)  # writes the bytecode
     costs = race_in_new_processes(programs, rounds=9)["ratio"] | {"import jax": 1.0}
     yield Result("importing", costs, "import jax", 1.1, unit="imports of jax")
@@ -38,11 +37,11 @@ def run():
 
 
 def _faster(costs):
-    return min(PEERS, key=costs.get)
+    return min(costs.keys() - {"treemod"}, key=costs.get)
 
 
 def _first_init(widths):
-    builders = {"treemod": with_treemod, "Equinox": with_equinox, "Flax NNX": with_flax}
+    builders = available({"treemod": with_treemod, "Equinox": with_equinox, "Flax NNX": with_flax})
     return race_in_new_processes({name: call_of(f, widths) for name, f in builders.items()})
 
 

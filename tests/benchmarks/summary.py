@@ -1,10 +1,9 @@
 """What the first `tabulate` costs. A second `nnx.tabulate` in one process would be slower."""
 
 import jax
-from flax import nnx
 
 from tests.benchmarks import towers
-from tests.benchmarks.measure import call_of, first_time, race_in_new_processes
+from tests.benchmarks.measure import available, call_of, first_time, has_nnx, race_in_new_processes
 from tests.benchmarks.report import Result
 
 
@@ -15,10 +14,14 @@ def run():
         "Flax NNX": call_of(with_flax),
         "jax.eval_shape": call_of(trace_only),
     }
-    costs = race_in_new_processes(programs, rounds=7)["seconds"]
+    costs = race_in_new_processes(available(programs), rounds=7)["seconds"]
     whole, folded = costs.pop("whole"), costs.pop("folded")
-    yield Result("tabulate on 321 modules", {"treemod": folded, **costs}, "Flax NNX", sooner=20)
-    yield Result("the same with fold=False", {"treemod": whole, **costs}, "Flax NNX", sooner=12)
+    rows = ("tabulate on 321 modules", folded, 20), ("the same with fold=False", whole, 12)
+    for title, cost, sooner in rows:
+        if has_nnx():
+            yield Result(title, {"treemod": cost, **costs}, "Flax NNX", sooner=sooner)
+        else:
+            yield Result(title, {"treemod": cost, **costs}, "jax.eval_shape")
 
 
 def with_treemod(fold):
@@ -34,6 +37,8 @@ def trace_only():
 
 
 def with_flax():
-    x, model = towers.inputs(), towers.FlaxTower()
+    from flax import nnx
+
+    x, model = towers.inputs(), towers.flax_tower()
     jax.eval_shape(model, x)  # as treemod's `init` has traced these operations once
     first_time(lambda: nnx.tabulate(model, x))

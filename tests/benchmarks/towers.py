@@ -3,7 +3,6 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 import treemod as tm
 
@@ -58,19 +57,22 @@ class EquinoxTower(eqx.Module):
     __call__ = _tower_call
 
 
-class FlaxBlock(nnx.Module):
-    def __init__(self, rngs):
-        self.a, self.b, self.c, self.d = (nnx.Linear(WIDTH, WIDTH, rngs=rngs) for _ in NAMES)
+def flax_tower():
+    from flax import nnx
 
-    __call__ = _block_call
+    class FlaxBlock(nnx.Module):
+        def __init__(self, rngs):
+            self.a, self.b, self.c, self.d = (nnx.Linear(WIDTH, WIDTH, rngs=rngs) for _ in NAMES)
 
+        __call__ = _block_call
 
-class FlaxTower(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.blocks = nnx.List([FlaxBlock(rngs) for _ in range(64)])
+    class FlaxTower(nnx.Module):
+        def __init__(self, rngs):
+            self.blocks = nnx.List([FlaxBlock(rngs) for _ in range(64)])
 
-    __call__ = _tower_call
+        __call__ = _tower_call
+
+    return FlaxTower(nnx.Rngs(0))
 
 
 def inputs():
