@@ -13,6 +13,14 @@ pytestmark = pytest.mark.pretrained
 call = jax.jit(lambda model, ids, real: model(ids, real))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def optimized():
+    """These programs take longer to run than to compile."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture(scope="module")
 def folder():
     return llama.fetch("HuggingFaceTB/SmolLM2-135M-Instruct")

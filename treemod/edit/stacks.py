@@ -104,7 +104,7 @@ def _lacking(site: Site, axes: tuple[int, ...], is_for_one: bool) -> tuple[int, 
     for each copy, whose shape tells.
     """
     owner = site.owner.value if site.owner and is_kind(site.kind, Cache) else None
-    counter = getattr(owner, getattr(owner, "_copy_counter", ""), None)
+    counter: Any = getattr(owner, getattr(owner, "_copy_counter", ""), None)
     if is_array(counter) and site.field.startswith("cache"):
         return axes[: max(0, len(site.stacks) - len(counter.shape))]
     return () if _shape(site)[: len(axes)] == axes and not is_for_one else axes

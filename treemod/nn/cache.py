@@ -142,7 +142,7 @@ def _padding(layer: Any) -> jax.Array:
     return padding
 
 
-def _record(layer: Any, name: str, dtype: DTypeLike) -> jax.Array:
+def _record(layer: Any, name: str, dtype: jax.typing.DTypeLike) -> jax.Array:
     """A record, or an empty one for keys that were put in by hand or pickled by version 0.1."""
     record, shape = getattr(layer, name), (*layer.cached_key.shape[:-1], 1)
     return record if record is not None and record.shape == shape else jnp.zeros(shape, dtype)

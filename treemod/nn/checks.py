@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any, SupportsIndex, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +27,12 @@ Axes = int | Sequence[int]
 USUAL_DTYPES = frozenset(map(np.dtype, (jnp.bfloat16, "f2", "f4", "f8", "c8", "c16")))
 
 
-def positive(layer: Module, name: str, value: object) -> int:
+def positive(layer: Module, name: str, value: Any) -> int:
     """A size argument, as a Python int. One that is symbolic, under `jax.export`, stays so."""
     if jax.export.is_symbolic_dim(value):
         return cast(int, value)
     try:
-        size = None if isinstance(value, bool) else operator.index(cast(SupportsIndex, value))
+        size = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
         size = None
     if size is None or size < 1:

@@ -31,8 +31,7 @@ def full_beside(
     """A constant array on the device or the mesh of a weight; for a meta weight, only its shape."""
     if isinstance(weight, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(shape, dtype)
-    place = None if weight is None else location(weight)
-    if place is None or not weight.committed:
+    if weight is None or (place := location(weight)) is None or not weight.committed:
         return jnp.full(shape, value, dtype)
     if isinstance(place, NamedSharding):
         place = place.update(spec=PartitionSpec())
