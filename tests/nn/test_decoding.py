@@ -1,5 +1,6 @@
 """Attention as today's language models use it: its options, padded batches and contexts."""
 
+import itertools
 import pickle
 
 import jax
@@ -82,11 +83,12 @@ def stack():
 def test_a_padded_row_goes_on_as_it_would_alone(stack, side, form):
     real = np.array([[1, 1, 1, 1], [0, 0, 1, 1] if side == "left" else [1, 1, 0, 0]], bool)
     prompt, mask = np.where(real[..., None], X[:, :4], np.nan), real[:, None, None]
+    whole = np.pad(mask, [(0, 0)] * 3 + [(0, 3)])
     options = {
         "own": {"mask": mask},
-        "whole": {"mask": np.pad(mask, [(0, 0)] * 3 + [(0, 3)])},
+        "whole": {"mask": whole},
         "by query": {"mask": mask & np.tri(4, dtype=bool)},
-        "bias": {"bias": np.where(mask, 0, -np.inf)},
+        "bias": {"bias": np.where(whole, 0, -np.inf)},
         "positions": {"mask": mask, "positions": np.where(real, real.cumsum(1) + 40, 1)},
     }[form]
     _, cached = step(with_caches(stack, 2, 7), prompt, **options)
@@ -97,12 +99,45 @@ def test_a_padded_row_goes_on_as_it_would_alone(stack, side, form):
     assert cached.block.cache_lengths.tolist() == [[6, 4]] * 2
 
 
-def test_a_second_turn_is_padded_too(stack):
+@pytest.mark.parametrize("ends", [(3, 5), (1, 4), (1, 2, 3, 4, 5)])
+def test_a_second_turn_is_padded_too(stack, ends):
     real = np.array([[1, 1, 1, 1, 1, 1], [1, 0, 0, 1, 0, 1]], bool)
     cached = with_caches(stack, 2, 6)
-    for part in (slice(3), slice(3, 5), slice(5, 6)):
-        y, cached = step(cached, X[:, part], mask=real[:, None, None, part])
-    assert_close(y[1, 0], step(stack, X[1, real[1]])[0][-1])
+    for start, end in itertools.pairwise((0, *ends)):
+        _, cached = step(cached, X[:, start:end], mask=real[:, None, None, start:end])
+    rest = real[:, None, None, end:] if end < 5 else np.ones((1, 1, 1, 6), bool)
+    y, _ = step(cached, X[:, end:], mask=rest)
+    assert_close(y[1, -1], step(stack, X[1, real[1]])[0][-1])
+
+
+def test_keys_that_are_replaced_follow_the_next_mask():
+    layer, order = decoder().init(0, X), np.array([1, 0])
+    mask = np.array([[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1]], bool)[:, None, None]
+    _, cached = step(layer.with_cache(2, 6), X[:, :5], mask=mask)
+    for moved in (
+        cached.at["cached_key", "cached_value"].apply(lambda x: x[order]),
+        cached.replace(
+            cached_key=cached.cached_key[order], cached_value=cached.cached_value[order]
+        ),
+    ):
+        y, _ = step(moved, X[order, 5:], mask=mask[order])
+        assert_close(y, layer(X, mask=mask)[order, 5:])
+
+
+def test_a_cache_is_reordered_cast_and_rewound(stack):
+    mask, order = np.array([[1, 1, 1, 1], [0, 0, 1, 1]], bool)[:, None, None], np.array([1, 1])
+    _, cached = step(with_caches(stack, 2, 6), X[:, :4], mask=mask)
+    expected = step(stack, X[1, 2:5])[0][-1:]
+    moved = cached.map(lambda x: x.take(order, axis=-4), "**.cached_*")
+    assert_close(step(moved, X[order, 4:5])[0][0], expected)
+    cast = cached.map(lambda x: x.astype("float16"), "**.cached_*")
+    assert_close(step(cast, X[:, 4:5])[0][1], expected, tolerance=1e-2)
+    rewound = cached.map(jnp.ones_like, "**.cache_index")
+    assert rewound.block.cache_lengths.tolist() == [[1, 0]] * 2
+    assert cached.to("meta").block.cache_lengths.shape == (2, 2)
+    long = with_caches(stack, 2, 300).map(lambda x: x.astype("bfloat16"), "**.cached_*")
+    with pytest.warns(UserWarning, match="may round its positions"):
+        step(long, X)
 
 
 def test_a_cache_under_scan_is_as_in_a_list_and_is_not_copied():
@@ -168,6 +203,10 @@ def test_misuse():
     layer = modern().init(0, X)
     with pytest.raises(ValueError, match="`cross=True` is for cross-attention"):
         layer.with_cache(2, 4, cross=True)
+    with pytest.raises(ValueError, match="`bias` must cover all"):
+        layer.with_cache(2, 9).apply(X, bias=np.zeros((6, 6)))
+    with pytest.raises(ValueError, match="cannot remember padding"):
+        layer.with_cache(2, 9).replace(cached_padding=None).apply(X, mask=np.tri(6, dtype=bool))
     with pytest.raises(TypeError, match="needs integers"):
         layer(X, positions=np.arange(6) / 2)
     with pytest.raises(ValueError, match=r"2 finite numbers .* not float64\[4\]"):
@@ -185,6 +224,21 @@ class Quantized(tm.Module):
 
 def quantized(model):
     return model.at[tm.nn.Linear].apply(lambda old: Quantized((old.kernel * 64).astype("int8")))
+
+
+@pytest.mark.parametrize("depth", [None, 2])
+def test_my_own_kernel_may_have_any_rank(depth):
+    class Grouped(tm.Module):
+        kernel: jax.Array = tm.Buffer.node()
+
+        def __call__(self, x):
+            return x @ self.kernel.reshape(8, -1)
+
+    model = (tm.nn.Scan(decoder(), depth) if depth else decoder()).init(0, X)
+    grouped = model.at[tm.nn.Linear].apply(
+        lambda old: Grouped(old.kernel.reshape(*old.kernel.shape[:-2], 2, 4, -1))
+    )
+    assert_close(step(with_caches(grouped.init(0, X), 2, 6), X)[0], model(X))
 
 
 def tied_whole():

@@ -23,7 +23,7 @@ from treemod.nn.dot_product import (
     usual_frequencies,
 )
 from treemod.nn.dropout import Dropout
-from treemod.nn.layer import Layer, Settings
+from treemod.nn.layer import Layer, Settings, with_values
 from treemod.nn.linear import KERNEL_INIT, Linear
 from treemod.nn.masks import (
     checked_pairwise,
@@ -31,7 +31,7 @@ from treemod.nn.masks import (
     with_finite_values,
     within_window,
 )
-from treemod.nn.slots import View
+from treemod.nn.slots import View, open_to_masks
 from treemod.nn.weighted import Init
 from treemod.placement.declared import is_meta_device
 from treemod.placement.devices import DeviceLike
@@ -229,6 +229,14 @@ class MultiHeadAttention(Layer):
         drops = drops and "rotary_frequencies" in self._options
         return settings | {"rotary_frequencies": None} if drops else settings
 
+    def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
+        layer, padding = super()._after_replace(old, names), fields_of(self).get("cached_padding")
+        has_only_keys = "cached_key" in names and "cached_padding" not in names
+        if has_only_keys and isinstance(padding, jax.Array):
+            # The rows may have moved without their padding, which the next mask will then tell.
+            return with_values(layer, {"cached_padding": open_to_masks(padding)})
+        return layer
+
     def _with_matching_weights(self, old: Module, changed: frozenset[str]) -> Self:
         now, before = fields_of(self), fields_of(old)
         for name in changed.intersection(_CACHED_FOR):
@@ -259,8 +267,8 @@ class MultiHeadAttention(Layer):
                 `(*batch, heads, queries, keys)`, any of which may be 1, or `(queries, keys)`.
                 With a cache, `keys` is this call's tokens or all `max_length`. A query that may see
                 nothing gets zeros.
-            bias: Added to the logits; shaped like `mask`. `-inf`, or the lowest float, hides a key
-                just as `mask` does.
+            bias: Added to the logits; shaped like `mask`, but with a cache always for all of it.
+                `-inf`, or the lowest float, hides a key just as `mask` does.
             positions: For `rotary` and `window`, of shape `(length,)` or `(*batch, length)`. By
                 default they count from 0, or on from each row's last token in the cache.
         """
@@ -448,7 +456,7 @@ class MultiHeadAttention(Layer):
         if cross and (self.causal or self._has_positions):
             raise ValueError(
                 "`cross=True` is for cross-attention, but this MultiHeadAttention is causal, is "
-                "rotary or has a window. Leave out `cross`, or leave it out of the selection."
+                "rotary or has a window. Leave out `cross`, or select only cross-attention layers."
             )
         if not cross and not self.causal:
             raise ValueError(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from numpy.typing import DTypeLike
 
 from treemod.core.arrays import is_array
-from treemod.core.paths import leaf_sites
+from treemod.core.paths import Site, leaf_sites
 from treemod.core.storage import flags_of
 from treemod.core.wording import warn
 from treemod.module import Module
@@ -53,12 +53,12 @@ def empty_cache(
             "before `with_cache`."
         )
     kernels = [site for site in sites if site.field == "kernel"]
-    kernels.sort(key=lambda site: not (site.owner and isinstance(site.owner.value, Linear)))
+    kernels.sort(key=lambda site: not _is_dense(site))
     beside = next((site.value for site in (*kernels, *sites)), None)
     stack: tuple[int, ...] = ()
     if layer.cache_index is not None:
         stack = layer.cache_index.shape
-    elif kernels:
+    elif kernels and _is_dense(kernels[0]):
         stack = kernels[0].value.shape[: -2 - len(kernels[0].stacks)]
     if beside is None and is_meta_device(flags.device):
         beside = jax.ShapeDtypeStruct((), FLOAT32)
@@ -74,14 +74,22 @@ def empty_cache(
     )
 
 
-def _usual_dtypes(sites: list[Any]) -> list[Any]:
+def _is_dense(site: Site) -> bool:
+    return site.owner is not None and isinstance(site.owner.value, Linear)
+
+
+def _usual_dtypes(sites: list[Site]) -> list[Any]:
     return [site.value.dtype for site in sites if site.value.dtype in USUAL_DTYPES]
 
 
-def lengths(layer: Any) -> jax.Array:
-    hidden = (_padding(layer) != 0).any((-2, -1)).sum(-1)
-    index = layer.cache_index
-    return index.reshape(*index.shape, *[1] * (hidden.ndim - index.ndim)) - hidden
+def lengths(layer: Any) -> Any:
+    keys, index = layer.cached_key, layer.cache_index
+    if isinstance(keys, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(keys.shape[:-3], index.dtype)
+    is_token = (_padding(layer) == 0).all((-2, -1))
+    slots = jax.lax.broadcast_to_rank(jnp.arange(keys.shape[-3]), is_token.ndim)
+    used = jnp.expand_dims(index, range(index.ndim, is_token.ndim))
+    return (is_token & (slots < used)).sum(-1, index.dtype)
 
 
 def reserve(layer: Any, length: int, view: View) -> tuple[jax.Array, View]:
@@ -93,6 +101,12 @@ def reserve(layer: Any, length: int, view: View) -> tuple[jax.Array, View]:
         raise ValueError(
             f"{describe(layer)} has a cache for {room} tokens, but this call needs "
             f"{needed}. Use `with_cache` with a larger `max_length`, or `reset_cache`."
+        )
+    is_whole = view.mask is None or view.mask.shape[-1] in (1, room)
+    if layer.cached_padding is None and not is_whole:
+        raise ValueError(
+            f"{describe(layer)} has a cache that cannot remember padding: it was pickled by "
+            "version 0.1, or put in by hand. Use `reset_cache`, or mask the whole cache each time."
         )
     slots = index + jnp.arange(length)
     shift = _record(layer, "cached_shift", jnp.int32)
@@ -145,9 +159,17 @@ def _padding(layer: Any) -> jax.Array:
 def _record(layer: Any, name: str, dtype: jax.typing.DTypeLike) -> jax.Array:
     """A record, or an empty one for keys that were put in by hand or pickled by version 0.1."""
     record, shape = getattr(layer, name), (*layer.cached_key.shape[:-1], 1)
-    return record if record is not None and record.shape == shape else jnp.zeros(shape, dtype)
+    if record is None or record.shape != shape:
+        return jnp.zeros(shape, dtype)
+    is_float = name == "cached_shift" and jnp.issubdtype(record.dtype, jnp.floating)
+    if is_float and shape[-3] > 2 / float(jnp.finfo(record.dtype).eps):
+        warn(
+            f"{describe(layer)} may round its positions, because `{name}` was cast to "
+            f"{record.dtype}. Cast only the floats, as `with_cache(..., dtype=)` does."
+        )
+    return record.astype(dtype)
 
 
 def _keep_record(layer: Module, name: str, new: jax.Array) -> None:
     if (old := getattr(layer, name)) is not None and old.shape == new.shape:
-        setattr(layer, name, new)
+        setattr(layer, name, new.astype(old.dtype))

@@ -18,7 +18,7 @@ from treemod.run.scope import describe
 def checked_pairwise(
     layer: Module, name: str, given: ArrayInput | None, full: tuple[int, ...], own_keys: int
 ) -> jax.Array | None:
-    """A mask or a bias, with every axis of `full`. It may cover just the call's own keys."""
+    """A mask or a bias, with every axis of `full`. A mask may cover just the call's own keys."""
     if given is None:
         return None
     array = as_array(layer, given)
@@ -29,6 +29,12 @@ def checked_pairwise(
             "add to the logits."
         )
     if array.shape[-1] == own_keys:
+        if name == "bias" and own_keys not in (1, full[-1]):
+            raise ValueError(
+                f"{describe(layer)} has a cache for {full[-1]} tokens, and a `bias` must cover all "
+                f"of them in every call, but this one has the shape {array.shape}. For padding, "
+                "use `mask`, which the cache remembers."
+            )
         full = (*full[:-1], own_keys)
     # With as many examples as queries, this shape could be a row of padding for each example.
     ambiguous = array.shape == (*full[:-3], full[-1]) and array.shape[0] != 1

@@ -116,9 +116,8 @@ class BatchNorm(Weighted):
         axis_name = _if_bound(self, self.axis_name, ", or in `eval()` mode")
         count = math.prod(x.shape[axis] for axis in axes)
         count *= 1 if axis_name is None else jax.lax.axis_size(axis_name)
-        if count in (0, 1) and not is_dry_run(
-            self
-        ):  # for `init` and `tabulate`, one example will do
+        # For `init` and `tabulate`, one example will do.
+        if count in (0, 1) and not is_dry_run(self):
             raise ValueError(
                 f"{describe(self)} is training, and needs at least 2 values of each feature, but "
                 f"got {count} (an input of shape {x.shape}), so its output would not depend on its "

@@ -15,7 +15,7 @@ from treemod.nn.masks import both, shown_by
 from treemod.nn.resharding import convert_like
 
 # These bits are saved with the cache.
-_BY_MASK, _BY_BIAS, _FOR_GOOD = 1, 2, 4
+_BY_MASK, _BY_BIAS, _FOR_GOOD, _BY_OWN_MASK = 1, 2, 4, 8
 
 
 class View(NamedTuple):
@@ -45,17 +45,18 @@ def recorded(
     """The records after a call that fills `slots`, and that call's view of the whole cache.
 
     A new token is padding if no query of its call sees it. It stays hidden in each later call.
-    But the last token may only have been hidden from itself, so it stays hidden until the argument
-    that hid it is given again for the whole cache.
+    But an argument for the whole cache may have hidden the last token only from itself, so that one
+    stays hidden until the argument is given again.
 
-    Positions go on from each row's last token. Padding after that token counts only if it is
-    covered again in this way: the call then gives what one pass over the whole sequence would.
+    Positions go on from a row's last token to its next. Padding between them counts only if each
+    call covers the whole cache: they then give what one pass over the whole sequence would.
     """
     (length,), room = slots.shape, padding.shape[-3]
     every = broadcast_to_rank(jnp.arange(room), padding.ndim - 2)
-    view = View(_widened(given.mask, slots, room, True), _widened(given.bias, slots, room, 0))
+    is_own = given.mask is not None and given.mask.shape[-1] == length != room
+    view = given._replace(mask=_widened(given.mask, slots, room)) if is_own else given
     marks = jnp.zeros(every.shape, padding.dtype)
-    for bit, shown in _shown(view):
+    for bit, shown in _shown(view, _BY_OWN_MASK if is_own else _BY_MASK):
         hides_keys = shown.shape[-2] != length  # one row for several queries
         is_sure = hides_keys | (every < slots.max(initial=0))
         marked = jnp.where(is_sure, marks | _FOR_GOOD, marks) | bit
@@ -71,6 +72,8 @@ def recorded(
         counts = is_old & _lacks(padding, _not_covered(padding, given))
         last = jnp.where(counts, every, -1).max(-1, keepdims=True)
         start = last + 1 + jnp.where(every == last, shift.max((-2, -1)), 0).sum(-1, keepdims=True)
+        if is_own:  # a row's first call keeps the positions that it has without a cache
+            start -= jnp.where(last < 0, 0, given.mask.any((-3, -2)).argmax(-1, keepdims=True))
         positions = start + broadcast_to_rank(jnp.arange(length), every.ndim)
     shifts = broadcast_to_rank(positions, every.ndim) - broadcast_to_rank(slots, every.ndim)
     shape = (*shift.shape[:-3], length, *shift.shape[-2:])
@@ -81,12 +84,15 @@ def recorded(
     return padding, shift, view._replace(positions=positions, key_positions=key_positions)
 
 
-def _widened(pairs: Any, slots: jax.Array, room: int, neutral: bool | int) -> Any:
-    """A mask or a bias for a call's own tokens, as one for the whole cache."""
-    if pairs is None or pairs.shape[-1] in (1, room):
-        return pairs
-    whole = jnp.full((*pairs.shape[:-1], room), neutral, pairs.dtype)
-    return convert_like(pairs, whole).at[..., slots].set(pairs, mode="drop")
+def _widened(mask: jax.Array, slots: jax.Array, room: int) -> jax.Array:
+    """A mask for a call's own tokens, as one for the whole cache."""
+    whole = jnp.ones((*mask.shape[:-1], room), bool)
+    return convert_like(mask, whole).at[..., slots].set(mask, mode="drop")
+
+
+def open_to_masks(padding: jax.Array) -> jax.Array:
+    """The record, but such that a mask or a bias for the whole cache overrules it."""
+    return padding - padding // _FOR_GOOD % 2 * _FOR_GOOD  # it may have been cast to floats
 
 
 @compiled
@@ -111,14 +117,14 @@ def _not_padding(padding: jax.Array, given: View) -> jax.Array:
 def _not_covered(padding: jax.Array, given: View) -> int:
     """The bits of the arguments that a call does not give for the whole cache."""
     covered = sum(bit for bit, shown in _shown(given) if shown.shape[-1] == padding.shape[-3])
-    return _BY_MASK + _BY_BIAS - covered
+    return _BY_MASK + _BY_BIAS + _BY_OWN_MASK - covered
 
 
 def _lacks(padding: jax.Array, bits: int) -> jax.Array:
     return (padding & bits == 0).all((-2, -1))
 
 
-def _shown(view: View) -> list[tuple[int, jax.Array]]:
+def _shown(view: View, mask_bit: int = _BY_MASK) -> list[tuple[int, jax.Array]]:
     """What the mask and the bias each show, with their bits."""
-    pairs = ((_BY_MASK, view.mask), (_BY_BIAS, shown_by(view.bias)))
+    pairs = ((mask_bit, view.mask), (_BY_BIAS, shown_by(view.bias)))
     return [(bit, shown) for bit, shown in pairs if shown is not None]
