@@ -53,10 +53,10 @@ def recorded(
     """
     (length,), room = slots.shape, padding.shape[-3]
     every = broadcast_to_rank(jnp.arange(room), padding.ndim - 2)
-    is_own = given.mask is not None and given.mask.shape[-1] == length != room
-    view = given._replace(mask=_widened(given.mask, slots, room)) if is_own else given
+    own = given.mask if given.mask is not None and given.mask.shape[-1] == length != room else None
+    view = given if own is None else given._replace(mask=_widened(own, slots, room))
     marks = jnp.zeros(every.shape, padding.dtype)
-    for bit, shown in _shown(view, _BY_OWN_MASK if is_own else _BY_MASK):
+    for bit, shown in _shown(view, _BY_MASK if own is None else _BY_OWN_MASK):
         hides_keys = shown.shape[-2] != length  # one row for several queries
         is_sure = hides_keys | (every < slots.max(initial=0))
         marked = jnp.where(is_sure, marks | _FOR_GOOD, marks) | bit
@@ -72,8 +72,8 @@ def recorded(
         counts = is_old & _lacks(padding, _not_covered(padding, given))
         last = jnp.where(counts, every, -1).max(-1, keepdims=True)
         start = last + 1 + jnp.where(every == last, shift.max((-2, -1)), 0).sum(-1, keepdims=True)
-        if is_own:  # a row's first call keeps the positions that it has without a cache
-            start -= jnp.where(last < 0, 0, given.mask.any((-3, -2)).argmax(-1, keepdims=True))
+        if own is not None:  # a row's first call keeps the positions that it has without a cache
+            start -= jnp.where(last < 0, 0, own.any((-3, -2)).argmax(-1, keepdims=True))
         positions = start + broadcast_to_rank(jnp.arange(length), every.ndim)
     shifts = broadcast_to_rank(positions, every.ndim) - broadcast_to_rank(slots, every.ndim)
     shape = (*shift.shape[:-3], length, *shift.shape[-2:])
