@@ -156,7 +156,7 @@ def test_a_pytorch_file_loaded_plainly_points_here(path):
     save_file({"weight": SQUARE, "bias": BIAS}, path)
     with pytest.raises(ValueError, match=r"tm.from_torch"):
         tm.load(dense(), path)
-    with pytest.raises(TypeError, match="takes the model"):
+    with pytest.raises(TypeError, match="takes the treemod model"):
         tm.from_torch(path)
 
 

@@ -151,6 +151,7 @@ def test_no_other_entries_share_a_name(model, pattern):
         (nn.Sequential(lstm(), dense(), lstm()), ["0.{}_l0", "2.{}_l0"]),
         (nn.Sequential(lstm(), nn.LSTM(2)), ["0.{}_l0", "1.{}_l0"]),
         (Holder([nn.LSTM(2), nn.LSTM(2)]), ["layers.0.{}_l0", "layers.1.{}_l0"]),
+        (nn.Sequential(lstm(), lstm().replace(reverse=True)), ["0.{}_l0", "1.{}_l0_reverse"]),
         (nn.Stack(lstm(), 2), ["0.{}_l0", "1.{}_l0"]),
     ],
 )
@@ -167,6 +168,12 @@ def test_lora_has_pefts_names():
     adapter = tm.to_torch(model.trainable_parameters(), rename="model.{}".format)
     assert [*adapter] == [f"base_model.model.model.q.lora_{part}.weight" for part in "AB"]
     assert_same([*adapter.values()], [np.asarray(model.q.lora_a).T, np.asarray(model.q.lora_b).T])
+
+
+def test_an_adapters_file_may_hold_biases():
+    layer = nn.LoRA(nn.Linear(4, features_in=4).freeze("kernel"), 2).init(0)
+    names = "lora_A.weight", "lora_B.weight", "base_layer.bias"
+    assert [*tm.to_torch(layer.trainable_parameters())] == [f"base_model.model.{n}" for n in names]
 
 
 ROUND_TRIPS = {
@@ -251,7 +258,7 @@ def test_bad_arguments():
     layer = randomized(dense(), X)
     with pytest.raises(ValueError, match="'kernel': it is traced"):
         jax.jit(tm.to_torch)(layer)
-    with pytest.raises(TypeError, match="takes the model"):
+    with pytest.raises(TypeError, match="takes the treemod model"):
         tm.to_torch(layer.state_dict())
     with pytest.raises(TypeError, match="`rename` is a function"):
         tm.to_torch(layer, rename={"weight": "w"})

@@ -26,7 +26,7 @@ def surveyed(
     """The model's sites, and those that stay in our layout."""
     sites = walk(model)
     if not any(is_module(site.value) for site in sites):
-        raise TypeError(f"`{caller}` takes the model, not {brief(model)}.")
+        raise TypeError(f"`{caller}` takes the treemod model, not {brief(model)}.")
     return sites, set() if keep_layout is None else select([keep_layout], sites)
 
 

@@ -119,6 +119,9 @@ def _are_one_module(layers: list[Place]) -> bool:
     backward = [layer for layer in layers if layer.site.value.reverse]
     if not forward or len(backward) not in (0, len(forward)):
         return False
+    owners = [(a.site.owner, b.site.owner) for a, b in zip(forward, backward, strict=False)]
+    if any(a and a is b and isinstance(a.value, nn.Sequential) for a, b in owners):
+        return False  # the two directions run in turn
     first = forward[0].site.value
     directions = [forward, backward] if backward else [forward]
     widths = [first.features_in, *[first.features_out * len(directions)] * (len(forward) - 1)]

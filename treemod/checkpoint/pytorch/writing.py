@@ -61,7 +61,7 @@ def to_torch(
     by_path(sites, "convert")
     values = Values(sites)
     adapters, bases = _lora_parts([site for site in sites if values.has(site)])
-    places = places_of(sites, peft_model=adapters and bases)
+    places = places_of(sites, peft_model=adapters)
     entries = [
         each
         for each in entries_of(places, kept, peft_model=adapters and bases)
@@ -85,9 +85,12 @@ def to_torch(
 
 
 def _lora_parts(leaves: list[Site]) -> tuple[bool, bool]:
-    """Whether any of the leaves is of an adapter, and whether any is of an adapter's base."""
+    """Whether any of the leaves is of an adapter, and whether any is of an adapter's base.
+
+    An adapter's file may hold the biases of the base, so they don't count.
+    """
     fields = set()
-    for site in leaves:
+    for site in (leaf for leaf in leaves if leaf.field != "bias"):
         while site.owner is not None:
             if isinstance(site.owner.value, nn.LoRA):
                 fields.add(site.field)
