@@ -190,6 +190,29 @@ def test_another_order_counts_unless_the_next_layer_allows_for_it():
     assert (result.first, result.rows[0].note) == ("0", "reordered")
 
 
+def test_a_sibling_excuses_neither_an_order_nor_a_swap():
+    model = nn.MultiHeadAttention(4, 2, use_bias=False).init(0, X).eval()
+    flipped = model.at["query.kernel"].apply(lambda kernel: kernel[:, [1, 0, 2, 3]])
+    assert tm.compare(flipped, model, X).first == "query"
+    both = flipped.at["key.kernel"].apply(lambda kernel: kernel[:, [1, 0, 2, 3]])
+    assert tm.compare(both, model, X).first is None
+    assert tm.compare(model.replace(key=model.value.copy()), model, X).first == "key"
+    assert tm.compare(model.replace(query=model.key, key=model.query), model, X).first == "query"
+
+
+def test_an_order_that_is_put_back_is_not_blamed():
+    model = calls(lambda layers, x: layers[1](layers[0](x)), nn.Lambda(jnp.tanh), dense(0))
+    turned = nn.Lambda(lambda x: jnp.tanh(x).T)
+    other = calls(lambda layers, x: layers[1](layers[0](x).T), turned, dense(1))
+    assert tm.compare(model, other, X).first == "layers.1"
+
+
+def test_outputs_that_found_no_partner_are_a_warning():
+    ours, theirs = (chain(lambda x, n=name: {"same": x, n: x * len(n)}) for name in ("a", "bb"))
+    with pytest.warns(UserWarning, match="not compared: a in our model, and bb in the other"):
+        tm.compare(ours, theirs, X)
+
+
 def test_training_mode_is_pointed_out_and_changes_nothing():
     model = chain(nn.BatchNorm(), nn.Dropout(0.5))
     result = tm.compare(model.train(), model, X)

@@ -219,6 +219,39 @@ def test_the_carry_of_an_lstm_and_time_first(torch):
     assert tm.compare(ours, theirs, x).first == "*"
 
 
+def test_a_wrapped_lstm_and_a_packed_sequence(torch):
+    x, lstm = normal(2, 3, 4), randomize(torch.nn.LSTM(4, 4, batch_first=True), 0).eval()
+    ours = ported(nn.Remat(nn.LSTM(4)), lstm, x)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(torch.tensor(x), [3, 2], batch_first=True)
+    inputs = tm.Inputs(x, seq_lengths=np.array([3, 2]), return_carry=True)
+    assert tm.compare(ours, lstm, inputs, other_inputs=tm.Inputs(packed)).first is None
+
+
+def test_one_direction_is_not_held_against_both(torch):
+    class Pooled(tm.Module):
+        def __init__(self):
+            self.rnn, self.back, self.head = nn.GRU(4), nn.GRU(4, reverse=True), nn.Linear(2)
+
+        def __call__(self, x):
+            return self.head(jnp.dstack([self.rnn(x), self.back(x)]).mean(1))
+
+    def rename(name):
+        return name.replace("rnn.", "back.") if name.endswith("_reverse") else name
+
+    x, theirs = normal(2, 3, 4), function(torch, lambda x: theirs.head(theirs.rnn(x)[0].mean(1)))
+    theirs.rnn = torch.nn.GRU(4, 4, batch_first=True, bidirectional=True)
+    theirs.head = torch.nn.Linear(8, 2)
+    ours = ported(Pooled(), theirs.eval(), x, rename=rename)
+    result = tm.compare(ours, theirs, x, rename=rename)
+    assert (result.first, result.unmatched) == (None, ("rnn", "back"))
+
+
+def test_a_parametrization_is_no_layer(torch):
+    x, layer = normal(2, 4), torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 4))
+    result = tm.compare(*chains(torch, [layer], [nn.WeightNorm(nn.Linear(4))], x), x)
+    assert (result.first, result.other_unmatched) == (None, ())
+
+
 def test_attention_also_gives_its_weights(torch):
     x = normal(2, 4, 4)
     theirs = randomize(torch.nn.MultiheadAttention(4, 2, batch_first=True), 0).eval()
@@ -255,6 +288,8 @@ def test_refusals(torch):
     x, ours = normal(2, 4), nn.Linear(4, features_in=4).init(0)
     with pytest.raises(TypeError, match="treemod model first"):
         tm.compare(torch.nn.Linear(4, 4), ours, x)
+    with pytest.raises(TypeError, match="Pass its `module`"):
+        tm.compare(ours, torch.nn.DataParallel(torch.nn.Linear(4, 4)), x)
     for theirs in torch.nn.Linear(4, 4, device="meta"), torch.nn.LazyLinear(4):
         with pytest.raises(ValueError, match="no values for 'weight'"):
             tm.compare(ours, theirs, x)

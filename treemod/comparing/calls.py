@@ -19,6 +19,10 @@ class Layer(NamedTuple):
     module: str  # the name of its class
     entries: tuple[str, ...] = ()  # the names of its own weights
     training: bool = False
+    is_recurrent: bool = False  # our `GRU` or `LSTM`, or a wrapper of one
+
+    def is_within(self, other: "Layer") -> bool:
+        return not other.path or self.path.startswith(f"{other.path}.")
 
 
 class Call(NamedTuple):

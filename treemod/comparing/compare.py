@@ -44,6 +44,8 @@ def compare(
     name the layers that found no partner. Neither model is changed.
 
     Two arrays agree where `abs(ours - theirs) <= atol + rtol * abs(theirs)`. A NaN never agrees.
+    A layer also agrees if its values are only "reordered" and a later layer allows for that, or if
+    they turn up "a step later", as when one model has an activation outside the layer.
 
     Args:
         model: A treemod model, or a method of one.
@@ -71,9 +73,9 @@ def compare(
     if pytorch.is_torch_module(model):
         raise TypeError("`compare` takes the treemod model first: `tm.compare(ours, theirs, x)`.")
     is_torch = pytorch.is_torch_module(other)
-    if not is_torch and not is_module(
-        other.__self__ if isinstance(other, types.MethodType) else other
-    ):
+    if is_torch:
+        pytorch.check_can_record(other)
+    elif not is_module(other.__self__ if isinstance(other, types.MethodType) else other):
         raise TypeError(
             f"`other` is a `torch.nn.Module` or a treemod model, not {brief(other)}. Wrap a "
             "function in `tm.nn.Lambda`, or another JAX library's module in `tm.nn.Foreign`."
@@ -88,8 +90,8 @@ def compare(
         result = _with_best_layout(other, _layouts(inputs, mine), judged)
     else:
         result = judged(pytorch.record(other, given))
-    if result.first is None and result._is_sparse:
-        warn(f"The models' outputs agree, but little else was compared. {findings.SPARSE}")
+    if result.first is None and result._doubts:
+        warn(" ".join(result._doubts))
     return result
 
 
@@ -174,7 +176,7 @@ def _comparison(
         tuple(rows),
         tuple(pairing.ours_alone),
         tuple(pairing.theirs_alone),
-        pairing.is_sparse,
+        tuple(findings.doubts(matchings, pairing)),
         tuple(findings.heading(rows, matchings, pairing)),
         tuple(findings.caption(mine, theirs, rows, matchings, pairing)),
     )

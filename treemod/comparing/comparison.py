@@ -31,7 +31,7 @@ class Comparison:
     rows: tuple[Row, ...]
     unmatched: tuple[str, ...]
     other_unmatched: tuple[str, ...]
-    _is_sparse: bool
+    _doubts: tuple[str, ...]
     _heading: tuple[Line, ...]
     _caption: tuple[Line, ...]
 

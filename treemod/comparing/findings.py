@@ -13,7 +13,7 @@ from treemod.summary.rows import ROOT
 from treemod.summary.table import Line
 from treemod.summary.values import printable
 
-SPARSE = "Most layers have no partner. Give `rename=`, from the other model's names to ours."
+_SPARSE = "Most layers have no partner. Give `rename=`, from the other model's names to ours."
 _COARSE = 5e-3  # a tolerance that float32 never needs
 _LEGEND = {
     LATER: "one model does inside the layer what the other does after it",
@@ -40,7 +40,7 @@ def heading(rows: list[Row], matchings: list[Matching], pairing: Pairing) -> Ite
         elif given is not None:
             yield line("Its first input differs already: check the code that leads to it.")
     if pairing.is_sparse:
-        yield line(SPARSE, "mark")
+        yield line(_SPARSE, "mark")
     yield ()
 
 
@@ -70,8 +70,19 @@ def caption(
             yield line(f"{name.capitalize()} is in training mode{where}. Use `eval()`.", "mark")
     if uneven := [f"{path} ({mine} and {other})" for path, mine, other in pairing.uneven]:
         yield line(f"Not called equally often: {listing(uneven, 4)}.", "mark")
-    if left_out := matchings[-1].left_out:
+    if left_out := matchings[-1].ours_alone + matchings[-1].theirs_alone:
         yield line(f"Outputs that only one model has: {_folded(left_out)}.", "mark")
+
+
+def doubts(matchings: list[Matching], pairing: Pairing) -> Iterator[str]:
+    """Why the models may differ although every row agrees."""
+    if pairing.is_sparse:
+        yield f"The models' outputs agree, but little else was compared. {_SPARSE}"
+    if (whole := matchings[-1]).ours_alone and whole.theirs_alone:
+        yield (
+            f"Some outputs were not compared: {_folded(whole.ours_alone)} in our model, and "
+            f"{_folded(whole.theirs_alone)} in the other. Give partners the same name."
+        )
 
 
 def line(text: str, style: str = "dim") -> Line:

@@ -49,7 +49,7 @@ class Matching:
     ) -> None:
         self.ours, self.theirs = ours.calls[pair.ours], theirs.calls[pair.theirs]
         self.pair, self.tolerance, self._recording = pair, tolerance, theirs
-        partners, self.left_out = self._partners()
+        partners, self.ours_alone, self.theirs_alone = self._partners()
         self.outputs = [self.match(*arrays) for arrays in partners]
 
     @functools.cached_property
@@ -66,12 +66,12 @@ class Matching:
         )
         return min(matches, key=lambda match: (match.gap.largest is None, match.gap.excess))
 
-    def _partners(self) -> tuple[list[tuple[np.ndarray, np.ndarray]], list[str]]:
-        """The outputs that belong together, and the names of the rest."""
+    def _partners(self) -> tuple[list[tuple[np.ndarray, np.ndarray]], list[str], list[str]]:
+        """The outputs that belong together, and the names of the rest in each model."""
         ours, theirs = dict(self.ours.outputs), dict(self.theirs.outputs)
         if self.pair.columns is not None:
             theirs = {name: array[..., self.pair.columns] for name, array in theirs.items()}
-        if self._recording.is_torch and self.ours.layer.module in ("GRU", "LSTM"):
+        if self._recording.is_torch and self.ours.layer.is_recurrent:
             ours, theirs = _recurrent(ours, theirs)
         partners = [
             (ours.pop(name), theirs.pop(name))
@@ -90,7 +90,7 @@ class Matching:
                     continue
                 if not must_fit or fits(ours[name], theirs[other]):
                     partners.append((ours.pop(name), theirs.pop(other)))
-        return partners, [*ours, *theirs]
+        return partners, [*ours], [*theirs]
 
     def _layouts(self, array: np.ndarray) -> list[Layout]:
         """Only those that the layers give a reason for, so that no transposition is hidden."""

@@ -107,6 +107,9 @@ def _calls(sites: list[Site], values: list[Any]) -> list[Call]:
             entries[site.owner].append(site.local_path)
     places = places_of(list(modules.values()), peft_model=True).values()
     copies = {(place.site, place.position): place for place in places}
+    recurrent = {
+        name for p in places if isinstance(p.site.value, nn.GRU | nn.LSTM) for name in p.names
+    }
     calls, returned = [], collections.Counter[str]()
     for (path, method), (given, outputs) in values:
         site = modules[path]
@@ -119,6 +122,7 @@ def _calls(sites: list[Site], values: list[Any]) -> list[Call]:
             module="function" if isinstance(site.value, nn.Lambda) else type(site.value).__name__,
             entries=tuple(entries[site]),
             training=flags_of(site.value).training,
+            is_recurrent=not recurrent.isdisjoint(place.names),
         )
         arrays = {name: np.asarray(array) for name, array in outputs.items()}
         calls.append(Call(layer, given, arrays, isinstance(site.value, _SPATIAL)))

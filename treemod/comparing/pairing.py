@@ -101,6 +101,8 @@ class _Renamer:
         by_entry = {self._ask_all(names, entry) for entry in entries} - {()}
         answers = [*by_entry] if len(by_entry) == 1 else []
         answers += self._ask_all(names, "weight"), self._ask_all(names, "")
+        if len(by_entry) > 1:  # its weights went to several layers, and none has them all
+            answers = [answer for answer in answers if answer not in by_entry]
         # A function leaves unchanged the kind of name that it was not written for.
         changed = [answer for answer in answers if answer and answer != names]
         return changed or [answer for answer in answers if answer]

@@ -61,14 +61,25 @@ def _to_tensor(model: Any, value: Any) -> Any:
     return torch.from_numpy(np.array(value, dtype, order="C")).to(like.device)
 
 
-def record(model: Any, inputs: Inputs) -> Recording:
+def check_can_record(model: Any) -> None:
     torch = _torch()
-    state = dict(model.named_parameters()) | dict(model.named_buffers())
-    for name, tensor in state.items():
+    if isinstance(model, torch.nn.DataParallel):
+        raise TypeError("`compare` cannot see inside `DataParallel`. Pass its `module`.")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise TypeError("`compare` cannot see inside TorchScript. Pass the model it was made from.")
+    for name, tensor in _state(model).items():
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(
                 f"The PyTorch model has no values for {name!r}. Load its weights first."
             )
+
+
+def _state(model: Any) -> dict[str, Any]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def record(model: Any, inputs: Inputs) -> Recording:
+    torch, state = _torch(), _state(model)
     names: dict[Any, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         names.setdefault(module, []).append(name)
@@ -82,7 +93,7 @@ def record(model: Any, inputs: Inputs) -> Recording:
     with contextlib.ExitStack() as undo, torch.no_grad(), torch.random.fork_rng(gpus):
         for module, each in names.items():
             undo.callback(_restore, module, dict(vars(module)))
-            if module is not model:
+            if module is not model and "parametrizations" not in each[0].split("."):
                 leave = functools.partial(hooks.leave, _layer(module, each))
                 undo.enter_context(module.register_forward_pre_hook(hooks.enter, with_kwargs=True))
                 undo.enter_context(module.register_forward_hook(leave))
@@ -118,6 +129,8 @@ class _Hooks:
         self.given[module] = None if given is None else self._copy(given)
 
     def leave(self, layer: Layer, module: Any, args: Any, output: Any) -> None:
+        if type(output) is tuple:
+            output = tuple(_padded(module, part) for part in output)
         outputs = {name: self._copy(x) for name, x in named_arrays(output, _is_tensor).items()}
         axis = _axis(module, next((array.ndim for array in outputs.values()), 0))
         self.calls.append(Call(layer, self.given[module], outputs, axis not in (None, LAST), axis))
@@ -128,6 +141,13 @@ class _Hooks:
         if latest is None or latest.dtype != array.dtype or not np.array_equal(latest, array):
             self.latest = latest = array
         return latest
+
+
+def _padded(module: Any, value: Any) -> Any:
+    rnn = _torch().nn.utils.rnn
+    if not isinstance(value, rnn.PackedSequence):
+        return value
+    return rnn.pad_packed_sequence(value, getattr(module, "batch_first", True))[0]
 
 
 def _axis(module: Any, rank: int) -> int | None:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -66,17 +66,18 @@ def rows_of(ours: Recording, theirs: Recording, matchings: list[Matching]) -> li
 
     Those are looked for only up to the first real difference. The model's output is never one.
     """
-    rows, reordered = list(_rows(matchings)), []
+    rows, reordered = list(_rows(matchings)), list[int]()
+    paired = {each.pair.ours for each in matchings}, {each.pair.theirs for each in matchings}
     for at, (matching, row) in enumerate(zip(matchings, rows, strict=True)):
-        apart = [match for match in matching.outputs if not match.gap.agrees]
-        if not apart:
-            while reordered:
-                earlier = reordered.pop()
-                rows[earlier] = rows[earlier]._replace(agrees=True)
-        elif all(_is_reordered(match, matching.tolerance) for match in apart):
+        for earlier in [i for i in reordered if _allows_for(matchings[i], matching)]:
+            rows[earlier] = rows[earlier]._replace(agrees=True)
+            reordered.remove(earlier)
+        if not (apart := [match for match in matching.outputs if not match.gap.agrees]):
+            continue
+        if all(_is_reordered(match, matching.tolerance) for match in apart):
             rows[at] = row._replace(note=REORDERED)
             reordered.append(at)
-        elif all(_comes_later(ours, theirs, matching, match) for match in apart):
+        elif all(_comes_later(ours, theirs, paired, matching, match) for match in apart):
             rows[at] = row._replace(agrees=True, note=LATER)
         else:
             break
@@ -129,7 +130,24 @@ def _is_reordered(match: Match, tolerance: Tolerance) -> bool:
     return any(_explains(tolerance.gap(*form), match) for form in forms)
 
 
-def _comes_later(ours: Recording, theirs: Recording, matching: Matching, match: Match) -> bool:
+def _allows_for(earlier: Matching, later: Matching) -> bool:
+    """Whether a later call shows that reordered values did no harm. A sibling shows nothing."""
+    given = later.input
+    if given is not None and given.gap.agrees:  # they may have been put back in order
+        values = np.sort(widened(given.ours), None)
+        if any(np.array_equal(values, np.sort(widened(x.ours), None)) for x in earlier.outputs):
+            return True
+    uses_them = earlier.ours.layer.is_within(later.ours.layer) or (given and not given.gap.agrees)
+    return bool(uses_them) and all(match.gap.agrees for match in later.outputs)
+
+
+def _comes_later(
+    ours: Recording,
+    theirs: Recording,
+    paired: tuple[set[int], set[int]],
+    matching: Matching,
+    match: Match,
+) -> bool:
     """Whether one model's output turns up later in the other, as when a ReLU follows outside."""
 
     def agree(mine: np.ndarray | None, other: np.ndarray | None) -> bool:
@@ -140,16 +158,23 @@ def _comes_later(ours: Recording, theirs: Recording, matching: Matching, match: 
     # A layer's input may be used again, so an output that only repeats it proves nothing.
     if agree(matching.ours.given, match.theirs) or agree(match.ours, matching.theirs.given):
         return False
-    later = itertools.zip_longest(
-        _after(ours, matching.pair.ours), _after(theirs, matching.pair.theirs)
-    )
-    return any(agree(mine, match.theirs) or agree(match.ours, other) for mine, other in later)
+    pair = matching.pair
+    if _turns_up(ours, pair.ours, paired[0], lambda mine: agree(mine, match.theirs)):
+        return True
+    return _turns_up(theirs, pair.theirs, paired[1], lambda other: agree(match.ours, other))
 
 
-def _after(recording: Recording, position: int) -> Iterator[np.ndarray | None]:
-    path = recording.calls[position].layer.path
-    for call in recording.calls[position + 1 :]:
-        # A layer around this one returns later, but got its input earlier.
-        if call.layer.path and not path.startswith(f"{call.layer.path}."):
-            yield call.given
-        yield from call.outputs.values()
+def _turns_up(
+    recording: Recording,
+    position: int,
+    paired: set[int],
+    is_wanted: Callable[[np.ndarray | None], bool],
+) -> bool:
+    layer = recording.calls[position].layer
+    for at, call in enumerate(recording.calls[position + 1 :], position + 1):
+        encloses = layer.is_within(call.layer)  # it returns later, but got its input earlier
+        if not encloses and is_wanted(call.given):
+            return True
+        if any(map(is_wanted, call.outputs.values())):
+            return encloses or at not in paired  # else two layers have each other's weights
+    return False
