@@ -65,7 +65,21 @@ def written(array: jax.Array, write: Write) -> jax.Array:
     if origin is None or origin.slices.trace != trace_state():
         return write(array)
     slices = origin.slices
-    return slices.take(write(origin.whole, slices.place), origin.first)
+    whole = write(origin.whole, slices.place)
+    part = jax.lax.platform_dependent(whole, slices.place, cpu=_unfused_slice, default=_slice)
+    return slices.noted(part, whole, origin.first)
+
+
+def _slice(whole: jax.Array, place: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(whole, place, keepdims=False)
+
+
+def _unfused_slice(whole: jax.Array, place: jax.Array) -> jax.Array:
+    """XLA's CPU compiler would fuse the slice into attention's transposition, at half the speed.
+
+    It fuses nothing across a condition. In JAX 0.10, it does across an `optimization_barrier`.
+    """
+    return jax.lax.cond(place >= 0, _slice, lambda x, _: x[0], whole, place)
 
 
 class _Origin(NamedTuple):
@@ -92,9 +106,11 @@ class _Slices:
         for key in self.taken:
             del _ORIGINS[key]
 
-    def take(self, whole: jax.Array, first: jax.Array | None = None) -> jax.Array:
-        part = jax.lax.dynamic_index_in_dim(whole, self.place, keepdims=False)
-        _ORIGINS[id(part)] = _Origin(part, whole, whole if first is None else first, self)
+    def take(self, whole: jax.Array) -> jax.Array:
+        return self.noted(_slice(whole, self.place), whole, whole)
+
+    def noted(self, part: jax.Array, whole: jax.Array, first: jax.Array) -> jax.Array:
+        _ORIGINS[id(part)] = _Origin(part, whole, first, self)
         self.taken.append(id(part))
         return part
 
