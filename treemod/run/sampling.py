@@ -8,8 +8,10 @@ own, a tiny one, which cuts it on the device.
 """
 
 import collections
+import contextlib
 import functools
 import math
+import mmap
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
@@ -95,6 +97,10 @@ def draw(
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Any:
     """Host memory that JAX's CPU backend adopts without a copy, which takes 64-byte alignment."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size >= 2**22:  # NumPy would ask for huge pages, which a virtual machine is slow to supply
+        with contextlib.suppress(OSError):  # if there is no room, NumPy's error says how much
+            pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+            return np.frombuffer(pages, dtype).reshape(shape)
     memory = np.empty(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + size].view(dtype).reshape(shape)
