@@ -1,6 +1,5 @@
 """Read a mapping of names to arrays, such as PyTorch's `state_dict()`, an array at a time."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from treemod.checkpoint.contents import Contents, Entry, unreadable
 from treemod.checkpoint.format import READABLE, Form, HostArray, form_of
+from treemod.checkpoint.tensors import dtype_name, in_numpy, is_tensor
 from treemod.core.arrays import is_array, is_tracer
 from treemod.core.wording import brief, shape_text
 from treemod.placement.transfers import on_host, require_whole
@@ -52,7 +52,7 @@ class _Item:
         require_whole(value, "load", self.name)
         array = aligned_empty(form.shape, form.dtype)
         try:
-            array[...] = _in_numpy(value, form)
+            array[...] = _in_numpy(value)
         except Exception as error:
             error.add_note(f"While reading {self.name!r} from {_TITLE}.")
             raise
@@ -71,8 +71,7 @@ class _Item:
         inner = [
             f"`source[{name!r}]`"
             for name, part in self.mapping.items()
-            if isinstance(part, Mapping)
-            and any(is_array(x) or _is_tensor(x) for x in part.values())
+            if isinstance(part, Mapping) and any(is_array(x) or is_tensor(x) for x in part.values())
         ]
         fix = "convert it with `numpy.asarray`"
         if isinstance(value, Mapping):
@@ -87,23 +86,19 @@ class _Item:
 
 
 def _is_entry(value: Any) -> bool:
-    return is_array(value) or _is_tensor(value) or form_of(value) is not None
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return is_array(value) or is_tensor(value) or form_of(value) is not None
 
 
 def _form(value: Any) -> Form | None:
-    if not _is_tensor(value):
+    if not is_tensor(value):
         return form_of(value)
-    name = str(value.dtype).removeprefix("torch.")
+    name = dtype_name(value)
     is_known = name in READABLE.values() or name == "complex128"
     return Form(np.dtype(name), tuple(value.shape)) if is_known else None
 
 
 def _why_no_values(value: Any) -> str | None:
-    if isinstance(value, jax.ShapeDtypeStruct) or (_is_tensor(value) and value.is_meta):
+    if isinstance(value, jax.ShapeDtypeStruct) or (is_tensor(value) and value.is_meta):
         return "it is meta, a shape without values. Take it from a model that has its weights."
     if is_tracer(value):
         return "it is traced by a JAX transform, such as `jit`. Call `tm.load` outside."
@@ -112,11 +107,7 @@ def _why_no_values(value: Any) -> str | None:
     return None
 
 
-def _in_numpy(value: Any, form: Form) -> HostArray:
-    if not _is_tensor(value):
-        return on_host(value) if isinstance(value, jax.Array) else np.asarray(value)
-    tensor = value.detach().to_dense()
-    if tensor.is_floating_point() and form.dtype.itemsize <= 2:  # PyTorch gives NumPy no bfloat16
-        bits = getattr(sys.modules["torch"], f"int{8 * form.dtype.itemsize}")
-        tensor = tensor.resolve_neg().view(bits)
-    return tensor.numpy(force=True).view(form.dtype)
+def _in_numpy(value: Any) -> HostArray:
+    if is_tensor(value):
+        return in_numpy(value)
+    return on_host(value) if isinstance(value, jax.Array) else np.asarray(value)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from treemod.checkpoint.loading import check_functions
 from treemod.checkpoint.renaming import Rename
 from treemod.comparing import findings, ours, pytorch
 from treemod.comparing.calls import Recording, named_arrays
@@ -69,7 +70,8 @@ def compare(
         >>> tm.compare(model, other, x).first
         'norm'
     """
-    _check_options(rename, atol=atol, rtol=rtol)
+    check_functions(rename, None)
+    _check_tolerances(atol=atol, rtol=rtol)
     if pytorch.is_torch_module(model):
         raise TypeError("`compare` takes the treemod model first: `tm.compare(ours, theirs, x)`.")
     is_torch = pytorch.is_torch_module(other)
@@ -95,9 +97,7 @@ def compare(
     return result
 
 
-def _check_options(rename: object, **tolerances: Any) -> None:
-    if rename is not None and not callable(rename):
-        raise TypeError(f"`rename` is a function, not {brief(rename)}.")
+def _check_tolerances(**tolerances: Any) -> None:
     for name, value in tolerances.items():
         if value is not None and not (isinstance(value, numbers.Real) and float(value) >= 0):
             raise ValueError(f"`{name}` is a number of at least 0, or None, not {brief(value)}.")

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.checkpoint.tensors import in_numpy, is_tensor
 from treemod.comparing.calls import LAST, Call, Layer, Recording, first_array, named_arrays
 from treemod.core.paths import join
 from treemod.placement.meta import is_traceable
@@ -31,25 +32,23 @@ def is_torch_module(value: object) -> bool:
     return _torch() is not None and isinstance(value, _torch().nn.Module)
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, _torch().Tensor) and not (value.is_nested or value.is_sparse)
+def _is_dense(value: Any) -> bool:
+    return is_tensor(value) and not (value.is_nested or value.is_sparse)
 
 
 def as_arrays(inputs: Inputs) -> Inputs:
-    return jax.tree.map(lambda x: _to_numpy(x) if _is_tensor(x) else x, inputs)
+    return jax.tree.map(lambda x: _to_numpy(x) if _is_dense(x) else x, inputs)
 
 
 def _to_numpy(tensor: Any) -> np.ndarray:
     """A copy, since a later layer may overwrite the tensor."""
-    dtype = jnp.dtype(str(tensor.dtype).removeprefix("torch."))
-    is_narrow = tensor.is_floating_point() and dtype.itemsize < 4  # `numpy()` refuses most
-    return (tensor.float() if is_narrow else tensor).numpy(force=True).astype(dtype)
+    return in_numpy(tensor).copy(order="K")
 
 
 def _to_tensor(model: Any, value: Any) -> Any:
     """An array gets the device and the dtype that the model expects."""
     torch = _torch()
-    if _is_tensor(value):
+    if _is_dense(value):
         return value.detach().clone()
     if not is_traceable(value):
         return value
@@ -125,13 +124,13 @@ class _Hooks:
         self.latest: np.ndarray | None = None
 
     def enter(self, module: Any, args: Any, kwargs: Any) -> None:
-        given = first_array((args, kwargs), _is_tensor)
+        given = first_array((args, kwargs), _is_dense)
         self.given[module] = None if given is None else self._copy(given)
 
     def leave(self, layer: Layer, module: Any, args: Any, output: Any) -> None:
         if type(output) is tuple:
             output = tuple(_padded(module, part) for part in output)
-        outputs = {name: self._copy(x) for name, x in named_arrays(output, _is_tensor).items()}
+        outputs = {name: self._copy(x) for name, x in named_arrays(output, _is_dense).items()}
         axis = _axis(module, next((array.ndim for array in outputs.values()), 0))
         self.calls.append(Call(layer, self.given[module], outputs, axis not in (None, LAST), axis))
 
