@@ -11,7 +11,7 @@ from treemod.checkpoint.format import Form, category
 from treemod.checkpoint.leaves import by_path, checked_form, slices_of
 from treemod.checkpoint.renaming import Rename, Term, renamed, renamed_if_possible
 from treemod.core.kinds import State, is_kind
-from treemod.core.paths import Role, Site
+from treemod.core.paths import Role, Site, lineage
 from treemod.placement.pickling import added_fields
 
 
@@ -49,7 +49,7 @@ class Matching:
             for path in renamed(rename, name):
                 if path in self.known:
                     self._pair(name, path)
-                elif not _is_beneath(path, unwanted):
+                elif unwanted.isdisjoint(lineage(path)):
                     self.unexpected[path] = name
                     self.offers[path].append((name, path))
         self._pair_aliases()
@@ -140,9 +140,3 @@ def _sliced(leaf: Slot) -> list[Slot]:
         Slot(path, leaf.site, leaf.form._replace(shape=leaf.form.shape[len(index) :]), index)
         for path, index in slices_of(leaf.site).items()
     ]
-
-
-def _is_beneath(path: str, roots: set[str]) -> bool:
-    while path and path not in roots:
-        path = path.rpartition(".")[0]
-    return path in roots

@@ -9,7 +9,7 @@ import numpy as np
 from treemod.checkpoint.pytorch.layers import PEFT_PREFIX
 from treemod.checkpoint.renaming import Rename, renamed
 from treemod.comparing.calls import Call, Layer, Recording
-from treemod.core.paths import join
+from treemod.core.paths import join, lineage
 
 Positions = dict[Layer, list[int]]  # where each layer's calls are in a recording
 
@@ -133,8 +133,7 @@ def _outermost_first(layers: Iterable[Layer]) -> list[Layer]:
 
 
 def _parents(paths: Iterable[str]) -> set[str]:
-    split = [path.split(".") for path in paths if path]
-    return {".".join(parts[:end]) for parts in split for end in range(len(parts))}
+    return {parent for path in paths for parent in lineage(path)[1:]}
 
 
 def _alone(layers: Iterable[Layer], paired: set[Layer]) -> list[str]:

@@ -170,6 +170,12 @@ def join(path: str, key: Any) -> str:
     return f"{path}.{key}" if path and key != "" else path or str(key)
 
 
+def lineage(path: str) -> list[str]:
+    """A path and all those above it, innermost first."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
 def relative(path: str, base: str) -> str:
     """`path`, which is at or beneath `base`, as seen from there."""
     return path[len(base) + 1 :] if base else path

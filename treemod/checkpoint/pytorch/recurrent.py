@@ -13,7 +13,7 @@ from treemod.checkpoint.pytorch.entry import Entry, entry
 from treemod.checkpoint.pytorch.places import Place
 from treemod.checkpoint.renaming import Term
 from treemod.core.kinds import Parameter, is_kind
-from treemod.core.paths import Role, Site, join
+from treemod.core.paths import Role, Site, join, lineage
 
 
 class HiddenTerm(Term):
@@ -33,7 +33,7 @@ def recurrent_entries(places: Mapping[str, Place]) -> dict[str, list[Entry]]:
     entries = collections.defaultdict(list)
     for layer in layers:
         reverse, endings = layer.site.value.reverse, {}
-        for root in {root for name in layer.names for root in _roots(name)}:
+        for root in {root for name in layer.names for root in lineage(name)}:
             endings[root] = f"_l{counts[root, reverse]}{'_reverse' if reverse else ''}"
             counts[root, reverse] += 1
         first = modules[layer.path]
@@ -41,12 +41,6 @@ def recurrent_entries(places: Mapping[str, Place]) -> dict[str, list[Entry]]:
         for each in _entries(layer, [(first, endings[first]), *endings.items(), *cells], places):
             entries[each.place.path].append(each)
     return entries
-
-
-def _roots(name: str) -> list[str]:
-    """A path and all those above it, innermost first."""
-    parts = name.split(".") if name else []
-    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
 
 
 def _entries(
@@ -93,20 +87,20 @@ def _modules(layers: list[Place], places: Mapping[str, Place]) -> dict[str, str]
     """For each layer's path, the name of the PyTorch module that it is written as part of."""
     members = collections.defaultdict(list)
     for layer in layers:
-        for root in _roots(layer.names[0]):
+        for root in lineage(layer.names[0]):
             members[root].append(layer)
     own = {layer.names[0] for layer in layers}
     mixed = {  # the paths that hold other weights too
         root
         for place in places.values()
         if is_kind(place.site.kind, Parameter) and place.site.role is not Role.BRANCH
-        if not place.stacked and own.isdisjoint(roots := _roots(place.names[0]))
+        if not place.stacked and own.isdisjoint(roots := lineage(place.names[0]))
         for root in roots
     }
     whole = own | {r for r, each in members.items() if r not in mixed and _are_one_module(each)}
     return {
         layer.path: max(
-            (root for root in _roots(layer.names[0]) if root in whole),
+            (root for root in lineage(layer.names[0]) if root in whole),
             key=lambda root: len(members[root]),
         )
         for layer in layers
