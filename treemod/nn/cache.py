@@ -109,8 +109,7 @@ def reserve(layer: Any, length: int, view: View) -> tuple[jax.Array, View]:
             "version 0.1, or put in by hand. Use `reset_cache`, or mask the whole cache each time."
         )
     slots = index + jnp.arange(length)
-    shift = _record(layer, "cached_shift", jnp.int32)
-    padding, shift, view = recorded(_padding(layer), shift, index, slots, view)
+    padding, shift, view = recorded(_padding(layer), _shift(layer), index, slots, view)
     _keep_record(layer, "cached_padding", padding)
     _keep_record(layer, "cached_shift", shift)
     layer.cache_index = index + jnp.asarray(length)
@@ -156,17 +155,24 @@ def _padding(layer: Any) -> jax.Array:
     return padding
 
 
+def _shift(layer: Any) -> jax.Array:
+    stored, shift = layer.cached_shift, _record(layer, "cached_shift", jnp.int32)
+    if stored is None or stored.shape != shift.shape:
+        return shift
+    is_float = jnp.issubdtype(stored.dtype, jnp.floating)
+    if is_float and shift.shape[-3] > 2 / float(jnp.finfo(stored.dtype).eps):
+        warn(
+            f"{describe(layer)} may round its positions, because `cached_shift` was cast to "
+            f"{stored.dtype}. Cast only the floats, as `with_cache(..., dtype=)` does."
+        )
+    return shift
+
+
 def _record(layer: Any, name: str, dtype: jax.typing.DTypeLike) -> jax.Array:
     """A record, or an empty one for keys that were put in by hand or pickled by version 0.1."""
     record, shape = getattr(layer, name), (*layer.cached_key.shape[:-1], 1)
     if record is None or record.shape != shape:
         return jnp.zeros(shape, dtype)
-    is_float = name == "cached_shift" and jnp.issubdtype(record.dtype, jnp.floating)
-    if is_float and shape[-3] > 2 / float(jnp.finfo(record.dtype).eps):
-        warn(
-            f"{describe(layer)} may round its positions, because `{name}` was cast to "
-            f"{record.dtype}. Cast only the floats, as `with_cache(..., dtype=)` does."
-        )
     return record.astype(dtype)
 
 
