@@ -10,16 +10,13 @@ import pytest
 
 import treemod as tm
 from examples import gpt2, resnet
+from tests.nn.reference import data
 from tests.pretrained.stacks import random_pair, randomize
 from treemod import nn
 
 pytestmark = pytest.mark.pretrained
 
 IDS = np.array([[1, 5, 3, 9]], np.int32)
-
-
-def normal(*shape):
-    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
 
 
 def ported(ours, theirs, x, **options):
@@ -120,7 +117,7 @@ def test_peft(torch):
 
     base = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 4))
     config = peft.LoraConfig(r=2, lora_alpha=4, target_modules=["2"])
-    theirs, x = randomize(peft.get_peft_model(base, config), 0).eval(), normal(2, 4)
+    theirs, x = randomize(peft.get_peft_model(base, config), 0).eval(), data(2, 4)
     for alpha, first in (4, None), (2, "2"):
         ours = nn.Sequential(nn.Linear(4), jnp.tanh, nn.LoRA(nn.Linear(4), 2, alpha=alpha))
         result = tm.compare(ported(ours, theirs, x), theirs, x)
@@ -144,7 +141,7 @@ def test_gpt2_with_its_fused_projections(torch, transformers):
 def test_resnet_whose_blocks_end_elsewhere(torch, transformers):
     config = transformers.ResNetConfig(embedding_size=2, hidden_sizes=[8], depths=[2], num_labels=3)
     theirs = randomize(transformers.ResNetForImageClassification(config), 0).eval()
-    x = normal(2, 32, 32, 3)  # so that the blocks give cubes
+    x = data(2, 32, 32, 3)  # so that the blocks give cubes
     ours = ported(resnet.ResNet(3, (2,), 2), theirs, x, rename=resnet.rename)
     result = tm.compare(ours, theirs, x, rename=resnet.rename)
     assert result.first is None and result.unmatched == ("pool",)
@@ -154,7 +151,7 @@ def test_resnet_whose_blocks_end_elsewhere(torch, transformers):
 
 
 def test_an_output_that_is_overwritten(torch):
-    x, t = normal(2, 4), torch.nn
+    x, t = data(2, 4), torch.nn
     layers = t.ReLU(inplace=True), t.Linear(4, 4), t.ReLU(inplace=True)
     ours, theirs = chains(torch, layers, (jax.nn.relu, nn.Linear(4), jax.nn.relu), x)
     given = torch.tensor(x)
@@ -164,7 +161,7 @@ def test_an_output_that_is_overwritten(torch):
 
 
 def test_a_module_under_two_names(torch):
-    x, act = normal(2, 4), torch.nn.Tanh()
+    x, act = data(2, 4), torch.nn.Tanh()
     layers = act, torch.nn.Linear(4, 4), act
     ours, theirs = chains(torch, layers, (jnp.tanh, nn.Linear(4), jnp.sin), x)
     assert tm.compare(ours, theirs, x).first == "2"
@@ -172,7 +169,7 @@ def test_a_module_under_two_names(torch):
 
 @pytest.mark.parametrize("shape", [(2, 4, 4), (2, 3, 4)])
 def test_a_transposition_is_not_taken_for_channels_first(torch, shape):
-    x, t = normal(*shape), torch.nn
+    x, t = data(*shape), torch.nn
     for start, our_start in ([], []), ([t.Conv1d(4, 4, 1)], [nn.Conv(4, (1,))]):
         swap = [function(torch, lambda x: x.mT)] if start else [t.Identity()]
         layers = *start, *swap, t.Linear(4, 4), t.Identity()
@@ -182,7 +179,7 @@ def test_a_transposition_is_not_taken_for_channels_first(torch, shape):
 
 
 def test_a_cube_of_pixels(torch):
-    x, t = normal(1, 3, 3, 3), torch.nn
+    x, t = data(1, 3, 3, 3), torch.nn
     layers = t.Conv2d(3, 3, 1), t.ReLU()
     ours, theirs = chains(torch, layers, (nn.Conv(3, (1, 1)), jax.nn.relu), x)
     assert tm.compare(ours, theirs, x).first is None
@@ -195,7 +192,7 @@ def test_a_cube_of_pixels(torch):
 
 @pytest.mark.parametrize("length", [4, 5])
 def test_a_model_that_moves_the_channels_itself(torch, length):
-    x, swap = normal(2, length, 4), function(torch, lambda x: x.mT)
+    x, swap = data(2, length, 4), function(torch, lambda x: x.mT)
     layers = swap, torch.nn.Conv1d(4, 4, 1)
     ours, theirs = chains(torch, layers, (jnp.positive, nn.Conv(4, (1,))), x)
     result = tm.compare(ours, theirs, x)
@@ -203,7 +200,7 @@ def test_a_model_that_moves_the_channels_itself(torch, length):
 
 
 def test_flattening_has_another_order(torch):
-    x, t = normal(2, 2, 2, 3), torch.nn
+    x, t = data(2, 2, 2, 3), torch.nn
     layers = t.Conv2d(3, 4, 1), t.Flatten(), t.Linear(16, 2)
     ours, theirs = chains(torch, layers, (nn.Conv(4, (1, 1)), nn.Flatten(), nn.Linear(2)), x)
     assert tm.compare(ours, theirs, x).first == "1"
@@ -212,7 +209,7 @@ def test_flattening_has_another_order(torch):
 
 
 def test_the_carry_of_an_lstm_and_time_first(torch):
-    x, theirs = normal(2, 3, 4), randomize(torch.nn.LSTM(4, 4), 0).eval()
+    x, theirs = data(2, 3, 4), randomize(torch.nn.LSTM(4, 4), 0).eval()
     ours, inputs = ported(nn.LSTM(4), theirs, x), tm.Inputs(x, return_carry=True)
     result = tm.compare(ours, theirs, inputs, other_inputs=x.swapaxes(0, 1))
     assert result.first is None and "only one model" not in str(result)
@@ -220,7 +217,7 @@ def test_the_carry_of_an_lstm_and_time_first(torch):
 
 
 def test_a_wrapped_lstm_and_a_packed_sequence(torch):
-    x, lstm = normal(2, 3, 4), randomize(torch.nn.LSTM(4, 4, batch_first=True), 0).eval()
+    x, lstm = data(2, 3, 4), randomize(torch.nn.LSTM(4, 4, batch_first=True), 0).eval()
     ours = ported(nn.Remat(nn.LSTM(4)), lstm, x)
     packed = torch.nn.utils.rnn.pack_padded_sequence(torch.tensor(x), [3, 2], batch_first=True)
     inputs = tm.Inputs(x, seq_lengths=np.array([3, 2]), return_carry=True)
@@ -238,7 +235,7 @@ def test_one_direction_is_not_held_against_both(torch):
     def rename(name):
         return name.replace("rnn.", "back.") if name.endswith("_reverse") else name
 
-    x, theirs = normal(2, 3, 4), function(torch, lambda x: theirs.head(theirs.rnn(x)[0].mean(1)))
+    x, theirs = data(2, 3, 4), function(torch, lambda x: theirs.head(theirs.rnn(x)[0].mean(1)))
     theirs.rnn = torch.nn.GRU(4, 4, batch_first=True, bidirectional=True)
     theirs.head = torch.nn.Linear(8, 2)
     ours = ported(Pooled(), theirs.eval(), x, rename=rename)
@@ -247,13 +244,13 @@ def test_one_direction_is_not_held_against_both(torch):
 
 
 def test_a_parametrization_is_no_layer(torch):
-    x, layer = normal(2, 4), torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 4))
+    x, layer = data(2, 4), torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 4))
     result = tm.compare(*chains(torch, [layer], [nn.WeightNorm(nn.Linear(4))], x), x)
     assert (result.first, result.other_unmatched) == (None, ())
 
 
 def test_attention_also_gives_its_weights(torch):
-    x = normal(2, 4, 4)
+    x = data(2, 4, 4)
     theirs = randomize(torch.nn.MultiheadAttention(4, 2, batch_first=True), 0).eval()
     ours = ported(nn.MultiHeadAttention(4, 2), theirs, x)
     assert tm.compare(ours, theirs, x, other_inputs=(x, x, x)).first is None
@@ -285,7 +282,7 @@ def test_their_model_is_left_as_it_was(torch, fails):
 
 
 def test_refusals(torch):
-    x, ours = normal(2, 4), nn.Linear(4, features_in=4).init(0)
+    x, ours = data(2, 4), nn.Linear(4, features_in=4).init(0)
     with pytest.raises(TypeError, match="treemod model first"):
         tm.compare(torch.nn.Linear(4, 4), ours, x)
     with pytest.raises(TypeError, match="Pass its `module`"):
