@@ -1,18 +1,26 @@
-"""Write the files in `fixtures/` with treemod 0.1.0. Every later treemod must agree with them.
+"""Write the files in `fixtures/` with a released treemod. Every later treemod must agree with them.
 
-Run it against a checkout of the release, commit 6d9908c, once for each version of Python:
+Run it against a checkout of the first release, commit 6d9908c, once for each version of Python:
 
     git worktree add ../release 6d9908c
     PYTHONPATH=../release python3.11 tests/release/record.py
     PYTHONPATH=../release python3.12 tests/release/record.py
 
+The second release, commit dae14db, writes `fixtures/second/`. Run that once, with JAX 0.10, so that
+every supported JAX opens the pickles:
+
+    git worktree add ../second dae14db
+    PYTHONPATH=../second python3.11 tests/release/record.py
+
 It writes only the files that are missing. To add a case, delete the file that will hold it, and
 record again with the release. Never record with later code to make a test pass.
 """
 
+import functools
 import io
 import json
 import pickle
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -67,11 +75,7 @@ def run_script():
     return names
 
 
-def main():
-    if HERE.parents[1] == CHECKOUT or tm.__version__ != "0.1.0":
-        sys.exit("Put a checkout of commit 6d9908c on PYTHONPATH: only the release may record.")
-    fake_devices(4)
-    sys.path.append(str(HERE.parents[1]))
+def first_writers():
     from tests.release import cases, recorded, seeds
 
     # cloudpickle stores the `__file__` of each function that it copies.
@@ -99,15 +103,60 @@ def main():
         groups["resumed"] = {name: part.state_dict() for name, part in resumed.items()}
         write_values(path, {name: recorded.as_lists(tree) for name, tree in groups.items()})
 
-    writers = {
+    return {
         recorded.PICKLES: lambda path: write_pickles(path, cases.pickled(), by_reference),
         recorded.CLOUDPICKLES: write_script_pickles,
         recorded.CHECKPOINT: lambda path: tm.save(cases.train(cases.training_state(0)), path),
         recorded.CACHES: lambda path: tm.save(cases.decoder(0).apply(cases.X[:, :3])[1], path),
         recorded.VALUES: write_results,
     }
-    for path, write in writers.items():
+
+
+def second_writers():
+    from tests.release import recorded
+    from tests.release.second_cases import CASES, FROZEN, finish_init, leaves
+
+    @functools.cache
+    def stored(name):
+        return CASES[name].start(CASES[name].build(0))
+
+    def write_states(path):
+        frozen = {name: build() for name, build in FROZEN.items()}
+        write_pickles(path, {name: stored(name) for name in CASES} | frozen, by_reference)
+
+    def write_checkpoint(name, path):
+        tm.save(stored(name), path)
+
+    def write_results(path):
+        groups = {name: finish_init(build()) for name, build in FROZEN.items()}
+        for name, case in CASES.items():
+            groups[f"{name} stored"] = leaves(stored(name))
+            groups[f"{name} next"] = case.go_on(stored(name))
+        write_values(path, {name: recorded.as_lists(tree) for name, tree in groups.items()})
+
+    writers = {recorded.SECOND_PICKLES: write_states, recorded.SECOND_VALUES: write_results}
+    for name in CASES:
+        writers[recorded.second_checkpoint(name)] = functools.partial(write_checkpoint, name)
+    return writers
+
+
+RELEASES = {"6d9908c": first_writers, "dae14db": second_writers}
+
+
+def main():
+    # Both releases call themselves 0.1.0, so only the commit tells them apart.
+    head = subprocess.run(["git", "-C", CHECKOUT, "rev-parse", "HEAD"], capture_output=True)
+    commit = head.stdout.decode()[:7]
+    if HERE.parents[1] == CHECKOUT or commit not in RELEASES:
+        sys.exit(
+            f"Put a checkout of {' or '.join(RELEASES)} on PYTHONPATH: only a release records."
+        )
+    fake_devices(4)
+    # These tests come before those of the checkout. Its treemod is imported already.
+    sys.path.insert(0, str(HERE.parents[1]))
+    for path, write in RELEASES[commit]().items():
         if not path.exists():
+            path.parent.mkdir(exist_ok=True)
             write(path)
             print("Wrote", path.name)
 

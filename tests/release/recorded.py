@@ -19,6 +19,14 @@ CHECKPOINT = FIXTURES / "training.safetensors"
 CACHES = FIXTURES / "caches.safetensors"
 VALUES = FIXTURES / "values.json"
 
+SECOND = FIXTURES / "second"
+SECOND_PICKLES = SECOND / "pickles.pickle"
+SECOND_VALUES = SECOND / "values.json"
+
+
+def second_checkpoint(name):
+    return SECOND / f"{name}.safetensors"
+
 
 def unpickle(name, path=PICKLES):
     return pickle.loads(pickle.loads(path.read_bytes())[name])
@@ -29,6 +37,8 @@ def as_lists(tree):
     lists = {}
     for keys, leaf in jax.tree.leaves_with_path(tree):
         array = values(leaf)
+        if np.iscomplexobj(array):
+            array = np.stack([array.real, array.imag], axis=-1)
         if jax.dtypes.issubdtype(array.dtype, np.floating):
             # The shortest decimals that give the same float32.
             array = array.astype(np.float32).astype(str).astype(float)
@@ -38,17 +48,22 @@ def as_lists(tree):
 
 
 @functools.cache
-def _groups():
-    return json.loads(VALUES.read_text())
+def groups(file):
+    return json.loads(file.read_text())
 
 
-def assert_as_released(group, tree, tolerance=1e-6):
-    """The same paths, dtypes and shapes. Keys and integers are equal, and floats are close."""
-    now, released = as_lists(tree), _groups()[group]
-    assert now.keys() == released.keys()
+def assert_as_released(group, tree, tolerance=1e-6, *, file=VALUES, may_widen=(), may_grow=False):
+    """The same paths, dtypes and shapes. Keys and integers are equal, and floats are close.
+
+    A 16-bit leaf may now be float32 if its path starts with one of `may_widen`. With `may_grow`,
+    the tree may have leaves that the release lacked.
+    """
+    now, released = as_lists(tree), groups(file)[group]
+    assert now.keys() >= released.keys() if may_grow else now.keys() == released.keys()
     for path, (dtype, numbers) in released.items():
-        assert now[path][0] == dtype, path
-        allowed = tolerance if "float" in dtype else 0
+        widens = dtype in ("bfloat16", "float16") and path.startswith(may_widen)
+        assert now[path][0] in ((dtype, "float32") if widens else (dtype,)), path
+        allowed = tolerance if "float" in dtype or "complex" in dtype else 0
         np.testing.assert_allclose(
             now[path][1], numbers, rtol=allowed, atol=allowed, err_msg=path, strict=True
         )
