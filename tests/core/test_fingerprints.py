@@ -159,6 +159,87 @@ def test_a_model_rebuilt_from_a_changed_config_is_traced_again(cls, wrap):
     assert run(Scaled(setting)) == 2
 
 
+def call_the_note(config, x):
+    return config.note[0](x)
+
+
+class TestAModuleKeepsItsOwnCopy:
+    @pytest.mark.parametrize("cls", [Plain, AlwaysEqual])
+    @pytest.mark.parametrize(
+        "wrap",
+        [
+            lambda config: config,
+            lambda config: config.__call__,
+            functools.partial,
+            lambda config: functools.partial(call_the_note, Derived(0, (config,))),
+        ],
+    )
+    def test_in_a_sweep_that_edits_one_config(self, cls, wrap):
+        config, models, in_lists = cls(), [], []
+        for scale in (1.0, 2.0, 1.0):
+            config.scale = scale
+            models.append(Scaled(wrap(config)))
+            in_lists.append(tm.nn.Sequential(wrap(config)))
+        config.scale = 4.0
+        assert [model(1.0) for model in models + in_lists] == [1, 2, 1] * 2
+        assert structure(models[0]) == structure(models[2]) != structure(models[1])
+
+    def test_of_nested_parts(self):
+        config = Plain(a=[{"b": Slotted(1)}], c=np.ones(2), d=types.SimpleNamespace(e={1}))
+        model = Holder(config=config)
+        config.a[0]["b"]._scale = config.c[0] = 2
+        config.d.e.add(2)
+        own = model.config
+        assert (own.a[0]["b"]._scale, own.c[0], own.d.e) == (1, 1, {1})
+
+    def test_of_an_object_that_has_only_the_defaults_of_its_class(self):
+        config = type("Config", (Plain,), {"scale": 1.0})()
+        model, config.scale = Scaled(config), 2.0
+        assert model(1.0) == 1
+
+    def test_so_an_equal_config_of_another_model_cannot_change_it(self):
+        configs = AlwaysEqual(scale=1.0), AlwaysEqual(scale=1.0)
+        _, second = models = list(map(Scaled, configs))
+        configs[0].scale = 2.0
+        assert second(1.0) == 1
+        assert structure(Scaled(configs[1])) == structure(Scaled(second.f)) == structure(models[0])
+
+    def test_one_for_all_the_layers_that_are_given_the_config(self):
+        config = Plain(scale=1.0)
+        assert Holder(config=config, n=1).config is Holder(config=config, n=2).config
+
+    def test_but_shares_what_cannot_be_copied_or_need_not_be(self):
+        class Closes(Plain):
+            def __del__(self):
+                self.open = False
+
+        shared = {
+            "lock": threading.Lock(),
+            "function": lambda: None,
+            "mesh": jax.make_mesh((1,), ("data",)),
+            "hashable": tm.Hashable(Plain(calls=0)),
+            "marker": type("Missing", (), {})(),
+            "resource": Closes(open=True),
+            "array": jnp.ones(2),
+        }
+        own = Holder(config=Plain(**shared)).config
+        assert [name for name in shared if getattr(own, name) is not shared[name]] == []
+        other = shared | {"lock": threading.Lock()}
+        assert Holder(config=Plain(**other)).config.lock is other["lock"]
+        frozen = Derived(1, (2, "a"))
+        assert Holder(config=frozen).config is frozen
+
+    def test_or_says_that_it_cannot(self):
+        class Dotted(dict):
+            def __reduce_ex__(self, protocol):
+                raise KeyError(protocol)
+
+        config = Plain(inner=Dotted(a=1))
+        with pytest.raises(TypeError, match=r"Holder.config .* cannot be copied.*tm.Hashable"):
+            Holder(config=config)
+        assert Holder(config=tm.Hashable(config)).config.value is config
+
+
 def test_a_config_that_has_changed_does_not_stand_in_for_a_new_one():
     first = Scaled(AlwaysEqual(scale=1))
     first.f.scale = 2

@@ -14,6 +14,7 @@ from treemod.checks.foreign_modules import USE_FOREIGN, held_variables, library_
 from treemod.checks.hidden_modules import hidden_modules
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import container_of, items_of, plain_of, plain_type
+from treemod.core.copying import own_copy
 from treemod.core.fields import Declaration, schema_of
 from treemod.core.fingerprints import Opaque, check_hashable
 from treemod.core.initializer import Initializer
@@ -93,7 +94,13 @@ class _Field:
         if (items := items_of(value)) is not None:
             return self._container(plain_type(value), items, depth)
         self._check_static(value)
-        return Sealed(False, value)
+        try:
+            return Sealed(False, own_copy(value))
+        except Exception as error:  # a subclass of `dict` or `list` can fail in any way
+            raise TypeError(
+                f"{self} holds a {type(value).__name__} that cannot be copied ({error!r}), so a "
+                "later change to it would reach the model. To share it, store `tm.Hashable(value)`."
+            ) from error
 
     def _container(self, cls: type, given: dict[Any, Any], depth: int) -> Sealed:
         if depth > MAX_DEPTH:

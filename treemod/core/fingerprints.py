@@ -100,7 +100,7 @@ class _Snapshot:
 
     def __init__(self, value: object) -> None:
         self.value = value
-        self.contents = _contents(value)
+        self.contents = contents_of(value)
         self.hash = hash(self.contents)
 
     def __hash__(self) -> int:
@@ -114,7 +114,7 @@ class _Snapshot:
             # Skip private attributes this time, since they are usually caches.
             return self.contents == other.contents and (
                 self.value is other.value
-                or _contents(self.value, private=False) == _contents(other.value, private=False)
+                or contents_of(self.value, private=False) == contents_of(other.value, private=False)
             )
         except Exception:  # a user's `__eq__` can fail on arrays or cycles
             return False
@@ -144,11 +144,22 @@ def _as_key(value: Any) -> Hashable:
         return _Identity(value)
 
 
-def _contents(root: Any, private: bool = True) -> tuple[Hashable, ...]:
-    """A flat description of an object and all that it holds, nearest parts first."""
+def contents_of(
+    root: Any, private: bool = True, opened: dict[int, list[Any]] | None = None
+) -> tuple[Hashable, ...]:
+    """A flat description of an object and all that it holds, nearest parts first.
+
+    `opened` gets the parts of each object that is compared by nothing else, by its id.
+    """
     found: list[Hashable] = []
     queue: list[tuple[Any, tuple[int, ...]]] = [(root, ())]  # each with the ids of those above it
-    seen: set[int] = set()  # the objects that compare by identity, which are opened once
+    seen: dict[int, int] = {}  # the places of the objects with no `==`, which are opened once
+    opened, whole = {} if opened is None else opened, set[int]()
+
+    def compare_whole(value: Any) -> None:
+        found.append(_as_key(value))
+        whole.add(id(value))
+
     for value, above in queue:
         cls = type(value)
         found.append(cls)
@@ -158,23 +169,29 @@ def _contents(root: Any, private: bool = True) -> tuple[Hashable, ...]:
             found.append(_leaf_key(value))
         elif id(value) in above:
             found.append(above.index(id(value)))
-        elif id(value) in seen or len(above) > MAX_OBJECT_DEPTH or not _is_opened(cls):
-            found.append(_as_key(value))
+        elif id(value) in seen:
+            found.append(("at", seen[id(value)]))
+        elif len(above) > MAX_OBJECT_DEPTH or not _is_opened(cls):
+            compare_whole(value)
         else:
             if not _is_only_its_parts(value):
-                found.append(_as_key(value))  # first, since hashing may store the hash
-            if cls.__eq__ is object.__eq__ and cls is not functools.partial:
-                seen.add(id(value))
+                compare_whole(value)  # first, since hashing may store the hash
             attributes = settings_in(value)
+            if cls.__eq__ is object.__eq__ and cls is not functools.partial:
+                seen[id(value)] = len(seen)
+                found += [part for part in attributes.values() if isinstance(part, _LOCKS)]
             names = sorted((n for n in attributes if private or str(n)[:1] != "_"), key=str)
             parts = [*map(attributes.get, names), *_items(value, bool(attributes))]
             found += tuple(names), len(parts)
+            opened[id(value)] = parts
             if _EXACT.issuperset(classes := tuple(map(type, parts))):
                 found += classes, tuple(parts)
             elif len(queue) + len(parts) > MAX_OBJECT_PARTS:
-                found.append(_as_key(value))
+                compare_whole(value)
             else:
                 queue += zip(parts, itertools.repeat((*above, id(value))))
+    for key in whole:
+        opened.pop(key, None)
     return tuple(found)
 
 
@@ -215,7 +232,26 @@ def _is_only_its_parts(value: Any) -> bool:
     """Whether a value's own `==` and identity add nothing to the comparison of its parts."""
     if type(value) in (functools.partial, types.MethodType, types.MappingProxyType, slice):
         return True
-    return isinstance(value, _CONTAINERS)
+    return isinstance(value, (*_CONTAINERS, types.SimpleNamespace)) or is_plain_object(value)
+
+
+def is_plain_object(value: Any) -> bool:
+    """Whether an object is no more than its attributes, so that a copy of them can stand for it.
+
+    One that has none, even in its class, is only a marker. One with a `__del__` owns a resource.
+    """
+    cls = type(value)
+    if hasattr(cls, "__del__") or not (attributes_of(value) or _has_class_data(cls)):
+        return False
+    try:
+        object.__new__(cls)
+    except TypeError:  # it has a built-in base, whose state is in no attribute
+        return False
+    return True
+
+
+def _has_class_data(cls: type) -> bool:
+    return any(name[0] != "_" and not hasattr(v, "__get__") for name, v in _members(cls, object))
 
 
 def _items(value: Any, has_attributes: bool) -> list[Any]:
