@@ -34,6 +34,7 @@ class Traced(NamedTuple):
     unplaced: set[str]  # fields that were given arrays, and not Initializers
     borrowed: set[str]  # leaves that came from a constructor
     early_sources: set[str]
+    overwritten: dict[str, bool]
 
 
 def take_tracers(model: Site, preparer: Preparer) -> tuple[Traced, list[Any]]:
@@ -54,6 +55,7 @@ def take_tracers(model: Site, preparer: Preparer) -> tuple[Traced, list[Any]]:
         {join(path, name) for path, record in records for name in record.unplaced},
         {leaf for _, record in records for leaf in record.borrowed},
         preparer.early_sources,
+        preparer.overwritten,
     )
     return traced, tracers
 

@@ -1,6 +1,6 @@
 """What one `init` was asked to do."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
 import jax.core
@@ -16,3 +16,4 @@ class Options(NamedTuple):
     init_copy: Callable[..., Any]  # `init` itself, for the copies in a stack
     counts: Counts
     sources: Mapping[str, Any] = {}  # the values of tied leaves, from an earlier try
+    updated: Set[str] = frozenset()  # state that every call overwrites, so that none creates it

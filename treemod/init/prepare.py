@@ -54,6 +54,8 @@ class Preparer:
         self.records: dict[str, Record] = {}
         self.stand_ins: dict[int, tuple[Any, jax.ShapeDtypeStruct]] = {}  # for meta leaves
         self.early_sources: set[str] = set()  # those with an alias that was made before them
+        # State that had a value and was assigned unread, and whether its module was initializing.
+        self.overwritten: dict[str, bool] = {}
         self._first_paths: dict[int, tuple[weakref.ref[Node], str]] = {}
 
     def record_of(self, module: Node) -> Record:

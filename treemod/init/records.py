@@ -30,6 +30,7 @@ class Record:
         self.is_building = False  # whether more fields are about to come, so storing can wait
         self.pending: dict[str, Sealed] = {}
         self.made_in_call: set[str] = set()
+        self.used: set[str] = set()  # the state that the call has read or assigned
         self.unplaced: set[str] = set()  # fields that were given arrays, and not Initializers
         self.borrowed: set[str] = set()  # the paths of leaves that came from its constructor
         self._stored: dict[str, Sealed] = {}

@@ -13,7 +13,7 @@ from treemod.core.arrays import is_tracer
 from treemod.core.fields import COMMON, check_name, schema_of
 from treemod.core.initializer import Initializer
 from treemod.core.kinds import Log, State, is_kind
-from treemod.core.paths import Role, Site, rebuild, walk_from
+from treemod.core.paths import Role, Site, join, rebuild, walk_from
 from treemod.core.spec import Spec, Stage
 from treemod.core.storage import (
     Node,
@@ -94,6 +94,8 @@ class InitRun(DryRun):
             return field.value
         if is_kind(schema_of(type(module)).kinds.get(name), (State, Log)):
             value = fields_of(module).get(name)
+            if record.phase is not Phase.SEEDING:
+                record.used.add(name)
             # The call gets a copy of mutable state, so that what it changes there is dropped too.
             if record.phase is not Phase.SEEDING and Watched(value).branches:
                 self.commit(module, name, value := jax.tree.map(lambda leaf: leaf, value))
@@ -110,8 +112,7 @@ class InitRun(DryRun):
             with under(self.preparer.trace):
                 zeros = jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.result_type(x)), value)
             self._create(record, module, name, zeros)
-        # The first assignment of a state field creates it; later ones are the call's updates.
-        elif record.phase is Phase.CREATING and (is_first or not is_kind(kind, (State, Log))):
+        elif self._creates(record, module, name, kind):
             if trace_state() != self._top and _is_same_child(fields_of(module).get(name), value):
                 return None  # it is back from its own `apply`, whose updates were dropped
             self._check_no_tracer(module, name, value)
@@ -125,6 +126,22 @@ class InitRun(DryRun):
             )
         if self.can_keep(module) and not holds_modules(old):
             self.commit(module, name, conformed(module, name, old, value))
+
+    def _creates(self, record: Record, module: Node, name: str, kind: type | None) -> bool:
+        """Whether an assignment creates a field. If not, it is one of the call's updates."""
+        is_creating = record.phase is Phase.CREATING
+        if not is_kind(kind, (State, Log)):
+            return is_creating
+        if name in record.made_in_call:
+            return False
+        if record.is_building or not jax.tree.leaves(fields_of(module).get(name)):
+            return is_creating
+        if name in record.used:  # as in `self.count += 1`
+            return False
+        record.used.add(name)
+        path = join(record.site.path, name)
+        self.preparer.overwritten[path] = is_creating
+        return is_creating and path not in self.preparer.options.updated
 
     def commit(self, module: Node, name: str, value: Any) -> None:
         if self.can_keep(module) and not holds_modules(value):

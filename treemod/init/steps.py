@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
+from jax.extend.core import ClosedJaxpr
 
 from treemod.checks.values import check_tree
 from treemod.core.paths import Site, walk_from
@@ -77,39 +78,44 @@ def init(
     function = None if inputs is MISSING else resolve_method(module, method)
     arrays, rebuild_inputs = split_arrays(None if function is None else as_inputs(inputs))
     real = [array for array in arrays if type(array) is not jax.ShapeDtypeStruct]
-    start = Site(path, module)
 
-    def prepare_and_call(run: InitRun, tracers: Iterator[Any]) -> Node:
-        root = run.preparer.adopt(start)
+    def prepare_and_call(run: InitRun, model: Node, tracers: Iterator[Any]) -> Node:
+        root, on_shapes = run.preparer.adopt(Site(path, model)), run.preparer.options.abstract
         if function is not None:
             given = rebuild_inputs(
-                unknown(a, abstract) if type(a) is jax.ShapeDtypeStruct else next(tracers)
+                unknown(a, on_shapes) if type(a) is jax.ShapeDtypeStruct else next(tracers)
                 for a in arrays
             )
             _call(run, Site(path, root), function, given, watcher)
         return run.result(root, finish)
 
-    def attempt(options: Options) -> tuple[Any, set[str]]:
+    def trace(model: Node, options: Options) -> tuple[Traced, ClosedJaxpr]:
         traced: list[Traced] = []
 
-        def trace(*tracers: Any) -> list[Any]:
+        def new_leaves(*tracers: Any) -> list[Any]:
             run = InitRun(options)
             with casting_to(None):
-                model = within(lambda: prepare_and_call(run, iter(tracers)), run=run)
-            model, outputs = take_tracers(Site(path, model), run.preparer)
-            traced.append(model)
+                made = within(lambda: prepare_and_call(run, model, iter(tracers)), run=run)
+            kept, outputs = take_tracers(Site(path, made), run.preparer)
+            traced.append(kept)
             return outputs
 
-        closed = jax.make_jaxpr(trace)(*real)
-        early = traced[0].early_sources if closed.out_avals and not abstract else set()
-        return evaluated(traced[0], closed, real, abstract), early
+        closed = jax.make_jaxpr(new_leaves)(*real)
+        return traced[0], closed
 
     options = Options(Seed(key), current_trace(), abstract, init, Counts())
-    model, early = attempt(options)
-    if early:  # something was computed from an alias before its source existed
+    traced, closed = trace(module, options)
+    if any(traced.overwritten.values()):
+        # That was an update, and not under `if self.initializing():`, if a later call does it too.
+        later, _ = trace(evaluated(traced, closed, real, True), options._replace(abstract=True))
+        updated = {field for field, initializing in later.overwritten.items() if not initializing}
+        traced, closed = trace(module, options := options._replace(updated=updated))
+    model = evaluated(traced, closed, real, abstract)
+    if traced.early_sources and closed.out_avals and not abstract:
+        # Something was computed from an alias before its source existed.
         leaves = {site.path: site.value for site in walk_from(Site(path, model))}
-        sources = {source: leaves.get(source) for source in early}
-        model, _ = attempt(options._replace(sources=sources))
+        sources = {source: leaves.get(source) for source in traced.early_sources}
+        model = evaluated(*trace(module, options._replace(sources=sources)), real, abstract)
     # With a path, this is one copy in a stack. Predicates must see the stack, so they wait.
     return _finished(model if path else with_freezes_replayed(model))
 
