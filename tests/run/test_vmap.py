@@ -93,11 +93,24 @@ def test_ways_to_update_a_log(update, dtype):
 
 @pytest.mark.parametrize(
     "update",
-    [lambda log, x: 0.9 * log + x, lambda log, x: x - log, lambda log, x: jnp.maximum(log + x, 0)],
+    [
+        lambda log, x: 0.9 * log + x[None],
+        lambda log, x: x[None] - log,
+        lambda log, x: jnp.maximum(log + x[None], 0),
+        lambda log, x: log.T + x[None],
+        lambda log, x: (log + x[None]).T,
+        lambda log, x: jax.lax.fori_loop(0, 2, lambda _, log: log.T + x[None], log).T,
+        lambda log, x: (log + x[None]).astype(int),
+    ],
 )
 def test_a_log_that_needs_the_examples_in_order_is_refused(update):
     with pytest.raises(tm.MutabilityError, match="Logs at 'child' reads the log 'log'"):
-        Around(Logs(update, jnp.zeros(3)), mapped).apply(XS)
+        Around(Logs(update, jnp.zeros((3, 3))), mapped).apply(XS)
+
+
+def test_a_log_that_is_transposed_and_back_is_a_sum():
+    model = Around(Logs(lambda log, x: (log.T + x[None]).T, jnp.zeros((3, 3))), mapped)
+    assert_close(model.apply(XS)[1].child.log, np.tile(XS.sum(0), (3, 1)).T)
 
 
 def test_a_log_may_total_what_depends_on_other_state():

@@ -5,11 +5,12 @@ it can still give the total that a loop would.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from treemod.core.arrays import can_hold
 from treemod.run.equations import nested_in
 
 
@@ -39,21 +40,28 @@ _EITHER_SIDE = {
     "min": _extreme(jnp.min, jnp.minimum, -1),
 }
 _FIRST_OPERAND = {"sub": SUM, "scatter-add": SUM, "scatter-sub": SUM}
-# What casts, meshes and an inner `vmap` put around an update.
+# What casts and meshes put around an update.
 _NO_ARITHMETIC = ("convert_element_type", "copy", "pvary", "reshard", "sharding_constraint")
-_NO_ARITHMETIC += ("transpose",)
 
 
-# For each leaf of state that a value depends on, by path: the operations on the way from it. None
-# stands for any that makes no total.
-Flow = Mapping[str, frozenset[Total | None]]
+class _Way(NamedTuple):
+    """What was done on the way from a leaf of state to a value."""
+
+    operations: frozenset[Total | None] = frozenset()  # None for any that makes no total
+    axes: tuple[int, ...] = ()  # their order, if it changed. An inner `vmap` changes it and back
+
+
+UNTOUCHED = _Way()
+_NO_TOTAL = _Way(frozenset([None]))
+
+Flow = Mapping[str, _Way]  # for each leaf of state that a value depends on, by path
 
 
 def total_of(flow: Flow, path: str) -> Total | None:
     """How a value totals the leaf at `path` with others, if that is all that it does to it."""
-    if path not in flow:
+    if path not in flow or flow[path].axes:
         return None
-    total, *others = flow[path] or [SUM]
+    total, *others = flow[path].operations or [SUM]
     return None if others else total
 
 
@@ -77,15 +85,24 @@ def _results(equation: JaxprEqn, inputs: list[Flow]) -> list[Flow]:
         return (
             _repeated(equation, jaxprs[0], inputs) if name == "scan" else flows(jaxprs[0], inputs)
         )
-    result: dict[str, frozenset[Total | None]] = {}
+    result: dict[str, _Way] = {}
     for position, flow in enumerate(inputs):
-        total = _EITHER_SIDE.get(name) or (_FIRST_OPERAND.get(name) if position == 0 else None)
-        for path, operations in flow.items():
-            if path in result:  # as in `log + log`
-                result[path] = frozenset([None])
-            else:
-                result[path] = operations if name in _NO_ARITHMETIC else operations | {total}
+        for path, way in flow.items():  # a path comes twice in `log + log`
+            result[path] = _NO_TOTAL if path in result else _continued(way, equation, position)
     return [result] * len(equation.outvars)
+
+
+def _continued(way: _Way, equation: JaxprEqn, position: int) -> _Way:
+    """The way to an equation's result, given that to one of its operands."""
+    name, given = equation.primitive.name, cast(Any, equation.invars[position].aval)
+    if name == "transpose" and len(way.axes) in (0, given.ndim):
+        axes = tuple((way.axes or range(given.ndim))[n] for n in equation.params["permutation"])
+        return way._replace(axes=() if axes == tuple(range(given.ndim)) else axes)
+    dtype = equation.params.get("new_dtype", given.dtype)
+    if name in _NO_ARITHMETIC and can_hold(dtype, given.dtype):
+        return way
+    total = _EITHER_SIDE.get(name) or (_FIRST_OPERAND.get(name) if position == 0 else None)
+    return way._replace(operations=way.operations | {total})
 
 
 def _repeated(scan: JaxprEqn, body: Jaxpr, inputs: list[Flow]) -> list[Flow]:
@@ -104,6 +121,7 @@ def _repeated(scan: JaxprEqn, body: Jaxpr, inputs: list[Flow]) -> list[Flow]:
 
 
 def _either(one: Flow, other: Flow) -> Flow:
-    return {
-        path: one.get(path, frozenset()) | other.get(path, frozenset()) for path in {*one, *other}
-    }
+    def joined(a: _Way, b: _Way) -> _Way:
+        return _Way(a.operations | b.operations | ({None} if a.axes != b.axes else set()), a.axes)
+
+    return {**one, **other} | {path: joined(one[path], other[path]) for path in one.keys() & other}

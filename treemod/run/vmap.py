@@ -19,7 +19,7 @@ from treemod.run.binding import bound, unbound
 from treemod.run.inputs import Inputs, Method
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import Passes, describe
-from treemod.run.totals import SUM, Total, flows, total_of
+from treemod.run.totals import SUM, UNTOUCHED, Total, flows, total_of
 from treemod.run.transforms import Effects, Step, call_through
 
 
@@ -142,7 +142,7 @@ class _Examples:
     def _find_totals(self, jaxpr: Jaxpr, outputs: dict[str, int]) -> dict[str, str]:
         """Gives the cause for each leaf that has no one value. `outputs` numbers the updates."""
         followed = {path for path in outputs if not self._is(path, Rng)}
-        given = [{path: frozenset()} if path in followed else {} for path in sorted(self.state)]
+        given = [{path: UNTOUCHED} if path in followed else {} for path in sorted(self.state)]
         found, misused = dict(enumerate(flows(jaxpr, given))), {}
         for path in filter(followed.__contains__, outputs):
             flow = found[outputs[path]]
