@@ -1,14 +1,17 @@
 """Freeze and unfreeze, by leaf.
 
-A selector cannot see what `init` has yet to create. So a module that may still gain children keeps
+A selector cannot see what `init` has yet to create. So a module that `init` has not finished keeps
 a `History` of the calls, each new child gets a copy of it, and `init` ends by replaying them all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+import jax
+
+from treemod.core.arrays import is_tracer
 from treemod.core.fields import schema_of
-from treemod.core.kinds import Parameter, is_kind
+from treemod.core.kinds import Log, Parameter, State, is_kind
 from treemod.core.paths import Role, Site, join, rebuild, relative, walk, walk_from
 from treemod.core.spec import Flags, Freeze, History
 from treemod.core.storage import (
@@ -17,10 +20,8 @@ from treemod.core.storage import (
     is_unfinished,
     map_flags,
     modules_in,
-    waiting_fields,
     with_flags,
 )
-from treemod.core.wording import warn
 from treemod.edit.leaves import refuse_unmade
 from treemod.edit.selectors import Match, Selector, any_of, beneath, match, select, select_any
 
@@ -30,15 +31,19 @@ _LEAF_LIKE = (Role.LEAF, Role.HOLE, Role.UNSET)
 
 
 def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
+    sites = walk(tree)
     if not selectors:
         whole = {"frozen": frozen, "frozen_leaves": frozenset(), "freeze_history": None}
+        tree = rebuild(sites, _without_gradients(sites)) if frozen else tree
         return map_flags(lambda flags: flags._replace(**whole), tree)
-    sites, selector = walk(tree), any_of(selectors)
-    chosen = select(selectors, sites)
+    selector, chosen = any_of(selectors), select(selectors, sites)
     # Refuse a predicate that needs the value of an unset field, since `init` will not ask it again.
     unset = (site for site in sites if site.role is Role.UNSET)
     refuse_unmade([site for site in unset if match(selector, site) is Match.SILENT])
-    _warn_if_only_aliases([site for site in sites if site in chosen])
+    for alias, source in _ties(sites):
+        sides = [frozen if site in chosen else site.frozen for site in (alias, source)]
+        if sides == [True, False] or (alias in chosen and sides == [False, True]):
+            raise _one_side_error(alias, source)
     leaves = _own_leaves(sites)
     flags = _flags_after(sites, leaves, chosen, frozen)
     for site in leaves:
@@ -49,16 +54,35 @@ def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
             old = _history(site.value)
             history = old._replace(calls=(*old.calls, call))
             flags[site] = flags.get(site, flags_of(site.value))._replace(freeze_history=history)
-    return rebuild(sites, flags=flags)
+    return rebuild(sites, _without_gradients(s for s in sites if frozen and s in chosen), flags)
 
 
-def _warn_if_only_aliases(chosen: list[Site]) -> None:
-    weights = [site for site in chosen if site.role in _LEAF_LIKE and is_kind(site.kind, Parameter)]
-    if weights and all(site.source for site in weights):
-        warn(
-            f"The selected weights are all aliases, such as {weights[0].path!r}, and are frozen "
-            f"only if their sources are. Select those too, such as {weights[0].source!r}."
-        )
+def _without_gradients(sites: Iterable[Site]) -> dict[Site, Any]:
+    """The arrays that may carry a gradient, stopped. State stays the original's, for `apply`."""
+    traced = [s for s in sites if is_tracer(s.value) and not is_kind(s.kind, (State, Log))]
+    return {site: jax.lax.stop_gradient(site.value) for site in traced}
+
+
+def check_frozen_ties(sites: list[Site]) -> None:
+    """Refuse a tied weight that is frozen under one of its paths, and would be trained anyway."""
+    for alias, source in _ties(sites):
+        if alias.frozen and not source.frozen:
+            raise _one_side_error(alias, source)
+
+
+def _ties(sites: list[Site]) -> list[tuple[Site, Site]]:
+    """Each weight that is an alias, with its source."""
+    aliases = [s for s in sites if s.facts.sources and is_kind(s.kind, Parameter) and s.source]
+    places = {site.path: site for site in sites} if aliases else {}
+    return [(site, places[path]) for site in aliases if (path := site.source) in places]
+
+
+def _one_side_error(alias: Site, source: Site) -> ValueError:
+    return ValueError(
+        f"{alias.path!r} is tied to {source.path!r}. They are one weight, so one cannot be frozen "
+        f"while the other is trained. Give `freeze` or `unfreeze` both at once: "
+        f"`model.freeze({alias.path!r}, {source.path!r})`."
+    )
 
 
 def _own_leaves(sites: list[Site]) -> dict[Site, list[Site]]:
@@ -106,7 +130,14 @@ def _history(module: Node) -> History:
 
 
 def _keeps_history(module: Node) -> bool:
-    return flags_of(module).freeze_history is not None or may_add_children(module)
+    return flags_of(module).freeze_history is not None or _may_gain_paths(module)
+
+
+def _may_gain_paths(module: Node) -> bool:
+    """Most built-in layers only fill their fields, so their treedefs need hold no selector."""
+    cls = type(module)
+    is_known = cls.__module__.startswith("treemod.") and not schema_of(cls).may_grow
+    return is_unfinished(module) and not is_known
 
 
 def _classes_above(site: Site, top: Site | None = None) -> frozenset[type]:
@@ -116,15 +147,6 @@ def _classes_above(site: Site, top: Site | None = None) -> frozenset[type]:
         site = site.parent
         classes.add(type(site.value))
     return frozenset(classes)
-
-
-def may_add_children(module: Node) -> bool:
-    cls = type(module)
-    # Built-in layers add none, so theirs is a treedef and a pickle without selectors.
-    if not is_unfinished(module) or cls.__module__.startswith("treemod."):
-        return False
-    schema = schema_of(cls)
-    return schema.may_grow or any(schema.kinds[name] is None for name in waiting_fields(module))
 
 
 def inherited_history(new: Site, maker: Site) -> History | None:
@@ -165,7 +187,7 @@ def _replayed(module: Any) -> Flags:
     if (history := flags.freeze_history) is None:
         return flags
     flags = flags._replace(frozen=history.frozen, frozen_leaves=history.frozen_leaves)
-    is_needed = may_add_children(module)
+    is_needed = _may_gain_paths(module)
     for call in history.calls:
         sites = walk_from(Site(call.path, with_flags(module, flags)))
         root, leaves = sites[0], _own_leaves(sites)[sites[0]]

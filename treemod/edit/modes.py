@@ -3,11 +3,19 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from treemod.core.fields import schema_of
 from treemod.core.paths import Role, Site, rebuild, walk
-from treemod.core.storage import Node, fields_of, flags_of, holds_modules, map_flags
+from treemod.core.storage import (
+    Node,
+    fields_of,
+    flags_of,
+    holds_modules,
+    is_unfinished,
+    map_flags,
+    waiting_fields,
+)
 from treemod.core.wording import brief, listing
 from treemod.edit import globs
-from treemod.edit.freezing import may_add_children
 from treemod.edit.selectors import Match, Selector, any_of, atoms, is_selector, match, matcher
 
 N = TypeVar("N", bound=Node)
@@ -32,13 +40,21 @@ def set_training(tree: N, selectors: Sequence[Selector], training: bool) -> N:
     # Each module is asked alone, so `not_(child)` chooses the parent too. `select` would not.
     answer = matcher(selector)
     chosen = [site for site in modules if answer(site) >= Match.BENEATH]
-    growing = [site for site in modules if may_add_children(site.value)]
+    growing = [site for site in modules if _may_add_children(site.value)]
     # Inside `init`, a child may be yet to come, and the edit lasts only for the call.
     if not growing or flags_of(tree).tag is None:
         _check_new_children(selector, growing, training)
         _check_matches(selector, sites, modules, chosen)
     flags = {site: flags_of(site.value)._replace(training=training) for site in chosen}
     return rebuild(sites, flags=flags)
+
+
+def _may_add_children(module: Node) -> bool:
+    cls = type(module)
+    if not is_unfinished(module) or cls.__module__.startswith("treemod."):
+        return False
+    schema = schema_of(cls)
+    return schema.may_grow or any(schema.kinds[name] is None for name in waiting_fields(module))
 
 
 def _check_selects_modules(atom: Selector, modules: list[Site]) -> None:
