@@ -57,4 +57,5 @@ nav:
       - reference.md
       - benchmarks.md
       - limits.md
+      - changelog.md
       - architecture.md

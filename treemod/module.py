@@ -152,6 +152,8 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     def freeze(self, *selectors: Selector) -> Self:
         """A copy in which the selected leaves, or all, are left out of gradients and updates.
 
+        Inside a loss it stops their gradients, so `self.critic.freeze()(x)` trains no critic.
+
         Examples:
             >>> layer = tm.nn.Linear(3, features_in=4).init(0).freeze("kernel")
             >>> list(layer.trainable_parameters().state_dict())
@@ -206,8 +208,8 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     def initializing(self) -> bool:
         """True inside `init`, until this module's first `__call__` has returned.
 
-        Once told True, a module may assign any field, and `init` keeps it. Of several assignments
-        to one `State` field the first is kept; the rest are updates, which `init` drops.
+        Once told True, a module may assign any field, and `init` keeps it. It drops the updates
+        to `State` that every call makes.
 
         Raises:
             RuntimeError: If the module is uninitialized, and this is not inside `init`.

@@ -259,6 +259,50 @@ def test_a_module_from_outside_is_not_taken_for_an_earlier_edit():
     assert (y[0, 0], after.penalty) == (4, 2)
 
 
+@pytest.mark.parametrize(
+    "duplicate", [lambda m: jax.tree.map(jnp.abs, m), tm.Module.copy, lambda m: m.copy().eval()]
+)
+def test_a_copy_made_inside_apply_cannot_skip_its_logs(duplicate):
+    model = Sequential(child=Sequential(Penalised())).init(0)
+    with pytest.raises(tm.MutabilityError, match=r"(?s)'penalty' on a copy.*child.apply\(x\)\[0\]"):
+        model.apply(X, call_method=lambda m, x: duplicate(m.child)(x))
+    y, after = model.apply(X, call_method=lambda m, x: duplicate(m.child).apply(x)[0])
+    assert (y[0, 0], after.child[0].penalty) == (2, 0)
+
+
+def test_a_module_from_outside_is_not_taken_for_a_copy():
+    outside = Penalised().init(0)
+    assert Penalised().init(0).apply(X, call_method=lambda m, x: m(outside(x)))[1].penalty == 2
+
+
+class TestLogsOfAnInnerApply:
+    @pytest.mark.parametrize(
+        "twice",
+        [
+            lambda m: m.apply(X)[1].apply(X)[1],
+            lambda m: jax.lax.cond(True, lambda m: m.apply(X)[1], lambda m: m, m.apply(X)[1]),
+            lambda m: jax.lax.fori_loop(0, 2, lambda _, m: m.apply(X)[1], m),
+        ],
+    )
+    def test_add_up_as_those_of_plain_calls_do(self, twice):
+        def run(model):
+            model.child(X)
+            model.child = twice(model.child)
+
+        model = Sequential(child=Penalised()).init(0)
+        for _ in range(2):
+            _, model = model.apply(call_method=run)
+            assert model.child.penalty == 3 * 2
+
+    def test_start_from_zero_for_a_copy_and_for_another_model(self):
+        def run(model):
+            model(X)
+            return [each.apply(X)[1].penalty for each in (model.copy(), outside)]
+
+        _, outside = Penalised().init(0).apply(X)
+        assert Penalised().init(0).apply(call_method=run)[0] == [2, 2]
+
+
 @pytest.mark.parametrize("layer", [Counter, Penalised])
 @pytest.mark.parametrize("order", [1, -1])
 def test_two_copies_of_one_module_in_a_wrapper_are_refused(layer, order):
@@ -285,6 +329,12 @@ def test_the_block_of_a_scan_cannot_update_a_sibling(transform):
 class Totals:
     total: Any
     unit: str = dataclasses.field(default="m", metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(slots=True)
+class SlottedTotals:
+    total: Any
 
 
 class Tally(tm.Module):
@@ -326,6 +376,33 @@ class TestPytreesInState:
             model(X)
         assert model.stats.total == 0
 
+    @pytest.mark.parametrize("totals", [Totals, SlottedTotals])
+    @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+    def test_so_does_another_method_and_its_advice_works(self, totals, transform):
+        model = Tally(totals(jnp.float32(0))).init(0)
+        with pytest.raises(tm.MutabilityError, match=r"'stats'.*call_method=name"):
+            transform(lambda model: model.add(X))(model)
+        assert (model.apply(X, call_method="add")[1].stats.total, model.stats.total) == (8, 0)
+
+    def test_so_does_a_parent_and_for_a_field_of_any_kind(self):
+        class Reaching(tm.Module):
+            child: tm.Module
+            weights: Any = tm.Parameter.node()
+
+            def __call__(self):
+                self.child.stats.total += 1
+
+            def double(self):
+                self.weights.total *= 2
+
+        model = Reaching(tally(), Totals(jnp.float32(1))).init(0)
+        with pytest.raises(tm.MutabilityError, match="Tally at 'child' tried to update 'stats'"):
+            model()
+        with pytest.raises(tm.MutabilityError, match="'weights'"):
+            model.double()
+        assert (model.child.stats.total, model.weights.total) == (0, 1)
+        assert model.apply()[1].child.stats.total == 1
+
     @pytest.mark.parametrize(
         ("old", "new"), [(Totals(0.0), Totals(1.0, "km")), ({"n": 0, "a": "x"}, {"n": 1, "a": "y"})]
     )
@@ -353,11 +430,16 @@ class TestIntegers:
         with pytest.raises(OverflowError, match=f"'last' is {dtype}, which cannot hold {value}"):
             Last(jnp.zeros((), dtype)).init(0).apply(form(value))
 
-    def test_a_traced_value_warns_unless_it_is_cast(self):
+    @pytest.mark.parametrize("form", [int, jnp.int32])
+    def test_a_wider_traced_value_is_refused_unless_it_is_cast(self, form):
         model = Last(jnp.zeros((), "uint8")).init(0)
-        with pytest.warns(UserWarning, match="may wrap around"):
-            jax.eval_shape(model.apply, jnp.int32(3))
-        assert jax.jit(lambda x: model.apply(x.astype("uint8")))(jnp.int32(3))[1].last == 3
+        with pytest.raises(OverflowError, match="'last' is uint8, so a traced int32 could wrap"):
+            jax.jit(model.apply)(form(300))
+        assert jax.jit(lambda x: model.apply(x.astype("uint8")))(form(3))[1].last == 3
+
+    @pytest.mark.parametrize("value", [np.int32(1), np.int8(1), np.True_])
+    def test_one_of_at_most_its_width_is_accepted(self, value):
+        assert jax.jit(Last(jnp.zeros((), "uint32")).init(0).apply)(value)[1].last == 1
 
 
 def test_a_subclasss_state_is_the_same_with_an_inferred_width():
@@ -370,3 +452,32 @@ def test_a_subclasss_state_is_the_same_with_an_inferred_width():
             return y
 
     assert Observed(3).init(0, X).largest == Observed(3, features_in=4).init(0, X).largest == 0
+
+
+class Lazy(tm.Module):
+    """Runs `create` under `initializing()`, and `update` in every call."""
+
+    create: Any
+    update: Any
+    seen: jax.Array = tm.State.node(1.0)
+    gain: jax.Array = tm.Parameter.node(init=False)
+
+    def __call__(self, x):
+        if self.initializing():
+            self.gain = jnp.ones(())
+            if self.create:
+                self.seen = self.create(x)
+        if self.update:
+            self.seen = self.update(self, x)
+        return x * self.gain
+
+
+class TestStateWithADefaultInInit:
+    @pytest.mark.parametrize("update", [lambda m, x: m.seen + x.sum(), lambda m, x: x.sum()])
+    def test_an_update_is_dropped(self, update):
+        assert Lazy(None, update).init(0, X).seen == 1
+        assert Scan(Lazy(None, update), 2).init(0, X).block.seen.tolist() == [1, 1]
+
+    @pytest.mark.parametrize("update", [None, lambda m, x: m.seen + x.sum(0)])
+    def test_what_only_init_assigns_is_kept(self, update):
+        assert Lazy(lambda x: x.sum(0), update).init(0, X).seen.tolist() == [2, 2, 2, 2]

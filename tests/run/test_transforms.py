@@ -114,7 +114,7 @@ def test_eager_wrappers_compile_once(caplog):
 @pytest.mark.beyond_scan3
 def test_scan_compiles_once_under_a_transform_without_jit(wrap, transform, caplog):
     model = Scan(wrap(Sequential(Linear(4), jnp.tanh, Dropout(0.5))), 3).init(0, X)
-    run = transform(lambda model, x: model.apply(x)[0].sum())
+    run = transform(lambda model, x: model.copy().apply(x)[0].sum())
     assert_close(run(model, X), jax.jit(run)(model, X))
     with jax.log_compiles():
         run(model, X)

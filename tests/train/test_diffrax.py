@@ -134,13 +134,29 @@ def test_one_dropout_mask_for_a_whole_solve():
         def __call__(self, y):
             def f(t, y, args):
                 field, key = args
-                return field.apply(jnp.ones_like(y), rng=key)[0]
+                return field.copy().apply(jnp.ones_like(y), rng=key)[0]
 
             return solve(f, y, (self.field, self.keys()), diffrax.BacksolveAdjoint())
 
     step = jax.jit(lambda model: model.apply(jnp.zeros(32)))
     first, model = step(Noisy().init(0))
     assert np.unique(first).tolist() == [0, 2] and (first != step(model)[0]).any()
+
+
+@pytest.mark.slow
+def test_batch_statistics_in_a_solve_need_a_copy():
+    def solved(duplicate):
+        def call(norm, y):
+            return solve(lambda t, y, f: duplicate(f).apply(y)[0], y, norm, diffrax.DirectAdjoint())
+
+        return BatchNorm().init(0, y).apply(y, call_method=call)
+
+    y = np.array([[1.0], [-1.0]], np.float32)
+    with pytest.raises(tm.MutabilityError, match="its new module was dropped"):
+        solved(lambda field: field)
+    end, norm = solved(tm.Module.copy)
+    np.testing.assert_allclose(end, 2 * y, rtol=1e-3)  # each normalized row moves at speed 1
+    assert norm.var == 1
 
 
 def test_an_adjoint_is_a_setting():

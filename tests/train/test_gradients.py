@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import treemod as tm
@@ -60,3 +61,36 @@ def test_an_integer_parameter_is_named():
 def test_an_uninitialized_model_is_named(features_in):
     with pytest.raises(RuntimeError, match="'kernel' is not initialized"):
         tm.grad(loss)(Linear(4, features_in=features_in), X)
+
+
+class TestSwappedArguments:
+    """Every leaf is trainable, so the gradients have the model's treedef."""
+
+    @pytest.fixture
+    def model(self):
+        return Sequential(body=Linear(4), head=Linear(4)).init(0, X)
+
+    @pytest.mark.parametrize("around_grad", [lambda f: f, jax.jit])
+    @pytest.mark.parametrize("around_update", [lambda f: f, jax.jit])
+    def test_update_refuses_them(self, model, around_grad, around_update):
+        opt = tm.Optimizer(optax.sgd(0.1)).init(model)
+        grads = jax.tree.map(lambda g: g / 2, around_grad(tm.grad(loss))(model, X))
+        assert jax.tree.structure(grads) == jax.tree.structure(model)
+        with pytest.raises(ValueError, match=r"look swapped.*opt.update\(grads, model\)"):
+            around_update(lambda a, b: opt.update(a, b))(model, grads)
+        after, _ = around_update(lambda a, b: opt.update(a, b))(grads, model)
+        assert_close(after.head.bias, -0.1 * grads.head.bias)
+
+    def test_for_a_part_and_with_a_loss_scale(self, model):
+        opt, scale = tm.Optimizer(optax.sgd(0.1)).init(model.head), tm.LossScale()
+        _, grads = scale.value_and_grad(loss)(model, X)
+        with pytest.raises(ValueError, match="look swapped"):
+            scale.update(opt, model.head, grads.head)
+
+    def test_a_model_that_was_mapped_from_gradients_is_still_a_model(self, model):
+        opt, grads = tm.Optimizer(optax.sgd(0.1)).init(model), tm.grad(loss)(model, X)
+        same = jax.tree.map(lambda _, weight: weight, grads, model)
+        assert_close(opt.update(tm.grad(loss)(same, X), same)[0], opt.update(grads, model)[0])
+        with pytest.raises(ValueError, match=r"`model.copy\(\)`"):
+            opt.update(model, same)
+        assert_close(opt.update(model, same.copy())[0].body.kernel, 0.9 * model.body.kernel)

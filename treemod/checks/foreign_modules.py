@@ -13,7 +13,7 @@ from treemod.core.arrays import ARRAY_TYPES
 from treemod.core.containers import Container
 from treemod.core.paths import Role, Site, join, walk_from
 from treemod.core.spec import Layout
-from treemod.core.storage import Node, fields_of, parts_of, storage
+from treemod.core.storage import Node, fields_of, is_mutable, parts_of, storage
 
 # Each library's package, and those of its classes that `tm.nn.Foreign` wraps.
 _LIBRARIES = {
@@ -83,9 +83,8 @@ def _hidden_variables(nnx: Any, setting: object) -> list[tuple[str, Any]]:
 
 
 def mark_holders(root: Node) -> None:
-    """Mark each module that has NNX variables beneath it, so that its methods are watched."""
-    if (nnx := sys.modules.get("flax.nnx")) is None:
-        return
+    """Mark each module above a mutable pytree or an NNX variable, so that it is watched."""
+    nnx = sys.modules.get("flax.nnx")
     stack: list[tuple[Any, tuple[Layout, ...]]] = [(root, ())]  # each with the modules above it
     while stack:
         value, above = stack.pop()
@@ -95,13 +94,15 @@ def mark_holders(root: Node) -> None:
         elif isinstance(value, Container):
             holds = _has_hidden_variables(nnx, value._node[1])
         else:
-            holds = isinstance(value, nnx.Variable)
+            holds = is_mutable(value) or (nnx is not None and isinstance(value, nnx.Variable))
         for layout in above if holds else ():
             layout.is_watched = True
         stack += [(part, above) for part in parts_of(value) if type(part) not in ARRAY_TYPES]
 
 
 def _has_hidden_variables(nnx: Any, layout: Layout) -> bool:
+    if nnx is None:
+        return False
     if (known := _in_settings.get(layout)) is None:
         known = _in_settings[layout] = bool(_hidden_variables(nnx, layout.statics))
     return known

@@ -28,6 +28,18 @@ class Tag(NamedTuple):
     marks: tuple[Hashable, ...] = ()  # one for each `capture` or `intervene` that watches it
 
 
+class Stamp(NamedTuple):
+    """Says where a module came from. It survives edits and JAX's transforms, as a tag does.
+
+    Unlike a tag it does not count when treedefs are compared, so `jax.tree.map` can pair a stamped
+    model with any other. So `jit` may reuse a trace that was made with other stamps.
+    """
+
+    run: object
+    path: str = ""
+    is_copy: bool = False  # made by `copy()`
+
+
 class Freeze(NamedTuple):
     """One call of `freeze` or `unfreeze`, as one module beneath it saw it."""
 
@@ -61,6 +73,7 @@ class Flags(NamedTuple):
     mixed_dtype: DType | None = None
     tag: Tag | None = None
     freeze_history: History | None = None  # only while `init` may still create something here
+    stamp: Stamp | None = None
 
 
 # What each static value held when its node was built, by key.
@@ -70,7 +83,7 @@ Fingerprints = dict[Any, Hashable]
 class Layout:
     """A node's keys in order, and the values of those that are static."""
 
-    is_watched = False  # whether a module with this layout has had NNX variables beneath it
+    is_watched = False  # whether a module with this layout has had anything mutable beneath it
 
     def __init__(
         self, cls: type, keys: tuple[Any, ...], statics: dict[Any, Any], fingerprints: Fingerprints
@@ -130,7 +143,23 @@ class Spec:
         return f"<{', '.join([*marks, listing(self.layout.parts(), 6)])}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return spec_of, (self.layout, self.flags)
+        return spec_of, (self.layout, self.flags._replace(stamp=None))
+
+
+class _StampedSpec(Spec):
+    """Equal to the spec with no stamp."""
+
+    __slots__ = ("plain",)
+
+    def __init__(self, layout: Layout, flags: Flags) -> None:
+        super().__init__(layout, flags)
+        self.plain = spec_of(layout, flags._replace(stamp=None))
+
+    def __eq__(self, other: object) -> bool:
+        return self.plain is getattr(other, "plain", other)
+
+    def __hash__(self) -> int:
+        return hash(self.plain)
 
 
 _T = TypeVar("_T", Layout, Spec)
@@ -152,6 +181,8 @@ def layout_of(
 
 def spec_of(layout: Layout, flags: Flags) -> Spec:
     """The one spec with this layout and these flags."""
+    if flags.stamp is not None:
+        return _StampedSpec(layout, flags)
     key = (layout, flags)
     return cast("Spec | None", _interned.get(key)) or _intern(key, Spec(layout, flags))
 

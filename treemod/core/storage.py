@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import jax
@@ -11,7 +12,7 @@ from treemod.core.containers import Container, assemble
 from treemod.core.fields import schema_of
 from treemod.core.initializer import Initializer
 from treemod.core.spec import Fingerprints, Flags, Spec, Stage, layout_of, spec_of
-from treemod.core.vocabulary import Tree
+from treemod.core.vocabulary import Nothing, Tree
 
 T = TypeVar("T")
 N = TypeVar("N", bound="Node")
@@ -206,6 +207,14 @@ def parts_of(value: Any) -> Sequence[Any]:
     return () if opened is None else opened[1]
 
 
+def is_mutable(value: Any) -> bool:
+    """Whether a value is a branch that can be changed in place, such as a dataclass of arrays."""
+    if isinstance(value, Node | Container | tuple | Nothing) or type(value) is Initializer:
+        return False
+    holds = isinstance(value, list | dict) or hasattr(value, "__dict__") or is_dataclass(value)
+    return holds and jax.tree_util.is_tree_node(type(value))
+
+
 def leaves_of(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     """The leaves of any arguments, even of a dict whose keys JAX cannot sort."""
     try:
@@ -242,12 +251,12 @@ def map_modules(f: Callable[[tuple[Any, ...], Spec], Any], tree: T) -> T:
 
 def map_flags(f: Callable[[Flags], Flags], tree: T) -> T:
     """Change the flags of every module."""
-    changed: dict[Spec, Spec] = {}
+    changed: dict[int, Spec] = {}  # by id, since equal specs may have different stamps
 
     def change(children: tuple[Any, ...], spec: Spec) -> Any:
-        if spec not in changed:
-            changed[spec] = spec_of(spec.layout, f(spec.flags))
-        return make(children, changed[spec])
+        if id(spec) not in changed:
+            changed[id(spec)] = spec_of(spec.layout, f(spec.flags))
+        return make(children, changed[id(spec)])
 
     return map_modules(change, tree)
 

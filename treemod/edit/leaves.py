@@ -14,7 +14,8 @@ from treemod.core.arrays import can_hold, is_array, is_tracer, is_typed_key
 from treemod.core.initializer import Initializer
 from treemod.core.kinds import is_kind
 from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
-from treemod.core.storage import Node, make, map_modules
+from treemod.core.spec import Flags
+from treemod.core.storage import Node, make, map_flags, map_modules
 from treemod.core.vocabulary import Nothing
 from treemod.core.wording import brief, listing, nearest
 from treemod.edit.selectors import Selector, select
@@ -157,7 +158,11 @@ def copy(tree: T) -> T:
     places = {index: leaf.sharding if leaf.committed else None for index, leaf in concrete.items()}
     for index, leaf in jax.device_put(concrete, places, may_alias=False).items():
         leaves[index] = leaf
-    return treedef.unflatten(leaves)
+    return map_flags(_of_a_copy, treedef.unflatten(leaves))
+
+
+def _of_a_copy(flags: Flags) -> Flags:
+    return flags._replace(stamp=flags.stamp._replace(is_copy=True)) if flags.stamp else flags
 
 
 def clone(tree: T) -> T:

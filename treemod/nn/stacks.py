@@ -26,7 +26,6 @@ from treemod.run.copies import loop_over_copies
 from treemod.run.inputs import Inputs
 from treemod.run.loops import carry_misfit
 from treemod.run.mutation import Watched
-from treemod.run.runs import is_applied, stray
 from treemod.run.scope import Passes, describe
 from treemod.run.transforms import Effects, Step, call_through
 
@@ -82,7 +81,7 @@ class Copies(Module):
         made = with_flags(made, flags_of(made)._replace(training=first.training, stage=stage))
         if device is not None or dtype is not None:
             made = made.to(device=device, dtype=dtype)
-        return stray(made) if any(map(is_applied, modules)) else made
+        return made
 
     def __len__(self) -> int:
         return fields_of(self)["n"]
@@ -99,8 +98,7 @@ class Copies(Module):
             )
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"{describe(self)} has {len(self)} members, so none at {index}.")
-        member = jax.tree.map(lambda leaf: _slice(leaf, index), getattr(self, self._field))
-        return stray(member) if is_applied(self) else member
+        return jax.tree.map(lambda leaf: _slice(leaf, index), getattr(self, self._field))
 
 
 def _slice(leaf: Any, index: int) -> Any:

@@ -126,7 +126,7 @@ class _Writer:
 
     def _settings(self, flags: Flags) -> dict[str, Any]:
         """The flags that differ from their defaults."""
-        plain = flags._replace(tag=None)._asdict()
+        plain = flags._replace(tag=None, stamp=None)._asdict()
         plain |= {name: plain[name].name for name in _DTYPE_FLAGS if plain[name] is not None}
         settings = {
             name: item for name, item in plain.items() if item != Flags._field_defaults[name]

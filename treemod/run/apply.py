@@ -17,11 +17,11 @@ from treemod.edit.leaves import clone
 from treemod.placement.constraints import sharded_like, with_state_sharded
 from treemod.placement.meta import is_meta
 from treemod.run.arguments import on_shapes
-from treemod.run.dropped import report_replaced_state, warn_of_dropped_apply
+from treemod.run.dropped import check_and_report
 from treemod.run.inputs import Method, resolve_method
 from treemod.run.keys import KeyLike, KeySource, Seed
-from treemod.run.runs import is_dry_run, require_initialized, run_for
-from treemod.run.scope import current_scope, describe, path_of, within
+from treemod.run.runs import Apply, require_initialized, run_for
+from treemod.run.scope import current_scope, describe, path_of, stamping_run, within
 
 N = TypeVar("N", bound=Node)
 
@@ -38,10 +38,7 @@ def apply(
         seed = None if rng is None else Seed(rng)
         keys = None if seed is None else KeySource(seed, "call", path)
         before = _prepared(module, seed)
-        output, after = run_copy(before, path, lambda m: function(m, *args, **kwargs), keys)
-        if not is_dry_run(module):
-            report_replaced_state(before, after, reseeded=seed is not None)
-        return output, after
+        return run_copy(before, path, lambda m: function(m, *args, **kwargs), keys)
 
     is_outermost = current_scope().call is None
     if is_outermost and is_meta(module, args, kwargs):
@@ -56,11 +53,12 @@ def run_copy(
     """Call `f` on a private copy of a module, and give its output and that copy."""
     private = clone(module)
     run = run_for(module).nested(private, path)
+    run.is_seeded = keys is not None
     with run.precision(module):
         output = within(lambda: f(private), root=(private, path), keys=keys, run=run)
-    if run.replaced:
-        reseeded = bool(keys or current_scope().keys)
-        warn_of_dropped_apply(run, module, Site(path, private), reseeded)
+    if run.has_state:
+        run.restore_stamps()
+        check_and_report(run, module, Site(path, private))
     return output, private
 
 
@@ -75,14 +73,19 @@ def _refuse_own_rng(module: Node, method: Method) -> None:
 
 
 def _prepared(module: N, seed: Seed | None) -> N:
-    """The module with its logs zeroed and, given a seed, its streams reseeded."""
+    """The module with its logs zeroed and, given a seed, its streams reseeded.
+
+    Logs that an outer `apply` has zeroed go on adding up.
+    """
     sites = walk(module)
     values: dict[Site, Any] = {}
     for site in sites:
         if site.role is not Role.LEAF:
             continue
         if is_kind(site.kind, Log):
-            values[site] = jnp.zeros_like(site.value)
+            outer = site.owner and stamping_run(site.owner.value, copies=False)
+            if not isinstance(outer, Apply):
+                values[site] = jnp.zeros_like(site.value)
         elif seed is not None and is_kind(site.kind, Rng):
             values[site] = _reseeded(site.value, seed.key(f"{site.path}..reseed"))
     return rebuild(sites, values) if values else module

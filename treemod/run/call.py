@@ -17,11 +17,9 @@ from jax.extend.core import find_top_trace
 
 from treemod.checks.foreign_modules import unbound_linen_note
 from treemod.core.arrays import ARRAY_TYPES, CONCRETE_TYPES
-from treemod.core.fields import schema_of
-from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, Site, walk_from
 from treemod.core.spec import Stage
-from treemod.core.storage import Draft, Node, fields_of, flags_of, is_fresh, storage
+from treemod.core.storage import Draft, Node, flags_of, is_fresh, storage
 from treemod.core.tracing import EAGER, is_eager
 from treemod.core.wording import brief
 from treemod.placement.autocast import UNCHANGED
@@ -29,7 +27,7 @@ from treemod.placement.clashes import clash_note
 from treemod.placement.meta import is_meta
 from treemod.run.arguments import on_shapes
 from treemod.run.inputs import Method, arguments_text
-from treemod.run.mutation import Watched, watching_variables
+from treemod.run.mutation import watching
 from treemod.run.runs import run_for
 from treemod.run.scope import SCOPE, Call, describe, start_call
 
@@ -149,7 +147,7 @@ def run_call(
     call.module, call.name, call.parent = module, name, parent
     call.args, call.kwargs = args, kwargs
     if layout.is_watched:
-        function = watching_variables(function, weights=True)
+        function = watching(function, weights=True)
     try:
         SCOPE.set((call, keys, hooks, runs))
         # A simple module has an array or None in each declared field, so it needs no checks.
@@ -169,13 +167,10 @@ def run_call(
             TRACED_BEFORE_INIT[id(module)] = module
         for hook in hooks:
             hook.enter(call)
-        state = {} if is_simple else _watched_state(module)
         if not is_simple:
             run.check_initialized(module)
         with _named_scope(call), run.precision(module):
             output = function(module, *args, **kwargs)
-        for field, watched in state.items():
-            _assign_if_changed(module, field, watched)
         for hook in reversed(hooks):
             output = hook.exit(call, output)
         if name == "__call__":
@@ -204,22 +199,6 @@ def _is_meta_call(module: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def _call_with(f: Callable[..., Any], module: Node, args: Any, kwargs: Any) -> Any:
     return f(module, *args, **kwargs)
-
-
-def _watched_state(module: Node) -> dict[str, Watched]:
-    kinds = schema_of(type(module)).kinds
-    fields = fields_of(module).items()
-    return {
-        name: Watched(value) for name, value in fields if is_kind(kinds.get(name), (State, Log))
-    }
-
-
-def _assign_if_changed(module: Node, name: str, watched: Watched) -> None:
-    """Treat `self.stats.total += 1` as the assignment to `self.stats` that it amounts to."""
-    if watched.changed():
-        changed = jax.tree.map(lambda leaf: leaf, fields_of(module)[name])
-        watched.undo()
-        setattr(module, name, changed)
 
 
 def _named_scope(call: Call) -> contextlib.AbstractContextManager[object]:

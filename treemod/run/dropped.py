@@ -1,106 +1,143 @@
-"""Notice state that an `apply` moved past, and that is used on as if it had not.
+"""Raise when `apply` returns new state but the caller keeps using the old model.
 
-An array keeps its identity through `apply`, edits and `tm.grad`, also under `jit`. So each `apply`
-tells the runs around it which arrays it replaced, and they look for those later.
+`apply` and `tm.grad` stamp the modules that they run. An `apply` of a stamped module tells that
+run which state it advanced, and the run checks at its end that the new state was kept.
 """
 
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, TypeVar
 
 import jax
 
 from treemod.core.kinds import Cache, Parameter, Rng, State, is_kind
-from treemod.core.paths import Site, leaf_sites, walk_from
-from treemod.core.storage import Node
-from treemod.core.wording import listing, warn
-from treemod.run.scope import Run, open_runs, within
+from treemod.core.paths import Role, Site, join, leaf_sites, walk_from
+from treemod.core.storage import Node, flags_of, holds_modules, map_flags, modules_in
+from treemod.core.tracing import is_staged
+from treemod.core.vocabulary import MutabilityError
+from treemod.core.wording import listing
+from treemod.run.scope import Run, open_runs, stamping_run, within
+from treemod.run.tags import stamped
 
 T = TypeVar("T")
 
-_HARM = (
-    "so that state never moves: a dropout mask repeats, and statistics stand still. {fix} "
-    "If that is meant, say so by applying a copy: `{name}.copy().apply(x)`."
-)
+# Part of jit's cache key, so that a loss's inner `jit` runs its Python, and its `apply` is seen.
+_LOSS = jax.make_user_context(None)
 
-# Arrays by id. State that an `apply` gave since the last update has advanced in this step already,
-# so a second pass may drop its own result.
-_from_apply: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-# State that the latest `tm.grad` of its model moved past.
-_left_behind: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# Arrays of state by id. These have advanced since the last update, which is enough for one step.
+_advanced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# The latest `tm.grad` of their model returned newer ones.
+_outdated: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def _state_sites(start: Site, reseeded: bool = False) -> list[Site]:
-    """State that should advance in training. A cache need not, nor keys that the caller seeds."""
-    exempt = (Cache, Rng) if reseeded else Cache
-    return [
-        site
-        for site in walk_from(start)
-        if is_kind(site.kind, State) and not is_kind(site.kind, exempt)
-        if isinstance(site.value, jax.Array)
-    ]
+def _state(sites: Iterable[Site]) -> list[Site]:
+    """The leaves of state that should advance in training. A cache need not."""
+    state = (site for site in sites if is_kind(site.kind, State) and site.role is Role.LEAF)
+    return [site for site in state if not is_kind(site.kind, Cache)]
 
 
-def report_replaced_state(before: Node, after: Node, reseeded: bool) -> None:
-    """Tell the runs around an `apply` which arrays it replaced."""
-    sites = _state_sites(Site("", after), reseeded)
-    if not sites:
-        return
-    old = {site.path: site for site in leaf_sites(before)}
-    changed = [site for site in sites if site.value is not old[site.path].value]
-    _from_apply.update({id(site.value): site.value for site in changed})
-    parameters = [site for site in old.values() if is_kind(site.kind, Parameter)]
-    if parameters and not any(site.trainable for site in parameters):
-        return  # it is not being trained, as with a teacher
-    kept = {id(site.value) for site in sites}  # an array may only have moved to another field
-    leaves = (old[site.path].value for site in changed)
-    replaced = {id(x): x for x in leaves if isinstance(x, jax.Array) and id(x) not in kept}
-    for run in open_runs():
-        run.replaced.update(replaced)
+def _by_id(sites: Iterable[Site]) -> dict[int, Any]:
+    return {id(site.value): site.value for site in sites if isinstance(site.value, jax.Array)}
 
 
-def warn_of_dropped_apply(run: Run, before: Node, after: Site, reseeded: bool) -> None:
-    """Warn of state that is the same after a run as before, though an inner `apply` replaced it."""
-    stale = {id(site.value) for site in leaf_sites(before)} & set(run.replaced)
-    if dropped := [repr(s.path) for s in _state_sites(after, reseeded) if id(s.value) in stale]:
-        fix = "Call the child plainly, or assign it back: `y, self.child = self.child.apply(x)`."
-        warn(
-            f"An inner `apply` updated {listing(dropped, 4)}, but its new module was dropped, "
-            + _HARM.format(fix=fix, name="self.child")
+def _stamped_path(leaf: Site) -> str:
+    """A leaf's path in the model that stamped its module."""
+    stamp = leaf.owner and flags_of(leaf.owner.value).stamp
+    return join(stamp.path, leaf.local_path) if stamp else leaf.path
+
+
+def check_and_report(run: Run, before: Node, after: Site) -> None:
+    """At the end of an `apply`, refuse one inside it that was dropped, and report to its caller."""
+    old = {site.path: site.value for site in walk_from(after.holding(before))}
+    sites = walk_from(after)
+    state = _state(sites)
+    advanced = [site for site in state if site.value is not old[site.path]]
+    if dropped := [s.path for s in state if s.path in run.advanced and s.value is old[s.path]]:
+        _refuse(
+            "An inner `apply` advanced {}, but its new module was dropped",
+            dropped,
+            "Call the child plainly, or assign it back: `y, self.child = self.child.apply(x)`.",
+            "self.child",
+        )
+    _advanced.update(_by_id(advanced))
+    outer_runs = open_runs()
+    weights = [site for site in sites if is_kind(site.kind, Parameter)] if outer_runs else []
+    if not outer_runs or (weights and all(site.frozen for site in weights)):
+        return  # frozen, it is not being trained, as with a teacher
+    is_seeded = any(each.is_seeded for each in (run, *outer_runs))
+    for site in advanced:
+        outer = site.owner and stamping_run(site.owner.value, copies=False)
+        if outer and not (is_seeded and is_kind(site.kind, Rng)):
+            outer.advanced.add(_stamped_path(site))
+
+
+def checked_loss(loss: Callable[[Any], T], model: Any, has_aux: bool) -> T:
+    """`loss(model)`, which must return new state if it advances the model's."""
+    if _is_exempt(model):
+        return loss(model)
+    run, state = Run(), _state(leaf_sites(model))
+    if not state:
+        return within(lambda: loss(model), run=run)
+    # Outside `jit`, a context of its own for each call would compile every operation again.
+    with _LOSS(run.token if is_staged() else has_aux):
+        result = within(lambda: loss(stamped(model, run.token)), run=run)
+    for key in _by_id(state):
+        _outdated.pop(key, None)
+    if advanced := [site for site in state if site.path in run.advanced]:
+        _check_result(leaf_sites(result), advanced, _by_id(state))
+    return map_flags(lambda f: f._replace(stamp=None), result) if holds_modules(result) else result
+
+
+def _is_exempt(model: Any) -> bool:
+    """Whether a `tm.grad` is inside another, an update or a dry run, or an `apply` checks it."""
+    runs = open_runs()
+    if any(run.is_dry or not run.sites for run in runs):
+        return True
+    return bool(runs) and any(map(stamping_run, modules_in(model)))
+
+
+def _check_result(returned: list[Site], advanced: list[Site], old: dict[int, Any]) -> None:
+    """Refuse a result with no new state. Remember the old state that `update` must not get."""
+    new = [site for site in returned if id(site.value) not in old]
+    # A dict by path, as `state_dict` gives, may be anywhere in the result.
+    paths = {_stamped_path(site) if site.owner else site.key for site in new}
+    if not _state(new) and paths.isdisjoint(site.path for site in advanced):
+        _refuse(
+            "The loss advanced {} with `apply`, but returned no new state",
+            [site.path for site in advanced],
+            f"Return the new model from the loss, and update that one: {_STEP}.",
+            "model",
+        )
+    # State that comes back without its weights is meant for a `merge`, perhaps after the update.
+    if any(is_kind(site.kind, Parameter) and site.owner for site in returned):
+        paths = set()
+    _outdated.update(
+        _by_id(s for s in advanced if s.path not in paths and id(s.value) not in _advanced)
+    )
+    _advanced.update(_by_id(_state(new)))
+
+
+_STEP = "`(loss, model), grads = tm.value_and_grad(loss_fn, has_aux=True)(model)`"
+
+
+def check_model_is_new(sites: list[Site]) -> None:
+    """Refuse to update the model from before the loss's `apply`."""
+    for site in sites if _advanced else ():
+        _advanced.pop(id(site.value), None)
+    if old := [site.path for site in sites if id(site.value) in _outdated]:
+        _refuse(
+            "`update` was given the model from before `apply`, which has since advanced {}",
+            old,
+            f"Update the model that the loss returns: {_STEP}. To merge the state in after the "
+            "update, return `model.states()` alone.",
+            "model",
         )
 
 
-def noting_state_left_behind(model: Any, f: Callable[[], T]) -> T:
-    """Call `f`, which differentiates `model`, and remember which of its state `f` moved past."""
-    run = Run()  # of no module, only to learn what the `apply`s inside it replace
-    result = within(f, run=run)
-    if not run.replaced and not _left_behind:
-        return result
-    new = [site for site in _state_sites(Site("", result)) if id(site.value) not in run.replaced]
-    # State that comes back without its weights can only be meant for a `merge`.
-    has_weights = any(is_kind(site.kind, Parameter) for site in leaf_sites(result))
-    merged_kinds = set() if has_weights else {site.kind for site in new}
-    for site in _state_sites(Site("", model)):
-        _left_behind.pop(id(site.value), None)
-        is_excused = id(site.value) in _from_apply or site.kind in merged_kinds
-        if id(site.value) in run.replaced and not is_excused:
-            _left_behind[id(site.value)] = site.value
-    if run.replaced:
-        _from_apply.update({id(site.value): site.value for site in new})
-    return result
-
-
-def warn_of_state_left_behind(sites: list[Site]) -> None:
-    """Warn if a model that is about to be updated is the one from before `apply`."""
-    if _from_apply:
-        for site in sites:
-            _from_apply.pop(id(site.value), None)
-    if old := [repr(s.path) for s in sites if id(s.value) in _left_behind and not s.frozen]:
-        fix = (
-            "Return the new model from the loss, and update that one: `(loss, model), grads = "
-            "tm.value_and_grad(loss_fn, has_aux=True)(model)`."
-        )
-        warn(
-            f"This is the model from before `apply`, which has since updated {listing(old, 4)}, "
-            + _HARM.format(fix=fix, name="model")
-        )
+def _refuse(what: str, paths: list[str], fix: str, name: str) -> NoReturn:
+    jax.clear_caches()  # or a second try would reuse an inner `jit`, and not see its `apply`
+    raise MutabilityError(
+        f"{what.format(listing(map(repr, paths), 4))}. That state would never move: a dropout mask "
+        f"would repeat, and statistics stand still.\n{fix} If the drop is meant, apply a copy: "
+        f"`{name}.copy().apply(x)`."
+    )

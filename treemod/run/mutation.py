@@ -10,9 +10,10 @@ import numpy as np
 
 from treemod.checks.foreign_modules import USE_FOREIGN, Held, held_variables
 from treemod.core.arrays import ARRAY_TYPES, is_tracer, is_typed_key
-from treemod.core.containers import Container
-from treemod.core.paths import Site, leaves_by_path
-from treemod.core.storage import Node, parts_of
+from treemod.core.fingerprints import attributes_of
+from treemod.core.kinds import Log, State, is_kind
+from treemod.core.paths import Role, Site, leaves_by_path, walk
+from treemod.core.storage import Node, fields_of, is_mutable, parts_of
 from treemod.core.vocabulary import MutabilityError
 from treemod.core.wording import warn
 from treemod.run.scope import describe, open_run_of, path_of
@@ -29,7 +30,7 @@ class Watched:
             if type(value) in ARRAY_TYPES or isinstance(value, Node):
                 continue
             waiting += parts_of(value)
-            if jax.tree_util.is_tree_node(type(value)) and _is_mutable(value):
+            if is_mutable(value):
                 self.branches.append(value)
         self._before = list(map(_contents, self.branches))
 
@@ -61,16 +62,10 @@ def changed_leaves(before: Any, after: Any) -> dict[str, Any]:
     }
 
 
-def _is_mutable(branch: Any) -> bool:
-    if isinstance(branch, Container | tuple):
-        return False
-    return isinstance(branch, list | dict) or hasattr(branch, "__dict__")
-
-
 def _contents(branch: Any) -> dict[Any, Any]:
     if isinstance(branch, list):
         return dict(enumerate(branch))
-    return dict(branch if isinstance(branch, dict) else vars(branch))
+    return dict(branch) if isinstance(branch, dict) else attributes_of(branch)
 
 
 def _ids(contents: dict[Any, Any]) -> list[tuple[Any, int]]:
@@ -80,10 +75,13 @@ def _ids(contents: dict[Any, Any]) -> list[tuple[Any, int]]:
 def _fill(branch: Any, contents: dict[Any, Any]) -> None:
     if isinstance(branch, list):
         branch[:] = contents.values()
-    else:
+    elif isinstance(branch, dict) or hasattr(branch, "__dict__"):
         target = branch if isinstance(branch, dict) else vars(branch)
         target.clear()
         target.update(contents)
+    else:
+        for name, value in contents.items():
+            object.__setattr__(branch, name, value)
 
 
 def watched_member(module: Node, name: str, member: Any) -> Any:
@@ -91,11 +89,37 @@ def watched_member(module: Node, name: str, member: Any) -> Any:
     is_method = isinstance(member, types.MethodType) and member.__self__ is module
     if not is_method or name == "__call__" or str(member.__module__).startswith("treemod."):
         return member
-    # Such a method may load weights on purpose.
-    return types.MethodType(watching_variables(member.__func__, weights=False), module)
+    # Such a method may load NNX weights on purpose.
+    return types.MethodType(watching(member.__func__, weights=False), module)
 
 
-def watching_variables(function: Callable[..., Any], weights: bool) -> Callable[..., Any]:
+def watching(function: Callable[..., Any], weights: bool) -> Callable[..., Any]:
+    """A method in which `self.stats.total += 1` counts as an assignment to `self.stats`."""
+    function = _watching_variables(function, weights)
+
+    @functools.wraps(function)
+    def method(module: Node, /, *args: Any, **kwargs: Any) -> Any:
+        fields = [s for s in walk(module) if s.role is Role.BRANCH and s.parent is s.owner]
+        watched = [
+            (site, Watched(site.value))
+            for site in fields
+            if is_kind(site.kind, (State, Log)) or not any(held_variables(site))
+        ]
+        output = function(module, *args, **kwargs)
+        changes = []
+        for site, before in watched:
+            if site.owner is not None and before.changed():
+                value = fields_of(site.owner.value)[site.field]
+                changes.append((site.owner.value, site.field, jax.tree.map(lambda x: x, value)))
+                before.undo()
+        for change in changes:
+            setattr(*change)
+        return output
+
+    return method
+
+
+def _watching_variables(function: Callable[..., Any], weights: bool) -> Callable[..., Any]:
     """A method that puts back, and reports, what it changes in the NNX variables of its module."""
 
     @functools.wraps(function)

@@ -20,13 +20,14 @@ from treemod.core.paths import (
     walk,
     walk_from,
 )
-from treemod.core.spec import Spec, Stage
+from treemod.core.spec import Spec, Stage, Stamp
 from treemod.core.storage import (
     Node,
     fields_of,
     flags_of,
     holds_modules,
     modules_in,
+    set_flags,
     storage,
     store,
     waiting_fields,
@@ -45,7 +46,14 @@ from treemod.run.errors import (
     plain_call_error,
 )
 from treemod.run.mutation import changed_leaves, same_leaves
-from treemod.run.scope import Run, current_scope, open_run_of, open_runs, retire_traces
+from treemod.run.scope import (
+    Run,
+    current_scope,
+    open_run_of,
+    open_runs,
+    retire_traces,
+    stamping_run,
+)
 from treemod.run.state import check_updatable, conformed
 
 N = TypeVar("N", bound=Node)
@@ -71,7 +79,7 @@ class Plain(Run):
         raise plain_call_error(module, name)
 
     def is_applying(self, module: Node) -> bool:
-        """True only for a copy of a module that is being applied: a transform's, or a stray.
+        """True only for a copy of a module that is being applied.
 
         That module then fails to assign its logs, instead of skipping them without a word.
         """
@@ -79,8 +87,9 @@ class Plain(Run):
         innermost, trace = current_scope().call, trace_state()
         if not runs or innermost is None:
             return False
-        if any(id(module) in run.strays for run in runs):
+        if stamping_run(module) in runs:
             return True
+        # A transform shares one trace among modules that are alike, so they must answer alike.
         # Find the outermost running module that no run knows: the transform's copy.
         for call in innermost.and_callers():
             if any(run.has(call.module) for run in runs):
@@ -118,18 +127,29 @@ class Apply(Plain):
         super().__init__()
         self._origins: dict[int, tuple[weakref.ref[Node], Node]] = {}  # of edited copies
         self._closed_over: set[int] = set()  # modules whose values are constants of an inner trace
-        # By id, the copies of applied modules whose updates have no way back.
-        self.strays: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
+        self._outer_stamps: dict[str, Stamp | None] = {}  # by path, those that its own replaced
         if root is not None:
             self.add(root)
 
     def add(self, start: Site) -> None:
-        """Take in the modules at and beneath a site."""
-        for site in walk_from(start):
+        """Take in the modules at and beneath a site, and stamp those that hold state or logs."""
+        holders: set[Site | None] = set()
+        for site in reversed(walk_from(start)):
             if site.role is Role.MODULE:
                 self.sites[id(site.value)] = site
-            elif not self.has_state:
-                self.has_state = is_kind(site.kind, (State, Log))
+            if not self.is_dry and (site in holders or is_kind(site.kind, (State, Log))):
+                self.has_state = True
+                holders.add(site.owner)
+                if site.role is Role.MODULE:
+                    flags = flags_of(site.value)
+                    self._outer_stamps.setdefault(site.path, flags.stamp)
+                    set_flags(site.value, flags._replace(stamp=Stamp(self.token, site.path)))
+
+    def restore_stamps(self) -> None:
+        for site in self.sites.values() if self._outer_stamps else ():
+            if site.path in self._outer_stamps:
+                stamp = self._outer_stamps[site.path]
+                set_flags(site.value, flags_of(site.value)._replace(stamp=stamp))
 
     @functools.cached_property
     def _specs(self) -> set[Spec]:
@@ -138,7 +158,7 @@ class Apply(Plain):
     def has_one_like(self, module: Node) -> bool:
         """Whether a transform could have rebuilt one of this run's modules into this one."""
         spec, copies = storage(module)[1], (copy() for copy, _ in self._origins.values())
-        return spec in self._specs or any(c is not None and storage(c)[1] is spec for c in copies)
+        return spec in self._specs or any(c is not None and storage(c)[1] == spec for c in copies)
 
     def has(self, module: Node) -> bool:
         return id(module) in self.sites or (
@@ -253,7 +273,7 @@ class DryRun(Apply):
 
     def __init__(self, root: Site | None, tag: object) -> None:
         super().__init__(root)
-        self.tag, self.has_state = tag, False  # its tags already set its traces apart
+        self.tag = tag  # its tags set its traces apart, so it needs no stamps
 
     def nested(self, private: Node, path: str) -> Apply:
         return DryRun(Site(path, private), self.tag)
@@ -299,14 +319,6 @@ def applied_modules(root: Node) -> list[Node]:
         return []
     runs = ((module, run_for(module)) for module in modules_in(root))
     return [module for module, run in runs if isinstance(run, Apply) and not run.is_dry]
-
-
-def stray(copy: N) -> N:
-    """Mark a copy of applied modules, so that it raises where it would have dropped a log."""
-    for run in open_runs():
-        if isinstance(run, Apply):
-            run.strays.update({id(module): module for module in modules_in(copy)})
-    return copy
 
 
 def edited(module: Node, result: N) -> N:

@@ -5,7 +5,6 @@ import contextvars
 import functools
 import itertools
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -74,7 +73,7 @@ class Call:
     def find_rebuilt(self, module: Node) -> str | None:
         """The path of the only module here that a transform could have rebuilt into this one."""
         spec = storage(module)[1]
-        paths = [site.path for site in self._modules().all if storage(site.value)[1] is spec]
+        paths = [site.path for site in self._modules().all if storage(site.value)[1] == spec]
         return paths[0] if len(paths) == 1 else None
 
     def _modules(self) -> "_Beneath":
@@ -130,13 +129,14 @@ class Run:
     is_dry = False  # whether its updates are thrown away
     creates = False  # whether its modules may gain fields
     has_state = False  # whether a trace that a plain call left could skip its updates
+    is_seeded = False  # whether `apply(rng=...)` has replaced its keys
 
     def __init__(self) -> None:
         self.trace = trace_state()
         self.thread: int | None = None  # while it is open; another may get a copy of the scope
         self.sites: dict[int, Site] = {}  # the modules of its private copy, by id
-        # By id, the state that an `apply` inside this run has moved past.
-        self.replaced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.token = object()  # stands for it in stamps, which JAX's caches may keep
+        self.advanced: set[str] = set()  # the paths of its state that an inner `apply` advanced
 
     def has(self, module: Node) -> bool:
         return id(module) in self.sites
@@ -241,6 +241,14 @@ def open_run_of(module: Node) -> Run | None:
             if by_tag is None and tag is not None and tag.run is run.tag:
                 by_tag = run
     return by_tag
+
+
+def stamping_run(module: Node, copies: bool = True) -> Run | None:
+    """The open run whose model a module was made from, by edits, maps or transforms."""
+    stamp = flags_of(module).stamp
+    if stamp is None or (stamp.is_copy and not copies):
+        return None
+    return next((run for run in open_runs() if run.token is stamp.run), None)
 
 
 def start_call(call: Call) -> None:

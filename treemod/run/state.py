@@ -15,7 +15,7 @@ from treemod.core.kinds import BatchStat, Log, State, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk_from
 from treemod.core.storage import Node, holds_modules, static_data
 from treemod.core.vocabulary import MISSING, MutabilityError
-from treemod.core.wording import brief, listing, warn
+from treemod.core.wording import brief, listing
 from treemod.edit.diff import diff
 from treemod.placement.constraints import sharded_like
 from treemod.run.scope import describe, path_of
@@ -113,10 +113,11 @@ def _conformed_leaf(site: Site, new: Any) -> Any:
 def _check_range(path: str, new: Any, dtype: np.dtype[Any]) -> None:
     """Keep an integer from wrapping around in a narrower type."""
     fix = f"Give it a wider dtype, or if this is meant, assign `value.astype('{dtype}')`."
+    limits = jnp.iinfo(dtype)
     if not is_tracer(new):
-        values, limits = np.asarray(new), jnp.iinfo(dtype)
+        values = np.asarray(new)
         for value in map(int, (values.min(initial=0), values.max(initial=0))):
             if not limits.min <= value <= limits.max:
                 raise OverflowError(f"{path!r} is {dtype}, which cannot hold {value}. {fix}")
-    elif not new.weak_type and not np.can_cast(new.dtype, dtype):
-        warn(f"{path!r} is {dtype}, so the {new.dtype} assigned to it may wrap around. {fix}")
+    elif jnp.issubdtype(new.dtype, jnp.integer) and jnp.iinfo(new.dtype).bits > limits.bits:
+        raise OverflowError(f"{path!r} is {dtype}, so a traced {new.dtype} could wrap in it. {fix}")

@@ -21,7 +21,7 @@ from treemod.run.inputs import Inputs, Method, resolve_method
 from treemod.run.keys import KeySource, Seed, key_if_any
 from treemod.run.loops import unstacked
 from treemod.run.mutation import changed_leaves, same_leaves
-from treemod.run.runs import applied_modules, is_applied, is_dry_run, run_for, stray
+from treemod.run.runs import applied_modules, is_applied, is_dry_run, run_for
 from treemod.run.scope import ONCE, Passes, as_if_traced, current_scope, path_of, within
 
 
@@ -74,11 +74,8 @@ class Step:
         modules, guests = _modules_among(inputs) if self.guests else [], []
         for place, path in self.guests:
             guest = modules[place]
-            if self.passes is ONCE:
-                guests.append((clone(guest), guest))
-                enter = functools.partial(within, enter, run=run_for(guest).nested(guest, path))
-            else:  # only the child's state is passed from call to call
-                stray(guest)
+            guests.append((clone(guest), guest))
+            enter = functools.partial(within, enter, run=run_for(guest).nested(guest, path))
         output, updates = enter()
         of_guests = tuple(changed_leaves(before, after) for before, after in guests)
         packed = [_pack(hook) for hook in hooks if isinstance(hook, Collector)]
@@ -116,7 +113,8 @@ def call_through(
         first: Gives the inputs of the first call. `init` makes that call outside the transform
             if a field is computed from them.
     """
-    among = enumerate(_modules_among(inputs) if current_scope().runs else ())
+    # If there are several passes, only the child's state goes from one to the next.
+    among = enumerate(_modules_among(inputs) if current_scope().runs and passes is ONCE else ())
     guests = {place: m for place, m in among if is_applied(m) and not is_dry_run(m)}
     applied = [module for root in (child, *guests.values()) for module in applied_modules(root)]
     for module in applied:

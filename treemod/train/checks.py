@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from treemod.core.kinds import Parameter, is_kind
 from treemod.core.paths import Role, Site
+from treemod.core.storage import holds_modules
 from treemod.core.wording import listing, warn
-from treemod.train.gradients import is_from_grad
+from treemod.train.gradients import is_from_grad, is_gradient
 from treemod.train.transformation import is_narrow
 from treemod.train.view import Arrays, View
 
@@ -95,13 +96,18 @@ def check_trainable(before: Shapes, now: Shapes) -> None:
     )
 
 
-def check_order(given: Arrays, model: list[Site]) -> None:
-    """Gradients lack what is not trained. If the model lacks it instead, they have been swapped."""
+def check_order(grads: Any, given: Arrays, model: list[Site]) -> None:
+    """Refuse gradients in the model's place: they are stamped, and lack what is not trained."""
     holes = [s.path for s in model if s.role is Role.HOLE and not s.trainable and s.path in given]
     if holes:
         raise ValueError(
             f"The arguments look swapped: the first has {listing(holes)}, which the second lacks. "
             "Call `opt.update(grads, model)`, with the whole model second."
+        )
+    if is_gradient(model[0].value) and holds_modules(grads) and not is_gradient(grads):
+        raise ValueError(
+            "The arguments look swapped: only the second was made from what `tm.grad` gave. Call "
+            "`opt.update(grads, model)`. If the second is the model, give `model.copy()`."
         )
 
 

@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.spec import Stamp
+from treemod.core.storage import flags_of, map_flags, modules_in
 from treemod.core.wording import brief
+from treemod.edit.freezing import check_frozen_ties
 from treemod.edit.leaves import NOTHING
-from treemod.run.dropped import noting_state_left_behind
+from treemod.run.dropped import checked_loss
 
 # The complex gradients that `grad` gave, by id. Nobody has conjugated these yet.
 _from_grad: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -29,9 +32,18 @@ def is_from_grad(complex_gradient: Any) -> bool:
     return id(complex_gradient) in _from_grad
 
 
+_GRADIENT = Stamp("gradient")
+
+
+def is_gradient(tree: Any) -> bool:
+    """Whether a tree was made from what `grad` gave. It has a model's treedef all the same."""
+    return any(flags_of(module).stamp == _GRADIENT for module in modules_in(tree))
+
+
 def trainable_sites(sites: list[Site]) -> list[Site]:
     """The unfrozen parameters, and any arrays that are beside the modules rather than in one."""
     trainable = [s for s in sites if s.trainable or (s.owner is None and s.role is Role.LEAF)]
+    check_frozen_ties(sites)
     leaves = [site for site in trainable if site.role is Role.LEAF]
     # Unset fields are an error only if there are no weights: a layer may simply never be called.
     waiting = [site for site in leaves or trainable if site.is_waiting]
@@ -73,13 +85,14 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
                 )
 
         def of_leaves(leaves: list[Any]) -> Any:
-            return f(rebuild(sites, dict(zip(chosen, leaves, strict=True))), *args, **kwargs)
+            model = rebuild(sites, dict(zip(chosen, leaves, strict=True)))
+            return checked_loss(lambda model: f(model, *args, **kwargs), model, has_aux)
 
-        both = jax.value_and_grad(of_leaves, has_aux=has_aux)
-        value, grads = noting_state_left_behind(model, lambda: both([s.value for s in chosen]))
+        value, grads = jax.value_and_grad(of_leaves, has_aux=has_aux)([s.value for s in chosen])
         note_from_grad(grads)
         holes = {site: NOTHING for site in sites if site.role is Role.LEAF}
-        return value, rebuild(sites, holes | dict(zip(chosen, grads, strict=True)))
+        grads = rebuild(sites, holes | dict(zip(chosen, grads, strict=True)))
+        return value, map_flags(lambda flags: flags._replace(stamp=_GRADIENT), grads)
 
     return differentiated
 

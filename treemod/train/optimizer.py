@@ -13,7 +13,8 @@ from treemod.core.spec import Stage
 from treemod.core.storage import Sealed, fields_of, flags_of, with_fields, with_flags
 from treemod.core.wording import brief
 from treemod.module import Module
-from treemod.run.dropped import warn_of_state_left_behind
+from treemod.run.dropped import check_model_is_new
+from treemod.run.scope import Run, within
 from treemod.train import checks
 from treemod.train.gradients import is_complex
 from treemod.train.stacking import warn_of_stacks
@@ -122,14 +123,17 @@ class Optimizer(Module):
         checks.check_extras(extra)
         view = View(model, bool(self._tx.unstack))
         given = {path: site.value for path, site in by_path(walk(grads), "update from").items()}
-        checks.check_order(given, view.sites)
-        warn_of_state_left_behind(view.sites)
+        checks.check_order(grads, given, view.sites)
+        check_model_is_new(view.sites)
         checks.check_trainable(dict(self._shapes), view.shapes)
         params, places = view.params(), view.places()
         # Reading `self.state` could gather a sharded state onto every device.
         state, send_back = fetched(fields_of(self)["state"], view.weights)
         state = following(state, params, places)
-        stepped, after = _step(self._tx, view, given, state, params, extra)
+        # Inside a run, a `tm.grad` of a line search or of `sam` may drop its state.
+        stepped, after = within(
+            lambda: _step(self._tx, view, given, state, params, extra), run=Run()
+        )
         after = send_back(following(in_dtypes_of(state, after), params, places))
         return view.model_with(stepped), with_fields(self, {"state": Sealed(True, after)})
 
