@@ -10,11 +10,11 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from treemod.checks.copying import own_copy
 from treemod.checks.foreign_modules import USE_FOREIGN, held_variables, library_of, mark_holders
 from treemod.checks.hidden_modules import hidden_modules
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import container_of, items_of, plain_of, plain_type
-from treemod.core.copying import own_copy
 from treemod.core.fields import Declaration, schema_of
 from treemod.core.fingerprints import Opaque, check_hashable
 from treemod.core.initializer import Initializer
