@@ -5,14 +5,13 @@ from typing import Any
 
 import jax
 
+from treemod.core.arrays import DType
 from treemod.core.containers import Container
 from treemod.core.fields import COMMON, check_name, schema_of
-from treemod.core.kinds import Parameter, is_kind
 from treemod.core.spec import Spec
 from treemod.core.storage import Draft, Node, fields_of, flags_of, storage
 from treemod.core.tracing import is_eager, trace_state
 from treemod.core.vocabulary import MISSING, MutabilityError
-from treemod.placement.autocast import CONTEXT, compute_dtype
 from treemod.placement.dtypes import cast
 from treemod.placement.sharding import Partitioning, gathered
 from treemod.run.construction import set_common
@@ -23,8 +22,11 @@ from treemod.run.scope import SCOPE, current_scope, describe, open_run_of
 _lookup = object.__getattribute__
 
 
-def read(module: Node, name: str) -> Any:
-    """`__getattribute__`: a field if there is one, so that the instance always wins."""
+def read(module: Node, name: str, dtype: DType | None = None) -> Any:
+    """`__getattribute__`: a field if there is one, so that the instance always wins.
+
+    A layer gives `dtype` to have a weight cast first, so that a sharded one travels in 16 bits.
+    """
     children, spec = storage(module)
     if type(spec) is Draft:
         value = spec.fields.get(name, MISSING)
@@ -32,12 +34,12 @@ def read(module: Node, name: str) -> Any:
     if SCOPE.get()[-1] and (run := open_run_of(module)) is not None:  # [-1] is the runs
         value = run.read(module, name)
         if value is not MISSING:
-            return _for_call(module, name, value)
+            return _for_call(module, name, value, dtype)
     layout = spec.layout
     if name in layout.index:
         value = children[layout.index[name]]
-        as_stored = CONTEXT.value is None and type(spec.flags.device) is not Partitioning
-        return value if as_stored else _for_call(module, name, value)
+        as_stored = dtype is None and type(spec.flags.device) is not Partitioning
+        return value if as_stored else _for_call(module, name, value, dtype)
     if name in layout.statics:
         return layout.statics[name]
     member = _from_class(module, name)
@@ -46,17 +48,12 @@ def read(module: Node, name: str) -> Any:
 
 def reads_as_stored(spec: Spec) -> bool:
     """Whether `read` would now give each field of a module with this spec just as it is stored."""
-    return (
-        not SCOPE.get()[-1]
-        and CONTEXT.value is None
-        and type(spec.flags.device) is not Partitioning
-    )
+    return not SCOPE.get()[-1] and type(spec.flags.device) is not Partitioning
 
 
-def _for_call(module: Node, name: str, value: Any) -> Any:
-    """A field as a call computes with it: cast under autocast, and gathered if it is sharded."""
+def _for_call(module: Node, name: str, value: Any, dtype: DType | None) -> Any:
+    """A field as a call computes with it: in `dtype`, if given, and gathered if it is sharded."""
     kind, call = schema_of(type(module)).kinds.get(name), current_scope().call
-    dtype = compute_dtype(module) if is_kind(kind, Parameter) else None
     partitioning = flags_of(module).device
     gathers = (
         type(partitioning) is Partitioning
@@ -72,7 +69,7 @@ def _for_call(module: Node, name: str, value: Any) -> Any:
 
     if call is None or not isinstance(value, Container | tuple):
         return converted()
-    # A loop over `self.weights[i]` would otherwise convert every weight at every step.
+    # A loop over `self.weights[i]` would otherwise gather every weight at every step.
     key, trace = (id(value), str(dtype)), trace_state()
     if key not in call.notes and trace == call.trace:
         call.notes[key] = value, converted()
