@@ -1,5 +1,7 @@
 """LoRA."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,61 +71,84 @@ def test_adapters_are_float32_on_a_16_bit_base():
         model = adapted(model).init(0)
         layer, y = model.block.query, jax.eval_shape(model, X.astype(jnp.bfloat16))
         assert layer.lora_a.dtype == layer.lora_b.dtype == np.float32
-        assert y.dtype == layer.base.kernel.dtype == layer.merged().kernel.dtype == jnp.bfloat16
+        assert y.dtype == layer.base.kernel.dtype == jnp.bfloat16
     asked = tm.nn.LoRA(tm.nn.Linear(4), 2, dtype="bf16")
     assert randomized(asked, X).lora_a.dtype == jnp.bfloat16
 
 
-def test_an_update_is_not_merged_into_8_bits():
-    layer = (
-        randomized(tm.nn.LoRA(tm.nn.Linear(5), 2), X)
-        .at["base"]
-        .apply(lambda b: b.to("float8_e4m3fn"))
+def small_update(dtype, **options):
+    """A stack of adapters whose update a 16-bit kernel would round away."""
+    base = tm.nn.Scan(tm.nn.Sequential(query=tm.nn.Linear(4)), 2, dtype=dtype, **options)
+    model = adapted(base.init(0, X)).init(1)
+    return model if options else model.map(lambda b: b + 1e-4 * data(*b.shape), "**.lora_b")
+
+
+def merged(model):
+    return model.at[tm.nn.LoRA].apply(tm.nn.LoRA.merged)
+
+
+@pytest.mark.parametrize("merge", [merged, jax.jit(merged)], ids=["eager", "jit"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn"])
+def test_a_narrow_kernel_is_merged_in_float32(dtype, merge):
+    model = small_update(dtype)
+    kernel, a, b = (
+        np.float64(model.state_dict()[f"block.query.{name}"])
+        for name in ("base.kernel", "lora_a", "lora_b")
     )
-    with pytest.raises(TypeError, match=r"float8_e4m3fn.*layer\.to\('bf16'\)\.merged\(\)"):
+    plain = merge(model).init(2, X).to("cpu")  # neither goes back to the declared dtype
+    assert plain.block.query.kernel.dtype == np.float32
+    np.testing.assert_allclose(plain.block.query.kernel, kernel + 1.5 * a @ b, atol=2e-7, rtol=0)
+    assert merged(small_update(dtype, device="meta")).block.query.kernel.dtype == np.float32
+
+
+def test_a_merged_16_bit_model_computes_in_float32_until_it_is_cast():
+    model, x = small_update("bfloat16"), X.astype(jnp.bfloat16)
+    plain = merged(model)
+    assert_close(call(plain, x), call(model.to("float32"), np.float32(x)), tolerance=1e-6)
+    assert jax.eval_shape(plain.to("bf16"), x).dtype == jnp.bfloat16
+
+
+def test_a_merged_16_bit_model_decodes_and_is_exported_whole():
+    attention = tm.nn.MultiHeadAttention(4, 2, causal=True, dtype="bf16").init(0, X)
+    model = attention.at["value"].apply(lambda layer: tm.nn.LoRA(layer, 2)).init(1)
+    plain, x = merged(model.map(lambda b: b + 1e-2, "**.lora_b")), X.astype(jnp.bfloat16)
+    assert_close(plain.with_cache(2, 3).apply(x)[0], plain(x), tolerance=0.02)
+    assert_close(tm.to_torch(plain.value)["weight"], plain.value.kernel.T, tolerance=0)
+
+
+def test_an_integer_kernel_is_not_merged():
+    layer = tm.nn.LoRA(tm.nn.Linear(5), 2).init(0, X).map(jnp.int8, "base.kernel")
+    with pytest.raises(TypeError, match="kernel of int8"):
         layer.merged()
-    assert_close(call(layer.to("bf16").merged(), X), call(layer, X), tolerance=0.01)
 
 
-def test_an_update_that_16_bits_round_away_is_warned_of():
-    layer = randomized(tm.nn.LoRA(tm.nn.Linear(5), 2), X).at["base"].apply(lambda b: b.to("bf16"))
-    layer = layer.map(lambda b: b * 1e-4, "lora_b")
-    with pytest.warns(UserWarning, match=r"bfloat16 rounds away 100%.*to\('float32'\)\.merged"):
-        layer.merged()
-    assert_close(call(layer.to("float32").merged(), X), call(layer, X), tolerance=1e-6)
+class Checked(tm.nn.Linear):
+    def __call__(self, x):
+        return super().__call__(x)
 
 
-def test_a_subclass_that_takes_other_inputs_is_merged():
-    class OfRank(tm.nn.Linear):
-        rank = 3
+class CheckedLoRA(tm.nn.LoRA):
+    def __call__(self, x):
+        return super().__call__(x)
 
-        def __call__(self, x):
-            return super().__call__(x.transpose(range(self.rank)))
 
-    layer = randomized(tm.nn.LoRA(OfRank(4), 2), X)
+@pytest.mark.parametrize(("outer", "inner"), [(tm.nn.LoRA, Checked), (CheckedLoRA, tm.nn.Linear)])
+def test_a_subclass_with_its_own_call_is_merged_only_by_hand(outer, inner):
+    layer = randomized(outer(inner(4), 2, alpha=3), X)
+    for merge in (outer.merged, jax.jit(outer.merged), lambda layer: layer.to("meta").merged()):
+        with pytest.raises(TypeError, match=r"Checked\w* has its own `__call__`") as raised:
+            merge(layer)
+    advice = re.findall("by hand: `(.*)`", str(raised.value))[0]
+    assert_close(call(eval(advice, {"layer": layer}), X), call(layer, X))
+
+
+def test_a_subclass_that_inherits_its_call_is_merged():
+    class Square(tm.nn.Linear):
+        def __init__(self):
+            super().__init__(4)
+
+    layer = randomized(tm.nn.LoRA(Square(), 2), X)
     assert_close(call(layer.merged(), X), call(layer, X))
-    OfRank.rank = 4
-    with pytest.warns(UserWarning, match="OfRank may change the outputs"):
-        assert_close(layer.merged()(X[None]), layer(X[None]))
-
-
-def test_a_subclass_is_merged_only_if_its_outputs_stay():
-    class Scaled(tm.nn.Linear):
-        def __call__(self, x):
-            return super().__call__(x) * 2
-
-    class Shifted(tm.nn.Linear):
-        def __call__(self, x):
-            return super().__call__(x) + 1
-
-    scaled = randomized(tm.nn.LoRA(Scaled(4), 2), X)
-    for layer in (scaled, scaled.map(lambda b: b * 0.01, "lora_b").to("bf16")):
-        with pytest.raises(TypeError, match="LoRA into a Scaled would change the outputs"):
-            layer.merged()
-    model = randomized(tm.nn.Scan(tm.nn.LoRA(Shifted(4), 2), 2), X)
-    assert_close(call(model.at["block"].apply(tm.nn.LoRA.merged), X), call(model, X))
-    with pytest.warns(UserWarning, match="merge outside `jax.jit`"):
-        jax.eval_shape(tm.nn.LoRA.merged, model.block)
 
 
 def test_a_layer_that_was_kept_out_of_mixed_precision_stays_out_when_merged():

@@ -4,23 +4,22 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from numpy.typing import DTypeLike
 
 from treemod import initializers
-from treemod.core.arrays import is_array, is_tracer
+from treemod.core.arrays import is_array
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Parameter
 from treemod.core.storage import fields_of, flags_of, with_flags
 from treemod.core.vocabulary import Nothing
-from treemod.core.wording import brief, warn
+from treemod.core.wording import brief
 from treemod.init.run import create_fields
 from treemod.module import Module
 from treemod.nn.checks import (
     USUAL_DTYPES,
     ArrayInput,
     as_array,
-    has_own_call,
+    is_float8,
     number_between,
     positive,
 )
@@ -28,10 +27,11 @@ from treemod.nn.compiling import compiled
 from treemod.nn.layer import Layer, with_values
 from treemod.nn.linear import Linear
 from treemod.nn.parametrized import Parametrized
-from treemod.nn.precision import at_least_float32, widen
+from treemod.nn.precision import at_least_float32
 from treemod.nn.weighted import Init, Shapes, Weighted
-from treemod.placement.autocast import autocast_input, casting_to, is_exempt
+from treemod.placement.autocast import autocast_input, is_exempt
 from treemod.placement.devices import DeviceLike, location
+from treemod.placement.dtypes import cast, widened
 from treemod.placement.explicit import product
 from treemod.placement.meta import is_meta
 from treemod.run.runs import require_initialized
@@ -150,49 +150,56 @@ class LoRA(Weighted):
     def merged(self) -> Linear:
         """The base with the update added to its kernel: the same outputs, at the base's cost.
 
-        The sum is rounded to the kernel's dtype, with a warning if that loses most of the update.
+        The new kernel is at least float32, since fewer bits would round much of the update away.
 
         Raises:
-            TypeError: If the outputs would change, as with a kernel of 8 bits.
+            TypeError: If the base is not called as a `Linear` is, or this layer as a `LoRA` is.
         """
         require_initialized(self)
         kernel, merged = fields_of(self.base).get("kernel"), self.base
         # A layer that is tied whole gets its merged kernel from its source.
-        is_alias = isinstance(kernel, Nothing) and isinstance(fields_of(self)["lora_a"], Nothing)
-        if not is_meta(self) and not is_alias:
+        if not (isinstance(kernel, Nothing) and isinstance(fields_of(self)["lora_a"], Nothing)):
+            self._check_mergeable(kernel)
             merged = merged.replace(kernel=self._merged_kernel())
         if flags_of(self).keeps_precision or is_exempt(type(self)):  # it kept its base out too
             merged = with_flags(merged, flags_of(merged)._replace(keeps_precision=True))
         return merged
 
-    def _merged_kernel(self) -> jax.Array:
-        with casting_to(None):
-            kernel, a, b = getattr(self.base, "kernel", None), self.lora_a, self.lora_b
+    def _check_mergeable(self, kernel: Any) -> None:
         if isinstance(kernel, Nothing):
             raise TypeError(
                 "Cannot merge LoRA into a kernel that is tied to another, or filtered out. Give "
                 "each layer its own first, with `model.resolved()`, or keep the LoRA layer."
             )
-        shape = (*a.shape[:-1], b.shape[-1])
-        if kernel is None or getattr(kernel, "shape", None) != shape:
+        shape = (*self.lora_a.shape[:-1], self.lora_b.shape[-1])
+        if getattr(kernel, "shape", None) != shape:
             raise TypeError(
                 f"Cannot merge LoRA into its base, a {type(self.base).__name__}, which has no "
                 f"kernel of shape {shape}. Keep the LoRA layer, or unwrap the base first, as in "
                 "`layer.replace(base=layer.base.merged())`."
             )
-        if kernel.dtype not in USUAL_DTYPES:
+        if kernel.dtype not in USUAL_DTYPES and not is_float8(kernel):
             raise TypeError(
-                f"Cannot merge LoRA into a kernel of {kernel.dtype}, which would round the update "
-                "away. Keep the LoRA layer, or for 8-bit floats use `layer.to('bf16').merged()`."
+                f"Cannot merge LoRA into a kernel of {kernel.dtype}, whose values need a scale. "
+                "Keep the LoRA layer."
             )
-        update = jnp.matmul(at_least_float32(a), at_least_float32(b), precision="highest")
-        update *= self.alpha / self.rank
-        exact = at_least_float32(kernel) + update
-        if has_own_call(self) or has_own_call(self.base):
-            _check_same_outputs(self, exact)
-        total = exact.astype(kernel.dtype)
-        if total.dtype != exact.dtype and not is_tracer(total):
-            _warn_if_rounded_away(update, exact - total, kernel.dtype)
+        for layer, known in ((self, LoRA), (self.base, Linear)):
+            if type(layer).__call__ is not known.__call__:
+                raise TypeError(
+                    f"Cannot merge {describe(self)}: {type(layer).__name__} has its own `__call__` "
+                    f"in place of {known.__name__}'s, so the outputs could change. Keep the LoRA "
+                    "layer. If the weights are only used as in those two classes, merge it by "
+                    "hand: `layer.base.replace(kernel=layer.base.kernel + layer.alpha / layer.rank "
+                    "* layer.lora_a @ layer.lora_b)`."
+                )
+
+    def _merged_kernel(self) -> jax.Array:
+        kernel = cast(self.base.kernel, widened(self.base.kernel.dtype))
+        if is_meta(self):
+            return kernel
+        a, b = at_least_float32(self.lora_a), at_least_float32(self.lora_b)
+        update = jnp.matmul(a, b, precision="highest") * (self.alpha / self.rank)
+        total = kernel + update.astype(kernel.dtype)
         if location(kernel) is not None and location(total) != location(kernel):
             total = jax.device_put(total, location(kernel))
         return total
@@ -201,44 +208,6 @@ class LoRA(Weighted):
 def _width(base: Module, name: str) -> Any:
     width = getattr(base, name, None)
     return width if isinstance(width, int) else None
-
-
-def _warn_if_rounded_away(update: jax.Array, error: jax.Array, dtype: DTypeLike) -> None:
-    lost, whole = float(jnp.linalg.norm(error)), float(jnp.linalg.norm(update))
-    if lost > whole / 2:
-        warn(
-            f"A kernel of {dtype} rounds away {lost / whole:.0%} of this LoRA's update. Keep the "
-            "LoRA layer, or merge in float32: `layer.to('float32').merged()`."
-        )
-
-
-def _check_same_outputs(layer: LoRA, merged_kernel: jax.Array) -> None:
-    """Try both on some inputs, since a subclass's call may use the kernel in any way."""
-    what = f"Merging a {type(layer).__name__} into a {type(layer.base).__name__}"
-    first = (0,) * (layer.lora_a.ndim - 2)  # inside Scan, every leaf has a leading axis
-
-    def outputs(module: Module, x: Any) -> jax.Array:
-        one = jax.tree.map(lambda leaf: widen(leaf[first]), module)
-        with jax.default_matmul_precision("highest"), casting_to(None):
-            return one.setup_mixed_precision(False).eval().apply(x)[0]
-
-    rows = np.random.default_rng(0).normal(size=(8, layer.lora_a.shape[-2])).astype(np.float32)
-    for x in (rows, rows[None]):
-        try:
-            before = outputs(layer, x)
-            after = outputs(layer.base.replace(kernel=merged_kernel), x)
-        except (TypeError, ValueError, IndexError):  # the subclass takes other inputs
-            continue
-        same = jnp.linalg.norm(after - before) <= 1e-4 * jnp.linalg.norm(before)
-        if is_tracer(same):
-            warn(f"{what} may change the outputs. To have that checked, merge outside `jax.jit`.")
-        elif not same:
-            raise TypeError(
-                f"{what} would change the outputs, because of the subclass's own `__call__`. Keep "
-                "the LoRA layer."
-            )
-        return
-    warn(f"{what} may change the outputs, because of the subclass's own `__call__`. Compare them.")
 
 
 @compiled
