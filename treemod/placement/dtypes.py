@@ -1,6 +1,7 @@
-"""Name dtypes, and decide which leaves a cast touches."""
+"""Name dtypes, decide which leaves a cast touches, and refuse a cast that overflows."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,16 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from treemod.core.arrays import ARRAYS, DType
-from treemod.core.kinds import BatchStat, Constant, MetricState, OptState, is_kind
+from treemod.core.arrays import ARRAYS, DType, is_tracer
+from treemod.core.kinds import (
+    BatchStat,
+    Buffer,
+    Cache,
+    Constant,
+    MetricState,
+    OptState,
+    Parameter,
+    is_kind,
+)
+from treemod.core.paths import Site
 from treemod.core.wording import brief, nearest
 
-FLOAT32 = np.dtype("float32")
+FLOAT32, BFLOAT16 = np.dtype("float32"), np.dtype(jnp.bfloat16)
 
 _SHORT = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _SHORT |= {"f16": "float16", "f32": "float32", "f64": "float64"}  # as JAX prints them
 
-# The first three add up over many steps, and in 16 bits a small update would be rounded away.
+# A cast does not even widen these.
 _NEVER_CAST = (BatchStat, OptState, MetricState, Constant)
 
 _TO_COMPLEX = "For complex weights, use `model.map(lambda w: w.astype('complex64'), tm.Parameter)`."
@@ -64,13 +75,76 @@ def widened(dtype: DType) -> DType:
 
 
 def follows_casts(kind: type | None) -> bool:
-    return not is_kind(kind, _NEVER_CAST)
+    """Whether a cast may narrow a leaf. Any other could be a sum, which 16 bits would stop."""
+    return is_kind(kind, (Parameter, Cache, Buffer)) and not is_kind(kind, Constant)
 
 
-def cast(value: Any, dtype: DType | None, kind: type | None = None) -> Any:
-    """A leaf of this kind in `dtype`, if it is one that casts touch."""
-    if dtype is None or not is_floating(value) or not follows_casts(kind) or value.dtype == dtype:
+def _is_touched(value: Any, dtype: DType | None, kind: type | None) -> bool:
+    if dtype is None or not is_floating(value) or value.dtype == dtype:
+        return False
+    widens = dtype.itemsize > max(value.dtype.itemsize, 2)
+    return follows_casts(kind) or (widens and not is_kind(kind, _NEVER_CAST))
+
+
+def cast(value: Any, dtype: DType | None, kind: type | None = Parameter) -> Any:
+    """A leaf of this kind in `dtype`, if it is one that casts touch. Its values are not checked."""
+    if not _is_touched(value, dtype, kind):
         return value
     if isinstance(value, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(value.shape, dtype, sharding=value.sharding)
     return value.astype(dtype)
+
+
+def cast_leaves(sites: Sequence[Site], dtypes: Sequence[DType | None]) -> list[Any]:
+    """The value of each site in its dtype. Raises if one overflows, unless it is traced."""
+    values, overflows = [], []
+    for site, dtype in zip(sites, dtypes, strict=True):
+        value, overflow = _cast_and_check(site.value, dtype, site.kind)
+        values.append(value)
+        overflows.append(overflow)
+    # The host waits once, after every cast has been started.
+    for site, value, overflow in zip(sites, values, jax.device_get(overflows), strict=True):
+        if overflow:
+            limit = float(jnp.finfo(value.dtype).max)
+            raise OverflowError(
+                f"Cannot cast {repr(site.path) if site.path else 'an array'} to {value.dtype}: it "
+                f"has values beyond {limit:g}, which would become infinite or NaN. Use bfloat16, "
+                f"or clip them first with `x.clip(-{limit:g}, {limit:g})`. Casts leave a field "
+                "alone that is declared with `tm.Constant.node()`."
+            )
+    return values
+
+
+def cast_array(array: Any, dtype: DType | None, path: str) -> Any:
+    """`cast_leaves` for one array, whatever its kind."""
+    site = Site(path, array)
+    site.kind = Parameter
+    return cast_leaves([site], [dtype])[0]
+
+
+def _cast_and_check(value: Any, dtype: DType | None, kind: type | None) -> tuple[Any, Any]:
+    """The cast value, and whether it overflowed; None if that was not checked."""
+    is_short = dtype is not None and dtype.itemsize < 4 and dtype != BFLOAT16
+    is_unknown = is_tracer(value) or isinstance(value, jax.ShapeDtypeStruct)
+    if not is_short or is_unknown or not _is_touched(value, dtype, kind):
+        return cast(value, dtype, kind), None
+    if isinstance(value, jax.Array):
+        with jax.ensure_compile_time_eval():  # a trace, such as that of `init`, may be open
+            return _cast_on_device(value, dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = value.astype(dtype)
+    return narrow, overflowed(value, narrow)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _cast_on_device(value: jax.Array, dtype: DType) -> tuple[jax.Array, jax.Array]:
+    """One program in place of that of `astype`, so the check compiles nothing more."""
+    narrow = jax.lax.optimization_barrier(value.astype(dtype))  # or XLA may test the wide values
+    return narrow, overflowed(value, narrow, jnp)
+
+
+def overflowed(before: Any, after: Any, xp: Any = np) -> Any:
+    """Whether a cast made a number infinite or NaN, or an infinity NaN. `xp` is `np` or `jnp`."""
+    return xp.where(
+        xp.isfinite(before), ~xp.isfinite(after), xp.isinf(before) & xp.isnan(after)
+    ).any()

@@ -29,7 +29,7 @@ from treemod.placement.devices import (
     present_devices,
     resolve_device,
 )
-from treemod.placement.dtypes import cast, is_floating, resolve_dtype
+from treemod.placement.dtypes import cast_leaves, is_floating, resolve_dtype
 from treemod.placement.meta import is_meta, shape_of
 from treemod.placement.sharding import Partitioning, Rules, make_partitioning
 from treemod.placement.transfers import transfer_all
@@ -129,7 +129,7 @@ def _place(module: N, device: Declared | None, dtype: DType | None, overrule: bo
     sites = walk(module)
     reached = pass_down(sites, (device, dtype), declare)
     leaves = [site for site in sites if site.role is Role.LEAF and isinstance(site.value, ARRAYS)]
-    values = [cast(site.value, reached[site.owner][1], site.kind) for site in leaves]
+    values = cast_leaves(leaves, [reached[site.owner][1] for site in leaves])
     placed = put(leaves, values, [reached[site.owner][0] for site in leaves])
     return rebuild(sites, dict(zip(leaves, placed, strict=True)), flags)
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from treemod.core.arrays import ARRAYS
 from treemod.core.containers import Container
-from treemod.core.paths import Site
+from treemod.core.paths import Site, join
 from treemod.core.storage import Node
 from treemod.placement.devices import resolve_device
-from treemod.placement.dtypes import cast, resolve_dtype
+from treemod.placement.dtypes import cast_array, resolve_dtype
 from treemod.placement.moving import move, put
 
 
@@ -20,7 +20,8 @@ def safe_to(obj: Any, device: Any = None, dtype: Any = None) -> Any:
     """Move and cast whatever can be, and pass the rest through.
 
     `obj` may be a module, an array, any nest of them, or a foreign object with a `to` method,
-    which is given `device` and `dtype` as they were spelt. Only floating arrays are cast.
+    which is given `device` and `dtype` as they were spelt. Only floating arrays are cast, and a
+    cast that overflows is refused, as in `Module.to`.
 
     Examples:
         >>> batch = {"x": np.ones(2, "float32"), "y": np.array([0, 1], "int32"), "split": "train"}
@@ -28,6 +29,10 @@ def safe_to(obj: Any, device: Any = None, dtype: Any = None) -> Any:
         >>> batch["x"].dtype.name, batch["y"].dtype.name, batch["split"]
         ('bfloat16', 'int32', 'train')
     """
+    return _safe_to(obj, device, dtype, "")
+
+
+def _safe_to(obj: Any, device: Any, dtype: Any, path: str) -> Any:
     if isinstance(obj, (Node, *ARRAYS)):
         to_device = None if device is None else resolve_device(device)
         to_dtype = None if dtype is None else resolve_dtype(dtype)
@@ -35,16 +40,20 @@ def safe_to(obj: Any, device: Any = None, dtype: Any = None) -> Any:
             return move(obj, to_device, to_dtype)
         if isinstance(obj, np.ndarray) and obj.dtype.kind in "MOSUm":  # dates, objects, text
             return obj
-        return put([Site("", obj)], [cast(obj, to_dtype)], [to_device])[0]
+        return put([Site(path, obj)], [cast_array(obj, to_dtype, path)], [to_device])[0]
     if callable(getattr(obj, "to", None)) and not isinstance(obj, type):
         return _foreign_to(obj, {"device": device, "dtype": dtype})
     if isinstance(obj, dict) and not isinstance(obj, Container):  # JAX would sort its keys
         moved = obj.copy()
-        moved.update({key: safe_to(item, device, dtype) for key, item in obj.items()})
+        moved.update({k: _safe_to(item, device, dtype, join(path, k)) for k, item in obj.items()})
         return moved
     if jax.tree_util.all_leaves([obj]):
         return obj
-    return jax.tree.map(lambda x: safe_to(x, device, dtype), obj, is_leaf=lambda x: x is not obj)
+
+    def move_child(keys: jax.tree_util.KeyPath, child: Any) -> Any:
+        return _safe_to(child, device, dtype, join(path, jax.tree_util.keystr(keys, simple=True)))
+
+    return jax.tree.map_with_path(move_child, obj, is_leaf=lambda x: x is not obj)
 
 
 def _foreign_to(obj: Any, targets: dict[str, Any]) -> Any:
