@@ -32,7 +32,7 @@ from treemod.edit.diff import diff
 from treemod.edit.selectors import FieldInfo, all_of, not_
 from treemod.key_seq import KeySeq
 from treemod.module import Module
-from treemod.placement.autocast import autocast
+from treemod.placement.autocast import autocast, cast_operands
 from treemod.placement.safe_to import safe_to
 from treemod.run.call import forward
 from treemod.run.capture import capture
@@ -89,6 +89,7 @@ __all__ = [
     "all_of",
     "autocast",
     "capture",
+    "cast_operands",
     "compare",
     "diff",
     "field",

@@ -345,9 +345,12 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         """A copy on another device, in another dtype, or both.
 
         A target is a device (`"cpu"`, `"cuda:1"`, `"meta"`, a `jax.Device`), a sharding, a floating
-        dtype (`"bf16"`, `jnp.float16`), or an array whose device and dtype to take. A cast leaves
-        `Constant`, `BatchStat`, `OptState` and `MetricState` alone. Before `init`, this says where
-        and how arrays will be created, for all children that name no device or dtype themselves.
+        dtype (`"bf16"`, `jnp.float16`), or an array whose device and dtype to take. Before `init`,
+        this says where and how arrays will be created, for all children that name no device or
+        dtype themselves.
+
+        A cast narrows only `Parameter`, `Cache` and `Buffer` leaves, and no `Constant`. It raises
+        `OverflowError` for a value that float16 or float8 cannot hold, unless the value is traced.
         """
         return edited(self, moving.move(self, *moving.parse_targets(targets, device, dtype)))
 
@@ -374,8 +377,9 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         *,
         use_mixed_precision: bool = True,
     ) -> Self:
-        """A copy whose calls compute in `dtype` (bfloat16 by default) from float32 weights.
+        """A copy whose products run in `dtype` (bfloat16 by default), from float32 weights.
 
+        That is those of `tm.nn`'s layers, and your own that use `tm.cast_operands`.
         If its device cannot compute in `dtype`, this warns and leaves mixed precision off.
         `use_mixed_precision` is another name for `enabled`: False for either turns it off.
         """

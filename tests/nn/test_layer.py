@@ -206,6 +206,36 @@ def test_a_weight_that_is_turned_on_starts_at_its_default(cls, setting, stage):
     assert_close(changed, expected, tolerance=0)
 
 
+@pytest.mark.parametrize("stage", ["lazy", "declared", "initialized", "turned off"])
+@pytest.mark.parametrize(
+    ("cls", "name"),
+    [
+        *((cls, "bias") for cls in (nn.Linear, nn.Conv, nn.ConvTranspose, nn.LayerNorm)),
+        *((cls, "scale") for cls in (nn.BatchNorm, nn.GroupNorm, nn.RMSNorm)),
+    ],
+)
+def test_a_weight_whose_initializer_was_not_kept_is_turned_on_only_with_one(cls, name, stage):
+    threes, switch = tm.initializers.constant(3), f"use_{name}"
+    width = {"features_in": 4} if stage == "declared" else {}
+    layer = cls(
+        **LAYERS[cls][0], **width, **{switch: stage == "turned off", f"{name}_init": threes}
+    )
+    layer = layer.init(0, X) if stage == "initialized" else layer.replace(**{switch: False})
+    with pytest.raises(ValueError, match=rf"{switch}=True, {name}=tm.Initializer\({name}_init"):
+        layer.replace(**{switch: True})
+    layer = layer.replace(**{switch: True, name: tm.Initializer(threes, (4,))}).init(0, X)
+    assert getattr(layer, name).tolist() == [3] * 4
+    expected = shapes(cls(**LAYERS[cls][0], **{f"{name}_init": threes}))
+    assert layer.state_dict().keys() == expected.state_dict().keys()
+
+
+def test_the_children_of_a_layer_know_that_it_was_given_an_initializer():
+    with pytest.raises(ValueError, match="`bias_init`"):
+        nn.MLP([2], use_bias=False, bias_init=ONES).at["**.use_bias"].set(True)
+    layer = nn.Linear(2, use_bias=False, bias_init=jax.nn.initializers.zeros)
+    assert layer.replace(use_bias=True).init(0, X).bias.tolist() == [0, 0]
+
+
 def test_a_new_weight_is_placed_with_the_others():
     device = jax.devices()[1]
     layer = nn.Linear(3, use_bias=False, device=device).init(0, X)

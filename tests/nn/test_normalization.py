@@ -225,3 +225,54 @@ def test_a_subclass_keeps_its_own_field_that_is_named_like_an_option(base):
     x = data(2, 3, 32)
     own = Own().init(0, x).replace(epsilon=0.5).replace(axis_name="other")
     assert_close(own(x), base(epsilon=0.5).init(0, x)(x))
+
+
+IMAGES = data(2, 3, 3, 4)
+
+
+def by_group(images):
+    """What `GroupNorm(2)` starts as, for images with any batch axes."""
+    groups = np.reshape(images, (-1, 9, 2, 2))
+    centred = groups - groups.mean((1, 3), keepdims=True)
+    return (centred / np.sqrt(groups.var((1, 3), keepdims=True) + 1e-6)).reshape(images.shape)
+
+
+def summed(f):
+    return lambda x: f(x).sum()
+
+
+@pytest.mark.parametrize(
+    "mapped",
+    [
+        jax.vmap,
+        tm.vmap,
+        lambda norm: jax.jit(jax.vmap(norm)),
+        lambda norm: jax.vmap(jax.jit(norm)),
+        lambda norm: jax.vmap(jax.grad(jax.jit(summed(norm)))),
+        lambda norm: jax.vmap(jax.grad(summed(tm.nn.Scan(tm.nn.GroupNorm(2), 2).init(0, IMAGES)))),
+        lambda norm: jax.vmap(tm.nn.Stack(tm.nn.GroupNorm(2), 2).init(0, IMAGES)),
+        lambda norm: jax.vmap(tm.nn.GroupNorm(2, use_scale=False, use_bias=False)),
+    ],
+    ids=["jax", "tm", "jit of", "of jit", "of grad", "of Scan", "of Stack", "no weights"],
+)
+def test_group_norm_does_not_guess_its_batch_axis_under_vmap(mapped):
+    with pytest.raises(ValueError, match=r"`reduction_axes=\(-3, -2, -1\)` if that is one example"):
+        mapped(tm.nn.GroupNorm(2, features_in=4).init(0))(IMAGES)
+
+
+def test_group_norm_is_mapped_once_it_has_its_axes():
+    model, batches = tm.nn.Sequential(tm.nn.GroupNorm(2)).init(0, IMAGES), data(5, *IMAGES.shape)
+    with pytest.raises(ValueError, match=r"`reduction_axes=\(-3, -2, -1\)` if it is a batch"):
+        jax.vmap(model)(batches)
+    model = model.at[tm.nn.GroupNorm].apply(lambda norm: norm.replace(reduction_axes=(-3, -2, -1)))
+    for x in (IMAGES, batches):
+        assert_close(jax.vmap(model)(x), by_group(x))
+
+
+def test_group_norm_needs_no_axes_where_vmap_cannot_have_taken_its_batch():
+    norm, expected = tm.nn.GroupNorm(2).init(0, IMAGES), by_group(IMAGES)
+    assert_close(jax.vmap(lambda image: norm(image[None])[0])(IMAGES), expected)
+    member = tm.nn.Sequential(tm.nn.Conv(4, (1, 1)), tm.nn.GroupNorm(2))
+    stack = tm.nn.Stack(member, 2).init(0, IMAGES)
+    assert_close(stack(IMAGES)[1], by_group(stack[1][0](IMAGES)))
+    assert_close(*(jax.jit(jacobian(norm))(IMAGES) for jacobian in (jax.jacfwd, jax.jacrev)))

@@ -1,5 +1,7 @@
 """Mixed precision: what is cast, what is not, and that a model still learns."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,11 +25,22 @@ class Probe(tm.Module):
 
     def __call__(self, x):
         if self.applying:
-            self.last = self.gain
+            self.last = self.other()
         return self.gain, self.table, x
 
     def other(self):
-        return self.gain
+        return tm.cast_operands(self.gain)[0]
+
+
+class Dense(tm.Module):
+    """A user's copy of `Linear`."""
+
+    kernel: jax.Array = tm.Parameter.node()
+    bias: jax.Array = tm.Parameter.node()
+
+    def __call__(self, x):
+        x, kernel = tm.cast_operands(x, self.kernel)
+        return (x @ kernel + jax.lax.broadcast_to_rank(self.bias, x.ndim)).astype(x.dtype)
 
 
 class Exact(nn.Sequential):
@@ -78,10 +91,79 @@ def test_it_reaches_layers_that_init_creates():
     assert products(model, X) == ["bfloat16", "float32", "float32"]
 
 
-def test_only_parameters_are_cast_and_state_is_cast_back():
+def test_fields_are_read_as_stored_and_state_is_cast_back():
     (gain, table, steps), after = Probe().setup_mixed_precision(True).apply(jnp.float32(997))
-    assert (gain.dtype, table.dtype, after.last.dtype) == ("bfloat16", "float32", "float32")
+    assert (gain.dtype, table.dtype, after.last.dtype) == ("float32",) * 3
     assert steps == 997
+
+
+def test_cast_operands_casts_floating_arrays_and_only_under_autocast():
+    given = X, jnp.ones(2, "float16"), jnp.arange(2), jnp.ones(2, "complex64"), None, 0.5
+    assert all(a is b for a, b in zip(tm.cast_operands(*given), given, strict=True))
+    with tm.autocast():
+        first, second, *rest = tm.cast_operands(*given)
+    assert first.dtype == second.dtype == "bfloat16"
+    assert all(a is b for a, b in zip(rest, given[2:], strict=True))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_the_gradient_of_ones_own_bias_is_summed_in_float32(transform):
+    model = Dense(jnp.eye(2), jnp.zeros(2)).init(0).setup_mixed_precision()
+    images = jnp.ones((16, 32, 32, 2), "bfloat16")
+    grads = transform(tm.grad(lambda m: m(images).astype("float32").sum()))(model)
+    assert grads.bias.tolist() == [16_384, 16_384]
+
+
+def test_ones_own_product_is_in_16_bits_only_with_cast_operands(layer):
+    class Plain(Dense):
+        def __call__(self, x):
+            return x @ self.kernel
+
+    own, plain = (cls(layer.kernel, layer.bias).init(0) for cls in (Dense, Plain))
+    assert products(plain.setup_mixed_precision(), X) == ["float32"]
+    assert products(own.setup_mixed_precision(), X) == ["bfloat16"]
+    assert np.array_equal(own.setup_mixed_precision()(X), layer.setup_mixed_precision()(X))
+    kept = Dense(layer.kernel, layer.bias, dtype="float32")
+    for model in (nn.Sequential(Exact(own)), nn.Sequential(kept)):
+        assert products(model.init(0).setup_mixed_precision(), X) == ["float32"]
+
+
+def test_a_subclass_of_a_layer_has_its_products_cast():
+    class Doubled(nn.Linear):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    assert products(Doubled(4).init(0, X).setup_mixed_precision(), X) == ["bfloat16"]
+
+
+def test_ones_own_norm_leaves_the_products_of_attention_in_16_bits():
+    class Gain(tm.Module):
+        gain: jax.Array = tm.Parameter.node(1.0)
+
+        def __call__(self, x):
+            return x * self.gain
+
+    attention = nn.MultiHeadAttention(4, 2, query_norm=Gain(), key_norm=Gain()).init(0, X)
+    assert products(attention.setup_mixed_precision(), X) == ["bfloat16"] * 6
+
+
+@pytest.mark.parametrize(
+    ("make", "method"),
+    [
+        (lambda: nn.Linear(64), "__call__"),
+        (lambda: nn.Conv(64, (1,)), "__call__"),
+        (lambda: nn.GRU(64), "__call__"),
+        (lambda: nn.LoRA(nn.Linear(64), 32), "__call__"),
+        (lambda: nn.Embed(64, 64), "attend"),
+    ],
+    ids=["Linear", "Conv", "GRU", "LoRA", "Embed"],
+)
+def test_sharded_weights_are_gathered_in_16_bits(make, method):
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))
+    x = jax.ShapeDtypeStruct((2, 64), np.float32)
+    model = make().to("meta").init(0, x, call_method=method).shard(mesh).setup_mixed_precision()
+    text = str(jax.make_jaxpr(lambda model, x: getattr(model, method)(x))(model, x))
+    assert set(re.findall(r":(\w+)\[\d+,[\d,]+\] = reshard", text)) == {"bf16"}
 
 
 def test_autocast_context_covers_other_methods_and_does_nothing_when_off():

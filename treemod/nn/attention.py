@@ -33,6 +33,7 @@ from treemod.nn.masks import (
 )
 from treemod.nn.slots import View, open_to_masks
 from treemod.nn.weighted import Init
+from treemod.placement.autocast import compute_dtype
 from treemod.placement.declared import is_meta_device
 from treemod.placement.devices import DeviceLike
 from treemod.run.runs import is_dry_run
@@ -315,7 +316,9 @@ class MultiHeadAttention(Layer):
         """Projected queries or keys, with an axis for the heads, normalized and rotated."""
         x = x.reshape(*x.shape[:-1], count, self.head_dim)
         if (norm := self._option(norm_name)) is not None:
-            x = norm(x)
+            # A norm of the user's own may promote the heads to the dtype of its weights.
+            is_cast = isinstance(norm, Module) and compute_dtype(norm) is not None
+            x = norm(x).astype(x.dtype) if is_cast else norm(x)
         if not self.rotary:
             return x
         own = self._option("rotary_frequencies")

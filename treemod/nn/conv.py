@@ -21,7 +21,7 @@ from treemod.nn.layer import Settings
 from treemod.nn.linear import KERNEL_INIT
 from treemod.nn.precision import add_bias, widen
 from treemod.nn.resharding import on_mesh_of
-from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted
+from treemod.nn.weighted import Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.placement.explicit import product_sharding, whole
@@ -128,7 +128,7 @@ class Conv(_Convolution):
             )
         _per_group(self, "output", self.features_out, self.feature_group_count)
         self._set_mask(mask)
-        self._declare(features_in, kernel=kernel_init, bias=bias_init if use_bias else ABSENT)
+        self._declare(features_in, kernel=kernel_init, bias=bias_init)
 
     def _shapes(self, features_in: int) -> Shapes:
         rows = _per_group(self, "input", features_in, self.feature_group_count)
@@ -225,7 +225,7 @@ class ConvTranspose(_Convolution):
             groups = positive(self, "feature_group_count", groups)
             _per_group(self, "output", self.features_out, groups)
             self._store_optional(feature_group_count=groups)  # `_declare` reads it
-        self._declare(features_in, kernel=kernel_init, bias=bias_init if use_bias else ABSENT)
+        self._declare(features_in, kernel=kernel_init, bias=bias_init)
         self._store_optional(feature_group_count=groups)
 
     def _groups(self) -> int:

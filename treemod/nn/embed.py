@@ -23,10 +23,10 @@ from treemod.nn.checks import (
 )
 from treemod.nn.compiling import compiled
 from treemod.nn.layer import Layer, with_values
-from treemod.nn.precision import widen
+from treemod.nn.precision import read_operand, widen
 from treemod.nn.resharding import on_mesh_of
 from treemod.nn.weighted import Init
-from treemod.placement.autocast import autocast_input, casting_to
+from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.placement.dtypes import widened
 from treemod.placement.explicit import product, product_sharding
@@ -81,9 +81,8 @@ class Embed(Layer):
             return self
         return with_values(self, {"embedding": Initializer(table.f, after, table.dtype)})
 
-    def _table(self, x: jax.Array | None = None) -> jax.Array:
-        shape = self.num_embeddings, self.features
-        return checked_weight(self, "embedding", self.embedding, shape, x)
+    def _checked(self, table: jax.Array, x: jax.Array | None = None) -> jax.Array:
+        return checked_weight(self, "embedding", table, (self.num_embeddings, self.features), x)
 
     def __call__(self, ids: ArrayInput) -> jax.Array:
         array = as_array(self, ids, min_rank=0)
@@ -99,15 +98,15 @@ class Embed(Layer):
                     f"{describe(self)} has the ids 0 to {self.num_embeddings - 1}, but got "
                     f"{outside[0]}. Replace padding with a real id, or raise `num_embeddings`."
                 )
-        with casting_to(None):  # the rows start a residual stream, which should stay wide
-            return _look_up(self._table(), array)
+        return _look_up(self._checked(self.embedding), array)
 
     @forward
     def attend(self, query: ArrayInput) -> jax.Array:
         """`query @ embedding.T`: the logits of an output head that shares this table."""
         query = as_array(self, query)
         check_width(self, query, self.features)
-        return _logits(autocast_input(self, query), self._table(query))
+        table = self._checked(read_operand(self, "embedding"), query)
+        return _logits(autocast_input(self, query), table)
 
 
 @compiled

@@ -9,8 +9,8 @@ from treemod.core.storage import storage
 from treemod.nn.checks import USUAL_DTYPES, ArrayInput, as_array, positive
 from treemod.nn.compiling import compiled
 from treemod.nn.precision import add_bias
-from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted
-from treemod.placement.autocast import autocast_input
+from treemod.nn.weighted import Init, Shapes, Weighted
+from treemod.placement.autocast import CONTEXT, autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.placement.explicit import product
 from treemod.run.attributes import reads_as_stored
@@ -58,7 +58,7 @@ class Linear(Weighted):
         self.features_out = positive(self, "features_out", features_out)
         self.use_bias = bool(use_bias)
         self.precision = precision
-        self._declare(features_in, kernel=kernel_init, bias=bias_init if use_bias else ABSENT)
+        self._declare(features_in, kernel=kernel_init, bias=bias_init)
 
     def _shapes(self, features_in: int) -> Shapes:
         return {"kernel": (features_in, self.features_out), "bias": (self.features_out,)}
@@ -68,7 +68,8 @@ class Linear(Weighted):
         # The general checks would make an eager call a third slower, so a layer that plainly
         # passes them skips them. A subclass may have changed them.
         weights, spec = storage(self)
-        if type(self) is Linear and len(weights) == 2 and reads_as_stored(spec):
+        is_plain = type(self) is Linear and len(weights) == 2
+        if is_plain and CONTEXT.value is None and reads_as_stored(spec):
             (kernel, bias), settings = weights, spec.layout.statics
             shape = settings["features_in"], settings["features_out"]
             if (

@@ -25,7 +25,7 @@ from treemod.nn.checks import (
 )
 from treemod.nn.compiling import compiled
 from treemod.nn.precision import at_least_float32, to_input_dtype
-from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted
+from treemod.nn.weighted import Init, Shapes, Weighted
 from treemod.placement.devices import DeviceLike
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
@@ -91,8 +91,8 @@ class BatchNorm(Weighted):
         self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
         self._declare(
             features_in,
-            scale=scale_init if use_scale else ABSENT,
-            bias=bias_init if use_bias else ABSENT,
+            scale=scale_init,
+            bias=bias_init,
             mean=initializers.zeros,
             var=initializers.ones,
         )
@@ -203,11 +203,7 @@ class LayerNorm(_AxesNorm):
         super().__init__(name=name, device=device, dtype=dtype)
         self.epsilon = number_between(self, "epsilon", epsilon, 0)
         self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
-        self._declare(
-            features_in,
-            scale=scale_init if use_scale else ABSENT,
-            bias=bias_init if use_bias else ABSENT,
-        )
+        self._declare(features_in, scale=scale_init, bias=bias_init)
         self._store_axes(reduction_axes, feature_axes, axis_name)
 
     def _shapes(self, features_in: int) -> Shapes:
@@ -264,7 +260,7 @@ class RMSNorm(_AxesNorm):
         super().__init__(name=name, device=device, dtype=dtype)
         self.epsilon = number_between(self, "epsilon", epsilon, 0)
         self.use_scale = bool(use_scale)
-        self._declare(features_in, scale=scale_init if use_scale else ABSENT)
+        self._declare(features_in, scale=scale_init)
         self._store_axes(reduction_axes, feature_axes, axis_name)
 
     def _shapes(self, features_in: int) -> Shapes:
@@ -286,7 +282,8 @@ class GroupNorm(Weighted):
         num_groups: The number of groups, which must divide the number of channels; by default 32.
         group_size: The number of channels in each group, in place of `num_groups`.
         reduction_axes: The spatial axes and the last. By default all but the first, which suits
-            exactly one batch axis. For images with any number, or none, give `(-3, -2, -1)`.
+            exactly one batch axis. For images with any number, or none, give `(-3, -2, -1)`. It
+            must be given if `vmap` maps the input and not the weights.
         axis_name: An axis or axes of `jax.vmap` or `jax.shard_map` to take statistics over too.
         features_in: The number of channels; by default `init` infers it.
         epsilon: Added to the variance. PyTorch's default is 1e-5.
@@ -343,11 +340,7 @@ class GroupNorm(Weighted):
         self.reduction_axes = as_axes(self, "reduction_axes", reduction_axes)
         self.epsilon = number_between(self, "epsilon", epsilon, 0)
         self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
-        self._declare(
-            features_in,
-            scale=scale_init if use_scale else ABSENT,
-            bias=bias_init if use_bias else ABSENT,
-        )
+        self._declare(features_in, scale=scale_init, bias=bias_init)
         self._store_optional(group_size=group_size, axis_name=_as_axis_name(axis_name))
 
     def _shapes(self, features_in: int) -> Shapes:
@@ -375,11 +368,20 @@ class GroupNorm(Weighted):
             )
         spatial = tuple(sorted(axes - {last}))
         groups = self.num_groups or x.shape[-1] // (self.group_size or 1)
-        if "_options" not in storage(self)[1].layout.statics:
-            return _group_norm(x, scale, bias, self.epsilon, groups=groups, spatial=spatial)
-        name = _if_bound(self, self._option("axis_name"))
+        name = None
+        if "_options" in storage(self)[1].layout.statics:
+            name = _if_bound(self, self._option("axis_name"))
+        # A first axis of length 1 gives the same result as a batch axis and as a spatial one.
+        assumes_batch = self.reduction_axes is None and last > 0 and x.shape[0] != 1
         return _group_norm(
-            x, scale, bias, self.epsilon, groups=groups, spatial=spatial, axis_name=name
+            x,
+            scale,
+            bias,
+            self.epsilon,
+            groups=groups,
+            spatial=spatial,
+            axis_name=name,
+            assumes_batch=assumes_batch and not is_dry_run(self),
         )
 
 
@@ -474,11 +476,46 @@ def _group_norm(
     *,
     groups: int,
     spatial: tuple[int, ...],
-    axis_name: Hashable = None,
+    axis_name: Hashable,
+    assumes_batch: bool,
 ) -> jax.Array:
+    if assumes_batch:
+        epsilon = epsilon + _zero_unless_mapped(x, (scale, bias), axis_name)
     grouped = at_least_float32(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
     y = _standardize(grouped, (*spatial, -1), epsilon, axis_name)
     return to_input_dtype(_scale_and_shift(y.reshape(x.shape), scale, bias), x)
+
+
+def _zero_unless_mapped(
+    x: jax.Array, weights: Sequence[jax.Array | None], axis_name: Hashable
+) -> Any:
+    """Zero, from an equation that raises if `vmap` maps `x` and none of the weights.
+
+    Such a `vmap` may have taken the batch axis away, or some other axis. The equation stays in the
+    jaxpr as long as its result is used, so a `vmap` outside a `jit` meets it too.
+    """
+    shape, axes = x.shape, tuple(range(-x.ndim, 0))
+
+    @jax.custom_batching.custom_vmap
+    def check(*_: Any) -> jax.Array:
+        return jnp.zeros((), bool)
+
+    @check.def_vmap
+    def _(_size: int, is_mapped: Sequence[bool], *flags: Any) -> tuple[jax.Array, bool]:
+        if not any(is_mapped[1:]):
+            raise ValueError(
+                f"GroupNorm is under `vmap`, so it cannot tell whether the first axis of its "
+                f"input, of shape {shape}, is a batch. Give it `reduction_axes={axes}` if that is "
+                f"one example, or `reduction_axes={axes[1:]}` if it is a batch. For a model that "
+                "exists: `model.at[tm.nn.GroupNorm].apply(lambda norm: "
+                "norm.replace(reduction_axes=...))`."
+            )
+        return check(*flags), False  # for the next `vmap` out
+
+    # Booleans are mapped as their arrays are, but have no derivatives. XLA never computes them.
+    # A named axis is part of the statistics, so it is not the batch, and the sum unmaps it.
+    of_x = x.any() if axis_name is None else jax.lax.psum(x.any(), axis_name)
+    return check(of_x, *(weight.any() for weight in weights if weight is not None))
 
 
 def _abs_square(x: jax.Array) -> jax.Array:

@@ -37,7 +37,7 @@ class Parametrized(Module):
     Args:
         layer: Any module.
         **functions: For the path of each weight in `layer`, a function or a module that keeps the
-            weight's shape. It gets the weight before autocast; one of 8 bits, in float32. Write a
+            weight's shape. It gets the weight as it is stored; one of 8 bits, in float32. Write a
             nested path as `**{"query.kernel": f}`.
 
     Examples:

@@ -1,13 +1,28 @@
-"""Do sums and statistics in float32, whatever the dtype of a layer's input.
+"""Do products in the dtype of autocast, and sums and statistics in float32.
 
 Whatever repeats a value, such as a broadcast or a lookup, is a sum in the backward pass. In
 bfloat16 a sum stops growing after 256 equal terms, so a value is widened before it is repeated.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
+from treemod.core.fields import schema_of
+from treemod.core.kinds import Parameter, is_kind
+from treemod.module import Module
+from treemod.placement.autocast import compute_dtype
 from treemod.placement.dtypes import widened
+from treemod.run.attributes import read
+
+
+def read_operand(layer: Module, name: str) -> Any:
+    """A field of a layer. Autocast casts a parameter, and does so before it is gathered."""
+    dtype = compute_dtype(layer)
+    if dtype is None or not is_kind(schema_of(type(layer)).kinds.get(name), Parameter):
+        return getattr(layer, name)
+    return read(layer, name, dtype)
 
 
 def at_least_float32(x: jax.Array) -> jax.Array:

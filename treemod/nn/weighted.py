@@ -18,6 +18,7 @@ from treemod.init.run import create_fields
 from treemod.module import Module
 from treemod.nn.checks import check_width, checked_weight, positive
 from treemod.nn.layer import Layer, with_values, without
+from treemod.nn.precision import read_operand
 from treemod.nn.resharding import full_beside
 
 W = TypeVar("W", bound="Weighted")
@@ -41,6 +42,10 @@ class _OptionalWeight(NamedTuple):
     init: Init
     value: float
 
+    def differs_from(self, init: object) -> bool:
+        in_jax = jax.nn.initializers.ones if self.value else jax.nn.initializers.zeros
+        return callable(init) and init not in (self.init, in_jax)
+
 
 _OPTIONAL = {
     "use_scale": _OptionalWeight("scale", initializers.ones, 1),
@@ -51,12 +56,23 @@ _OPTIONAL = {
 class Weighted(Layer):
     """Makes its weights once the input's width is known, from `features_in` or the first call."""
 
+    # The weights that are turned off, and were given an initializer other than their default. The
+    # function is not kept, since it would stay in the treedef and in pickles. Stored only if any.
+    _lost_inits = cast(tuple[str, ...], ())
+
     def _shapes(self, features_in: int) -> Shapes:
         """The shape of every weight that the layer can have."""
         raise NotImplementedError
 
     def _declare(self, features_in: int | None, **inits: Init | _Missing) -> None:
-        """End the constructor with this. A weight whose initializer is ABSENT is left out."""
+        """End the constructor with this. A weight that is ABSENT or turned off is left out."""
+        off = [
+            weight
+            for setting, weight in _OPTIONAL.items()
+            if weight.name in inits and not fields_of(self).get(setting, True)
+        ]
+        lost = tuple(weight.name for weight in off if weight.differs_from(inits[weight.name]))
+        inits |= {weight.name: ABSENT for weight in off}
         for name, init in inits.items():
             if init is ABSENT:
                 setattr(self, name, None)
@@ -73,6 +89,8 @@ class Weighted(Layer):
             features_in = positive(self, "features_in", features_in)
             if self._inits:
                 self._build(features_in)
+        if lost:
+            self._lost_inits = lost
 
     def _build(self, features_in: int) -> None:
         inits, shapes = self._inits, self._shapes(features_in)
@@ -82,14 +100,14 @@ class Weighted(Layer):
             setattr(self, name, Initializer(init, shapes[name]))
 
     def _weights(self, x: jax.Array, axis: int = -1) -> list[Any]:
-        """The weights for this input, in the order of `_shapes`."""
+        """The weights for this input, in the order of `_shapes`, and in the dtype of autocast."""
         if self._inits:
             create_fields(self, lambda: self._build(x.shape[axis]))
         if self.features_in is not None:
             check_width(self, x, self.features_in, axis)
         weights = []
         for name, shape in self._shapes(x.shape[axis]).items():
-            weight = getattr(self, name)
+            weight = read_operand(self, name)
             weights.append(None if weight is None else checked_weight(self, name, weight, shape, x))
         return weights
 
@@ -99,11 +117,10 @@ class Weighted(Layer):
             return self
         layer = self
         for setting, weight in _OPTIONAL.items():
-            if (
-                setting in changed
-                and weight.name not in changed
-                and weight.name in _weight_names(self)
-            ):
+            if weight.name in changed:
+                if fields_of(self).get(weight.name) is not None:
+                    layer = _with_lost_inits(layer, set(layer._lost_inits) - {weight.name})
+            elif setting in changed and weight.name in _weight_names(self):
                 switch = _turn_on if getattr(self, setting) else _turn_off
                 layer = switch(layer, weight)
         return _declare_again(layer, cast(Weighted, old))
@@ -114,7 +131,16 @@ def _weight_names(layer: Weighted) -> list[str]:
     return list(schema_of(type(layer)).kinds)
 
 
+def _with_lost_inits(layer: W, names: set[str]) -> W:
+    lost = tuple(weight.name for weight in _OPTIONAL.values() if weight.name in names)
+    return with_values(layer, {"_lost_inits": lost}) if lost else without(layer, ["_lost_inits"])
+
+
 def _turn_off(layer: W, weight: _OptionalWeight) -> W:
+    pending = fields_of(layer).get(weight.name)
+    init = pending.f if isinstance(pending, Initializer) else dict(layer._inits).get(weight.name)
+    if weight.differs_from(init):
+        layer = _with_lost_inits(layer, {*layer._lost_inits, weight.name})
     inits = tuple((name, init) for name, init in layer._inits if name != weight.name)
     return with_values(layer, {weight.name: None, "_inits": inits})
 
@@ -124,6 +150,13 @@ def _turn_on(layer: W, weight: _OptionalWeight) -> W:
     fields, flags = fields_of(layer), flags_of(layer)
     if fields.get(weight.name, MISSING) is not None:
         return layer
+    if (name := weight.name) in layer._lost_inits:
+        raise ValueError(
+            f"Cannot give this {type(layer).__name__} a {name}: it was constructed with a "
+            f"`{name}_init`, which a layer without a {name} does not keep. Give the weight too, as "
+            f"in `layer.replace(use_{name}=True, {name}=tm.Initializer({name}_init, shape))`, and "
+            "call `init`."
+        )
     if layer.features_in is None and flags.stage is Stage.READY:
         raise ValueError(
             f"Cannot give this {type(layer).__name__} a {weight.name}: it was initialized without "

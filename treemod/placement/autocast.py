@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 from numpy.typing import DTypeLike
@@ -16,11 +15,9 @@ from treemod.core.paths import Site, pass_down, rebuild, walk
 from treemod.core.storage import Node, flags_of, storage
 from treemod.placement.declared import device_of
 from treemod.placement.devices import META, Device, Place, default_device, device_name, platform_of
-from treemod.placement.dtypes import cast, resolve_dtype
+from treemod.placement.dtypes import BFLOAT16, cast, resolve_dtype
 
 N = TypeVar("N", bound=Node)
-
-BFLOAT16 = np.dtype(jnp.bfloat16)
 
 # The name of the dtype, or None. It is part of jit's cache key, so entering it traces again.
 CONTEXT = jax.make_user_context(None)
@@ -29,7 +26,7 @@ UNCHANGED = contextlib.nullcontext()
 
 
 def autocast(dtype: DTypeLike | None = "bfloat16") -> contextlib.AbstractContextManager[None]:
-    """A context in which every module's floating parameters are cast to `dtype` as they are read.
+    """A context in which the products of layers, and `cast_operands`, use `dtype`.
 
     Stored weights and their gradients keep their dtype. `autocast(None)` turns it off again.
     If the default device cannot compute in `dtype`, it warns and changes nothing.
@@ -44,12 +41,32 @@ def autocast(dtype: DTypeLike | None = "bfloat16") -> contextlib.AbstractContext
     return casting_to(None if dtype is None else _usable(dtype, default_device(), 3))
 
 
+def cast_operands(*arrays: Any) -> tuple[Any, ...]:
+    """The operands of a product, in the dtype of autocast. Outside autocast, they are unchanged.
+
+    Only floating arrays are cast. Leave out a weight that is broadcast, such as a bias: its
+    gradient is a sum, which in bfloat16 stops growing after 256 equal terms.
+
+    Examples:
+        >>> class Project(tm.Module):
+        ...     w: jax.Array = tm.Parameter.node()
+        ...     def __call__(self, x):
+        ...         x, w = tm.cast_operands(x, self.w)
+        ...         return x @ w
+        >>> model, x = Project(jnp.ones((4, 2))).init(0), jnp.ones(4)
+        >>> model(x).dtype.name, model.setup_mixed_precision()(x).dtype.name
+        ('float32', 'bfloat16')
+    """
+    name = CONTEXT.value
+    return arrays if name is None else tuple(cast(array, np.dtype(name)) for array in arrays)
+
+
 def casting_to(dtype: DType | None) -> contextlib.AbstractContextManager[None]:
     return CONTEXT(None if dtype is None else dtype.name)
 
 
 def compute_dtype(module: Node) -> DType | None:
-    """The dtype that a module's parameters are being read in; None if they are read as stored."""
+    """The dtype that autocast asks of a module's products; None if it is off for that module."""
     name = CONTEXT.value
     if name is None or is_exempt(type(module)) or flags_of(module).keeps_precision:
         return None

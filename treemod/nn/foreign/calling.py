@@ -18,7 +18,8 @@ from treemod.core.wording import brief, warn
 from treemod.init.run import add_fields
 from treemod.nn.foreign.adapter import MODE_FLAGS, Adapter, Request, Variable, left_out
 from treemod.nn.foreign.storing import Path, Place, nested, paths_of, read, store_new
-from treemod.placement.autocast import UNCHANGED, autocast_input, casting_to, compute_dtype
+from treemod.nn.precision import read_operand
+from treemod.placement.autocast import autocast_input, compute_dtype
 from treemod.placement.dtypes import FLOAT32, cast
 from treemod.placement.meta import split_arrays
 from treemod.run.arguments import on_arrays
@@ -44,8 +45,9 @@ def call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
         add_fields(module, lambda: store_new(module, in_training))
     require_initialized(module)
     request = _with_mode(adapter, asked)
-    with casting_to(None) if _stays_wide(module) else UNCHANGED:
-        stored = read(module, paths_of(module._places))
+    stored = read(
+        module, paths_of(module._places), getattr if _stays_wide(module) else read_operand
+    )
     # Each call's losses start from nothing. A call that has just made a cache does not use it.
     given = [
         place

@@ -4,7 +4,7 @@ import functools
 import itertools
 import numbers
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -151,9 +151,9 @@ def paths_of(places: Iterable[Place]) -> list[Path]:
     return [path for place in places for path in place.paths]
 
 
-def read(module: Any, paths: list[Path]) -> dict[Path, Any]:
-    """The arrays at these paths, as a call sees them."""
-    fields = {field: getattr(module, field) for field in {path[0] for path in paths}}
+def read(module: Any, paths: list[Path], get: Callable[..., Any] = getattr) -> dict[Path, Any]:
+    """The arrays at these paths. `get` reads a field of the module."""
+    fields = {field: get(module, field) for field in {path[0] for path in paths}}
     return {path: functools.reduce(operator.getitem, path, fields) for path in paths}
 
 
