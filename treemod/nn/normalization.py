@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from numpy.typing import DTypeLike
 
 from treemod import initializers
+from treemod.core.arrays import is_tracer
 from treemod.core.kinds import BatchStat, Parameter
 from treemod.core.storage import flags_of, storage
 from treemod.core.wording import brief
@@ -368,9 +369,8 @@ class GroupNorm(Weighted):
             )
         spatial = tuple(sorted(axes - {last}))
         groups = self.num_groups or x.shape[-1] // (self.group_size or 1)
-        name = None
-        if "_options" in storage(self)[1].layout.statics:
-            name = _if_bound(self, self._option("axis_name"))
+        if "_options" not in storage(self)[1].layout.statics and not is_tracer(x):
+            return _group_norm(x, scale, bias, self.epsilon, groups=groups, spatial=spatial)
         # A first axis of length 1 gives the same result as a batch axis and as a spatial one.
         assumes_batch = self.reduction_axes is None and last > 0 and x.shape[0] != 1
         return _group_norm(
@@ -380,7 +380,7 @@ class GroupNorm(Weighted):
             self.epsilon,
             groups=groups,
             spatial=spatial,
-            axis_name=name,
+            axis_name=_if_bound(self, self._option("axis_name")),
             assumes_batch=assumes_batch and not is_dry_run(self),
         )
 
@@ -476,8 +476,8 @@ def _group_norm(
     *,
     groups: int,
     spatial: tuple[int, ...],
-    axis_name: Hashable,
-    assumes_batch: bool,
+    axis_name: Hashable = None,
+    assumes_batch: bool = False,
 ) -> jax.Array:
     if assumes_batch:
         epsilon = epsilon + _zero_unless_mapped(x, (scale, bias), axis_name)
