@@ -81,7 +81,7 @@ def plans(draw, depth=3, edited=True, mapped=False):
 
 
 class Probe(tm.Module):
-    """Has state and logs. One log tells the precision in which its weight was read."""
+    """Has state and logs. One log tells the precision that autocast gave its weight."""
 
     gain: jax.Array = tm.Parameter.node(tm.Initializer(NORMAL, (1, WIDTH)))
     calls: jax.Array = tm.State.node(0)
@@ -91,8 +91,9 @@ class Probe(tm.Module):
     def __call__(self, x):
         self.calls += 1
         self.penalty += jnp.square(x.astype(jnp.float32)).mean()
-        self.bits = jnp.int32(8 * self.gain.dtype.itemsize)
-        return x + self.gain * jnp.tanh(x)
+        (gain,) = tm.cast_operands(self.gain)
+        self.bits = jnp.int32(8 * gain.dtype.itemsize)
+        return x + gain * jnp.tanh(x)
 
 
 class Lazy(tm.Module):

@@ -181,14 +181,15 @@ def test_a_model_that_was_called_and_then_initialized_on_meta_runs_on_shapes():
     assert type(model.init(0, inplace=True)(X)) is jax.ShapeDtypeStruct
 
 
-def test_a_list_of_weights_is_cast_once_for_a_call():
+def test_a_list_of_weights_is_gathered_once_for_a_call():
     class Model(tm.Module):
         ws: list = tm.Parameter.node()
 
         def __call__(self, x):
             return sum(self.ws[i] for i in range(len(self.ws)))
 
-    model = Model([np.ones(4, "float32")] * 50).init(0).setup_mixed_precision(True)
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))
+    model = Model([np.ones(1024, "float32")] * 50).init(0).shard(mesh)
     assert len(jax.make_jaxpr(lambda model: model(X))(model).eqns) == 100
 
 

@@ -171,7 +171,7 @@ def test_another_method_runs_in_the_models_precision():
         weight: jax.Array = tm.Parameter.node()
 
         def read(self):
-            return self.weight
+            return tm.cast_operands(self.weight)[0]
 
     model = Reads(H).setup_mixed_precision(True)
     assert tm.through(jax.jit, model, call_method="read")().dtype == jnp.bfloat16

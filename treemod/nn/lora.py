@@ -153,7 +153,7 @@ class LoRA(Weighted):
         The new kernel is at least float32, since fewer bits would round much of the update away.
 
         Raises:
-            TypeError: If the base is not called as a `Linear` is, or this layer as a `LoRA` is.
+            TypeError: If the kernel holds integers, or the base or a subclass has its own call.
         """
         require_initialized(self)
         kernel, merged = fields_of(self.base).get("kernel"), self.base

@@ -504,7 +504,7 @@ def _zero_unless_mapped(
     def _(_size: int, is_mapped: Sequence[bool], *flags: Any) -> tuple[jax.Array, bool]:
         if not any(is_mapped[1:]):
             raise ValueError(
-                f"GroupNorm is under `vmap`, so it cannot tell whether the first axis of its "
+                "GroupNorm is under `vmap`, so it cannot tell whether the first axis of its "
                 f"input, of shape {shape}, is a batch. Give it `reduction_axes={axes}` if that is "
                 f"one example, or `reduction_axes={axes[1:]}` if it is a batch. For a model that "
                 "exists: `model.at[tm.nn.GroupNorm].apply(lambda norm: "

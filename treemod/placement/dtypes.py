@@ -125,14 +125,14 @@ def cast_array(array: Any, dtype: DType | None, path: str) -> Any:
 def _cast_and_check(value: Any, dtype: DType | None, kind: type | None) -> tuple[Any, Any]:
     """The cast value, and whether it overflowed; None if that was not checked."""
     is_short = dtype is not None and dtype.itemsize < 4 and dtype != BFLOAT16
-    is_unknown = is_tracer(value) or isinstance(value, jax.ShapeDtypeStruct)
-    if not is_short or is_unknown or not _is_touched(value, dtype, kind):
+    is_known = not is_tracer(value) and type(value) is not jax.ShapeDtypeStruct
+    if not is_short or not is_known or not _is_touched(value, dtype, kind):
         return cast(value, dtype, kind), None
     if isinstance(value, jax.Array):
         with jax.ensure_compile_time_eval():  # a trace, such as that of `init`, may be open
             return _cast_on_device(value, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
-        narrow = value.astype(dtype)
+        narrow = cast(value, dtype)
     return narrow, overflowed(value, narrow)
 
 
