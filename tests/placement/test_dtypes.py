@@ -123,3 +123,28 @@ def test_a_traced_cast_is_not_checked():
     model, cast = Weight(jnp.array([1e5])).init(0), jax.jit(lambda model: model.to("float16"))
     assert "is_finite" not in str(cast.trace(model).jaxpr)
     assert cast(model).w.tolist() == [np.inf]
+
+
+@pytest.mark.parametrize(
+    "large",
+    [
+        1e5,
+        jnp.array([1e5]),
+        tm.Initializer(lambda _: np.float32([1e5])),
+        tm.Initializer(tm.initializers.constant(1e5), (1,)),
+        tm.Initializer(tm.initializers.normal(1e9), (1,)),
+    ],
+    ids=["number", "array", "function", "constant", "drawn"],
+)
+def test_init_refuses_a_value_that_its_dtype_cannot_hold(large):
+    class Late(tm.Module):
+        w: jax.Array = tm.Parameter.node(init=False)
+
+        def __call__(self, x):
+            if self.initializing():
+                self.w = large
+            return x
+
+    for make in (lambda: Weight(large), Late):
+        with pytest.raises(OverflowError, match=r"'part\.w' to float16"):
+            nn.Sequential(part=make()).to("float16").init(0, np.ones(1))

@@ -14,6 +14,7 @@ from treemod.core.spec import Flags
 from treemod.core.storage import flags_of
 from treemod.placement.declared import declared_device, destination, inherited, is_meta_device
 from treemod.placement.devices import Target, is_abstract, simplest
+from treemod.placement.dtypes import overflowed
 from treemod.placement.sharding import Partitioning
 from treemod.run.sampling import aligned_empty
 from treemod.run.scope import describe
@@ -71,8 +72,7 @@ def _overflowed(before: HostArray, after: HostArray) -> bool:
     if category(after.dtype) is np.integer:
         limits = jnp.iinfo(after.dtype)
         return int(before.min()) < limits.min or int(before.max()) > limits.max
-    finite = np.isfinite(after)
-    return not finite.all() and bool((np.isfinite(before) & ~finite).any())
+    return not np.isfinite(after).all() and bool(overflowed(before, after))
 
 
 def as_leaf(array: HostArray, site: Site, device: Target | None) -> Any:

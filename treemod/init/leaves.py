@@ -22,7 +22,7 @@ from treemod.init.options import Options
 from treemod.init.programs import function_of
 from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import as_sharding
-from treemod.placement.dtypes import FLOAT32, cast, follows_casts, widened
+from treemod.placement.dtypes import FLOAT32, cast_array, cast_leaves, follows_casts, widened
 from treemod.placement.explicit import drawing_split
 from treemod.placement.meta import shape_of
 from treemod.placement.moving import put
@@ -106,7 +106,7 @@ class Job:
         drawn = f.quickly(lambda: self.seed.words(self.name), shape, self.drawn_in, on_device)
         if drawn is None or (on_device and not drawn.committed):  # a set mesh would commit it
             return drawn
-        drawn = np.asarray(drawn, self.dtype)
+        drawn = cast_array(np.asarray(drawn), self.dtype, self.site.path)
         if isinstance(target, Sharding):  # each process takes its own parts
             return jax.make_array_from_callback(shape, target, drawn.__getitem__)
         return jax.device_put(drawn, target)
@@ -129,7 +129,7 @@ class Job:
         if shape is None:
             value = f(key)
         elif self.drawn_in is not self.dtype and _draws(f, key, shape, self.drawn_in):
-            value = cast(f(key, shape, self.drawn_in), self.dtype)
+            value = cast_array(f(key, shape, self.drawn_in), self.dtype, self.site.path)
         else:
             value = f(key, shape, self.dtype)
         if value is None or (shape is not None and jnp.shape(value) != shape):
@@ -141,9 +141,9 @@ class Job:
         # A module has cast its own leaves already. An Initializer's dtype wins over its module's.
         own = [s for s in sites if s.role is Role.LEAF and s.owner is self.site.owner]
         to = self.cast_to if self.initializer.dtype is None else None
-        return rebuild(
-            sites, {site: cast(strongly_typed(site.value), to, site.kind) for site in own}
-        )
+        with jax.ensure_compile_time_eval():  # a given array stays known, so its cast is checked
+            typed = [site.holding(strongly_typed(site.value)) for site in own]
+        return rebuild(sites, dict(zip(own, cast_leaves(typed, [to] * len(own)), strict=True)))
 
     def _sites(self, value: Any) -> tuple[list[Site], list[Site]]:
         sites = walk_from(self.site.holding(value))

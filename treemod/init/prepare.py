@@ -32,7 +32,7 @@ from treemod.init.records import Phase, Record
 from treemod.init.stacks import stack_initializer
 from treemod.placement.autocast import mixed_dtype_beneath
 from treemod.placement.declared import inherited, is_meta_device
-from treemod.placement.dtypes import cast
+from treemod.placement.dtypes import cast_leaves
 from treemod.placement.meta import unknown
 from treemod.run.inputs import Inputs
 from treemod.run.keys import KeySource
@@ -205,7 +205,9 @@ class Preparer:
         assert site.owner is not None
         self.records[site.owner.path].unplaced.add(site.field)
         with under(self.trace if traced else self._trace_for(site.owner.value)):
-            return cast(strongly_typed(site.value), flags_of(site.owner.value).dtype, site.kind)
+            with jax.ensure_compile_time_eval():  # a number stays known, so its cast is checked
+                typed = site.holding(strongly_typed(site.value))
+            return cast_leaves([typed], [flags_of(site.owner.value).dtype])[0]
 
     def make_stack(self, record: Record, name: str, inputs: Inputs | None) -> None:
         """Initialize each copy in a stacked field, on the shapes of one copy's inputs if given."""
