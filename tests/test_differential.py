@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -563,3 +564,52 @@ def test_outputs_state_captures_and_gradients_are_those_of_a_loop(plan, autocast
             want,
             loop_step(root, arrays, autocast, captures, jnp.float32) if has_half else want,
         )
+
+
+def matrices(params):
+    return jax.tree.map(lambda weight: weight.ndim > 1, params)
+
+
+BY_LEAF = {
+    "rank": optax.chain(optax.add_decayed_weights(0.5, matrices), optax.sgd(0.1, 0.9)),
+    "norms": optax.chain(
+        optax.clip_by_block_rms(0.5), optax.clip_by_global_norm(1.0), optax.sgd(0.1)
+    ),
+    "state": optax.novograd(0.1),
+    "none": optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, 0.9)),
+}
+
+
+@examples(10)
+@given(st.sampled_from(STACKS), plans(2), st.sampled_from(list(BY_LEAF)))
+@example("scan", nest("stack", nest("tied", "linear", "norm", "linear")), "norms")
+@example("stack", nest("chain", nest("linear", edits=["lora"]), nest("scan", "probe")), "rank")
+def test_an_optimizer_steps_each_copy_in_a_stack_as_a_weight_of_its_own(kind, plan, name):
+    model, root = initialized(nest("chain", "linear", nest(kind, plan)))
+    tx, shapes = BY_LEAF[name], expected_shapes(root)
+    ranks = {
+        join(path, field): len(shape)
+        for path, node in nodes(root).items()
+        for field, shape in node.shapes.items()
+    }
+
+    def copies(model):
+        arrays = model.state_dict()
+        return {
+            f"{path} {index}": np.asarray(arrays[path])[index]
+            for path in expected_trainable(root)
+            for index in np.ndindex(shapes[path][: len(shapes[path]) - ranks[path]])
+        }
+
+    @jax.jit
+    def step(model, opt, params, state):
+        updates, state = tx.update(jax.tree.map(jnp.cos, params), state, params)
+        model, opt = opt.update(model.trainable_parameters().map(jnp.cos), model)
+        return model, opt, optax.apply_updates(params, updates), state
+
+    params = copies(model)
+    opt, state = tm.Optimizer(tx).init(model), tx.init(params)
+    for _ in range(2):
+        model, opt, params, state = step(model, opt, params, state)
+    for path, weight in copies(model).items():
+        np.testing.assert_allclose(weight, params[path], atol=1e-5, err_msg=path, equal_nan=False)

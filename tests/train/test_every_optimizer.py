@@ -1,4 +1,4 @@
-"""Every optimizer that Optax has takes the steps that it takes on a plain dict."""
+"""Every optimizer that Optax has takes the steps that it takes on a plain dict, or on a list."""
 
 import functools
 import inspect
@@ -9,7 +9,9 @@ import optax
 import pytest
 
 import treemod as tm
+from treemod import nn
 from treemod.core.arrays import strongly_typed
+from treemod.core.paths import leaves_by_path
 
 X = np.linspace(-1, 2, 9, dtype="float32").reshape(3, 3)
 START = {"kernel": X[:, :2] ** 2 - 0.3, "bias": X[0, :2]}
@@ -22,11 +24,11 @@ ARGUMENTS = {
     "adv_optimizer": optax.sgd(0.05),
     **dict.fromkeys(["sync_period", "every_k_schedule", "max_consecutive_errors"], 2),
     **dict.fromkeys(["slow_step_size", "l2_norm_clip", "noise_multiplier"], 0.5),
-    "mask": {"kernel": True, "bias": False},
+    "mask": lambda params: {path: "kernel" in path for path in params},
     "freeze_mask": {"kernel": False, "bias": True},
     "should_transform_fn": lambda step: step != 1,
     "transforms": {"a": MOMENTUM, "b": optax.sgd(0.2)},
-    "param_labels": {"kernel": "a", "bias": "b"},
+    "param_labels": lambda params: {path: "ab"["bias" in path] for path in params},
 }
 # Optax's names for what only makes a part of an optimizer, or makes none.
 PARTS = ("scale_by_", "hutchinson_", "normalize", "differentially_", "schedule_free_eval_params")
@@ -123,3 +125,52 @@ def test_three_donated_steps(name):
     assert not np.array_equal(params["kernel"], START["kernel"])
     for path, weight in model.state_dict().items():
         np.testing.assert_allclose(weight, params[path], rtol=1e-5, equal_nan=False)
+
+
+# These draw noise for each leaf in turn, so a stack gets a list's only if a layer has one weight.
+RANDOM = ("noisy_sgd", "dpsgd", "sophia")
+
+
+def loss_of_layers(layers, x=1.0):
+    """Each layer has gradients of its own size."""
+    return sum(
+        (index + 1) ** 2 * ((weight - x) ** 2).sum()
+        for index, layer in enumerate(layers)
+        for weight in jax.tree.leaves(layer)
+    )
+
+
+@pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
+def test_a_scan_and_a_stack_train_as_a_list_of_their_layers(name):
+    layer = nn.Linear(3, features_in=3, use_bias=name not in RANDOM, bias_init=tm.initializers.ones)
+    layers = [layer.init(seed) for seed in range(2)]
+    models = [nn.Scan.from_list(layers), nn.Stack.from_list(layers), layers]
+
+    def optimizer(model):
+        if name != "selective_transform":
+            return tm.Optimizer(OPTIMIZERS[name]()).init(model)
+        biases = {path: "bias" in path for path in leaves_by_path(model)}
+        return tm.Optimizer(optax.selective_transform(MOMENTUM, freeze_mask=biases)).init(model)
+
+    def of_the_model(model, x=1.0):
+        assert not isinstance(model, dict)
+        return loss_of_layers(model, x)
+
+    @jax.jit
+    def step(model, opt):
+        grads, extra = arguments(name, of_the_model, tm.grad, model)
+        return opt.update(grads, model, **extra)
+
+    def trained(model):
+        opt = optimizer(model)
+        for _ in range(3):
+            model, opt = step(model, opt)
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(list(model))])
+
+    start = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(layers)])
+    *stacked, listed = (trained(model) - start for model in models)
+    assert listed.any()
+    np.testing.assert_allclose(stacked, [listed] * 2, atol=1e-3 * abs(listed).max() + 2e-7)
+    assert np.isfinite(listed).all()

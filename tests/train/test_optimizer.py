@@ -219,44 +219,39 @@ def test_the_options_are_in_the_treedef():
     assert "conjugate=False" in str(changes)
 
 
-@pytest.mark.parametrize(
-    ("frozen", "line"),
-    [
-        ("1.bias", 'model.merge(model.trainable_parameters().to("float32"))'),
-        (None, 'model.to("float32")'),
-    ],
-)
-def test_16_bit_weights_are_warned_of(model, frozen, line):
-    model, opt = model.to("bf16"), tm.Optimizer(optax.sgd(1.0))
-    model = model.freeze(frozen) if frozen else model
-    with pytest.warns(UserWarning, match="bfloat16: 0.kernel.*allow_low_precision") as caught:
-        opt.init(model)
-    line += ".setup_mixed_precision(True)"
-    assert f"`model = {line}`" in str(caught[0].message)
-    assert tm.Optimizer(opt.tx, allow_low_precision=True).init(model).initialized
-    wide = eval(line)
-    after, _ = opt.init(wide).update(jax.tree.map(lambda w: w * 2**-12, wide), wide)
-    np.testing.assert_array_equal(after[0].kernel, np.asarray(wide[0].kernel) * (1 - 2**-12))
-    assert wide[1].bias.dtype == ("bfloat16" if frozen else "float32")
-    assert jax.eval_shape(wide, X).dtype == "bfloat16"
+def two_models(first, second):
+    return {"a": nn.Sequential(first, nn.Linear(2)).init(1, X), "b": nn.Sequential(second).init(2)}
 
 
-@pytest.mark.parametrize("grad_dtype", ["float16", "float32"])
-def test_adam_on_float16_weights_keeps_the_squares_of_small_gradients(grad_dtype):
-    weights, grads = {"w": np.zeros(1, "float16")}, {"w": np.full(1, 2**-10, grad_dtype)}
-    opt = tm.Optimizer(optax.adam(2**-10), allow_low_precision=True).init(weights)
-    train = jax.jit(jax.lax.fori_loop, static_argnums=2)
-    after, _ = train(0, 100, lambda _, both: both[1].update(grads, both[0]), (weights, opt))
-    assert after["w"].dtype == "float16"
-    assert after["w"][0] == pytest.approx(-100 * 2**-10, rel=0.01)
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_one_layer_in_two_models_is_refused(model, transform):
+    opt = tm.Optimizer(optax.sgd(1.0))
+
+    def stepped(second, layer):
+        models = two_models(layer, second(layer))
+        return opt.init(models).update(tm.grad(lambda m: m["b"](X).sum())(models), models)[0]
+
+    for same in (lambda layer: layer, nn.Linear.eval, lambda layer: layer.freeze("kernel")):
+        with pytest.raises(ValueError, match=r"'a.0' and 'b.0' are the same Linear.*layer.copy"):
+            transform(functools.partial(stepped, same))(model[0])
+    after = transform(functools.partial(stepped, nn.Linear.copy))(model[0])
+    assert (after["a"][0].bias.tolist(), after["b"][0].bias.tolist()) == ([0] * 4, [-2] * 4)
 
 
-def test_a_16_bit_array_in_a_nest_is_warned_of():
-    opt, narrow = tm.Optimizer(optax.sgd(1.0)), np.ones(4, "float16")
-    with pytest.warns(UserWarning, match=r'float16: w\..*astype\("float32"\)'):
-        opt.init({"w": narrow})
-    wide = {"w": narrow.astype("float32")}
-    assert opt.init(wide).update({"w": wide["w"] * 2**-13}, wide)[0]["w"][0] == 1 - 2**-13
+def test_one_meta_model_twice_is_refused(model):
+    opt, meta = tm.Optimizer(optax.sgd(1.0, 0.5)), model[0].to("meta")
+    with pytest.raises(ValueError, match="'0' and '1' are the same Linear"):
+        opt.init([meta, meta])
+    assert sorted(opt.init([meta, meta.copy()]).state[0].trace) == sorted(PATHS)
+
+
+def test_two_models_may_share_a_frozen_layer_or_one_array(model):
+    opt = tm.Optimizer(optax.sgd(1.0, 0.5))
+    trained = {"a.0.kernel", "a.0.bias", "a.1.kernel", "a.1.bias"}
+    assert opt.init(two_models(model[0], model[0].freeze())).state[0].trace.keys() == trained
+    models = two_models(model[0], model[1].replace(bias=model[0].bias))
+    assert models["a"][0].bias is models["b"][0].bias
+    assert opt.init(models).state[0].trace.keys() == trained | {"b.0.kernel", "b.0.bias"}
 
 
 Z = {"z": np.array([1 + 2j], "complex64")}
@@ -275,14 +270,19 @@ def test_a_complex_weight_descends():
     # The loss falls by 3/4 of what the slope promises, and by 7/8 on half of the step.
     search = optax.scale_by_backtracking_linesearch(2, slope_rtol=0.8, decrease_factor=0.5)
     tx = optax.chain(optax.sgd(0.25), search)
-    after, grads = step(Z, tm.Optimizer(tx).init(Z))
+    after, grads = step(Z, tm.Optimizer(tx, conjugate=True).init(Z))
     assert (after["z"], grads["z"]) == (0.75 + 1.5j, 2 - 4j)  # the latter as from `jax.grad`
 
 
-def test_complex_gradients_of_unknown_origin_are_warned_of():
+def test_complex_weights_need_to_be_told_who_conjugates():
     tx, raw = optax.sgd(0.25), {"z": 2 * Z["z"].conj()}
-    with pytest.warns(UserWarning, match="those of z .*conjugate=False.*conjugate=True"):
-        tm.Optimizer(tx).init(Z).update(raw, Z)
+    message = r"complex weights \(z\).*conjugate=True.*conjugate=False"
+    with pytest.raises(ValueError, match=message):
+        tm.Optimizer(tx).init(Z)
+    for_real = tm.Optimizer(tx).init({"z": Z["z"].real})
+    for opt in (for_real, pickle.loads(cloudpickle.dumps(for_real))):
+        with pytest.raises(ValueError, match=message):
+            opt.update(raw, Z)
     for conjugate, grads in ((True, raw), (False, {"z": raw["z"].conj()})):
         assert tm.Optimizer(tx, conjugate=conjugate).init(Z).update(grads, Z)[0]["z"] == 0.5 + 1j
 
@@ -304,13 +304,15 @@ CLIP, SGD = optax.clip_by_global_norm(9), optax.sgd(0.25)  # the norm has a `con
         optax.MultiSteps(optax.chain(CONJ, SGD), 1, accumulator_dtype="complex64"),
     ],
 )
-def test_complex_gradients_are_conjugated_once(tx):
+def test_an_older_pickle_conjugates_once(tx):
     @jax.jit
     def step(opt, scale):
         value, grads = scale.value_and_grad(size)(Z)
         return scale.update(opt, grads, Z, value=value)[0]["z"]
 
-    assert step(tm.Optimizer(tx).init(Z), tm.LossScale()) == pytest.approx(0.5 + 1j)
+    opt = pickle.loads(cloudpickle.dumps(tm.Optimizer(tx, conjugate=True).init(Z)))
+    del opt._tx.conjugate, opt._tx.is_old_pickle
+    assert step(opt, tm.LossScale()) == pytest.approx(0.5 + 1j)
 
 
 @pytest.mark.parametrize("name", ["value_fn", "obj_fn"])

@@ -35,6 +35,7 @@ class Matching:
         self.slices = {path: _sliced(leaf) for path, leaf in self.leaves.items()}
         self.known = {s.path: s for each in self.slices.values() for s in each} | self.leaves
         self.ties = self._ties(sites)
+        self.with_leaves = {(s.owner, s.field) for s in sites if s.role in (Role.LEAF, Role.HOLE)}
         self.slots: dict[str, list[Slot]] = collections.defaultdict(list)
         self.sources: dict[str, str] = {}  # the name of the entry for each path
         self.lone_terms: dict[str, str] = {}  # the same, for a sum that has only one of its two
@@ -113,7 +114,10 @@ class Matching:
         return False
 
     def newer_than_file(self) -> dict[Site, Slot]:
-        """The state that a layer has gained since it was saved: only the one before is filled."""
+        """The state that a layer has gained since it was saved.
+
+        Nothing fills it, though the field before it is filled, or has nothing to fill.
+        """
         slots = [slot for each in self.slots.values() for slot in each]
         filled = {(slot.site.owner, slot.site.field) for slot in slots}
         return {
@@ -122,7 +126,8 @@ class Matching:
             if (owner := (site := leaf.site).owner) is not None
             and is_kind(site.kind, State)
             and (owner, site.field) not in filled
-            and (owner, added_fields(type(owner.value)).get(site.field)) in filled
+            and (before := added_fields(type(owner.value)).get(site.field)) is not None
+            and ((owner, before) in filled or (owner, before) not in self.with_leaves)
         }
 
     def missing(self, excused: Callable[[Site], bool]) -> list[Slot]:

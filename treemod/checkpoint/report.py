@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from treemod.checkpoint.matching import Matching, Slot
 from treemod.checkpoint.renaming import renamed_if_possible
+from treemod.core.kinds import OptState, is_kind
 from treemod.core.wording import nearest
 
 _TRIED = 8  # how many of the model's commonest prefixes are tried on the entries
@@ -46,7 +47,7 @@ def _tie_note(matching: Matching, path: str) -> str:
 
 
 def _hints(matching: Matching, missing: list[Slot], transformed: bool) -> list[str]:
-    hints = _prefix_hints(matching, missing)
+    hints = _stack_hints(matching, missing) or _prefix_hints(matching, missing)
     is_torch = any(path.endswith("weight") for path in matching.unexpected)
     is_ours = any(slot.site.owner and not slot.path.endswith("weight") for slot in missing)
     if is_torch and is_ours and not transformed:  # `from_torch` always gives a `transform`
@@ -55,6 +56,22 @@ def _hints(matching: Matching, missing: list[Slot], transformed: bool) -> list[s
     if not hints and (close := nearest(stray, [slot.path for slot in missing])):
         hints.append(f"The model has no {stray!r}.{close}")
     return hints
+
+
+def _stack_hints(matching: Matching, missing: list[Slot]) -> list[str]:
+    """Advice for an optimizer's state that has a list where the checkpoint has one array."""
+    listed: set[str] = set()
+    for site in (slot.site for slot in missing if is_kind(slot.site.kind, OptState)):
+        while site.parent is not None and isinstance(site.parent.value, list):
+            site = site.parent
+        if isinstance(site.value, list):
+            listed.add(f".{site.key}")
+    if not any(path.endswith(tuple(listed)) for path in matching.unexpected):
+        return []
+    return [
+        "This optimizer keeps state for each layer of a stack, but the saved one took a stack for "
+        "one weight. To go on as it did, load into `tm.Optimizer(tx, unstack=False).init(model)`."
+    ]
 
 
 def _prefix_hints(matching: Matching, missing: list[Slot]) -> list[str]:

@@ -1,72 +1,114 @@
-"""What an `Optimizer` refuses, and what it warns of."""
+"""What an `Optimizer` refuses."""
 
-from typing import Any, TypeAlias
+import collections
+import contextlib
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from treemod.core.kinds import Parameter, is_kind
 from treemod.core.paths import Role, Site
-from treemod.core.wording import listing, warn
-from treemod.train.gradients import is_from_grad
-from treemod.train.transformation import is_narrow
-from treemod.train.view import Arrays, View
+from treemod.core.wording import listing
+from treemod.placement.explicit import axis_names
+from treemod.train.state import owner_of
+from treemod.train.transformation import Transformation, is_complex
+from treemod.train.view import Arrays, Shapes, View
 
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
+def check_no_layer_is_shared(view: View) -> None:
+    """A constructor refuses one layer in two places, but a dict of models has no constructor.
 
-def warn_of_shared_layers(view: View) -> None:
-    """A constructor refuses one layer in two places, but a dict of models has no constructor."""
-    first: dict[tuple[int, str], Site] = {}
-    for site in view.trainable.values():
-        if site.owner is None:
-            continue
-        twin = first.setdefault((id(site.value), site.local_path), site)
-        if isinstance(site.value, jax.Array) and _outermost(twin) is not _outermost(site):
-            warn(
-                f"{twin.path!r} and {site.path!r} are one array in two models. They are trained as "
-                "two, so they will drift apart. To share a layer, store it once, in a module that "
-                "holds both parts. If two are meant, say so with `layer.copy()`."
-            )
-            return
+    `init` and edits make new modules around the same arrays, so a layer is known by its class and
+    all of its weights.
+    """
+    weights: dict[Site, list[Site]] = collections.defaultdict(list)
+    for site in view.sites:
+        if site.owner is not None and site.role is Role.LEAF and is_kind(site.kind, Parameter):
+            weights[site.owner].append(site)
+    first: dict[Hashable, Site] = {}
+    for layer, sites in weights.items():
+        # A copy of a meta layer has the same shapes, so there only the module tells them apart.
+        ids = tuple(id(s.value if isinstance(s.value, jax.Array) else layer.value) for s in sites)
+        for site in sites:
+            if not site.trainable:
+                continue
+            twin = first.setdefault((type(layer.value), ids, site.local_path), layer)
+            if _outermost(twin) is not _outermost(layer):
+                raise ValueError(
+                    f"{twin.path!r} and {layer.path!r} are the same {type(layer.value).__name__} "
+                    "in two models. It would be trained as two, which drift apart. To share it, "
+                    "store it once, in a module that holds both parts. For separate weights, give "
+                    "one of the models `layer.copy()`."
+                )
 
 
 def _outermost(site: Site) -> Site:
     return site if site.owner is None else _outermost(site.owner)
 
 
-def warn_of_narrow_weights(view: View) -> None:
-    narrow = [site for site in view.trainable.values() if is_narrow(site.value)]
-    if not narrow:
+def check_conjugation_is_given(view: View, tx: Transformation) -> None:
+    if tx.conjugate is None and (paths := [p for p, w in view.weights.items() if is_complex(w)]):
+        raise ValueError(
+            f"There are complex weights ({listing(paths, 4)}), and Optax needs the conjugate of "
+            "what `tm.grad` gives for them. Use `tm.Optimizer(tx, conjugate=True)` to have "
+            "`update` take it, or `conjugate=False` if you do, before `update` or in `tx`."
+        )
+
+
+def check_state_stays_split(view: View, tx: Transformation, params: Arrays) -> None:
+    """Each copy's state is an array of its own, so a split over the copies cannot carry over."""
+    split = [p for p, site in view.unstacked.items() if _splits_copies(view.places[p], site)]
+    if not split:
         return
-    if view.sites[0].role is not Role.MODULE:
-        fix = 'Cast each model with `.to("float32")`, and each array with `.astype("float32")`'
-    elif any(is_kind(site.kind, Parameter) and site.frozen for site in view.sites):
-        fix = (
-            "Widen only those that are trained, and compute in 16 bits: "
-            '`model = model.merge(model.trainable_parameters().to("float32"))'
-            ".setup_mixed_precision(True)`"
-        )
-    else:
-        fix = (
-            "Store them in float32, and compute in 16 bits: "
-            '`model = model.to("float32").setup_mixed_precision(True)`'
-        )
-    warn(
-        f"Trainable weights are {narrow[0].value.dtype}: {listing((s.path for s in narrow), 4)}. "
-        f"Small updates to them and to the optimizer's state will be rounded away. {fix}. "
-        "If this is meant, say so with `tm.Optimizer(tx, allow_low_precision=True)`."
-    )
+    paths = {key: path for path in split for key in view.keys_of(path)}
+    for keys, leaf in jax.tree.leaves_with_path(jax.eval_shape(tx.init, params)):
+        if leaf.size > 1 and (key := owner_of(keys, paths)) is not None:
+            raise ValueError(
+                f"The copies in {paths[key]!r} are split over devices, and Optax is to see each "
+                "copy alone, so every device would hold the state of them all. Split another axis "
+                "of it, as `model.shard(mesh)` does. Or, if `tx` is meant to take a stack for one "
+                "weight, use `tm.Optimizer(tx, unstack=False)`."
+            )
 
 
-def warn_of_conjugating_twice(complex_grads: Arrays) -> None:
-    if unknown := [path for path, grad in complex_grads.items() if not is_from_grad(grad)]:
-        warn(
-            f"`update` conjugates complex gradients, as Optax needs, but those of "
-            f"{listing(unknown, 4)} are not straight from `tm.grad`. If you conjugate them "
-            "yourself, use `tm.Optimizer(tx, conjugate=False)`, or the loss will rise. If you do "
-            "not, say so with `conjugate=True`."
+def _splits_copies(place: Any, site: Site) -> bool:
+    is_named = isinstance(place, NamedSharding)
+    sharding = place if is_named else jax.typeof(site.value).sharding
+    names = [name for entry in sharding.spec[: len(site.stacks)] for name in axis_names(entry)]
+    return math.prod(sharding.mesh.shape[name] for name in names) > 1
+
+
+def check_proof_holds(
+    view: View, tx: Transformation, extra: dict[str, Any], batch_axes: int
+) -> None:
+    """`init` keeps stacks whole on a proof that knew nothing of what else `update` is given."""
+    if tx.in_lists is False and (batch_axes or (extra and not tx.keeps_its_proof(view, extra))):
+        given = "a gradient for each example" if batch_axes else listing(f"`{n}=`" for n in extra)
+        raise ValueError(
+            f"`init` kept the stacks whole ({listing(view.stacked, 4)}), but given {given}, this "
+            "transformation may treat a stack otherwise than its layers. Show it each layer with "
+            "`tm.Optimizer(tx, unstack=True)`, or use `unstack=False` if it is meant for stacks."
         )
+
+
+@contextlib.contextmanager
+def explaining_lists(view: View, tx: Transformation) -> Iterator[None]:
+    """Add a note to the error of code that took each entry of `params` for an array."""
+    try:
+        yield
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        if tx.in_lists:
+            error.add_note(
+                f"Optax sees each stacked weight, such as {next(iter(view.stacked), '')!r}, as a "
+                "list with an array for each layer. Reach the arrays with `jax.tree.map`, as in "
+                "`mask=lambda params: jax.tree.map(lambda w: w.ndim > 1, params)`. If `tx` is "
+                "written for whole stacks, use `tm.Optimizer(tx, unstack=False)`."
+            )
+        raise
 
 
 def check_extras(extra: dict[str, Any]) -> None:
@@ -144,10 +186,11 @@ def check_examples_are_not_needed(state: Any) -> None:
 
 
 def check_like_params(new: Any, params: Arrays) -> None:
+    def shapes(tree: Any) -> Any:
+        return jax.tree.map(jnp.shape, tree)
+
     given = new if isinstance(new, dict) else {}
-    if wrong := [
-        p for p in params if p not in given or jnp.shape(given[p]) != jnp.shape(params[p])
-    ]:
+    if wrong := [p for p in params if p not in given or shapes(given[p]) != shapes(params[p])]:
         raise ValueError(
             f"The function gave no array of the right shape for {listing(wrong)}. It must return a "
             "`{path: array}` dict like the one that it is given."

@@ -1,7 +1,6 @@
 """Differentiate with respect to a model's trainable parameters."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,21 +11,6 @@ from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.wording import brief
 from treemod.edit.leaves import NOTHING
 from treemod.run.dropped import noting_state_left_behind
-
-# The complex gradients that `grad` gave, by id. Nobody has conjugated these yet.
-_from_grad: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def is_complex(array: Any) -> bool:
-    return jax.typeof(array).dtype.kind == "c"
-
-
-def note_from_grad(grads: list[Any]) -> None:
-    _from_grad.update({id(grad): grad for grad in grads if is_complex(grad)})
-
-
-def is_from_grad(complex_gradient: Any) -> bool:
-    return id(complex_gradient) in _from_grad
 
 
 def trainable_sites(sites: list[Site]) -> list[Site]:
@@ -77,7 +61,6 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
 
         both = jax.value_and_grad(of_leaves, has_aux=has_aux)
         value, grads = noting_state_left_behind(model, lambda: both([s.value for s in chosen]))
-        note_from_grad(grads)
         holes = {site: NOTHING for site in sites if site.role is Role.LEAF}
         return value, rebuild(sites, holes | dict(zip(chosen, grads, strict=True)))
 

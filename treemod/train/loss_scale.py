@@ -87,7 +87,6 @@ class LossScale(Module):
             grads = jax.tree.map(
                 lambda g: (g.astype("f4") if is_narrow(g) else g) / self.scale, grads
             )
-            gradients.note_from_grad(jax.tree.leaves(grads))
             if has_aux:
                 value = value[0], _with_earlier_state(value[1], model, _all_finite(grads))
             return value, grads

@@ -15,11 +15,11 @@ from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.run.dropped import warn_of_state_left_behind
 from treemod.train import checks
-from treemod.train.gradients import is_complex
-from treemod.train.stacking import warn_of_stacks
+from treemod.train.old_pickles import conjugates_by_itself
+from treemod.train.remainders import split_off_remainder, with_remainder
 from treemod.train.state import fetched, following, in_dtypes_of, new_state
-from treemod.train.transformation import Transformation
-from treemod.train.view import Arrays, View
+from treemod.train.transformation import Transformation, is_complex, is_narrow
+from treemod.train.view import Arrays, View, in_float32
 
 T = TypeVar("T")
 
@@ -34,16 +34,19 @@ class Optimizer(Module):
 
     Args:
         tx: The transformation.
-        unstack: Whether Optax sees each copy in a `Scan` as a weight of its own, under the path
-            that it would have in a list. By default it does not, and `init` warns where it can
-            tell that this matters.
-        conjugate: Whether `update` conjugates complex gradients, as Optax needs. By default it
-            does, unless `tx` does, and warns if they may be conjugated already.
-        allow_low_precision: Say that weights of fewer than 32 bits are meant to be trained.
+        unstack: How Optax sees a weight of a `Scan` or a `Stack`. By default it is a list of its
+            copies, unless `init` can prove that the whole array gets the same update. True gives
+            each copy the path that it would have in a list, and False shows the whole array.
+        conjugate: Whether `update` conjugates complex gradients, as Optax needs. It must be given
+            if any weight is complex.
+        allow_low_precision: Save memory on weights of fewer than 32 bits, at the price of the
+            updates that rounding takes away. By default they are stepped in float32.
 
     Attributes:
         tx: The transformation.
         state: Optax's state, after `init`.
+        remainder: What rounding has left out of each weight of fewer than 32 bits, by path. None
+            if nothing is kept.
 
     Examples:
         >>> @jax.jit
@@ -58,6 +61,9 @@ class Optimizer(Module):
     """
 
     state: Any = OptState.node(init=False)
+    remainder: Any = OptState.node(init=False)
+
+    _added_fields = (("remainder", "state"),)
 
     def __init__(
         self,
@@ -86,23 +92,25 @@ class Optimizer(Module):
 
     def init(self, model: Any) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         """A copy with fresh state for `model`, a module or a nest of them, placed as it is."""
-        tx = self._tx
-        view = View(model, bool(tx.unstack))
+        view = View(model)
         if not view.weights:
             raise ValueError(
                 f"{brief(model)} has no trainable parameters. `init` it first, `unfreeze` some, or "
                 "declare its weights with `tm.Parameter.node()`."
             )
-        checks.warn_of_shared_layers(view)
-        if not tx.allow_low_precision:
-            checks.warn_of_narrow_weights(view)
-        if tx.unstack is None:
-            warn_of_stacks(view, tx)
-        params = view.params()
-        state = following(new_state(tx.init, params), params, view.places())
+        checks.check_no_layer_is_shared(view)
+        checks.check_conjugation_is_given(view, self._tx)
+        tx = self._tx.made_for(view)
+        view = view.showing(tx.stacking)
+        params = view.split(in_float32(view.weights, tx.widened(view.weights, view.weights)))
+        with checks.explaining_lists(view, tx):
+            checks.check_state_stays_split(view, tx, params)
+            state = following(new_state(tx.init, params), *view.shapes_and_places())
         fields = {
+            "_tx": Sealed(False, tx),
             "_shapes": Sealed(False, tuple(view.shapes.items())),
             "state": Sealed(True, state),
+            "remainder": Sealed(True, _remainder_for(view, tx, None)),
         }
         flags = flags_of(self)._replace(stage=Stage.READY, device=None, own_device=False)
         return with_flags(with_fields(self, fields), flags)
@@ -120,18 +128,16 @@ class Optimizer(Module):
         if self._shapes is None:
             raise RuntimeError("This Optimizer has no state. Use `tm.Optimizer(tx).init(model)`.")
         checks.check_extras(extra)
-        view = View(model, bool(self._tx.unstack))
+        view = View(model).showing(self._tx.stacking)
         given = {path: site.value for path, site in by_path(walk(grads), "update from").items()}
         checks.check_order(given, view.sites)
         warn_of_state_left_behind(view.sites)
         checks.check_trainable(dict(self._shapes), view.shapes)
-        params, places = view.params(), view.places()
         # Reading `self.state` could gather a sharded state onto every device.
-        state, send_back = fetched(fields_of(self)["state"], view.weights)
-        state = following(state, params, places)
-        stepped, after = _step(self._tx, view, given, state, params, extra)
-        after = send_back(following(in_dtypes_of(state, after), params, places))
-        return view.model_with(stepped), with_fields(self, {"state": Sealed(True, after)})
+        fields = fields_of(self._fitted(view))
+        before, send_back = fetched((fields["state"], fields["remainder"]), view.weights)
+        weights, *after = _step(self._tx, view, given, *_placed(view, *before), extra)
+        return view.model_with(weights), self._with(*send_back(_placed(view, *after)))
 
     def map_params(self, f: Callable[[dict[str, Any]], dict[str, Any]], model: T, /) -> T:
         """The model with `f(params)` for its trainable weights, `params` being as Optax sees them.
@@ -141,38 +147,104 @@ class Optimizer(Module):
             >>> opt = tm.Optimizer(optax.lookahead(optax.sgd(0.5), 5, 0.5)).init(model)
             >>> slow = opt.map_params(lambda params: opt.state.slow, model)
         """
-        view = View(model, bool(self._tx.unstack))
-        params = view.params()
-        new = f(dict(params))
-        checks.check_like_params(new, params)
-        return view.model_with(new)
+        view = View(model).showing(self._tx.stacking)
+        remainder = _remainder_for(view, self._tx, fields_of(self).get("remainder"))
+        remainder = following(fetched(remainder, view.weights)[0], view.shapes, view.places)
+        params = view.split(_with_remainders(view, remainder))
+        with checks.explaining_lists(view, self._tx):
+            new = f(dict(params))
+            checks.check_like_params(new, params)
+        return view.model_with(view.joined(new))
+
+    def _fitted(self, view: View) -> Self:
+        """With the state that the weights' dtypes call for, after a cast or an older pickle."""
+        fields = fields_of(self)
+        state, remainder = fields["state"], _remainder_for(view, self._tx, fields["remainder"])
+        if remainder is None and fields["remainder"] is None:
+            return self
+        if remainder and any(map(is_narrow, jax.tree.leaves(state))):
+            params = view.split(in_float32(view.weights, remainder))
+            state = in_dtypes_of(jax.eval_shape(self._tx.init, params), state)
+        return self._with(state, remainder)
+
+    def _with(self, state: Any, remainder: Arrays | None) -> Self:
+        fields = {"state": Sealed(True, state), "remainder": Sealed(True, remainder)}
+        return with_fields(self, fields)
+
+
+def _remainder_for(view: View, tx: Transformation, kept: Arrays | None) -> Arrays | None:
+    """One for each narrow weight: the one that was kept, or else zeros."""
+    narrow = {path: weight for path, weight in view.weights.items() if is_narrow(weight)}
+    if tx.allow_low_precision or not narrow:
+        return None
+
+    def zeros(weights: Arrays) -> Arrays:
+        return {path: jnp.zeros_like(weight, jnp.float32) for path, weight in weights.items()}
+
+    kept = {path: kept[path] for path in narrow if kept and path in kept}
+    if lacking := {path: weight for path, weight in narrow.items() if path not in kept}:
+        kept |= following(new_state(zeros, lacking), view.shapes, view.places)
+    return kept
+
+
+def _with_remainders(view: View, remainder: Arrays | None) -> Arrays:
+    exact = {p: with_remainder(view.weights[p], rest) for p, rest in (remainder or {}).items()}
+    return view.weights | exact
+
+
+def _placed(view: View, state: Any, remainder: Arrays | None) -> tuple[Any, Arrays | None]:
+    state = following(state, *view.shapes_and_places())
+    return state, remainder and following(remainder, view.shapes, view.places)
 
 
 def _step(
-    tx: Transformation, view: View, given: Arrays, state: Any, params: Arrays, extra: dict[str, Any]
-) -> tuple[Arrays, Any]:
-    """The next `params` and the next state."""
+    tx: Transformation,
+    view: View,
+    given: Arrays,
+    state: Any,
+    remainder: Arrays | None,
+    extra: dict[str, Any],
+) -> tuple[Arrays, Any, Arrays | None]:
+    """The next weights, state and remainder."""
     batch_axes = checks.count_batch_axes(given, view.shapes)
     if not batch_axes:
         checks.check_examples_are_not_needed(state)
-    grads, state, params = tx.widened(view.split(given, batch_axes), state, params)
-    complex_grads = {path: given[path] for path in view.weights if is_complex(given[path])}
-    conjugate = bool(complex_grads) and tx.conjugate
-    if conjugate is None and (conjugate := not tx.conjugates(grads, state, params, extra)):
-        checks.warn_of_conjugating_twice(complex_grads)
+    widened = tx.widened(view.weights, given)
+    params = view.split(in_float32(_with_remainders(view, remainder), widened))
+    grads = view.split(in_float32(given, widened), batch_axes)
+    stored = state
+    if widened and tx.allow_low_precision:
+        state = in_dtypes_of(jax.eval_shape(tx.init, params), state)
+    conjugate = any(is_complex(given[path]) for path in view.weights) and tx.conjugate
+    if conjugate is None and tx.is_old_pickle:
+        conjugate = not conjugates_by_itself(tx, grads, state, params, extra)
+    elif conjugate is None:
+        checks.check_conjugation_is_given(view, tx)
 
     def to_descend(grads: Any) -> Any:
         if not conjugate:
             return grads
         return jax.tree.map(lambda grad: jnp.conj(grad) if is_complex(grad) else grad, grads)
 
+    def moved(param: Any, update: Any) -> Any:
+        if batch_axes and jnp.ndim(update) > jnp.ndim(param):
+            raise ValueError("The update has an axis for the examples.")
+        return param if update is None else param + update
+
+    adapted = view.extras(extra, widened, to_descend)
     try:
-        updates, state = tx.update(to_descend(grads), state, params, view.extras(extra, to_descend))
+        with checks.explaining_lists(view, tx):
+            updates, state = tx.update(to_descend(grads), state, params, adapted)
+            updates = {path: updates[path] for path in params if updates[path] is not None}
+            stepped = jax.tree.map(moved, {path: params[path] for path in updates}, updates)
+            weights = view.joined(params | stepped)
     except (TypeError, ValueError) as error:
         if not batch_axes:
             raise
         raise checks.wrong_gradient(given, view.shapes) from error
-    updates = {path: updates[path] for path in params if updates[path] is not None}
-    if batch_axes and any(jnp.ndim(new) > jnp.ndim(params[path]) for path, new in updates.items()):
-        raise checks.wrong_gradient(given, view.shapes)
-    return params | {path: params[path] + update for path, update in updates.items()}, state
+    checks.check_proof_holds(view, tx, adapted, batch_axes)
+    rest: Arrays = {}
+    for path in remainder or ():
+        dtype = jax.typeof(view.weights[path]).dtype
+        weights[path], rest[path] = split_off_remainder(weights[path], dtype)
+    return weights, in_dtypes_of(stored, state), rest or None

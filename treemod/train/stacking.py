@@ -1,106 +1,288 @@
-"""Notice a transformation that treats a stack of copies otherwise than it would treat each copy.
+"""Prove that a transformation does the same to a whole stack as to the list of its copies.
 
-Nothing is computed: the transformation is traced on the stacked shapes, and on those of one copy.
+It is traced on the shapes of both, so whatever it decides in Python shows in the traces. Each value
+in them gets a formula, and the two agree if their results have the same formulas. A stack may pass
+only through elementwise operations, and through sums that take in all of its copies. Anything
+else leaves a value without a formula, and then nothing is proved.
 """
 
 import collections
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.core
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
 
-from treemod.checkpoint.leaves import slices_of
-from treemod.core.wording import listing, warn
-from treemod.train.dataflow import Operation, Value
 from treemod.train.state import owner_of
-from treemod.train.transformation import Transformation
-from treemod.train.view import Arrays, View, starts_with_copies
+from treemod.train.view import Arrays, Shapes, in_lists
 
-# A trace has more or fewer of these depending on ranks, for the same arithmetic.
-_LAYOUT = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze")
+_ELEMENTWISE = {
+    *("add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),
+    *("pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log"),
+    *("log1p", "logistic", "tanh", "sin", "cos", "atan2", "erf", "floor", "ceil", "round"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "is_finite"),
+    *("real", "imag", "conj", "complex", "convert_element_type", "reduce_precision"),
+}
+# Each reduction, with the operation that joins its results for two copies.
+_REDUCTIONS = {
+    "reduce_sum": "add",
+    "reduce_max": "max",
+    "reduce_min": "min",
+    "reduce_and": "and",
+    "reduce_or": "or",
+}
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
-
-def warn_of_stacks(view: View, tx: Transformation) -> None:
-    depths = {
-        p: len(s.stacks) for p, s in view.trainable.items() if s.stacks and starts_with_copies(s)
-    }
-    if not depths:
-        return
-    found: set[str] = set()
-    # Tracing fails if the transformation is written for stacked shapes, or needs more arguments.
-    with contextlib.suppress(Exception):
-        found.update(_treated_differently(tx, view.weights, depths))
-    if paths := [path for path in depths if path in found]:
-        example = next(iter(slices_of(view.trainable[paths[0]])))
-        warn(
-            "This transformation goes by the shape or the norm of a weight, and takes a stack of "
-            f"copies for one weight: {listing(paths, 4)}. Show it each copy with "
-            "`tm.Optimizer(tx, unstack=True)`, and write any masks and labels for paths such as "
-            f"{example!r}. If this is meant, say so with `unstack=False`."
-        )
+Init: TypeAlias = Callable[[Arrays], Any]
+Update: TypeAlias = Callable[[Arrays, Any, Arrays, Any], tuple[Arrays, Any]]
 
 
-def _treated_differently(
-    tx: Transformation, weights: Arrays, depths: dict[str, int]
-) -> Iterator[str]:
-    """The paths of such weights. `depths` has the number of stacks that each is in."""
-    types = {path: jax.typeof(weight) for path, weight in weights.items()}
-    whole = {p: jax.ShapeDtypeStruct(t.shape, t.dtype) for p, t in types.items()}
-    one = {p: jax.ShapeDtypeStruct(t.shape[depths.get(p, 0) :], t.dtype) for p, t in types.items()}
-    sizes = _state_sizes(tx, whole), _state_sizes(tx, one)
-    yield from (path for path in depths if sizes[0][path] != sizes[1][path])
-    step, step_of_one = _Step(tx, whole), _Step(tx, one)
-    yield from (path for path in depths if step.work(path) != step_of_one.work(path))
-    yield from (path for path in depths if step.reduces_over_copies(path, depths[path]))
-
-
-def _state_sizes(tx: Transformation, params: Arrays) -> dict[str, dict[Any, float]]:
-    """For each weight, the size of each part of its state, as a multiple of its own size."""
-    sizes: dict[str, dict[Any, float]] = {path: {} for path in params}
-    for keys, leaf in jax.tree.leaves_with_path(jax.eval_shape(tx.init, params)):
-        # A flag, such as that of `zero_nans`, only reports.
-        if (owner := owner_of(keys, params)) is not None and leaf.dtype != bool:
-            sizes[owner][keys] = leaf.size / max(params[owner].size, 1)
-    return sizes
-
-
-class _Step:
-    """A traced update, and for each of its values, the weights whose updates depend on it."""
-
-    def __init__(self, tx: Transformation, params: Arrays) -> None:
-        state = jax.eval_shape(tx.init, params)
-        try:
-            self.flow = tx.dataflow(params, state, params, {})
-        except TypeError:
-            self.flow = tx.dataflow(params, state, params, {"value": jnp.ones(())})
-        self.feeds: dict[Value, set[str]] = collections.defaultdict(set)
-        self.serving_only: dict[str, list[Operation]] = collections.defaultdict(list)
-        for path, update in self.flow.updates.items():
-            self.feeds[update].add(path)
-        for operation in reversed(self.flow.operations):
-            paths = set().union(*(self.feeds[value] for value in operation.outputs))
-            for value in operation.inputs:
-                self.feeds[value] |= paths
-            if len(paths) == 1:
-                self.serving_only[min(paths)].append(operation)
-
-    def work(self, path: str) -> tuple[bool, list[str]]:
-        """Whether an update reads its weight, and its arithmetic. Masks by rank show here."""
-        names = sorted(each.name for each in self.serving_only[path] if each.name not in _LAYOUT)
-        return path in self.feeds[self.flow.weights[path]], names
-
-    def reduces_over_copies(self, path: str, depth: int) -> bool:
-        """Whether a weight's update, and no other, uses something like the norm of its stack."""
-        weight = self.flow.weights[path].aval
-        # With one weight, a global norm looks the same. An update of another shape means that the
-        # first axis was taken for the examples.
-        if len(self.flow.weights) == 1 or self.flow.updates[path].aval.shape != weight.shape:
+def is_same_on_whole_stacks(
+    init: Init, update: Update, shapes: Arrays, lengths: Shapes, extra: Any
+) -> bool:
+    """Whether that is proved. `lengths` has the leading axes of each weight that is in a stack."""
+    numbers: dict[Hashable, int] = {}
+    try:
+        whole = _Reading(shapes, dict.fromkeys(lengths, ()), numbers)
+        if (expected := whole.results(init, update, extra)) is None:
             return False
-        return any(
-            any(given.aval.shape == weight.shape for given in inputs)
-            and result.aval.size < weight.size
-            and result.aval.shape[:depth] != weight.shape[:depth]
-            for _, inputs, (result, *_) in self.serving_only[path]
-        )
+        return _Reading(shapes, lengths, numbers).results(init, update, extra) == expected
+    except Exception:  # it needs other arguments or concrete values, or it refuses one of the two
+        return False
+
+
+class _Copy(NamedTuple):
+    """One copy of a stacked weight. A whole stack is read as the only copy of its weight."""
+
+    path: str
+    position: int  # in row-major order
+    total: int
+    shape: tuple[int, ...]
+
+
+class _Formula(NamedTuple):
+    """A value, given its shape. With a `copy`, it is computed from that one, element by element."""
+
+    number: int
+    copy: _Copy | None = None
+
+
+class _PartialSum(NamedTuple):
+    """`base`, joined with the scalar `term` of each of the copies from `start` to `stop`."""
+
+    join: str
+    term: int
+    start: int
+    stop: int
+    total: int
+    base: int | None = None
+
+
+class _Scalars(NamedTuple):
+    """A vector that was put together from scalars, which can only be reduced."""
+
+    items: list["_Value"]
+
+
+_Value: TypeAlias = _Formula | _PartialSum | _Scalars | None  # None: nothing is known of it
+
+
+class _Reading:
+    """The formulas of a transformation, given the stacks as lists of these lengths."""
+
+    def __init__(self, shapes: Arrays, lengths: Shapes, numbers: dict[Hashable, int]) -> None:
+        self.lengths = lengths
+        self.shapes = {path: shapes[path].shape[len(lengths[path]) :] for path in lengths}
+        self.params = shapes | {p: in_lists(shapes[p], 0, len(lengths[p])) for p in lengths}
+        self.numbers = numbers  # of the formulas, which two readings share
+
+    def results(self, init: Init, update: Update, extra: Any) -> dict[Hashable, int] | None:
+        """The formulas of the first state, the updates and the next state, if all are known.
+
+        State that is not like its stack, such as a flag for each weight, is left out. It has no
+        formula as an input, so it passes only if nothing else reads it.
+        """
+        first, state = self._trace(init, self.params)
+        then, (updates, after) = self._trace(update, self.params, state, self.params, extra)
+        if jax.tree.structure(after) != jax.tree.structure(state):
+            return None
+        if None in self._labels(updates):
+            return None
+        formulas: dict[Hashable, int] = {}
+        copies: collections.Counter[tuple[Hashable, int]] = collections.Counter()
+        labels = self._labels([state, updates, after])
+        for label, value in zip(labels, first + then, strict=True):
+            if label is None:
+                continue
+            name, copy = label
+            if not isinstance(value, _Formula) or value.copy not in (None, copy):
+                return None
+            if formulas.setdefault(name, value.number) != value.number:
+                return None
+            copies[name, copy.total if copy else 1] += 1
+        return formulas if all(count == total for (_, total), count in copies.items()) else None
+
+    def _trace(self, f: Callable[..., Any], *args: Any) -> tuple[list[_Value], Any]:
+        closed, results = jax.make_jaxpr(lambda *args: f(*args), return_shape=True)(*args)
+        inputs = [
+            label and _Formula(self._number("input", label[0]), label[1])
+            for label in self._labels(args)
+        ]
+        return self._read(closed, inputs), results
+
+    def _labels(self, tree: Any) -> list[tuple[Hashable, _Copy | None] | None]:
+        """For each leaf, a name that both readings give it, and the copy that it belongs to."""
+
+        def label(keys: tuple[Any, ...], leaf: Any) -> tuple[Hashable, _Copy | None] | None:
+            if (path := owner_of(keys, self.lengths)) is None:
+                return (keys, leaf.dtype, leaf.shape), None
+            lengths = self.lengths[path]
+            end = len(keys) - len(lengths)
+            if getattr(keys[end - 1], "key", None) != path or leaf.shape != self.shapes[path]:
+                return None
+            position = int(np.ravel_multi_index([key.idx for key in keys[end:]], lengths))
+            return (keys[:end], leaf.dtype), _Copy(path, position, math.prod(lengths), leaf.shape)
+
+        return [label(keys, leaf) for keys, leaf in jax.tree.leaves_with_path(tree)]
+
+    def _number(self, *parts: Hashable) -> int:
+        return self.numbers.setdefault(parts, len(self.numbers))
+
+    def _constant(self, value: Any) -> _Formula:
+        kind = jax.typeof(value)
+        if isinstance(value, jax.core.Tracer) or not isinstance(kind.dtype, np.dtype):
+            return _Formula(self._number("object", _Same(value)))
+        return _Formula(self._number("constant", kind.dtype, kind.shape, np.array(value).tobytes()))
+
+    def _read(self, closed: Any, inputs: Sequence[_Value]) -> list[_Value]:
+        jaxpr = closed.jaxpr
+        values: dict[Var, _Value] = dict(zip(jaxpr.invars, inputs, strict=True))
+        values.update(zip(jaxpr.constvars, map(self._constant, closed.consts), strict=True))
+
+        def read(var: Any) -> _Value:
+            return values[var] if isinstance(var, Var) else self._constant(var.val)
+
+        for eqn in jaxpr.eqns:
+            outputs = self._outputs(eqn, [*map(read, eqn.invars)])
+            values.update(zip(eqn.outvars, outputs, strict=True))
+        return [*map(read, jaxpr.outvars)]
+
+    def _outputs(self, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
+        name = eqn.primitive.name
+        types: list[Any] = [var.aval for var in eqn.outvars]
+        if name in _CALLS:
+            return self._read(eqn.params[_CALLS[name]], inputs)
+        if name == "cond":
+            ends = [self._read(branch, inputs[1:]) for branch in eqn.params["branches"]]
+            return [
+                self._elementwise(name, (), [inputs[0], *choices], result)
+                for result, *choices in zip(types, *ends, strict=True)
+            ]
+        if len(types) == 1 and (value := self._known_operation(eqn, inputs, types[0])):
+            return [value]
+        # Any other operation gives the same in both readings, as long as no stack goes into it.
+        if eqn.effects or not all(map(_is_free_of_stacks, inputs)):
+            return [None] * len(types)
+        given = [(value, var.aval) for value, var in zip(inputs, eqn.invars, strict=True)]
+        number = self._number(name, *eqn.params.items(), *given)
+        return [_Formula(self._number(number, index)) for index in range(len(types))]
+
+    def _known_operation(self, eqn: JaxprEqn, inputs: list[_Value], result: Any) -> _Value:
+        name, first = eqn.primitive.name, inputs[0] if inputs else None
+        given: list[Any] = [var.aval for var in eqn.invars]
+        if name in ("copy", "stop_gradient"):
+            return first
+        if name == "convert_element_type":
+            if given[0].dtype == result.dtype:
+                return first
+            # Optax adds up the sums of 16-bit arrays in 16 bits. That differs only by rounding.
+            floats = all(jnp.issubdtype(each.dtype, jnp.floating) for each in (given[0], result))
+            if floats and isinstance(first, _PartialSum) and _is_one_term(first):
+                return first._replace(term=self._number(name, (), result.dtype, first.term))
+        if name in _ELEMENTWISE:
+            ignored = ("sharding", "weak_type", "new_dtype")
+            settings = [(k, v) for k, v in eqn.params.items() if v is not None and k not in ignored]
+            return self._elementwise(name, tuple(settings), inputs, result)
+        if name in _REDUCTIONS and not result.shape:
+            return self._reduced(_REDUCTIONS[name], first, result)
+        if name == "broadcast_in_dim" and not given[0].shape:
+            if _is_free_of_stacks(first):
+                return first
+            return _Scalars([first]) if result.shape == (1,) else None
+        if name in ("concatenate", "stack") and result.ndim == 1:
+            items: list[_Value] = []
+            for value, each in zip(inputs, given, strict=True):
+                if not isinstance(value, _Scalars) and each.size != 1:
+                    return None
+                items += value.items if isinstance(value, _Scalars) else [value]
+            return _Scalars(items)
+        return None
+
+    def _elementwise(
+        self, name: str, settings: Hashable, inputs: Sequence[_Value], result: Any
+    ) -> _Value:
+        if isinstance(last := inputs[-1], _PartialSum) and name == last.join:
+            return self._joined(inputs[0], last, result)
+        formulas = [value for value in inputs if isinstance(value, _Formula)]
+        copies = {formula.copy for formula in formulas if formula.copy}
+        if len(formulas) < len(inputs) or len(copies) > 1:
+            return None
+        if (copy := next(iter(copies), None)) and copy.shape != result.shape:
+            return None
+        numbers = (formula.number for formula in formulas)
+        return _Formula(self._number(name, settings, result.dtype, *numbers), copy)
+
+    def _reduced(self, join: str, value: _Value, result: Any) -> _Value:
+        if isinstance(value, _Scalars):
+            return functools.reduce(
+                lambda *pair: self._elementwise(join, (), pair, result), value.items
+            )
+        if isinstance(value, _Formula) and (copy := value.copy):
+            term, start = self._number("reduce", join, value.number), copy.position
+            return self._completed(_PartialSum(join, term, start, start + 1, copy.total), result)
+        return None
+
+    def _joined(self, left: _Value, right: _PartialSum, result: Any) -> _Value:
+        """A sum that goes on to the next copy."""
+        if right.base is not None or result.shape:
+            return None
+        if isinstance(left, _Formula) and left.copy is None:
+            return right._replace(base=left.number)
+        if isinstance(left, _PartialSum) and (left.term, left.stop) == (right.term, right.start):
+            return self._completed(left._replace(stop=right.stop), result)
+        return None
+
+    def _completed(self, partial: _PartialSum, result: Any) -> _Value:
+        """Once a sum has taken in every copy, it is what the whole stack gives."""
+        if (partial.start, partial.stop) != (0, partial.total):
+            return partial
+        if partial.base is None:
+            return _Formula(partial.term)
+        both = _Formula(partial.base), _Formula(partial.term)
+        return self._elementwise(partial.join, (), both, result)
+
+
+class _Same:
+    """Stands for a tracer or a random key, and is equal for that very object alone."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.value is other.value
+
+
+def _is_free_of_stacks(value: _Value) -> bool:
+    return isinstance(value, _Formula) and value.copy is None
+
+
+def _is_one_term(partial: _PartialSum) -> bool:
+    return partial.base is None and partial.stop == partial.start + 1

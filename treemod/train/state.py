@@ -1,6 +1,6 @@
 """Keep Optax's state in its own buffers, in its dtypes, and in its place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 import jax
@@ -14,7 +14,7 @@ from treemod.placement.devices import members
 from treemod.placement.dtypes import is_floating
 from treemod.placement.meta import is_meta, shape_of
 from treemod.placement.sharding import as_jit_spells
-from treemod.train.view import Arrays, Places
+from treemod.train.view import Arrays, Places, Shapes
 
 T = TypeVar("T")
 
@@ -44,12 +44,12 @@ def in_dtypes_of(wanted: Any, state: Any) -> Any:
     return jax.tree.map(cast, wanted, state) if same else state
 
 
-def owner_of(keys: tuple[Any, ...], params: Arrays) -> str | None:
+def owner_of(keys: tuple[Any, ...], paths: Container[str]) -> str | None:
     """The path of the weight that a leaf of the state belongs to, given the leaf's key path."""
-    return next((k.key for k in reversed(keys) if getattr(k, "key", None) in params), None)
+    return next((k.key for k in reversed(keys) if getattr(k, "key", None) in paths), None)
 
 
-def following(state: Any, params: Arrays, places: Places) -> Any:
+def following(state: Any, shapes: Shapes, places: Places) -> Any:
     """State placed as the parameter it belongs to, and the rest of it beside them all."""
     if not any(places.values()):
         return state
@@ -57,10 +57,10 @@ def following(state: Any, params: Arrays, places: Places) -> Any:
     together = first and all(p and members(p) == members(first) for p in others)
 
     def place(keys: tuple[Any, ...], leaf: Any) -> Any:
-        owner = owner_of(keys, params)
+        owner = owner_of(keys, shapes)
         # State of no one parameter, such as a step count, is placed only if they share devices.
         target = places[owner] if owner is not None else first if together else None
-        alike = owner is not None and jnp.shape(params[owner]) == jnp.shape(leaf)
+        alike = owner is not None and shapes[owner] == jnp.shape(leaf)
         if isinstance(target, NamedSharding) and not alike:
             target = as_jit_spells(target.update(spec=PartitionSpec()), jnp.ndim(leaf))
         is_shape = type(leaf) is jax.ShapeDtypeStruct

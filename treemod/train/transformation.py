@@ -1,15 +1,17 @@
 """Hold an Optax transformation as a static value, and take one step with it."""
 
 import pickle
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from treemod.core.fingerprints import Opaque
-from treemod.train.dataflow import Dataflow
-from treemod.train.state import in_dtypes_of
-from treemod.train.view import Arrays
+from treemod.train.stacking import is_same_on_whole_stacks
+from treemod.train.state import owner_of
+from treemod.train.view import Arrays, Stacking, View, in_float32
 
 
 class Lookahead(NamedTuple):
@@ -34,14 +36,72 @@ class Transformation(Opaque):
     unstack: bool | None = None
     conjugate: bool | None = None
     allow_low_precision: bool | None = None
+    # What `init` decided for the stacks, if there are any and `unstack` is None.
+    in_lists: bool | None = None
+    # Whether it is from before `conjugate` had to be given for complex weights.
+    is_old_pickle = True
 
     def __init__(self, tx: Any, **options: bool | None) -> None:
-        self.tx = tx
+        self.tx, self.is_old_pickle = tx, False
         vars(self).update(options)
 
+    @property
+    def stacking(self) -> Stacking:
+        return "paths" if self.unstack else "lists" if self.in_lists else "whole"
+
+    def made_for(self, view: View) -> "Transformation":
+        """A copy that has decided how Optax sees this model's stacks."""
+        in_lists = None
+        if self.unstack is None and view.stacked:
+            # The extra arguments come only with `update`, but several transformations need a loss.
+            tries = {}, {"value": np.float32(1)}
+            in_lists = not any(self._proves(view, extra) for extra in tries)
+        return Transformation(self.tx, **self._options() | {"in_lists": in_lists})
+
+    def keeps_its_proof(self, view: View, extra: dict[str, Any]) -> bool:
+        """Whether whole stacks are still the same as lists, given these extra arguments."""
+        leaves, treedef = jax.tree.flatten(extra)
+        key = tuple(view.shapes.items()), treedef, *map(_kind_of_argument, leaves)
+        proofs = vars(self).setdefault("_proofs", {})  # an eager step would trace it each time
+        if key not in proofs:
+            proofs[key] = self._proves(view, extra)
+        return proofs[key]
+
+    def _proves(self, view: View, extra: dict[str, Any]) -> bool:
+        def refuse(*_args: Any, **_kwargs: Any) -> None:
+            raise TypeError("Nothing is known of what a function does with the weights.")
+
+        # Each number becomes an input of the traces, so that the proof holds for any value. A
+        # function, or an array for a whole stack, may be passed along but not used.
+        pairs, treedef = jax.tree.flatten_with_path(extra)
+        leaves = [refuse if callable(x) or owner_of(keys, view.stacked) else x for keys, x in pairs]
+        numbers = {i: jax.typeof(leaf) for i, leaf in enumerate(leaves) if _is_number(leaf)}
+        shapes = {i: jax.ShapeDtypeStruct(t.shape, t.dtype) for i, t in numbers.items()}
+
+        def update(grads: Arrays, state: Any, params: Arrays, given: dict[int, Any]) -> Any:
+            filled = treedef.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
+            return self.update(grads, state, params, filled)
+
+        weights = {path: jax.typeof(weight) for path, weight in view.weights.items()}
+        weights = {path: jax.ShapeDtypeStruct(t.shape, t.dtype) for path, t in weights.items()}
+        weights = in_float32(weights, self.widened(weights, weights))
+        lengths = {path: view.shapes[path][: len(s.stacks)] for path, s in view.stacked.items()}
+        return is_same_on_whole_stacks(self.init, update, weights, lengths, shapes)
+
+    def widened(self, weights: Arrays, grads: Arrays) -> set[str]:
+        """The paths of the narrow weights that Optax sees in float32, with gradients and state."""
+        narrow = {path for path, weight in weights.items() if is_narrow(weight)}
+        if not self.allow_low_precision:
+            return narrow
+        # In float16 the square of a gradient under 2e-4 is 0, and Adam would divide by it. And
+        # Optax's `cond`s fail unless a weight is as wide as its gradient.
+        return {
+            path
+            for path in narrow
+            if jax.typeof(weights[path]).dtype == jnp.float16 or not is_narrow(grads[path])
+        }
+
     def init(self, params: Arrays) -> Any:
-        # In float16 the square of a gradient under 2e-4 is 0, and Adam would divide by it.
-        params = _in_float32(params, [path for path in params if _is_float16(params[path])])
         # Lookahead alone wants two sets of weights, and has no other mark than its name.
         home, name = (getattr(self.tx.init, key, None) for key in ("__module__", "__qualname__"))
         if str(home).startswith("optax.") and str(name).startswith("lookahead."):
@@ -66,43 +126,8 @@ class Transformation(Opaque):
                 "`optax.lookahead(optax.chain(...), sync_period, slow_step_size)`."
             ) from error
 
-    def dataflow(
-        self, grads: Arrays, state: Any, params: Arrays, extra: dict[str, Any]
-    ) -> Dataflow:
-        """What `update` does, with stand-ins for the extra arguments that come from the loss."""
-
-        def updates(params: Arrays, grads: Arrays, state: Any) -> Arrays:
-            stand_ins = {"grad": params, "grad_fn": lambda *_, **__: params}
-            stand_ins |= dict.fromkeys(["value_fn", "obj_fn"], lambda *_, **__: jnp.zeros(()))
-            given = {name: stand_ins.get(name, value) for name, value in extra.items()}
-            return self.update(grads, state, params, given)[0]
-
-        return Dataflow(updates, params, grads, state)
-
-    def conjugates(self, grads: Arrays, state: Any, params: Arrays, extra: dict[str, Any]) -> bool:
-        """Whether it conjugates complex gradients by itself, as far as a trace can tell."""
-        try:
-            return self.dataflow(grads, state, params, extra).conjugates()
-        except (TypeError, ValueError):  # it needs concrete values, or the step will fail too
-            return False
-
-    def widened(self, grads: Arrays, state: Any, params: Arrays) -> tuple[Arrays, Any, Arrays]:
-        """The same three, all in float32 for a narrow weight whose gradient or state is.
-
-        Optax expects them to match, and its `cond`s fail if they do not.
-        """
-        paths = [
-            path
-            for path, weight in params.items()
-            if _is_float16(weight) or (is_narrow(weight) and not is_narrow(grads[path]))
-        ]
-        if not paths:
-            return grads, state, params
-        grads, params = _in_float32(grads, paths), _in_float32(params, paths)
-        return grads, in_dtypes_of(jax.eval_shape(self.init, params), state), params
-
     def _options(self) -> dict[str, bool]:
-        names = "unstack", "conjugate", "allow_low_precision"
+        names = "unstack", "conjugate", "allow_low_precision", "in_lists"
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def __eq__(self, other: object) -> bool:
@@ -120,7 +145,7 @@ class Transformation(Opaque):
         return f"<{type(self.tx).__name__}{options}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {"tx": self.tx, **self._options()}
+        state = {"tx": self.tx, "is_old_pickle": self.is_old_pickle, **self._options()}
         try:
             pickle.dumps(self.tx)
         except (AttributeError, TypeError, pickle.PicklingError):
@@ -143,9 +168,14 @@ def is_narrow(array: Any) -> bool:
     return dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
 
 
-def _is_float16(array: Any) -> bool:
-    return jax.typeof(array).dtype == jnp.float16
+def is_complex(array: Any) -> bool:
+    return jax.typeof(array).dtype.kind == "c"
 
 
-def _in_float32(arrays: Arrays, paths: list[str]) -> Arrays:
-    return arrays | {path: jnp.asarray(arrays[path], jnp.float32) for path in paths}
+def _is_number(leaf: Any) -> bool:
+    return type(leaf) in (int, float) or isinstance(leaf, np.number | np.ndarray | jax.Array)
+
+
+def _kind_of_argument(leaf: Any) -> Hashable:
+    """All that a proof knows of a leaf of the extra arguments."""
+    return jax.typeof(leaf) if _is_number(leaf) else callable(leaf) or repr(leaf)

@@ -72,13 +72,18 @@ def test_a_tied_weight_is_held_once_and_works_twice():
     assert exact(by_path(plan)["module.1"]) == (0, 0, 0)
 
 
-@pytest.mark.parametrize("unstack", [False, True])
+@pytest.mark.parametrize("unstack", [None, False, True])
 def test_scan(unstack):
     plan = tm.plan(nn.Scan(Block(), 3), X, tm.Optimizer(ADAM, unstack=unstack))
     half = 3 * 4 * 64 * 256
     assert exact(plan) == (2 * half, 2 * half, 4 * half + COUNT)
     assert exact(by_path(plan)["block.up"]) == (half, half, 2 * half)
     assert plan.flops == 3 * 6 * HALF_BLOCK  # each step of a loop does the same
+
+
+def test_a_scan_has_the_state_of_its_layers():
+    plan = tm.plan(nn.Scan(Block(), 3), X, optax.novograd(0.1))
+    assert by_path(plan)["block.up"].optimizer_state == 3 * 4 * (64 * 256 + 1)  # and a norm each
 
 
 @pytest.mark.parametrize("scan", [False, True])
@@ -95,8 +100,12 @@ def test_mixed_precision_keeps_float32_and_a_cast_does_not():
     plan = tm.plan(pair().setup_mixed_precision(True), X, ADAM)
     assert (*exact(plan), plan.flops) == (WHOLE, WHOLE, 2 * WHOLE + COUNT, STEP)
     half = WHOLE // 2
-    assert exact(tm.plan(pair().to("bf16"), X, ADAM)) == (half, half, 2 * half + COUNT)
-    assert exact(tm.plan(pair().to("float16"), X, ADAM)) == (half, half, 2 * WHOLE + COUNT)
+    cheap = tm.Optimizer(ADAM, allow_low_precision=True)
+    for dtype, moments in (("bf16", 2 * half), ("float16", 2 * WHOLE)):
+        plan = tm.plan(pair().to(dtype), X, ADAM)
+        assert exact(plan) == (half, half, 3 * WHOLE + COUNT)  # two moments and the remainder
+        assert by_path(plan)["first"].optimizer_state == 3 * FIRST
+        assert exact(tm.plan(pair().to(dtype), X, cheap)) == (half, half, moments + COUNT)
 
 
 def test_adafactor():

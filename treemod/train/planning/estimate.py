@@ -8,7 +8,6 @@ import jax
 
 from treemod.checkpoint.leaves import slices_of
 from treemod.core.paths import Site, leaf_sites
-from treemod.core.storage import fields_of
 from treemod.summary.flops import FREE, Cost, tally
 from treemod.train.planning.flatten import flattened
 from treemod.train.planning.graph import PRODUCTS, WRITE_STEP, Graph, Value, split_of
@@ -168,8 +167,7 @@ def _state_by_module(step: Step, trained: list[Site]) -> Bytes:
         for site in trained
         for path in (site.path, *(slices_of(site) if site.stacks else ()))
     }
-    state = step.optimizer and fields_of(step.optimizer)["state"]
     return _summed(
         (owners.get(owner_of(keys, owners) or "", OPTIMIZER), device_bytes(leaf))
-        for keys, leaf in jax.tree.leaves_with_path(state)
+        for keys, leaf in jax.tree.leaves_with_path(step.optimizer)
     )

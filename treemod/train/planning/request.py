@@ -46,15 +46,15 @@ class Request(NamedTuple):
             raise TypeError(
                 "Give `loss` or `call_method`, not both: `loss` calls the model itself."
             )
-        given, unstack, is_offloaded = as_inputs(inputs), False, False
+        given, options, is_offloaded = as_inputs(inputs), {}, False
         if isinstance(optimizer, Optimizer):
             _check_state(optimizer, model)
             is_offloaded = jax.memory.Space.Host in memory_spaces(optimizer)
-            optimizer, unstack = optimizer.tx, bool(optimizer._tx.unstack)
-        if optimizer is not None:  # with no warnings: the real `init` and `update` will give them
-            optimizer = Optimizer(
-                optimizer, unstack=unstack, conjugate=False, allow_low_precision=True
-            )
+            tx = optimizer._tx
+            options = {"unstack": tx.unstack, "allow_low_precision": tx.allow_low_precision}
+            optimizer = tx.tx
+        if optimizer is not None:  # conjugating takes no memory, so a plan does not ask about it
+            optimizer = Optimizer(optimizer, conjugate=False, **options)
         shapes = as_shapes(model), input_shapes(given)
         return cls(*shapes, optimizer, loss, call_method, is_offloaded, code_to_resize(given))
 
@@ -66,6 +66,6 @@ class Request(NamedTuple):
 def _check_state(optimizer: Optimizer, model: Module) -> None:
     """A plan makes the state afresh, so any that is given must be as large. Paths may differ."""
     if optimizer._shapes is not None and model.initialized:
-        before, now = dict(optimizer._shapes), View(model, False).shapes
+        before, now = dict(optimizer._shapes), View(model).shapes
         if sorted(before.values()) != sorted(now.values()):
             check_trainable(before, now)

@@ -62,6 +62,11 @@ class Step:
             if not model.initialized:
                 model = shapes.as_shapes(built(model, request.forward(inputs)))
             optimizer = request.optimizer and request.optimizer.init(model)
+            if optimizer and (tx := optimizer._tx).in_lists is False:
+                # Stacks were proved safe to keep whole. That is slow, so each edit reuses it.
+                options = {"conjugate": False, "allow_low_precision": bool(tx.allow_low_precision)}
+                whole = Optimizer(tx.tx, unstack=False, **options)
+                request, optimizer = request._replace(optimizer=whole), whole.init(model)
         return cls(request, model, optimizer, inputs, mesh, batch)
 
     def with_batch(self, size: int) -> Self:
