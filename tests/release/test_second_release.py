@@ -1,5 +1,6 @@
 """What the second release stored opens whole, and goes on as it did in that release."""
 
+import jax
 import pytest
 
 import treemod as tm
@@ -12,11 +13,10 @@ from tests.release.recorded import (
     unpickle,
 )
 from tests.release.second_cases import CASES, FROZEN
+from tests.trees import assert_close
 
-# The release warned of 16-bit weights and of 16-bit averages, and stored them all the same.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:The average is bfloat16", "ignore:Trainable weights are"
-)
+# The release warned of 16-bit averages, and stored them all the same.
+pytestmark = pytest.mark.filterwarnings("ignore:The average is bfloat16")
 
 
 def from_pickle(name):
@@ -37,6 +37,44 @@ def test_a_run_opens_whole_and_goes_on(name, open_state):
     options = {"file": SECOND_VALUES, "may_widen": case.may_widen}
     assert_as_released(f"{name} stored", second_cases.leaves(state), 0, may_grow=True, **options)
     assert_as_released(f"{name} next", case.go_on(state), case.tolerance, **options)
+
+
+def assert_is_widened(opt, model):
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(opt)} == {"int32", "float32"}
+    shapes = {path: weight.shape for path, weight in model.state_dict().items()}
+    assert {path: rest.shape for path, rest in opt.remainder.items()} == shapes
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_a_16_bit_checkpoint_opens_widened_with_a_remainder_of_zero(name):
+    state = from_checkpoint(name)
+    assert_is_widened(state["opt"], state["model"])
+    assert not any(rest.any() for rest in state["opt"].remainder.values())
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_a_16_bit_pickle_goes_on_widened_from_a_remainder_of_zero(name):
+    state, x = from_pickle(name), second_cases.LATER[0]
+    expected = second_cases.leaves(second_cases.step(from_checkpoint(name), x))
+    after = second_cases.step(state, x)
+    assert_is_widened(after["opt"], after["model"])
+    assert_close(second_cases.leaves(after), expected)
+    # A loop's carry cannot gain a remainder, so there it is added first.
+    state["opt"] = tm.load(state["opt"].init(state["model"]), state["opt"].state_dict())
+    after = jax.lax.fori_loop(0, 1, lambda _, state: second_cases.step(state, x), state)
+    assert_close(second_cases.leaves(after), expected)
+
+
+@pytest.mark.parametrize("open_state", [from_pickle, from_checkpoint])
+def test_low_precision_stays_narrow(open_state):
+    opt = second_cases.step(open_state("bfloat16_allowed"), second_cases.LATER[0])["opt"]
+    assert (opt.state[0].mu["kernel"].dtype, opt.remainder) == ("bfloat16", None)
+
+
+def test_a_checkpoint_of_whole_stacks_asks_for_unstack_false():
+    assert CASES["stacks_lamb"].options_to_load == {"unstack": False}  # which opens it, above
+    with pytest.raises(ValueError, match=r"tm.Optimizer\(tx, unstack=False\)"):
+        tm.load(CASES["stacks_lamb"].build(1), second_checkpoint("stacks_lamb"))
 
 
 @pytest.mark.parametrize("name", FROZEN)
