@@ -220,7 +220,7 @@ class TestRightCodeIsSilent:
 
 def test_one_layer_in_two_models_of_one_optimizer():
     torso = Linear(4).init(0, X)
-    with pytest.raises(ValueError, match="'actor.0' and 'critic.0'"):
+    with pytest.raises(ValueError, match=r"'actor.0' and 'critic.0'"):
         tm.Optimizer(SGD).init({"actor": Sequential(torso), "critic": Sequential(torso)})
     opt = tm.Optimizer(SGD).init({"actor": Sequential(torso), "critic": Sequential(torso.copy())})
     assert opt.initialized

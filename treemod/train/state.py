@@ -46,7 +46,7 @@ def in_dtypes_of(wanted: Any, state: Any) -> Any:
 
 def owner_of(keys: tuple[Any, ...], paths: Container[str]) -> str | None:
     """The path of the weight that a leaf of the state belongs to, given the leaf's key path."""
-    return next((k.key for k in reversed(keys) if getattr(k, "key", None) in paths), None)
+    return next((k.key for k in reversed(keys) if hasattr(k, "key") and k.key in paths), None)
 
 
 def following(state: Any, shapes: Shapes, places: Places) -> Any:

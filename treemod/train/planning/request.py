@@ -46,21 +46,25 @@ class Request(NamedTuple):
             raise TypeError(
                 "Give `loss` or `call_method`, not both: `loss` calls the model itself."
             )
-        given, options, is_offloaded = as_inputs(inputs), {}, False
+        given, is_offloaded = as_inputs(inputs), False
         if isinstance(optimizer, Optimizer):
             _check_state(optimizer, model)
             is_offloaded = jax.memory.Space.Host in memory_spaces(optimizer)
-            tx = optimizer._tx
-            options = {"unstack": tx.unstack, "allow_low_precision": tx.allow_low_precision}
-            optimizer = tx.tx
-        if optimizer is not None:  # conjugating takes no memory, so a plan does not ask about it
-            optimizer = Optimizer(optimizer, conjugate=False, **options)
+            optimizer = for_planning(optimizer, optimizer._tx.unstack)
+        elif optimizer is not None:
+            optimizer = for_planning(Optimizer(optimizer), None)
         shapes = as_shapes(model), input_shapes(given)
         return cls(*shapes, optimizer, loss, call_method, is_offloaded, code_to_resize(given))
 
     def forward(self, inputs: Inputs) -> Forward:
         method = self.loss or resolve_method(self.model, self.call_method)
         return Forward(method, inputs, is_call(self.model, self.call_method), _ON_FAILURE)
+
+
+def for_planning(optimizer: Optimizer, unstack: bool | None) -> Optimizer:
+    """A copy without state. Conjugating takes no memory, so a plan does not ask about it."""
+    low = bool(optimizer._tx.allow_low_precision)
+    return Optimizer(optimizer.tx, unstack=unstack, conjugate=False, allow_low_precision=low)
 
 
 def _check_state(optimizer: Optimizer, model: Module) -> None:

@@ -25,7 +25,7 @@ from treemod.train.optimizer import Optimizer
 from treemod.train.planning import shapes
 from treemod.train.planning.batch import Batch, batch_of, with_batch, with_cached_batch
 from treemod.train.planning.origins import UPDATE_SCOPE, Origins
-from treemod.train.planning.request import Request
+from treemod.train.planning.request import Request, for_planning
 from treemod.train.planning.shapes import Shape
 
 
@@ -62,10 +62,9 @@ class Step:
             if not model.initialized:
                 model = shapes.as_shapes(built(model, request.forward(inputs)))
             optimizer = request.optimizer and request.optimizer.init(model)
-            if optimizer and (tx := optimizer._tx).in_lists is False:
-                # Stacks were proved safe to keep whole. That is slow, so each edit reuses it.
-                options = {"conjugate": False, "allow_low_precision": bool(tx.allow_low_precision)}
-                whole = Optimizer(tx.tx, unstack=False, **options)
+            if optimizer and optimizer._tx.in_lists is False:
+                # The proof that stacks may stay whole is slow, so the plan's edits reuse it.
+                whole = for_planning(optimizer, unstack=False)
                 request, optimizer = request._replace(optimizer=whole), whole.init(model)
         return cls(request, model, optimizer, inputs, mesh, batch)
 
