@@ -218,6 +218,13 @@ DIFFERENT = {
     "sum of maxima": whole_tree(lambda g: 1 / sum(map(jnp.max, jax.tree.leaves(g)))),
     "largest sum": whole_tree(lambda g: optax.tree.max(jax.tree.map(jnp.sum, g))),
     "sum of the first leaf": whole_tree(lambda grads: jax.tree.leaves(grads)[0].sum()),
+    "norm unless given a value": optax.GradientTransformationExtraArgs(
+        lambda _: (),
+        lambda grads, state, _, value=None: (
+            jax.tree.map(lambda g: g / (g.max() if value is None else value), grads),
+            state,
+        ),
+    ),
     "noise": optax.noisy_sgd(0.1, key=0),
 }
 

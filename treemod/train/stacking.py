@@ -44,16 +44,22 @@ Update: TypeAlias = Callable[[Arrays, Any, Arrays, Any], tuple[Arrays, Any]]
 
 def is_same_on_whole_stacks(
     init: Init, update: Update, shapes: Arrays, lengths: Shapes, extra: Any
-) -> bool:
-    """Whether that is proved. `lengths` has the leading axes of each weight that is in a stack."""
+) -> bool | None:
+    """Whether that is proved; None if `update` does not take these arguments at all.
+
+    `lengths` has the leading axes of each weight that is in a stack.
+    """
     numbers: dict[Hashable, int] = {}
+    expected = None
     try:
-        whole = _Reading(shapes, dict.fromkeys(lengths, ()), numbers)
-        if (expected := whole.results(init, update, extra)) is None:
+        expected = _Reading(shapes, dict.fromkeys(lengths, ()), numbers).results(
+            init, update, extra
+        )
+        if expected is None:
             return False
         return _Reading(shapes, lengths, numbers).results(init, update, extra) == expected
-    except Exception:  # it needs other arguments or concrete values, or it refuses one of the two
-        return False
+    except Exception as error:  # it needs more arguments or concrete values, or refuses one form
+        return None if expected is None and type(error) is TypeError else False
 
 
 class _Copy(NamedTuple):

@@ -53,9 +53,10 @@ class Transformation(Opaque):
         """A copy that has decided how Optax sees this model's stacks."""
         in_lists = None
         if self.unstack is None and view.stacked:
-            # The extra arguments come only with `update`, but several transformations need a loss.
-            tries = {}, {"value": np.float32(1)}
-            in_lists = not any(self._proves(view, extra) for extra in tries)
+            proved = self._proves(view, {})
+            if proved is None:  # extra arguments come only with `update`, but it may need a loss
+                proved = self._proves(view, {"value": np.float32(1)})
+            in_lists = not proved
         return Transformation(self.tx, **self._options() | {"in_lists": in_lists})
 
     def keeps_its_proof(self, view: View, extra: dict[str, Any]) -> bool:
@@ -64,10 +65,10 @@ class Transformation(Opaque):
         key = tuple(view.shapes.items()), treedef, *map(_kind_of_argument, leaves)
         proofs = vars(self).setdefault("_proofs", {})  # an eager step would trace it each time
         if key not in proofs:
-            proofs[key] = self._proves(view, extra)
+            proofs[key] = bool(self._proves(view, extra))
         return proofs[key]
 
-    def _proves(self, view: View, extra: dict[str, Any]) -> bool:
+    def _proves(self, view: View, extra: dict[str, Any]) -> bool | None:
         def refuse(*_args: Any, **_kwargs: Any) -> None:
             raise TypeError("Nothing is known of what a function does with the weights.")
 
