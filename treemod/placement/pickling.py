@@ -198,7 +198,9 @@ def _read_module(details: Any, parts: list[Any]) -> Node:
         frozen_leaves=frozenset(flags.frozen_leaves),
         **{name: jnp.dtype(settings[name]) for name in _DTYPE_FLAGS if name in settings},
     )
-    return make(tuple(fields[key] for key in layout.dynamic), spec_of(layout, flags))
+    module = make(tuple(fields[key] for key in layout.dynamic), spec_of(layout, flags))
+    is_older = len(keys) > len(values)
+    return cls._upgraded(module) if is_older and hasattr(cls, "_upgraded") else module
 
 
 def _read_read_only(details: Any, parts: list[Any]) -> Any:

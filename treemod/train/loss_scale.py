@@ -87,7 +87,6 @@ class LossScale(Module):
             grads = jax.tree.map(
                 lambda g: (g.astype("f4") if is_narrow(g) else g) / self.scale, grads
             )
-            gradients.note_from_grad(jax.tree.leaves(grads))
             if has_aux:
                 value = value[0], _with_earlier_state(value[1], model, _all_finite(grads))
             return value, grads
@@ -99,7 +98,7 @@ class LossScale(Module):
     ) -> tuple[T, Optimizer, Self]:
         """`opt.update`, unless a gradient is not finite. Returns the model, `opt` and the scale."""
         finite = _all_finite(grads)
-        opt, send_back = fetched(opt, model)
+        opt, send_back = fetched(opt._fitted_to(model), model)
         stepped = opt.update(grads, model, **extra)
         model, opt = jax.tree.map(functools.partial(_choose, finite), stepped, (model, opt))
         streak = jnp.where(finite, self.good_steps + 1, 0)

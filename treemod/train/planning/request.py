@@ -46,15 +46,13 @@ class Request(NamedTuple):
             raise TypeError(
                 "Give `loss` or `call_method`, not both: `loss` calls the model itself."
             )
-        given, unstack, is_offloaded = as_inputs(inputs), False, False
+        given, is_offloaded = as_inputs(inputs), False
         if isinstance(optimizer, Optimizer):
             _check_state(optimizer, model)
             is_offloaded = jax.memory.Space.Host in memory_spaces(optimizer)
-            optimizer, unstack = optimizer.tx, bool(optimizer._tx.unstack)
-        if optimizer is not None:  # with no warnings: the real `init` and `update` will give them
-            optimizer = Optimizer(
-                optimizer, unstack=unstack, conjugate=False, allow_low_precision=True
-            )
+            optimizer = for_planning(optimizer, optimizer._tx.unstack)
+        elif optimizer is not None:
+            optimizer = for_planning(Optimizer(optimizer), None)
         shapes = as_shapes(model), input_shapes(given)
         return cls(*shapes, optimizer, loss, call_method, is_offloaded, code_to_resize(given))
 
@@ -63,9 +61,15 @@ class Request(NamedTuple):
         return Forward(method, inputs, is_call(self.model, self.call_method), _ON_FAILURE)
 
 
+def for_planning(optimizer: Optimizer, unstack: bool | None) -> Optimizer:
+    """A copy without state. Conjugating takes no memory, so a plan does not ask about it."""
+    low = bool(optimizer._tx.allow_low_precision)
+    return Optimizer(optimizer.tx, unstack=unstack, conjugate=False, allow_low_precision=low)
+
+
 def _check_state(optimizer: Optimizer, model: Module) -> None:
     """A plan makes the state afresh, so any that is given must be as large. Paths may differ."""
     if optimizer._shapes is not None and model.initialized:
-        before, now = dict(optimizer._shapes), View(model, False).shapes
+        before, now = dict(optimizer._shapes), View(model).shapes
         if sorted(before.values()) != sorted(now.values()):
             check_trainable(before, now)
