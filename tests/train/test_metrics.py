@@ -87,6 +87,26 @@ def test_narrow_types():
     close(Accuracy().update(np.eye(300, dtype=jnp.bfloat16)[[7, 200]], np.uint8([7, 200])), 1)
 
 
+@pytest.mark.parametrize("form", [np.array, np.uint64, list, lambda n: list(map(np.int64, n))])
+def test_values_and_weights_beyond_32_bits(form):
+    close(Mean().update(form([5 * 10**9, 10**9])), 3e9)
+    close(Mean().update([1.0, 5.0], form([3 * 2**32, 2**32])), 2)
+    close(Mean().update(-3 * 10**9, 2**32), -3e9)
+    close(Accuracy().update(np.eye(2), [0, 0], form([3 * 2**32, 2**32])), 0.75)
+
+
+def test_labels_and_logits_beyond_32_bits():
+    labels = np.array([0, 2**32 + 1])
+    with pytest.raises(ValueError, match="labels from 0 to 4294967297"):
+        Accuracy().update(np.eye(2), labels)
+    assert np.isnan(jax.jit(lambda x: Accuracy().update(x, labels))(np.eye(2)).compute())
+    close(Accuracy().update(np.eye(2), labels, [1, 0]), 1)
+    logits = np.array([[2**32 - 1, 2**32]])
+    with pytest.raises(OverflowError, match=r"`logits == logits.max\(-1, keepdims=True\)`"):
+        Accuracy().update(logits, [1])
+    close(Accuracy().update(logits == logits.max(-1, keepdims=True), [1]), 1)
+
+
 def test_a_long_run_in_a_scan():
     def run(mean):
         return jax.lax.scan(lambda mean, x: (mean.update(x), None), mean, values)[0]

@@ -62,7 +62,7 @@ class _Average(Module):
 
     def _real(self, name: str, given: Any) -> jax.Array:
         try:
-            array = jnp.asarray(given)
+            array = jnp.asarray(jax.tree.map(lambda leaf: self._unwrapped(name, leaf), given))
         except (TypeError, ValueError):
             array = None
         if array is None or not jnp.isdtype(array.dtype, ("bool", "integral", "real floating")):
@@ -70,6 +70,22 @@ class _Average(Module):
                 f"{describe(self)} takes one array of real numbers as `{name}`, not {brief(given)}."
             )
         return array
+
+    def _unwrapped(self, name: str, given: Any) -> Any:
+        """A form of NumPy's or Python's integers that JAX will not wrap around in 32 bits."""
+        if isinstance(given, jax.Array) or (array := np.asarray(given)).dtype.kind not in "iu":
+            return given
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        if np.array_equal(array.astype(dtype), array):
+            return given
+        if name == "labels":  # one that is this large is no class, and stays none
+            return np.asarray(array.clip(np.iinfo(dtype).min, np.iinfo(dtype).max))
+        if name == "logits":  # as floats, two of them could become equal
+            raise OverflowError(
+                f"{describe(self)} got integer logits that do not fit in {dtype}. Give "
+                "`logits == logits.max(-1, keepdims=True)`."
+            )
+        return array.astype(float)
 
     def _weights(self, given: Any, of: str, shape: tuple[int, ...]) -> jax.Array:
         weights = self._real("weights", 1 if given is None else given)
@@ -167,8 +183,8 @@ class Accuracy(_Average):
         """
         return self._after(Accuracy._score, logits, labels, weights)
 
-    def _score(self, logits: Any, labels: Any, weights: Any) -> None:
-        logits, labels = self._real("logits", logits), self._real("labels", labels)
+    def _score(self, logits: Any, given: Any, weights: Any) -> None:
+        logits, labels = self._real("logits", logits), self._real("labels", given)
         if fix := _fix_for(logits, labels):
             raise ValueError(
                 f"{describe(self)} needs logits of shape (..., classes), with at least 2 classes, "
@@ -179,7 +195,7 @@ class Accuracy(_Average):
         scores, has_stray_label = _scores(logits, labels, weights)
         if not is_tracer(has_stray_label) and has_stray_label:
             raise ValueError(
-                f"{describe(self)} got labels from {labels.min()} to {labels.max()}, but the "
+                f"{describe(self)} got labels from {np.min(given)} to {np.max(given)}, but the "
                 f"classes are 0 to {logits.shape[-1] - 1}. Leave padding out with a mask, such as "
                 "`weights=labels >= 0`."
             )
