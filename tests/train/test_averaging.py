@@ -120,16 +120,54 @@ def test_no_buffer_is_shared_with_the_model(transform):
     assert len(set(buffers)) == len(buffers)
 
 
-def test_a_16_bit_average_warns_and_the_advice_works():
-    model, target = weight(1, "bfloat16"), weight(2, "bfloat16")
-    for f in (tm.moving_average, jax.jit(tm.moving_average)):
-        with pytest.warns(UserWarning, match=r"bfloat16 at 'w'.*model.to\(\"float32\"\).copy"):
-            assert_same(f(model, target, 0.999), model)
-    average = tm.moving_average(model.to("float32").copy(), target, 0.999)
-    np.testing.assert_allclose(average.w, 1.001, rtol=1e-7)
-    # Nothing is lost in a copy, or where the model's weight is frozen.
-    assert_same(tm.moving_average(model, target, 0), target)
-    assert_same(tm.moving_average(model, model.freeze(), 0.999), model)
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_narrow_average_becomes_float32(frozen, dtype, transform):
+    start, model = (weight(n).to(dtype) for n in (1, 2))
+    start, model = (start.freeze(), model.freeze()) if frozen else (start, model)
+    average, step = start, transform(lambda a, m: tm.moving_average(a, m, 0.999))
+    for _ in range(3):
+        average = step(average, model)
+    assert average.dtype == average.w.dtype == "float32"
+    assert average.w == pytest.approx(2 - 0.999**3, rel=1e-6)
+    assert jax.tree.structure(average) == jax.tree.structure(start)
+    assert tm.moving_average(start.to("meta"), model, 0.999).w.dtype == "float32"
+
+
+def test_what_would_not_be_rounded_stays_narrow():
+    one, two = weight(1, "bfloat16"), weight(2, "bfloat16")
+    assert_same(tm.moving_average(one, two, 0), two)
+    assert_same(tm.moving_average(one, two, 1), one)
+    assert_same(tm.moving_average(one, one.copy().freeze(), 0.999), one)
+    assert_same(tm.moving_average(one, weight(1.001), 0), weight(1.001))
+
+
+def test_a_widened_stack_takes_16_bit_inputs():
+    x = X.astype(jnp.bfloat16)
+    model = Scan(Linear(4), 2, dtype="bfloat16").init(0, x)
+    assert_close(tm.moving_average(model, model, 0.9)(x), model.to("float32")(X), 1e-6)
+
+
+def test_the_carry_of_a_loop_starts_in_float32():
+    class Pair(tm.Module):
+        base: Weight
+        head: Weight
+
+    model = Pair(weight(1, "bfloat16").freeze(), weight(1, "bfloat16"))
+    target = model.map(lambda w: w + 1, "head")
+
+    @jax.jit
+    def loop(average, target):
+        return jax.lax.fori_loop(0, 1000, lambda _, a: tm.moving_average(a, target, 0.999), average)
+
+    with pytest.raises(TypeError, match=r"bfloat16.*float32"):
+        loop(model, target)
+    expected = {"base.w": 1, "head.w": pytest.approx(2 - 0.999**1000, rel=1e-4)}
+    assert numbers(loop(model.to("float32").copy(), target)) == expected
+    # This average holds no copy of the frozen weights.
+    whole = target.merge(loop(model.trainable_parameters().to("float32").copy(), target))
+    assert numbers(whole) == expected and whole.base.w.dtype == "bfloat16"
 
 
 def test_the_average_stays_on_its_device():

@@ -1,5 +1,6 @@
 """`moving_average`: an exponential moving average of a model's weights."""
 
+import functools
 import numbers
 from typing import Any, TypeVar
 
@@ -11,10 +12,10 @@ from treemod.checkpoint.leaves import by_path
 from treemod.core.arrays import can_hold, is_tracer, is_typed_key
 from treemod.core.kinds import Cache, Log, MetricState, Parameter, Rng, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk
-from treemod.core.wording import brief, listing, nearest, warn
+from treemod.core.wording import brief, listing, nearest
 from treemod.edit.leaves import copy
 from treemod.placement.constraints import constrain, sharded_like
-from treemod.placement.dtypes import widened
+from treemod.placement.dtypes import FLOAT32, cast, widened
 from treemod.placement.meta import is_meta
 from treemod.train.state import fetched
 from treemod.train.transformation import is_narrow
@@ -29,12 +30,14 @@ _OWN = (Rng, Cache, Log, MetricState)
 def moving_average(average: T, model: Any, decay: ArrayLike) -> T:
     """`decay * average + (1 - decay) * model`, for each floating parameter, frozen or not.
 
-    Leaves are paired by path. The result has the structure, flags, dtypes and place of `average`,
-    and keeps its keys, caches, logs and metrics. Running statistics, buffers and other state are
+    Leaves are paired by path. The result has the structure, flags and place of `average`, and
+    keeps its keys, caches, logs and metrics. Running statistics, buffers and other state are
     copied from `model`. A leaf that is filtered out of either is left as it is in `average`.
+    A 16-bit weight becomes float32, unless it is known that nothing would be rounded.
 
     Args:
-        average: A module, or a nest of modules and arrays. Start from `model.copy()`.
+        average: A module, or a nest of modules and arrays. Start from `model.copy()`; for the
+            carry of a loop over a 16-bit model, from `model.to("float32").copy()`.
         model: The same, after the latest step.
         decay: A number from 0 to 1, which may be traced.
 
@@ -50,10 +53,9 @@ def moving_average(average: T, model: Any, decay: ArrayLike) -> T:
     average, send_back = fetched(average, model)
     sites = walk(average)
     pairs = _pairs(sites, walk(model))
-    if is_tracer(checked) or 0.5 < checked < 1:
-        _warn_of_rounding(pairs)
     if is_meta(average):
-        return average
+        wide = [s for s, other in pairs if _is_averaged(s, other) and _may_round(s, other, checked)]
+        return rebuild(sites, {site: cast(site.value, FLOAT32) for site in wide})
     if is_meta(model):
         raise ValueError("The model is on the meta device, so it has no values to average.")
     values: dict[Site, Any] = {}
@@ -61,21 +63,40 @@ def moving_average(average: T, model: Any, decay: ArrayLike) -> T:
         old, place = site.value, place_of(site)
         new = sharded_like(constrain(other.value, place), old)
         if _is_averaged(site, other):
-            new = _blend(old, new, checked, 1 - checked)
+            widen = _may_round(site, other.holding(new), checked)
+            new = _blend(old, new, checked, 1 - checked, widen=widen)
         else:  # a copy, so that both results of a step can be donated to the next
             new = copy(new if is_typed_key(old) else jnp.asarray(new, jnp.result_type(old)))
         values[site] = constrain(new, place)
     return send_back(rebuild(sites, values))
 
 
-@jax.jit
-def _blend(old: jax.Array, new: jax.Array, decay: jax.Array, rate: jax.Array) -> jax.Array:
+def _may_round(site: Site, other: Site, decay: Any) -> bool:
+    """Whether a weight of the average is too narrow for its blend with the model's."""
+    old, new = site.value, other.value
+    if not is_narrow(old):
+        return False
+    if jax.typeof(old).dtype != jax.typeof(new).dtype:
+        return True
+    if not is_tracer(decay) and decay in (0, 1):
+        return False
+    if not other.frozen or is_meta((old, new)):
+        return True
+    # The two may have parted before the weight was frozen, which only their values can show.
+    is_same = jnp.array_equal(old, new)
+    return is_tracer(is_same) or not is_same
+
+
+@functools.partial(jax.jit, static_argnames="widen")
+def _blend(
+    old: jax.Array, new: jax.Array, decay: jax.Array, rate: jax.Array, *, widen: bool
+) -> jax.Array:
     """A step from the nearer end, so that a weight that stands still is not moved by rounding."""
     dtype = widened(old.dtype)
     start, end = old.astype(dtype), new.astype(dtype)
     gap = jnp.where(jnp.isinf(start) & (start == end), 0, end - start)
     blend = jnp.where(rate < 0.5, start + rate.astype(dtype) * gap, end - decay.astype(dtype) * gap)
-    return blend.astype(old.dtype)
+    return blend if widen else blend.astype(old.dtype)
 
 
 def _checked_decay(decay: Any) -> Any:
@@ -140,14 +161,3 @@ def _is_averaged(site: Site, other: Site) -> bool:
     owned = site if site.owner is not None else other
     is_weight = owned.owner is None or is_kind(owned.kind, Parameter)
     return is_weight and jnp.issubdtype(jnp.result_type(site.value), jnp.inexact)
-
-
-def _warn_of_rounding(pairs: list[tuple[Site, Site]]) -> None:
-    moving = (site for site, other in pairs if _is_averaged(site, other) and not other.frozen)
-    if narrow := [site for site in moving if is_narrow(site.value)]:
-        paths = listing((repr(site.path) for site in narrow), 4)
-        warn(
-            f"The average is {narrow[0].value.dtype} at {paths}, so its small steps will be "
-            "rounded away. Keep it in float32, whatever the model is in: "
-            '`average = model.to("float32").copy()`.'
-        )
