@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import treemod as tm
+from tests.trees import assert_close, assert_same
 from treemod import nn
 
 X = np.linspace(-1, 1, 8, dtype="float32").reshape(2, 4)
@@ -53,6 +54,75 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale(model, initial, x):
     assert changed(model, after) == ["2.key"]  # the next try gets a new mask
     assert changed(opt, opt_after) == []
     assert (scale.scale, scale.skipped, scale.good_steps) == (initial / 2, 1, 0)
+
+
+class Total(tm.Module):
+    total: jax.Array = tm.State.node()
+
+    def __post_init__(self):
+        self.size = tm.metrics.Mean()
+
+    def __call__(self, x):
+        if self.applying:
+            self.total += x.sum()
+            self.size = self.size.update(x)
+        return x
+
+
+@pytest.fixture(scope="module")
+def twins():
+    """Two models that are alike, as are the norms in each, but for the values of their state."""
+    layers = nn.BatchNorm(), nn.BatchNorm(), nn.Scan(nn.BatchNorm(), 2), Total(jnp.zeros(()))
+    model, numbers = nn.Sequential(*layers).init(0, X), iter(range(1, 100))
+    return tuple(model.map(lambda s: s + next(numbers), tm.State) for _ in range(2))
+
+
+def aux_of(loss, *args):
+    return tm.LossScale(8).value_and_grad(loss, has_aux=True)(*args)[0][1]
+
+
+PARTS = {
+    "swapped": lambda a, b: (b, a),
+    "states": lambda a, b: {"new": [b.states(), a.batch_stats()], "again": b},
+    "children": lambda a, b: (b[1], a[0].states(), a[2]),
+    "edited": lambda a, b: nn.Sequential(nn.Remat(b[1]), b[0], b[2].freeze()).eval(),
+    "state_dict": lambda a, b: {f"1.{path}": s for path, s in b.states().state_dict().items()},
+}
+
+
+@pytest.mark.parametrize("inside", [lambda f: f, jax.jit], ids=["plain", "jitted loss"])
+@pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
+def test_a_skipped_step_puts_back_the_state_in_any_part_of_the_model(twins, part, inside):
+    def loss(models, x):
+        (y, a), (z, b) = (model.apply(x) for model in models)
+        return (y * z).sum(), part(a, b)
+
+    run = jax.jit(lambda x: (aux_of(inside(loss), twins, x), loss(twins, x)[1]))
+    assert_same(run(X * np.inf)[0], part(*twins))
+    assert_close(*run(X), 1e-6)
+
+
+def test_state_comes_from_any_argument_and_from_nowhere_else(twins):
+    def loss(model, other):
+        y, other = other.apply(X * np.inf)
+        return model.eval()(y).sum(), (other, tm.metrics.Mean().update(2.0))
+
+    other, metric = jax.jit(lambda: aux_of(loss, *twins))()
+    assert_same(other, twins[1])
+    assert metric.compute() == 2
+    with pytest.raises(ValueError, match=r"'0\.0\.mean' of its `aux`.*each whole module"):
+        jax.jit(lambda: aux_of(lambda model: loss(model, twins[1]), twins[0]))()
+
+
+def test_a_loss_that_needs_equal_treedefs_returns_the_whole_model(twins):
+    def loss(model, part):
+        gaps = jax.tree.map(jnp.subtract, model, twins[1])
+        y, model = model.apply(X * np.inf)
+        return y.sum() + gaps[0].scale.sum(), part(model)
+
+    with pytest.raises(ValueError, match=r"state at '0\.mean'.*Return the whole model"):
+        jax.jit(lambda: aux_of(loss, twins[0], lambda model: model.states()))()
+    assert_same(jax.jit(lambda: aux_of(loss, twins[0], lambda model: model))(), twins[0])
 
 
 def test_a_gradient_that_would_underflow_comes_back_unscaled():

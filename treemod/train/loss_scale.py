@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.core.kinds import ModelState, OptState, is_kind
-from treemod.core.paths import Role, leaves_by_path, rebuild, walk
-from treemod.core.storage import is_module
+from treemod.core.kinds import MetricState, OptState, Rng, State, is_kind
+from treemod.core.paths import Role, Site, leaf_sites, rebuild, relative, walk
+from treemod.core.storage import flags_of
 from treemod.module import Module
 from treemod.train import gradients
 from treemod.train.optimizer import Optimizer
@@ -72,24 +72,25 @@ class LossScale(Module):
         """Like `tm.value_and_grad`. The loss and the gradients that come back are unscaled.
 
         The gradients of 16-bit weights are float32, where they do not underflow once unscaled.
-        If the gradients overflow, a copy of the model in `aux` gets back its earlier
-        `ModelState`, so that running statistics never absorb an infinity.
+        If they overflow, the state of each module in `aux` is as it was in the arguments of `f`,
+        so that running statistics never absorb an infinity. Only random keys move on.
         """
 
         def scaled(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             value = f(model, *args, **kwargs)
             loss = value[0] if has_aux else value
-            return jnp.asarray(loss, jnp.float32) * self.scale, value
+            earlier = _earlier_state(f, value[1], model, args, kwargs) if has_aux else {}
+            return jnp.asarray(loss, jnp.float32) * self.scale, (value, earlier)
 
         @functools.wraps(f, updated=())
         def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            grads, value = gradients.grad(scaled, has_aux=True)(model, *args, **kwargs)
+            grads, (value, earlier) = gradients.grad(scaled, has_aux=True)(model, *args, **kwargs)
             grads = jax.tree.map(
                 lambda g: (g.astype("f4") if is_narrow(g) else g) / self.scale, grads
             )
             gradients.note_from_grad(jax.tree.leaves(grads))
-            if has_aux:
-                value = value[0], _with_earlier_state(value[1], model, _all_finite(grads))
+            if earlier:
+                value = value[0], _restored(value[1], earlier, _all_finite(grads))
             return value, grads
 
         return differentiated
@@ -121,21 +122,97 @@ def _choose(finite: jax.Array, new: Any, old: Any) -> Any:
     return new if new is old else jnp.where(finite, new, old)
 
 
-def _with_earlier_state(aux: Any, model: Any, finite: jax.Array) -> Any:
-    """`aux`, whose modules get the `ModelState` that they have in `model`, unless `finite`."""
-    originals: dict[Hashable, list[Module]] = {}  # by structure
-    for module in filter(is_module, jax.tree.leaves(model, is_leaf=is_module)):
-        originals.setdefault(jax.tree.structure(module), []).append(module)
+def _restored(aux: Any, earlier: dict[str, Any], finite: jax.Array) -> Any:
+    sites = walk(aux)
+    state = [site for site in sites if site.role is Role.LEAF and site.path in earlier]
+    return rebuild(sites, {s: _choose(finite, s.value, earlier[s.path]) for s in state})
 
-    def restore(part: Any) -> Any:
-        # A module in `aux` is paired with the next one in `model` that has the same structure.
-        matches = originals.get(jax.tree.structure(part)) if is_module(part) else None
-        if not matches:
-            return part
-        before, sites = leaves_by_path(matches.pop(0)), walk(part)
-        state = [s for s in sites if s.role is Role.LEAF and is_kind(s.kind, ModelState)]
-        return rebuild(sites, {s: _choose(finite, s.value, before[s.path]) for s in state})
 
-    # A map would sort the keys of a dict, so an `aux` without modules is left alone.
-    has_modules = any(map(is_module, jax.tree.leaves(aux, is_leaf=is_module)))
-    return jax.tree.map(restore, aux, is_leaf=is_module) if has_modules else aux
+def _is_state(site: Site) -> bool:
+    """Whether a skipped step puts a leaf back. Keys move on, so that the next try has new noise."""
+    is_held = site.role is Role.LEAF and site.owner is not None
+    return is_held and is_kind(site.kind, State) and not is_kind(site.kind, Rng)
+
+
+def _earlier_state(
+    f: Callable[..., Any], aux: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """What each piece of state in `aux` was before `f` ran, by its path in `aux`."""
+    before, after = leaf_sites(model), leaf_sites(aux)
+    state = [site for site in after if _is_state(site)]
+    old, new = _keys_by_weights(before), _keys_by_weights(after)
+    by_key = {key: site.value for site, key in old.items()}
+    earlier = {site.path: by_key[new[site]] for site in state if new.get(site) in by_key}
+    if unknown := [site for site in state if site.path not in earlier]:
+        earlier |= _traced_origins(f, (model, args, kwargs), unknown[0].path)
+    # A `state_dict()` of the model has no modules, but its keys are the paths.
+    by_path = {site.path: site.value for site in before if _is_state(site)}
+    bare = [site for site in after if site.owner is None and site.key in by_path]
+    earlier |= {s.path: by_path[s.key] for s in bare if _is_like(s.value, by_path[s.key])}
+    for site in state:
+        if site.path not in earlier and is_kind(site.kind, MetricState):
+            continue  # a metric of this batch alone
+        if site.path not in earlier or not _is_like(site.value, earlier[site.path]):
+            raise ValueError(
+                f"The loss returns state at {site.path!r} of its `aux` that is not from one of its "
+                "arguments, so LossScale cannot put it back when a step is skipped. Give the loss "
+                "each whole module that it applies, as in `scale.value_and_grad(loss, "
+                "has_aux=True)(model, other)`, and return what `apply` gives."
+            )
+    return earlier
+
+
+def _is_like(new: Any, old: Any) -> bool:
+    return jnp.shape(new) == jnp.shape(old) and jnp.result_type(new) == jnp.result_type(old)
+
+
+def _keys_by_weights(leaves: list[Site]) -> dict[Site, Hashable]:
+    """A key for each piece of state in a whole model, which is the same after `apply`.
+
+    The trainable weights are tracers of this one gradient, so no other model has them by chance.
+    """
+    models: dict[Site, list[Site]] = {}
+    for site in leaves:
+        root = site
+        while root.owner is not None:
+            root = root.owner
+        models.setdefault(root, []).append(site)
+    keys: dict[Site, Hashable] = {}
+    for root, sites in models.items():
+        if weights := frozenset(id(site.value) for site in sites if site.trainable):
+            model = jax.tree.structure(root.value), weights
+            keys |= {s: (model, relative(s.path, root.path)) for s in sites if _is_state(s)}
+    return keys
+
+
+def _traced_origins(f: Callable[..., Any], arguments: Any, path: str) -> dict[str, Any]:
+    """The leaf among the arguments that each piece of state in `aux` comes from, if any.
+
+    This traces `f` once more, with a name of its own on each module that has state. A name lasts
+    through `apply`, filters, edits and transforms.
+    """
+    sites = walk(arguments)
+    state = [site for site in sites if _is_state(site)]
+    owners = dict.fromkeys(site.owner for site in state if site.owner)
+    names = {owner: f"loss_scale_{number}" for number, owner in enumerate(owners)}
+    sources = {(names[s.owner], s.local_path): s.value for s in state if s.owner}
+    flags = {owner: flags_of(owner.value)._replace(name=name) for owner, name in names.items()}
+    model, args, kwargs = rebuild(sites, flags=flags)
+    origins: dict[str, Any] = {}
+
+    def trace() -> None:
+        for site in leaf_sites(f(model, *args, **kwargs)[1]):
+            name = flags_of(site.owner.value).name if site.owner else None
+            if name and (name, site.local_path) in sources:
+                origins[site.path] = sources[name, site.local_path]
+
+    try:
+        if sources:
+            jax.eval_shape(trace)
+    except Exception as error:
+        raise ValueError(
+            f"LossScale cannot tell where the state at {path!r} of `aux` comes from: the loss "
+            "failed when it was traced with renamed modules. Return the whole model as `apply` "
+            "gives it, and put `jax.jit` around the step, not around the loss."
+        ) from error
+    return origins
