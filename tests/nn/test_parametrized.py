@@ -47,13 +47,10 @@ def test_weight_norm_matches_flax(name, axes):
     assert_matches(ours, reference, np.float32(1), lambda layer, gain: gain * layer(x))
 
 
-@pytest.mark.parametrize(
-    ("name", "steps", "training"),
-    [*((name, 1, True) for name in LAYERS), ("Conv", 3, True), ("Linear", 1, False)],
-)
-def test_spectral_norm_and_its_state_match_flax_over_three_calls(name, steps, training):
+@pytest.mark.parametrize(("name", "steps"), [*((name, 1) for name in LAYERS), ("Conv", 3)])
+def test_spectral_norm_and_its_state_match_flax_over_three_calls(name, steps):
     ours, theirs, x, weight = LAYERS[name]
-    ours = randomized(nn.SpectralNorm(ours, n_steps=steps), x).train(training)
+    ours = randomized(nn.SpectralNorm(ours, n_steps=steps), x)
     theirs, prefix = fnn.SpectralNorm(theirs, n_steps=steps), f"layer_instance/{weight}"
     u = lambda layer: layer.state_dict()[f"{weight}_fn.u"]  # noqa: E731
 
@@ -62,7 +59,7 @@ def test_spectral_norm_and_its_state_match_flax_over_three_calls(name, steps, tr
         results = []
         for _ in range(3):
             variables = {"params": flax_layer(weights), **state}
-            y, state = theirs.apply(variables, x, update_stats=training, mutable="batch_stats")
+            y, state = theirs.apply(variables, x, update_stats=True, mutable="batch_stats")
             results.append((gain * y, state["batch_stats"][f"{prefix}/u"][0]))
         return results
 
@@ -85,11 +82,61 @@ def test_spectral_norm_is_close_from_the_start_and_recovers_from_zeros():
     assert_close(apply(layer, X)[0], X)
 
 
+def spectral(kernel):
+    layer = nn.Linear(kernel.shape[1], features_in=len(kernel), use_bias=False).init(0)
+    return nn.SpectralNorm(layer.replace(kernel=jnp.asarray(kernel))).init(1)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("scale", [1e-30, 1e-6, 1, 1e30])
+def test_spectral_norm_and_its_gradient_at_any_scale(scale, training):
+    kernel, weights = data(4, 3) + 1, data(4, 3, seed=1)
+    left, (sigma, *_), right = np.linalg.svd(kernel.astype("f8"))
+    top = np.outer(left[:, 0], right[0])
+
+    def loss(layer):
+        normalized, layer = layer.apply(np.eye(4, dtype="f4"))
+        return (normalized * weights).sum(), (normalized, layer)
+
+    layer = spectral(kernel * np.float32(scale)).train(training)
+    grads, (normalized, _) = jax.jit(tm.grad(loss, has_aux=True))(layer)
+    np.testing.assert_allclose(normalized, kernel / sigma, atol=1e-5)
+    expected = (weights - (weights * kernel).sum() / sigma * top) / sigma  # Miyato et al., 2018
+    np.testing.assert_allclose(grads.layer.kernel * scale, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(6, 1), (3, 40), (150, 200)], ids=str)
+def test_spectral_norm_in_eval_needs_no_help_from_its_vector(shape):
+    layer = spectral(data(*shape)).eval()
+    ramp = np.eye(*shape, dtype="f4") * np.linspace(2, 1, shape[0], dtype="f4")[:, None]
+    kernels = [data(*shape, seed=1), ramp, np.ones(shape, "f4"), np.eye(*shape, dtype="f4")]
+    merged = jax.jit(lambda layer: layer.merged().kernel)
+    for u in (layer.kernel_fn.u, np.eye(shape[1], dtype="f4")[-1], np.zeros(shape[1], "f4")):
+        for kernel in kernels:
+            result = merged(layer.merge({"layer.kernel": kernel, "kernel_fn.u": u}))
+            np.testing.assert_allclose(result, kernel / np.linalg.norm(kernel, 2), rtol=1e-4)
+    assert not merged(layer.map(jnp.zeros_like)).any()
+
+
+def test_an_average_of_a_stack_divides_each_kernel_by_its_own_norm():
+    """The live model's vector is at right angles to the one that the average needs."""
+
+    def stack(diagonal):
+        model = nn.Scan(nn.SpectralNorm(nn.Linear(2, features_in=2)), 2).init(0)
+        kernels = np.float32([np.diag(diagonal), 10 * np.diag(diagonal)])
+        u = np.eye(2, dtype="f4")[[np.argmax(diagonal)] * 2]
+        return model.merge({"block.layer.kernel": kernels, "block.kernel_fn.u": u}).to("bf16")
+
+    average = tm.moving_average(stack([3, 1]).eval(), stack([1, 3]), 0.9)
+    np.testing.assert_allclose(average(np.ones(2, "f4")), [1, (1.2 / 2.8) ** 2], rtol=1e-5)
+
+
 def test_a_plain_call_that_would_lose_the_vector_raises():
     model = randomized(nn.Sequential(dense=nn.SpectralNorm(nn.Linear(4))), X)
     with pytest.raises(tm.MutabilityError, match=r"at 'dense.kernel_fn' tried to update 'u'"):
         model(X)
-    y, _ = apply(model, X)
+    raw = model.dense.layer
+    y = raw.replace(kernel=raw.kernel / np.linalg.norm(raw.kernel, 2))(X)
     for still in (model.eval(), model.freeze(), model.freeze(tm.BatchStat)):
         assert_close(still(X), y)
         assert_close(still.apply(X)[1].state_dict(), model.state_dict(), tolerance=0)
@@ -236,6 +283,32 @@ def test_kernels_that_init_makes_are_normalized_too(norm, around, tmp_path):
     assert_close(pickle.loads(pickle.dumps(loaded)).eval()(X), model(X))
 
 
+@NORMS
+@pytest.mark.parametrize(
+    "around", [nn.Sequential, pytest.param(lambda m: nn.Scan(m, 2), marks=pytest.mark.slow)]
+)
+def test_a_kernel_added_after_init_is_refused_until_it_is_wrapped_anew(norm, around):
+    model = around(norm(nn.Sequential(a=nn.Linear(4), b=jnp.tanh))).init(0, X).eval()
+    model = model.map(lambda w: 2 * w)  # as if trained
+    lazy = model.at["**.layer.b"].set(nn.Linear(4))
+    edited = model.at["**.layer.b"].set(nn.Linear(4, features_in=4)).init(1)
+    for use in (
+        lambda: lazy.init(1, X),
+        lambda: edited(X),
+        lambda: edited.at[norm].apply(norm.merged),
+    ):
+        with pytest.raises(
+            ValueError, match=r"normalize 'b\.kernel'.*\(old\.layer, \['a\.kernel'\]\)"
+        ):
+            use()
+    for paths, is_normalized in ((None, True), (["a.kernel"], False)):
+        new = edited.at[norm].apply(lambda old, paths=paths: norm(old.layer, paths))
+        new = new.init(2, X).merge(edited).eval()
+        assert_close({p: new.state_dict()[p] for p in model.state_dict()}, model.state_dict(), 0)
+        tripled = new.map(lambda kernel: 3 * kernel, "**.b.kernel")
+        assert np.allclose(tripled(X), new(X), atol=1e-5) == is_normalized
+
+
 def test_a_lora_and_a_norm_say_which_to_take_off_first():
     model = nn.Sequential(a=nn.WeightNorm(nn.Linear(3))).init(0, X)
     for selector in (nn.Linear, nn.WeightNorm):
@@ -293,7 +366,7 @@ def test_split_weights_give_the_same_gradients_and_state(norm, kind, rules):
             return jnp.square(y).sum(), model.state_dict()
 
         grads, new = tm.grad(loss, has_aux=True)(model)
-        return grads.state_dict(), new
+        return grads.state_dict(), new, tm.grad(lambda m: m(X).sum())(model.eval()).state_dict()
 
     with jax.set_mesh(mesh):
         result = step(split)

@@ -1,15 +1,16 @@
 """Weight normalization and spectral normalization."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpy.typing import DTypeLike
 
 from treemod.core.initializer import Initializer
 from treemod.core.kinds import BatchStat, Parameter, is_kind
-from treemod.core.paths import Site
+from treemod.core.paths import Role, Site
 from treemod.core.storage import fields_of, flags_of
 from treemod.core.wording import brief, listing
 from treemod.init.run import create_fields, with_new_fields
@@ -29,6 +30,7 @@ from treemod.run.scope import describe
 
 _NAMES = frozenset({"kernel", "recurrent_kernel", "embedding"})
 _FIRST_STEPS = 15  # of power iteration, in `init`
+_LANCZOS_STEPS = 32
 
 
 class _Normalized(Parametrized):
@@ -47,7 +49,7 @@ class _Normalized(Parametrized):
         dtype: DTypeLike | None,
     ) -> None:
         sites = weight_sites(self, layer)
-        paths = _kernels(sites) if weights is None else _given_paths(self, weights)
+        paths = _kernels(sites.values()) if weights is None else _given_paths(self, weights)
         functions = {path: self._function(settings, dtype) for path in paths}
         flags = flags_of(layer)
         if device is None and flags.own_device and is_meta_device(flags.device):
@@ -75,21 +77,33 @@ class _Normalized(Parametrized):
         if not self._takes_every_kernel:
             return
         sites = weight_sites(self, with_new_fields(self.layer))
-        if paths := [path for path in _kernels(sites) if path not in self._paths]:
+        if paths := [path for path in _kernels(sites.values()) if path not in self._paths]:
             settings = {name: getattr(self, name) for name in self._replaceable}
             dtype = self.dtype if flags_of(self).keeps_precision else None
             functions = {path: self._function(settings, dtype) for path in paths}
             create_fields(self, lambda: self._add(functions, sites))
 
     def _find_weights(self) -> tuple[list[Site], list[Site]]:
-        if self._paths:
-            return super()._find_weights()
-        if run_for(self).creates or self.layer.initialized:
-            raise self._no_kernel_error()
-        raise not_initialized_error(self.layer)
+        if not self._paths:
+            if run_for(self).creates or self.layer.initialized:
+                raise self._no_kernel_error()
+            raise not_initialized_error(self.layer)
+        sites, weights = super()._find_weights()
+        kernels = _kernels(sites) if self._takes_every_kernel else ()
+        if added := [repr(path) for path in kernels if path not in self._paths]:
+            cls = f"tm.nn.{type(self).__name__}"
+            raise ValueError(
+                f"{describe(self)} does not normalize {listing(added, 4)}, which its layer gained "
+                f"after `init`. Put `{cls}(old.layer)`, with the same settings, in the place of "
+                "this wrapper; after `init`, `merge` the old model into the new, to keep what it "
+                f"has learned. To leave a kernel out, name the others: `{cls}(old.layer, "
+                f"{list(self._paths)})`."
+            )
+        return sites, weights
 
     def _no_kernel_error(self) -> ValueError:
-        own = [site.path for site in _parameters(weight_sites(self, with_new_fields(self.layer)))]
+        sites = weight_sites(self, with_new_fields(self.layer))
+        own = [site.path for site in _parameters(sites.values())]
         return ValueError(
             f"{describe(self)} finds no kernel or embedding in {type(self.layer).__name__}, whose "
             f"parameters are: {listing(own) or 'none'}. Name the ones to normalize, as in "
@@ -148,16 +162,16 @@ class WeightNorm(_Normalized):
 class SpectralNorm(_Normalized):
     """Calls `layer` with each kernel divided by its largest singular value.
 
-    A kernel counts as a matrix with one column for each entry of its last axis. Each call refines
-    an estimate `u` of the singular vector, by power iteration. In training it keeps the new `u`,
-    so call it through `apply`; in `eval()` mode, or with `u` frozen, it does not. `init` takes the
-    first 15 steps.
+    A kernel counts as a matrix with one column for each entry of its last axis. In training, each
+    call refines an estimate `u` of the singular vector by power iteration, so call it through
+    `apply`. `init` takes the first 15 steps. In `eval()` mode, or with `u` frozen, each call finds
+    the norm of the kernel as it is now, whatever `u` holds; `merged()` does that once for all.
 
     Args:
         layer: Any module.
         weights: The path or paths of the weights in `layer`, as in `WeightNorm`.
         n_steps: The number of steps of power iteration in each call.
-        epsilon: Added to the squared norm of each vector.
+        epsilon: Has no effect, since the result does not depend on the kernel's scale.
 
     Examples:
         >>> x = jnp.ones(2)
@@ -198,11 +212,12 @@ def _given_paths(norm: Module, weights: str | Sequence[str]) -> Sequence[str]:
     return paths
 
 
-def _parameters(sites: dict[str, Site]) -> list[Site]:
-    return [s for s in sites.values() if is_kind(s.kind, Parameter) and s.source is None]
+def _parameters(sites: Iterable[Site]) -> list[Site]:
+    places = (s for s in sites if s.role in (Role.LEAF, Role.HOLE, Role.UNSET))
+    return [s for s in places if is_kind(s.kind, Parameter) and s.source is None]
 
 
-def _kernels(sites: dict[str, Site]) -> list[str]:
+def _kernels(sites: Iterable[Site]) -> list[str]:
     return [s.path for s in _parameters(sites) if not _NAMES.isdisjoint((s.field, s.key))]
 
 
@@ -247,13 +262,13 @@ class PowerIteration(Layer):
 
     def __call__(self, weight: jax.Array) -> jax.Array:
         _check_weight(self, weight, min_rank=2)
-        epsilon = self.epsilon
         if "u" not in fields_of(self):
-            first = Initializer(lambda key: _first_vector(key, weight, epsilon))
+            first = Initializer(lambda key: _first_vector(key, weight))
             create_fields(self, lambda: setattr(self, "u", first))
         u = checked_weight(self, "u", self.u, weight.shape[-1:])
-        weight, u = _divide_by_sigma(weight, u, epsilon, steps=self.n_steps)
-        if self.training and not self.frozen and "u" not in flags_of(self).frozen_leaves:
+        keeps_u = self.training and not self.frozen and "u" not in flags_of(self).frozen_leaves
+        weight, u = _divide_by_sigma(weight, u, steps=self.n_steps, converge=not keeps_u)
+        if keeps_u:
             self.u = u
         return weight
 
@@ -281,37 +296,103 @@ def _rescale(
 
 
 @compiled
-def _first_vector(key: jax.Array, weight: jax.Array, epsilon: float) -> jax.Array:
+def _first_vector(key: jax.Array, weight: jax.Array) -> jax.Array:
     wide = widen(weight)
-    u = _unit(jax.random.normal(key, wide.shape[-1:], wide.dtype), epsilon)
-    return jax.lax.fori_loop(0, _FIRST_STEPS, lambda _, u: _step(wide, u, epsilon)[0], u)
+    u = _unit(jax.random.normal(key, wide.shape[-1:], wide.dtype))
+    return jax.lax.fori_loop(0, _FIRST_STEPS, lambda _, u: _step(wide, u)[0], u)
 
 
 @compiled
 def _divide_by_sigma(
-    weight: jax.Array, u: jax.Array, epsilon: float, *, steps: int
+    weight: jax.Array, u: jax.Array, *, steps: int, converge: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The weight over the estimate of its largest singular value, and the next `u`."""
     wide = widen(weight)
     for _ in range(steps - 1):
-        u, _ = _step(wide, u, epsilon)
-    u, sigma = _step(wide, u, epsilon)
-    return (wide / jnp.where(sigma == 0, 1, sigma)).astype(weight.dtype), u
+        u, _ = _step(wide, u)
+    if converge:
+        u = _top_vector(jax.lax.stop_gradient(wide), jax.lax.stop_gradient(whole(u)))
+    u, sigma = _step(wide, u)
+    sigma = jnp.where(sigma == 0, 1, sigma)
+    # The gradient of a quotient squares the divisor, which could overflow. This divisor is 1.
+    size = jax.lax.stop_gradient(sigma)
+    return (wide / size / (sigma / size)).astype(weight.dtype), u
 
 
-def _step(weight: jax.Array, u: jax.Array, epsilon: float) -> tuple[jax.Array, jax.Array]:
-    """The next `u`, and the singular value, whose gradient takes both vectors as constants.
-
-    Sums stand for the matrix products: they keep full precision, and suit a weight that is split.
-    """
-    v = (weight * jax.lax.broadcast_to_rank(whole(u), weight.ndim)).sum(-1, keepdims=True)
-    v = jax.lax.stop_gradient(_unit(v, epsilon))
-    product = whole((weight * v).sum(tuple(range(weight.ndim - 1))))
-    new = jax.lax.stop_gradient(_unit(product, epsilon))
+def _step(weight: jax.Array, u: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The next `u`, and the singular value, whose gradient takes both vectors as constants."""
+    product = _times_left(weight, _unit(jax.lax.stop_gradient(_times_right(weight, u))))
+    new = _unit(jax.lax.stop_gradient(product))
     sigma = (product * new).sum()
-    # A weight of zeros would give zeros for `u`, from which no later step could recover.
-    return jnp.where(sigma > 0, new, whole(u)), sigma
+    # No later step could recover from a `u` of zeros.
+    return jnp.where(sigma > 0, new, _any_direction(new)), sigma
 
 
-def _unit(x: jax.Array, epsilon: float) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.square(x).sum() + epsilon)
+def _top_vector(weight: jax.Array, u: jax.Array) -> jax.Array:
+    """The singular vector, by Lanczos' method, which needs far fewer steps than power iteration."""
+    weight = _scaled_to_one(weight)
+    steps = min(_LANCZOS_STEPS, len(u))
+
+    def times_both(x: jax.Array) -> jax.Array:
+        return _times_left(weight, _times_right(weight, x))
+
+    def outside(basis: jax.Array, x: jax.Array) -> jax.Array:
+        return x - _times_left(basis, _times_right(basis, x))
+
+    def extend(carry: tuple[jax.Array, jax.Array], row: jax.Array) -> tuple[Any, jax.Array]:
+        basis, x = carry
+        # If the second pass takes much away, the first left only rounding errors: nothing is new.
+        x = outside(basis, _unit(outside(basis, x)))
+        x = jnp.where(jnp.square(x).sum() > 0.25, _unit(x), 0)
+        basis, product = basis.at[row].set(x), times_both(x)
+        return (basis, product), _times_right(basis, product)[:, 0]
+
+    # `u` may be that of another kernel, and so have no part along the vector that is wanted.
+    u = _unit(u.astype(weight.dtype))
+    start = times_both(u + _any_direction(u) / 2)
+    empty = jnp.zeros_like(start, shape=(steps, len(u)))
+    (basis, _), projected = jax.lax.scan(extend, (empty, start), jnp.arange(steps))
+    found = _unit(_times_left(basis, _top_eigenvector(projected)[:, None]))
+    # Where many singular values are nearly equal, a `u` from long training may be closer still.
+    ours, theirs = (jnp.square(_times_right(weight, x)).sum() for x in (found, u))
+    return jnp.where(theirs > ours, u, found)
+
+
+def _top_eigenvector(lower: jax.Array) -> jax.Array:
+    """A column of a very high power of a small symmetric matrix, given its lower triangle."""
+
+    def squared(_: int, matrix: jax.Array) -> jax.Array:
+        return _scaled_to_one((matrix[:, None] * matrix[None]).sum(-1))
+
+    power = jax.lax.fori_loop(0, 20, squared, _scaled_to_one(lower + jnp.tril(lower, -1).T))
+    return power[power.diagonal().argmax()]
+
+
+# Sums stand for the matrix products: they keep full precision, and suit a weight that is split.
+
+
+def _times_right(weight: jax.Array, u: jax.Array) -> jax.Array:
+    return (weight * jax.lax.broadcast_to_rank(whole(u), weight.ndim)).sum(-1, keepdims=True)
+
+
+def _times_left(weight: jax.Array, v: jax.Array) -> jax.Array:
+    return whole((weight * v).sum(tuple(range(weight.ndim - 1))))
+
+
+def _any_direction(like: jax.Array) -> jax.Array:
+    """A fixed unit vector with no pattern."""
+    x = np.random.default_rng(0).normal(size=like.shape)
+    return jnp.asarray(x / np.linalg.norm(x), like.dtype)
+
+
+def _scaled_to_one(x: jax.Array) -> jax.Array:
+    """`x` over its largest entry, so that its squares neither overflow nor vanish."""
+    largest = jnp.abs(x).max(initial=0)
+    return x / jnp.where(largest == 0, 1, largest)
+
+
+def _unit(x: jax.Array) -> jax.Array:
+    """`x` with a norm of 1, unless it is all zeros."""
+    x = _scaled_to_one(x)
+    squared = jnp.square(x).sum()
+    return x * jax.lax.rsqrt(jnp.where(squared == 0, 1, squared))
