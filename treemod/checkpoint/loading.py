@@ -3,21 +3,23 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from treemod.checkpoint.contents import Contents
 from treemod.checkpoint.files import as_path, file_contents
 from treemod.checkpoint.filling import Filling, Transform, can_go_without, fresh_state
+from treemod.checkpoint.format import HostArray
 from treemod.checkpoint.mappings import mapping_contents
 from treemod.checkpoint.matching import Matching
-from treemod.checkpoint.placing import as_leaf, redeclared
+from treemod.checkpoint.placing import as_leaf, redeclared, stays_on_host, target_of
 from treemod.checkpoint.renaming import Rename, TorchRename
 from treemod.checkpoint.report import report
 from treemod.core.paths import Site, rebuild, walk
 from treemod.core.wording import brief, listing
 from treemod.init.steps import init
-from treemod.placement.devices import META, DeviceLike, resolve_device
+from treemod.placement.devices import META, DeviceLike, Target, resolve_device
+from treemod.placement.hosts import require_same_on_hosts
 
 T = TypeVar("T")
 
@@ -87,6 +89,7 @@ def load(
             contents = contents.beneath(prefix)
         sites = walk(redeclared(_with_shapes(like), device))
         matching = Matching(sites, contents, rename)
+        _require_same_checkpoint(matching, device)
         if isinstance(rename, TorchRename):
             _require_torch_layout(matching, rename)
         # What `to_torch` gives is foreign too, even once `save` has written it.
@@ -128,6 +131,23 @@ def check_functions(rename: object, transform: object) -> None:
     for name, function in (("rename", rename), ("transform", transform)):
         if function is not None and not callable(function):
             raise TypeError(f"`{name}` is a function, not {brief(function)}.")
+
+
+def _require_same_checkpoint(matching: Matching, device: Target | None) -> None:
+    """Compare, among hosts, the entries for the leaves that they share."""
+
+    def targets() -> Iterator[tuple[str, Target | None]]:
+        for path, leaf in matching.leaves.items():
+            if not stays_on_host(leaf.site, device):
+                yield path, target_of(leaf.site, device)
+
+    def entries(paths: list[str]) -> Iterator[HostArray]:
+        for path in paths:
+            for slot in (matching.leaves[path], *matching.slices[path]):
+                for name in sorted(name for name, _ in matching.offers.get(slot.path, ())):
+                    yield matching.entries[name].read()
+
+    require_same_on_hosts(targets, entries, "checkpoint")
 
 
 def _require_torch_layout(matching: Matching, rename: TorchRename) -> None:
