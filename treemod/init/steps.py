@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 
 from treemod.checks.values import check_tree
-from treemod.core.paths import Site, walk_from
+from treemod.core.paths import Site, leaves_by_path, walk_from
 from treemod.core.storage import (
     Node,
     flags_of,
@@ -25,12 +25,13 @@ from treemod.init.evaluate import Traced, evaluated, take_tracers
 from treemod.init.options import Options
 from treemod.init.run import InitRun
 from treemod.placement.autocast import casting_to
+from treemod.placement.hosts import require_same_on_hosts
 from treemod.placement.meta import split_arrays, unknown
 from treemod.placement.moving import check_rules
 from treemod.placement.sharding import Partitioning
 from treemod.run.call import TRACED_BEFORE_INIT
 from treemod.run.inputs import Inputs, Method, as_inputs, resolve_method
-from treemod.run.keys import KeyLike, KeySource, Seed
+from treemod.run.keys import KeyLike, KeySource, Seed, as_key
 from treemod.run.sampling import Counts
 from treemod.run.scope import within
 
@@ -110,6 +111,8 @@ def init(
         leaves = {site.path: site.value for site in walk_from(Site(path, model))}
         sources = {source: leaves.get(source) for source in early}
         model, _ = attempt(options._replace(sources=sources))
+    if not abstract:
+        require_same_on_hosts(lambda: _new_places(module, model), lambda _: [as_key(key)], "seed")
     # With a path, this is one copy in a stack. Predicates must see the stack, so they wait.
     return _finished(model if path else with_freezes_replayed(model))
 
@@ -130,6 +133,14 @@ def _call(
     else:
         watcher(call, run.tag, lambda: run.result(root.value, False))
     run.note_return(root.value)
+
+
+def _new_places(before: Node, after: Node) -> Iterator[tuple[str, jax.sharding.Sharding]]:
+    """The path and the sharding of each array that `init` made."""
+    old = leaves_by_path(before)
+    for path, leaf in leaves_by_path(after).items():
+        if isinstance(leaf, jax.Array) and not isinstance(old.get(path), jax.Array):
+            yield path, leaf.sharding
 
 
 def _finished(model: N) -> N:
