@@ -23,6 +23,7 @@ from jax.experimental import multihost_utils
 import treemod as tm
 from examples import sharded
 from treemod import nn
+from treemod.placement import hosts
 from treemod.placement.devices import device_name
 
 X = np.linspace(-1, 1, 8 * 32, dtype=np.float32).reshape(8, 32)
@@ -74,13 +75,56 @@ class Checks:
         assert weak.weak_type and weak == 2
 
     @mock.patch.object(multihost_utils, "process_allgather", None)  # fail, rather than wait
-    def check_one_host_alone_can_save_load_unpickle_and_draw_weights(self):
-        if self.host == 1:
-            assert_parts_match(nn.Sequential(RECIPE[0]).shard(self.mesh).init(0), self.whole[0])
-            tm.save(self.replicated, path := self.folder / "alone")
-            assert_parts_match(tm.load(self.split, path), self.whole)
-            assert_parts_match(pickle.loads(pickle.dumps(self.replicated)), self.whole)
-            assert_parts_match(self.replicated.to("cpu"), self.whole)
+    @mock.patch.object(hosts, "_exchanged", None)
+    def check_what_one_host_can_do_alone(self):
+        if self.host == 0:
+            return
+        tm.save(self.replicated, path := self.folder / "alone")
+        assert_parts_match(pickle.loads(pickle.dumps(self.replicated)), self.whole)
+        assert_parts_match(self.replicated.to("cpu"), self.whole)
+        assert_parts_match(tm.load(self.split, path, device="cpu"), self.whole)
+        local = RECIPE.shard(jax.sharding.Mesh(jax.local_devices(), ("data",)))
+        assert_parts_match(local.init(0), self.whole)
+        assert_parts_match(tm.load(local, path), self.whole)
+        shared = nn.Sequential(RECIPE[0]).shard(self.mesh)
+        assert shared.to("meta").init(1)[0].kernel.sharding == self.split[0].kernel.sharding
+        assert "1,056" in str(shared.tabulate(X))
+        assert jax.eval_shape(shared.init, 1)[0].kernel.shape == (32, 32)
+        assert_parts_match(self.split.init(1), self.whole)
+
+    def check_different_seeds_are_refused(self):
+        message = r"seed of host 1 differs from that of host 0.*kernel'.*the same seed"
+        for recipe in (RECIPE[0], nn.Scan(RECIPE[0], 2)):
+            split = recipe.shard(self.mesh)
+            with pytest.raises(ValueError, match=message), jax.set_mesh(self.mesh):
+                split.init(self.host)
+            assert_parts_match(split.init([3, jax.random.key(3)][self.host]), recipe.init(3))
+        split = RECIPE[0].shard(self.mesh)
+        key = tm.safe_to(jax.random.key(3), NamedSharding(self.mesh, P()))
+        assert_parts_match(split.init(key), RECIPE[0].init(3))
+        gap = jax.jit(lambda key, eager: abs(split.init(key).kernel - eager.kernel).max())
+        assert gap(key, split.init(key)) < 1e-6
+
+    def check_different_checkpoints_are_refused(self):
+        """The difference is in one row, which only one host holds."""
+        message = r"checkpoint of host 1 differs from that of host 0.*the same checkpoint"
+        path = self.folder / f"own{self.host}"
+        tm.save(self.whole.map(lambda k: k.at[-1, -1].add(self.host), "0.kernel"), path)
+        for like, device in [
+            (self.split, None),
+            (RECIPE.shard(self.mesh), None),
+            (RECIPE, self.rows),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                tm.load(like, path, device=device)
+        stack, bias = nn.Scan(RECIPE[0], 2).shard(self.mesh), np.full(32, self.host, np.float32)
+        for entries in ({"1.bias": bias}, {"block.bias": np.zeros((2, 32 + self.host))}):
+            with pytest.raises(ValueError, match=message):
+                tm.load(stack, entries)
+        # Each host may have entries of its own, for leaves that it does not share.
+        tm.save({"shared": self.whole, "own": bias}, path, metadata={"host": str(self.host)})
+        loaded = tm.load({"shared": self.split, "own": jnp.zeros(32)}, path)
+        assert_parts_match(loaded, {"shared": self.whole, "own": bias})
 
     def check_hosts_that_differ_are_refused(self):
         with pytest.raises(ValueError, match=r"'1\.key'.*different values.*same seed"):
