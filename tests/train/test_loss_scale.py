@@ -114,6 +114,20 @@ def test_state_comes_from_any_argument_and_from_nowhere_else(twins):
         jax.jit(lambda: aux_of(lambda model: loss(model, twins[1]), twins[0]))()
 
 
+def test_the_state_dict_of_a_child_is_refused(twins):
+    def aux(part):
+        def loss(model):
+            y, model = model.apply(X * np.inf)
+            return y.sum(), part(model[1].states())
+
+        return jax.jit(lambda: aux_of(loss, twins[0]))()
+
+    with pytest.raises(ValueError, match=r"whether 'mean' of `aux`.*Return `states\(\)`"):
+        aux(lambda states: states.state_dict())
+    assert_same(aux(lambda states: states).state_dict(), twins[0][1].states().state_dict())
+    assert np.isnan(aux(lambda states: {"logged": states.var})["logged"]).all()
+
+
 def test_a_loss_that_needs_equal_treedefs_returns_the_whole_model(twins):
     def loss(model, part):
         gaps = jax.tree.map(jnp.subtract, model, twins[1])

@@ -165,7 +165,7 @@ class SpectralNorm(_Normalized):
     A kernel counts as a matrix with one column for each entry of its last axis. In training, each
     call refines an estimate `u` of the singular vector by power iteration, so call it through
     `apply`. `init` takes the first 15 steps. In `eval()` mode, or with `u` frozen, each call finds
-    the norm of the kernel as it is now, whatever `u` holds; `merged()` does that once for all.
+    the norm of the kernel as it is now, whatever `u` holds; `merged()` does that only once.
 
     Args:
         layer: Any module.

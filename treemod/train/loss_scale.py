@@ -145,10 +145,7 @@ def _earlier_state(
     earlier = {site.path: by_key[new[site]] for site in state if new.get(site) in by_key}
     if unknown := [site for site in state if site.path not in earlier]:
         earlier |= _traced_origins(f, (model, args, kwargs), unknown[0].path)
-    # A `state_dict()` of the model has no modules, but its keys are the paths.
-    by_path = {site.path: site.value for site in before if _is_state(site)}
-    bare = [site for site in after if site.owner is None and site.key in by_path]
-    earlier |= {s.path: by_path[s.key] for s in bare if _is_like(s.value, by_path[s.key])}
+    earlier |= _in_state_dicts(before, after)
     for site in state:
         if site.path not in earlier and is_kind(site.kind, MetricState):
             continue  # a metric of this batch alone
@@ -159,6 +156,23 @@ def _earlier_state(
                 "each whole module that it applies, as in `scale.value_and_grad(loss, "
                 "has_aux=True)(model, other)`, and return what `apply` gives."
             )
+    return earlier
+
+
+def _in_state_dicts(before: list[Site], after: list[Site]) -> dict[str, Any]:
+    """The earlier state for arrays of `aux` that are in no module, but have its path as a key."""
+    state, earlier = [site for site in before if _is_state(site)], {}
+    for site in (site for site in after if site.owner is None and isinstance(site.key, str)):
+        named = [old for old in state if f".{old.path}".endswith(f".{site.key}")]
+        for old in (old for old in named if _is_like(site.value, old.value)):
+            if old.path == site.key:
+                earlier[site.path] = old.value
+            elif not is_kind(old.kind, MetricState):
+                raise ValueError(
+                    f"LossScale cannot tell whether {site.path!r} of `aux` is the state at "
+                    f"{old.path!r}, to be put back when a step is skipped. Return `states()`, and "
+                    "take its `state_dict()` outside the loss; or if it is no state, rename it."
+                )
     return earlier
 
 
