@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterator, Mapping
 
+import jax.numpy as jnp
 import numpy as np
 
 from treemod import nn
@@ -13,7 +14,7 @@ from treemod.checkpoint.pytorch.places import Place, is_within
 from treemod.core.paths import join
 from treemod.nn.checks import as_axes
 from treemod.nn.parametrized import function_field
-from treemod.nn.weight_norms import LearnedNorm, PowerIteration
+from treemod.nn.weight_norms import LearnedNorm, PowerIteration, top_vector
 
 _MERGE = "Take each wrapper off: `model.at[tm.nn.Parametrized].apply(lambda w: w.merged())`."
 _LOAD_PLAIN = (
@@ -67,7 +68,7 @@ def _entries(
     if isinstance(f, LearnedNorm):
         entries = _weight_norm(weight, f, places[join(function, "scale")])
     elif isinstance(f, PowerIteration):
-        entries = _spectral_norm(weight, f, places[join(function, "u")])
+        entries = _spectral_norm(weight, places[join(function, "u")])
     else:
         entries = [weight._replace(names=_names(weight, "parametrizations.{}.original"))]
         for each in inner:
@@ -146,16 +147,15 @@ def _weight_norm(weight: Entry, norm: LearnedNorm, scale: Place) -> list[Entry]:
     ]
 
 
-def _spectral_norm(weight: Entry, norm: PowerIteration, u: Place) -> list[Entry]:
-    """PyTorch takes no step in `eval()` mode, so it is given the vectors that a call ends with."""
+def _spectral_norm(weight: Entry, u: Place) -> list[Entry]:
+    """PyTorch takes no step in `eval()` mode, so it is given the kernel's own singular vectors."""
 
     def vectors(at: Fetch) -> tuple[HostArray, HostArray]:
         raw, ours = at(weight.place.path), at(u.path)
-        matrix = raw.reshape(-1, len(ours)).astype(np.float64)
-        last, other = ours, ours
-        for _ in range(norm.n_steps):
-            other = _unit(matrix @ last, norm.epsilon)
-            last = _unit(other @ matrix, norm.epsilon)
+        matrix = raw.reshape(-1, len(ours)).astype(np.float32)
+        last = np.asarray(top_vector(jnp.asarray(matrix), jnp.asarray(ours)))
+        other = matrix.astype(np.float64) @ last
+        other /= np.linalg.norm(other) or 1
         other = weight.layout.write(other.reshape(*raw.shape[:-1], 1)).ravel()
         return last.astype(ours.dtype), other.astype(ours.dtype)
 
@@ -170,7 +170,3 @@ def _spectral_norm(weight: Entry, norm: PowerIteration, u: Place) -> list[Entry]
         stored._replace(write=lambda at: vectors(at)[0]),
         derived._replace(reads={}, write=lambda at: vectors(at)[1]),
     ]
-
-
-def _unit(vector: HostArray, epsilon: float) -> HostArray:
-    return vector / np.sqrt(vector @ vector + epsilon)
