@@ -3,14 +3,19 @@
 import jax
 
 from treemod.core.kinds import Rng
+from treemod.core.tracing import trace_state
 from treemod.module import Module
 from treemod.run.keys import next_key
+from treemod.run.runs import is_dry_run
+from treemod.run.scope import current_scope, describe
 
 
 class KeySeq(Module):
     """Gives a fresh key at each call, inside `apply`.
 
-    `init` seeds it from its path, and `apply(rng=...)` reseeds it.
+    `init` seeds it from its path, and `apply(rng=...)` reseeds it. It has no input that could tell
+    rows or shards apart, so under `jax.vmap` give each row its own `rng`. Under `jax.shard_map` and
+    `jax.pmap` it raises without one.
 
     Examples:
         The copy that `apply` returns gives the next key. The original gives the same one again.
@@ -27,5 +32,23 @@ class KeySeq(Module):
         self.key = next_key()
 
     def __call__(self) -> jax.Array:
+        axes = jax.sharding.get_abstract_mesh().manual_axes
+        if axes and not is_seeded() and not is_dry_run(self):
+            names = repr(axes) if all(isinstance(axis, str) for axis in axes) else "axis_name"
+            raise RuntimeError(
+                f"{describe(self)} is under `shard_map` or `pmap`, where shards that share its key "
+                "would draw the same numbers. Say which key each gets: `model.apply(x, "
+                f"rng=jax.random.fold_in(key, jax.lax.axis_index({names})))`, or `rng=key` for the "
+                "same numbers."
+            )
         self.key, fresh = jax.random.split(self.key)
         return fresh
+
+
+def is_seeded() -> bool:
+    """Whether `apply(rng=...)` chose the keys, and the user has entered no JAX transform since.
+
+    Such a transform may map the keys' users, or reuse its trace in a call that has no seed.
+    """
+    keys = current_scope().keys
+    return keys is not None and keys.trace == trace_state()

@@ -4,23 +4,26 @@ from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 
+from treemod.core.arrays import is_typed_key
 from treemod.core.kinds import Rng
-from treemod.core.wording import warn
+from treemod.key_seq import is_seeded
 from treemod.nn.checks import ArrayInput, as_array, axis_of, number_between
 from treemod.nn.compiling import compiled
 from treemod.nn.layer import Layer
 from treemod.nn.precision import to_input_dtype, widen
-from treemod.placement.explicit import explicit_spec
+from treemod.placement.explicit import explicit_spec, resplit
 from treemod.run.keys import next_key
-from treemod.run.scope import current_scope, describe
+from treemod.run.runs import is_dry_run
 
 
 class Dropout(Layer):
     """Zeroes each element with probability `rate`, and scales the rest by `1 / (1 - rate)`.
 
     In training it advances its key, so call it through `apply`. In `eval()` mode, or frozen, it
-    does nothing. Under `jax.shard_map`, each shard of the input gets a mask of its own.
+    does nothing. Under `jax.vmap`, `jax.pmap` and `jax.shard_map`, each row or shard of the input
+    gets a mask of its own, unless `apply(rng=...)` says otherwise.
 
     Args:
         rate: The probability of dropping an element.
@@ -54,27 +57,29 @@ class Dropout(Layer):
         shape = list(x.shape)
         for axis in self.broadcast_dims:
             shape[axis_of(self, x, axis)] = 1
+        seeded = is_seeded()
         self.key, y = _drop(
-            self.key, x, 1 - self.rate, mask_shape=tuple(shape), shard_axes=self._shard_axes(x)
+            self.key,
+            x,
+            1 - self.rate,
+            mask_shape=tuple(shape),
+            shard_axes=_shard_axes(self.key, x, seeded),
+            # A plan reads the jaxpr, where a mask that depends on `x` would seem to need its value.
+            by_row=not seeded and not is_dry_run(self),
         )
         return y
 
-    def _shard_axes(self, x: jax.Array) -> tuple[Hashable, ...]:
-        """The axes of `shard_map` along which the input differs, unless `rng=` differs too."""
-        axes = jax.sharding.get_abstract_mesh().manual_axes
-        if not axes:
-            return ()
-        is_seeded = current_scope().keys is not None
-        if not _varying(jax.lax.axis_index(axes)) and not is_seeded:
-            warn(
-                f"{describe(self)} cannot tell whether its input differs by shard, under `pmap` or "
-                "`shard_map(check_vma=False)`, so shards with one key drop the same elements. Say "
-                "which key each gets: `model.apply(x, rng=jax.random.fold_in(key, "
-                f"jax.lax.axis_index({axes[0]!r})))`, or `rng=key` for the same mask."
-            )
-        # A stored key may only be typed as varying, by a `pcast` of the whole model.
-        seeded = _varying(self.key) if is_seeded else frozenset()
-        return tuple(axis for axis in axes if axis in _varying(x) - seeded)
+
+def _shard_axes(key: jax.Array, x: jax.Array, seeded: bool) -> tuple[Hashable, ...]:
+    """The axes of `shard_map` along which the input may differ, unless `rng=` differs too."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if not axes:
+        return ()
+    if not _varying(jax.lax.axis_index(axes)):  # under `pmap` or `check_vma=False`, no type tells
+        return () if seeded else axes
+    # A stored key may only be typed as varying, by a `pcast` of the whole model.
+    differing = _varying(x) - _varying(key) if seeded else _varying(x)
+    return tuple(axis for axis in axes if axis in differing)
 
 
 def _varying(x: jax.Array) -> frozenset[Hashable]:
@@ -89,13 +94,44 @@ def _drop(
     *,
     mask_shape: tuple[int, ...],
     shard_axes: tuple[Hashable, ...],
+    by_row: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """The key for the next call, which is the same on every shard, and the output."""
+    """The key for the next call, which is the same for every row and shard, and the output."""
     later, now = jax.random.split(key)
     if shard_axes:
         now = jax.random.fold_in(now, jax.lax.axis_index(shard_axes))
+    if by_row:
+        now = _key_for_rows(now, x)
     kept = jax.random.bernoulli(now, keep_rate, mask_shape, out_sharding=_split_like(x, mask_shape))
     return later, jnp.where(kept, to_input_dtype(widen(x) / keep_rate, x), 0)
+
+
+def _key_for_rows(key: jax.Array, x: jax.Array) -> jax.Array:
+    """`key`, with the row's number folded in for each `jax.vmap` that maps `x` but not `key`."""
+    key = key if is_typed_key(key) else jax.random.wrap_key_data(key)
+    if (mesh := jax.typeof(x).sharding.mesh).explicit_axes:  # the rows may be split over it
+        key = jax.sharding.reshard(key, jax.NamedSharding(mesh, jax.P()))
+    return _same_key(key, jax.lax.stop_gradient(x))  # `jacfwd` maps only the tangent of `x`
+
+
+@custom_vmap
+def _same_key(key: jax.Array, x: jax.Array) -> jax.Array:
+    return key
+
+
+@_same_key.def_vmap
+def _key_of_each_row(
+    size: int, is_mapped: Sequence[bool], key: jax.Array, x: jax.Array
+) -> tuple[jax.Array, bool]:
+    key = _same_key(key, x)  # for any `vmap` around this one
+    if is_mapped[0]:
+        return key, True
+    fold_in = jax.random.fold_in
+    for _ in key.shape:  # the axes of any `vmap` inside this one
+        fold_in = jax.vmap(fold_in, (0, None))
+    rows = jnp.arange(size, dtype=jnp.uint32)
+    rows = resplit(rows, 0, explicit_spec(x)[0], jax.typeof(x).sharding.mesh)
+    return jax.vmap(fold_in, (None, 0))(key, rows), True
 
 
 def _split_like(x: jax.Array, mask_shape: tuple[int, ...]) -> jax.NamedSharding | None:
