@@ -141,3 +141,70 @@ def test_the_first_of_several_selectors_is_found_in_their_order():
     first = first_matcher(["blocks.0.attn.bias", tm.Buffer, "blocks", "**.bias", "blocks.0.attn"])
     found = {site.path: first(site) for site in leaf_sites(MODEL)}
     assert [found[path] for path in ATTN[:4] + HEAD] == [2, 0, 2, 1, None, 3, None, 1]
+
+
+def run_cell():
+    """Each call defines the classes again, as running a notebook's cell does."""
+
+    class Scale(tm.Parameter):
+        pass
+
+    class Base(tm.Module):
+        gain: jax.Array = Scale.node(1.0)
+
+        def __call__(self, x):
+            return self.gain * x
+
+    class Block(Base):
+        pass
+
+    return {"kind": Scale, "base": Base, "class": Block}
+
+
+def sharded_by(model, selector):
+    return model.shard(jax.make_mesh((4,), ("data",)), {selector: jax.P()})
+
+
+@pytest.mark.parametrize(
+    ("which", "use"),
+    [
+        *itertools.product(
+            ["kind", "base", "class"],
+            [
+                tm.Module.freeze,
+                tm.Module.filter,
+                sharded_by,
+                lambda model, cls: model.at[cls].get(),
+                lambda model, cls: model.map(abs, tm.not_(cls)),
+                lambda model, cls: model.parameters(tm.all_of("body", cls)),
+                lambda model, cls: model.freeze((tm.nn.Linear, cls)),
+            ],
+        ),
+        ("class", tm.Module.eval),
+        ("class", lambda model, cls: tm.capture(model, cls)(X)),
+        ("base", lambda model, cls: tm.intervene(model, {cls: lambda y, call: y})(X)),
+    ],
+)
+def test_a_class_that_was_defined_again_is_refused(which, use):
+    first, second = run_cell(), run_cell()
+    model = tm.nn.Sequential(body=first["class"](), head=tm.nn.Linear(2, features_in=2)).init(0)
+    use(model, first[which])
+    with pytest.raises(ValueError, match=r"was defined again.* at 'body"):
+        use(model, second[which])
+
+
+def test_a_model_with_both_definitions_is_selected_by_path():
+    old, new = run_cell()["class"], run_cell()["class"]
+    model = tm.nn.Sequential(old(), new()).init(0)
+    with pytest.raises(ValueError, match=r"Block at '0'.*select by path"):
+        model.freeze(new)
+    assert paths(model.freeze("0").trainable_parameters()) == ["1.gain"]
+    assert paths(MODEL.filter(new)) == []
+
+
+def test_a_class_of_the_same_name_from_elsewhere_is_another_class():
+    class Linear(tm.nn.Linear):
+        pass
+
+    model = tm.nn.Sequential(Linear(2, use_bias=False), tm.nn.Linear(2, use_bias=False))
+    assert paths(model.init(0, X).filter(Linear)) == ["0.kernel"]

@@ -202,9 +202,11 @@ def _by_glob(glob: str) -> Matcher:
 
 
 def _by_class(cls: type) -> Matcher:
+    is_instance = _subclass_test(cls)
+
     def answer(site: Site) -> Match:
         place: Site | None = site
-        while place is not None and cls not in type(place.value).__mro__:
+        while place is not None and not is_instance(type(place.value), place):
             place = place.parent
         return _NO if place is None else _NAMED if place is site else _BENEATH
 
@@ -212,12 +214,33 @@ def _by_class(cls: type) -> Matcher:
 
 
 def _by_kind(kind: type) -> Matcher:
+    has_kind = _subclass_test(kind)
+
     def answer(site: Site) -> Match:
         if site.role in _NOT_LEAF_LIKE:
             return _SILENT
-        return _NAMED if issubclass(site.kind or type(None), kind) else _NO
+        return _NAMED if has_kind(site.kind or type(None), site) else _NO
 
     return answer
+
+
+def _subclass_test(wanted: type) -> Callable[[type, Site], bool]:
+    """Tells whether a site's class or kind is `wanted`. It refuses another definition of that."""
+    name, answers = (wanted.__module__, wanted.__qualname__), dict[type, bool]()
+
+    def is_subclass(cls: type, site: Site) -> bool:
+        if cls not in answers:
+            found = wanted in cls.__mro__
+            if not found and name in [(base.__module__, base.__qualname__) for base in cls.__mro__]:
+                raise ValueError(
+                    f"The class {wanted.__name__} was defined again, as when a notebook's cell is "
+                    f"run twice. The {cls.__name__} at {site.path!r} is of another definition than "
+                    "the selector, which would miss it. Build the model again, or select by path."
+                )
+            answers[cls] = found
+        return answers[cls]
+
+    return is_subclass
 
 
 def _by_predicate(predicate: _Predicate) -> Matcher:
