@@ -2,7 +2,9 @@
 
 import collections
 import enum
+import gc
 import types
+import weakref
 from typing import Any
 
 import jax
@@ -213,3 +215,30 @@ def test_cycles_are_refused():
     endless += [endless, endless]
     with pytest.raises(ValueError, match="contains itself"):
         Holder(items=endless)
+
+
+@pytest.mark.parametrize(
+    "declared", [{"dtype": "bfloat16"}, {"device": "cpu:1"}, {"device": "meta"}]
+)
+@pytest.mark.parametrize("build", [Gain, Lazy, lambda: Gain().init(0)])
+def test_one_layer_in_two_parents_that_cast_or_place_it(build, declared):
+    def parents(layer, other):
+        return Holder(x=layer, **declared), Holder(y=Holder(z=other(layer), **declared), **declared)
+
+    a, b = parents(build(), lambda layer: layer)  # the layer itself is gone by now
+    for both in (lambda: Holder(a=a, b=b), lambda: Holder(a=a, b=None).replace(b=b)):
+        with pytest.raises(ValueError, match=r"holds the same \w+ at 'a\.x' and at 'b\.y\.z'"):
+            both()
+    layer = build()
+    with pytest.raises(ValueError, match=r"at 'a' and at 'b\.x'.*layer\.copy\(\)"):
+        Holder(a=layer, b=Holder(x=layer, **declared))
+    a, b = parents(layer, tm.Module.copy)
+    assert list(Holder(a=a, b=b).at[type(layer)].get()) == ["a.x", "b.y.z"]
+
+
+def test_a_parent_that_casts_a_layer_does_not_keep_the_original():
+    layer = Gain().init(0)
+    original, parent = weakref.ref(layer), Holder(x=layer, dtype="bfloat16")
+    del layer
+    gc.collect()
+    assert original() is None and parent.x.gain.dtype == "bfloat16"

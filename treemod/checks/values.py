@@ -2,8 +2,9 @@
 
 import dataclasses
 import numbers
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.core
@@ -35,11 +36,16 @@ from treemod.core.storage import (
 from treemod.core.vocabulary import Nothing, Tree
 from treemod.core.wording import brief, listing, warn
 
+T = TypeVar("T")
+
 # Both leave room under Python's default recursion limit for a call through every level.
 MAX_DEPTH = 128  # modules within modules, or containers within one field
 MAX_NESTING = 256  # modules and containers together
 
 _SCALARS = frozenset({int, float, bool, str, type(None)})
+
+# By the id of a living module: its identity, and the weak reference that deletes the entry.
+_IDENTITIES: dict[int, tuple[object, weakref.ref[Node]]] = {}
 
 
 def seal(cls: type, name: str, value: Any) -> Sealed:
@@ -249,7 +255,7 @@ def check_tree(root: Node) -> None:
 
     Every new or edited model comes here, so this also marks the modules whose calls need watching.
     """
-    seen: set[int] = set()
+    seen: set[object] = set()
     level: list[tuple[Any, int]] = [(root, 1)]  # each with the number of modules down to it
     for _ in range(MAX_NESTING):
         below = []
@@ -271,18 +277,43 @@ def check_tree(root: Node) -> None:
     )
 
 
-def _check_place(root: Node, module: Node, depth: int, seen: set[int]) -> None:
+def _check_place(root: Node, module: Node, depth: int, seen: set[object]) -> None:
     if depth > MAX_DEPTH:
         raise ValueError(
             f"{type(root).__name__} nests modules more than {MAX_DEPTH} deep, which is the "
             "limit. Keep long chains of layers in a list or a Sequential."
         )
-    if id(module) in seen and (jax.tree.leaves(module) or any(map(has_arrays, modules_in(module)))):
-        first, second, *_ = (site.path for site in walk(root) if site.value is module)
+    same = _known_identity(module)
+    if same in seen and (jax.tree.leaves(module) or any(map(has_arrays, modules_in(module)))):
+        first, second, *_ = (s.path for s in walk(root) if _known_identity(s.value) == same)
         raise shared_module_error(type(root).__name__, module, first, second)
-    seen.add(id(module))
-    if depth == 2 and isinstance(module, Node):
+    seen.add(same)
+    if isinstance(module, Node):
         mark_fresh(module, False)
+
+
+def with_identities(original: T, copy: T) -> T:
+    """`copy`, whose modules now count as those of `original`, since the user made no copy."""
+    for old, new in zip(modules_in(original), modules_in(copy), strict=True):
+        _set_identity(new, identity_of(old))
+    return copy
+
+
+def identity_of(module: Node) -> object:
+    """An object that a module shares only with the copies that were given to `with_identities`."""
+    if id(module) not in _IDENTITIES:
+        _set_identity(module, object())
+    return _known_identity(module)
+
+
+def _set_identity(module: Node, identity: object) -> None:
+    key, forget = id(module), _IDENTITIES.pop
+    _IDENTITIES[key] = identity, weakref.ref(module, lambda _: forget(key, None))
+
+
+def _known_identity(value: object) -> object:
+    """As `identity_of`, but cheaper, and good only while the value lives."""
+    return _IDENTITIES[id(value)][0] if id(value) in _IDENTITIES else id(value)
 
 
 def shared_module_error(parent: str, module: Node, first: str, second: str) -> ValueError:

@@ -10,6 +10,7 @@ import jax.core
 from jax.sharding import AbstractMesh, Mesh
 from numpy.typing import DTypeLike
 
+from treemod.checks.values import with_identities
 from treemod.core.arrays import ARRAYS, DType
 from treemod.core.paths import Role, Site, pass_down, rebuild, walk
 from treemod.core.spec import Flags
@@ -90,7 +91,7 @@ def move(module: N, device: Declared | None, dtype: DType | None) -> N:
 def pass_on_declarations(module: N) -> N:
     """Pass a new module's own device and dtype on to its arrays, and to children without any."""
     flags = flags_of(module)
-    return _place(module, flags.device, flags.dtype, overrule=False)
+    return with_identities(module, _place(module, flags.device, flags.dtype, overrule=False))
 
 
 def shard(module: N, mesh: Mesh | AbstractMesh, rules: Rules | None) -> N:
