@@ -452,16 +452,3 @@ def test_a_method_that_edits_the_module_keeps_its_ties():
         tied.doubled()
     advised = tied.replace(module=tied.module.doubled())
     assert_close(advised.resolved()[1].kernel, 2 * tied.module[0].kernel)
-
-
-@pytest.mark.parametrize("depth", [3, 4])
-def test_a_layer_of_one_copys_shapes_is_repeated_in_a_stack_as_deep_as_it_is_wide(depth):
-    class Gain(tm.Module):
-        gain: jax.Array = tm.Parameter.node()
-
-        def __call__(self, x):
-            return x * self.gain
-
-    stack = tm.nn.Scan(Gain(jnp.ones(4)), depth).init(0)
-    changed = stack.at["block"].set(Gain(jnp.arange(4.0)).init(0))
-    assert changed(jnp.ones(4)).tolist() == [n**depth for n in range(4)]

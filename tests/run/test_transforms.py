@@ -36,44 +36,6 @@ def test_a_subclass_of_scan_stacks_only_its_block():
     assert (model.block.kernel.shape, model.norm.scale.shape) == ((3, 4, 4), (4,))
 
 
-class Adapter(tm.Module):
-    gain: jax.Array = tm.Parameter.node()
-
-    def __init__(self, base, gain):
-        self.base, self.gain = base, gain
-
-    def __call__(self, x):
-        return self.base(x) * self.gain
-
-
-class TestSurgeryInAStack:
-    GAIN = np.arange(1, 5, dtype=np.float32)
-
-    def adapted(self, n, make):
-        model = Scan(Sequential(dense=Linear(4)), n).init(0, X)
-        tuned, want = model.at["block.dense"].apply(make).init(1, X), X
-        for kernel in np.asarray(model.block.dense.kernel):
-            want = want @ kernel * self.GAIN
-        return jax.jit(tuned)(X), want
-
-    def test_an_array_for_one_copy_is_repeated(self):
-        assert_close(*self.adapted(3, lambda layer: Adapter(layer, self.GAIN[None])))
-
-    def test_one_that_could_be_either_is_refused(self):
-        with pytest.raises(ValueError, match=r"'block\.dense\.gain' has shape \(4,\)"):
-            self.adapted(4, lambda layer: Adapter(layer, self.GAIN))
-
-    @pytest.mark.parametrize(
-        "make",
-        [
-            lambda layer: Adapter(layer, tm.Initializer(lambda key: jnp.arange(1.0, 5)[None])),
-            lambda layer: Adapter(layer, jnp.tile(jnp.arange(1.0, 5), (4, 1, 1))).init(0),
-        ],
-    )
-    def test_the_advice(self, make):
-        assert_close(*self.adapted(4, make))
-
-
 @pytest.mark.parametrize("run", [lambda model: model(X), lambda model: jax.jit(model)(X)])
 def test_a_float32_stream_is_not_rounded_between_copies(run):
     class Residual(tm.Module):

@@ -1,5 +1,6 @@
 """Give arrays the leading axes of a stack, and keep copies from sharing a random key."""
 
+import collections
 import numbers
 import zlib
 from collections.abc import Callable
@@ -12,10 +13,10 @@ import numpy as np
 from treemod.core.arrays import is_array, is_legacy_key, is_tracer, is_typed_key
 from treemod.core.kinds import Cache, Rng, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk, walk_from
-from treemod.core.spec import Stage
-from treemod.core.storage import flags_of, holds_modules
+from treemod.core.storage import holds_modules
 
 T = TypeVar("T")
+Shape = tuple[int, ...]
 
 
 def stacked(block: T, length: int) -> T:
@@ -39,7 +40,7 @@ def _made(sites: list[Site]) -> list[Site]:
     return [site for site in sites if site.role is Role.LEAF and not site.is_waiting]
 
 
-def _repeated(site: Site, axes: tuple[int, ...]) -> jax.Array | jax.ShapeDtypeStruct:
+def _repeated(site: Site, axes: Shape) -> jax.Array | jax.ShapeDtypeStruct:
     leaf = site.value
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct((*axes, *leaf.shape), leaf.dtype)
@@ -59,58 +60,105 @@ def _on_keys(f: Callable[[jax.Array], jax.Array], keys: jax.Array) -> jax.Array:
 
 
 def fitted_to_stack(old: Site, new: Any) -> Any:
-    """A new value for a site, in which a module made for one copy has its arrays repeated."""
-    if not old.stacks or not holds_modules(new):
+    """A new value for a site, in which each array that is made for one copy is repeated."""
+    keeps_shape = old.role in (Role.LEAF, Role.HOLE) and not old.is_waiting
+    if not old.stacks or (keeps_shape and not holds_modules(new)):
         return new
-    axes = tuple(stack.length for stack in old.stacks)
-    stack = old
-    while not stack.starts_stack and stack.parent is not None:
-        stack = stack.parent
-    before = {site.path: site for site in _made(walk_from(stack))}
-    shapes = set(map(_shape, before.values()))
-    if any(shape[: len(axes)] != axes for shape in shapes):
-        return new  # other axes come first, as in an ensemble, so there is no telling
     sites = walk_from(old.holding(new))
-    leaves = [s for s in _made(sites) if is_array(s.value) or isinstance(s.value, numbers.Number)]
-    for_one = {site for site in leaves if _is_like_one_copy(site, before.get(site.path))}
-    are_stacked = {site.owner for site in leaves if _shape(site) in shapes}
-    widths = {size for shape in shapes for size in shape[len(axes) :]}
-    for site in leaves:
-        is_new = site.owner is not None and flags_of(site.owner.value).stage is Stage.NEW
-        could_be_either = _shape(site)[: len(axes)] == axes and widths.issuperset(axes)
-        if is_new and could_be_either and site.owner not in are_stacked and site not in for_one:
+    # A number in a field of the old owner may be a setting.
+    leaves = [site for site in _arrays(sites) if site.kind or site.owner is not old.owner]
+    if not leaves:
+        return new
+    stack = _Stack(old)
+    repeated = {site: _repeated(site, stack.axes) for site in leaves if not stack.is_whole(site)}
+    return rebuild(sites, repeated) if repeated else new
+
+
+class _Stack:
+    """What the innermost stack around a site holds before an edit."""
+
+    def __init__(self, site: Site) -> None:
+        self.axes = _lengths(site)
+        while not site.starts_stack and site.parent is not None:
+            site = site.parent
+        self.name = type(site.owner and site.owner.value).__name__
+        self.leaves = _arrays(walk_from(site.holding(site.value)))
+        self.is_in_ensemble = any(map(_has_other_axes, self.leaves))
+        self.ids = {id(leaf.value) for leaf in self.leaves if is_array(leaf.value)}
+        self.shapes: dict[object, set[Shape]] = collections.defaultdict(set)
+        for leaf in self.leaves:
+            self.shapes[_field(leaf)].add(_shape(leaf))
+
+    def is_whole(self, leaf: Site) -> bool:
+        """Whether a new leaf has the stack's axes already. It raises if nothing tells."""
+        answers = self._answers(leaf)
+        if answers == {True}:
+            return True
+        if self.is_in_ensemble:
             raise ValueError(
-                f"{site.path!r} has shape {_shape(site)} and goes into a stack of {axes[-1]}, "
-                f"whose layers are also {axes[-1]} wide, so it could be meant for one copy or for "
-                "all. For one, assign a `tm.Initializer` instead. If it is stacked already, say "
-                "so by initializing its module first: `new_layer.init(key)`."
+                f"Cannot give {leaf.path!r} the axes of its stack, whose arrays have other axes "
+                "first, as in an ensemble. Edit each member: `jax.vmap(edit)(ensemble)`."
             )
-    lacking = {site: _lacking(site, axes, site in for_one) for site in leaves}
-    return rebuild(sites, {site: _repeated(site, more) for site, more in lacking.items() if more})
+        if answers == {False} or _shape(leaf)[: len(self.axes)] != self.axes:
+            return False
+        raise ValueError(
+            f"{leaf.path!r} has shape {_shape(leaf)} and goes into a stack of {self.axes[-1]}, so "
+            "it could be meant for one copy or for all. Edit each copy, and stack them again: "
+            f"`{self.name}.from_list([edit(block) for block in stack])`."
+        )
+
+    def _answers(self, leaf: Site) -> set[bool]:
+        """True if the leaf's layer, or one like it, shows that it is whole; False, for one copy."""
+        depth, lengths, shape = len(self.axes), _lengths(leaf), _shape(leaf)
+        if id(leaf.value) in self.ids:
+            return {True}
+        leading, shapes = _leading_axes(leaf), self.shapes[_field(leaf)]
+        if leading == lengths[depth:]:
+            return {False}
+        # A new stack around stacked layers has the right axes, but in the wrong order.
+        is_new_stack = len(lengths) > depth and all(_lengths(s) != lengths for s in self.leaves)
+        if leading is not None and leading[-len(lengths) :] == lengths and not is_new_stack:
+            return {True}
+        return {
+            whole for whole in (True, False) if (shape if whole else self.axes + shape) in shapes
+        }
 
 
-def _is_like_one_copy(new: Site, old: Site | None) -> bool:
-    """Whether a leaf takes the place of one in a layer of the same class, without its stack."""
-    if old is None or not (old.owner and new.owner) or old.stacks != new.stacks:
-        return False
-    same_class = type(old.owner.value) is type(new.owner.value)
-    return same_class and _shape(new) == _shape(old)[len(old.stacks) :]
+def _arrays(sites: list[Site]) -> list[Site]:
+    return [s for s in _made(sites) if is_array(s.value) or isinstance(s.value, numbers.Number)]
 
 
-def _lacking(site: Site, axes: tuple[int, ...], is_for_one: bool) -> tuple[int, ...]:
-    """The leading axes that a leaf has yet to get.
+def _lengths(site: Site) -> Shape:
+    return tuple(stack.length for stack in site.stacks)
 
-    A batch may be as long as the stack, so a layer with a cache names a field that holds one number
-    for each copy, whose shape tells.
+
+def _field(leaf: Site) -> object:
+    """A value that is equal for the same leaf of two layers of one class, in stacks of one size."""
+    return type(leaf.owner and leaf.owner.value), leaf.local_path, _lengths(leaf)
+
+
+def _leading_axes(leaf: Site) -> Shape | None:
+    """The axes that a leaf has before those of one layer, if its layer declares them.
+
+    A layer with weights gives their `_shapes`. One with a cache names a field that holds one number
+    for each copy.
     """
-    owner = site.owner.value if site.owner and is_kind(site.kind, Cache) else None
-    counter: Any = getattr(owner, getattr(owner, "_copy_counter", ""), None)
-    if is_array(counter) and site.field.startswith("cache"):
-        return axes[: max(0, len(site.stacks) - len(counter.shape))]
-    return () if _shape(site)[: len(axes)] == axes and not is_for_one else axes
+    layer: Any = leaf.owner and leaf.owner.value
+    counter: Any = getattr(layer, getattr(layer, "_copy_counter", ""), None)
+    if is_array(counter) and is_kind(leaf.kind, Cache) and leaf.field.startswith("cache"):
+        return counter.shape
+    if not hasattr(type(layer), "_shapes") or getattr(layer, "features_in", None) is None:
+        return None
+    own, shape = layer._shapes(layer.features_in).get(leaf.local_path), _shape(leaf)
+    return shape[: -len(own)] if own and shape[-len(own) :] == own else None
 
 
-def _shape(site: Site) -> tuple[int, ...]:
+def _has_other_axes(leaf: Site) -> bool:
+    lengths = _lengths(leaf)
+    return _shape(leaf)[: len(lengths)] != lengths or _leading_axes(leaf) not in (None, lengths)
+
+
+def _shape(site: Site) -> Shape:
     return tuple(getattr(site.value, "shape", ()))
 
 
