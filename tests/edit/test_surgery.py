@@ -182,3 +182,44 @@ def test_surgery_on_a_meta_model_allocates_nothing():
     model = Holder(a=huge, b=Gain(), device="meta").init(0).at["b"].set(huge).init(1)
     assert [type(leaf) for leaf in jax.tree.leaves(model)] == [jax.ShapeDtypeStruct] * 2
     assert model.b.value.shape == (10**6, 10**6)
+
+
+def training(model):
+    return [path for path, module in model.named_modules().items() if module.training]
+
+
+def dropout():
+    return tm.nn.Dropout(0.5)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: model.at["body"].apply(lambda body: tm.nn.Sequential(body, dropout())),
+        lambda model: model.at[""].apply(lambda whole: tm.nn.Sequential(whole, dropout())),
+        lambda model: model.at["last"].set(dropout()),
+        lambda model: model.replace(last=tm.nn.Scan(tm.nn.Remat(dropout()), 2)),
+        lambda model: model.at["body.block"].apply(lambda b: tm.nn.Sequential(dropout(), b)),
+    ],
+)
+def test_a_new_module_in_an_eval_model_is_eval(edit):
+    model = tm.nn.Sequential(body=tm.nn.Scan(tm.nn.Linear(2), 2), last=abs).init(0, X)
+    model = model.replace(last=tm.nn.Dropout(0.0)).init(0)
+    edited = edit(model.eval()).init(1, X)
+    assert training(edited) == []
+    np.testing.assert_allclose(edited(X), model(X), rtol=1e-6)
+    assert_same(edited.train(), edit(model).init(1, X))
+
+
+def test_what_stays_in_training_in_an_eval_model():
+    model = Holder(parts=[Gain()], drop=dropout()).eval()
+    assert training(model.replace(parts=[dropout(), {"a": dropout().init(0)}])) == ["parts.1.a"]
+    chosen = model.train("drop")
+    assert training(chosen.at["drop"].apply(lambda drop: drop.replace(rate=0.1))) == ["drop"]
+    assert training(chosen.at["drop"].apply(tm.nn.Remat)) == ["drop.module"]
+    assert training(model.at["drop"].set(model.drop.train())) == ["drop"]
+    assert training(model.at["drop"].set(dropout())) == []
+    assert training(Holder(a=model, b=dropout())) == ["", "b"]
+    layer = Gain()
+    with pytest.raises(ValueError, match="holds the same Gain"):
+        model.replace(parts=layer, drop=layer)

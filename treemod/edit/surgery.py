@@ -5,14 +5,24 @@ import numbers
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from treemod.checks.values import MAX_DEPTH, check_tree, seal
+from treemod.checks.values import MAX_DEPTH, check_tree, identity_of, seal, with_identities
 from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of, plain_of, plain_type
 from treemod.core.fields import schema_of
 from treemod.core.fingerprints import fingerprint
 from treemod.core.initializer import Initializer
-from treemod.core.paths import Role, Site, join, leaf_sites, rebuild, swap_children, walk
-from treemod.core.spec import Stage
+from treemod.core.paths import (
+    Role,
+    Site,
+    join,
+    leaf_sites,
+    module_sites,
+    rebuild,
+    swap_children,
+    walk,
+    walk_from,
+)
+from treemod.core.spec import Flags, Stage
 from treemod.core.storage import (
     Node,
     Sealed,
@@ -20,6 +30,9 @@ from treemod.core.storage import (
     fields_of,
     flags_of,
     holds_modules,
+    is_fresh,
+    is_initialized,
+    mark_fresh,
     storage,
     with_fields,
     with_flags,
@@ -62,7 +75,31 @@ def replace(module: N, changes: dict[str, Any]) -> N:
 
 def _fitted(old: Site, new: Any) -> Any:
     """A new value in the form that its place needs."""
-    return like_array(old.value, fitted_to_stack(old, new))
+    return like_array(old.value, fitted_to_stack(old, _in_mode_of_parent(old, new)))
+
+
+def _in_mode_of_parent(old: Site, new: Any) -> Any:
+    """A new value, with its uninitialized modules in eval mode if it goes into an eval module."""
+    parent = (old.owner or old).value
+    if not holds_modules(new) or flags_of(parent).training:
+        return new
+    # What was here, or an edited copy of it, is not new: `train` may have chosen its mode.
+    before = [s for s in module_sites(old.holding(old.value)) if not is_initialized(s.value)]
+    moved = {identity_of(site.value) for site in before}
+    classes = {site.path: type(site.value) for site in before if site.owner is old.owner}
+
+    def is_new(site: Site) -> bool:
+        module = site.value
+        is_edited = classes.get(site.path) is type(module) and not is_fresh(module)
+        return not (is_edited or is_initialized(module) or identity_of(module) in moved)
+
+    sites = walk_from(old.holding(new))
+    flags: dict[Site, Flags] = {}
+    for site in sites:
+        is_reached = site.role is Role.MODULE and (site.owner is old.owner or site.owner in flags)
+        if is_reached and flags_of(site.value).training and is_new(site):
+            flags[site] = flags_of(site.value)._replace(training=False)
+    return with_identities(new, rebuild(sites, flags=flags)) if flags else new
 
 
 def _check_exists(module: Node, name: str) -> None:
@@ -190,7 +227,11 @@ def _copied(value: Any, copies: dict[int, Any], depth: int = 0) -> Any:
         items = {key: _copied(item, copies, depth + 1) for key, item in items.items()}
         del copies[id(value)]
         return plain_of(plain_type(value), items)
-    return copies.setdefault(id(value), copy(value)) if isinstance(value, Node) else copy(value)
+    copied = copy(value)
+    if isinstance(value, Node):
+        copies[id(value)] = copied
+        mark_fresh(copied, is_fresh(value))
+    return copied
 
 
 def _is_label(site: Site) -> bool:
