@@ -47,7 +47,9 @@ class Plan(NamedTuple):
 
 LAYERS = ["probe", "linear", "declared linear", "float32 linear", "norm", "dropout"]
 WRAPPERS = ["scan", "remat", "lazy", "tied", "chain", "twice"]
-WRAPPERS += ["stack", "over time", "over examples", "through jit"]
+WRAPPERS += ["stack", "over time", "over examples", "through jit", "jax vmap"]
+PASSING = ["passed to remat", "passed to jit", "passed to scan"]
+WRAPPERS += PASSING
 STACKS = ("scan", "stack")
 ACTIONS = [
     *["init", "init with inputs", "mixed", "lora", "freeze path"] * 2,
@@ -58,17 +60,19 @@ EDITS = st.lists(st.builds(Edit, st.sampled_from(ACTIONS), st.integers(0, 7)), m
 
 
 @st.composite
-def plans(draw, depth=3, edited=True, mapped=False):
+def plans(draw, depth=3, edited=True, barred=()):
     def edits():
         return tuple(draw(EDITS)) if edited else ()
 
     kinds = LAYERS if depth == 0 else WRAPPERS if depth == 3 else WRAPPERS * 2 + LAYERS
-    # The statistics of a norm would differ by example.
-    kind = draw(st.sampled_from([kind for kind in kinds if not (mapped and kind == "norm")]))
-    mapped = mapped or kind == "over examples"
-    count = 0 if kind in LAYERS else 2 if kind == "chain" else 1
+    kind = draw(st.sampled_from([kind for kind in kinds if kind not in barred]))
+    # The statistics of a norm would differ by example, and under `jax.vmap` a log too.
+    barred += {"over examples": ("norm",), "jax vmap": ("norm", "probe")}.get(kind, ())
+    count = 0 if kind in LAYERS else 2 if kind in ("chain", *PASSING) else 1
     # A lazy child is built during `init`, after its parent's edits, so it has none of its own.
-    parts = [draw(plans(depth - 1, edited and kind != "lazy", mapped)) for _ in range(count)]
+    parts = [draw(plans(depth - 1, edited and kind != "lazy", barred)) for _ in range(count)]
+    if kind == "passed to scan":  # whose block may not update its arguments
+        parts[1] = Plan("declared linear")
     if kind == "tied":
         ends = [Plan(draw(st.sampled_from(["linear", "declared linear"]))) for _ in range(2)]
         if wrapper := draw(st.sampled_from([None, "scan", "stack", "remat"])):
@@ -112,6 +116,32 @@ class Twice(tm.Module):
         return self.child(self.child(x))
 
 
+class Rows(tm.Module):
+    child: tm.Module
+
+    def __call__(self, x):
+        if self.initializing():
+            return self.child(x)
+        rows = x[None] + SHIFTS.astype(x.dtype)
+        ys, self.child = jax.vmap(tm.Module.apply, (None, 0), (0, None))(self.child, rows)
+        return ys.mean(0)
+
+
+class Caller(tm.Module):
+    child: tm.Module
+
+    def __call__(self, x, other):
+        return other(self.child(other(x)))
+
+
+class Passing(tm.Module):
+    caller: tm.Module
+    argument: tm.Module
+
+    def __call__(self, x):
+        return self.caller(x, self.argument)
+
+
 class Averaged(nn.Stack):
     def __call__(self, x):
         return super().__call__(x).mean(0)
@@ -129,11 +159,12 @@ def over_examples(child, x):
     return tm.vmap(child)(x[None] + SHIFTS.astype(x.dtype)).mean(0)
 
 
-def through_jit(child, x):
-    return tm.through(jax.jit, child)(x)
+def through_jit(child, *args):
+    return tm.through(jax.jit, child)(*args)
 
 
 TRANSFORMS = {"over time": over_time, "over examples": over_examples, "through jit": through_jit}
+CALLERS = dict(zip(PASSING, map(Plan, ["remat", "through jit", "scan"]), strict=True))
 
 
 def construct(plan, parts):
@@ -161,6 +192,10 @@ def construct(plan, parts):
             return nn.Remat(*parts)
         case "twice":
             return Twice(*parts)
+        case "jax vmap":
+            return Rows(*parts)
+        case kind if kind in PASSING:
+            return Passing(construct(CALLERS[kind], [Caller(parts[0])]), parts[1])
         case "chain":
             return nn.Sequential(*parts)
         case "lazy":
@@ -183,7 +218,7 @@ SHAPES = {
 }
 PARAMETERS = {"kernel", "bias", "lora_a", "lora_b", "scale", "gain"}
 FIELDS = {"scan": "block", "remat": "module", "lora": "base", "twice": "child", "lazy": "child"}
-FIELDS |= {"stack": "module", **dict.fromkeys(TRANSFORMS, "child")}
+FIELDS |= {"stack": "module", **dict.fromkeys([*TRANSFORMS, "jax vmap"], "child")}
 
 
 @dataclasses.dataclass(eq=False)
@@ -212,6 +247,9 @@ def describe(plan, parts):
         return Node("linear", {}, keeps_float32=plan.kind == "float32 linear")
     if plan.kind in FIELDS:
         return Node(plan.kind, {FIELDS[plan.kind]: parts[0]}, plan.n)
+    if plan.kind in PASSING:
+        caller = describe(CALLERS[plan.kind], [Node("caller", {"child": parts[0]})])
+        return Node("passing", {"caller": caller, "argument": parts[1]})
     children = {str(position): part for position, part in enumerate(parts)}
     if plan.kind != "tied":
         return Node(plan.kind, children)
@@ -231,6 +269,13 @@ def nodes(node, path="", only_made=False):
         for name, child in node.children.items():
             found |= nodes(child, join(path, name), only_made)
     return found
+
+
+def watched(root):
+    """The layers by path, but for those under `jax.vmap`, which no capture or row reaches."""
+    mapped = [node for node in nodes(root).values() if node.kind == "jax vmap"]
+    hidden = {inner for node in mapped for inner in nodes(node).values()}
+    return [path for path, n in nodes(root).items() if n.kind in SHAPES and n not in hidden]
 
 
 def expected_shapes(node, path="", stack=()):
@@ -353,6 +398,8 @@ class Loop:
         self.paths = {node: path for path, node in nodes(root).items()}
         self.half_dtype = half_dtype
         self.outputs = {}  # of each layer's calls, by path
+        self.rows = ()  # the row of each enclosing `jax.vmap`
+        self.arguments = []  # each module that is being passed, with its place in the stacks
         self.arrays = {
             path: jnp.zeros_like(array) if path.endswith(("penalty", "bits")) else array
             for path, array in arrays.items()
@@ -378,6 +425,21 @@ class Loop:
                     self.fold_in(keys, number, index)
                     ys.append(self.call(child, x + shift.astype(x.dtype), half, index))
                 self.fold_in(keys, 0, index)
+            case "jax vmap":
+                arrays, rows = self.arrays, self.rows
+                for row, shift in enumerate(SHIFTS):
+                    self.arrays, self.rows = dict(arrays), (*rows, row)
+                    ys.append(self.call(child, x + shift.astype(x.dtype), half, index))
+                self.rows = rows
+            case "passing":
+                self.arguments.append((node.children["argument"], index))
+                x = self.call(child, x, half, index)
+                self.arguments.pop()
+                return x
+            case "caller":
+                other, place = self.arguments[-1]
+                x = self.call(child, self.call(other, x, half, place), half, index)
+                return self.call(other, x, half, place)
             case _:
                 for step in range(node.n if node.kind in ("scan", "twice") else 1):
                     for child in node.children.values():
@@ -431,6 +493,7 @@ class Loop:
                     return x
                 kept, used = jax.random.split(get("key"))
                 put("key", kept)
+                used = functools.reduce(jax.random.fold_in, self.rows, used)
                 return jnp.where(jax.random.bernoulli(used, 1 - RATE, x.shape), x / (1 - RATE), 0)
             case "probe":
                 put("calls", get("calls") + 1)
@@ -526,7 +589,7 @@ def test_leaves_freezing_rows_and_output_dtype_are_as_described(plan):
     expected, outputs = jax.eval_shape(looped)
     assert y.dtype == expected.dtype
     calls = {row["path"]: row["calls"] for row in model.tabulate(X).to_records()}
-    assert all(calls[path or "*"] == len(ys) for path, ys in outputs.items())
+    assert all(calls[path or "*"] == len(outputs[path]) for path in watched(root))
     assert jax.tree.structure(after) == jax.tree.structure(model)
 
 
@@ -548,9 +611,17 @@ def test_leaves_freezing_rows_and_output_dtype_are_as_described(plan):
 @example(
     nest("over time", nest("remat", nest("over examples", nest("scan", NOISY)))), False, True, True
 )
+@example(
+    nest("passed to remat", "dropout", nest("passed to jit", "norm", NOISY)), False, True, True
+)
+@example(nest("scan", nest("passed to scan", NOISY, "declared linear")), False, True, True)
+@example(
+    nest("jax vmap", nest("remat", nest("jax vmap", nest("stack", "dropout")))), False, True, False
+)
+@example(nest("over examples", nest("jax vmap", nest("scan", "dropout"))), False, False, False)
 def test_outputs_state_captures_and_gradients_are_those_of_a_loop(plan, autocast, jit, captured):
     model, root = initialized(plan)
-    captures = [path for path, node in nodes(root).items() if captured and node.kind in SHAPES]
+    captures = watched(root) if captured else []
     step = functools.partial(model_step, autocast=autocast, captures=captures)
     step = jax.jit(step) if jit else step
     has_half = autocast or any(node.mixed for node in nodes(root).values())
