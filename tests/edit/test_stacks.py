@@ -86,14 +86,26 @@ def test_an_array_that_could_be_either_is_refused_and_any_other_is_repeated(path
     assert_close(stack.at[f"block.{path}"].apply(f), by_copy(stack, at(path, f)))
 
 
-def test_the_advice_for_arrays_that_are_computed_from_the_stack():
-    edit = at("dense", lambda dense: Codebook((dense.kernel > 0).astype("int32"), TABLE))
+def quantized(dense):
+    return Codebook((np.asarray(dense.kernel) > 0).astype("int32"), TABLE)
+
+
+def test_arrays_that_are_computed_from_the_stack_are_whole():
+    stack = stack_of(3)
+    assert_close(stack.at[Linear].apply(quantized), by_copy(stack, at("dense", quantized)))
+    meta = stack_of(4).to("meta").at[LayerNorm].apply(lambda norm: Gain(norm.scale.update()))
+    assert shapes(meta)["block.norm.gain"] == (4, 4)
+    with pytest.raises(ValueError, match="one copy or for all"):  # it fails on a single copy
+        stack.at[Linear].apply(lambda dense: Gain(dense.kernel[:, :, 0]))
+
+
+def test_the_advice_for_a_table_as_long_as_the_stack():
     stack, expected = stack_of(4), X
-    with pytest.raises(ValueError, match=r"'block\.dense\.index' has shape \(4, 4, 4\)"):
-        whole(stack, edit)
+    with pytest.raises(ValueError, match=r"'block\.dense\.code' has shape \(4,\)"):
+        stack.at[Linear].apply(quantized)
     for block in stack:
         expected = block.norm(expected @ TABLE[(block.dense.kernel > 0).astype(int)])
-    assert_close(by_copy(stack, edit).init(0)(X), expected, 1e-3)
+    assert_close(by_copy(stack, at("dense", quantized)).init(0)(X), expected, 1e-3)
 
 
 def test_a_new_stack_around_stacked_layers_is_refused():

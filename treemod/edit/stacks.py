@@ -1,6 +1,7 @@
 """Give arrays the leading axes of a stack, and keep copies from sharing a random key."""
 
 import collections
+import functools
 import numbers
 import zlib
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from treemod.core.storage import holds_modules
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
+Edit = Callable[[Any], Any]
 
 
 def stacked(block: T, length: int) -> T:
@@ -59,8 +61,11 @@ def _on_keys(f: Callable[[jax.Array], jax.Array], keys: jax.Array) -> jax.Array:
     return f(keys) if is_typed_key(keys) else jax.random.key_data(f(jax.random.wrap_key_data(keys)))
 
 
-def fitted_to_stack(old: Site, new: Any) -> Any:
-    """A new value for a site, in which each array that is made for one copy is repeated."""
+def fitted_to_stack(old: Site, new: Any, edit: Edit | None = None) -> Any:
+    """A new value for a site, in which each array that is made for one copy is repeated.
+
+    `edit` is the function that made it of the old value, if any did.
+    """
     keeps_shape = old.role in (Role.LEAF, Role.HOLE) and not old.is_waiting
     if not old.stacks or (keeps_shape and not holds_modules(new)):
         return new
@@ -69,7 +74,7 @@ def fitted_to_stack(old: Site, new: Any) -> Any:
     leaves = [site for site in _arrays(sites) if site.kind or site.owner is not old.owner]
     if not leaves:
         return new
-    stack = _Stack(old)
+    stack = _Stack(old, edit)
     repeated = {site: _repeated(site, stack.axes) for site in leaves if not stack.is_whole(site)}
     return rebuild(sites, repeated) if repeated else new
 
@@ -77,8 +82,8 @@ def fitted_to_stack(old: Site, new: Any) -> Any:
 class _Stack:
     """What the innermost stack around a site holds before an edit."""
 
-    def __init__(self, site: Site) -> None:
-        self.axes = _lengths(site)
+    def __init__(self, site: Site, edit: Edit | None) -> None:
+        self.edited, self.edit, self.axes = site, edit, _lengths(site)
         while not site.starts_stack and site.parent is not None:
             site = site.parent
         self.name = type(site.owner and site.owner.value).__name__
@@ -91,16 +96,18 @@ class _Stack:
 
     def is_whole(self, leaf: Site) -> bool:
         """Whether a new leaf has the stack's axes already. It raises if nothing tells."""
-        answers = self._answers(leaf)
+        answers, shape, depth = self._answers(leaf), _shape(leaf), len(self.axes)
         if answers == {True}:
+            return True
+        if not self.is_in_ensemble and (answers == {False} or shape[:depth] != self.axes):
+            return False
+        if len(shape) >= depth and self._shapes_for_one_copy.get(leaf.path) == shape[depth:]:
             return True
         if self.is_in_ensemble:
             raise ValueError(
                 f"Cannot give {leaf.path!r} the axes of its stack, whose arrays have other axes "
                 "first, as in an ensemble. Edit each member: `jax.vmap(edit)(ensemble)`."
             )
-        if answers == {False} or _shape(leaf)[: len(self.axes)] != self.axes:
-            return False
         raise ValueError(
             f"{leaf.path!r} has shape {_shape(leaf)} and goes into a stack of {self.axes[-1]}, so "
             "it could be meant for one copy or for all. Edit each copy, and stack them again: "
@@ -115,13 +122,35 @@ class _Stack:
         leading, shapes = _leading_axes(leaf), self.shapes[_field(leaf)]
         if leading == lengths[depth:]:
             return {False}
-        # A new stack around stacked layers has the right axes, but in the wrong order.
-        is_new_stack = len(lengths) > depth and all(_lengths(s) != lengths for s in self.leaves)
-        if leading is not None and leading[-len(lengths) :] == lengths and not is_new_stack:
+        if leading and leading[-len(lengths) :] == lengths and not self._is_in_new_stack(leaf):
             return {True}
         return {
             whole for whole in (True, False) if (shape if whole else self.axes + shape) in shapes
         }
+
+    @functools.cached_property
+    def _shapes_for_one_copy(self) -> dict[str, Shape]:
+        """By path, what the edit makes of the first copy alone, outside any new stack."""
+        if self.edit is None:
+            return {}
+        old, first = self.edited, (0,) * len(self.axes)
+        try:
+            new = self.edit(jax.tree.map(lambda leaf: _entry(leaf, first), old.value))
+        except Exception:  # it works only on the whole stack, so it tells nothing
+            return {}
+        leaves = _arrays(walk_from(old.holding(new)))
+        return {leaf.path: _shape(leaf) for leaf in leaves if not self._is_in_new_stack(leaf)}
+
+    def _is_in_new_stack(self, leaf: Site) -> bool:
+        """A new stack around stacked layers may have the right axes, but in the wrong order."""
+        lengths = _lengths(leaf)
+        return lengths != self.axes and all(_lengths(old) != lengths for old in self.leaves)
+
+
+def _entry(leaf: Any, index: Shape) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(leaf.shape[len(index) :], leaf.dtype)
+    return leaf[index]
 
 
 def _arrays(sites: list[Site]) -> list[Site]:

@@ -42,7 +42,7 @@ from treemod.core.wording import brief, listing, nearest
 from treemod.edit.freezing import frozen_by_leaf
 from treemod.edit.leaves import check_shape, copy, like_array, refuse_unmade
 from treemod.edit.selectors import Selector, any_of, select, unmatched_glob
-from treemod.edit.stacks import fitted_to_stack, with_distinct_keys
+from treemod.edit.stacks import Edit, fitted_to_stack, with_distinct_keys
 
 N = TypeVar("N", bound=Node)
 
@@ -73,9 +73,9 @@ def replace(module: N, changes: dict[str, Any]) -> N:
     return changed
 
 
-def _fitted(old: Site, new: Any) -> Any:
+def _fitted(old: Site, new: Any, edit: Edit | None = None) -> Any:
     """A new value in the form that its place needs."""
-    return like_array(old.value, fitted_to_stack(old, _in_mode_of_parent(old, new)))
+    return like_array(old.value, fitted_to_stack(old, _in_mode_of_parent(old, new), edit))
 
 
 def _in_mode_of_parent(old: Site, new: Any) -> Any:
@@ -283,7 +283,8 @@ class Selection(Generic[N]):
                 f"{brief(self._selector)} selects nothing in {type(root.value).__name__}, so "
                 "this edit would change nothing."
             )
-        values = {site: _fitted(site, _replacement(site, f)) for site in matches}
+        made = {site: _replacement(site, f) for site in matches}  # before `_fitted` may call `f`
+        values = {site: _fitted(site, new, f) for site, new in made.items()}
         if root in values and not isinstance(values[root], Node):
             raise TypeError(
                 f"{brief(self._selector)} selects the whole {type(root.value).__name__}, so its "

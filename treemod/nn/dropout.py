@@ -111,7 +111,8 @@ def _key_for_rows(key: jax.Array, x: jax.Array) -> jax.Array:
     key = key if is_typed_key(key) else jax.random.wrap_key_data(key)
     if (mesh := jax.typeof(x).sharding.mesh).explicit_axes:  # the rows may be split over it
         key = jax.sharding.reshard(key, jax.NamedSharding(mesh, jax.P()))
-    return _same_key(key, jax.lax.stop_gradient(x))  # `jacfwd` maps only the tangent of `x`
+    key = _same_key(key, jax.lax.stop_gradient(x))  # `jacfwd` maps only the tangent of `x`
+    return jax.random.clone(key)  # or `jax_debug_key_reuse` takes it for used
 
 
 @custom_vmap
