@@ -109,7 +109,7 @@ class _Stack:
                 "first, as in an ensemble. Edit each member: `jax.vmap(edit)(ensemble)`."
             )
         raise ValueError(
-            f"{leaf.path!r} has shape {_shape(leaf)} and goes into a stack of {self.axes[-1]}, so "
+            f"{leaf.path!r} has shape {shape} and goes into a stack of {self.axes[-1]}, so "
             "it could be meant for one copy or for all. Edit each copy, and stack them again: "
             f"`{self.name}.from_list([edit(block) for block in stack])`."
         )

@@ -230,7 +230,7 @@ def _copied(value: Any, copies: dict[int, Any], depth: int = 0) -> Any:
     copied = copy(value)
     if isinstance(value, Node):
         copies[id(value)] = copied
-        mark_fresh(copied, is_fresh(value))
+        mark_fresh(copied, is_fresh(value))  # `_in_mode_of_parent` reads this
     return copied
 
 
