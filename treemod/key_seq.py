@@ -51,4 +51,4 @@ def is_seeded() -> bool:
     Such a transform may map the keys' users, or reuse its trace in a call that has no seed.
     """
     keys = current_scope().keys
-    return keys is not None and keys.trace == trace_state()
+    return keys is not None and keys.reseeds and keys.trace == trace_state()

@@ -242,3 +242,13 @@ def test_a_parent_that_casts_a_layer_does_not_keep_the_original():
     del layer
     gc.collect()
     assert original() is None and parent.x.gain.dtype == "bfloat16"
+
+
+def test_one_layer_in_two_parents_that_init_makes():
+    class Late(tm.Module):
+        def rng_init(self):
+            layer = Gain()
+            self.a, self.b = (Holder(x=layer, dtype="bfloat16") for _ in range(2))
+
+    with pytest.raises(ValueError, match=r"same Gain at 'a\.x' and at 'b\.x'"):
+        Late().init(0)

@@ -90,7 +90,11 @@ def test_where_no_type_tells_shards_apart_each_has_a_mask_unless_rng_says_otherw
     def per_shard(layer, x):
         return layer.apply(x, rng=rng())
 
-    assert sharded(per_shard, jax.P("a"), check_vma=False)[0] == count
+    if count == 4:  # along "b" the input is the same, but nothing shows that
+        with pytest.raises(RuntimeError, match=r"which of \('a', 'b'\).*axis_index"):
+            sharded(per_shard, jax.P("a"), check_vma=False)
+    else:
+        assert sharded(per_shard, jax.P("a"), check_vma=False)[0] == count
     each = jax.vmap(lambda _: tm.nn.Dropout(0.5).init(0))(np.arange(2))
     y = jax.pmap(lambda layer, x: per_shard(layer, x)[0], "a")(each, X[:2])
     assert distinct(y) == min(count, 2)
@@ -169,6 +173,13 @@ class TestUnderVmap:
         seeded = Around(layer, lambda child, x: inner(child.copy(), x)).init(0)
         seeded.apply(X[0], rng=0)
         assert distinct(by_row(inner)(layer, X)) == 10
+
+    def test_rng_key_does_not_seed_it(self, layer):
+        def row(x):
+            with tm.rng_key(0):
+                return output(tm.nn.Remat(layer), x)
+
+        assert distinct(jax.vmap(row)(X)) == 10
 
     def test_an_rng_does_not_speak_for_a_map_inside_the_call(self, layer):
         model = Around(layer, by_row(output)).init(0)

@@ -317,11 +317,3 @@ class TestRightCodeIsSilent:
 
         cached = MultiHeadAttention(4, 1, causal=True).init(0, X).with_cache(1, 4)
         assert traced(step, cached).initialized
-
-
-def test_one_layer_in_two_models_of_one_optimizer():
-    torso = Linear(4).init(0, X)
-    with pytest.raises(ValueError, match=r"'actor.0' and 'critic.0'"):
-        tm.Optimizer(SGD).init({"actor": Sequential(torso), "critic": Sequential(torso)})
-    opt = tm.Optimizer(SGD).init({"actor": Sequential(torso), "critic": Sequential(torso.copy())})
-    assert opt.initialized

@@ -399,3 +399,10 @@ def test_state_in_host_memory_stays_there(model, cpu_mesh, how):
     assert [each.memory_kind for each in before] == ["device", "device", "pinned_host"]
     np.testing.assert_array_equal(opt.state[0].trace["kernel"], start)
     assert not np.any(model.kernel)
+
+
+def test_one_layer_in_two_models_that_cast_it_is_refused():
+    torso = nn.Linear(4, features_in=4).init(0)
+    models = {name: nn.Sequential(torso, dtype="bfloat16") for name in "ab"}
+    with pytest.raises(ValueError, match=r"'a\.0' and 'b\.0' are the same Linear"):
+        tm.Optimizer(optax.sgd(0.1)).init(models)

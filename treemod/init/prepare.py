@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.core
 
-from treemod.checks.values import has_arrays, seal, shared_module_error
+from treemod.checks.values import has_arrays, identity_of, seal, shared_module_error
 from treemod.core.arrays import is_array, strongly_typed
 from treemod.core.initializer import Initializer
 from treemod.core.kinds import MetricState, is_kind
@@ -56,7 +56,7 @@ class Preparer:
         self.early_sources: set[str] = set()  # those with an alias that was made before them
         # State that had a value and was assigned unread, and whether its module was initializing.
         self.overwritten: dict[str, bool] = {}
-        self._first_paths: dict[int, tuple[weakref.ref[Node], str]] = {}
+        self._first_paths: dict[object, str] = {}
 
     def record_of(self, module: Node) -> Record:
         tag = flags_of(module).tag
@@ -123,9 +123,7 @@ class Preparer:
 
     def _twin(self, module: Node, path: str) -> str | None:
         """Another path at which this very object is. That is refused if it has arrays."""
-        seen, first = self._first_paths.get(id(module), (None, path))
-        if seen is None or seen() is not module:
-            self._first_paths[id(module)], first = (weakref.ref(module), path), path
+        first = self._first_paths.setdefault(identity_of(module), path)
         if (site := self.run.sites.get(id(module))) is not None:
             first = site.path
         if first != path and has_arrays(module):

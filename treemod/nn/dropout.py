@@ -16,6 +16,7 @@ from treemod.nn.precision import to_input_dtype, widen
 from treemod.placement.explicit import explicit_spec, resplit
 from treemod.run.keys import next_key
 from treemod.run.runs import is_dry_run
+from treemod.run.scope import describe
 
 
 class Dropout(Layer):
@@ -63,22 +64,29 @@ class Dropout(Layer):
             x,
             1 - self.rate,
             mask_shape=tuple(shape),
-            shard_axes=_shard_axes(self.key, x, seeded),
+            shard_axes=_shard_axes(self, x, seeded),
             # A plan reads the jaxpr, where a mask that depends on `x` would seem to need its value.
             by_row=not seeded and not is_dry_run(self),
         )
         return y
 
 
-def _shard_axes(key: jax.Array, x: jax.Array, seeded: bool) -> tuple[Hashable, ...]:
+def _shard_axes(layer: Dropout, x: jax.Array, seeded: bool) -> tuple[Hashable, ...]:
     """The axes of `shard_map` along which the input may differ, unless `rng=` differs too."""
-    axes = jax.sharding.get_abstract_mesh().manual_axes
-    if not axes:
+    mesh = jax.sharding.get_abstract_mesh()
+    if not (axes := mesh.manual_axes):
         return ()
     if not _varying(jax.lax.axis_index(axes)):  # under `pmap` or `check_vma=False`, no type tells
+        if not seeded and sum(mesh.shape[axis] > 1 for axis in axes) > 1 and not is_dry_run(layer):
+            raise RuntimeError(
+                f"{describe(layer)} cannot tell along which of {axes} its input differs, under "
+                "`pmap` or `check_vma=False`, and shards with one input need one mask. Give each "
+                "its key, for the axes that split the input: `model.apply(x, "
+                "rng=jax.random.fold_in(key, jax.lax.axis_index(axes)))`."
+            )
         return () if seeded else axes
     # A stored key may only be typed as varying, by a `pcast` of the whole model.
-    differing = _varying(x) - _varying(key) if seeded else _varying(x)
+    differing = _varying(x) - _varying(layer.key) if seeded else _varying(x)
     return tuple(axis for axis in axes if axis in differing)
 
 

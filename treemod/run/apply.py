@@ -36,7 +36,7 @@ def apply(
 
     def run(module: N, args: tuple[Any, ...], kwargs: dict[str, Any], rng: Any) -> tuple[Any, N]:
         seed = None if rng is None else Seed(rng)
-        keys = None if seed is None else KeySource(seed, "call", path)
+        keys = None if seed is None else KeySource(seed, "call", path, reseeds=True)
         before = _prepared(module, seed)
         return run_copy(before, path, lambda m: function(m, *args, **kwargs), keys)
 
@@ -53,12 +53,12 @@ def run_copy(
     """Call `f` on a private copy of a module, and give its output and that copy."""
     private = clone(module)
     run = run_for(module).nested(private, path)
-    run.is_seeded = keys is not None
     with run.precision(module):
         output = within(lambda: f(private), root=(private, path), keys=keys, run=run)
     if run.has_state:
         run.restore_stamps()
-        check_and_report(run, module, Site(path, private))
+        source = keys or current_scope().keys
+        check_and_report(run, module, Site(path, private), bool(source and source.reseeds))
     return output, private
 
 

@@ -21,6 +21,8 @@ from treemod.run.tags import stamped
 
 T = TypeVar("T")
 
+_STEP = "`(loss, model), grads = tm.value_and_grad(loss_fn, has_aux=True)(model)`"
+
 # Part of jit's cache key, so that a loss's inner `jit` runs its Python, and its `apply` is seen.
 _LOSS = jax.make_user_context(None)
 
@@ -46,7 +48,7 @@ def _stamped_path(leaf: Site) -> str:
     return join(stamp.path, leaf.local_path) if stamp else leaf.path
 
 
-def check_and_report(run: Run, before: Node, after: Site) -> None:
+def check_and_report(run: Run, before: Node, after: Site, is_seeded: bool) -> None:
     """At the end of an `apply`, refuse one inside it that was dropped, and report to its caller."""
     old = {site.path: site.value for site in walk_from(after.holding(before))}
     sites = walk_from(after)
@@ -60,11 +62,9 @@ def check_and_report(run: Run, before: Node, after: Site) -> None:
             "self.child",
         )
     _advanced.update(_by_id(advanced))
-    outer_runs = open_runs()
-    weights = [site for site in sites if is_kind(site.kind, Parameter)] if outer_runs else []
-    if not outer_runs or (weights and all(site.frozen for site in weights)):
-        return  # frozen, it is not being trained, as with a teacher
-    is_seeded = any(each.is_seeded for each in (run, *outer_runs))
+    weights = [site for site in sites if is_kind(site.kind, Parameter)]
+    if weights and all(site.frozen for site in weights):
+        return  # it is not being trained, as with a teacher
     for site in advanced:
         outer = site.owner and stamping_run(site.owner.value, copies=False)
         if outer and not (is_seeded and is_kind(site.kind, Rng)):
@@ -115,9 +115,6 @@ def _check_result(returned: list[Site], advanced: list[Site], old: dict[int, Any
         _by_id(s for s in advanced if s.path not in paths and id(s.value) not in _advanced)
     )
     _advanced.update(_by_id(_state(new)))
-
-
-_STEP = "`(loss, model), grads = tm.value_and_grad(loss_fn, has_aux=True)(model)`"
 
 
 def check_model_is_new(sites: list[Site]) -> None:

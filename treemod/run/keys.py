@@ -83,8 +83,8 @@ def _digest(name: str) -> tuple[int, int]:
 class KeySource:
     """Hands out a sequence of keys to each path beneath `root`, within one trace."""
 
-    def __init__(self, seed: Seed, purpose: str, root: str = "") -> None:
-        self.root = root
+    def __init__(self, seed: Seed, purpose: str, root: str = "", reseeds: bool = False) -> None:
+        self.root, self.reseeds = root, reseeds
         self.trace = trace_state()
         self._seed, self._purpose = seed, purpose
         self._counters: dict[str, Iterator[int]] = {}

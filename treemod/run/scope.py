@@ -118,6 +118,7 @@ class Keys(Protocol):
 
     trace: object
     root: str  # the path that the names of its keys start from
+    reseeds: bool  # whether its seed also set the model's `Rng` leaves, as in `apply(rng=...)`
 
     def next(self, path: str) -> jax.Array: ...
 
@@ -129,7 +130,6 @@ class Run:
     is_dry = False  # whether its updates are thrown away
     creates = False  # whether its modules may gain fields
     has_state = False  # whether a trace that a plain call left could skip its updates
-    is_seeded = False  # whether `apply(rng=...)` has replaced its keys
 
     def __init__(self) -> None:
         self.trace = trace_state()

@@ -61,7 +61,7 @@ def through(
             f = OnArrays(step, rebuild, type(child).__name__)
             call = transform(f)
             if isinstance(call, jax.stages.Wrapped) and _can_share(step, method, inputs):
-                about = method, step.path, step.applying, step.guests, step.keys_root
+                about = method, step.path, step.applying, step.guests, step.keys_root, step.reseeds
                 types = fingerprint(rebuild), *map(jax.typeof, arrays)
                 f = _first_like(_Function((*about, *types), f))
                 call = transform(f)

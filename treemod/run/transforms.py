@@ -50,6 +50,7 @@ class Step:
         self.guests = tuple((place, path_of(guest)) for place, guest in guests.items())
         self.passes = passes
         self.keys_root = scope.keys.root if scope.keys else ""
+        self.reseeds = scope.keys is not None and scope.keys.reseeds
         self.hooks = [hook.through(passes) for hook in scope.hooks]
         self.unpackers: list[_Unpacker] = []  # one for each collector, from the latest trace
 
@@ -58,7 +59,7 @@ class Step:
     ) -> tuple[Any, Effects]:
         """`child` is the transform's copy. `index` is the step of a loop."""
         hooks = tuple(inside(index) for inside in self.hooks)
-        keys = None if key is None else KeySource(Seed(key), "call", self.keys_root)
+        keys = None if key is None else KeySource(Seed(key), "call", self.keys_root, self.reseeds)
 
         def call(module: Node) -> Any:
             return self.function(module, *inputs.args, **inputs.kwargs)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import math
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from treemod.checks.values import identity_of
 from treemod.core.kinds import Parameter, is_kind
 from treemod.core.paths import Role, Site
 from treemod.core.storage import holds_modules
@@ -24,8 +26,8 @@ from treemod.train.view import Arrays, Shapes, View
 def check_no_layer_is_shared(view: View) -> None:
     """A constructor refuses one layer in two places, but a dict of models has no constructor.
 
-    `init` and edits make new modules around the same arrays, so a layer is known by its class and
-    all of its weights.
+    `init` and edits make new modules around the same arrays, so a layer is also known by its class
+    and all of its weights.
     """
     weights: dict[Site, list[Site]] = collections.defaultdict(list)
     for site in view.sites:
@@ -33,12 +35,10 @@ def check_no_layer_is_shared(view: View) -> None:
             weights[site.owner].append(site)
     first: dict[Hashable, Site] = {}
     for layer, sites in weights.items():
-        # A copy of a meta layer has the same shapes, so there only the module tells them apart.
-        ids = tuple(id(s.value if isinstance(s.value, jax.Array) else layer.value) for s in sites)
-        for site in sites:
-            if not site.trainable:
-                continue
-            twin = first.setdefault((type(layer.value), ids, site.local_path), layer)
+        arrays = tuple(id(site.value) for site in sites if isinstance(site.value, jax.Array))
+        names = [identity_of(layer.value), *([(type(layer.value), arrays)] if arrays else [])]
+        for name, site in itertools.product(names, [site for site in sites if site.trainable]):
+            twin = first.setdefault((name, site.local_path), layer)
             if _outermost(twin) is not _outermost(layer):
                 raise ValueError(
                     f"{twin.path!r} and {layer.path!r} are the same {type(layer.value).__name__} "

@@ -15,7 +15,6 @@ from treemod.edit.freezing import check_frozen_ties
 from treemod.edit.leaves import NOTHING
 from treemod.run.dropped import checked_loss
 
-
 _GRADIENT = Stamp("gradient")
 
 
