@@ -18,6 +18,7 @@ from treemod.core.wording import brief, warn
 from treemod.init.run import add_fields
 from treemod.nn.foreign.adapter import MODE_FLAGS, Adapter, Request, Variable, left_out
 from treemod.nn.foreign.storing import Path, Place, nested, paths_of, read, store_new
+from treemod.nn.foreign.summing import Context, evaluate
 from treemod.nn.precision import read_operand
 from treemod.placement.autocast import autocast_input, compute_dtype
 from treemod.placement.dtypes import FLOAT32, cast
@@ -124,7 +125,9 @@ def _traced_call(
     def traced(f: Callable[..., Any], *arrays: Any) -> Any:
         closed = jax.make_jaxpr(f)(*arrays)
         jaxprs.append(closed.jaxpr)
-        return jax.extend.core.jaxpr_as_fun(closed)(*arrays)
+        if compute_dtype(module) is None:
+            return jax.extend.core.jaxpr_as_fun(closed)(*arrays)
+        return evaluate(Context(describe(module)), closed, *arrays)
 
     inputs = request.args, request.kwargs
     new, output, advanced = on_arrays(traced, run, module.key, list(stored.values()), inputs)
