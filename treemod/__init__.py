@@ -56,7 +56,7 @@ if typing.TYPE_CHECKING:
     from treemod.train.averaging import moving_average
     from treemod.train.planning.plan import Plan, plan
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "MISSING",

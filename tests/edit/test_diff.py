@@ -70,7 +70,6 @@ def test_a_setting_that_was_changed_in_place_is_reported():
     class Mutable:
         rate: float
 
-    config = Mutable(0.1)
-    before = Holder(config=config)
-    config.rate = 0.2
-    assert "changed in place" in tm.diff(before, Holder(config=config))[0]
+    before = Holder(config=Mutable(0.1))
+    before.config.rate = 0.2
+    assert "changed in place" in tm.diff(before, Holder(config=Mutable(0.2)))[0]

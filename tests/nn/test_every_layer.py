@@ -95,7 +95,7 @@ def test_an_identical_layer_compiles_nothing_in_an_eager_call(name, caplog):
     def run(model):
         model.apply(x)
         model.eval()(x)
-        tm.grad(lambda model: model.apply(x)[0].sum())(model)
+        tm.grad(lambda model: model.copy().apply(x)[0].sum())(model)
 
     layer, x = build(name)
     other = nn.Sequential(part=build(name, name="other")[0]).init(1, x)
@@ -171,7 +171,7 @@ def test_autocast(name):
     (low, new), (exact, _) = jax.jit(lambda x: (mixed.apply(x), layer.apply(x)))(x)
     assert low.dtype == (jnp.bfloat16 if name in [*MATRICES, "LoRA"] else np.float32)
     assert_close(np.asarray(low, np.float32), exact, tolerance=0.05)
-    grads = jax.eval_shape(tm.grad(lambda layer: layer.apply(x)[0].sum()), mixed)
+    grads = jax.eval_shape(tm.grad(lambda layer: layer.copy().apply(x)[0].sum()), mixed)
     stored = jax.tree.leaves((grads, new.parameters(), new.batch_stats()))
     assert all(leaf.dtype == np.float32 for leaf in stored)
 

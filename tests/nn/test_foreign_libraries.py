@@ -130,7 +130,7 @@ class TestLinen:
         for _ in range(2):
             _, model = model.apply(X, call_method=lambda model, x: model(x) + model(x[:2]).sum())
         assert (model.state["counts"]["calls"], model.losses["size"]) == (4, 8)
-        grads = tm.grad(lambda model: model.apply(X)[1].losses["size"])(model)
+        grads = tm.grad(lambda model: model.copy().apply(X)[1].losses["size"])(model)
         assert_close(grads.params, np.ones(4))
 
     def test_a_stream_of_its_own_name_is_split_by_scan(self):

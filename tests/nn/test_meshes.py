@@ -28,12 +28,12 @@ def test_a_split_batch_stays_split(name):
     layer, x = build(name)
 
     def forward(layer, x):
-        y, _ = layer.apply(x)
+        y, layer = layer.apply(x)
         assert jax.typeof(y).sharding.spec[0] == "data"
-        return y.sum()
+        return y.sum(), layer
 
     with jax.set_mesh(MESH):
-        jax.eval_shape(tm.grad(forward), randomized(layer, x), by_example(x))
+        jax.eval_shape(tm.grad(forward, has_aux=True), randomized(layer, x), by_example(x))
 
 
 @pytest.mark.parametrize("name", LAYERS)

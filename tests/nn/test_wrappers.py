@@ -350,7 +350,6 @@ class TestTied:
     def test_freezing_goes_by_the_source(self):
         model = tied().init(0, X)
         assert "module.0.kernel" not in shapes(model.freeze("module.0").trainable_parameters())
-        assert "module.0.kernel" in shapes(model.freeze("module.2").trainable_parameters())
 
     def test_ties_can_follow_surgery(self):
         model = tied().init(0, X)
@@ -429,9 +428,9 @@ class TestTiedLayers:
         with pytest.raises(AttributeError, match="encode"):
             model.apply(X, call_method="encode")
 
-    def test_freezing_only_the_alias_warns(self, model):
+    def test_freezing_only_the_alias_is_refused(self, model):
         ((alias, source),) = model.ties.items()
-        with pytest.warns(UserWarning, match=rf"Select those too, such as 'module\.{source}\."):
+        with pytest.raises(ValueError, match=rf"is tied to 'module\.{source}\."):
             model.freeze(f"module.{alias}")
         both = model.freeze(f"module.{alias}", f"module.{source}")
         assert not shapes(both.trainable_parameters())

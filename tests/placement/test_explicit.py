@@ -54,7 +54,7 @@ def test_gradients_are_split_like_the_weights(case):
     model = nn.Sequential(*layers(), device="meta").shard(MESH, columns(rank)).init(0, x)
 
     def gradients(model, x):
-        grads = tm.grad(lambda model: model.apply(x)[0].sum())(model)
+        grads = tm.grad(lambda model: model.copy().apply(x)[0].sum())(model)
         specs = [
             {path: jax.typeof(leaf).sharding.spec for path, leaf in tree.state_dict().items()}
             for tree in (grads, model.parameters())

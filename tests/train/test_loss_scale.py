@@ -125,7 +125,7 @@ def test_the_state_dict_of_a_child_is_refused(twins):
     with pytest.raises(ValueError, match=r"whether 'mean' of `aux`.*Return `states\(\)`"):
         aux(lambda states: states.state_dict())
     assert_same(aux(lambda states: states).state_dict(), twins[0][1].states().state_dict())
-    assert np.isnan(aux(lambda states: {"logged": states.var})["logged"]).all()
+    assert np.isnan(aux(lambda states: {"logged": states.var, "all": states})["logged"]).all()
 
 
 def test_a_loss_that_needs_equal_treedefs_returns_the_whole_model(twins):

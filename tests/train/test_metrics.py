@@ -202,14 +202,14 @@ def test_a_model_can_be_initialized_again_after_donation():
         close(step(template.init(seed)), 2)
 
 
-def test_an_update_that_a_parent_drops_warns():
+def test_an_update_that_a_parent_drops_is_refused():
     class Forgets(tm.Module):
         mean: Mean
 
         def __call__(self, x):
             self.mean.update(x)
 
-    with pytest.warns(UserWarning, match="'mean.total'"):
+    with pytest.raises(tm.MutabilityError, match=r"'mean.total'"):
         Forgets(Mean()).apply(1.0)
 
 

@@ -231,7 +231,9 @@ def test_one_layer_in_two_models_is_refused(model, transform):
         models = two_models(layer, second(layer))
         return opt.init(models).update(tm.grad(lambda m: m["b"](X).sum())(models), models)[0]
 
-    for same in (lambda layer: layer, nn.Linear.eval, lambda layer: layer.freeze("kernel")):
+    # Under `jit`, `freeze` gives other arrays, since it stops their gradients.
+    frozen = [] if transform is jax.jit else [lambda layer: layer.freeze("kernel")]
+    for same in (lambda layer: layer, nn.Linear.eval, *frozen):
         with pytest.raises(ValueError, match=r"'a.0' and 'b.0' are the same Linear.*layer.copy"):
             transform(functools.partial(stepped, same))(model[0])
     after = transform(functools.partial(stepped, nn.Linear.copy))(model[0])

@@ -188,7 +188,8 @@ def check_examples_are_not_needed(state: Any) -> None:
     if any(map(is_private, jax.tree.leaves(state, is_private))):
         raise ValueError(
             "This transformation takes a gradient for each example, but got one for the whole "
-            "batch. Give it `jax.vmap(tm.grad(loss), in_axes=(None, 0))(model, batch)`."
+            "batch. Give it `jax.vmap(tm.grad(loss), in_axes=(None, 0))(model, batch)`; if the "
+            "loss returns the model, add `has_aux=True` and `out_axes=(0, None)`."
         )
 
 
