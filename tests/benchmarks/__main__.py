@@ -20,6 +20,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"no group {min(unknown)!r}; choose from {', '.join(GROUPS)}")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # leave a GPU's memory to child processes
     jax.config.update("jax_num_cpu_devices", 2)
     print(
         f"Python {platform.python_version()}, JAX {jax.__version__}, "

@@ -30,8 +30,8 @@ def scan_against_list():
         weights, caches = model.parameters(), model.caches()
         size = caches.tabulate().total_bytes
         step = jax.jit(decode, donate_argnums=1).lower(weights, caches, x).compile()
-        caches, y = step(weights, caches, x)
-        outputs.append(y)
+        with jax.default_matmul_precision("highest"):
+            outputs.append(jax.jit(decode)(weights, caches, x)[1])
         contenders[name] = stepper(lambda c, f=step, w=weights: f(w, c, x), caches)
         memory[name] = step.memory_analysis().temp_size_in_bytes / 1e6
     assert jnp.allclose(*outputs, atol=1e-4), "the two steps should compute the same"
@@ -64,7 +64,9 @@ def against_transformers():
 
 def run():
     yield from scan_against_list()
-    if importlib.util.find_spec("transformers"):
+    if jax.default_backend() != "cpu":
+        print("     SmolLM2 against transformers is measured on a CPU only.")
+    elif importlib.util.find_spec("transformers"):
         yield from against_transformers()
     else:
         print("     SmolLM2 against transformers needs the `parity` extra.")

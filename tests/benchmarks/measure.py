@@ -83,6 +83,11 @@ def first_time(f):
 
 
 def _peak_megabytes():
+    """The most memory that the default device has held, which for a CPU is the process's."""
+    import jax
+
+    if jax.default_backend() != "cpu":
+        return jax.local_devices()[0].memory_stats()["peak_bytes_in_use"] / 1e6
     status = pathlib.Path("/proc/self/status")
     if status.exists():  # on Linux, getrusage would include the peak of the parent process
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6

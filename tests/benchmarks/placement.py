@@ -8,8 +8,13 @@ from tests.benchmarks.report import Result
 
 
 def run():
-    tower = towers.Tower().init(0, towers.inputs())
-    arrays, target = towers.as_dict(tower), jax.devices("cpu")[1]
+    """From a CPU device to the accelerator, or with none, to a second CPU device."""
+    source, target = jax.devices("cpu")[:2]
+    if jax.default_backend() != "cpu":
+        target = jax.devices()[0]
+    with jax.default_device(source):
+        tower = towers.Tower().init(0, towers.inputs())
+    arrays = towers.as_dict(tower)
     moves = {
         "treemod": lambda: jax.block_until_ready(tower.to(target)),
         "jax.device_put": lambda: jax.block_until_ready(jax.device_put(arrays, target)),

@@ -20,8 +20,10 @@ FOR_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 def run():
-    for name, (*_, has_target) in workloads.ALL.items():
-        costs, temporaries = compared(name)
+    for name, (_, devices, has_target) in workloads.ALL.items():
+        if jax.default_backend() != "cpu" and devices > 1:
+            continue
+        costs, temporaries = compared(name, on_cpu=jax.default_backend() == "cpu")
         work = f"peak of {name} (beyond the arguments, {temporaries:.2f}x)"
         yield Result(work, costs, "XLA", within=0.2 if has_target else None, unit="MB")
     programs = {"treemod": call_of(plan_llama), "jax.eval_shape": call_of(trace_llama)}
@@ -55,9 +57,9 @@ def xla_sizes(model, inputs, loss, options=FOR_MEMORY):
     return held, sizes.temp_size_in_bytes
 
 
-def compared(name):
+def compared(name, on_cpu=True):
     """What `compare` prints, in a process with the devices that it needs and XLA's own flags."""
-    env = os.environ | {"XLA_FLAGS": "", "JAX_PLATFORMS": "cpu"}
+    env = os.environ | {"XLA_FLAGS": ""} | ({"JAX_PLATFORMS": "cpu"} if on_cpu else {})
     program = [sys.executable, "-c", call_of(compare, name)]
     return json.loads(subprocess.check_output(program, cwd=ROOT, env=env))
 
@@ -70,7 +72,8 @@ def compare(name):
     assert plan.activations > 100e6
     held, temporaries = xla_sizes(model, inputs, loss)
     costs = {"treemod": plan.peak / 1e6, "XLA": (held + temporaries) / 1e6}
-    costs["XLA ordering for speed"] = sum(xla_sizes(model, inputs, loss, {})) / 1e6
+    if jax.default_backend() == "cpu":
+        costs["XLA ordering for speed"] = sum(xla_sizes(model, inputs, loss, {})) / 1e6
     print(json.dumps([costs, (plan.peak - held) / temporaries]))
 
 

@@ -103,7 +103,8 @@ def run():
     for name, work in works.items():
         contenders, values = {}, []
         for who, (step, state) in steps(*work).items():
-            values.append(jax.jit(step)(state, XS)[1])
+            with jax.default_matmul_precision("highest"):
+                values.append(jax.jit(step)(state, XS)[1])
             donating = jax.jit(step, donate_argnums=0)
             contenders[who] = stepper(lambda state, f=donating: f(state, XS), state)
         assert jnp.allclose(*values, rtol=1e-4), "the two steps should compute the same"
