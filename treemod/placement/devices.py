@@ -120,8 +120,8 @@ def device_name(device: object, with_host: bool = False) -> str:
         return str(device)
     platform, host = platform_of(device), device.process_index
     siblings = _devices_of(platform, host)
-    if device not in siblings:
-        return str(device)
+    if device not in siblings:  # a mock may have taken its name
+        return f"the real {device}" if MOCK.get() else str(device)
     name = f"{platform}:{siblings.index(device)}"
     return f"{name} of host {host}" if with_host or device not in _devices_of(platform) else name
 

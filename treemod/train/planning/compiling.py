@@ -62,9 +62,11 @@ def _with_devices(mesh: AbstractMesh) -> Mesh | None:
         return None
     devices = jax.devices(default_device().platform)
     if len(devices) < mesh.size:
+        is_cpu = default_device().platform == "cpu"
         raise ValueError(
             f"Compiling for this mesh takes {mesh.size} devices, and there are {len(devices)}. For "
-            f"the CPU's figure, start the program with `treemod.testing.fake_devices({mesh.size})`."
+            f"the CPU's figure, start the program with `treemod.testing.fake_devices({mesh.size})`"
+            + ("." if is_cpu else ', and call this inside `with jax.default_device("cpu"):`.')
         )
     return Mesh(
         np.array(devices[: mesh.size]).reshape(mesh.axis_sizes), mesh.axis_names, mesh.axis_types
