@@ -51,6 +51,7 @@ def test_code_for_two_gpus_runs_and_its_values_can_be_read(mock_cuda):
 
 
 @pytest.mark.parametrize("forgotten", [np.asarray, jnp.asarray, lambda x: tm.safe_to(x, "cpu")])
+@pytest.mark.cpu_only
 def test_an_input_that_was_not_moved_raises(mock_cuda, forgotten):
     model = nn.Sequential(lambda x: x * 2, Pipeline()).init(0, X)
     for call in (model, model.apply):
@@ -70,6 +71,7 @@ def test_mixing_two_gpus_raises(mock_cuda):
         Pipeline(hands_over=False).init(0, X)(tm.safe_to(X, "cuda:0"))
 
 
+@pytest.mark.cpu_only
 def test_a_model_that_was_not_moved_raises(mock_cuda):
     layer = nn.Linear(4).init(0, X)
     assert layer(X).shape == (2, 4)
@@ -92,6 +94,7 @@ def test_scalars_keys_and_arrays_made_on_the_way_need_no_moving(mock_cuda):
     assert_on_device(model(tm.safe_to(X, "cuda:1"), *others), "cuda:1")
 
 
+@pytest.mark.cpu_only
 def test_a_mock_has_only_its_own_names_and_ends_with_its_context():
     with mock_devices(" CUDA", 2):
         with pytest.raises(ValueError, match="Present: cpu:0, cuda:0, cuda:1, cpu:3, meta"):

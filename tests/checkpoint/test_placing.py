@@ -29,7 +29,7 @@ def test_from_meta_it_is_as_if_initialized_for_real(model, saved):
     for like in (Net(device="meta").init(1), model.to("meta"), jax.eval_shape(lambda: model)):
         loaded = tm.load(like, saved)
         assert_placed_alike(loaded, model)
-        assert loaded.device == jax.devices()[0]
+        assert loaded.device == jax.local_devices()[0]
 
 
 def test_where_like_is(model, other, saved):

@@ -77,7 +77,7 @@ def test_every_module_has_the_common_fields():
 
     model = HTTPServer2D()
     assert (model.training, model.initialized, model.frozen) == (True, False, False)
-    assert (model.device, model.dtype) == (jax.devices()[0], np.float32)
+    assert (model.device, model.dtype) == (jax.local_devices()[0], np.float32)
     assert Settings(1).name == "settings"
 
 

@@ -24,6 +24,7 @@ STEPS = 10
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_only
 def test_two_processes_match_one(tmp_path, monkeypatch):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

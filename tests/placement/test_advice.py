@@ -83,6 +83,7 @@ def test_a_model_gets_values_before_it_is_saved_and_shapes_before_it_is_loaded(l
     assert_same(loaded, layer)
 
 
+@pytest.mark.cpu_only
 def test_a_move_to_the_same_device_shares_buffers_and_a_copy_does_not(layer, tmp_path):
     step = jax.jit(lambda model: model.map(jax.lax.neg), donate_argnums=0)
     original, path = layer.copy(), tmp_path / "layer"

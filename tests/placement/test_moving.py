@@ -48,7 +48,7 @@ def test_device_spellings(model, name, index):
         assert moved.device == moved[3].device == CPU[index]
         assert {leaf.device for leaf in jax.tree.leaves(moved)} == {CPU[index]}
         np.testing.assert_array_equal(moved[0].kernel, model[0].kernel)
-    assert model.device == CPU[0]
+    assert model.device == jax.local_devices()[0]
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,7 @@ def test_device_and_dtype_in_either_order_or_from_an_array(model):
         ([jax.make_mesh((4,), ("x",))], TypeError, r"model.shard\(mesh\)"),
     ],
 )
+@pytest.mark.cpu_only
 def test_bad_targets(model, args, error, message):
     with pytest.raises(error, match=message):
         model.to(*args)
@@ -176,6 +177,7 @@ def test_a_constructor_may_assign_device_and_dtype():
     assert set(dtypes(model).values()) == {"float16"}
 
 
+@pytest.mark.cpu_only
 def test_device_and_dtype_come_from_parameters_then_arrays_then_the_declaration():
     one, two = jax.device_put(X.astype("half"), CPU[1]), jax.device_put(X, CPU[2])
     cases = [
@@ -238,7 +240,7 @@ def test_a_pickle_from_an_absent_device_warns_and_keeps_its_weights(model, monke
     monkeypatch.setattr(jax, "devices", lambda backend=None: CPU[:2])
     with pytest.warns(UserWarning, match="cpu:3, which is absent"):
         copy = pickle.loads(data)
-    assert copy.device == CPU[0]
+    assert copy.device == jax.local_devices()[0]
     np.testing.assert_array_equal(copy[0].kernel, model[0].kernel)
 
 

@@ -14,6 +14,7 @@ from treemod.testing import mock_devices
 X = shape(2, 4)
 
 
+@pytest.mark.cpu_only
 def test_the_default_device_goes_unmentioned():
     summary = linear().init(0).tabulate()
     assert "cpu" not in summary

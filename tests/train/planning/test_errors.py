@@ -100,7 +100,10 @@ def test_a_model_that_fails_on_another_batch():
         (lambda: tm.plan(nn.Sequential(linear(2), jnp.argmax), X, SGD), "no floating array.*loss="),
         (lambda: tm.plan(pair(), X).largest_batch(), "needs a limit"),
         (lambda: tm.plan(nn.Lambda(jnp.sin), shape(), memory=99).largest_batch(), "needs a batch"),
-        (lambda: tm.plan(pair().shard(mesh(data=8)), X).compiled(), r"are 4.*fake_devices\(8\)"),
+        (
+            lambda: tm.plan(pair().shard(mesh(data=8)), X).compiled(),
+            rf"are {jax.device_count()}.*fake_devices\(8\)",
+        ),
     ],
 )
 def test_other_mistakes(call, told):

@@ -185,6 +185,7 @@ def test_offloaded_state_is_said_to_count():
 
 
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.cpu_only
 def test_compiled_is_the_figure_of_a_step_written_by_hand(sharded):
     model = tower(depth=2).shard(jax.make_mesh((4,), ("data",))) if sharded else tower(depth=2)
     plan = tm.plan(model, X, planning.TX, squares)
@@ -219,6 +220,7 @@ def test_a_model_may_name_mesh_axes_before_it_is_initialized(axis_type):
 
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 @pytest.mark.parametrize("rules", [None, {}], ids=["fsdp", "data parallel"])
+@pytest.mark.cpu_only
 def test_fits_allows_for_summing_all_gradients_at_once(axis_type, rules):
     model = nn.MLP([1024] * 6).shard(mesh(axis_type, data=4), rules)
     needed = tm.plan(model, shape(8, 1024), ADAM).compiled().peak
