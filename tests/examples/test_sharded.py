@@ -66,6 +66,7 @@ def started(arguments, logs):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_only
 def test_only_the_hosts_of_a_mesh_compare_their_seeds_and_checkpoints(tmp_path):
     logs = [tmp_path / f"{number}.log" for number in range(3)]
     with started(["-c", THREE_HOSTS, free_address()], logs) as workers:
@@ -74,6 +75,7 @@ def test_only_the_hosts_of_a_mesh_compare_their_seeds_and_checkpoints(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_only
 def test_two_processes_match_one(tmp_path, monkeypatch):
     arguments = ["-m", two_hosts.__name__, str(tmp_path), f"--steps={STEPS}", "--fake-devices=2"]
     arguments += [f"--coordinator={free_address()}", "--processes=2"]
