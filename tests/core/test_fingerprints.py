@@ -208,6 +208,30 @@ class TestAModuleKeepsItsOwnCopy:
         config = Plain(scale=1.0)
         assert Holder(config=config, n=1).config is Holder(config=config, n=2).config
 
+    def test_but_two_objects_with_no_equality_stay_two(self):
+        first, second = (Scaled(Plain(scale=1.0)) for _ in range(2))
+        first.f.scale = 5.0
+        assert second(1.0) == 1
+
+    def test_of_a_dict_whose_items_are_its_attributes(self):
+        class Dotted(dict):
+            def __init__(self, **items):
+                super().__init__(items)
+                self.__dict__ = self
+
+        config = Plain(inner=Dotted(scale=1))
+        model, config.inner.scale = Holder(config=config), 2
+        assert model.config.inner.scale == model.config.inner["scale"] == 1
+
+    def test_without_the_cached_properties_of_another(self):
+        class Doubling(AlwaysEqual):
+            double = functools.cached_property(lambda self: 2 * self.scale)
+
+        config = Doubling(scale=1)
+        assert config.double == 2
+        config.scale = 5
+        assert Holder(c=config).c.double == Holder(c=Doubling(scale=5)).c.double == 10
+
     def test_but_shares_what_cannot_be_copied_or_need_not_be(self):
         class Closes(Plain):
             def __del__(self):

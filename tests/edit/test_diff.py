@@ -72,4 +72,4 @@ def test_a_setting_that_was_changed_in_place_is_reported():
 
     before = Holder(config=Mutable(0.1))
     before.config.rate = 0.2
-    assert "changed in place" in tm.diff(before, Holder(config=Mutable(0.2)))[0]
+    assert "changed in place" in tm.diff(before, Holder(config=before.config))[0]

@@ -79,7 +79,13 @@ class TestALossThatReturnsNoNewState:
                 tm.grad(SPELLINGS["jit"])(model)
 
     @pytest.mark.parametrize(
-        "aux", [lambda old, new: {"n": 1.0}, lambda old, new: old, lambda old, new: new.logs()]
+        "aux",
+        [
+            lambda old, new: {"n": 1.0},
+            lambda old, new: old,
+            lambda old, new: new.logs(),
+            lambda old, new: tm.metrics.Mean().update(1.0),
+        ],
     )
     def test_whatever_else_it_returns(self, model, aux):
         def loss(model):
@@ -94,6 +100,13 @@ class TestALossThatReturnsNoNewState:
         jax.eval_shape(tm.grad(shared, has_aux=True), model)
         with refused(ALL_STATE):
             jax.eval_shape(tm.grad(lambda m: (shared(m)[0], 1.0), has_aux=True), model)
+
+    @pytest.mark.parametrize("merge", [lambda p, m: m.merge(p), lambda p, m: p.merge(m.states())])
+    def test_if_it_takes_only_the_parameters(self, model, merge):
+        with refused(ALL_STATE):
+            jax.eval_shape(tm.grad(lambda p: dropping(merge(p, model))), model.parameters())
+        kept = tm.grad(lambda p: loss_and_model(merge(p, model)), has_aux=True)
+        assert jax.eval_shape(kept, model.parameters())[1].norm.mean.shape == (4,)
 
     def test_for_a_child_with_no_weights_in_a_nest(self, model):
         with refused("advanced 'a.drop.key' with"):
@@ -248,6 +261,25 @@ class TestRightCodeIsSilent:
     def test_state_that_is_returned_alone_and_merged_after_the_update(self, model, part):
         after = merging_after_the_update(part)(model.copy(), tm.Optimizer(SGD).init(model))
         assert (after.norm.mean == model.apply(X)[1].norm.mean).all()
+
+    def test_state_that_is_returned_as_bare_arrays(self, model):
+        def loss(model):
+            value, model = loss_and_model(model)
+            return value, jax.tree.leaves(model.states())
+
+        assert len(jax.eval_shape(tm.grad(loss, has_aux=True), model)[1]) == 3
+
+    def test_a_later_trace_reuses_those_of_the_functions_that_it_calls(self, model):
+        traces = []
+        total = jax.jit(lambda y: traces.append(None) or y.sum())
+
+        def loss(model):
+            y, model = model.apply(X)
+            return total(y), model
+
+        for _ in range(3):
+            jax.eval_shape(tm.grad(loss, has_aux=True), model)
+        assert len(traces) == 1
 
     def test_a_teacher_of_the_same_structure_in_a_jitted_loss(self, model):
         loss = jax.jit(lambda student, teacher: student.eval()(X).sum() * dropping(teacher))

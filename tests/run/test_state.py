@@ -219,9 +219,9 @@ class TestEditedCopies:
             return lambda model, x: jax.checkpoint(call)(model.eval(), x)
 
         model = Penalised().init(0)
-        with pytest.raises(tm.MutabilityError, match=r"use `child.apply\(x\)\[0\]`"):
+        with pytest.raises(tm.MutabilityError, match=r"use `child.copy\(\).apply\(x\)\[0\]`"):
             model.apply(X, call_method=through(lambda child, x: child(x)))
-        y, after = model.apply(X, call_method=through(lambda child, x: child.apply(x)[0]))
+        y, after = model.apply(X, call_method=through(lambda child, x: child.copy().apply(x)[0]))
         assert (y[0, 0], after.penalty) == (2, 0)
 
 
@@ -264,9 +264,11 @@ def test_a_module_from_outside_is_not_taken_for_an_earlier_edit():
 )
 def test_a_copy_made_inside_apply_cannot_skip_its_logs(duplicate):
     model = Sequential(child=Sequential(Penalised())).init(0)
-    with pytest.raises(tm.MutabilityError, match=r"(?s)'penalty' on a copy.*child.apply\(x\)\[0\]"):
+    with pytest.raises(tm.MutabilityError, match=r"(?s)on a copy.*child.copy\(\).apply\(x\)"):
+        tm.MutabilityError, match=r"(?s)'penalty' on a copy.*child.copy\(\).apply\(x\)\[0\]"
+    ):
         model.apply(X, call_method=lambda m, x: duplicate(m.child)(x))
-    y, after = model.apply(X, call_method=lambda m, x: duplicate(m.child).apply(x)[0])
+    y, after = model.apply(X, call_method=lambda m, x: duplicate(m.child).copy().apply(x)[0])
     assert (y[0, 0], after.child[0].penalty) == (2, 0)
 
 
@@ -293,6 +295,27 @@ class TestLogsOfAnInnerApply:
         for _ in range(2):
             _, model = model.apply(call_method=run)
             assert model.child.penalty == 3 * 2
+
+    def test_add_up_after_a_trace_that_an_earlier_apply_cached(self):
+        inner = jax.jit(lambda child: child.apply(X)[1])
+
+        def run(model):
+            model.child = inner(model.child).apply(X)[1]
+
+        model = Sequential(child=Penalised()).init(0)
+        assert [model.apply(call_method=run)[1].child.penalty for _ in range(2)] == [4, 4]
+
+    def test_start_from_zero_in_each_loss_of_a_model_that_trains_its_child(self):
+        def loss(child):
+            _, child = child.apply(X)
+            return child.penalty, child
+
+        def run(model):
+            for _ in range(3):
+                (value, model.child), _ = tm.value_and_grad(loss, has_aux=True)(model.child)
+            return value
+
+        assert Sequential(child=Penalised()).init(0).apply(call_method=run)[0] == 2
 
     def test_start_from_zero_for_a_copy_and_for_another_model(self):
         def run(model):
@@ -384,6 +407,27 @@ class TestPytreesInState:
             transform(lambda model: model.add(X))(model)
         assert (model.apply(X, call_method="add")[1].stats.total, model.stats.total) == (8, 0)
 
+    def test_a_local_name_for_it_stays_good_through_another_method(self):
+        class Twice(Tally):
+            def __call__(self, x):
+                stats = self.stats
+                stats.total += 1
+                self.add(x)
+                stats.total += 1
+
+        assert Twice(Totals(jnp.float32(0))).init(0).apply(X)[1].stats.total == 10
+
+    def test_a_method_that_raises_leaves_it_as_it_was(self):
+        class Failing(Tally):
+            def fail(self):
+                self.add(X)
+                raise KeyError
+
+        model = Failing(Totals(jnp.float32(0))).init(0)
+        with pytest.raises(KeyError):
+            model.fail()
+        assert model.stats.total == 0
+
     def test_so_does_a_parent_and_for_a_field_of_any_kind(self):
         class Reaching(tm.Module):
             child: tm.Module
@@ -437,7 +481,11 @@ class TestIntegers:
             jax.jit(model.apply)(form(300))
         assert jax.jit(lambda x: model.apply(x.astype("uint8")))(form(3))[1].last == 3
 
-    @pytest.mark.parametrize("value", [np.int32(1), np.int8(1), np.True_])
+    def test_so_is_a_narrower_one_that_may_be_negative(self):
+        with pytest.raises(OverflowError, match="uint32, so a traced int8 could wrap"):
+            jax.jit(Last(jnp.zeros((), "uint32")).init(0).apply)(np.int8(-1))
+
+    @pytest.mark.parametrize("value", [np.int32(1), np.uint8(1), np.True_])
     def test_one_of_at_most_its_width_is_accepted(self, value):
         assert jax.jit(Last(jnp.zeros((), "uint32")).init(0).apply)(value)[1].last == 1
 
@@ -478,6 +526,10 @@ class TestStateWithADefaultInInit:
         assert Lazy(None, update).init(0, X).seen == 1
         assert Scan(Lazy(None, update), 2).init(0, X).block.seen.tolist() == [1, 1]
 
-    @pytest.mark.parametrize("update", [None, lambda m, x: m.seen + x.sum(0)])
+    @pytest.mark.parametrize("update", [None, lambda m, x: m.seen + x.sum(0), lambda m, x: x[0]])
     def test_what_only_init_assigns_is_kept(self, update):
         assert Lazy(lambda x: x.sum(0), update).init(0, X).seen.tolist() == [2, 2, 2, 2]
+
+    @pytest.mark.parametrize("update", [None, lambda m, x: m.seen + 1])
+    def test_also_in_the_shape_of_the_default(self, update):
+        assert Lazy(lambda x: x.sum(), update).init(0, X).seen == 8

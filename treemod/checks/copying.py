@@ -12,7 +12,13 @@ from typing import Any
 import numpy as np
 
 from treemod.core.containers import Container
-from treemod.core.fingerprints import MAX_ARRAY_BYTES, attributes_of, contents_of, is_plain_object
+from treemod.core.fingerprints import (
+    MAX_ARRAY_BYTES,
+    ORIGINALS,
+    contents_of,
+    is_plain_object,
+    settings_in,
+)
 
 _IMMUTABLE = (tuple, functools.partial, types.MethodType, slice)  # but their parts may change
 _READ_ONLY = (Container, frozenset, types.MappingProxyType)
@@ -25,15 +31,17 @@ def own_copy(setting: Any) -> Any:
     """A copy of all that a setting is compared by. One that cannot change is given as it is."""
     opened: dict[int, list[Any]] = {}
     contents = contents_of(setting, opened=opened)
+    if (made := _copies.get(contents)) is not None and contents_of(made) == contents:
+        return made
     parts = [setting, *itertools.chain(*opened.values())]
     own = {id(x): x for x in parts if _is_copied(x, id(x) in opened)}
     if id(setting) not in own or not any(map(_can_change, own.values())):
         return setting
-    made = _copies.get(contents)
-    if made is None or contents_of(made) != contents:
-        made = _copied(setting, own, parts)
-        with contextlib.suppress(TypeError):  # not every object has weak references
-            _copies[contents] = made
+    made = _copied(setting, own, parts)
+    if contents_of(made) != contents:
+        raise ValueError("its copy holds something else")
+    with contextlib.suppress(TypeError):  # not every object has weak references
+        _copies[contents] = made
     return made
 
 
@@ -51,19 +59,26 @@ def _can_change(value: Any) -> bool:
 def _copied(setting: Any, own: dict[int, Any], parts: list[Any]) -> Any:
     """`copy.deepcopy` of the objects in `own` alone, without the copying methods of plain ones."""
     plain = [value for value in own.values() if is_plain_object(value)]
-    cached = [part for value in plain for part in attributes_of(value).values()]
-    memo = {id(part): part for part in (*parts, *cached) if id(part) not in own}
+    memo = {id(part): part for part in parts if id(part) not in own}
     memo |= {id(value): object.__new__(type(value)) for value in plain}
     # A key is hashed as it is put in its container, perhaps before its own copy has been filled.
     memo |= {id(key): key for x in own.values() if isinstance(x, dict | set) for key in x}
-    for value in plain:
-        for name, part in attributes_of(value).items() if memo[id(value)] is not value else ():
-            _set(memo[id(value)], name, copy.deepcopy(part, memo))
+    for value in (value for value in plain if memo[id(value)] is not value):
+        made = memo[id(value)]
+        for name, part in settings_in(value).items():
+            _set(made, name, copy.deepcopy(part, memo))
+        if type(made).__weakrefoffset__:
+            ORIGINALS[id(made)] = ORIGINALS.get(id(value), value)
+            weakref.finalize(made, ORIGINALS.pop, id(made))
+    for value in own.values():
+        if isinstance(value, dict) and getattr(value, "__dict__", None) is value:
+            made = copy.deepcopy(value, memo)  # a dict whose items are its attributes
+            made.__dict__ = made
     return copy.deepcopy(setting, memo)
 
 
 def _set(target: Any, name: str, value: Any) -> None:
-    """Store an attribute where `attributes_of` finds it, without running the class's code."""
+    """Store an attribute where `settings_in` finds it, without running the class's code."""
     if isinstance(getattr(type(target), name, None), types.MemberDescriptorType):
         object.__setattr__(target, name, value)
     else:

@@ -46,6 +46,9 @@ _NEVER_OPENED += (
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy"}
 
+# By the id of a module's own copy of an object: that object, which the copy counts as.
+ORIGINALS: dict[int, Any] = {}
+
 
 def fingerprint(value: Any) -> Hashable:
     """A key that is equal only for interchangeable values: `1`, `1.0` and `True` differ.
@@ -179,7 +182,8 @@ def contents_of(
             attributes = settings_in(value)
             if cls.__eq__ is object.__eq__ and cls is not functools.partial:
                 seen[id(value)] = len(seen)
-                found += [part for part in attributes.values() if isinstance(part, _LOCKS)]
+                if cls.__weakrefoffset__ and is_plain_object(value):
+                    found.append(_Identity(ORIGINALS.get(id(value), value)))
             names = sorted((n for n in attributes if private or str(n)[:1] != "_"), key=str)
             parts = [*map(attributes.get, names), *_items(value, bool(attributes))]
             found += tuple(names), len(parts)

@@ -4,7 +4,7 @@ import enum
 import threading
 import weakref
 from collections.abc import Hashable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from treemod.core.arrays import DType
 from treemod.core.fields import schema_of
@@ -35,9 +35,9 @@ class Stamp(NamedTuple):
     model with any other. So `jit` may reuse a trace that was made with other stamps.
     """
 
-    run: object
+    made_by: Literal["apply", "loss", "copy", "grad"]  # "loss" is for the argument of `tm.grad`
+    run: object = None
     path: str = ""
-    is_copy: bool = False  # made by `copy()`
 
 
 class Freeze(NamedTuple):

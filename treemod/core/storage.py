@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import is_dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import jax
@@ -209,10 +208,8 @@ def parts_of(value: Any) -> Sequence[Any]:
 
 def is_mutable(value: Any) -> bool:
     """Whether a value is a branch that can be changed in place, such as a dataclass of arrays."""
-    if isinstance(value, Node | Container | tuple | Nothing) or type(value) is Initializer:
-        return False
-    holds = isinstance(value, list | dict) or hasattr(value, "__dict__") or is_dataclass(value)
-    return holds and jax.tree_util.is_tree_node(type(value))
+    is_fixed = isinstance(value, Node | Container | tuple | Nothing | Initializer | None)
+    return not is_fixed and jax.tree_util.is_tree_node(type(value))
 
 
 def leaves_of(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:

@@ -13,9 +13,9 @@ from treemod.checks.values import as_jax_array
 from treemod.core.arrays import can_hold, is_array, is_tracer, is_typed_key
 from treemod.core.initializer import Initializer
 from treemod.core.kinds import is_kind
-from treemod.core.paths import Role, Site, leaves_by_path, rebuild, walk
+from treemod.core.paths import Role, Site, join, leaves_by_path, rebuild, walk
 from treemod.core.spec import Flags
-from treemod.core.storage import Node, make, map_flags, map_modules
+from treemod.core.storage import Node, flags_of, make, map_flags, map_modules
 from treemod.core.vocabulary import Nothing
 from treemod.core.wording import brief, listing, nearest
 from treemod.edit.selectors import Selector, select
@@ -82,7 +82,18 @@ def merge(tree: T, others: Sequence[Any]) -> T:
                     as_jax_array(leaf) if type(leaf) is np.ndarray else like_array(site.value, leaf)
                 )
             values[site] = leaf
-    return rebuild(sites, values)
+    return rebuild(sites, values, _stamps_of_a_loss(sites, others))
+
+
+def _stamps_of_a_loss(sites: list[Site], others: Sequence[Any]) -> dict[Site, Flags]:
+    """In `tm.grad(lambda weights: loss(model.merge(weights)))`, the result is what is trained."""
+    flags: dict[Site, Flags] = {}
+    for other in others:
+        stamp = flags_of(other).stamp if isinstance(other, Node) else None
+        for site in sites if stamp and stamp.made_by == "loss" else ():
+            if stamp and site.role is Role.MODULE and (old := flags_of(site.value)).stamp is None:
+                flags[site] = old._replace(stamp=stamp._replace(path=join(stamp.path, site.path)))
+    return flags
 
 
 def _check_paths(sites: list[Site], places: dict[str, Site], leaves: dict[str, Any]) -> None:
@@ -162,7 +173,7 @@ def copy(tree: T) -> T:
 
 
 def _of_a_copy(flags: Flags) -> Flags:
-    return flags._replace(stamp=flags.stamp._replace(is_copy=True)) if flags.stamp else flags
+    return flags._replace(stamp=flags.stamp._replace(made_by="copy")) if flags.stamp else flags
 
 
 def clone(tree: T) -> T:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from treemod.checks.values import seal, shared_module_error
-from treemod.core.arrays import is_tracer
+from treemod.core.arrays import is_tracer, leaf_shapes
 from treemod.core.fields import COMMON, check_name, schema_of
 from treemod.core.initializer import Initializer
 from treemod.core.kinds import Log, State, is_kind
@@ -112,7 +112,7 @@ class InitRun(DryRun):
             with under(self.preparer.trace):
                 zeros = jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.result_type(x)), value)
             self._create(record, module, name, zeros)
-        elif self._creates(record, module, name, kind):
+        elif self._creates(record, module, name, value):
             if trace_state() != self._top and _is_same_child(fields_of(module).get(name), value):
                 return None  # it is back from its own `apply`, whose updates were dropped
             self._check_no_tracer(module, name, value)
@@ -127,15 +127,15 @@ class InitRun(DryRun):
         if self.can_keep(module) and not holds_modules(old):
             self.commit(module, name, conformed(module, name, old, value))
 
-    def _creates(self, record: Record, module: Node, name: str, kind: type | None) -> bool:
+    def _creates(self, record: Record, module: Node, name: str, value: Any) -> bool:
         """Whether an assignment creates a field. If not, it is one of the call's updates."""
         is_creating = record.phase is Phase.CREATING
-        if not is_kind(kind, (State, Log)):
+        if not is_kind(schema_of(type(module)).kinds.get(name), (State, Log)):
             return is_creating
         if name in record.made_in_call:
             return False
-        if record.is_building or not jax.tree.leaves(fields_of(module).get(name)):
-            return is_creating
+        if record.is_building or leaf_shapes(fields_of(module).get(name)) != leaf_shapes(value):
+            return is_creating  # the field is unset, or has another shape than an update needs
         if name in record.used:  # as in `self.count += 1`
             return False
         record.used.add(name)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from treemod.core.arrays import is_legacy_key, is_typed_key
 from treemod.core.kinds import Log, Rng, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk
-from treemod.core.storage import Node
+from treemod.core.storage import Node, flags_of
 from treemod.core.tracing import is_eager
 from treemod.edit.leaves import clone
 from treemod.placement.constraints import sharded_like, with_state_sharded
@@ -21,7 +21,7 @@ from treemod.run.dropped import check_and_report
 from treemod.run.inputs import Method, resolve_method
 from treemod.run.keys import KeyLike, KeySource, Seed
 from treemod.run.runs import Apply, require_initialized, run_for
-from treemod.run.scope import current_scope, describe, path_of, stamping_run, within
+from treemod.run.scope import current_scope, describe, open_runs, path_of, within
 
 N = TypeVar("N", bound=Node)
 
@@ -75,16 +75,18 @@ def _refuse_own_rng(module: Node, method: Method) -> None:
 def _prepared(module: N, seed: Seed | None) -> N:
     """The module with its logs zeroed and, given a seed, its streams reseeded.
 
-    Logs that an outer `apply` has zeroed go on adding up.
+    Logs that an outer `apply` has zeroed go on adding up, unless a `tm.grad` lies between the two.
+    Their stamp need not name that run, since a cached trace returns the stamps of an earlier one.
     """
+    is_inner = isinstance(next(iter(open_runs()), None), Apply)
     sites = walk(module)
     values: dict[Site, Any] = {}
     for site in sites:
         if site.role is not Role.LEAF:
             continue
         if is_kind(site.kind, Log):
-            outer = site.owner and stamping_run(site.owner.value, copies=False)
-            if not isinstance(outer, Apply):
+            stamp = site.owner and flags_of(site.owner.value).stamp
+            if not (is_inner and stamp and stamp.made_by == "apply"):
                 values[site] = jnp.zeros_like(site.value)
         elif seed is not None and is_kind(site.kind, Rng):
             values[site] = _reseeded(site.value, seed.key(f"{site.path}..reseed"))

@@ -147,7 +147,7 @@ def run_call(
     call.module, call.name, call.parent = module, name, parent
     call.args, call.kwargs = args, kwargs
     if layout.is_watched:
-        function = watching(function, weights=True)
+        function = watching(function, is_call=True)
     try:
         SCOPE.set((call, keys, hooks, runs))
         # A simple module has an array or None in each declared field, so it needs no checks.

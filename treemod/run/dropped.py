@@ -4,6 +4,7 @@
 run which state it advanced, and the run checks at its end that the new state was kept.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
@@ -11,9 +12,9 @@ from typing import Any, NoReturn, TypeVar
 import jax
 
 from treemod.core.kinds import Cache, Parameter, Rng, State, is_kind
-from treemod.core.paths import Role, Site, join, leaf_sites, walk_from
+from treemod.core.paths import Role, Site, join, leaf_sites, walk, walk_from
 from treemod.core.storage import Node, flags_of, holds_modules, map_flags, modules_in
-from treemod.core.tracing import is_staged
+from treemod.core.tracing import is_staged, trace_state
 from treemod.core.vocabulary import MutabilityError
 from treemod.core.wording import listing
 from treemod.run.scope import Run, open_runs, stamping_run, within
@@ -25,6 +26,7 @@ _STEP = "`(loss, model), grads = tm.value_and_grad(loss_fn, has_aux=True)(model)
 
 # Part of jit's cache key, so that a loss's inner `jit` runs its Python, and its `apply` is seen.
 _LOSS = jax.make_user_context(None)
+_version = 0  # of that context. It grows when a trace that holds an `apply` may have been cached
 
 # Arrays of state by id. These have advanced since the last update, which is enough for one step.
 _advanced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -34,8 +36,8 @@ _outdated: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 def _state(sites: Iterable[Site]) -> list[Site]:
     """The leaves of state that should advance in training. A cache need not."""
-    state = (site for site in sites if is_kind(site.kind, State) and site.role is Role.LEAF)
-    return [site for site in state if not is_kind(site.kind, Cache)]
+    state = (s for s in sites if is_kind(s.kind, State) and not is_kind(s.kind, Cache))
+    return [site for site in state if site.role in (Role.LEAF, Role.HOLE)]
 
 
 def _by_id(sites: Iterable[Site]) -> dict[int, Any]:
@@ -68,19 +70,20 @@ def check_and_report(run: Run, before: Node, after: Site, is_seeded: bool) -> No
     for site in advanced:
         outer = site.owner and stamping_run(site.owner.value, copies=False)
         if outer and not (is_seeded and is_kind(site.kind, Rng)):
-            outer.advanced.add(_stamped_path(site))
+            outer.advanced[_stamped_path(site)] = trace_state() != outer.trace
 
 
 def checked_loss(loss: Callable[[Any], T], model: Any, has_aux: bool) -> T:
     """`loss(model)`, which must return new state if it advances the model's."""
-    if _is_exempt(model):
-        return loss(model)
-    run, state = Run(), _state(leaf_sites(model))
-    if not state:
-        return within(lambda: loss(model), run=run)
-    # Outside `jit`, a context of its own for each call would compile every operation again.
-    with _LOSS(run.token if is_staged() else has_aux):
+    global _version
+    run, state = Run(), _state(walk(model))
+    if _is_exempt(model) or not state:
+        with _LOSS("exempt") if open_runs() else contextlib.nullcontext():
+            return within(lambda: loss(model), run=run)
+    # Outside `jit` it keeps one version, or each step would compile its operations again.
+    with _LOSS((has_aux, _version if (staged := is_staged()) else None)):
         result = within(lambda: loss(stamped(model, run.token)), run=run)
+    _version += staged and any(run.advanced.values())
     for key in _by_id(state):
         _outdated.pop(key, None)
     if advanced := [site for site in state if site.path in run.advanced]:
@@ -99,9 +102,12 @@ def _is_exempt(model: Any) -> bool:
 def _check_result(returned: list[Site], advanced: list[Site], old: dict[int, Any]) -> None:
     """Refuse a result with no new state. Remember the old state that `update` must not get."""
     new = [site for site in returned if id(site.value) not in old]
-    # A dict by path, as `state_dict` gives, may be anywhere in the result.
-    paths = {_stamped_path(site) if site.owner else site.key for site in new}
-    if not _state(new) and paths.isdisjoint(site.path for site in advanced):
+    if any(site.owner is None and id(site.value) in _advanced for site in new):
+        return  # bare arrays of new state, which have no paths
+    # A module that has lost its stamp, or a dict by path, may be anywhere in the result.
+    parts = [_stamped_path(site).split(".") for site in new]
+    paths = {".".join(each[start:]) for each in parts for start in range(len(each))}
+    if paths.isdisjoint(site.path for site in advanced):
         _refuse(
             "The loss advanced {} with `apply`, but returned no new state",
             [site.path for site in advanced],

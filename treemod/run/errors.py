@@ -43,7 +43,7 @@ def plain_call_error(module: Node, name: str) -> MutabilityError:
 
 def lost_update_error(module: Node, name: str, where: str) -> MutabilityError:
     if is_kind(schema_of(type(module)).kinds.get(name), Log):
-        other_fix = " To do without the log, use `child.apply(x)[0]`."
+        other_fix = " To do without the log, use `child.copy().apply(x)[0]`."
     else:
         other_fix = " Or use `model.eval()`." if flags_of(module).training else ""
     return MutabilityError(

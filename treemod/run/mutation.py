@@ -1,5 +1,6 @@
 """Notice changes made in place to lists, dicts and other mutable pytrees, and to NNX variables."""
 
+import contextvars
 import functools
 import types
 from collections.abc import Callable
@@ -12,11 +13,14 @@ from treemod.checks.foreign_modules import USE_FOREIGN, Held, held_variables
 from treemod.core.arrays import ARRAY_TYPES, is_tracer, is_typed_key
 from treemod.core.fingerprints import attributes_of
 from treemod.core.kinds import Log, State, is_kind
-from treemod.core.paths import Role, Site, leaves_by_path, walk
+from treemod.core.paths import Role, Site, leaves_by_path, walk_from
 from treemod.core.storage import Node, fields_of, is_mutable, parts_of
 from treemod.core.vocabulary import MutabilityError
 from treemod.core.wording import warn
 from treemod.run.scope import describe, open_run_of, path_of
+
+# The ids of the modules that a running method watches.
+_WATCHED = contextvars.ContextVar[frozenset[int]]("treemod_watched", default=frozenset())
 
 
 class Watched:
@@ -89,34 +93,50 @@ def watched_member(module: Node, name: str, member: Any) -> Any:
     is_method = isinstance(member, types.MethodType) and member.__self__ is module
     if not is_method or name == "__call__" or str(member.__module__).startswith("treemod."):
         return member
-    # Such a method may load NNX weights on purpose.
-    return types.MethodType(watching(member.__func__, weights=False), module)
+    if id(module) in _WATCHED.get():
+        return member
+    return types.MethodType(watching(member.__func__, is_call=False), module)
 
 
-def watching(function: Callable[..., Any], weights: bool) -> Callable[..., Any]:
-    """A method in which `self.stats.total += 1` counts as an assignment to `self.stats`."""
-    function = _watching_variables(function, weights)
+def watching(function: Callable[..., Any], is_call: bool) -> Callable[..., Any]:
+    """A method in which `self.stats.total += 1` counts as an assignment to `self.stats`.
+
+    The outermost one watches every module beneath it, and a call inside that only its own fields.
+    """
+    function = _watching_variables(function, is_call)  # another method may load weights on purpose
 
     @functools.wraps(function)
     def method(module: Node, /, *args: Any, **kwargs: Any) -> Any:
-        fields = [s for s in walk(module) if s.role is Role.BRANCH and s.parent is s.owner]
-        watched = [
-            (site, Watched(site.value))
-            for site in fields
-            if is_kind(site.kind, (State, Log)) or not any(held_variables(site))
-        ]
-        output = function(module, *args, **kwargs)
+        root, outer = Site("", module), _WATCHED.get()
+        root.role = Role.MODULE
+        if id(module) in outer:
+            sites, now = [root.child(*field) for field in fields_of(module).items()], outer
+        else:
+            sites = walk_from(root)
+            now = outer | {id(site.value) for site in sites if site.role is Role.MODULE}
+        watched = [(site, seen) for site in sites if (seen := _watched_field(site))]
         changes = []
-        for site, before in watched:
-            if site.owner is not None and before.changed():
-                value = fields_of(site.owner.value)[site.field]
-                changes.append((site.owner.value, site.field, jax.tree.map(lambda x: x, value)))
-                before.undo()
+        try:
+            _WATCHED.set(now)
+            output = function(module, *args, **kwargs)
+        finally:
+            _WATCHED.set(outer)
+            for site, seen in watched:
+                if site.owner is not None and seen.changed():
+                    value = fields_of(site.owner.value)[site.field]
+                    changes.append((site.owner.value, site.field, jax.tree.map(lambda x: x, value)))
+                    seen.undo()
         for change in changes:
             setattr(*change)
         return output
 
     return method
+
+
+def _watched_field(site: Site) -> Watched | None:
+    if site.parent is not site.owner or not (watched := Watched(site.value)).branches:
+        return None
+    return watched if is_kind(site.kind, (State, Log)) or not any(held_variables(site)) else None
 
 
 def _watching_variables(function: Callable[..., Any], weights: bool) -> Callable[..., Any]:

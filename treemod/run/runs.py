@@ -143,7 +143,8 @@ class Apply(Plain):
                 if site.role is Role.MODULE:
                     flags = flags_of(site.value)
                     self._outer_stamps.setdefault(site.path, flags.stamp)
-                    set_flags(site.value, flags._replace(stamp=Stamp(self.token, site.path)))
+                    stamp = Stamp("apply", self.token, site.path)
+                    set_flags(site.value, flags._replace(stamp=stamp))
 
     def restore_stamps(self) -> None:
         for site in self.sites.values() if self._outer_stamps else ():

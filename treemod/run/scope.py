@@ -136,7 +136,8 @@ class Run:
         self.thread: int | None = None  # while it is open; another may get a copy of the scope
         self.sites: dict[int, Site] = {}  # the modules of its private copy, by id
         self.token = object()  # stands for it in stamps, which JAX's caches may keep
-        self.advanced: set[str] = set()  # the paths of its state that an inner `apply` advanced
+        # The paths of its state that an inner `apply` advanced, and whether under a transform.
+        self.advanced: dict[str, bool] = {}
 
     def has(self, module: Node) -> bool:
         return id(module) in self.sites
@@ -246,7 +247,7 @@ def open_run_of(module: Node) -> Run | None:
 def stamping_run(module: Node, copies: bool = True) -> Run | None:
     """The open run whose model a module was made from, by edits, maps or transforms."""
     stamp = flags_of(module).stamp
-    if stamp is None or (stamp.is_copy and not copies):
+    if stamp is None or (stamp.made_by == "copy" and not copies):
         return None
     return next((run for run in open_runs() if run.token is stamp.run), None)
 

@@ -113,11 +113,10 @@ def _conformed_leaf(site: Site, new: Any) -> Any:
 def _check_range(path: str, new: Any, dtype: np.dtype[Any]) -> None:
     """Keep an integer from wrapping around in a narrower type."""
     fix = f"Give it a wider dtype, or if this is meant, assign `value.astype('{dtype}')`."
-    limits = jnp.iinfo(dtype)
     if not is_tracer(new):
-        values = np.asarray(new)
+        values, limits = np.asarray(new), jnp.iinfo(dtype)
         for value in map(int, (values.min(initial=0), values.max(initial=0))):
             if not limits.min <= value <= limits.max:
                 raise OverflowError(f"{path!r} is {dtype}, which cannot hold {value}. {fix}")
-    elif jnp.issubdtype(new.dtype, jnp.integer) and jnp.iinfo(new.dtype).bits > limits.bits:
+    elif new.dtype.itemsize != dtype.itemsize and not np.can_cast(new.dtype, dtype):
         raise OverflowError(f"{path!r} is {dtype}, so a traced {new.dtype} could wrap in it. {fix}")

@@ -19,8 +19,8 @@ def tagged(tree: T, run: object) -> T:
 
 
 def stamped(tree: T, run: object) -> T:
-    """A private copy of a tree, stamped by `run`."""
+    """A private copy of a tree, stamped as the argument of a loss."""
     private = clone(tree)
     for site in module_sites(Site("", private)):
-        set_flags(site.value, flags_of(site.value)._replace(stamp=Stamp(run, site.path)))
+        set_flags(site.value, flags_of(site.value)._replace(stamp=Stamp("loss", run, site.path)))
     return private

@@ -15,7 +15,7 @@ from treemod.edit.freezing import check_frozen_ties
 from treemod.edit.leaves import NOTHING
 from treemod.run.dropped import checked_loss
 
-_GRADIENT = Stamp("gradient")
+_GRADIENT = Stamp("grad")
 
 
 def is_gradient(tree: Any) -> bool:
