@@ -129,3 +129,9 @@ def test_an_ensemble_of_stacks(members):
     with pytest.raises(ValueError, match=r"as in an ensemble.*jax\.vmap\(edit\)"):
         edit(ensemble)
     assert shapes(jax.vmap(edit)(ensemble)) == shapes(ensemble)
+
+
+def test_a_sibling_of_the_same_class_tells_nothing():
+    model = Scan(Sequential(a=Gain(), b=Gain(jnp.ones(()))), 4).init(0)
+    with pytest.raises(ValueError, match="could be meant for one copy or for all"):
+        model.at["block.a"].set(Gain(TABLE).init(0))

@@ -410,7 +410,7 @@ class TestTiedLayers:
         assert len(shapes(model.states())) == 2 * 3
         resolved = model.resolved()
         assert_same(resolved.encoder.parameters(), resolved.decoder.parameters())
-        grad = jax.jit(tm.grad(lambda model: jnp.sin(model.apply(X)[0]).sum()))
+        grad = jax.jit(tm.grad(lambda model: jnp.sin(model.copy().apply(X)[0]).sum()))
         apart = grad(resolved)
         summed = jax.tree.map(jnp.add, apart.encoder, apart.decoder)
         assert_close(grad(model), summed, 1e-4)

@@ -265,8 +265,6 @@ def test_a_module_from_outside_is_not_taken_for_an_earlier_edit():
 def test_a_copy_made_inside_apply_cannot_skip_its_logs(duplicate):
     model = Sequential(child=Sequential(Penalised())).init(0)
     with pytest.raises(tm.MutabilityError, match=r"(?s)on a copy.*child.copy\(\).apply\(x\)"):
-        tm.MutabilityError, match=r"(?s)'penalty' on a copy.*child.copy\(\).apply\(x\)\[0\]"
-    ):
         model.apply(X, call_method=lambda m, x: duplicate(m.child)(x))
     y, after = model.apply(X, call_method=lambda m, x: duplicate(m.child).copy().apply(x)[0])
     assert (y[0, 0], after.child[0].penalty) == (2, 0)

@@ -183,3 +183,14 @@ def test_a_sharded_step_keeps_its_shardings(model):
 def test_bad_settings(settings):
     with pytest.raises(ValueError, match="LossScale needs"):
         tm.LossScale(**settings)
+
+
+def test_a_figure_that_is_named_like_state_which_comes_back_too():
+    def loss(model):
+        calls.append(None)
+        y, model = model.apply(X)
+        return y.sum(), (model, {"mean": y.mean(0)}, tm.metrics.Mean().update(2.0))
+
+    calls = []
+    _, figures, metric = aux_of(loss, nn.Sequential(nn.BatchNorm()).init(0, X))
+    assert abs(figures["mean"]).max() < 1e-5 and metric.compute() == 2 and len(calls) == 1

@@ -292,7 +292,7 @@ def test_a_mask_that_takes_a_list_for_an_array_is_told_what_to_write():
     tx = decay(lambda params: {path: w.ndim > 1 for path, w in params.items()})
     with pytest.raises(AttributeError, match=r"(?s)'block.kernel', as a list.*=False") as caught:
         tm.Optimizer(tx).init(model)
-    advised = decay(eval(caught.value.__notes__[0].split("`mask=")[1].split("`")[0]))
+    advised = decay(eval(caught.value.__notes__[-1].split("`mask=")[1].split("`")[0]))
     for opt, bias in ((tm.Optimizer(advised), 1), (tm.Optimizer(tx, unstack=False), 0.5)):
         after, _ = opt.init(model).update(model.map(jnp.zeros_like), model)
         assert (after.block.kernel == 0.5).all()
@@ -364,3 +364,32 @@ def test_a_checkpoint_of_whole_stacks_says_how_to_open_it(model, tx, tmp_path):
     with pytest.raises(ValueError, match=r"tm.Optimizer\(tx, unstack=False\).init\(model\)"):
         tm.load({"opt": tm.Optimizer(tx).init(model)}, path)
     assert_close(tm.load({"opt": whole}, path)["opt"], saved)
+
+
+class TestMasksByName:
+    @staticmethod
+    def moved(name_of, *others):
+        """A kernel and a bias that start at 1, after a step that only decays the kernels."""
+
+        def mask(params):
+            return jax.tree.map_with_path(lambda keys, _: "bias" not in name_of(keys), params)
+
+        tx = optax.chain(*others, optax.adamw(0.1, weight_decay=1.0, mask=mask))
+        model = nn.Scan(nn.Linear(4), 2).init(0, X).map(jnp.ones_like)
+        after, _ = tm.Optimizer(tx).init(model).update(model.map(jnp.zeros_like), model)
+        return [np.unique(leaf).item() for leaf in jax.tree.leaves(after)]
+
+    @pytest.mark.parametrize("name_of", [lambda k: k[-1].key, lambda k: str(k[-1])])
+    def test_the_last_key_names_the_weight_for_an_elementwise_optimizer(self, name_of):
+        assert self.moved(name_of) == pytest.approx([0.9, 1])
+
+    def test_for_one_that_goes_by_leaf_it_is_refused_and_the_advice_works(self):
+        by_leaf = optax.clip_by_block_rms(1.0)
+        with pytest.raises(ValueError, match=r"last key.*`keys\[0\].key`"):
+            self.moved(lambda keys: str(keys[-1]), by_leaf)
+        assert self.moved(lambda keys: keys[0].key, by_leaf) == pytest.approx([0.9, 1])
+
+    def test_numpy_does_not_take_a_list_for_a_matrix(self, model):
+        tx = optax.add_decayed_weights(1, lambda ws: {p: np.ndim(w) > 2 for p, w in ws.items()})
+        with pytest.raises(TypeError, match=r"jax\.tree\.map"):
+            tm.Optimizer(optax.chain(tx, optax.clip_by_block_rms(1.0))).init(model)

@@ -1,6 +1,5 @@
 """Give arrays the leading axes of a stack, and keep copies from sharing a random key."""
 
-import collections
 import functools
 import numbers
 import zlib
@@ -90,16 +89,14 @@ class _Stack:
         self.leaves = _arrays(walk_from(site.holding(site.value)))
         self.is_in_ensemble = any(map(_has_other_axes, self.leaves))
         self.ids = {id(leaf.value) for leaf in self.leaves if is_array(leaf.value)}
-        self.shapes: dict[object, set[Shape]] = collections.defaultdict(set)
-        for leaf in self.leaves:
-            self.shapes[_field(leaf)].add(_shape(leaf))
+        self.shapes = {_field(leaf): _shape(leaf) for leaf in self.leaves}
 
     def is_whole(self, leaf: Site) -> bool:
         """Whether a new leaf has the stack's axes already. It raises if nothing tells."""
-        answers, shape, depth = self._answers(leaf), _shape(leaf), len(self.axes)
-        if answers == {True}:
+        answer, shape, depth = self._answer(leaf), _shape(leaf), len(self.axes)
+        if answer:
             return True
-        if not self.is_in_ensemble and (answers == {False} or shape[:depth] != self.axes):
+        if not self.is_in_ensemble and (answer is False or shape[:depth] != self.axes):
             return False
         if len(shape) >= depth and self._shapes_for_one_copy.get(leaf.path) == shape[depth:]:
             return True
@@ -114,19 +111,16 @@ class _Stack:
             f"`{self.name}.from_list([edit(block) for block in stack])`."
         )
 
-    def _answers(self, leaf: Site) -> set[bool]:
-        """True if the leaf's layer, or one like it, shows that it is whole; False, for one copy."""
+    def _answer(self, leaf: Site) -> bool | None:
+        """Whether the leaf is whole, if its layer or the array that it replaces shows that."""
         depth, lengths, shape = len(self.axes), _lengths(leaf), _shape(leaf)
         if id(leaf.value) in self.ids:
-            return {True}
-        leading, shapes = _leading_axes(leaf), self.shapes[_field(leaf)]
-        if leading == lengths[depth:]:
-            return {False}
+            return True
+        if (leading := _leading_axes(leaf)) == lengths[depth:]:
+            return False
         if leading and leading[-len(lengths) :] == lengths and not self._is_in_new_stack(leaf):
-            return {True}
-        return {
-            whole for whole in (True, False) if (shape if whole else self.axes + shape) in shapes
-        }
+            return True
+        return {shape: True, self.axes + shape: False}.get(self.shapes.get(_field(leaf), (-1,)))
 
     @functools.cached_property
     def _shapes_for_one_copy(self) -> dict[str, Shape]:
@@ -162,8 +156,8 @@ def _lengths(site: Site) -> Shape:
 
 
 def _field(leaf: Site) -> object:
-    """A value that is equal for the same leaf of two layers of one class, in stacks of one size."""
-    return type(leaf.owner and leaf.owner.value), leaf.local_path, _lengths(leaf)
+    """A value that is equal for a leaf and the one that replaces it, in a layer of one class."""
+    return type(leaf.owner and leaf.owner.value), leaf.path, _lengths(leaf)
 
 
 def _leading_axes(leaf: Site) -> Shape | None:

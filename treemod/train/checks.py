@@ -61,6 +61,16 @@ def check_conjugation_is_given(view: View, tx: Transformation) -> None:
         )
 
 
+def check_masks_suit_lists(view: View, tx: Transformation) -> None:
+    if tx.in_lists and tx.depends_on_lists(view):
+        raise ValueError(
+            "This transformation needs each layer of a stack alone, but treats a weight otherwise "
+            "once it is in a list, as a mask or a label does that reads a leaf's last key, or the "
+            "whole key path. Read the weight's path from the first key, `keys[0].key`. Or give "
+            "each layer a path of its own with `tm.Optimizer(tx, unstack=True)`."
+        )
+
+
 def check_state_stays_split(view: View, tx: Transformation, params: Arrays) -> None:
     """Each copy's state is an array of its own, so a split over the copies cannot carry over."""
     split = [p for p, site in view.unstacked.items() if _splits_copies(view.places[p], site)]

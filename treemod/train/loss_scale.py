@@ -142,9 +142,11 @@ def _earlier_state(
     old, new = _keys_by_weights(before), _keys_by_weights(after)
     by_key = {key: site.value for site, key in old.items()}
     earlier = {site.path: by_key[new[site]] for site in state if new.get(site) in by_key}
-    if unknown := [site for site in state if site.path not in earlier]:
+    fields = {_field(site) for site in leaf_sites((model, args, kwargs)) if _is_state(site)}
+    if unknown := [s for s in state if s.path not in earlier and _field(s) in fields]:
         earlier |= _traced_origins(f, (model, args, kwargs), unknown[0].path)
-    earlier |= _in_state_dicts(before, after)
+    returned = set(map(id, earlier.values()))
+    earlier |= _in_state_dicts([s for s in before if id(s.value) not in returned], after)
     for site in state:
         if site.path not in earlier and is_kind(site.kind, MetricState):
             continue  # a metric of this batch alone
@@ -173,6 +175,10 @@ def _in_state_dicts(before: list[Site], after: list[Site]) -> dict[str, Any]:
                     "take its `state_dict()` outside the loss; or if it is no state, rename it."
                 )
     return earlier
+
+
+def _field(leaf: Site) -> Hashable:
+    return type(leaf.owner and leaf.owner.value), leaf.local_path
 
 
 def _is_like(new: Any, old: Any) -> bool:

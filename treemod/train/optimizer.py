@@ -106,6 +106,7 @@ class Optimizer(Module):
         view = view.showing(tx.stacking)
         params = view.split(in_float32(view.weights, tx.widened(view.weights, view.weights)))
         with checks.explaining_lists(view, tx):
+            checks.check_masks_suit_lists(view, tx)
             checks.check_state_stays_split(view, tx, params)
             state = following(new_state(tx.init, params), *view.shapes_and_places())
         fields = {

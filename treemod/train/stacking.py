@@ -62,6 +62,28 @@ def is_same_on_whole_stacks(
         return None if expected is None and type(error) is TypeError else False
 
 
+def depends_on_lists(init: Init, update: Update, shapes: Arrays, lengths: Shapes) -> bool:
+    """Whether one copy of each stack is treated otherwise for being in a list."""
+
+    def traced(params: Arrays) -> str:
+        def step(grads: Arrays, params: Arrays) -> Any:
+            return jax.tree.leaves(update(grads, init(params), params, {}))
+
+        return str(jax.make_jaxpr(step)(params, params))
+
+    one = {p: shapes[p].update(shape=shapes[p].shape[len(lengths[p]) :]) for p in lengths}
+    try:
+        alone = traced(shapes | one)
+    except Exception:  # it is written for lists, or needs more arguments
+        return False
+    return traced(shapes | {path: [shape] for path, shape in one.items()}) != alone
+
+
+def _copies(path: str, stack: Any, depth: int) -> Any:
+    """A stack in lists, with its path again as each copy's last key, for masks that read that."""
+    return jax.tree.map(lambda copy: {path: copy}, in_lists(stack, 0, depth)) if depth else stack
+
+
 class _Copy(NamedTuple):
     """One copy of a stacked weight. A whole stack is read as the only copy of its weight."""
 
@@ -104,7 +126,7 @@ class _Reading:
     def __init__(self, shapes: Arrays, lengths: Shapes, numbers: dict[Hashable, int]) -> None:
         self.lengths = lengths
         self.shapes = {path: shapes[path].shape[len(lengths[path]) :] for path in lengths}
-        self.params = shapes | {p: in_lists(shapes[p], 0, len(lengths[p])) for p in lengths}
+        self.params = shapes | {p: _copies(p, shapes[p], len(lengths[p])) for p in lengths}
         self.numbers = numbers  # of the formulas, which two readings share
 
     def results(self, init: Init, update: Update, extra: Any) -> dict[Hashable, int] | None:
@@ -148,10 +170,14 @@ class _Reading:
             if (path := owner_of(keys, self.lengths)) is None:
                 return (keys, leaf.dtype, leaf.shape), None
             lengths = self.lengths[path]
-            end = len(keys) - len(lengths)
-            if getattr(keys[end - 1], "key", None) != path or leaf.shape != self.shapes[path]:
+            end = len(keys) - len(lengths) - bool(lengths)
+            if (
+                end < 1
+                or getattr(keys[end - 1], "key", None) != path
+                or leaf.shape != self.shapes[path]
+            ):
                 return None
-            position = int(np.ravel_multi_index([key.idx for key in keys[end:]], lengths))
+            position = int(np.ravel_multi_index([key.idx for key in keys[end:-1]], lengths))
             return (keys[:end], leaf.dtype), _Copy(path, position, math.prod(lengths), leaf.shape)
 
         return [label(keys, leaf) for keys, leaf in jax.tree.leaves_with_path(tree)]

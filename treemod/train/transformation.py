@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from treemod.core.fingerprints import Opaque
-from treemod.train.stacking import is_same_on_whole_stacks
+from treemod.train.stacking import depends_on_lists, is_same_on_whole_stacks
 from treemod.train.state import owner_of
-from treemod.train.view import Arrays, Stacking, View, in_float32
+from treemod.train.view import Arrays, Shapes, Stacking, View, in_float32
 
 
 class Lookahead(NamedTuple):
@@ -83,11 +83,17 @@ class Transformation(Opaque):
             filled = treedef.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
             return self.update(grads, state, params, filled)
 
+        return is_same_on_whole_stacks(self.init, update, *self._shapes_and_lengths(view), shapes)
+
+    def depends_on_lists(self, view: View) -> bool:
+        return depends_on_lists(self.init, self.update, *self._shapes_and_lengths(view))
+
+    def _shapes_and_lengths(self, view: View) -> tuple[Arrays, Shapes]:
+        """The weights in the dtypes that Optax sees, and the leading axes of those in stacks."""
         weights = {path: jax.typeof(weight) for path, weight in view.weights.items()}
         weights = {path: jax.ShapeDtypeStruct(t.shape, t.dtype) for path, t in weights.items()}
-        weights = in_float32(weights, self.widened(weights, weights))
         lengths = {path: view.shapes[path][: len(s.stacks)] for path, s in view.stacked.items()}
-        return is_same_on_whole_stacks(self.init, update, weights, lengths, shapes)
+        return in_float32(weights, self.widened(weights, weights)), lengths
 
     def widened(self, weights: Arrays, grads: Arrays) -> set[str]:
         """The paths of the narrow weights that Optax sees in float32, with gradients and state."""
