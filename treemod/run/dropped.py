@@ -26,7 +26,8 @@ _STEP = "`(loss, model), grads = tm.value_and_grad(loss_fn, has_aux=True)(model)
 
 # Part of jit's cache key, so that a loss's inner `jit` runs its Python, and its `apply` is seen.
 _LOSS = jax.make_user_context(None)
-_version = 0  # of that context. It grows when a trace that holds an `apply` may have been cached
+# Counts the reports from under a transform, whose trace JAX may reuse without reporting again.
+_cached_reports = 0
 
 # Arrays of state by id. These have advanced since the last update, which is enough for one step.
 _advanced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -52,6 +53,7 @@ def _stamped_path(leaf: Site) -> str:
 
 def check_and_report(run: Run, before: Node, after: Site, is_seeded: bool) -> None:
     """At the end of an `apply`, refuse one inside it that was dropped, and report to its caller."""
+    global _cached_reports
     old = {site.path: site.value for site in walk_from(after.holding(before))}
     sites = walk_from(after)
     state = _state(sites)
@@ -70,20 +72,19 @@ def check_and_report(run: Run, before: Node, after: Site, is_seeded: bool) -> No
     for site in advanced:
         outer = site.owner and stamping_run(site.owner.value, copies=False)
         if outer and not (is_seeded and is_kind(site.kind, Rng)):
-            outer.advanced[_stamped_path(site)] = trace_state() != outer.trace
+            outer.advanced.add(_stamped_path(site))
+            _cached_reports += trace_state() != outer.trace
 
 
 def checked_loss(loss: Callable[[Any], T], model: Any, has_aux: bool) -> T:
     """`loss(model)`, which must return new state if it advances the model's."""
-    global _version
     run, state = Run(), _state(walk(model))
     if _is_exempt(model) or not state:
         with _LOSS("exempt") if open_runs() else contextlib.nullcontext():
             return within(lambda: loss(model), run=run)
-    # Outside `jit` it keeps one version, or each step would compile its operations again.
-    with _LOSS((has_aux, _version if (staged := is_staged()) else None)):
+    # Outside `jit` the count is left out, or each step could compile its operations again.
+    with _LOSS((has_aux, _cached_reports if is_staged() else None)):
         result = within(lambda: loss(stamped(model, run.token)), run=run)
-    _version += staged and any(run.advanced.values())
     for key in _by_id(state):
         _outdated.pop(key, None)
     if advanced := [site for site in state if site.path in run.advanced]:
@@ -138,7 +139,10 @@ def check_model_is_new(sites: list[Site]) -> None:
 
 
 def _refuse(what: str, paths: list[str], fix: str, name: str) -> NoReturn:
-    jax.clear_caches()  # or a second try would reuse an inner `jit`, and not see its `apply`
+    global _cached_reports
+    if _cached_reports:  # or a second try would reuse an inner `jit`, and not see its `apply`
+        jax.clear_caches()
+        _cached_reports = 0
     raise MutabilityError(
         f"{what.format(listing(map(repr, paths), 4))}. That state would never move: a dropout mask "
         f"would repeat, and statistics stand still.\n{fix} If the drop is meant, apply a copy: "

@@ -136,8 +136,7 @@ class Run:
         self.thread: int | None = None  # while it is open; another may get a copy of the scope
         self.sites: dict[int, Site] = {}  # the modules of its private copy, by id
         self.token = object()  # stands for it in stamps, which JAX's caches may keep
-        # The paths of its state that an inner `apply` advanced, and whether under a transform.
-        self.advanced: dict[str, bool] = {}
+        self.advanced: set[str] = set()  # the paths of its state that an inner `apply` advanced
 
     def has(self, module: Node) -> bool:
         return id(module) in self.sites
