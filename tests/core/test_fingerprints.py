@@ -223,14 +223,13 @@ class TestAModuleKeepsItsOwnCopy:
         model, config.inner.scale = Holder(config=config), 2
         assert model.config.inner.scale == model.config.inner["scale"] == 1
 
-    def test_without_the_cached_properties_of_another(self):
-        class Doubling(AlwaysEqual):
+    def test_with_the_values_of_its_cached_properties(self):
+        class Doubling(Plain):
             double = functools.cached_property(lambda self: 2 * self.scale)
 
         config = Doubling(scale=1)
-        assert config.double == 2
-        config.scale = 5
-        assert Holder(c=config).c.double == Holder(c=Doubling(scale=5)).c.double == 10
+        config.double = 100
+        assert Holder(c=config).c.double == 100
 
     def test_but_shares_what_cannot_be_copied_or_need_not_be(self):
         class Closes(Plain):

@@ -84,6 +84,7 @@ class TestALossThatReturnsNoNewState:
             lambda old, new: {"n": 1.0},
             lambda old, new: old,
             lambda old, new: new.logs(),
+            lambda old, new: {"figure": new.norm.mean},
             lambda old, new: tm.metrics.Mean().update(1.0),
         ],
     )
@@ -138,6 +139,12 @@ class TestTrainingOnWithTheOldModel:
     def test_returning_the_new_model_and_not_using_it_is_refused(self, model):
         with refused(f"from before `apply`, which has since advanced {ALL_STATE}"):
             traced(self.step, model)
+
+    def test_also_with_a_bare_array_or_a_teachers_state_beside_it(self, model):
+        teacher = model.copy()
+        for part in (lambda m: (m, m.norm.mean), lambda _: teacher.apply(X)[1].states()):
+            with refused("from before `apply`"):
+                traced(merging_after_the_update(part), model)
 
     def test_keeping_only_the_statistics_is_refused_for_the_key(self, model):
         with refused(r"has since advanced 'drop.key'\."):
@@ -280,6 +287,22 @@ class TestRightCodeIsSilent:
         for _ in range(3):
             jax.eval_shape(tm.grad(loss, has_aux=True), model)
         assert len(traces) == 1
+
+    def test_a_teacher_that_borrows_the_students_weights(self, model):
+        teacher = model.copy()
+        grad = tm.grad(lambda m: m.eval()(X).sum() * dropping(teacher.merge(m.parameters())))
+        assert jax.eval_shape(grad, model).norm.scale.shape == (4,)
+
+    def test_state_that_comes_back_through_the_trace_of_another_loss(self, model):
+        states = jax.jit(tm.Module.states)
+
+        def loss(model):
+            value, model = loss_and_model(model)
+            return value, states(model)
+
+        for name in "ab":
+            grad = tm.grad(lambda models, name=name: loss(models[name]), has_aux=True)
+            assert jax.eval_shape(grad, {name: model})[1].norm.mean.shape == (4,)
 
     def test_a_teacher_of_the_same_structure_in_a_jitted_loss(self, model):
         loss = jax.jit(lambda student, teacher: student.eval()(X).sum() * dropping(teacher))

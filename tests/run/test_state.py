@@ -315,6 +315,11 @@ class TestLogsOfAnInnerApply:
 
         assert Sequential(child=Penalised()).init(0).apply(call_method=run)[0] == 2
 
+    def test_start_from_zero_for_a_module_that_an_earlier_apply_gave_out(self):
+        model = Sequential(child=Penalised()).init(0)
+        child, _ = model.apply(call_method=lambda m: m.child.apply(X)[1])
+        assert model.apply(call_method=lambda _: child.apply(X)[1].penalty)[0] == 2
+
     def test_start_from_zero_for_a_copy_and_for_another_model(self):
         def run(model):
             model(X)
@@ -368,6 +373,9 @@ class Tally(tm.Module):
     def add(self, x):
         self.stats.total += x.sum()
 
+    def run(self, f):
+        return f()
+
 
 def tally():
     return Tally(Totals(jnp.float32(0)))
@@ -414,6 +422,20 @@ class TestPytreesInState:
                 stats.total += 1
 
         assert Twice(Totals(jnp.float32(0))).init(0).apply(X)[1].stats.total == 10
+
+    def test_a_method_cannot_change_it_under_a_transform(self):
+        with pytest.raises(tm.MutabilityError, match="'stats' inside a transform"):
+            tally().init(0).apply(X, call_method=lambda m, x: m.run(lambda: jax.vmap(m.add)(x)))
+
+    def test_a_childs_method_and_then_its_apply(self):
+        class Parent(Tally):
+            child: tm.Module
+
+            def __call__(self, x):
+                self.child.add(x)
+                _, self.child = self.child.apply(x)
+
+        assert Parent(0.0, tally()).init(0).apply(X)[1].child.stats.total == 16
 
     def test_a_method_that_raises_leaves_it_as_it_was(self):
         class Failing(Tally):

@@ -194,3 +194,12 @@ def test_a_figure_that_is_named_like_state_which_comes_back_too():
     calls = []
     _, figures, metric = aux_of(loss, nn.Sequential(nn.BatchNorm()).init(0, X))
     assert abs(figures["mean"]).max() < 1e-5 and metric.compute() == 2 and len(calls) == 1
+
+
+def test_a_state_dict_beside_the_model_is_put_back_too():
+    def loss(model):
+        y, model = model.apply(X * np.inf)
+        return y.sum(), (model, model.states().state_dict())
+
+    model = nn.Sequential(nn.BatchNorm()).init(0, X)
+    assert_same(aux_of(loss, model)[1], model.states().state_dict())

@@ -180,7 +180,7 @@ def whole_tree(f):
 
 
 def all_but_the_middle_layer(params):
-    return jax.tree.map_with_path(lambda keys, _: "[1]" not in jax.tree_util.keystr(keys), params)
+    return jax.tree.map_with_path(lambda keys, _: getattr(keys[-1], "idx", 0) != 1, params)
 
 
 def by_rank(params):
@@ -388,6 +388,11 @@ class TestMasksByName:
         with pytest.raises(ValueError, match=r"last key.*`keys\[0\].key`"):
             self.moved(lambda keys: str(keys[-1]), by_leaf)
         assert self.moved(lambda keys: keys[0].key, by_leaf) == pytest.approx([0.9, 1])
+
+    def test_also_if_it_takes_the_loss(self):
+        others = optax.clip_by_block_rms(1.0), optax.contrib.reduce_on_plateau()
+        with pytest.raises(ValueError, match="last key"):
+            self.moved(lambda keys: str(keys[-1]), *others)
 
     def test_numpy_does_not_take_a_list_for_a_matrix(self, model):
         tx = optax.add_decayed_weights(1, lambda ws: {p: np.ndim(w) > 2 for p, w in ws.items()})

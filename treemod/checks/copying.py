@@ -15,9 +15,9 @@ from treemod.core.containers import Container
 from treemod.core.fingerprints import (
     MAX_ARRAY_BYTES,
     ORIGINALS,
+    attributes_of,
     contents_of,
     is_plain_object,
-    settings_in,
 )
 
 _IMMUTABLE = (tuple, functools.partial, types.MethodType, slice)  # but their parts may change
@@ -59,13 +59,14 @@ def _can_change(value: Any) -> bool:
 def _copied(setting: Any, own: dict[int, Any], parts: list[Any]) -> Any:
     """`copy.deepcopy` of the objects in `own` alone, without the copying methods of plain ones."""
     plain = [value for value in own.values() if is_plain_object(value)]
-    memo = {id(part): part for part in parts if id(part) not in own}
+    cached = [part for value in plain for part in attributes_of(value).values()]
+    memo = {id(part): part for part in (*parts, *cached) if id(part) not in own}
     memo |= {id(value): object.__new__(type(value)) for value in plain}
     # A key is hashed as it is put in its container, perhaps before its own copy has been filled.
     memo |= {id(key): key for x in own.values() if isinstance(x, dict | set) for key in x}
     for value in (value for value in plain if memo[id(value)] is not value):
         made = memo[id(value)]
-        for name, part in settings_in(value).items():
+        for name, part in attributes_of(value).items():
             _set(made, name, copy.deepcopy(part, memo))
         if type(made).__weakrefoffset__:
             ORIGINALS[id(made)] = ORIGINALS.get(id(value), value)
@@ -78,7 +79,7 @@ def _copied(setting: Any, own: dict[int, Any], parts: list[Any]) -> Any:
 
 
 def _set(target: Any, name: str, value: Any) -> None:
-    """Store an attribute where `settings_in` finds it, without running the class's code."""
+    """Store an attribute where `attributes_of` finds it, without running the class's code."""
     if isinstance(getattr(type(target), name, None), types.MemberDescriptorType):
         object.__setattr__(target, name, value)
     else:

@@ -35,7 +35,8 @@ class Stamp(NamedTuple):
     model with any other. So `jit` may reuse a trace that was made with other stamps.
     """
 
-    made_by: Literal["apply", "loss", "copy", "grad"]  # "loss" is for the argument of `tm.grad`
+    # "loss" is for the argument of `tm.grad`, and "part" for one whose state was filtered out.
+    made_by: Literal["apply", "loss", "part", "copy", "grad"]
     run: object = None
     path: str = ""
 

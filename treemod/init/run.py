@@ -134,10 +134,13 @@ class InitRun(DryRun):
             return is_creating
         if name in record.made_in_call:
             return False
-        if record.is_building or leaf_shapes(fields_of(module).get(name)) != leaf_shapes(value):
-            return is_creating  # the field is unset, or has another shape than an update needs
+        shapes = leaf_shapes(fields_of(module).get(name))
+        if record.is_building or not shapes:
+            return is_creating
         if name in record.used:  # as in `self.count += 1`
             return False
+        if shapes != leaf_shapes(value):  # no update has another shape
+            return is_creating
         record.used.add(name)
         path = join(record.site.path, name)
         self.preparer.overwritten[path] = is_creating

@@ -22,6 +22,7 @@ from treemod.run.inputs import Method, resolve_method
 from treemod.run.keys import KeyLike, KeySource, Seed
 from treemod.run.runs import Apply, require_initialized, run_for
 from treemod.run.scope import current_scope, describe, open_runs, path_of, within
+from treemod.run.tags import unstamped
 
 N = TypeVar("N", bound=Node)
 
@@ -59,7 +60,7 @@ def run_copy(
         run.restore_stamps()
         source = keys or current_scope().keys
         check_and_report(run, module, Site(path, private), bool(source and source.reseeds))
-    return output, private
+    return unstamped(output) if run.has_state and not open_runs() else output, private
 
 
 def _refuse_own_rng(module: Node, method: Method) -> None:

@@ -13,12 +13,13 @@ import jax
 
 from treemod.core.kinds import Cache, Parameter, Rng, State, is_kind
 from treemod.core.paths import Role, Site, join, leaf_sites, walk, walk_from
-from treemod.core.storage import Node, flags_of, holds_modules, map_flags, modules_in
+from treemod.core.spec import Stamp
+from treemod.core.storage import Node, flags_of, modules_in
 from treemod.core.tracing import is_staged, trace_state
 from treemod.core.vocabulary import MutabilityError
 from treemod.core.wording import listing
 from treemod.run.scope import Run, open_runs, stamping_run, within
-from treemod.run.tags import stamped
+from treemod.run.tags import stamped, unstamped
 
 T = TypeVar("T")
 
@@ -82,14 +83,15 @@ def checked_loss(loss: Callable[[Any], T], model: Any, has_aux: bool) -> T:
     if _is_exempt(model) or not state:
         with _LOSS("exempt") if open_runs() else contextlib.nullcontext():
             return within(lambda: loss(model), run=run)
+    stamp = Stamp("part" if all(site.role is Role.HOLE for site in state) else "loss", run.token)
     # Outside `jit` the count is left out, or each step could compile its operations again.
     with _LOSS((has_aux, _cached_reports if is_staged() else None)):
-        result = within(lambda: loss(stamped(model, run.token)), run=run)
+        result = within(lambda: loss(stamped(model, stamp)), run=run)
     for key in _by_id(state):
         _outdated.pop(key, None)
     if advanced := [site for site in state if site.path in run.advanced]:
-        _check_result(leaf_sites(result), advanced, _by_id(state))
-    return map_flags(lambda f: f._replace(stamp=None), result) if holds_modules(result) else result
+        _check_result(run, leaf_sites(result), advanced, _by_id(state))
+    return unstamped(result)
 
 
 def _is_exempt(model: Any) -> bool:
@@ -100,15 +102,20 @@ def _is_exempt(model: Any) -> bool:
     return bool(runs) and any(map(stamping_run, modules_in(model)))
 
 
-def _check_result(returned: list[Site], advanced: list[Site], old: dict[int, Any]) -> None:
+def _check_result(
+    run: Run, returned: list[Site], advanced: list[Site], old: dict[int, Any]
+) -> None:
     """Refuse a result with no new state. Remember the old state that `update` must not get."""
     new = [site for site in returned if id(site.value) not in old]
-    if any(site.owner is None and id(site.value) in _advanced for site in new):
-        return  # bare arrays of new state, which have no paths
+    has_weights = any(is_kind(site.kind, Parameter) and site.owner for site in returned)
+    # Bare arrays have no paths, and a cached trace gives back the stamps of an earlier loss.
+    bare = [site for site in new if site.owner is None and id(site.value) in _advanced]
+    stamps = [flags_of(site.owner.value).stamp for site in _state(new) if site.owner]
+    is_unknown = len(bare) >= len(advanced) or any(s and s.run is not run.token for s in stamps)
     # A module that has lost its stamp, or a dict by path, may be anywhere in the result.
     parts = [_stamped_path(site).split(".") for site in new]
-    paths = {".".join(each[start:]) for each in parts for start in range(len(each))}
-    if paths.isdisjoint(site.path for site in advanced):
+    endings = {".".join(each[start:]) for each in parts for start in range(len(each))}
+    if not is_unknown and endings.isdisjoint(site.path for site in advanced):
         _refuse(
             "The loss advanced {} with `apply`, but returned no new state",
             [site.path for site in advanced],
@@ -116,11 +123,9 @@ def _check_result(returned: list[Site], advanced: list[Site], old: dict[int, Any
             "model",
         )
     # State that comes back without its weights is meant for a `merge`, perhaps after the update.
-    if any(is_kind(site.kind, Parameter) and site.owner for site in returned):
-        paths = set()
-    _outdated.update(
-        _by_id(s for s in advanced if s.path not in paths and id(s.value) not in _advanced)
-    )
+    paths = {_stamped_path(site) if site.owner else site.key for site in new}
+    left = [s for s in advanced if has_weights or not (is_unknown or s.path in paths)]
+    _outdated.update(_by_id(site for site in left if id(site.value) not in _advanced))
     _advanced.update(_by_id(_state(new)))
 
 

@@ -3,7 +3,7 @@
 import contextvars
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import jax
@@ -14,13 +14,16 @@ from treemod.core.arrays import ARRAY_TYPES, is_tracer, is_typed_key
 from treemod.core.fingerprints import attributes_of
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, Site, leaves_by_path, walk_from
-from treemod.core.storage import Node, fields_of, is_mutable, parts_of
+from treemod.core.storage import Node, fields_of, is_mutable, modules_in, parts_of
+from treemod.core.tracing import trace_state
 from treemod.core.vocabulary import MutabilityError
 from treemod.core.wording import warn
 from treemod.run.scope import describe, open_run_of, path_of
 
-# The ids of the modules that a running method watches.
-_WATCHED = contextvars.ContextVar[frozenset[int]]("treemod_watched", default=frozenset())
+# The trace that a running method began in, and the ids of the modules that it watches.
+_WATCHED = contextvars.ContextVar[tuple[object, Set[int]]](
+    "treemod_watched", default=(None, frozenset())
+)
 
 
 class Watched:
@@ -93,8 +96,6 @@ def watched_member(module: Node, name: str, member: Any) -> Any:
     is_method = isinstance(member, types.MethodType) and member.__self__ is module
     if not is_method or name == "__call__" or str(member.__module__).startswith("treemod."):
         return member
-    if id(module) in _WATCHED.get():
-        return member
     return types.MethodType(watching(member.__func__, is_call=False), module)
 
 
@@ -103,22 +104,24 @@ def watching(function: Callable[..., Any], is_call: bool) -> Callable[..., Any]:
 
     The outermost one watches every module beneath it, and a call inside that only its own fields.
     """
-    function = _watching_variables(function, is_call)  # another method may load weights on purpose
+    checked = _watching_variables(function, is_call)  # another method may load weights on purpose
 
     @functools.wraps(function)
     def method(module: Node, /, *args: Any, **kwargs: Any) -> Any:
         root, outer = Site("", module), _WATCHED.get()
         root.role = Role.MODULE
-        if id(module) in outer:
+        if id(module) not in outer[1] or outer[0] != trace_state():
+            sites = walk_from(root)
+            now = trace_state(), {id(site.value) for site in sites if site.role is Role.MODULE}
+        elif is_call:
             sites, now = [root.child(*field) for field in fields_of(module).items()], outer
         else:
-            sites = walk_from(root)
-            now = outer | {id(site.value) for site in sites if site.role is Role.MODULE}
+            return function(module, *args, **kwargs)
         watched = [(site, seen) for site in sites if (seen := _watched_field(site))]
         changes = []
         try:
             _WATCHED.set(now)
-            output = function(module, *args, **kwargs)
+            output = checked(module, *args, **kwargs)
         finally:
             _WATCHED.set(outer)
             for site, seen in watched:
@@ -126,8 +129,10 @@ def watching(function: Callable[..., Any], is_call: bool) -> Callable[..., Any]:
                     value = fields_of(site.owner.value)[site.field]
                     changes.append((site.owner.value, site.field, jax.tree.map(lambda x: x, value)))
                     seen.undo()
-        for change in changes:
-            setattr(*change)
+        remaining = set(map(id, modules_in(module))) if changes else ()
+        for owner, field, value in changes:
+            if id(owner) in remaining:  # else a child's own `apply` has taken the change along
+                setattr(owner, field, value)
         return output
 
     return method

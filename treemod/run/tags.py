@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from treemod.core.paths import Site, module_sites
 from treemod.core.spec import Stamp, Tag
-from treemod.core.storage import flags_of, set_flags
+from treemod.core.storage import flags_of, map_flags, modules_in, set_flags
 from treemod.edit.leaves import clone
 
 T = TypeVar("T")
@@ -18,9 +18,16 @@ def tagged(tree: T, run: object) -> T:
     return private
 
 
-def stamped(tree: T, run: object) -> T:
-    """A private copy of a tree, stamped as the argument of a loss."""
+def unstamped(tree: T) -> T:
+    """A result, without the stamps of a run that has ended."""
+    has_stamps = any(flags_of(module).stamp for module in modules_in(tree))
+    return map_flags(lambda flags: flags._replace(stamp=None), tree) if has_stamps else tree
+
+
+def stamped(tree: T, stamp: Stamp) -> T:
+    """A private copy of a tree, with this stamp and its own path on each module."""
     private = clone(tree)
     for site in module_sites(Site("", private)):
-        set_flags(site.value, flags_of(site.value)._replace(stamp=Stamp("loss", run, site.path)))
+        own = stamp._replace(path=site.path)
+        set_flags(site.value, flags_of(site.value)._replace(stamp=own))
     return private

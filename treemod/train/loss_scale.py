@@ -145,8 +145,7 @@ def _earlier_state(
     fields = {_field(site) for site in leaf_sites((model, args, kwargs)) if _is_state(site)}
     if unknown := [s for s in state if s.path not in earlier and _field(s) in fields]:
         earlier |= _traced_origins(f, (model, args, kwargs), unknown[0].path)
-    returned = set(map(id, earlier.values()))
-    earlier |= _in_state_dicts([s for s in before if id(s.value) not in returned], after)
+    earlier |= _in_state_dicts(before, after, set(map(id, earlier.values())))
     for site in state:
         if site.path not in earlier and is_kind(site.kind, MetricState):
             continue  # a metric of this batch alone
@@ -160,15 +159,18 @@ def _earlier_state(
     return earlier
 
 
-def _in_state_dicts(before: list[Site], after: list[Site]) -> dict[str, Any]:
-    """The earlier state for arrays of `aux` that are in no module, but have its path as a key."""
+def _in_state_dicts(before: list[Site], after: list[Site], known: set[int]) -> dict[str, Any]:
+    """The earlier state for arrays of `aux` that are in no module, but have its path as a key.
+
+    `known` has the ids of the state that also comes back in a module.
+    """
     state, earlier = [site for site in before if _is_state(site)], {}
     for site in (site for site in after if site.owner is None and isinstance(site.key, str)):
         named = [old for old in state if f".{old.path}".endswith(f".{site.key}")]
         for old in (old for old in named if _is_like(site.value, old.value)):
             if old.path == site.key:
                 earlier[site.path] = old.value
-            elif not is_kind(old.kind, MetricState):
+            elif id(old.value) not in known and not is_kind(old.kind, MetricState):
                 raise ValueError(
                     f"LossScale cannot tell whether {site.path!r} of `aux` is the state at "
                     f"{old.path!r}, to be put back when a step is skipped. Return `states()`, and "

@@ -7,6 +7,7 @@ else leaves a value without a formula, and then nothing is proved.
 """
 
 import collections
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -50,14 +51,19 @@ def is_same_on_whole_stacks(
     `lengths` has the leading axes of each weight that is in a stack.
     """
     numbers: dict[Hashable, int] = {}
+
+    def results(lengths: Shapes, named: bool = False) -> dict[Hashable, int] | None:
+        return _Reading(shapes, lengths, numbers, named).results(init, update, extra)
+
     expected = None
     try:
-        expected = _Reading(shapes, dict.fromkeys(lengths, ()), numbers).results(
-            init, update, extra
-        )
+        expected = results(dict.fromkeys(lengths, ()))
         if expected is None:
             return False
-        return _Reading(shapes, lengths, numbers).results(init, update, extra) == expected
+        with contextlib.suppress(AttributeError):  # a mask may expect a name in each last key
+            if (found := results(lengths)) in (None, expected):
+                return found is not None
+        return results(lengths, named=True) == expected
     except Exception as error:  # it needs more arguments or concrete values, or refuses one form
         return None if expected is None and type(error) is TypeError else False
 
@@ -65,23 +71,20 @@ def is_same_on_whole_stacks(
 def depends_on_lists(init: Init, update: Update, shapes: Arrays, lengths: Shapes) -> bool:
     """Whether one copy of each stack is treated otherwise for being in a list."""
 
-    def traced(params: Arrays) -> str:
+    def traced(params: Arrays, extra: dict[str, Any]) -> str:
         def step(grads: Arrays, params: Arrays) -> Any:
-            return jax.tree.leaves(update(grads, init(params), params, {}))
+            return jax.tree.leaves(update(grads, init(params), params, extra))
 
         return str(jax.make_jaxpr(step)(params, params))
 
     one = {p: shapes[p].update(shape=shapes[p].shape[len(lengths[p]) :]) for p in lengths}
-    try:
-        alone = traced(shapes | one)
-    except Exception:  # it is written for lists, or needs more arguments
-        return False
-    return traced(shapes | {path: [shape] for path, shape in one.items()}) != alone
-
-
-def _copies(path: str, stack: Any, depth: int) -> Any:
-    """A stack in lists, with its path again as each copy's last key, for masks that read that."""
-    return jax.tree.map(lambda copy: {path: copy}, in_lists(stack, 0, depth)) if depth else stack
+    for extra in ({}, {"value": np.float32(1)}):
+        try:
+            alone = traced(shapes | one, extra)
+        except Exception:  # it is written for lists, or needs more arguments
+            continue
+        return traced(shapes | {path: [shape] for path, shape in one.items()}, extra) != alone
+    return False
 
 
 class _Copy(NamedTuple):
@@ -121,12 +124,19 @@ _Value: TypeAlias = _Formula | _PartialSum | _Scalars | None  # None: nothing is
 
 
 class _Reading:
-    """The formulas of a transformation, given the stacks as lists of these lengths."""
+    """The formulas of a transformation, given the stacks as lists of these lengths.
 
-    def __init__(self, shapes: Arrays, lengths: Shapes, numbers: dict[Hashable, int]) -> None:
-        self.lengths = lengths
+    If `named`, each copy is in a dict with its weight's path, for masks that read the last key.
+    """
+
+    def __init__(
+        self, shapes: Arrays, lengths: Shapes, numbers: dict[Hashable, int], named: bool
+    ) -> None:
+        self.lengths, self.named = lengths, named
         self.shapes = {path: shapes[path].shape[len(lengths[path]) :] for path in lengths}
-        self.params = shapes | {p: _copies(p, shapes[p], len(lengths[p])) for p in lengths}
+        self.params = shapes | {p: in_lists(shapes[p], 0, len(lengths[p])) for p in lengths}
+        for path in lengths if named else ():
+            self.params[path] = jax.tree.map(lambda x, p=path: {p: x}, self.params[path])
         self.numbers = numbers  # of the formulas, which two readings share
 
     def results(self, init: Init, update: Update, extra: Any) -> dict[Hashable, int] | None:
@@ -170,14 +180,15 @@ class _Reading:
             if (path := owner_of(keys, self.lengths)) is None:
                 return (keys, leaf.dtype, leaf.shape), None
             lengths = self.lengths[path]
-            end = len(keys) - len(lengths) - bool(lengths)
+            keys = keys[:-1] if self.named else keys
+            end = len(keys) - len(lengths)
             if (
                 end < 1
                 or getattr(keys[end - 1], "key", None) != path
                 or leaf.shape != self.shapes[path]
             ):
                 return None
-            position = int(np.ravel_multi_index([key.idx for key in keys[end:-1]], lengths))
+            position = int(np.ravel_multi_index([key.idx for key in keys[end:]], lengths))
             return (keys[:end], leaf.dtype), _Copy(path, position, math.prod(lengths), leaf.shape)
 
         return [label(keys, leaf) for keys, leaf in jax.tree.leaves_with_path(tree)]
