@@ -31,6 +31,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(
 
 
 @posix
+@pytest.mark.slow
 def test_a_killed_save_leaves_the_old_file(model, other, saved):
     # The system ends a process that writes past this limit, with no chance to clean up.
     script = """

@@ -316,6 +316,7 @@ def test_hashable_is_compared_by_identity_alone():
     assert structure(Holder(value=wrapped)) == structure(first)
 
 
+@pytest.mark.slow
 def test_a_huge_or_tangled_object_is_still_told_apart_by_its_own_attributes():
     chain = functools.reduce(lambda inner, _: Plain(inner=inner), range(5000), None)
     tangle = [[] for _ in range(20)]

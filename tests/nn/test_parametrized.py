@@ -271,6 +271,7 @@ class Grows(tm.Module):
 
 @NORMS
 @pytest.mark.parametrize("around", [nn.Sequential, nn.Remat, lambda m: nn.Scan(m, 2)])
+@pytest.mark.slow
 def test_kernels_that_init_makes_are_normalized_too(norm, around, tmp_path):
     def build():
         return around(norm(nn.Sequential(nn.Linear(4), Grows(), nn.Foreign(fnn.Dense(4)))))

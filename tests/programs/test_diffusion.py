@@ -11,6 +11,8 @@ from tests.programs import plain
 from tests.trees import assert_same, values
 from treemod import nn
 
+pytestmark = pytest.mark.slow
+
 LEVELS, WIDTH, GROUPS, BATCH, STEPS = 16, 32, 4, 64, 400
 BETAS = np.linspace(0.01, 0.5, LEVELS, dtype="float32")
 SIGNAL = np.cumprod(1 - BETAS)

@@ -13,6 +13,8 @@ from tests.programs import plain
 from tests.trees import assert_same
 from treemod import nn
 
+pytestmark = pytest.mark.slow
+
 CENTRE, SPREAD = np.float32([[2, -1]]), np.float32([[0.5, 0.25]])
 BATCH, STEPS = 64, 600
 

@@ -13,6 +13,8 @@ from tests.programs import plain
 from tests.trees import values
 from treemod import nn
 
+pytestmark = pytest.mark.slow
+
 TASKS, SHOTS, INNER_STEPS, INNER_RATE, STEPS = 8, 10, 2, 0.05, 300
 EVERYTHING, HEAD = tm.Parameter, "head"
 ADAM = tm.Optimizer(optax.adam(1e-2))

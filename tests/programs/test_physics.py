@@ -12,6 +12,8 @@ import treemod as tm
 from tests.programs import plain
 from treemod import nn
 
+pytestmark = pytest.mark.slow
+
 POINTS, UNSEEN = np.random.default_rng(0).uniform(0, 2, (2, 64, 2)).astype("float32")
 CENTRE = np.float32([1, 1])
 

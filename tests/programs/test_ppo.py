@@ -13,6 +13,8 @@ from tests.programs import plain
 from tests.trees import values
 from treemod import nn
 
+pytestmark = pytest.mark.slow
+
 ENVS, WIDTH, EPISODE, HORIZON = 32, 8, 4, 8
 UPDATES, EPOCHS, MINIBATCHES = 30, 2, 2
 DISCOUNT, LAMBDA, CLIP = 0.99, 0.95, 0.2

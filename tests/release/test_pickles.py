@@ -135,6 +135,7 @@ def test_methods_and_errors():
     assert type(unpickle("error")) is tm.MutabilityError
 
 
+@pytest.mark.slow
 def test_a_pickle_with_old_names_opens_before_treemod_is_imported():
     program = f"import pickle; pickle.loads(pickle.load(open({str(PICKLES)!r}, 'rb'))['selector'])"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

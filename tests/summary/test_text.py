@@ -139,6 +139,7 @@ print(model.tabulate((jax.ShapeDtypeStruct((2,), "float32"), object()), signatur
 """
 
 
+@pytest.mark.slow
 def test_another_process_pipes_the_same_plain_text(capsys):
     exec(SCRIPT, {})
     here = capsys.readouterr().out
