@@ -356,6 +356,10 @@ class Totals:
     total: Any
     unit: str = dataclasses.field(default="m", metadata={"static": True})
 
+    @functools.cached_property
+    def double(self):
+        return 2 * self.total
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(slots=True)
@@ -436,6 +440,13 @@ class TestPytreesInState:
                 _, self.child = self.child.apply(x)
 
         assert Parent(0.0, tally()).init(0).apply(X)[1].child.stats.total == 16
+
+    def test_filling_a_cached_property_is_no_change(self):
+        class Reading(Tally):
+            def __call__(self):
+                return self.stats.double
+
+        assert Reading(Totals(jnp.float32(2))).init(0)() == 4
 
     def test_a_method_that_raises_leaves_it_as_it_was(self):
         class Failing(Tally):

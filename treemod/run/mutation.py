@@ -72,7 +72,13 @@ def changed_leaves(before: Any, after: Any) -> dict[str, Any]:
 def _contents(branch: Any) -> dict[Any, Any]:
     if isinstance(branch, list):
         return dict(enumerate(branch))
-    return dict(branch) if isinstance(branch, dict) else attributes_of(branch)
+    if isinstance(branch, dict):
+        return dict(branch)
+    return {
+        name: value
+        for name, value in attributes_of(branch).items()
+        if not isinstance(getattr(type(branch), name, None), functools.cached_property)
+    }
 
 
 def _ids(contents: dict[Any, Any]) -> list[tuple[Any, int]]:
