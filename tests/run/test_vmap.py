@@ -99,7 +99,10 @@ def test_ways_to_update_a_log(update, dtype):
         lambda log, x: jnp.maximum(log + x[None], 0),
         lambda log, x: log.T + x[None],
         lambda log, x: (log + x[None]).T,
-        lambda log, x: jax.lax.fori_loop(0, 2, lambda _, log: log.T + x[None], log).T,
+        pytest.param(
+            lambda log, x: jax.lax.fori_loop(0, 2, lambda _, log: log.T + x[None], log).T,
+            marks=pytest.mark.beyond_scan3,
+        ),
         lambda log, x: (log + x[None]).astype(int),
     ],
 )
