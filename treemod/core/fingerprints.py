@@ -127,7 +127,7 @@ def _read(value: Any) -> Hashable:
     return _Snapshot(value) if _is_opened(type(value)) else (type(value), _as_key(value))
 
 
-class _Identity:
+class Identity:
     """Compares an unhashable value by identity, and keeps it alive so that its id is not reused."""
 
     def __init__(self, value: object) -> None:
@@ -137,14 +137,14 @@ class _Identity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.value is other.value
+        return isinstance(other, Identity) and self.value is other.value
 
 
 def _as_key(value: Any) -> Hashable:
     try:
         return _hashable(value)
     except Exception:  # a user's `__hash__` can fail in any way
-        return _Identity(value)
+        return Identity(value)
 
 
 def contents_of(
@@ -183,7 +183,7 @@ def contents_of(
             if cls.__eq__ is object.__eq__ and cls is not functools.partial:
                 seen[id(value)] = len(seen)
                 if cls.__weakrefoffset__ and is_plain_object(value):
-                    found.append(_Identity(ORIGINALS.get(id(value), value)))
+                    found.append(Identity(ORIGINALS.get(id(value), value)))
             names = sorted((n for n in attributes if private or str(n)[:1] != "_"), key=str)
             parts = [*map(attributes.get, names), *_items(value, bool(attributes))]
             found += tuple(names), len(parts)
@@ -214,7 +214,7 @@ def _leaf_key(value: Any) -> Hashable:
         if value.nbytes <= MAX_ARRAY_BYTES and not value.dtype.hasobject:
             digest = hashlib.sha256(np.asarray(value).tobytes()).digest()
             return value.dtype, value.shape, getattr(value, "weak_type", False), digest
-    return _Identity(value)
+    return Identity(value)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -181,7 +181,7 @@ def layout_of(
 
 
 def spec_of(layout: Layout, flags: Flags) -> Spec:
-    """The one spec with this layout and these flags."""
+    """The one spec with this layout and these flags; or, with a stamp, a new one equal to it."""
     if flags.stamp is not None:
         return _StampedSpec(layout, flags)
     key = (layout, flags)

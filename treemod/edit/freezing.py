@@ -31,12 +31,14 @@ _LEAF_LIKE = (Role.LEAF, Role.HOLE, Role.UNSET)
 
 
 def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
-    sites = walk(tree)
     if not selectors:
         whole = {"frozen": frozen, "frozen_leaves": frozenset(), "freeze_history": None}
-        tree = rebuild(sites, _without_gradients(sites)) if frozen else tree
+        if frozen:
+            sites = walk(tree)
+            tree = rebuild(sites, _without_gradients(sites))
         return map_flags(lambda flags: flags._replace(**whole), tree)
-    selector, chosen = any_of(selectors), select(selectors, sites)
+    sites, selector = walk(tree), any_of(selectors)
+    chosen = select(selectors, sites)
     # Refuse a predicate that needs the value of an unset field, since `init` will not ask it again.
     unset = (site for site in sites if site.role is Role.UNSET)
     refuse_unmade([site for site in unset if match(selector, site) is Match.SILENT])

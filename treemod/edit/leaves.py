@@ -90,8 +90,10 @@ def _stamps_of_a_loss(sites: list[Site], others: Sequence[Any]) -> dict[Site, Fl
     flags: dict[Site, Flags] = {}
     for other in others:
         stamp = flags_of(other).stamp if isinstance(other, Node) else None
-        for site in sites if stamp and stamp.made_by == "part" else ():
-            if stamp and site.role is Role.MODULE and (old := flags_of(site.value)).stamp is None:
+        if stamp is None or stamp.made_by != "part":
+            continue
+        for site in sites:
+            if site.role is Role.MODULE and (old := flags_of(site.value)).stamp is None:
                 flags[site] = old._replace(stamp=stamp._replace(path=join(stamp.path, site.path)))
     return flags
 

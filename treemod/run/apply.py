@@ -60,7 +60,9 @@ def run_copy(
         run.restore_stamps()
         source = keys or current_scope().keys
         check_and_report(run, module, Site(path, private), bool(source and source.reseeds))
-    return unstamped(output) if run.has_state and not open_runs() else output, private
+        if not open_runs():
+            output = unstamped(output)
+    return output, private
 
 
 def _refuse_own_rng(module: Node, method: Method) -> None:

@@ -147,7 +147,7 @@ class Apply(Plain):
                     set_flags(site.value, flags._replace(stamp=stamp))
 
     def restore_stamps(self) -> None:
-        for site in self.sites.values() if self._outer_stamps else ():
+        for site in self.sites.values():
             if site.path in self._outer_stamps:
                 stamp = self._outer_stamps[site.path]
                 set_flags(site.value, flags_of(site.value)._replace(stamp=stamp))

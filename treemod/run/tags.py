@@ -1,9 +1,10 @@
 """Tag or stamp modules with their paths, which then survive being rebuilt by JAX's transforms."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 from treemod.core.paths import Site, module_sites
-from treemod.core.spec import Stamp, Tag
+from treemod.core.spec import Flags, Stamp, Tag
 from treemod.core.storage import flags_of, map_flags, modules_in, set_flags
 from treemod.edit.leaves import clone
 
@@ -12,10 +13,12 @@ T = TypeVar("T")
 
 def tagged(tree: T, run: object) -> T:
     """A private copy of a tree, tagged for `run`."""
-    private = clone(tree)
-    for site in module_sites(Site("", private)):
-        set_flags(site.value, flags_of(site.value)._replace(tag=Tag(run, site.path)))
-    return private
+    return _flagged(tree, lambda flags, path: flags._replace(tag=Tag(run, path)))
+
+
+def stamped(tree: T, stamp: Stamp) -> T:
+    """A private copy of a tree, with this stamp and its own path on each module."""
+    return _flagged(tree, lambda flags, path: flags._replace(stamp=stamp._replace(path=path)))
 
 
 def unstamped(tree: T) -> T:
@@ -24,10 +27,8 @@ def unstamped(tree: T) -> T:
     return map_flags(lambda flags: flags._replace(stamp=None), tree) if has_stamps else tree
 
 
-def stamped(tree: T, stamp: Stamp) -> T:
-    """A private copy of a tree, with this stamp and its own path on each module."""
+def _flagged(tree: T, f: Callable[[Flags, str], Flags]) -> T:
     private = clone(tree)
     for site in module_sites(Site("", private)):
-        own = stamp._replace(path=site.path)
-        set_flags(site.value, flags_of(site.value)._replace(stamp=own))
+        set_flags(site.value, f(flags_of(site.value), site.path))
     return private

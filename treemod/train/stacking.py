@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from treemod.core.fingerprints import Identity
 from treemod.train.state import owner_of
 from treemod.train.view import Arrays, Shapes, in_lists
 
@@ -199,7 +200,7 @@ class _Reading:
     def _constant(self, value: Any) -> _Formula:
         kind = jax.typeof(value)
         if isinstance(value, jax.core.Tracer) or not isinstance(kind.dtype, np.dtype):
-            return _Formula(self._number("object", _Same(value)))
+            return _Formula(self._number("object", Identity(value)))
         return _Formula(self._number("constant", kind.dtype, kind.shape, np.array(value).tobytes()))
 
     def _read(self, closed: Any, inputs: Sequence[_Value]) -> list[_Value]:
@@ -308,19 +309,6 @@ class _Reading:
             return _Formula(partial.term)
         both = _Formula(partial.base), _Formula(partial.term)
         return self._elementwise(partial.join, (), both, result)
-
-
-class _Same:
-    """Stands for a tracer or a random key, and is equal for that very object alone."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.value is other.value
 
 
 def _is_free_of_stacks(value: _Value) -> bool:
