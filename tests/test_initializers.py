@@ -9,7 +9,7 @@ from jax.nn import initializers as theirs
 import treemod as tm
 from tests.trees import assert_same
 from treemod import initializers as ours
-from treemod.run import threefry
+from treemod.run import sampling, threefry
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +54,12 @@ def test_the_same_bits_as_jax(name, args, key):
 )
 def test_the_same_bits_over_several_blocks_and_in_other_dtypes(shape, dtype, key):
     assert_same(ours.he_normal()(key, shape, dtype), theirs.he_normal()(key, shape, dtype))
+
+
+@pytest.mark.parametrize("name", ["he_normal", "normal"])
+def test_the_same_bits_in_the_long_row_of_an_accelerator(name, key, monkeypatch):
+    monkeypatch.setattr(sampling, "_is_on_cpu", lambda: False)
+    assert_same(getattr(ours, name)()(key, SHAPE), getattr(theirs, name)()(key, SHAPE))
 
 
 def test_the_same_bits_from_a_legacy_key_and_under_jit(key):

@@ -34,7 +34,7 @@ def compilations(caplog):
 
 
 def test_equal_large_weights_compile_once_and_differ(cpu_mesh, caplog, monkeypatch):
-    monkeypatch.setattr(leaves, "LARGEST_VIA_HOST", 1000)
+    monkeypatch.setattr(leaves, "LONG_ROW", 1000)
     recipe = Weights([tm.Initializer(tm.initializers.uniform(), (36, 29)) for _ in range(2)])
     with jax.log_compiles():
         split = recipe.shard(cpu_mesh).init(0)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import treemod as tm
 from treemod import nn
-from treemod.run.sampling import LARGEST_VIA_HOST
+from treemod.run.sampling import LONG_ROW
 
 X = np.ones((8, 32), np.float32)
 
@@ -130,7 +130,7 @@ def test_shard_takes_only_a_mesh(model):
     ("axis_type", "set_mesh"), [(AxisType.Auto, False), (AxisType.Explicit, True)]
 )
 def test_no_device_holds_a_large_array_whole_while_it_is_drawn(monkeypatch, axis_type, set_mesh):
-    size = (4100, LARGEST_VIA_HOST // 4096)
+    size = (4100, LONG_ROW // 4096)
     programs, jit = [], jax.jit
 
     def recording_jit(f, **options):

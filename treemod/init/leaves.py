@@ -28,7 +28,7 @@ from treemod.placement.meta import shape_of
 from treemod.placement.moving import put
 from treemod.run.distributions import Distribution
 from treemod.run.jaxprs import evaluate
-from treemod.run.sampling import LARGEST_VIA_HOST
+from treemod.run.sampling import LONG_ROW
 
 
 class Job:
@@ -96,7 +96,7 @@ class Job:
         f, shape = self.initializer.f, self.initializer.shape
         if not isinstance(f, Distribution) or shape is None or not is_eager():
             return None
-        if self.is_split and math.prod(shape) > LARGEST_VIA_HOST:
+        if self.is_split and math.prod(shape) > LONG_ROW:
             return None
         if not self.seed.is_on_host:
             return None
@@ -104,11 +104,16 @@ class Job:
         is_final = target is None and self.drawn_in is self.dtype
         on_device = is_final and self.options.counts.is_common(shape, self.dtype)
         drawn = f.quickly(lambda: self.seed.words(self.name), shape, self.drawn_in, on_device)
-        if drawn is None or (on_device and not drawn.committed):  # a set mesh would commit it
+        if drawn is None:
+            return None
+        if isinstance(drawn, jax.Array) and drawn.committed:  # to a mesh that is set
+            drawn = np.asarray(drawn)
+        elif is_final and isinstance(drawn, jax.Array):
             return drawn
-        drawn = cast_array(np.asarray(drawn), self.dtype, self.site.path)
-        if isinstance(target, Sharding):  # each process takes its own parts
-            return jax.make_array_from_callback(shape, target, drawn.__getitem__)
+        drawn = cast_array(drawn, self.dtype, self.site.path)
+        is_local = isinstance(drawn, jax.Array) and jax.process_count() == 1
+        if isinstance(target, Sharding) and not is_local:  # each process takes its own parts
+            return jax.make_array_from_callback(shape, target, np.asarray(drawn).__getitem__)
         return jax.device_put(drawn, target)
 
     def _whole(self, make: Callable[[], Any]) -> Any:

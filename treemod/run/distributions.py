@@ -70,7 +70,7 @@ class Constant(Distribution):
         return initializers.constant(self.value)
 
     def quickly(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
-        if math.prod(shape) > sampling.LARGEST_VIA_HOST or not jnp.issubdtype(dtype, jnp.number):
+        if math.prod(shape) > sampling.LONG_ROW or not jnp.issubdtype(dtype, jnp.number):
             return None
         values = np.full(shape, self.value, dtype)
         return sampling.cut(values, shape) if on_device else values

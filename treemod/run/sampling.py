@@ -2,9 +2,11 @@
 
 A first `init` is nearly all compile time, since JAX compiles a sampler for each shape. But its
 default generator makes element `i` from the key and `i` alone. So JAX's own formulas are run here
-on fixed-size rows, through a generator that starts counting at an offset, and the rows are joined
-and cut to shape on the host. Only a shape that a model has many times gets a compilation of its
-own, a tiny one, which cuts it on the device.
+on fixed-size rows, through a generator that starts counting at an offset.
+
+On a CPU the rows are joined and cut to shape on the host. Only a shape that a model has many times
+gets a compilation of its own, a tiny one, which cuts it on the device. An accelerator draws one
+long row in a single call, and cuts every shape from that, so nothing passes through the host.
 """
 
 import collections
@@ -20,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import random
 
+from treemod.placement.devices import default_device
 from treemod.run.jaxprs import as_if_eager
 from treemod.run.threefry import Words, block
 
@@ -28,8 +31,9 @@ _BLOCK = 16 * _ROW  # what one call of the sampler can fill
 _IN_FLIGHT = 32
 _OFTEN = 48  # about this many trips through the host take as long as compiling `cut`
 
-# Above this many elements an accelerator gains more by drawing for itself than by not compiling.
-LARGEST_VIA_HOST = 2**22
+# The length of an accelerator's row. A larger array is worth a compilation of its own there, and
+# so is one that is split over devices.
+LONG_ROW = 2**22
 
 # Takes a scale and returns a `jax.nn.initializers` function. It must be hashable.
 Family = Callable[[Any], Callable[..., jax.Array]]
@@ -64,8 +68,12 @@ def can_draw(shape: tuple[int, ...], dtype: Any) -> bool:
         getattr(jax.config, "jax_threefry_partitionable", True)  # JAX will drop the older counting
         and jnp.issubdtype(dtype, jnp.floating)
         and np.dtype(dtype).itemsize in (2, 4)
-        and size < (2**32 - _BLOCK if jax.default_backend() == "cpu" else LARGEST_VIA_HOST)
+        and size < (2**32 - _BLOCK if _is_on_cpu() else LONG_ROW)
     )
+
+
+def _is_on_cpu() -> bool:
+    return default_device().platform == "cpu"
 
 
 def draw(
@@ -73,9 +81,13 @@ def draw(
 ) -> Any:
     """The values of `family(scale)(key, shape, dtype)`, were its fan-in 1.
 
-    They are in NumPy, or with `on_device`, which is for common shapes, on the default device.
+    They are on the default device if that is an accelerator, or with `on_device`. Else in NumPy.
     """
     size = math.prod(shape)
+    if not _is_on_cpu():
+        with jax.disable_jit(False):
+            counter = np.array([*key, 0], np.uint32)
+            return cut(_sample_long_row(family, counter, np.asarray(scale, dtype)), shape)
 
     def block_from(start: int) -> jax.Array:
         request = np.array([*key, start, min(size - start, _BLOCK)], np.uint32)
@@ -110,18 +122,29 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Any:
 def _sample(family: Family, request: jax.Array, scale: jax.Array) -> jax.Array:
     """`request` is the key's two words, the first element wanted, and how many."""
 
-    def row(counter: jax.Array, scale: jax.Array) -> jax.Array:
-        key = jax.random.wrap_key_data(counter, impl=_offset_generator())
-        return family(scale)(key, (1, _ROW), scale.dtype)
-
     def fill(index: jax.Array, rows: jax.Array) -> jax.Array:
         counter = jnp.stack([request[0], request[1], request[2] + index * np.uint32(_ROW)])
-        values = as_if_eager(row, counter, scale)
+        values = _row(family, counter, scale, _ROW)
         return jax.lax.dynamic_update_slice(rows, values, (index, np.uint32(0)))
 
     count = jax.lax.div(request[3] + np.uint32(_ROW - 1), np.uint32(_ROW))
     empty = jnp.zeros((_BLOCK // _ROW, _ROW), scale.dtype)
     return jax.lax.fori_loop(np.uint32(0), count, fill, empty)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _sample_long_row(family: Family, counter: jax.Array, scale: jax.Array) -> jax.Array:
+    return _row(family, counter, scale, LONG_ROW)
+
+
+def _row(family: Family, counter: jax.Array, scale: jax.Array, length: int) -> jax.Array:
+    """`counter` is the key's two words, and the first element wanted."""
+
+    def sample(counter: jax.Array, scale: jax.Array) -> jax.Array:
+        key = jax.random.wrap_key_data(counter, impl=_offset_generator())
+        return family(scale)(key, (1, length), scale.dtype)
+
+    return as_if_eager(sample, counter, scale)
 
 
 @functools.cache
