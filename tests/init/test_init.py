@@ -50,6 +50,21 @@ class TestKeys:
     def test_every_spelling_of_a_seed_gives_the_same_weights(self, make):
         assert_same(net().init(make(3), X), net().init(3, X))
 
+    def test_a_seed_is_offset_as_jax_offsets_it(self):
+        expected = net().init(8, X)
+        jax.config.update("jax_random_seed_offset", 5)
+        try:
+            assert_same(net().init(3, X), expected)
+        finally:
+            jax.config.update("jax_random_seed_offset", 0)
+
+    def test_a_legacy_key_of_one_word(self):
+        with jax.default_prng_impl("philox2x32"):
+            layer, key = tm.nn.Dropout(0.5), jax.random.PRNGKey(3)
+            assert layer.init(key).key == layer.init(3).key
+            legacy = layer.init(0).map(jax.random.key_data)
+            assert_same(legacy.apply(X, rng=key)[0], layer.init(0).apply(X, rng=3)[0])
+
     def test_another_seed_or_path_gives_other_weights(self):
         model = net().init(3, X)
         assert not np.allclose(model[0].kernel, net().init(4, X)[0].kernel)

@@ -32,7 +32,9 @@ def as_key(key: Any) -> jax.Array:
                 f"The seed {key} does not fit in {bits} bits, so JAX would treat it as another "
                 f"seed. Use a smaller one, such as `seed % 2**{bits - 1}`."
             )
-        if jax.config.values["jax_default_prng_impl"] == "threefry2x32" and 0 <= key < 2**32:
+        options = jax.config.values
+        is_threefry = options["jax_default_prng_impl"] == "threefry2x32"
+        if is_threefry and not options["jax_random_seed_offset"] and 0 <= key < 2**32:
             with jax.core.eval_context():
                 return threefry.key_of((0, int(key)))  # spares the compilation of jax.random.key
         return jax.random.key(int(key))
