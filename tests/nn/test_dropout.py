@@ -154,13 +154,22 @@ class TestUnderVmap:
         y = jax.vmap(lambda gain: gain * output(layer, X[0]))(np.ones(2))
         assert_close(y[1], scaled_mask(layer.key))
 
-    def test_a_mapped_key_is_used_as_it_is(self, layer):
+    def test_a_key_for_each_row_is_used_as_it_is(self, layer):
         keys = jax.random.split(layer.key, 2)
         ensemble, x = layer.map(lambda _: keys), X.reshape(2, 5, -1)
         assert_close(jax.vmap(output)(ensemble, X[:2])[1], scaled_mask(keys[1]))
         assert_close(jax.vmap(by_row(output))(ensemble, x)[1, 3], scaled_mask(keys[1], 3))
         y = by_row(jax.vmap(output))(ensemble, x.swapaxes(0, 1))
         assert_close(y[3, 1], scaled_mask(keys[1], 3))
+
+    def test_a_key_that_jax_repeated_for_each_row_is_still_split(self, layer):
+        def if_positive(layer, x):
+            return jax.lax.cond(x[0] > 0, output, lambda _, x: x, layer, x)
+
+        expected = np.stack([scaled_mask(layer.key, row) for row in range(10)])
+        assert_close(by_row(if_positive)(layer, X), expected)
+        assert_close(jax.vmap(output)(jax.vmap(lambda _: layer)(X), X), expected)
+        assert distinct(jax.jit(by_row(by_row(if_positive)))(layer, X.reshape(2, 5, -1))) == 10
 
     def test_a_legacy_key(self, layer):
         assert_close(*(by_row(output)(m, X) for m in (layer.map(jax.random.key_data), layer)))

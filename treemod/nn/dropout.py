@@ -115,7 +115,7 @@ def _drop(
 
 
 def _key_for_rows(key: jax.Array, x: jax.Array) -> jax.Array:
-    """`key`, with the row's number folded in for each `jax.vmap` that maps `x` but not `key`."""
+    """`key`, with the row's number folded in for each `jax.vmap` whose rows of `x` share it."""
     key = key if is_typed_key(key) else jax.random.wrap_key_data(key)
     if (mesh := jax.typeof(x).sharding.mesh).explicit_axes:  # the rows may be split over it
         key = jax.sharding.reshard(key, jax.NamedSharding(mesh, jax.P()))
@@ -133,14 +133,21 @@ def _key_of_each_row(
     size: int, is_mapped: Sequence[bool], key: jax.Array, x: jax.Array
 ) -> tuple[jax.Array, bool]:
     key = _same_key(key, x)  # for any `vmap` around this one
-    if is_mapped[0]:
+    if is_mapped[0] and (size < 2 or not is_mapped[1]):
         return key, True
     fold_in = jax.random.fold_in
-    for _ in key.shape:  # the axes of any `vmap` inside this one
+    for _ in key.shape[is_mapped[0] :]:  # the axes of any `vmap` inside this one
         fold_in = jax.vmap(fold_in, (0, None))
     rows = jnp.arange(size, dtype=jnp.uint32)
     rows = resplit(rows, 0, explicit_spec(x)[0], jax.typeof(x).sharding.mesh)
-    return jax.vmap(fold_in, (None, 0))(key, rows), True
+    folded = jax.vmap(fold_in, (0 if is_mapped[0] else None, 0))(key, rows)
+    if not is_mapped[0]:
+        return folded, True
+    # JAX maps one key by repeating it, for `out_axes=0` and in a `cond` that differs by row.
+    given = jax.random.key_data(jax.random.clone(key))
+    is_shared = (given.min(0) == given.max(0)).all()
+    words = jnp.where(is_shared, jax.random.key_data(folded), given)
+    return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key)), True
 
 
 def _split_like(x: jax.Array, mask_shape: tuple[int, ...]) -> jax.NamedSharding | None:
