@@ -11,6 +11,7 @@ import pytest
 
 import treemod as tm
 from tests.nn.foreign_nets import KEY, NnxModule, X, assert_close, needs_nnx, nnx
+from treemod.checks import values
 
 POINTS_TO_FOREIGN = r"tm\.nn\.Foreign\(module\)"
 
@@ -23,9 +24,6 @@ class Plain(tm.Module):
 
     def encode(self, x):
         return self.net(x)
-
-    def predict_from_now_on(self):
-        self.net.eval()
 
     def load(self, state):
         nnx.update(self.net, state)
@@ -54,59 +52,49 @@ def norm():
     return nnx.BatchNorm(4, rngs=nnx.Rngs(0))
 
 
-def assert_unmoved(net):
-    assert not np.any(net.mean[...])
+def dense(seed=0):
+    return nnx.Linear(4, 4, rngs=nnx.Rngs(seed))
 
 
 @needs_nnx
 class TestNnx:
-    @pytest.mark.parametrize("cls", [Kindless, InState])
-    @pytest.mark.parametrize("method", ["__call__", "encode"])
-    def test_a_plain_call_raises_and_changes_nothing(self, cls, method):
-        model = cls(norm()).init(0, X)
-        with pytest.raises(tm.MutabilityError, match=f"'net.mean' in place.*{POINTS_TO_FOREIGN}"):
-            getattr(model, method)(X)
-        assert_unmoved(model.net)
+    @pytest.mark.parametrize("cls", [Kindless, Weights, InState])
+    def test_state_is_refused_in_a_field_of_any_kind(self, cls):
+        words = f"{cls.__name__}.net holds a BatchNorm .*'mean', 'var'.*{POINTS_TO_FOREIGN}"
+        with pytest.raises(TypeError, match=words):
+            cls(norm())
 
-    def test_in_a_list_from_a_parent_after_an_edit_and_from_a_pickle(self):
-        listed = Kindless([nnx.Linear(4, 4, rngs=nnx.Rngs(0)), norm()])
-        edited = Parent(Plain(np.sin)).replace(child=Kindless(norm()))
-        for model, path in [(listed, "net.1.mean"), (edited, "child.net.mean")]:
-            with pytest.raises(tm.MutabilityError, match=f"'{path}'"):
-                model(X)
-        saved = pickle.dumps(Kindless(norm(), name="saved"))
-        jax.tree.structure(listed).node_data()[1].layout.is_watched = False  # as in a new process
-        with pytest.raises(tm.MutabilityError, match=r"'net\.mean'"):
-            pickle.loads(saved)(X)
+    @pytest.mark.parametrize(
+        "make",
+        [
+            lambda: Weights([dense(), nnx.Sequential(dense(), norm())]),
+            lambda: Kindless(nnx.Dropout(0.5, rngs=nnx.Rngs(0))),
+            lambda: Kindless(nnx.Rngs(0)),
+            lambda: InState(nnx.state(norm())),
+            lambda: InState(nnx.BatchStat(X)),
+            lambda: Weights(dense()).replace(net=norm()),
+            lambda: Parent(Weights(dense())).at["child.net"].set(norm()),
+            lambda: Weights(tm.Initializer(lambda key: norm())).init(0),
+            lambda: Plain(norm().__call__),
+            lambda: Plain([np.sin, lambda x, net=norm(): net(x)]),  # noqa: B008
+        ],
+    )
+    def test_however_it_gets_there(self, make):
+        with pytest.raises(TypeError, match=f"NNX state.*{POINTS_TO_FOREIGN}"):
+            make()
 
-    def test_under_jit_it_warns(self):
-        model = Kindless(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
-        with pytest.warns(UserWarning, match=r"'net\.rngs\.count' in place"):
-            jax.jit(lambda model: model(X))(model)
-
-    @pytest.mark.parametrize("run", [lambda model: model(X), lambda model: model.apply(X)])
-    def test_one_that_a_setting_hides_is_watched_in_apply_too(self, run):
-        class Graph(nnx.Module, pytree=False):
-            def __init__(self, inner):
-                self.inner = inner
-
-            def __call__(self, x):
-                return self.inner(x)
-
-        net = norm()
-        for model in (Plain(lambda x: net(x)), Plain(Graph(net)), Plain([np.sin, net.__call__])):
-            with pytest.raises(tm.MutabilityError, match=r"'net\..*mean' in place"):
-                run(model)
-            assert_unmoved(net)
-
-    def test_state_among_parameters_warns_and_the_advice_works(self):
-        with pytest.warns(UserWarning, match=f"Weights.net .*'mean', 'var'.*{POINTS_TO_FOREIGN}"):
-            Weights([norm()])
+    def test_the_advice_works(self):
         _, model = Plain(tm.nn.Foreign(norm())).init(0).apply(X)
         assert list(model.parameters().state_dict()) == ["net.params.bias", "net.params.scale"]
         assert_close(model.net.stats["mean"], 0.01 * X.mean(0))
 
-    def test_a_call_that_overwrites_a_weight_warns(self):
+    def test_weights_alone_need_no_wrapper(self):
+        net = dense()
+        model = Weights(net).init(0, X)
+        assert_close((model(X), model.apply(X)[0], Plain(lambda x: net(x))(X)), [net(X)] * 3)
+        assert_close(tm.grad(lambda m: m(X).sum())(model).net.bias, np.full(4, 8))
+
+    def test_a_weight_cannot_be_changed_in_place(self):
         class Doubling(NnxModule):
             def __init__(self):
                 self.w = nnx.Param(jax.numpy.ones(()))
@@ -115,36 +103,38 @@ class TestNnx:
                 self.w[...] *= 2
                 return x
 
-        model = Weights(Doubling())
-        with pytest.warns(UserWarning, match=r"'net\.w' in place"):
-            model(X)
-        assert model.net.w[...] == 1
+        model = Weights(Doubling()).init(0)
+        for run in (
+            model,
+            model.apply,
+            lambda x: jax.jit(Weights.__call__)(model, x),
+            Parent(model),
+        ):
+            with pytest.raises(tm.MutabilityError, match=f"(?s)'net'.*{POINTS_TO_FOREIGN}"):
+                run(X)
+            assert model.net.w[...] == 1
 
-    def test_what_was_right_still_works(self):
-        dense, other = (nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in (0, 1))
-        model = Weights(dense).init(0, X)
-        assert_close((model(X), Plain(lambda x: dense(x))(X)), [dense(X)] * 2)
-        assert_close(tm.grad(lambda m: m(X).sum())(model).net.bias, np.full(4, 8))
-        model.load(nnx.state(other))
-        assert_close(model(X), other(X))
+    def test_nor_by_another_method_but_replace_does_it(self):
+        model, other = Weights(dense()).init(0), dense(1)
+        with pytest.raises(tm.MutabilityError, match="'net'"):
+            model.load(nnx.state(other))
+        assert_close((model(X), model.replace(net=other)(X)), (dense()(X), other(X)))
 
-        model, reference = Kindless(norm()).init(0, X), norm()
-        y, after = model.apply(X)
-        assert_close((y, after.net), (reference(X), reference))
-        assert_unmoved(model.net)
-        after.predict_from_now_on()
-        reference.eval()
-        assert_close(after(X), reference(X))
-
-    def test_a_transform_that_changes_no_value_is_no_change(self):
-        class Compiled(NnxModule):
-            def __init__(self):
-                self.norm = nnx.BatchNorm(4, use_running_average=True, rngs=nnx.Rngs(0))
-
-            def __call__(self, x):
-                return nnx.jit(lambda norm, x: norm(x))(self.norm, x)
-
-        assert_close(Kindless(Compiled())(X), X / np.sqrt(1 + 1e-5))
+    def test_state_that_an_earlier_version_stored_opens_and_goes_into_foreign(
+        self, monkeypatch, tmp_path
+    ):
+        trained, path = norm(), tmp_path / "model.safetensors"
+        trained(X)
+        with monkeypatch.context() as earlier:
+            earlier.setattr(values, "nnx_state", lambda value: [])
+            stored = pickle.dumps(Kindless(trained).init(0))
+            tm.save(Kindless(trained).init(0), path)
+        opened = pickle.loads(stored)
+        with pytest.raises(tm.MutabilityError, match=POINTS_TO_FOREIGN):
+            opened(X)
+        for net in (opened.net, tm.load({"net": norm()}, path)["net"]):
+            _, model = opened.replace(net=tm.nn.Foreign(net)).init(0).apply(X)
+            assert_close(model.net.stats["mean"], (0.99 * 0.01 + 0.01) * X.mean(0))
 
     def test_with_no_declaration_the_error_points_to_foreign(self):
         with pytest.raises(TypeError, match=f"Sequential.0 holds a BatchNorm.*{POINTS_TO_FOREIGN}"):

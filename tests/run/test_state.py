@@ -417,6 +417,19 @@ class TestPytreesInState:
             transform(lambda model: model.add(X))(model)
         assert (model.apply(X, call_method="add")[1].stats.total, model.stats.total) == (8, 0)
 
+    def test_so_does_a_property(self):
+        class Counting(Tally):
+            @property
+            def ticket(self):
+                self.stats.total += 1
+                return self.stats.total
+
+        model = Counting(Totals(jnp.float32(0))).init(0)
+        with pytest.raises(tm.MutabilityError, match="'stats'"):
+            _ = model.ticket
+        ticket, after = model.apply(call_method=lambda model: model.ticket)
+        assert (ticket, after.stats.total, model.stats.total) == (1, 1, 0)
+
     def test_a_local_name_for_it_stays_good_through_another_method(self):
         class Twice(Tally):
             def __call__(self, x):

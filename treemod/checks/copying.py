@@ -18,6 +18,7 @@ from treemod.core.fingerprints import (
     attributes_of,
     contents_of,
     is_plain_object,
+    set_attribute,
 )
 
 _IMMUTABLE = (tuple, functools.partial, types.MethodType, slice)  # but their parts may change
@@ -67,7 +68,7 @@ def _copied(setting: Any, own: dict[int, Any], parts: list[Any]) -> Any:
     for value in (value for value in plain if memo[id(value)] is not value):
         made = memo[id(value)]
         for name, part in attributes_of(value).items():
-            _set(made, name, copy.deepcopy(part, memo))
+            set_attribute(made, name, copy.deepcopy(part, memo))
         if type(made).__weakrefoffset__:
             ORIGINALS[id(made)] = ORIGINALS.get(id(value), value)
             weakref.finalize(made, ORIGINALS.pop, id(made))
@@ -76,11 +77,3 @@ def _copied(setting: Any, own: dict[int, Any], parts: list[Any]) -> Any:
             made = copy.deepcopy(value, memo)  # a dict whose items are its attributes
             made.__dict__ = made
     return copy.deepcopy(setting, memo)
-
-
-def _set(target: Any, name: str, value: Any) -> None:
-    """Store an attribute where `attributes_of` finds it, without running the class's code."""
-    if isinstance(getattr(type(target), name, None), types.MemberDescriptorType):
-        object.__setattr__(target, name, value)
-    else:
-        object.__getattribute__(target, "__dict__")[name] = value

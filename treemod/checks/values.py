@@ -12,22 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from treemod.checks.copying import own_copy
-from treemod.checks.foreign_modules import USE_FOREIGN, held_variables, library_of, mark_holders
+from treemod.checks.foreign_modules import USE_FOREIGN, library_of, nnx_state
 from treemod.checks.hidden_modules import hidden_modules
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import container_of, items_of, plain_of, plain_type
 from treemod.core.fields import Declaration, schema_of
 from treemod.core.fingerprints import Opaque, check_hashable
 from treemod.core.initializer import Initializer
-from treemod.core.kinds import Parameter, is_kind
-from treemod.core.paths import Site, walk
-from treemod.core.spec import Stage
+from treemod.core.paths import walk
+from treemod.core.spec import Layout, Stage
 from treemod.core.storage import (
     Draft,
     Node,
     Sealed,
     flags_of,
     is_module,
+    is_mutable,
     mark_fresh,
     modules_in,
     parts_of,
@@ -35,7 +35,7 @@ from treemod.core.storage import (
     waiting_fields,
 )
 from treemod.core.vocabulary import Nothing, Tree
-from treemod.core.wording import brief, listing, warn
+from treemod.core.wording import brief, listing
 
 T = TypeVar("T")
 
@@ -139,18 +139,17 @@ class _Field:
                 self._check_child(leaf)
             elif not is_array(leaf):
                 self._check_hides_nothing(leaf, value)
-        if self.declared and is_kind(self.declared.kind, Parameter):
-            self._warn_of_state(value)
+        self._check_has_no_nnx_state(value)
         if not any(type(leaf) is np.ndarray for leaf in leaves):
             return value
         return treedef.unflatten(self._leaf(x) if type(x) is np.ndarray else x for x in leaves)
 
-    def _warn_of_state(self, value: Any) -> None:
-        held = held_variables(Site("", value))
-        if state := [repr(each.path) for each in held if not each.is_weight]:
-            warn(
-                f"{self} is declared Parameter, so the state in its {type(value).__name__} would "
-                f"be trained as weights: {listing(state, 4)}. {USE_FOREIGN}"
+    def _check_has_no_nnx_state(self, value: Any) -> None:
+        if paths := nnx_state(value):
+            raise TypeError(
+                f"{self} holds a {type(value).__name__} with NNX state "
+                f"({listing(map(repr, paths), 4)}). NNX changes that in place, but a model is "
+                f"immutable, so it would be lost, or trained as weights. {USE_FOREIGN}"
             )
 
     def _leaf(self, value: Any) -> Any:
@@ -207,6 +206,7 @@ class _Field:
         if type(value) in _SCALARS or isinstance(value, Opaque):
             return
         self._check_hides_nothing(value, value)
+        self._check_has_no_nnx_state(value)
         if not self.is_node and jax.tree_util.is_tree_node(type(value)):
             for leaf in filter(is_array, jax.tree.leaves(value)):
                 if library := library_of(value):
@@ -264,6 +264,7 @@ def check_tree(root: Node) -> None:
     """
     seen: set[object] = set()
     level: list[tuple[Any, int]] = [(root, 1)]  # each with the number of modules down to it
+    has_mutable = False
     for _ in range(MAX_NESTING):
         below = []
         for value, depth in level:
@@ -276,12 +277,25 @@ def check_tree(root: Node) -> None:
                     below.append((part, depth + 1))
                 elif parts_of(part):
                     below.append((part, depth))
+                has_mutable = has_mutable or is_mutable(part)
         if not (level := below):
-            return mark_holders(root)
+            return mark_holders(root) if has_mutable else None
     raise ValueError(
         f"{type(root).__name__} nests modules and containers more than {MAX_NESTING} deep, "
         "which is the limit. Keep long chains of layers in one flat list."
     )
+
+
+def mark_holders(root: Node) -> None:
+    """Mark each module above a mutable pytree, so that its calls are watched."""
+    stack: list[tuple[Any, tuple[Layout, ...]]] = [(root, ())]  # each with the modules above it
+    while stack:
+        value, above = stack.pop()
+        if isinstance(value, Node):
+            above = (*above, storage(value)[1].layout)
+        for layout in above if is_mutable(value) else ():
+            layout.is_watched = True
+        stack += [(part, above) for part in parts_of(value) if type(part) not in ARRAY_TYPES]
 
 
 def _check_place(root: Node, module: Node, depth: int, seen: set[object]) -> None:

@@ -301,6 +301,14 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return found
 
 
+def set_attribute(target: Any, name: str, value: Any) -> None:
+    """Store an attribute where `attributes_of` finds it, without running the class's code."""
+    if isinstance(getattr(type(target), name, None), types.MemberDescriptorType):
+        object.__setattr__(target, name, value)
+    else:
+        object.__getattribute__(target, "__dict__")[name] = value
+
+
 @functools.lru_cache(maxsize=1024)
 def _members(cls: type, kind: type) -> list[tuple[str, Any]]:
     """The attributes of a class, inherited ones too, that are instances of `kind`."""

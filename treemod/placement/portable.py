@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from treemod.checks.foreign_modules import mark_holders
+from treemod.checks.values import mark_holders
 from treemod.core.paths import Role, leaf_sites, rebuild, walk
 from treemod.core.storage import Node, map_flags
 from treemod.edit.selectors import Selector

@@ -42,8 +42,9 @@ def read(module: Node, name: str, dtype: DType | None = None) -> Any:
         return value if as_stored else _for_call(module, name, value, dtype)
     if name in layout.statics:
         return layout.statics[name]
-    member = _from_class(module, name)
-    return watched_member(module, name, member) if layout.is_watched else member
+    if layout.is_watched:
+        return watched_member(module, name, _from_class)
+    return _from_class(module, name)
 
 
 def reads_as_stored(spec: Spec) -> bool:

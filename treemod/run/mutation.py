@@ -1,4 +1,4 @@
-"""Notice changes made in place to lists, dicts and other mutable pytrees, and to NNX variables."""
+"""Notice changes made in place to lists, dicts and other mutable pytrees."""
 
 import contextvars
 import functools
@@ -7,18 +7,14 @@ from collections.abc import Callable, Set
 from typing import Any
 
 import jax
-import numpy as np
 
-from treemod.checks.foreign_modules import USE_FOREIGN, Held, held_variables
-from treemod.core.arrays import ARRAY_TYPES, is_tracer, is_typed_key
-from treemod.core.fingerprints import attributes_of
-from treemod.core.kinds import Log, State, is_kind
+from treemod.checks.foreign_modules import USE_FOREIGN, library_of
+from treemod.core.arrays import ARRAY_TYPES
+from treemod.core.fingerprints import attributes_of, set_attribute
 from treemod.core.paths import Role, Site, leaves_by_path, walk_from
 from treemod.core.storage import Node, fields_of, is_mutable, modules_in, parts_of
 from treemod.core.tracing import trace_state
 from treemod.core.vocabulary import MutabilityError
-from treemod.core.wording import warn
-from treemod.run.scope import describe, open_run_of, path_of
 
 # The trace that a running method began in, and the ids of the modules that it watches.
 _WATCHED = contextvars.ContextVar[tuple[object, Set[int]]](
@@ -88,21 +84,30 @@ def _ids(contents: dict[Any, Any]) -> list[tuple[Any, int]]:
 def _fill(branch: Any, contents: dict[Any, Any]) -> None:
     if isinstance(branch, list):
         branch[:] = contents.values()
-    elif isinstance(branch, dict) or hasattr(branch, "__dict__"):
-        target = branch if isinstance(branch, dict) else vars(branch)
-        target.clear()
-        target.update(contents)
+    elif isinstance(branch, dict):
+        branch.clear()
+        branch.update(contents)
     else:
+        for name in attributes_of(branch).keys() - contents.keys():
+            object.__delattr__(branch, name)
         for name, value in contents.items():
-            object.__setattr__(branch, name, value)
+            set_attribute(branch, name, value)
 
 
-def watched_member(module: Node, name: str, member: Any) -> Any:
-    """A class attribute, which is watched if it is one of the user's own methods."""
+def watched_member(module: Node, name: str, look_up: Callable[[Node, str], Any]) -> Any:
+    """A class attribute, which is watched if it is one of the user's own methods or properties."""
+    getter = getattr(getattr(type(module), name, None), "fget", None)
+    if _is_users(getter):
+        return watching(look_up, is_call=False)(module, name)
+    member = look_up(module, name)
     is_method = isinstance(member, types.MethodType) and member.__self__ is module
-    if not is_method or name == "__call__" or str(member.__module__).startswith("treemod."):
+    if not is_method or name == "__call__" or not _is_users(member):
         return member
     return types.MethodType(watching(member.__func__, is_call=False), module)
+
+
+def _is_users(function: object) -> bool:
+    return callable(function) and not str(function.__module__).startswith("treemod.")
 
 
 def watching(function: Callable[..., Any], is_call: bool) -> Callable[..., Any]:
@@ -110,7 +115,6 @@ def watching(function: Callable[..., Any], is_call: bool) -> Callable[..., Any]:
 
     The outermost one watches every module beneath it, and a call inside that only its own fields.
     """
-    checked = _watching_variables(function, is_call)  # another method may load weights on purpose
 
     @functools.wraps(function)
     def method(module: Node, /, *args: Any, **kwargs: Any) -> Any:
@@ -127,7 +131,7 @@ def watching(function: Callable[..., Any], is_call: bool) -> Callable[..., Any]:
         changes = []
         try:
             _WATCHED.set(now)
-            output = checked(module, *args, **kwargs)
+            output = function(module, *args, **kwargs)
         finally:
             _WATCHED.set(outer)
             for site, seen in watched:
@@ -138,68 +142,21 @@ def watching(function: Callable[..., Any], is_call: bool) -> Callable[..., Any]:
         remaining = set(map(id, modules_in(module))) if changes else ()
         for owner, field, value in changes:
             if id(owner) in remaining:  # else a child's own `apply` has taken the change along
-                setattr(owner, field, value)
+                _assign(owner, field, value)
         return output
 
     return method
 
 
 def _watched_field(site: Site) -> Watched | None:
-    if site.parent is not site.owner or not (watched := Watched(site.value)).branches:
-        return None
-    return watched if is_kind(site.kind, (State, Log)) or not any(held_variables(site)) else None
+    is_field = site.parent is site.owner
+    return watched if is_field and (watched := Watched(site.value)).branches else None
 
 
-def _watching_variables(function: Callable[..., Any], weights: bool) -> Callable[..., Any]:
-    """A method that puts back, and reports, what it changes in the NNX variables of its module."""
-
-    @functools.wraps(function)
-    def method(module: Node, /, *args: Any, **kwargs: Any) -> Any:
-        run = open_run_of(module)
-        is_dry = run is not None and run.is_dry
-        # `apply` returns its copy, and so keeps a change to anything that was copied.
-        keeps_changes = run is not None and not is_dry
-        before = [
-            (held, held.variable.get_raw_value())
-            for held in held_variables(Site(path_of(module), module))
-            if (weights or not held.is_weight) and (held.is_in_setting or not keeps_changes)
-        ]
-        try:
-            output = function(module, *args, **kwargs)
-        finally:
-            changes = [
-                (held, old, new)
-                for held, old in before
-                if (new := held.variable.get_raw_value()) is not old
-            ]
-            for held, old, _ in changes:
-                held.variable.set_raw_value(old)
-        if not is_dry:
-            _report(module, changes)
-        return output
-
-    return method
-
-
-def _report(module: Node, changes: list[tuple[Held, Any, Any]]) -> None:
-    """NNX's own transforms replace every array, so only the values can show a change."""
-    for held, old, new in sorted(changes, key=lambda change: change[0].is_weight):
-        is_traced = any(map(is_tracer, jax.tree.leaves((old, new))))
-        if held.is_weight if is_traced else _have_same_values(old, new):
-            continue
-        message = (
-            f"{describe(module)} tried to change the NNX variable {held.path!r} in place, but a "
-            f"model is immutable, so the new value is lost. {USE_FOREIGN} Then "
-            "`output, model = model.apply(x)` keeps its state."
-        )
-        if is_traced or held.is_weight:
-            return warn(message)
-        raise MutabilityError(message)
-
-
-def _have_same_values(one: Any, other: Any) -> bool:
-    def contents(tree: Any) -> list[bytes]:
-        arrays = (jax.random.key_data(x) if is_typed_key(x) else x for x in jax.tree.leaves(tree))
-        return [np.asarray(array).tobytes() for array in arrays]
-
-    return contents(one) == contents(other)
+def _assign(module: Node, field: str, value: Any) -> None:
+    try:
+        setattr(module, field, value)
+    except MutabilityError as error:
+        if any(map(library_of, Watched(value).branches)):
+            error.add_note(f"Another library's module in it was changed in place. {USE_FOREIGN}")
+        raise

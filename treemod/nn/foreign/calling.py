@@ -5,6 +5,7 @@ that did not change. So each call is traced, and its jaxpr answers both question
 """
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,8 +13,7 @@ import jax
 import jax.extend.core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from treemod.checks.foreign_modules import held_variables
-from treemod.core.paths import Site
+from treemod.core.paths import Site, walk_from
 from treemod.core.wording import brief, warn
 from treemod.init.run import add_fields
 from treemod.nn.foreign.adapter import MODE_FLAGS, Adapter, Request, Variable, left_out
@@ -151,7 +151,9 @@ def _autocast(module: Any, inputs: Any, wide: bool) -> Any:
 
 def _nnx_variables(inputs: Any) -> list[Any]:
     """Those among the arguments, as in `rngs=rngs`, which the caller expects the call to change."""
-    return [held.variable for held in held_variables(Site("", inputs)) if not held.is_in_setting]
+    nnx = sys.modules.get("flax.nnx")
+    values = (site.value for site in walk_from(Site("", inputs))) if nnx else ()
+    return [x for x in values if nnx and isinstance(x, nnx.Variable)]
 
 
 def _by_path(module: Any, variables: list[Variable]) -> Iterator[tuple[Path, Any]]:
