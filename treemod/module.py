@@ -47,6 +47,8 @@ class _ModuleMeta(classes.NodeMeta):
             call.wrap_call(cls)
 
 
+# It has no `__slots__`, since Python 3.14's `dataclass(slots=True)` would take away the `__dict__`
+# of a subclass that was the first to have one.
 class Module(storage.Node, metaclass=_ModuleMeta):
     """An immutable pytree of arrays, settings and other modules.
 
@@ -77,7 +79,6 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         [(4, 3), (3,)]
     """
 
-    __slots__ = ()
     autocast: ClassVar[bool] = True
 
     if TYPE_CHECKING:

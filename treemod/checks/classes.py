@@ -15,6 +15,7 @@ from treemod.checks.constructors import (
 )
 from treemod.checks.hidden_modules import hidden_modules
 from treemod.checks.values import has_arrays
+from treemod.core.annotations import read_signature
 from treemod.core.fields import COMMON, Schema, schema_of
 from treemod.core.storage import Node, modules_in, register
 
@@ -36,7 +37,7 @@ class NodeMeta(_ProtocolMeta):
 
     def __new__(mcs, name: str, bases: tuple[type, ...], body: dict[str, Any], **kw: Any) -> Any:
         if _BEFORE in body:  # dataclass(slots=True) makes the class again; return the original
-            return _restore(body[_BEFORE][0])
+            return body[_BEFORE][0]
         cls: Any = super().__new__(mcs, name, bases, body, **kw)
         if any(isinstance(base, NodeMeta) for base in bases):
             if "_schema" not in vars(cls):
@@ -71,7 +72,7 @@ class NodeMeta(_ProtocolMeta):
 
     @property
     def __signature__(cls) -> inspect.Signature:
-        signature = inspect.signature(cls.__init__)
+        signature = read_signature(cls.__init__)
         return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
@@ -137,7 +138,7 @@ def _prepare_for_dataclass(cls: type, frozen: bool) -> None:
     _set_bases_frozen(cls, frozen)
 
 
-def _restore(cls: type) -> type:
+def _restore(cls: type) -> None:
     before = vars(cls)[_BEFORE][1]
     for name in vars(cls).keys() - before.keys():
         type.__delattr__(cls, name)
@@ -145,7 +146,6 @@ def _restore(cls: type) -> type:
         if vars(cls).get(name, dataclasses.MISSING) is not value:
             type.__setattr__(cls, name, value)
     _set_bases_frozen(cls, False)
-    return cls
 
 
 def _set_bases_frozen(cls: type, frozen: bool) -> None:

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from treemod.core.annotations import read_signature
 from treemod.core.fields import COMMON, Field, Schema, default_of, has_default, schema_of
 from treemod.core.storage import Node, fields_of
 
@@ -136,5 +137,5 @@ def _bad_arguments(cls: type, signature: inspect.Signature, error: TypeError) ->
 @functools.cache  # JAX's registry keeps every module class alive anyway
 def constructor_arguments(cls: type) -> tuple[str, ...]:
     """The names that a class's constructor takes; `**` stands for any keyword."""
-    parameters = inspect.signature(cls).parameters.values()
+    parameters = read_signature(cls).parameters.values()
     return tuple("**" if p.kind is p.VAR_KEYWORD else p.name for p in parameters)

@@ -13,6 +13,8 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, TypeAlias
 import jax
 import numpy as np
 
+from treemod.core.annotations import read_annotations
+
 Field: TypeAlias = dataclasses.Field[Any]
 
 # Constructor arguments of every module. They are kept in its flags, not among its fields.
@@ -215,7 +217,7 @@ def _collect(cls: type, inherited: dict[str, Field]) -> dict[str, Field]:
     members = {k: v for k, v in vars(cls).items() if not inspect.isdatadescriptor(v)}
     annotations = {
         name: (_marker(cls, written) if isinstance(written, str) else None) or written
-        for name, written in inspect.get_annotations(cls).items()
+        for name, written in read_annotations(cls).items()
     }
     for name, member in members.items():
         if name in annotations:

@@ -1,11 +1,11 @@
 """Edits that may change a tree's structure: `replace` and `at`."""
 
-import inspect
 import numbers
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from treemod.checks.values import MAX_DEPTH, check_tree, identity_of, seal, with_identities
+from treemod.core.annotations import read_signature
 from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of, plain_of, plain_type
 from treemod.core.fields import schema_of
@@ -200,7 +200,7 @@ def _may_build_from(cls: type, name: str) -> bool:
     members = vars(cls)
     if "__init__" not in members or name in members.get("_replaceable", ()):
         return False
-    return name in inspect.signature(members["__init__"]).parameters
+    return name in read_signature(members["__init__"]).parameters
 
 
 def _change(site: Site, changes: dict[Any, Any]) -> Any:

@@ -1,13 +1,13 @@
 """`apply`: run a method on a private copy, which may update its state, and return that copy."""
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from treemod.core.annotations import read_signature
 from treemod.core.arrays import is_legacy_key, is_typed_key
 from treemod.core.kinds import Log, Rng, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk
@@ -68,7 +68,7 @@ def run_copy(
 def _refuse_own_rng(module: Node, method: Method) -> None:
     function = getattr(module, method) if isinstance(method, str) else method
     with contextlib.suppress(ValueError):  # some built-in functions have no signature
-        if "rng" in inspect.signature(function).parameters:
+        if "rng" in read_signature(function).parameters:
             raise TypeError(
                 f"`apply(rng=...)` is ambiguous: the method of {describe(module)} has its own "
                 "`rng` parameter. Pass the method's key by position, or rename it to `key`."

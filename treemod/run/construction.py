@@ -19,10 +19,9 @@ def construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kwargs = _prepare_for_written_constructor(module, kwargs)
     cls.__init__(module, *args, **kwargs)
     # `object.__setattr__(self, ...)`, the habit of frozen dataclasses, writes here.
-    if cls.__dictoffset__:
-        loose = object.__getattribute__(module, "__dict__")
-        for name in list(loose):
-            setattr(module, name, loose.pop(name))
+    loose = object.__getattribute__(module, "__dict__")
+    for name in list(loose):
+        setattr(module, name, loose.pop(name))
     sealed = {name: seal(cls, name, value) for name, value in draft.fields.items()}
     store(module, pack(cls, sealed, draft.flags))
     check_tree(module)
