@@ -83,7 +83,7 @@ def rename(name):
 
 def pretrained(folder):
     """The model in a Hugging Face folder, ready to predict."""
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    config = json.loads((folder / "config.json").read_bytes())
     sizes = (config[key] for key in ("n_layer", "n_embd", "n_head", "vocab_size", "n_positions"))
     model = GPT2(*sizes, device="meta").init(0)  # only shapes: nothing is allocated or drawn
     # This model's dense layers are `Conv1D`s, whose weights are `(in, out)` as ours are.

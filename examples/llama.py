@@ -110,7 +110,7 @@ def their_name(name):
 
 
 def read_config(folder):
-    return json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    return json.loads((folder / "config.json").read_bytes())
 
 
 def pretrained(folder, dtype="float32"):

@@ -85,7 +85,7 @@ def rename(name):
 
 def pretrained(folder):
     """The model in a Hugging Face folder, ready to predict, and the name of each class."""
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    config = json.loads((folder / "config.json").read_bytes())
     labels = [config["id2label"][str(index)] for index in range(len(config["id2label"]))]
     model = ResNet(len(labels), tuple(config["depths"]), config["embedding_size"], device="meta")
     model = model.init(0, IMAGES)  # only shapes: nothing is allocated or drawn
