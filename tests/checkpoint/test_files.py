@@ -1,14 +1,18 @@
 """Paths, Hugging Face folders, and files that cannot be read."""
 
+import contextlib
 import json
+import os
 import pickle
 import random
+import sys
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
 
 import treemod as tm
 from tests.checkpoint.models import X, assert_same
@@ -118,11 +122,125 @@ def test_a_pytorch_archive(path):
         tm.load(LIKE, path)
 
 
-def test_offsets_that_overlap(path):
-    entry = {"dtype": "F32", "shape": [2, 4], "data_offsets": [0, 32]}
-    write_header(path, {"a": entry, "b": entry}, X.tobytes())
-    with pytest.raises(ValueError, match=r"Cannot read.*offset"):
+@pytest.mark.parametrize(
+    ("changes", "size", "message"),
+    [
+        ({"data_offsets": [0, 32]}, 32, "offsets of 'b'"),
+        ({"data_offsets": [36, 68]}, 68, "offsets of 'b'"),
+        ({"data_offsets": [32, 60]}, 60, "offsets of 'b'"),
+        ({"data_offsets": [32.0, 64]}, 64, "'b' lacks a valid"),
+        ({"shape": [-2, -4]}, 64, "'b' lacks a valid"),
+        ({"dtype": ["F32"]}, 64, "'b' lacks a valid"),
+        ({}, 65, "its header accounts for"),
+    ],
+)
+def test_a_header_that_safetensors_refuses_is_refused(path, changes, size, message):
+    a = {"dtype": "F32", "shape": [2, 4], "data_offsets": [0, 32]}
+    write_header(path, {"a": a, "b": a | {"data_offsets": [32, 64]} | changes}, bytes(size))
+    with pytest.raises(SafetensorError):
+        load_file(path)
+    with pytest.raises(ValueError, match=f"Cannot read.*{message}"):
         tm.load(LIKE, path)
+
+
+def test_a_header_that_safetensors_reads_is_read(path):
+    header = {
+        "a": {"dtype": "F32", "shape": [2, 4], "data_offsets": [0, 32], "note": None},
+        "b": {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]},
+        "__metadata__": None,
+    }
+    text = b" \n" + json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + X.tobytes())
+    assert_same(tm.load({"a": X * 0, "b": X[0, :0]}, path), load_file(path))
+
+
+def test_the_limits_of_a_header(path):
+    path.write_bytes((10**8 + 1).to_bytes(8, "little") + b"{")
+    os.truncate(path, 10**8 + 9)
+    with pytest.raises(ValueError, match="100,000,001 bytes, and the limit is 100,000,000"):
+        tm.metadata(path)
+    for depth in (64, 100_000):
+        text = b'{"a":' + b"[" * depth + b"]" * depth + b"}"
+        path.write_bytes(len(text).to_bytes(8, "little") + text)
+        with pytest.raises(ValueError, match="the limit of 64 levels"):
+            tm.metadata(path)
+
+
+@contextlib.contextmanager
+def limited(name, value):
+    import resource
+
+    which = getattr(resource, name)
+    old = resource.getrlimit(which)
+    resource.setrlimit(which, (value, old[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(which, old)
+
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@on_linux
+def test_a_little_of_a_large_file_needs_little_address_space(path):
+    header = {
+        "head.a": {"dtype": "F32", "shape": [2, 4], "data_offsets": [0, 32]},
+        "body": {"dtype": "U8", "shape": [2**33], "data_offsets": [32, 32 + 2**33]},
+    }
+    write_header(path, header, X.tobytes())
+    os.truncate(path, path.stat().st_size + 2**33)  # sparse, so it takes no space on disk
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    with limited("RLIMIT_AS", used + 2**31):
+        assert tm.metadata(path) == {}
+        assert_same(tm.load({"a": X * 0}, path, prefix="head"), {"a": X})
+    path.unlink()
+
+
+@on_linux
+def test_more_shards_than_a_process_may_open(tmp_path):
+    most = len(os.listdir("/proc/self/fd")) + 20
+    files = {f"w{i}": f"{i}.safetensors" for i in range(most)}
+    for i, (name, file) in enumerate(files.items()):
+        save_file({name: np.array(i)}, tmp_path / file)
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": files}))
+    with limited("RLIMIT_NOFILE", most):
+        loaded = tm.load(dict.fromkeys(files, 0), tmp_path)
+    assert loaded == {f"w{i}": i for i in range(most)}
+
+
+def test_a_shard_that_is_replaced_while_another_is_read(folder):
+    def replace(_, array):
+        tm.save({"extra": X, "b": X}, folder / "two.safetensors")
+        return array
+
+    with pytest.raises(ValueError, match=r"two.safetensors' was changed while"):
+        tm.load(LIKE, folder, transform=replace)
+
+
+ODD = "\x1b[2J\r\x9b\u202e"
+ENTRY = {"dtype": "U32", "shape": [2], "data_offsets": [0, 8]}
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(
+    "header",
+    [
+        {ODD: ENTRY},
+        {f"{ODD}.a": ENTRY},
+        {ODD: {}},
+        {"a": ENTRY | {"dtype": ODD}},
+        {"c": ENTRY | {"dtype": ODD}},
+        {"a": ENTRY, "__metadata__": {"treemod.format": ODD}},
+        {"a": ENTRY, "__metadata__": {"treemod.dtypes": json.dumps({"a": f"key<{ODD}>"})}},
+    ],
+)
+def test_what_a_file_says_reaches_the_terminal_as_text(path, header, strict):
+    write_header(path, header, bytes(8))
+    with pytest.raises((ValueError, UserWarning)) as caught:  # warnings are errors in these tests
+        tm.load(LIKE, path, strict=strict)
+    assert r"\x1b[2J\r\x9b\u202e" in str(caught.value)
+    assert str(caught.value).replace("\n", "").isprintable()
 
 
 def test_bytes_are_never_read_as_objects(path):
@@ -133,7 +251,7 @@ def test_bytes_are_never_read_as_objects(path):
         tm.load(LIKE, path)
 
 
-def test_a_dtype_that_jax_lacks_matters_only_if_it_is_wanted(path):
+def test_a_dtype_that_is_not_read_matters_only_if_it_is_wanted(path):
     entries = {
         "a": {"dtype": "F32", "shape": [2, 4], "data_offsets": [0, 32]},
         "b": {"dtype": "F4", "shape": [2, 4], "data_offsets": [32, 36]},
@@ -192,10 +310,16 @@ def test_an_index_that_is_wrong_about_a_file(folder):
         tm.load(LIKE, folder)
 
 
-@pytest.mark.parametrize("text", ["", "[]", "{}", '{"weight_map": {"a": 1}}'])
+@pytest.mark.parametrize("text", ["[]", "{}", '{"weight_map": {"a": 1}}'])
 def test_an_index_that_is_not_one(folder, text):
     (folder / INDEX).write_text(text)
     with pytest.raises(ValueError, match="is not an index"):
+        tm.load(LIKE, folder)
+
+
+def test_a_damaged_index_says_where(folder):
+    (folder / INDEX).write_text('{\n"weight_map": {"a" "b"}\n}')
+    with pytest.raises(ValueError, match=r"index.json' as JSON.*line 2 column 20"):
         tm.load(LIKE, folder)
 
 

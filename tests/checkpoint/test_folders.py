@@ -31,7 +31,7 @@ LAYOUTS = [
 
 
 def write(folder, value, name, shard=None):
-    """Files that hold `value`, written that many seconds after 1970."""
+    """Files that hold `value`."""
     array = np.array(value)
     if shard is None:
         save_file({"a": array, "b": array}, folder / name)
@@ -40,7 +40,6 @@ def write(folder, value, name, shard=None):
         for entry, file in files.items():
             save_file({entry: array}, folder / file)
         (folder / name).write_text(json.dumps({"weight_map": files}))
-    os.utime(folder / name, (value, value))
 
 
 def read(path):
@@ -91,39 +90,85 @@ def test_a_name_with_a_dot_is_not_taken_for_a_variant(tmp_path, other):
         read(tmp_path)
 
 
-def test_the_file_that_the_config_names(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("tuned.safetensors", "utf-8"),
+        ("./tuned.safetensors", "utf-8-sig"),
+        ("modèle/tuned.safetensors", "utf-16"),
+    ],
+)
+def test_the_file_that_the_config_names(tmp_path, name, encoding):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
     write(tmp_path, 1, WHOLE)
-    write(tmp_path, 2, "tuned.safetensors")
-    (tmp_path / "config.json").write_text('{"transformers_weights": "tuned.safetensors"}')
+    write(tmp_path, 2, name)
+    config = f'{{"transformers_weights": "{name}"}}'
+    (tmp_path / "config.json").write_text(config, encoding=encoding)
     assert read(tmp_path) == 2
 
 
-@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("text", ["{}", '{"transformers_weights": null}', "[" * 64 + "]" * 64])
+def test_a_config_that_names_no_file(tmp_path, text):
+    write(tmp_path, 1, WHOLE)
+    (tmp_path / "config.json").write_text(text)
+    assert read(tmp_path) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{\n"transformers_weights": "tuned.safetensors",}', "line 2 column"),
+        ("", "line 1 column 1"),
+        ('{"transformers_weights": "gone.safetensors"}', "'gone.safetensors', which is not there"),
+        ('{"transformers_weights": "../model.safetensors"}', "not a path within its folder"),
+        ('{"transformers_weights": ["model.safetensors"]}', "not a path within its folder"),
+        pytest.param("[" * 65 + "]" * 65, "limit of 64 levels", id="deep"),
+        pytest.param("[" * 100_000, "limit of 64 levels", id="deeper"),
+    ],
+)
+def test_a_config_is_never_passed_over(tmp_path, text, message):
+    write(tmp_path, 1, WHOLE)
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises((ValueError, FileNotFoundError), match=f"config.json.*{message}.*{WHOLE}"):
+        read(tmp_path)
+    assert read(tmp_path / WHOLE) == 1
+
+
+def test_a_config_that_is_too_large_is_not_read(tmp_path):
+    (tmp_path / "config.json").touch()
+    os.truncate(tmp_path / "config.json", 10**8 + 1)
+    with pytest.raises(ValueError, match="100,000,001 bytes, and the limit is 100,000,000"):
+        read(tmp_path)
+
+
 @pytest.mark.parametrize("layouts", [(LAYOUTS[0], LAYOUTS[5]), (LAYOUTS[1], LAYOUTS[7])])
-def test_of_a_file_and_shards_the_newer_is_read_with_a_warning(tmp_path, layouts, order):
-    old, new = layouts[::order]
-    write(tmp_path, 1, *old)
-    write(tmp_path, 2, *new)
-    with pytest.warns(UserWarning, match=f"Reading '{new[0]}'.*not '{old[0]}'") as caught:
-        assert read(tmp_path) == 2
-    assert [warning.filename for warning in caught] == [__file__]
-    assert read(tmp_path / old[0]) == 1
+def test_a_file_and_shards_are_not_chosen_between(tmp_path, layouts):
+    single, shards = layouts
+    write(tmp_path, 1, *single)
+    write(tmp_path, 2, *shards)
+    with pytest.raises(ValueError, match=f"more than one.*'{single[0]}', '{shards[0]}'"):
+        read(tmp_path)
+    assert (read(tmp_path / single[0]), read(tmp_path / shards[0])) == (1, 2)
+    (tmp_path / single[0]).unlink()
+    assert read(tmp_path) == 2
 
 
-def test_an_index_that_has_lost_its_shards_gives_way(tmp_path):
+@pytest.mark.parametrize("damaged", [False, True])
+def test_an_index_gives_way_once_it_has_lost_all_its_shards(tmp_path, damaged):
     write(tmp_path, 1, WHOLE)
     write(tmp_path, 2, INDEX, SHARD)
+    if damaged:
+        (tmp_path / INDEX).write_text("{")
     (tmp_path / SHARD.format(1)).unlink()
-    with pytest.warns(UserWarning, match="newest whole checkpoint"):
-        assert read(tmp_path) == 1
+    with pytest.raises(ValueError, match="more than one checkpoint"):
+        read(tmp_path)
     (tmp_path / SHARD.format(2)).unlink()
     assert read(tmp_path) == 1
 
 
-@pytest.mark.parametrize("text", ["damaged", json.dumps({"weight_map": {"a": WHOLE}})])
-def test_an_index_that_is_no_rival(tmp_path, text):
+def test_an_index_of_the_single_file_is_no_rival(tmp_path):
     write(tmp_path, 1, WHOLE)
-    (tmp_path / INDEX).write_text(text)
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"a": WHOLE}}))
     assert read(tmp_path) == 1
 
 

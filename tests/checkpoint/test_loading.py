@@ -7,6 +7,7 @@ import tracemalloc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -222,6 +223,93 @@ def test_meta_keys_are_seeded_from_their_paths_but_a_meta_cache_is_missing(path)
     assert loaded.first.key != loaded.second.key
     assert loaded.aux == 0
     assert_same(tm.load(like, path), loaded)
+
+
+class Scored(tm.Module):
+    fc: tm.Module
+    mean: tm.metrics.Mean
+
+
+def test_a_metric_is_treated_as_a_log_is(path):
+    weights = {"fc.weight": np.ones((4, 4), "float32"), "fc.bias": X[0]}
+    like = Scored(dense(), tm.metrics.Mean()).to("meta").init(0)
+    model = tm.load(like, weights, **tm.from_torch(like))
+    model = model.at["mean"].apply(lambda mean: mean.update(np.float32([1, 5])))
+    assert model.mean.compute() == 3
+    assert tm.to_torch(model).keys() == weights.keys()
+    assert tm.load(model, weights, **tm.from_torch(model)).mean.compute() == 3
+    tm.save(model, path)
+    totals = {name: x for name, x in load_file(path).items() if name.startswith("mean.")}
+    assert tm.load(like, path).mean.compute() == 3
+    assert tm.load(like, weights | totals, **tm.from_torch(like)).mean.compute() == 3
+
+
+class Wrapper(tm.Module):
+    module: tm.Module
+
+    def __call__(self, x):
+        return x + self.module(x)
+
+
+def numbered(tree):
+    """A meta tree with each leaf filled with a number of its own."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(np.full(x.shape, i, x.dtype) for i, x in enumerate(leaves))
+
+
+def with_remat(places):
+    def wrapped(place, module):
+        return tm.nn.Remat(module) if place in places else module
+
+    block = wrapped("block", tm.nn.Sequential(fc=wrapped("layer", tm.nn.LoRA(dense().freeze(), 2))))
+    model = tm.nn.Sequential(
+        layers=wrapped("stack", tm.nn.Scan(block, 2)), own=Wrapper(wrapped("own", dense()))
+    )
+    return wrapped("root", model).to("meta").init(0)
+
+
+@pytest.mark.parametrize(
+    "places", [((), ("block",)), (("stack",), ("layer", "own")), ((), ("root", "own", "block"))]
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_load_sees_through_remat(path, places, order):
+    def run(model):
+        return {"model": model, "opt": tm.Optimizer(optax.adam(1e-3)).init(model)}
+
+    def assert_holds(loaded, expected):
+        assert_same(jax.tree.leaves(loaded), jax.tree.leaves(expected))
+
+    before, after = map(with_remat, places[::order])
+    tm.save(state := numbered(run(before)), path)
+    assert_holds(tm.load(run(after), path), state)
+    model, like = state["model"], after.trainable_parameters()
+    tm.save(model, path)
+    assert_holds(tm.load(like, path), model.trainable_parameters())
+    arrays = {f"model.{name}": x for name, x in model.state_dict().items()}
+    assert_holds(tm.load({"model": after}, arrays), model)
+
+
+def test_a_list_of_remat_layers_loads_into_a_scan(path):
+    model = numbered(tm.nn.Sequential(tm.nn.Remat(dense()), dense(), device="meta").init(0))
+    tm.save(model, path)
+    for block in (dense(), tm.nn.Remat(dense())):
+        kernels = jax.tree.leaves(tm.load(tm.nn.Scan(block, 2), path).filter("**.kernel"))
+        assert_same(kernels, [np.stack([model[0].module.kernel, model[1].kernel])])
+
+
+@pytest.mark.parametrize(
+    ("like", "names"),
+    [
+        (lambda: Wrapper(dense()).filter("**.bias"), ["bias"]),
+        (lambda: dense().filter("bias"), ["module.bias", "bias"]),
+        (lambda: {"bias": X[0]}, ["module.bias"]),
+    ],
+    ids=["a field of that name", "a leaf with an entry of its own", "no module"],
+)
+def test_what_is_not_taken_for_remat(path, like, names):
+    tm.save(dict.fromkeys(names, X[0]), path)
+    with pytest.raises(ValueError, match=rf"Unexpected in the file \(1\):\n  {names[0]}:"):
+        tm.load(like(), path)
 
 
 @pytest.fixture(scope="module")

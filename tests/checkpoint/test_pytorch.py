@@ -202,20 +202,30 @@ def test_an_adapter_of_square_rank(loaded, name):
     assert_same((model.q.lora_a, model.q.lora_b), (SQUARE.T, SQUARE.T + 1))
 
 
-@pytest.mark.parametrize(
-    ("name", "stored", "transform", "expected"),
-    [
-        ("lora_A.weight", SQUARE, None, SQUARE.T),
-        ("lora_A.weight", SQUARE, lambda path, array: array.T, SQUARE.T),
-        ("lora_A.weight", SQUARE[:, :2], None, SQUARE[:, :2]),
-        ("lora_A.weight", SQUARE[:2], None, SQUARE[:2].T),
-        ("a", SQUARE, None, SQUARE),
-    ],
-)
-def test_an_adapter_renamed_to_its_own_path(loaded, name, stored, transform, expected):
-    like = tm.nn.LoRA(dense(), expected.shape[1]).init(0).filter("lora_a")
-    model = loaded(like, {name: stored}, rename=lambda _: "lora_a", transform=transform)
-    assert_same(model.lora_a, expected)
+@pytest.mark.parametrize("rank", [2, 4])
+@pytest.mark.parametrize("name", ["lora_A.weight", "a"])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_an_adapter_renamed_to_its_own_path_has_pytorchs_layout(loaded, rank, name, factor):
+    like = tm.nn.LoRA(dense(), rank).to("meta").init(0).filter("lora_a")
+    options = {"rename": lambda _: "lora_a", "transform": lambda _, array: factor * array}
+    assert_same(loaded(like, {name: SQUARE[:rank]}, **options).lora_a, factor * SQUARE[:rank].T)
+    model = loaded(like, {name: SQUARE[:, :rank]}, **options, keep_layout=tm.nn.LoRA)
+    assert_same(model.lora_a, factor * SQUARE[:, :rank])
+
+
+def test_keep_layout_reaches_pefts_names_only_by_the_adapters_own_leaves(loaded):
+    like = tm.nn.Sequential(q=tm.nn.LoRA(dense(), 4)).to("meta").init(0).filter("q.lora_a")
+    arrays = {"q.lora_A.weight": SQUARE}
+    assert_same(loaded(like, arrays, keep_layout="q").q.lora_a, SQUARE.T)
+    assert_same(loaded(like, arrays, keep_layout="q.lora_a").q.lora_a, SQUARE)
+
+
+def test_our_own_adapter_is_not_taken_for_pytorchs(path):
+    like = tm.nn.LoRA(dense(), 4).to("meta").init(0).filter("lora_a")
+    tm.save({"lora_a": SQUARE}, path)
+    with pytest.raises(ValueError, match="'lora_a' in treemod's own layout"):
+        tm.load(like, path, **tm.from_torch(like))
+    assert_same(tm.load(like, path).lora_a, SQUARE)
 
 
 def test_a_mask_is_laid_out_as_its_kernel(loaded):

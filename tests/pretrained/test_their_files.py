@@ -1,7 +1,5 @@
 """Tensors, files and folders as PyTorch, safetensors, transformers and PEFT make them."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,7 +71,7 @@ def test_tensors_that_numpy_cannot_view(torch):
         tm.load(like, tensors | {"grad": torch.ones(2, device="meta")})
 
 
-def test_a_dtype_that_jax_lacks(torch, tmp_path):
+def test_a_dtype_that_is_not_read(torch, tmp_path):
     from safetensors.torch import save_file
 
     packed = torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
@@ -150,9 +148,12 @@ def test_a_folder_that_transformers_saved_to_twice(torch, transformers, tmp_path
     for size in sizes:
         theirs = their_llama(transformers)
         theirs.save_pretrained(tmp_path, max_shard_size=size, variant=variant)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            assert_holds(tmp_path, theirs.state_dict())
-    assert len(caught) == (size == "2KB")
+    source = tmp_path
+    if sizes[-1] == "2KB":  # the single file is still there
+        with pytest.raises(ValueError, match="more than one checkpoint"):
+            tm.load({}, tmp_path)
+        source = next(tmp_path.glob("*.index.*"))
+    assert_holds(source, theirs.state_dict())
     assert tm.metadata(next(tmp_path.glob("*.safetensors"))) == {"format": "pt"}
 
 

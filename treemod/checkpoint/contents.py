@@ -1,5 +1,6 @@
 """What `load` reads from, be it files or a mapping: entries by name."""
 
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from treemod.checkpoint.format import Form, HostArray
@@ -9,11 +10,11 @@ from treemod.core.wording import brief, listing
 class Entry(Protocol):
     @property
     def form(self) -> Form:
-        """Raises if JAX cannot hold the entry, so ask only of one that is wanted."""
+        """Raises if the entry's dtype cannot be read, so ask only of one that is wanted."""
         ...
 
     def describe(self) -> str:
-        """The dtype and shape, even of an array that JAX cannot hold."""
+        """The dtype and shape, even of an array that cannot be read."""
         ...
 
     def read(self) -> HostArray:
@@ -27,8 +28,12 @@ class Contents(NamedTuple):
     aliases: dict[str, Entry]  # the other names of entries that were shared when they were saved
     metadata: dict[str, str]
     foreign: bool  # whether something other than `save` made them
-    is_file: bool = True
+    folder: Path | None  # that of the files; None for a mapping
     prefix: str = ""  # what has been taken off every name
+
+    @property
+    def is_file(self) -> bool:
+        return self.folder is not None
 
     @property
     def noun(self) -> str:
@@ -56,6 +61,11 @@ class Contents(NamedTuple):
 
 def unreadable(title: str, name: str, dtype: object) -> ValueError:
     return ValueError(
-        f"Cannot read {title}: {name!r} has the dtype {dtype}, which this JAX cannot hold. Convert "
-        "it with the library that made it, or have `rename` give None to skip it."
+        f"Cannot read {title}: {name!r} has the dtype {printable(str(dtype))}, which treemod does "
+        "not read. Convert it with the library that made it, or have `rename` give None to skip it."
     )
+
+
+def printable(text: str) -> str:
+    """Text from a file, with escapes in place of the characters that would control a terminal."""
+    return text if text.isprintable() else repr(text)[1:-1]

@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from treemod.checkpoint.contents import Contents
 from treemod.checkpoint.folders import is_index, main_file, read_index
-from treemod.checkpoint.reading import read_contents
+from treemod.checkpoint.reading import OpenFile, read_contents
 from treemod.core.wording import brief, listing, nearest
 
 
@@ -24,12 +23,9 @@ def file_contents(path: Path, stack: contextlib.ExitStack) -> Contents:
     """Every entry of a checkpoint, by name. `stack` closes its files."""
     if not path.exists():
         raise FileNotFoundError(f"There is no checkpoint at {str(path)!r}.{_guess(path)}")
-
-    def contents_of(file: Path) -> Contents:
-        return read_contents(stack.enter_context(open(file, "rb", buffering=0)), file)
-
+    opened = stack.enter_context(contextlib.closing(OpenFile()))
     main = main_file(path) if path.is_dir() else path
-    contents = _joined(main, contents_of) if is_index(main.name) else contents_of(main)
+    contents = (_joined if is_index(main.name) else read_contents)(main, opened)
     # `safetensors.torch.save_model` stores a shared tensor once, and notes its other names so.
     aliases = {
         alias: contents.entries[name]
@@ -39,9 +35,9 @@ def file_contents(path: Path, stack: contextlib.ExitStack) -> Contents:
     return contents._replace(title=repr(str(path)), aliases=aliases)
 
 
-def _joined(path: Path, contents_of: Callable[[Path], Contents]) -> Contents:
+def _joined(path: Path, opened: OpenFile) -> Contents:
     index, notes = read_index(path)
-    parts = {part: contents_of(path.parent / part) for part in dict.fromkeys(index.values())}
+    parts = {p: read_contents(path.parent / p, opened) for p in dict.fromkeys(index.values())}
     if lost := [f"{n!r} in {p!r}" for n, p in index.items() if n not in parts[p].entries]:
         raise ValueError(
             f"The index {str(path)!r} lists entries that its files lack: {listing(lost, 4)}. "
@@ -55,7 +51,7 @@ def _joined(path: Path, contents_of: Callable[[Path], Contents]) -> Contents:
     }
     metadata = {key: text for each in parts.values() for key, text in each.metadata.items()}
     foreign = all(each.foreign for each in parts.values())
-    return Contents(repr(str(path)), entries, {}, metadata | notes, foreign)
+    return Contents(repr(str(path)), entries, {}, metadata | notes, foreign, path.parent)
 
 
 def _guess(path: Path) -> str:

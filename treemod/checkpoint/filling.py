@@ -16,7 +16,7 @@ from treemod.checkpoint.placing import as_leaf, stays_on_host, target_of, with_o
 from treemod.checkpoint.progress import progress
 from treemod.checkpoint.renaming import Term
 from treemod.core.arrays import DType
-from treemod.core.kinds import Cache, Log, Rng, is_kind
+from treemod.core.kinds import Cache, Log, MetricState, Rng, is_kind
 from treemod.core.paths import Site
 from treemod.core.wording import brief
 from treemod.placement.devices import Target
@@ -29,7 +29,7 @@ Transform: TypeAlias = Callable[[str, HostArray], Any]
 def can_go_without(site: Site) -> bool:
     """Whether a leaf is state that other libraries do not save, and a value for it is at hand."""
     is_real = not isinstance(site.value, jax.ShapeDtypeStruct)
-    return is_kind(site.kind, (Rng, Log, Cache) if is_real else (Rng, Log))
+    return is_kind(site.kind, (Rng, Log, MetricState)) or (is_real and is_kind(site.kind, Cache))
 
 
 class Filling:

@@ -1,14 +1,13 @@
 """Which file of a Hugging Face folder is the checkpoint, and which files its index joins."""
 
-import contextlib
-import json
 import os
 import re
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from treemod.checkpoint.format import LARGEST_JSON, parse_json
 from treemod.checkpoint.other_formats import SUFFIXES, how_to_load
-from treemod.core.wording import listing, warn
+from treemod.core.wording import brief, listing
 
 # What transformers, diffusers and PEFT call their weights, in order of preference.
 _MODELS = ("model", "diffusion_pytorch_model")
@@ -28,21 +27,39 @@ def is_index(name: str) -> bool:
     return _INDEX.fullmatch(name) is not None
 
 
+def read_json(path: Path, fix: str) -> Any:
+    """What a config or an index holds. `fix` is the advice if that cannot be told."""
+    try:
+        if (size := path.stat().st_size) > LARGEST_JSON:
+            raise ValueError(f"it has {size:,} bytes, and the limit is {LARGEST_JSON:,}")
+        return parse_json(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"Cannot read {str(path)!r} as JSON: {error}. {fix}") from None
+
+
 def main_file(folder: Path) -> Path:
     """The one file, or the index, that stands for a folder."""
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
     found = [name for name in names if _is_safetensors(name)]
-    if (configured := _configured(folder)) in found:
-        return folder / configured
+    if "config.json" in names and (named := _configured(folder / "config.json", found)):
+        return named
     if not found:
         raise _no_safetensors(folder, names)
-    found = _preferred(found)
-    if len({*map(_stem, found)}) > 1:
+    usual = _preferred(found)
+    if len({*map(_stem, usual)}) > 1:
         raise ValueError(
-            f"The folder {str(folder)!r} has {listing(map(repr, found))}, and no index that joins "
+            f"The folder {str(folder)!r} has {listing(map(repr, usual))}, and no index that joins "
             "them. Name one file, or download the index."
         )
-    return _latest([folder / name for name in found])
+    if len(usual) > 1:  # saving to a folder again leaves the old file, or the old index
+        usual = [n for n in usual if not is_index(n) or _has_shards(folder / n, found)] or usual
+    if len(usual) > 1:
+        raise ValueError(
+            f"The folder {str(folder)!r} holds more than one checkpoint: "
+            f"{listing(map(repr, usual))}. Name the one to load in place of the folder, or delete "
+            "the older one."
+        )
+    return folder / usual[0]
 
 
 def _is_safetensors(name: str) -> bool:
@@ -55,11 +72,29 @@ def _stem(name: str) -> str:
     return "".join(index.groups("")) if index else name.rpartition(".")[0]
 
 
-def _configured(folder: Path) -> str:
-    """The file that transformers is told to load in place of the usual one, if any."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads((folder / "config.json").read_bytes())["transformers_weights"]
-    return ""
+def _configured(path: Path, found: list[str]) -> Path | None:
+    """The file that a config tells transformers to load in place of the usual one, if any."""
+    fix = "Correct it, or name the file to load in place of the folder"
+    fix += f": {listing(map(repr, found))}." if found else "."
+    config = read_json(path, fix)
+    if (name := config.get("transformers_weights") if isinstance(config, dict) else None) is None:
+        return None
+    if not isinstance(name, str) or _leads_outside(name):
+        raise ValueError(
+            f"The 'transformers_weights' of {str(path)!r} is {brief(name)}, which is not a path "
+            f"within its folder. {fix}"
+        )
+    if not os.path.isfile(path.parent / name):
+        raise FileNotFoundError(
+            f"The 'transformers_weights' of {str(path)!r} is {name!r}, which is not there. {fix}"
+        )
+    return path.parent / name
+
+
+def _leads_outside(name: str) -> bool:
+    """Judged by the name alone: the files of a Hugging Face cache are links that lead out of it."""
+    spelling = PureWindowsPath(name)  # this class parses both kinds of slash, and drives
+    return bool(spelling.anchor) or ".." in spelling.parts
 
 
 def _preferred(names: list[str]) -> list[str]:
@@ -75,31 +110,13 @@ def _preferred(names: list[str]) -> list[str]:
     return names
 
 
-def _latest(files: list[Path]) -> Path:
-    """Saving to a folder again leaves the old single file, or the old index without its shards."""
-    indexes = [file for file in files if is_index(file.name)]
-    singles = [file for file in files if file not in indexes]
-    if len(files) == 1:
-        return files[0]
-    present = {index: _shards_present(index, singles) for index in indexes}
-    whole = [index for index, each in present.items() if each and all(each)] + singles
-    chosen = max(whole or indexes, key=lambda file: file.stat().st_mtime_ns)
-    if others := [repr(f.name) for f in files if f != chosen and any(present.get(f, [True]))]:
-        warn(
-            f"The folder {str(chosen.parent)!r} was saved to more than once. Reading "
-            f"{chosen.name!r}, the newest whole checkpoint by its file's time, and not "
-            f"{listing(others)}. To choose, name the file in place of the folder."
-        )
-    return chosen
-
-
-def _shards_present(index: Path, singles: list[Path]) -> list[bool]:
-    """Whether each shard is there. An index that is damaged, or lists the single file, has none."""
-    with contextlib.suppress(ValueError):
-        shards = {index.parent / part for part in _parse_index(index).files.values()}
-        if shards.isdisjoint(singles):
-            return [shard.is_file() for shard in shards]
-    return []
+def _has_shards(index: Path, found: list[str]) -> bool:
+    """Whether a folder has any shard of an index. One that is damaged may mean any shard."""
+    try:
+        parts = {index.parent / part for part in _parse_index(index).files.values()}
+    except ValueError:
+        return any(map(_SHARD.search, found))
+    return any(map(os.path.isfile, parts - {index.with_name(f"{_stem(index.name)}.safetensors")}))
 
 
 def _no_safetensors(folder: Path, names: list[str]) -> FileNotFoundError:
@@ -126,7 +143,7 @@ def read_index(path: Path) -> Index:
     """An index of safetensors files that are all there."""
     index = _parse_index(path)
     parts = dict.fromkeys(index.files.values())
-    if absent := [repr(part) for part in parts if not (path.parent / part).is_file()]:
+    if absent := [repr(part) for part in parts if not os.path.isfile(path.parent / part)]:
         raise FileNotFoundError(
             f"The folder {str(path.parent)!r} lacks {listing(absent)}, which its index lists. "
             "Download or copy the whole folder."
@@ -137,19 +154,15 @@ def read_index(path: Path) -> Index:
 
 
 def _parse_index(path: Path) -> Index:
-    try:
-        index = json.loads(path.read_bytes())
-        files, metadata = index["weight_map"], index.get("metadata")
-    except (ValueError, KeyError, TypeError, RecursionError):
-        files = metadata = None
+    index = read_json(path, "Correct it, or download it again.")
+    index = index if isinstance(index, dict) else {}
+    files, metadata = index.get("weight_map"), index.get("metadata")
     if not isinstance(files, dict) or not all(isinstance(part, str) for part in files.values()):
         raise ValueError(
             f"{str(path)!r} is not an index: expected JSON with a 'weight_map' of names to files."
         )
-    # Judged by the name alone: the files of a Hugging Face cache are links that lead out of it.
     for part in dict.fromkeys(files.values()):
-        spelling = PureWindowsPath(part)  # this class parses both kinds of slash, and drives
-        if spelling.anchor or ".." in spelling.parts:
+        if _leads_outside(part):
             raise ValueError(
                 f"The index {str(path)!r} names {part!r}, which is outside its folder, and will "
                 "not be read. Put the file beside the index, and list it by its name."

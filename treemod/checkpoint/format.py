@@ -1,5 +1,6 @@
 """The saved format: safetensors, with a version and a way to hold the dtypes that it lacks."""
 
+import contextlib
 import functools
 import json
 import math
@@ -20,7 +21,8 @@ METADATA = "__metadata__"
 OUR_KEYS = "treemod."  # the start of every key of the metadata that is not the user's
 VERSION_KEY = "treemod.format"
 DTYPES_KEY = "treemod.dtypes"
-LARGEST_HEADER = 100_000_000  # safetensors refuses to open a longer one
+LARGEST_JSON = 100_000_000  # bytes of a header, an index or a config; safetensors has this limit
+DEEPEST_JSON = 64
 
 # Only the codes that every supported release of safetensors knows are written.
 _WRITTEN = {
@@ -57,7 +59,7 @@ class Form(NamedTuple):
 
 
 class Unreadable(NamedTuple):
-    """An array of a dtype that JAX lacks."""
+    """An array of a dtype that is not read."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -110,7 +112,7 @@ def encode_header(forms: Mapping[str, Form], metadata: Mapping[str, str]) -> byt
     entries = {METADATA: {**ours, **metadata}, **entries}
     header = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    if len(header) > LARGEST_HEADER:
+    if len(header) > LARGEST_JSON:
         raise ValueError(
             f"The paths of these {len(forms):,} leaves, with the metadata, are more than one "
             "safetensors file can list. Save the tree in parts, or with less metadata."
@@ -118,9 +120,21 @@ def encode_header(forms: Mapping[str, Form], metadata: Mapping[str, str]) -> byt
     return len(header).to_bytes(8, "little") + header
 
 
+def parse_json(text: str | bytes) -> Any:
+    """Raises a `ValueError` that says where the text is wrong, or that it nests too deeply."""
+    with contextlib.suppress(RecursionError):
+        level = [value := json.loads(text)]
+        for _ in range(DEEPEST_JSON + 1):
+            nests = [each for each in level if isinstance(each, dict | list)]
+            if not nests:
+                return value
+            level = [x for nest in nests for x in (nest.values() if type(nest) is dict else nest)]
+    raise ValueError(f"it is nested deeper than the limit of {DEEPEST_JSON} levels")
+
+
 def decode_forms(header: Mapping[str, Any]) -> dict[str, Form | Unreadable]:
     """The form of each entry of a valid safetensors header."""
-    dtypes = json.loads((header.get(METADATA) or {}).get(DTYPES_KEY, "{}"))
+    dtypes = parse_json((header.get(METADATA) or {}).get(DTYPES_KEY, "{}"))
     if not isinstance(dtypes, dict):
         raise ValueError(f"its {DTYPES_KEY!r} is not a JSON object")
     return {

@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from treemod.checkpoint.contents import Contents
+from treemod.checkpoint.contents import Contents, printable
 from treemod.checkpoint.files import as_path, file_contents
 from treemod.checkpoint.filling import Filling, Transform, can_go_without, fresh_state
 from treemod.checkpoint.format import HostArray
 from treemod.checkpoint.mappings import mapping_contents
 from treemod.checkpoint.matching import Matching
+from treemod.checkpoint.peft import check_adapter
 from treemod.checkpoint.placing import as_leaf, redeclared, stays_on_host, target_of
 from treemod.checkpoint.renaming import Rename, TorchRename
 from treemod.checkpoint.report import report
@@ -38,8 +39,9 @@ def load(
     """A copy of `like` with its leaves read from a checkpoint, by path.
 
     Structure, static fields and dtypes are those of `like`. Entries at paths that a filter took
-    out of it are passed over. A source that treemod did not write need not have `Rng`, `Log` or
-    `Cache` leaves: they keep their values, and meta keys are seeded from their paths.
+    out of it are passed over, and a path may gain or lose the level that `Remat` adds. A source
+    that treemod did not write need not have keys, caches, logs or metrics: they keep their values,
+    and meta keys are seeded from their paths.
 
     Args:
         like: A module or any pytree. It may be meta, or uninitialized if it needs no inputs to
@@ -59,7 +61,8 @@ def load(
     Raises:
         FileNotFoundError: If the checkpoint, or one of its files, is not there.
         ValueError: If a file is damaged, foreign or of a newer format, or if entries are missing,
-            unexpected or misshapen. The message lists them all.
+            unexpected or misshapen. The message lists them all. Also if a PEFT adapter's config
+            asks for what the model's `LoRA` layers would not compute.
         TypeError: If a mapping holds something other than arrays, and it is not skipped.
 
     Examples:
@@ -90,6 +93,7 @@ def load(
         sites = walk(redeclared(_with_shapes(like), device))
         matching = Matching(sites, contents, rename)
         _require_same_checkpoint(matching, device)
+        check_adapter(matching)
         if isinstance(rename, TorchRename):
             _require_torch_layout(matching, rename)
         # What `to_torch` gives is foreign too, even once `save` has written it.
@@ -113,8 +117,8 @@ def load(
         if shapes:
             faults += (
                 "\nThese are still only shapes, so the model cannot compute yet: "
-                f"{listing(shapes)}. Load them from another file, or load into a model that was "
-                "initialized for real."
+                f"{printable(listing(shapes))}. Load them from another file, or load into a model "
+                "that was initialized for real."
             )
         warnings.warn(f"{title} was loaded in part.\n{faults}", stacklevel=2)
     return rebuild(sites, filling.values)

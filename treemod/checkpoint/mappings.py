@@ -25,7 +25,7 @@ def mapping_contents(mapping: Mapping[str, Any]) -> Contents:
                 "its path, such as 'head.kernel'."
             )
     entries: dict[str, Entry] = {name: _Item(mapping, name) for name in mapping}
-    return Contents(_TITLE, entries, aliases={}, metadata={}, foreign=True, is_file=False)
+    return Contents(_TITLE, entries, aliases={}, metadata={}, foreign=True, folder=None)
 
 
 class _Item:

@@ -1,6 +1,7 @@
 """Pair a checkpoint's entries with a tree's leaves, and note all that does not pair."""
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,9 +10,10 @@ import numpy as np
 from treemod.checkpoint.contents import Contents
 from treemod.checkpoint.format import Form, category
 from treemod.checkpoint.leaves import by_path, checked_form, slices_of
-from treemod.checkpoint.renaming import Rename, Term, renamed, renamed_if_possible
-from treemod.core.kinds import State, is_kind
+from treemod.checkpoint.renaming import Rename, Term, TorchRename, renamed, renamed_if_possible
+from treemod.core.kinds import OptState, State, is_kind
 from treemod.core.paths import Role, Site, lineage
+from treemod.nn.remat import Remat
 from treemod.placement.pickling import added_fields
 
 
@@ -28,7 +30,7 @@ class Matching:
     """The slots that each entry fills, and the faults found so far."""
 
     def __init__(self, sites: list[Site], contents: Contents, rename: Rename | None) -> None:
-        self.contents, self.rename = contents, rename
+        self.sites, self.contents, self.rename = sites, contents, rename
         self.entries = contents.entries | contents.aliases
         leaves = by_path(sites, "load").items()
         self.leaves = {path: Slot(path, site, checked_form(site, "load")) for path, site in leaves}
@@ -45,14 +47,20 @@ class Matching:
         self.misfits: dict[str, str] = {}
         # Skip the entries of filtered-out leaves. An entry for a tied alias is still reported.
         holes = [s for s in sites if s.role is Role.HOLE and s.path not in self.ties]
-        unwanted = {path for site in holes for path in (site.path, *slices_of(site))}
-        for name in contents.entries:
-            for path in renamed(rename, name):
-                if path in self.known:
-                    self._pair(name, path)
-                elif unwanted.isdisjoint(lineage(path)):
-                    self.unexpected[path] = name
-                    self.offers[path].append((name, path))
+        self.unwanted = {path: site for site in holes for path in (site.path, *slices_of(site))}
+        self.skipped: dict[str, Site] = {}  # by the name of the entry
+        given = [(name, path) for name in contents.entries for path in renamed(rename, name)]
+        taken = {path for _, path in given}
+        for name, path in given:
+            if path not in self.known and (own := self._through_remat(path)) not in taken:
+                taken.add(path := own)
+            if path in self.known:
+                self._pair(name, path)
+            elif hole := next(filter(None, map(self.unwanted.get, lineage(path))), None):
+                self.skipped[name] = hole
+            else:
+                self.unexpected[path] = name
+                self.offers[path].append((name, path))
         self._pair_aliases()
         for path, name in self.lone_terms.items():
             self.misfits[path] = f"it is the sum of two entries, and the {contents.noun} has one"
@@ -66,6 +74,27 @@ class Matching:
                 slices = (slot.path for slot in self.slices.get(source, ()))
                 ties |= {site.path: source, **dict(zip(slices_of(site), slices, strict=False))}
         return ties
+
+    def _through_remat(self, path: str) -> str:
+        """The model's own spelling of a path that has other `Remat` levels; else that path."""
+        # `from_torch` has its own spellings, and PyTorch's `DataParallel` puts `module` in front.
+        is_theirs = self.contents.foreign and path.startswith("module.")
+        if is_theirs or isinstance(self.rename, TorchRename):
+            return path
+        if len(found := self._by_bare_path.get(_bare(path), {})) == 1:
+            ((own, site),) = found.items()
+            rest = iter(path.split("."))
+            if site.owner is not None and all(part in rest for part in _required(own, site)):
+                return own
+        return path
+
+    @functools.cached_property
+    def _by_bare_path(self) -> dict[str, dict[str, Site]]:
+        found: dict[str, dict[str, Site]] = collections.defaultdict(dict)
+        for site in (site for site in self.sites if site.role in (Role.LEAF, Role.HOLE)):
+            for path in (site.path, *slices_of(site)):
+                found[_bare(path)][path] = site
+        return found
 
     def _rival(self, path: str) -> str | None:
         """The entry that leaves no room for another at this path."""
@@ -138,6 +167,24 @@ class Matching:
                 absent = [slot for slot in self.slices[path] if slot.path not in self.sources]
                 missing += [leaf] if len(absent) == len(self.slices[path]) else absent
         return missing
+
+
+def _bare(path: str) -> str:
+    """A path without any level that a `Remat` could have added."""
+    *levels, name = path.split(".")
+    return ".".join([*(level for level in levels if level != "module"), name])
+
+
+def _required(path: str, site: Site) -> list[str]:
+    """The levels of a leaf's path, or of a slice's, but for those that a `Remat` did add."""
+    if is_kind(site.kind, OptState):  # an optimizer knows the model's paths only as text
+        return _bare(path).split(".")
+    levels = path.split(".")
+    while site.parent is not None:
+        if site.key == "module" and isinstance(site.parent.value, Remat):
+            del levels[site.path.count(".")]
+        site = site.parent
+    return levels
 
 
 def _sliced(leaf: Slot) -> list[Slot]:

@@ -27,5 +27,9 @@ def how_to_load(*files: Path) -> str:
     source = f"{{k: v for file in {names} for k, v in {read.format('file')}.items()}}"
     if len(names) == 1:
         source = read.format(repr(names[0]))
+    if [file.stem for file in files] == ["adapter_model"]:  # a mapping would lose PEFT's config
+        converted = str(files[0].with_suffix(".safetensors"))
+        line = f"safetensors.torch.save_file({source}, {converted!r})"
+        return f"If PEFT saved it, convert it, and then load the folder:\n    {line}"
     line = f"tm.load(model, {source}, **tm.from_torch(model))"
     return f"If PyTorch saved it, have PyTorch read it:\n    {line}"

@@ -4,6 +4,7 @@ import collections
 import itertools
 from collections.abc import Callable
 
+from treemod.checkpoint.contents import printable
 from treemod.checkpoint.matching import Matching, Slot
 from treemod.checkpoint.renaming import renamed_if_possible
 from treemod.core.kinds import OptState, is_kind
@@ -30,7 +31,7 @@ def report(matching: Matching, missing: list[Slot], transformed: bool) -> str:
         line
         for title, faults in sections.items()
         if faults
-        for line in (f"{title} ({len(faults)}):", *(f"  {fault}" for fault in faults))
+        for line in (f"{title} ({len(faults)}):", *(f"  {printable(fault)}" for fault in faults))
     ]
     if missing and matching.unexpected:
         lines += _hints(matching, missing, transformed)

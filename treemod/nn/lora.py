@@ -55,7 +55,8 @@ class LoRA(Weighted):
             It stays frozen or trainable, as it was. Unless it has the attributes `features_in` and
             `features_out`, `init` needs inputs to find them.
         rank: The rank of the update.
-        alpha: Scales the update by `alpha / rank`. By default it equals `rank`.
+        alpha: Scales the update by `alpha / rank`. By default it equals `rank`. It is PEFT's
+            `lora_alpha`, which `tm.load` checks it against.
         a_init: Draws `lora_a`, of shape `(features_in, rank)`.
         b_init: Draws `lora_b`, of shape `(rank, features_out)`.
 

@@ -46,7 +46,7 @@ def _entries(
         case nn.Linear() | nn.Conv() | nn.ConvTranspose(), "kernel" | "kernel_multiplier" as name:
             layout = layouts.kernel(layer, place.stacked)
             if place.site in kept:
-                layout = layouts.SAME._replace(outputs=layout.outputs)
+                layout = layouts.kept(layout)
             if name == "kernel_multiplier":
                 yield entry(place, place.named("mask"), layout)._replace(write=None)
             else:
@@ -72,6 +72,8 @@ def _entries(
         case nn.LoRA(), "lora_a" | "lora_b" as name:
             peft, layout = f"lora_{name[-1].upper()}", layouts.matrix(place.stacked)
             names = (f"{peft}.default.weight", f"{peft}.weight")[not peft_model :]
+            if place.site in kept and place.site.owner not in kept:  # else its base is meant
+                layout = layouts.SAME
             outputs = None if name == "lora_a" else -1
             yield entry(place, place.named(*names), layout._replace(outputs=outputs))
         case nn.Foreign(), _:

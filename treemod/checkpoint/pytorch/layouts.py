@@ -24,6 +24,11 @@ def unchanged(array: HostArray) -> HostArray:
 SAME = Layout(unchanged, unchanged, 0)
 
 
+def kept(layout: Layout) -> Layout:
+    """For an entry that is in our layout already."""
+    return SAME._replace(outputs=layout.outputs)
+
+
 def matrix(stacked: int) -> Layout:
     """PyTorch's is `(out, in)`."""
     return _outputs_first(0, stacked)

@@ -7,18 +7,16 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from treemod import nn
-from treemod.checkpoint.format import HostArray
 from treemod.checkpoint.loading import Transform, check_functions
 from treemod.checkpoint.pytorch import attention, layouts
 from treemod.checkpoint.pytorch.entry import Entry, entry
 from treemod.checkpoint.pytorch.layers import KERNELS, PEFT_PREFIX, entries_of, surveyed
-from treemod.checkpoint.pytorch.places import Place, places_of
+from treemod.checkpoint.pytorch.places import places_of
 from treemod.checkpoint.renaming import Rename, TorchRename, renamed
 from treemod.core.paths import Site
 from treemod.edit.selectors import Selector
 
 _ADAPTER_NAME = re.compile(r"(?<=\blora_[AB]\.)[^.]+\.(?=weight$)")
-_TORCH_WEIGHT = re.compile(r"(weight[^.]*|mask|lora_[AB])$")
 
 
 class _Options(TypedDict):
@@ -47,7 +45,8 @@ def from_torch(
             order, by their output widths.
         transform: Runs first, on a leaf's path and the whole entry in PyTorch's layout.
         keep_layout: Selects the layers whose kernels the file holds in our layout already, as
-            with `(in, out)` in Hugging Face's `Conv1D`.
+            with `(in, out)` in Hugging Face's `Conv1D`. PEFT lays out its adapters of those as
+            any other, so for an adapter in our layout, select its leaves, `lora_a` and `lora_b`.
 
     Examples:
         PyTorch stores a dense layer's `weight` as `(out, in)`.
@@ -70,11 +69,6 @@ class _Reading(NamedTuple):
     outputs: int | None = 0  # the axis along which a fused entry is cut
     widths: Sequence[int] = ()  # of its parts
     part: int = 0
-    # If `rename` gave a leaf's own path, the caller may have laid the entry out already.
-    own_leaf: Place | None = None
-
-    def as_given(self) -> "_Reading":
-        return _Reading(widths=self.widths, part=self.part)
 
 
 class _Reader:
@@ -87,6 +81,7 @@ class _Reader:
         self.theirs = {name: each for each in entries for name in each.names}
         self.theirs |= {e.place.path: e for e in entries if e.place.path in e.names}
         found = {e.place.path: e.layout for e in entries if e.layout is not layouts.SAME}
+        found |= {path: layouts.kept(found[path]) for path in found if places[path].site in kept}
         self.ours = {
             name: entry(place, (), found.get(place.path, layouts.SAME))
             for place in (each.place for each in entries)
@@ -100,7 +95,7 @@ class _Reader:
             for fused in place.beneath(name)
         }
         kernels = [each for each in self.ours.values() if _is_kernel(each)]
-        self.relaid = {each.place.path for each in kernels if each.place.site not in kept}
+        self.relaid = {path for path in found if found[path].read is not layouts.unchanged}
         # By a path and its type, which tells the two terms of a sum apart.
         self.readings: dict[tuple[str, type], _Reading] = {
             (each.place.path, str): _Reading(each.layout.read) for each in kernels
@@ -120,14 +115,8 @@ class _Reader:
                 paths.append(given)
                 continue
             _check_readable(name, found, len(names) > 1)
-            is_own = not found.names and found.layout is not layouts.SAME and not _is_kernel(found)
             for path, convert in found.reads.items():
                 reading = _Reading(convert, found.layout.outputs, widths, part)
-                if is_own:
-                    is_theirs = _TORCH_WEIGHT.search(name)
-                    reading = (
-                        reading._replace(own_leaf=found.place) if is_theirs else reading.as_given()
-                    )
                 self.readings[path, type(path)] = reading
                 paths.append(path)
         return tuple(paths)
@@ -142,11 +131,8 @@ class _Reader:
 
     def transform(self, path: str, array: Any) -> Any:
         reading = self.readings.get((path, type(path)), _Reading())
-        stored = np.array(array) if reading.own_leaf else array  # `transform` may write to it
         if self.own_transform is not None and (array := self.own_transform(path, array)) is None:
             return None  # `load` raises the error for this
-        if reading.own_leaf and _is_laid_out(array, stored, reading.own_leaf, reading.convert):
-            reading = reading.as_given()
         array, axis, widths = reading.convert(np.asarray(array)), reading.outputs, reading.widths
         if len(widths) < 2 or axis is None or array.ndim < max(1, -axis):
             return array
@@ -157,12 +143,6 @@ class _Reader:
 
 def _is_kernel(found: Entry) -> bool:
     return found.place.site.field == "kernel" and isinstance(found.place.layer, KERNELS)
-
-
-def _is_laid_out(array: Any, stored: HostArray, leaf: Place, convert: layouts.Convert) -> bool:
-    """Whether the caller's `transform` changed the entry, or it fits the leaf only as it is."""
-    shape = (getattr(leaf.site.value, "shape", None) or ())[len(leaf.position) :]
-    return not np.array_equal(array, stored) or stored.shape == shape != convert(stored).shape
 
 
 def _check_readable(name: str, found: Entry, is_fused: bool) -> None:

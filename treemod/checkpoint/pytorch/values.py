@@ -5,7 +5,7 @@ import jax
 from treemod.checkpoint.format import HostArray, form_of
 from treemod.checkpoint.pytorch.places import Place
 from treemod.core.arrays import is_tracer
-from treemod.core.kinds import Cache, Log, Rng, is_kind
+from treemod.core.kinds import Cache, Log, MetricState, Rng, is_kind
 from treemod.core.paths import Role, Site
 from treemod.core.wording import brief
 from treemod.placement.transfers import on_host, require_whole
@@ -19,7 +19,7 @@ class Values:
     def has(self, site: Site) -> bool:
         """Whether a place has something to write, or is waiting for it."""
         is_leaf = self._stored(site).role in (Role.LEAF, Role.UNSET)
-        return is_leaf and not is_kind(site.kind, (Rng, Cache, Log))
+        return is_leaf and not is_kind(site.kind, (Rng, Cache, Log, MetricState))
 
     def at(self, place: Place) -> HostArray:
         site = self._stored(place.site)

@@ -26,9 +26,9 @@ def to_torch(
 ) -> dict[str, HostArray]:
     """A model's weights in PyTorch's names and layouts: the inverse of `from_torch`.
 
-    A `Scan` is written as a list, and a tied leaf under each of its names. `Rng`, `Cache` and `Log`
-    leaves are left out, as are those that a filter took out. A model with `LoRA` gets the names of
-    a `PeftModel`, and its adapters alone get those of PEFT's `adapter_model.safetensors`.
+    A `Scan` is written as a list, and a tied leaf under each of its names. Keys, caches, logs and
+    metrics are left out, as is what a filter took out. A model with `LoRA` gets the names of a
+    `PeftModel`, and its adapters alone get those of PEFT's `adapter_model.safetensors`.
 
     `rename` sees an attention layer's `query`, `key`, `value` and `out`. If it gives the first
     three one name, they are joined. If all four keep their names, and

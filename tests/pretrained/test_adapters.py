@@ -1,0 +1,149 @@
+"""Adapters that PEFT wrote give its logits, at once or by following the advice of a refusal."""
+
+import copy
+import importlib
+
+import jax
+import numpy as np
+import pytest
+
+import treemod as tm
+from examples import llama
+
+pytestmark = pytest.mark.pretrained
+
+IDS = np.int32([[1, 5, 3, 0, 2]])
+TARGETS = ["q_proj", "v_proj", "up_proj"]
+
+call = jax.jit(lambda model: model(IDS))
+
+
+@pytest.fixture(scope="module")
+def peft(torch):
+    return importlib.import_module("peft")
+
+
+@pytest.fixture(scope="module")
+def base(torch, transformers):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=16, num_hidden_layers=2, initializer_range=0.3, attention_bias=True, **sizes
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+@pytest.fixture(scope="module")
+def plain(base):
+    return load(llama.Llama(base.config.to_dict()), base.state_dict()).eval()
+
+
+@pytest.fixture(scope="module")
+def adapted(plain):
+    layers = plain.freeze().at["**.query", "**.value", "**.up_proj"]
+    return layers.apply(lambda layer: tm.nn.LoRA(layer, 2)).init(0)
+
+
+def load(like, source):
+    return tm.load(like, source, **tm.from_torch(like, rename=llama.our_name))
+
+
+def trained(torch, peft, base, **options):
+    config = peft.LoraConfig(**{"r": 2, "lora_alpha": 2, "target_modules": TARGETS} | options)
+    theirs = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    for weight in theirs.parameters():
+        if weight.requires_grad:
+            weight += 0.3 * torch.randn_like(weight)
+    return theirs
+
+
+def follow(refusal, **variables):
+    """The variables after the lines of code in an error."""
+    for line in str(refusal.value).splitlines()[1:]:
+        exec(line.strip(), variables)
+    return variables
+
+
+def assert_same_logits(torch, ours, theirs):
+    expected = theirs(torch.tensor(IDS).long()).logits.detach()
+    np.testing.assert_allclose(call(ours), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("init", [True, False, "gaussian", "orthogonal"])
+def test_a_plain_adapter_loads(torch, peft, base, adapted, tmp_path, init):
+    theirs = trained(torch, peft, base, init_lora_weights=init, lora_dropout=0.1)
+    theirs.save_pretrained(tmp_path)
+    assert_same_logits(torch, adapted.merge(load(adapted.trainable_parameters(), tmp_path)), theirs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lora_alpha": 8},
+        {"use_rslora": True},
+        {"alpha_pattern": {"v_proj": 5, r"mlp\.up_.*": 0.5}},
+        {"rank_pattern": {"q_proj": 8}, "use_rslora": True},
+    ],
+    ids=["default alpha", "rsLoRA", "alpha_pattern", "rank_pattern"],
+)
+def test_another_scale(torch, peft, base, adapted, tmp_path, options):
+    theirs = trained(torch, peft, base, **options)
+    theirs.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="another scale") as caught:
+        load(adapted.trainable_parameters(), tmp_path)
+    ours = follow(caught, tm=tm, model=adapted)["model"]
+    assert_same_logits(torch, ours.merge(load(ours.trainable_parameters(), tmp_path)), theirs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_lora_weights": "pissa"},
+        {"init_lora_weights": "olora"},
+        {"use_dora": True},
+        {"alpha_pattern": {"layers.1.self_attn.q_proj": 6}},
+    ],
+    ids=["PiSSA", "OLoRA", "DoRA", "within a Scan"],
+)
+def test_an_adapter_that_peft_must_merge(torch, peft, base, plain, adapted, tmp_path, options):
+    theirs = trained(torch, peft, base, **options)
+    theirs.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="have PEFT merge") as caught:
+        load(adapted.trainable_parameters(), tmp_path)
+    weights = follow(caught, peft=peft, base=copy.deepcopy(base))["weights"]
+    assert_same_logits(torch, load(plain, weights), theirs)
+
+
+@pytest.mark.parametrize("options", [{"modules_to_save": ["lm_head"]}, {"bias": "all"}], ids=str)
+def test_weights_beside_the_adapter(torch, peft, base, adapted, tmp_path, options):
+    theirs = trained(torch, peft, base, **options)
+    theirs.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="also holds") as caught:
+        load(adapted.trainable_parameters(), tmp_path)
+    like = follow(caught, model=adapted)["like"]
+    assert_same_logits(torch, adapted.merge(load(like, tmp_path)), theirs)
+
+
+def test_a_pickled_adapter_keeps_its_config(torch, peft, base, adapted, tmp_path):
+    import safetensors.torch
+
+    theirs, like = trained(torch, peft, base, lora_alpha=8), adapted.trainable_parameters()
+    theirs.save_pretrained(tmp_path, safe_serialization=False)
+    with pytest.raises(FileNotFoundError, match="convert it") as caught:
+        load(like, tmp_path)
+    follow(caught, torch=torch, safetensors=safetensors)
+    with pytest.raises(ValueError, match="another scale") as caught:
+        load(like, tmp_path)
+    ours = follow(caught, tm=tm, model=adapted)["model"]
+    assert_same_logits(torch, ours.merge(load(ours.trainable_parameters(), tmp_path)), theirs)
+
+
+def test_our_adapter_goes_to_peft_and_back(torch, peft, base, adapted, tmp_path):
+    fresh = adapted.at[tm.nn.LoRA].apply(lambda layer: layer.replace(alpha=3))
+    ours = fresh.map(lambda b: b + 0.2, "**.lora_b")
+    weights = tm.to_torch(ours.trainable_parameters(), rename=llama.their_name)
+    tm.save(weights, tmp_path / "adapter_model.safetensors", metadata={"format": "pt"})
+    peft.LoraConfig(r=2, lora_alpha=3, target_modules=TARGETS).save_pretrained(tmp_path)
+    theirs = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)
+    assert_same_logits(torch, ours, theirs)
+    assert_same_logits(torch, fresh.merge(load(fresh.trainable_parameters(), tmp_path)), theirs)

@@ -1,0 +1,130 @@
+"""Refuse a PEFT adapter whose `adapter_config.json` asks for what the model would not compute."""
+
+import collections
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from treemod.checkpoint.folders import read_json
+from treemod.checkpoint.matching import Matching
+from treemod.core.paths import Site
+from treemod.core.wording import brief, listing
+from treemod.nn.lora import LoRA
+
+_ADAPTER = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_[AB](?:\.[^.]+)?\.weight")
+# The values of `init_lora_weights` that leave the base as it is.
+_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# Those that change it by a function of its weights alone.
+_REPEATABLE_INITS = ("pissa", "olora", "loftq")
+# The options that give the layer another formula, and those of them that no merged kernel can hold.
+_VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "kasa_config")
+_UNMERGEABLE = ("alora_invocation_tokens", "arrow_config")
+_UNCHECKED = (
+    "If your model allows for this already, load `safetensors.numpy.load_file(file)`, which has "
+    "no config."
+)
+
+
+def check_adapter(matching: Matching) -> None:
+    """Check the entries with PEFT's names that go into a module, if a config lies beside them."""
+    folder, prefix = matching.contents.folder, matching.contents.prefix
+    if folder is None or not os.path.lexists(path := folder / "adapter_config.json"):
+        return
+    layers = [
+        (found[1], slot.site.owner)
+        for name, slots in matching.slots.items()
+        if (found := _ADAPTER.fullmatch(prefix + name))
+        for slot in slots
+        if slot.site.owner is not None
+    ]
+    if not layers:
+        return
+    config = read_json(path, "It holds the adapter's scale, so correct it, or download it again.")
+    if not isinstance(config, dict):
+        raise ValueError(f"{str(path)!r} is not a JSON object. Download it again.")
+    _check_plain(config, path)
+    _check_scales(config, path, [(n, site) for n, site in layers if isinstance(site.value, LoRA)])
+    others = {n: s for n, s in matching.skipped.items() if not _ADAPTER.fullmatch(prefix + n)}
+    if others:
+        paths = ", ".join(dict.fromkeys(repr(site.path) for site in others.values()))
+        raise ValueError(
+            f"The adapter in {str(folder)!r} also holds {listing(map(repr, others), 4)}, which "
+            "PEFT puts in place of the base's, but a filter took those leaves out. Have `rename` "
+            "give None for them, or load into:\n"
+            f"    like = model.filter('**.lora_a', '**.lora_b', {paths})"
+        )
+
+
+def _check_plain(config: dict[str, Any], path: Path) -> None:
+    init = config.get("init_lora_weights")
+    if variant := next(filter(config.get, _VARIANTS + _UNMERGEABLE), None):
+        why = f"sets {variant!r}, which `tm.nn.LoRA` does not compute"
+        if variant in _UNMERGEABLE:
+            raise ValueError(f"{str(path)!r} {why}. {_UNCHECKED}")
+        raise _needs_merging(path, why)
+    if str(init).lower() not in _PLAIN_INITS:
+        why = f"has the 'init_lora_weights' {brief(init)}, so the adapter changed its base"
+        if not str(init).lower().startswith(_REPEATABLE_INITS):
+            why += ", in a way that PEFT may not repeat on loading: merge the model as trained"
+        raise _needs_merging(path, why)
+
+
+def _needs_merging(path: Path, why: str) -> ValueError:
+    return ValueError(
+        f"{str(path)!r} {why}. {_UNCHECKED} Otherwise have PEFT merge the adapter, and load these "
+        "weights into the model without `LoRA`, as you would the base's:\n"
+        f"    weights = peft.PeftModel.from_pretrained(base, {str(path.parent)!r})"
+        ".merge_and_unload().state_dict()"
+    )
+
+
+def _check_scales(config: dict[str, Any], path: Path, layers: list[tuple[str, Site]]) -> None:
+    wanted: dict[Site, tuple[int, float]] = {}  # the rank and `alpha` of each layer
+    for name, site in layers:
+        rank = _setting(config, path, name, "r", "rank_pattern")
+        alpha = _setting(config, path, name, "lora_alpha", "alpha_pattern")
+        needs = int(rank), alpha * math.sqrt(rank) if config.get("use_rslora") else alpha
+        if wanted.setdefault(site, needs) != needs:
+            why = f"gives the copies in a stack at {site.path!r} different ranks or scales"
+            raise _needs_merging(path, why)
+    fixes: dict[str, list[str]] = collections.defaultdict(list)
+    for site, (rank, alpha) in wanted.items():
+        own = site.value.alpha  # a learned one may be meta, or filtered out
+        is_known = isinstance(own, int | float | jax.Array)
+        if is_known and not np.allclose(np.asarray(own) / site.value.rank, alpha / rank, atol=0):
+            same_rank = f"layer.replace(alpha={alpha:.9g}))"
+            other_rank = f"tm.nn.LoRA(layer.base, {rank}, alpha={alpha:.9g})).init(0)"
+            fix = same_rank if rank == site.value.rank else other_rank
+            fixes[fix].append(repr(site.path) if site.path else "tm.nn.LoRA")
+    if fixes:
+        lines = (
+            f"\n    model = model.at[{', '.join(paths)}].apply(lambda layer: {fix}"
+            for fix, paths in fixes.items()
+        )
+        raise ValueError(
+            f"{str(path)!r} gives the adapter another scale than the model's `LoRA` layers have. "
+            f"{_UNCHECKED} Otherwise build them with this `alpha`, or before loading write:"
+            + "".join(lines)
+        )
+
+
+def _setting(config: dict[str, Any], path: Path, layer: str, key: str, patterns: str) -> float:
+    """A number for one of PEFT's layers: that of the first pattern that ends its name, if any."""
+    try:
+        by_pattern = dict(config.get(patterns) or {}).items()
+        chosen = (n for end, n in by_pattern if re.match(rf"(.*\.)?({end})$", layer))
+        number = next(chosen, config.get(key, 8))  # PEFT's default for both
+    except (re.error, TypeError, ValueError):
+        number = None
+    least = 1 if key == "r" else 0
+    if not isinstance(number, int | float) or not least <= number < 2**31:
+        raise ValueError(
+            f"Cannot tell the scale of {layer!r} from {str(path)!r}. Its {key!r} should be a "
+            f"positive number, and its {patterns!r} should give those by regular expression."
+        )
+    return number
