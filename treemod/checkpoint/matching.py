@@ -52,11 +52,12 @@ class Matching:
         given = [(name, path) for name in contents.entries for path in renamed(rename, name)]
         taken = {path for _, path in given}
         for name, path in given:
-            if path not in self.known and (own := self._through_remat(path)) not in taken:
+            is_placed = path in self.known or self._hole(path)
+            if not is_placed and (own := self._through_remat(path)) not in taken:
                 taken.add(path := own)
             if path in self.known:
                 self._pair(name, path)
-            elif hole := next(filter(None, map(self.unwanted.get, lineage(path))), None):
+            elif hole := self._hole(path):
                 self.skipped[name] = hole
             else:
                 self.unexpected[path] = name
@@ -75,6 +76,10 @@ class Matching:
                 ties |= {site.path: source, **dict(zip(slices_of(site), slices, strict=False))}
         return ties
 
+    def _hole(self, path: str) -> Site | None:
+        """The filtered-out place at or above a path, if any."""
+        return next(filter(None, map(self.unwanted.get, lineage(path))), None)
+
     def _through_remat(self, path: str) -> str:
         """The model's own spelling of a path that has other `Remat` levels; else that path."""
         # `from_torch` has its own spellings, and PyTorch's `DataParallel` puts `module` in front.
@@ -83,7 +88,7 @@ class Matching:
             return path
         if len(found := self._by_bare_path.get(_bare(path), {})) == 1:
             ((own, site),) = found.items()
-            rest = iter(path.split("."))
+            rest = iter(path.split("."))  # each `in` goes on from the last, so the order counts
             if site.owner is not None and all(part in rest for part in _required(own, site)):
                 return own
         return path

@@ -1,6 +1,6 @@
 """The entries that PyTorch has for each of our layers."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -30,7 +30,7 @@ def surveyed(
     return sites, set() if keep_layout is None else select([keep_layout], sites)
 
 
-def entries_of(places: Mapping[str, Place], kept: Container[Site], peft_model: bool) -> list[Entry]:
+def entries_of(places: Mapping[str, Place], kept: set[Site], peft_model: bool) -> list[Entry]:
     """With `peft_model`, LoRA is named as in a `PeftModel`, and not as in an adapter's file."""
     recurrent, entries = recurrent_entries(places), []
     for path, place in places.items():
@@ -40,7 +40,7 @@ def entries_of(places: Mapping[str, Place], kept: Container[Site], peft_model: b
 
 
 def _entries(
-    place: Place, places: Mapping[str, Place], kept: Container[Site], peft_model: bool
+    place: Place, places: Mapping[str, Place], kept: set[Site], peft_model: bool
 ) -> Iterator[Entry]:
     match layer := place.layer, place.site.local_path:
         case nn.Linear() | nn.Conv() | nn.ConvTranspose(), "kernel" | "kernel_multiplier" as name:
