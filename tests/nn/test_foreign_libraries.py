@@ -12,7 +12,16 @@ import numpy as np
 import pytest
 
 import treemod as tm
-from tests.nn.foreign_nets import KEY, LinenNet, X, assert_close, in_equinox, needs_nnx, nnx
+from tests.nn.foreign_nets import (
+    KEY,
+    LinenNet,
+    NnxModule,
+    X,
+    assert_close,
+    in_equinox,
+    needs_nnx,
+    nnx,
+)
 from treemod.nn import Foreign
 
 
@@ -51,20 +60,32 @@ class TestLinen:
         assert has_zeros(model.eval().apply(X, deterministic=False)[0])
         assert_close(model(X, True), X)
 
-    @pytest.mark.parametrize(
-        ("layer", "what"),
-        [(linen.BatchNorm, "updates 'stats"), (functools.partial(linen.Dropout, 0.5), "draws")],
-    )
-    def test_a_mode_that_cannot_reach_it_warns(self, layer, what):
+    def test_a_tuple_that_is_not_sown_is_refused_and_a_list_is_kept(self):
         class Net(linen.Module):
-            @linen.compact
-            def __call__(self, x, testing=False):
-                return layer()(x, testing)
+            pair: type
 
-        model = Foreign(Net()).init(0, X).eval()
-        with pytest.warns(UserWarning, match=f"eval mode or frozen.*still {what}"):
-            model.apply(X)
-        assert_close(model(X, testing=not model.training), X)
+            @linen.compact
+            def __call__(self):
+                both = self.variable("memory", "both", lambda: self.pair(jnp.zeros(2)))
+                both.value = self.pair(x + 1 for x in both.value)
+                return both.value[1]
+
+        with pytest.raises(TypeError, match=r"'memory\.both' is a tuple.*Hold a list"):
+            Foreign(Net(tuple)).init(0, ())
+        first, model = Foreign(Net(list)).init(0, ()).apply()
+        assert model.apply()[0] == first + 1
+
+    def test_float8_layers_predict_and_refuse_a_gradient(self):
+        dense = linen.Dense(2, use_bias=False, dot_general_cls=linen.Fp8DirectDotGeneralOp)
+        variables = jax.jit(dense.init)(KEY, X)
+        model, predict = Foreign(dense, variables).init(0), jax.jit(lambda model: model(X))
+        assert_close(predict(model), jax.jit(dense.apply)(variables, X))
+        with pytest.raises(TypeError, match=r"float8 layers.*without `dot_general_cls`"):
+            jax.eval_shape(tm.grad(lambda model: predict(model).sum()), model)
+        plain = Foreign(dense.clone(dot_general_cls=None), {"params": variables["params"]})
+        grad = jax.jit(tm.grad(lambda model: model(X).sum()))
+        kernel = grad(plain.init(0).setup_mixed_precision()).params["kernel"]
+        np.testing.assert_allclose(kernel[:, 0], X.sum(0), atol=0.1)
 
     def test_each_method_brings_its_own_variables(self):
         class Model(tm.Module):
@@ -241,12 +262,40 @@ class TestEquinox:
         shapes = Foreign(eqx.filter_eval_shape(eqx.nn.Linear, 4, 2, key=KEY))
         assert_close(tm.load(shapes, tmp_path / "model")(X[0]), model(X[0]))
 
+    def test_a_written_attribute_is_refused_but_a_cached_property_is_none(self):
+        class Net(eqx.Module):
+            totals: dict
+
+            @functools.cached_property
+            def twice(self):
+                return 2 * self.totals["x"]
+
+            def __call__(self, write):
+                if write:
+                    self.totals["x"] += 1
+                return self.twice
+
+        model = Foreign(Net({"x": jnp.ones(())})).init(0)
+        with pytest.raises(tm.MutabilityError, match=r"attribute 'totals\.x'.*StateIndex"):
+            model.apply(True)
+        assert model(False) == 2
+
     def test_bad_input(self):
         (net, _), _ = in_equinox(0.5)
         with pytest.raises(ValueError, match=r"no state for 'layers\.layers\.1\..*make_with_state"):
             Foreign(net)
         with pytest.raises(TypeError, match=r"only be an `eqx\.nn\.State`"):
             Foreign(net, {})
+
+
+class Written(NnxModule):
+    def __init__(self):
+        self.w, self.table = nnx.Param(jnp.ones(())), jnp.zeros(())
+        self.a, self.b = nnx.Variable(jnp.ones(())), nnx.Variable(jnp.full((), 2.0))
+        self.calls, self.number, self.history, self.inner = 0, nnx.data(None), [], nnx.Module()
+
+    def __call__(self, f):
+        return f(self)
 
 
 @needs_nnx
@@ -326,31 +375,63 @@ class TestNnx:
         loaded = tm.load(Foreign(nnx.eval_shape(build)), tmp_path / "model")
         assert_close(loaded.apply(X)[0], model.apply(X)[0])
 
-    def test_changes_that_cannot_be_kept(self):
-        class Net(nnx.Module):
-            def __init__(self):
-                self.w, self.calls = nnx.Param(jnp.ones(())), 0
+    @pytest.mark.parametrize(
+        ("write", "message"),
+        [
+            (lambda net: setattr(net, "calls", net.calls + 1), "attribute 'calls'.*nnx.Variable"),
+            (lambda net: setattr(net, "number", 1), "attribute 'number'"),
+            (lambda net: setattr(net.inner, "seen", True), r"attribute 'inner\.seen'"),
+            (lambda net: net.history.append(1), r"attribute 'history\.0'"),
+            (lambda net: delattr(net, "b"), "attribute 'b'"),
+            (lambda net: setattr(net, "memory", nnx.Cache(0)), "attribute 'memory'"),
+            (lambda net: setattr(net, "table", net.table + 1), r"overwrote 'constants\.table'"),
+            (lambda net: net.w.set_value(net.w * 2), r"overwrote 'params\.w'.*nnx.Variable"),
+        ],
+    )
+    def test_a_write_that_cannot_be_kept_is_refused(self, write, message):
+        model = Foreign(Written()).init(0)
+        with pytest.raises(tm.MutabilityError, match=message):
+            model.apply(write)
 
-            def double(self):
-                self.w[...] *= 2
+    def test_variables_are_kept_even_if_they_only_change_places(self):
+        def swap(net):
+            a, b = net.a[...], net.b[...]
+            net.a[...], net.b[...] = b, a
 
-            def count(self):
-                self.calls += 1
+        model = Foreign(Written()).init(0).apply(swap)[1]
+        assert (model.state["a"], model.state["b"]) == (2, 1)
 
-            def grow(self):
-                self.memory = nnx.Cache(jnp.zeros(2))
+    @pytest.mark.parametrize(
+        "through",
+        [
+            lambda f, net: nnx.jit(f)(net),
+            lambda f, net: nnx.remat(f)(net),
+            lambda f, net: nnx.cond(net.a[...] > 0, f, f, net),
+            lambda f, net: nnx.vmap(lambda net, _: f(net), in_axes=(None, 0))(net, X)[0],
+            lambda f, net: nnx.fori_loop(0, 2, lambda _, c: (c[0], f(c[0])), (net, 0.0))[1],
+            lambda f, net: nnx.while_loop(
+                lambda c: c[1] < 1, lambda c: (c[0], f(c[0])), (net, 0.0)
+            )[1],
+            lambda f, net: nnx.value_and_grad(f)(net)[0],
+        ],
+        ids=["jit", "remat", "cond", "vmap", "fori_loop", "while_loop", "grad"],
+    )
+    def test_its_own_transforms_write_nothing(self, through):
+        model = Foreign(Written()).init(0)
+        assert model(functools.partial(through, lambda net: net.w + net.b)) == 3
 
-        model = Foreign(Net()).init(0)
-        with pytest.warns(UserWarning, match=r"overwrote 'params\.w'"):
-            model.double()
-        with pytest.warns(UserWarning, match="changed one of its attributes"):
-            model.count()
-        with pytest.raises(ValueError, match=r"no variable 'cache\.memory'"):
-            model.grow()
+    def test_its_weight_norm_is_refused_for_treemods(self):
+        dense = nnx.Linear(4, 2, use_bias=False, rngs=nnx.Rngs(0))
+        with pytest.raises(tm.MutabilityError, match="put treemod's around the Foreign"):
+            Foreign(nnx.WeightNorm(dense, rngs=nnx.Rngs(0))).init(0)(X)
+        model = tm.nn.WeightNorm(Foreign(dense)).init(0)
+        assert_close(model.at["**.kernel"].apply(lambda w: 3 * w)(X), X @ dense.kernel[...])
+
+    def test_bad_input(self):
         with pytest.raises(TypeError, match="has no `__call__`"):
-            model(X)
+            Foreign(nnx.Module()).init(0)(X)
         with pytest.raises(TypeError, match=r"nnx\.update"):
-            Foreign(Net(), {})
+            Foreign(Written(), {})
 
 
 class TestModes:
@@ -361,14 +442,6 @@ class TestModes:
 
         model = Foreign(Net()).init(0)
         assert has_zeros(model.apply(X)[0]) and not has_zeros(model.eval()(X))
-
-    def test_an_equinox_module_that_draws_whatever_its_mode_warns(self):
-        class Net(eqx.Module):
-            def __call__(self, x, causal, key):
-                return x + jax.random.normal(key, x.shape)
-
-        with pytest.warns(UserWarning, match="still draws"):
-            Foreign(Net()).init(0).eval().apply(X, True)
 
     @needs_nnx
     def test_an_nnx_flag_of_the_users_and_rngs_of_none(self):

@@ -167,3 +167,63 @@ def test_a_sharded_weight_is_gathered_in_16_bits():
         assert_within_two_percent(model, lambda m: m(x))
     gathers = [e for e in jaxpr.eqns if e.primitive.name == "reshard"]
     assert {e.outvars[0].aval.dtype.name for e in gathers} == {"bfloat16"}
+
+
+def linen_attention(x):
+    whole = linen.MultiHeadDotProductAttention(2)
+    variables = jax.jit(whole.init)(KEY, x)
+    expected = jax.jit(whole.apply)(variables, x, mask=linen.make_causal_mask(x[..., 0]))
+    return Foreign(whole.clone(decode=True), variables).setup_mixed_precision().init(0, x), expected
+
+
+def nnx_attention(x):
+    net = nnx.MultiHeadAttention(2, 4, decode=True, rngs=nnx.Rngs(0))
+    expected = jax.jit(lambda: net(x, mask=nnx.make_causal_mask(x[..., 0]), decode=False))()
+    net.init_cache(x.shape)
+    return Foreign(net).setup_mixed_precision().init(0), expected
+
+
+@pytest.mark.parametrize(
+    "build", [linen_attention, pytest.param(nnx_attention, marks=[needs_nnx, pytest.mark.slow])]
+)
+def test_attention_decodes_in_the_dtype_of_its_cache(build):
+    x = data(1, 3, 4)
+    net, expected = build(x)
+    net, step = net.eval(), jax.jit(lambda m, x: m.apply(x))
+    for model, dtype, tolerance in ((net, "float32", 1e-5), (net.to("bf16"), "bfloat16", 0.05)):
+        for n in range(3):
+            y, model = step(model, x[:, n : n + 1])
+            assert y.dtype == dtype
+            np.testing.assert_allclose(np.float32(y[:, 0]), expected[:, n], atol=tolerance)
+
+
+def remembered_by_haiku(x):
+    last = jax.lax.dynamic_update_slice(hk.get_state("last", (2,), init=jnp.zeros), x, (1,))
+    hk.set_state("last", last)
+    return last[1:]
+
+
+class RememberedByEquinox(eqx.Module):
+    last: eqx.nn.StateIndex
+
+    def __call__(self, x, state):
+        return x, state.set(self.last, x)
+
+
+def test_state_that_takes_no_16_bits_is_written_in_float32():
+    x = np.float32([1.001])
+    equinox = RememberedByEquinox(eqx.nn.StateIndex(jnp.zeros(1)))
+    for net in (hk.transform_with_state(remembered_by_haiku), equinox):
+        y, model = Foreign(net).init(0, 0 * x).setup_mixed_precision().apply(x)
+        assert y == x == jax.tree.leaves(model.state)[0][-1]
+
+
+def test_other_state_stays_wide_beside_16_bit_products():
+    def net(x):
+        hk.set_state("total", hk.get_state("total", (), init=hk.initializers.Constant(256)) + x[0])
+        return x @ x
+
+    x = np.float32([1])
+    model = Foreign(hk.transform_with_state(net)).init(0, 0 * x).setup_mixed_precision()
+    y, model = model.apply(x)
+    assert (y.dtype, jax.tree.leaves(model.state)) == (jnp.bfloat16, [257])

@@ -4,31 +4,42 @@ No library says whether a call used its key, and their transforms return new arr
 that did not change. So each call is traced, and its jaxpr answers both questions.
 """
 
+import contextlib
+import inspect
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+import sys
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import jax
 import jax.extend.core
-from jax.interpreters.partial_eval import dce_jaxpr
+import jax.numpy as jnp
 
-from treemod.checks.foreign_modules import held_variables
-from treemod.core.paths import Site
-from treemod.core.wording import brief, warn
+from treemod.core.arrays import is_array
+from treemod.core.paths import Site, walk_from
+from treemod.core.vocabulary import MutabilityError
+from treemod.core.wording import brief
 from treemod.init.run import add_fields
-from treemod.nn.foreign.adapter import MODE_FLAGS, Adapter, Request, Variable, left_out
+from treemod.nn.foreign.adapter import (
+    MODE_FLAGS,
+    SET_BY_GRADIENT,
+    Adapter,
+    Request,
+    Variable,
+    left_out,
+)
+from treemod.nn.foreign.dependencies import DROPOUT_KEY, KEY, Dependencies
+from treemod.nn.foreign.keys import drops_out, own_keys
 from treemod.nn.foreign.storing import Path, Place, nested, paths_of, read, store_new
 from treemod.nn.foreign.summing import Context, evaluate
 from treemod.nn.precision import read_operand
 from treemod.placement.autocast import autocast_input, compute_dtype
 from treemod.placement.dtypes import FLOAT32, cast
 from treemod.placement.meta import split_arrays
-from treemod.run.arguments import on_arrays
+from treemod.run import jaxprs
+from treemod.run.arguments import OnArrays
 from treemod.run.runs import is_dry_run, require_initialized
 from treemod.run.scope import describe
-
-# What a transform may do to a variable on its way through.
-_ONLY_MOVE = frozenset({"copy", "transpose", "reshard", "sharding_constraint"})
 
 
 def call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -45,29 +56,22 @@ def call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
         in_training = _with_mode(adapter, asked._replace(training=True))
         add_fields(module, lambda: store_new(module, in_training))
     require_initialized(module)
-    request = _with_mode(adapter, asked)
-    stored = read(
-        module, paths_of(module._places), getattr if _stays_wide(module) else read_operand
-    )
     # Each call's losses start from nothing. A call that has just made a cache does not use it.
     given = [
         place
         for n, place in enumerate(module._places)
         if not place.is_in("losses") and (n < known or not place.is_in("cache"))
     ]
-    output, changes, drew = _traced_call(module, stored, given, request)
-    if not is_dry_run(module):
-        if not asked.training and not _names_a_mode(adapter, asked):
-            has_mode = bool(adapter.mode_attributes()) or request.kwargs.keys() != kwargs.keys()
-            _warn_if_still_training(module, changes, drew and not has_mode)
-        _keep(module, stored, changes)
-        if drew:
-            module.key = jax.random.split(module.key)[0]
+    is_eval = not asked.training and not _asks_for_training(adapter, asked)
+    traced = _trace(module, given, _with_mode(adapter, asked), is_eval)
+    if is_dry_run(module):
+        return traced.run({})[0]
+    _refuse_changes(module, traced, is_eval)
+    output, changes = traced.run(own_keys(module, traced.dependencies, traced.arrays))
+    _keep(module, traced.stored, changes)
+    if KEY in traced.dependencies.used:
+        module.key = jax.random.split(module.key)[0]
     return output
-
-
-def _stays_wide(module: Any) -> bool:
-    return module.stats is not None and not module._adapter.widens_statistics
 
 
 def _with_mode(adapter: Adapter, request: Request) -> Request:
@@ -80,66 +84,142 @@ def _with_mode(adapter: Adapter, request: Request) -> Request:
     return request._replace(kwargs=request.kwargs | flags)
 
 
-def _names_a_mode(adapter: Adapter, request: Request) -> bool:
-    """Whether the caller has passed a mode flag."""
-    signature = adapter.signature(request.method)
-    names = {*request.kwargs, *(signature.parameters if signature else ())}
-    return not names.difference(left_out(signature, request)).isdisjoint(MODE_FLAGS)
+def _asks_for_training(adapter: Adapter, request: Request) -> bool:
+    """Whether the caller has passed a mode flag that is an array, or has its value in training."""
+    parameters = (adapter.signature(request.method) or inspect.Signature()).parameters.values()
+    names = (p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    passed = dict(zip(names, request.args, strict=False)) | request.kwargs
+    return any(
+        is_array(passed[name]) or passed[name] == MODE_FLAGS[name]
+        for name in passed.keys() & MODE_FLAGS.keys()
+    )
 
 
-def _warn_if_still_training(module: Any, changes: dict[Path, Any], drew: bool) -> None:
-    moved = next((".".join(path) for path in changes if path[0] == "stats"), None)
-    if moved or drew:
-        warn(
-            f"{describe(module)} is in eval mode or frozen, but the module that it wraps still "
-            f"{f'updates {moved!r}' if moved else 'draws random numbers'}. Give that module an "
-            "argument named `train` or `is_training`, which Foreign fills in, or pass its own "
-            "flag in the call: `self.net(x, testing=not self.training)`."
-        )
+def _trace(module: Any, given: list[Place], request: Request, is_eval: bool) -> "_TracedCall":
+    is_wide = module.stats is not None and not module._adapter.widens_statistics
+    if compute_dtype(module) is not None and not is_wide and _has_floating_state(module):
+        # A module may refuse to write 16 bits into wider state, as Flax's attention does. To
+        # narrow that state instead would stop a running total, so the call is made in float32.
+        with contextlib.suppress(TypeError, ValueError):
+            return _TracedCall(module, given, request, is_eval, is_wide=False)
+        is_wide = True
+    return _TracedCall(module, given, request, is_eval, is_wide)
 
 
-def _traced_call(
-    module: Any, stored: dict[Path, Any], given: list[Place], request: Request
-) -> tuple[Any, dict[Path, Any], bool]:
-    """The output, the arrays that the call changed, and whether it used the module's own key."""
-    replaced: list[Path] = []  # those for which the call gave another array
-    jaxprs: list[Any] = []
+def _has_floating_state(module: Any) -> bool:
+    return any(map(_is_floating, jax.tree.leaves((module.cache, module.state))))
 
-    def run(key: jax.Array, leaves: list[Any], inputs: Any) -> tuple[list[Any], Any, Any]:
-        old = dict(zip(stored, leaves, strict=True))
-        values = {p.address: p.value([old[path] for path in p.paths]) for p in given}
-        args, kwargs = inputs = _autocast(module, inputs, _stays_wide(module))
-        passed = [(variable, variable.get_raw_value()) for variable in _nnx_variables(inputs)]
-        output, variables = module._adapter.call(
-            values, jax.random.split(key)[1], request._replace(args=args, kwargs=kwargs)
-        )
-        new = {path: leaf for path, leaf in _by_path(module, variables) if leaf is not old[path]}
-        replaced.extend(new)
-        advanced = {
-            n: value
-            for n, (variable, before) in enumerate(passed)
-            if (value := variable.get_raw_value()) is not before
-        }
-        return list(map(jax.numpy.asarray, new.values())), output, advanced
 
-    def traced(f: Callable[..., Any], *arrays: Any) -> Any:
-        closed = jax.make_jaxpr(f)(*arrays)
-        jaxprs.append(closed.jaxpr)
+def _is_floating(leaf: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating)
+
+
+class _TracedCall:
+    """One call as a jaxpr, from the keys, the variables and the arguments' arrays."""
+
+    def __init__(
+        self, module: Any, given: list[Place], request: Request, is_eval: bool, is_wide: bool
+    ) -> None:
+        self.module = module
+        self.stored = read(module, paths_of(module._places), getattr if is_wide else read_operand)
+        # Only arrays are inputs of a jaxpr, so a variable that is a Python number becomes one.
+        leaves = [x if is_array(x) else jnp.asarray(x) for x in self.stored.values()]
+        self.arguments = (module.key, module.key), leaves, (request.args, request.kwargs)
+        self.arrays, rebuild = split_arrays(self.arguments)
+        paths, replaced = list(self.stored), list[Path]()
+
+        def function(keys: Any, leaves: list[Any], inputs: Any) -> tuple[list[Any], Any, Any]:
+            old = dict(zip(paths, leaves, strict=True))
+            values = {p.address: p.value([old[path] for path in p.paths]) for p in given}
+            args, kwargs = inputs = _autocast(module, inputs, is_wide)
+            passed = [(variable, variable.get_raw_value()) for variable in _nnx_variables(inputs)]
+            key = jax.random.split(keys[0])[1]
+            dropout_key = jax.random.split(keys[1])[1] if is_eval else None
+            output, variables = module._adapter.call(
+                values, key, request._replace(args=args, kwargs=kwargs, dropout_key=dropout_key)
+            )
+            new = {path: x for path, x in _by_path(module, variables) if x is not old[path]}
+            replaced[:] = new
+            advanced = {
+                n: value
+                for n, (variable, before) in enumerate(passed)
+                if (value := variable.get_raw_value()) is not before
+            }
+            return list(map(jnp.asarray, new.values())), output, advanced
+
+        self.function = OnArrays(function, rebuild)
+        self.closed = jax.make_jaxpr(self.function)(*self.arrays)
+        self.replaced = replaced  # the paths for which the call gave another array
+        self.dependencies = Dependencies(self.closed.jaxpr, [KEY, DROPOUT_KEY, *paths], replaced)
+
+    def run(self, keys: dict[int, jax.Array]) -> tuple[Any, dict[Path, Any]]:
+        """The output and the arrays that changed, with other keys at these places in `arrays`."""
+        module, closed = self.module, self.closed
+        arrays = [keys.get(n, array) for n, array in enumerate(self.arrays)]
+        if any(jax.typeof(key) != jax.typeof(self.arrays[n]) for n, key in keys.items()):
+            closed = jax.make_jaxpr(self.function)(*arrays)  # under `shard_map`, they now vary
         if compute_dtype(module) is None:
-            return jax.extend.core.jaxpr_as_fun(closed)(*arrays)
-        return evaluate(Context(describe(module)), closed, *arrays)
+            results = jax.extend.core.jaxpr_as_fun(closed)(*arrays)
+        else:
+            results = evaluate(Context(describe(module)), closed, *arrays)
+        if any(module._adapter.is_set_by_gradient(place.address) for place in module._places):
+            results = [_no_gradient(describe(module), x) if _is_floating(x) else x for x in results]
+        new, output, advanced = self.function.result(results, self.arguments)
+        for n, variable in enumerate(_nnx_variables(self.arguments[2])):
+            if n in advanced:
+                variable.set_raw_value(advanced[n])
+        changes = dict(zip(self.replaced, new, strict=True))
+        if keys:
+            changes |= self._shared_streams()
+        return output, {path: changes[path] for path in self.dependencies.changed}
 
-    inputs = request.args, request.kwargs
-    new, output, advanced = on_arrays(traced, run, module.key, list(stored.values()), inputs)
-    for n, variable in enumerate(_nnx_variables(inputs)):
-        if n in advanced:
-            variable.set_raw_value(advanced[n])
-    used = _Dependencies(jaxprs[0], [("key",), *stored], replaced)
-    drawn = used.fields_behind_results()
-    fields = {path[0] for path in replaced}
-    changed = {f for f in fields if (f in drawn if f == "streams" else not used.passes_through(f))}
-    changes = {path: leaf for path, leaf in zip(replaced, new, strict=True) if path[0] in changed}
-    return output, changes, "key" in drawn
+    def _shared_streams(self) -> dict[Path, Any]:
+        """NNX's streams as they advance from the stored keys, alike in all rows and shards."""
+        wanted = [path[0] == "streams" for path in self.dependencies.outputs]
+        if not any(wanted):
+            return {}
+        jaxpr = jaxprs.pruned(self.closed.jaxpr, wanted)
+        values = jaxprs.evaluate(jaxpr, self.closed.consts, self.arrays)
+        return dict(zip(itertools.compress(self.dependencies.outputs, wanted), values, strict=True))
+
+
+def _no_gradient(who: str, x: jax.Array) -> jax.Array:
+    def refuse(*_: Any) -> NoReturn:
+        raise TypeError(
+            f"{who} wraps Flax's float8 layers, which can only predict here: their gradients "
+            f"underflow unless each step replaces the scales in {SET_BY_GRADIENT!r}. To train, "
+            "build them without `dot_general_cls`, give Foreign only `{'params': params}`, and use "
+            "`setup_mixed_precision()`."
+        )
+
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), refuse)
+    return same(x)
+
+
+def _refuse_changes(module: Any, traced: _TracedCall, is_eval: bool) -> None:
+    """Refuse a call that overwrites a weight, or that goes on training in eval mode."""
+    first = {path[0]: ".".join(path) for path in reversed(traced.dependencies.changed)}
+    if name := first.get("params", first.get("constants")):
+        raise MutabilityError(
+            f"The module in {describe(module)} overwrote {name!r}, which is not state, so the new "
+            "value would be lost. Make it an `nnx.Variable`. In place of NNX's `WeightNorm` or "
+            "`SpectralNorm`, put treemod's around the Foreign."
+        )
+    if is_eval and ("stats" in first or drops_out(module, traced.dependencies)):
+        what, otherwise = f"updates {first.get('stats')!r}", ""
+        if "stats" not in first:
+            what = "drops out"
+            otherwise = (
+                " If the noise is meant for eval too, draw it from a Flax stream of another name, "
+                "or from a key that you pass in the call."
+            )
+        raise RuntimeError(
+            f"{describe(module)} is in eval mode or frozen, but the module that it wraps still "
+            f"{what}. Give that module an argument named `train` or `is_training`, which Foreign "
+            "fills in, or pass its own flag in the call: "
+            f"`self.net(x, testing=not self.net.training or self.net.frozen)`.{otherwise}"
+        )
 
 
 def _autocast(module: Any, inputs: Any, wide: bool) -> Any:
@@ -151,7 +231,12 @@ def _autocast(module: Any, inputs: Any, wide: bool) -> Any:
 
 def _nnx_variables(inputs: Any) -> list[Any]:
     """Those among the arguments, as in `rngs=rngs`, which the caller expects the call to change."""
-    return [held.variable for held in held_variables(Site("", inputs)) if not held.is_in_setting]
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return []
+    values = (site.value for site in walk_from(Site("", inputs)))
+    return [
+        x for x in values if isinstance(x, nnx.Variable) and not isinstance(x, nnx.Intermediate)
+    ]
 
 
 def _by_path(module: Any, variables: list[Variable]) -> Iterator[tuple[Path, Any]]:
@@ -174,54 +259,12 @@ def _by_path(module: Any, variables: list[Variable]) -> Iterator[tuple[Path, Any
         yield from zip(place.paths, leaves, strict=True)
 
 
-class _Dependencies:
-    """Reads a jaxpr whose first inputs and first outputs are the arrays at these paths."""
-
-    def __init__(self, jaxpr: Any, inputs: list[Path], outputs: list[Path]) -> None:
-        self.jaxpr, self.outputs = jaxpr, outputs
-        self.inputs = _padded(inputs, len(jaxpr.invars))
-
-    def _behind(self, is_wanted: Callable[[str], bool]) -> tuple[Any, set[Path]]:
-        """The part that computes the outputs in some fields, and the inputs that it uses."""
-        wanted = [is_wanted(path[0]) for path in _padded(self.outputs, len(self.jaxpr.outvars))]
-        jaxpr, used = dce_jaxpr(self.jaxpr, wanted)
-        return jaxpr, set(itertools.compress(self.inputs, used))
-
-    def fields_behind_results(self) -> set[str]:
-        """The fields on which anything depends, other than the random streams themselves."""
-        return {path[0] for path in self._behind(lambda field: field != "streams")[1]}
-
-    def passes_through(self, field: str) -> bool:
-        """Whether the new arrays of a field are only its old ones, back from a transform."""
-        jaxpr, used = self._behind(lambda other: other == field)
-        return used == {path for path in self.outputs if path[0] == field} and _only_moves(jaxpr)
-
-
-def _padded(paths: list[Path], length: int) -> list[Path]:
-    """The call's own arguments and results are in no field."""
-    return paths + [("",)] * (length - len(paths))
-
-
-def _only_moves(jaxpr: Any) -> bool:
-    for equation in jaxpr.eqns:
-        inner = [value for value in jax.tree.leaves(equation.params) if hasattr(value, "eqns")]
-        if not (all(map(_only_moves, inner)) if inner else equation.primitive.name in _ONLY_MOVE):
-            return False
-    return True
-
-
 def _keep(module: Any, stored: dict[Path, Any], changes: dict[Path, Any]) -> None:
     """Assign each field that has changed, as any module assigns its state."""
     totals = {path: stored[path] + loss for path, loss in changes.items() if path[0] == "losses"}
     fields = nested(stored | changes | totals) if changes else {}
-    for field, first in {path[0]: path for path in reversed(changes)}.items():
-        if field in ("params", "constants"):
-            warn(
-                f"The module in {describe(module)} overwrote {'.'.join(first)!r}, which is not "
-                "state, so the new value lasts for that call only. To keep it, make it an "
-                "`nnx.Variable` or an `nnx.BatchStat`."
-            )
-        elif field == "losses":
+    for field in dict.fromkeys(path[0] for path in changes):
+        if field == "losses":
             if module.applying:
                 module.losses = fields[field]
         elif field != "stats" or not module.frozen:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from treemod.core.arrays import is_array
+from treemod.core.fingerprints import Identity, fingerprint
 from treemod.core.storage import is_module, open_node
 from treemod.core.wording import brief
 from treemod.nn.foreign.adapter import (
@@ -20,6 +21,7 @@ from treemod.nn.foreign.adapter import (
     Request,
     Variable,
     left_out,
+    refusing_writes,
     signature_of,
 )
 
@@ -170,15 +172,25 @@ class Equinox(Adapter):
         if "key" in defaults and (request.training or defaults["key"] is not None):
             kwargs["key"] = key
         parameters, position = self._method(request.method) or ([], None)
+
+        def run() -> Any:
+            fix = "Hold it in an `eqx.nn.StateIndex`, or use a local variable."
+            with refusing_writes(module, eqx.Module, _compared, fix):
+                return getattr(module, request.method)(*args, **kwargs)
+
         if position is None:
-            return getattr(module, request.method)(*args, **kwargs), []
+            return run(), []
         state, parameter = eqx.nn.State(module), parameters[position]
         if parameter.kind is parameter.KEYWORD_ONLY or position > len(args):
             kwargs[parameter.name] = state
         else:
             args.insert(position, state)
-        output, state = _without_state(getattr(module, request.method)(*args, **kwargs), state)
+        output, state = _without_state(run(), state)
         return output, [Variable(a, "state", a, state.get(index)) for a, index in indices.items()]
+
+
+def _compared(value: Any) -> Hashable:
+    return Identity(value) if is_array(value) else fingerprint(value)
 
 
 def _takes_state(parameter: inspect.Parameter) -> bool:

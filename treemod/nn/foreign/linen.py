@@ -1,8 +1,10 @@
 """Flax Linen: a module is a dataclass of settings, and its variables are in collections."""
 
 import dataclasses
+import functools
 import inspect
 import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +15,9 @@ from flax.core import DenyList
 
 from treemod.core.wording import brief
 from treemod.nn.foreign.adapter import (
+    DROPOUT,
     MODE_FLAGS,
+    SET_BY_GRADIENT,
     Adapter,
     Address,
     Request,
@@ -87,18 +91,21 @@ def _variables(collections: Any) -> Iterator[Variable]:
         collection = address[0]
         if collection in _FIELDS:
             yield Variable(address, _FIELDS[collection], address[1:], value)
-        elif collection.endswith(("loss", "losses")) or (
-            "loss" in collection and type(value) is tuple
-        ):
+        elif _is_loss(collection) or ("loss" in collection and type(value) is tuple):
             total = sum(jnp.sum(leaf, dtype=float) for leaf in jax.tree.leaves(value))
             yield Variable(address, "losses", address[collection == "losses" :], total)
         elif collection not in _NOT_KEPT and type(value) is not tuple:  # `sow` makes tuples
             yield Variable(address, "state", address, value)
 
 
+def _is_loss(collection: str) -> bool:
+    return collection.endswith(("loss", "losses"))
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Linen(Adapter):
     recipes: tuple[_Recipe, ...] = dataclasses.field(compare=False)  # the outermost is last
+    names_streams = True
 
     def signature(self, method: str) -> inspect.Signature | None:
         cls = self.recipes[-1].cls
@@ -108,6 +115,9 @@ class Linen(Adapter):
     def mode_attributes(self) -> frozenset[str]:
         arguments = self.recipes[-1].arguments
         return frozenset(name for name in MODE_FLAGS if type(arguments.get(name)) is bool)
+
+    def is_set_by_gradient(self, address: Address) -> bool:
+        return address[0] == SET_BY_GRADIENT
 
     def _module(self, request: Request) -> Any:
         taken = (self.signature(request.method) or inspect.Signature()).parameters
@@ -128,33 +138,91 @@ class Linen(Adapter):
         return modules[-1]
 
     def init(self, key: jax.Array, request: Request) -> list[Variable]:
-        collections = self._module(request).init(
-            {"params": key, "dropout": jax.random.fold_in(key, 0)},
-            method=_method(request),
-            mutable=DenyList(_NOT_KEPT),
-        )
-        return list(_variables(collections))
+        def run(rngs: dict[str, jax.Array]) -> Any:
+            module, mutable = self._module(request), DenyList(_NOT_KEPT)
+            return module.init(rngs | {"params": key}, method=_method(request), mutable=mutable)
+
+        return list(_variables(_with_streams(run, key, None)))
 
     def call(
         self, values: Mapping[Address, Any], key: jax.Array, request: Request
     ) -> tuple[Any, list[Variable]]:
-        # Linen would draw any stream from "params", but its `scan` and `vmap` split streams by
-        # name. So each stream that the call misses is added under its own name.
-        streams = ["dropout"]
-        while True:
-            try:
-                output, collections = self._module(request).apply(
-                    traverse_util.unflatten_dict(values),
-                    rngs={name: jax.random.fold_in(key, n) for n, name in enumerate(streams)},
-                    method=_method(request),
-                    mutable=DenyList(("params", *_NOT_KEPT)),
-                )
-                return output, list(_variables(collections))
-            except errors.InvalidRngError as error:
-                missed = [*re.findall(r'needs PRNG for "(.*?)"', str(error)), "params"]
-                if not (new := [name for name in missed if name not in streams]):
-                    raise
-                streams.append(new[0])
+        def run(rngs: dict[str, jax.Array]) -> Any:
+            return self._module(request).apply(
+                traverse_util.unflatten_dict(values),
+                rngs=rngs,
+                method=_method(request),
+                mutable=DenyList(("params", *_NOT_KEPT)),
+            )
+
+        output, collections = _with_streams(run, key, request.dropout_key)
+        return output, list(_variables(collections))
+
+
+def _with_streams(
+    run: Callable[[dict[str, jax.Array]], Any], key: jax.Array, dropout_key: jax.Array | None
+) -> Any:
+    """`run(rngs)`, begun again with each stream that the module turns out to ask for.
+
+    Linen would draw any stream from "params", but its `scan` and `vmap` split streams by name.
+    """
+    training = dropout_key is None
+    numbers = {DROPOUT: 0}
+    dropout_key = key if dropout_key is None else dropout_key
+    # Nothing draws from the second. It keeps `linen.jit` from reusing a trace that was not watched.
+    rngs = {DROPOUT: jax.random.fold_in(key, 0), "treemod.training": key} if training else {}
+    while True:
+        try:
+            with linen.intercept_methods(functools.partial(_watch, rngs if training else None)):
+                return run(rngs)
+        except errors.InvalidRngError as error:
+            missed = [*re.findall(r'needs PRNG for "(.*?)"', str(error)), "params"]
+            if (name := next((name for name in missed if name not in rngs), None)) is None:
+                raise
+            number = numbers.setdefault(name, len(numbers))
+            rngs[name] = jax.random.fold_in(dropout_key if DROPOUT in missed else key, number)
+            if name == "params":  # which would stand in for dropout unnoticed
+                rngs.setdefault(DROPOUT, jax.random.fold_in(dropout_key, 0))
+
+
+def _watch(
+    given: Mapping[str, Any] | None, method: Any, args: Any, kwargs: Any, context: Any
+) -> Any:
+    """Run a method of a bound module, which is a copy made for this call, and see what it asks.
+
+    `given` has the streams so far, if `has_rng` should ask for any other.
+    """
+    module, cls = weakref.proxy(context.module), type(context.module)
+
+    def has_rng(name: str) -> bool:
+        found = cls.has_rng(module, name)
+        # To many a module, having "params" means that it is being initialized.
+        if not found and given is not None and name not in (*given, "params"):
+            raise errors.InvalidRngError(f'{module.name} needs PRNG for "{name}"')
+        return found
+
+    def variable(col: str, name: str, *args: Any, **kwargs: Any) -> Any:
+        found = cls.variable(module, col, name, *args, **kwargs)
+        _refuse_tuple(module, col, name)
+        return found
+
+    def put_variable(col: str, name: str, value: Any) -> None:
+        cls.put_variable(module, col, name, value)
+        _refuse_tuple(module, col, name)
+
+    for own in (has_rng, variable, put_variable):
+        if getattr(cls, own.__name__) is getattr(linen.Module, own.__name__):
+            vars(context.module).setdefault(own.__name__, own)
+    return method(*args, **kwargs)
+
+
+def _refuse_tuple(module: Any, collection: str, name: str) -> None:
+    is_state = collection not in (*_FIELDS, *_NOT_KEPT) and not _is_loss(collection)
+    if is_state and type(module.get_variable(collection, name)) is tuple:
+        raise TypeError(
+            f"The Linen variable {'.'.join((collection, *module.path, name))!r} is a tuple, which "
+            "Foreign would take for sown values, and not keep. Hold a list there instead."
+        )
 
 
 def _is_linens(cls: type) -> bool:

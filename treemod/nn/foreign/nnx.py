@@ -3,21 +3,24 @@
 import dataclasses
 import importlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from treemod.core.arrays import is_array
-from treemod.core.wording import warn
+from treemod.core.fingerprints import fingerprint
 from treemod.nn.foreign.adapter import (
     MODE_FLAGS,
+    SET_BY_GRADIENT,
+    UNNAMED,
     Adapter,
     Address,
     Request,
     Variable,
     left_out,
+    refusing_writes,
     signature_of,
 )
 
@@ -84,6 +87,17 @@ def _variables(leaves: dict[Address, Any]) -> list[Variable]:
     return variables
 
 
+def _compared(value: Any) -> Hashable:
+    """What a call must leave as it is in an attribute. The trace shows what happens to arrays."""
+    nnx = _nnx()
+    if isinstance(value, nnx.Variable):
+        return None if isinstance(value, nnx.Intermediate) else fingerprint(_form(value))
+    leaves, treedef = jax.tree.flatten(value, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    if any(is_array(leaf) or isinstance(leaf, nnx.Variable) for leaf in leaves):
+        return treedef, *(None if is_array(leaf) else _compared(leaf) for leaf in leaves)
+    return fingerprint(value)
+
+
 def _as(dtype: Any, array: Any) -> Any:
     is_shape = isinstance(array, jax.ShapeDtypeStruct)
     return jax.ShapeDtypeStruct(array.shape, dtype) if is_shape else array.astype(dtype)
@@ -113,23 +127,27 @@ class Nnx(Adapter):
     def mode_attributes(self) -> frozenset[str]:
         return self.flags
 
+    def stream_at(self, address: Address) -> str | None:
+        cls, about = self.forms[address]
+        return about.get("tag", UNNAMED) if cls and issubclass(cls, _nnx().RngKey) else None
+
+    def is_set_by_gradient(self, address: Address) -> bool:
+        cls = self.forms[address][0]
+        return cls is not None and cls.__name__ == SET_BY_GRADIENT  # as `nnx.bridge` names it
+
     def call(
         self, values: Mapping[Address, Any], key: jax.Array, request: Request
     ) -> tuple[Any, list[Variable]]:
         nnx, module, kwargs = _nnx(), self._module(values), request.kwargs
         _set_mode(module, request.training)
-        method, before = getattr(module, request.method), nnx.graphdef(module)
+        method = getattr(module, request.method)
         defaults = left_out(signature_of(method), request)
-        has_streams = any(cls and issubclass(cls, nnx.RngKey) for cls, _ in self.forms.values())
+        has_streams = any(map(self.stream_at, self.forms))
         # To many a module, `rngs=None` means that it is not training.
         is_wanted = request.training and not has_streams
         if "rngs" in defaults and (is_wanted or defaults["rngs"] is not None):
             kwargs = kwargs | {"rngs": nnx.Rngs(key)}
-        output = method(*request.args, **kwargs)
-        graph, leaves = _split(module)
-        if graph != before and leaves.keys() == self.forms.keys():
-            warn(
-                f"{type(module).__name__} changed one of its attributes during a call. In Foreign "
-                "that lasts for this call only. To keep the value, hold it in an `nnx.Variable`."
-            )
-        return output, _variables(leaves)
+        fix = "Hold it in an `nnx.Variable`, made in the constructor, or use a local variable."
+        with refusing_writes(module, nnx.Pytree, _compared, fix):
+            output = method(*request.args, **kwargs)
+        return output, _variables(_split(module)[1])

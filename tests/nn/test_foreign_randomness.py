@@ -1,0 +1,249 @@
+"""What a `Foreign` may draw in eval mode, and what each row and shard draws."""
+
+import equinox as eqx
+import flax.linen as linen
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import treemod as tm
+from tests.nn.foreign_nets import KEY, NnxModule, assert_close, needs_nnx, nnx
+from treemod.nn import Foreign
+
+ROWS = np.ones((4, 32), np.float32)
+
+
+# Each module calls `f(draw, x, testing)`, where `draw()` gives a key. Foreign knows no `testing`.
+
+
+def in_linen(f, stream="dropout"):
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, x, testing=False):
+            return f(lambda: self.make_rng(stream), x, testing)
+
+    return Net()
+
+
+def in_nnx(f, stream="default"):
+    class Net(NnxModule):
+        def __init__(self):
+            self.rngs = nnx.Rngs(**{stream: 0})
+
+        @nnx.jit(static_argnums=2)  # which gives back a new array for the key too
+        def run(self, x, testing):
+            return f(self.rngs[stream], x, testing)
+
+        def __call__(self, x, testing=False):
+            return self.run(x, testing)
+
+    return Net()
+
+
+def in_equinox(f):
+    class Net(eqx.Module):
+        def __call__(self, x, testing=False, *, key):
+            return f(lambda: key, x, testing)
+
+    return Net()
+
+
+def in_haiku(f):
+    return hk.transform(lambda x, testing=False: f(hk.next_rng_key, x, testing))
+
+
+NNX = pytest.param(in_nnx, marks=needs_nnx)
+each_library = pytest.mark.parametrize("library", [in_linen, NNX, in_equinox, in_haiku])
+
+
+def drop(draw, x, testing):
+    key = draw()  # a key that is drawn and not used is no dropout
+    return x if testing else hk.dropout(key, 0.5, x)
+
+
+def sample(draw, x, testing):
+    return jax.nn.leaky_relu(x + jax.random.normal(draw(), x.shape))
+
+
+def ready(net):
+    return Foreign(net).init(0, ROWS)
+
+
+def distinct(rows):
+    return len(np.unique(np.asarray(rows), axis=0))
+
+
+class Parent(tm.Module):
+    net: Foreign
+
+    def __call__(self, x):
+        return self.net(x, testing=not self.net.training or self.net.frozen)
+
+
+@each_library
+def test_dropping_out_in_eval_is_refused_until_the_flag_is_passed(library):
+    model = Parent(ready(library(drop))).init(0)
+    for resting in (model.eval(), model.freeze("net")):
+        with pytest.raises(RuntimeError, match=r"still drops out.*testing=not self\.net\.training"):
+            resting.net.apply(ROWS)
+        assert_close(resting(ROWS), ROWS)
+
+
+MASKS = {
+    "compared": lambda key, x: x * (jax.random.uniform(key, x.shape) > 0.5),
+    "rounded": lambda key, x: x * jnp.floor(0.5 + jax.random.uniform(key)),
+    "in a loop": lambda key, x: jax.lax.scan(
+        lambda key, row: (jax.random.split(key)[0], hk.dropout(key, 0.5, row)), key, x
+    )[1],
+    "in a branch": lambda key, x: jax.lax.cond(x.any(), lambda: hk.dropout(key, 0.5, x), lambda: x),
+    "at a rate that is a weight": lambda key, x: hk.dropout(
+        key, hk.get_parameter("rates", (2,), init=jnp.zeros)[0], x
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_is_refused_whatever_flag_the_module_takes(name):
+    net = hk.transform(lambda x, is_training: MASKS[name](hk.next_rng_key(), x))
+    model = jax.eval_shape(lambda: ready(net).eval())
+    with pytest.raises(RuntimeError, match="still drops out"):
+        jax.eval_shape(lambda model: model.apply(ROWS, False), model)
+
+
+@needs_nnx
+def test_an_nnx_dropout_that_is_told_to_go_on_is_refused():
+    class Net(nnx.Module):
+        def __call__(self, x, rngs):
+            return nnx.Dropout(0.5)(x, rngs=rngs)
+
+    for net in (Net(), in_nnx(sample, "dropout")):
+        with pytest.raises(RuntimeError, match="still drops out"):
+            ready(net).eval().apply(ROWS)
+
+
+def test_dropout_that_linen_would_draw_from_params_is_refused():
+    class Net(linen.Module):
+        def __call__(self, x):
+            return x + jax.random.normal(self.make_rng()) + self.rest(x)
+
+        def rest(self, x):
+            return drop(lambda: self.make_rng("dropout"), x, False)
+
+    lifted = linen.vmap(type(in_linen(drop)), split_rngs={"params": False})()
+    for net in (Net(), lifted):
+        with pytest.raises(RuntimeError, match="still drops out"):
+            ready(net).eval().apply(ROWS)
+
+
+def test_statistics_that_move_in_eval_are_refused_until_the_flag_is_passed():
+    model = Parent(ready(in_linen(lambda _, x, testing: linen.BatchNorm()(x, testing)))).init(0)
+    with pytest.raises(RuntimeError, match=r"still updates 'stats\.BatchNorm_0\.mean'"):
+        model.net.freeze().apply(ROWS)
+    assert_close(model.freeze()(ROWS), ROWS)
+
+
+@each_library
+def test_other_noise_is_drawn_in_eval(library):
+    net = library(sample, "z") if library is in_linen else library(sample)
+    first, model = ready(net).eval().apply(ROWS)
+    assert distinct([*first, *model.apply(ROWS)[0]]) == 8
+
+
+def test_a_sample_of_what_the_data_predict_is_no_mask():
+    net = in_haiku(lambda draw, x, _: jax.random.bernoulli(draw(), x / 2))
+    assert distinct(ready(net).eval().apply(ROWS)[0]) == 4
+
+
+@pytest.mark.parametrize("library", [in_linen, NNX])
+def test_a_stream_of_another_name_may_make_a_mask_in_eval(library):
+    assert np.unique(ready(library(drop, "mask")).eval().apply(ROWS)[0]).tolist() == [0, 2]
+
+
+def test_so_may_a_key_that_the_caller_passes():
+    assert_close(ready(in_equinox(drop)).eval()(ROWS, key=KEY), hk.dropout(KEY, 0.5, ROWS))
+
+
+class Asks(linen.Module):
+    stream: str
+
+    @linen.compact
+    def __call__(self, x):
+        if not self.has_rng(self.stream):
+            return x
+        scale = self.param("scale", linen.initializers.ones, ())
+        return x + scale * jax.random.normal(self.make_rng(self.stream), x.shape)
+
+
+@pytest.mark.parametrize("stream", ["noise", "dropout"])
+@pytest.mark.parametrize("cls", [Asks, linen.jit(Asks)], ids=["plain", "jit"])
+def test_has_rng_is_true_in_training_alone(cls, stream):
+    net = linen.Sequential([cls(stream)])
+    model = ready(net)
+    variables = {"params": model.params}
+    net.apply(variables, ROWS, rngs={"dropout": KEY})  # which leaves a trace in `linen.jit`
+    assert_close(model.eval()(ROWS), ROWS)
+    key = jax.random.fold_in(jax.random.split(model.key)[1], stream != "dropout")
+    assert_close(model.apply(ROWS)[0], net.apply(variables, ROWS, rngs={stream: key}))
+
+
+def by_shard(f, *args, specs=None, **options):
+    """`f` with one row on each device. It gives a row, and what all the shards must agree on."""
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": specs or P("data"), "out_specs": (P("data"), P())}
+    return jax.jit(jax.shard_map(f, mesh=mesh, **specs, **options))(*args)
+
+
+MAPS = {
+    "vmap": lambda f: jax.vmap(f, out_axes=(0, None))(ROWS),
+    "shard_map": lambda f: by_shard(f, ROWS),
+    "vmap of jit": lambda f: jax.vmap(jax.jit(f), out_axes=(0, None))(ROWS),
+    "unchecked shard_map": lambda f: by_shard(f, ROWS, check_vma=False),
+    "pmap": lambda f: jax.pmap(f, out_axes=(0, None), devices=jax.devices())(ROWS),
+}
+
+
+@each_library
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (n > 1)) for n, name in enumerate(MAPS)]
+)
+def test_each_row_and_shard_has_its_own_mask_and_the_keys_advance_as_one(library, name):
+    model = ready(library(drop))
+    y, after = MAPS[name](model.apply)
+    assert distinct(y) == 4
+    assert jax.tree.all(jax.tree.map(np.array_equal, *map(bits, (after, model.apply(ROWS)[1]))))
+
+
+def bits(model):
+    keys = model.state_dict().items()
+    return {path: x if x.dtype == np.int32 else jax.random.key_data(x) for path, x in keys}
+
+
+def test_a_seed_gives_rows_one_mask_and_an_input_that_is_not_mapped_keeps_its_own():
+    model = ready(in_haiku(drop))
+    seeded = jax.vmap(lambda x: model.apply(x, rng=1)[0])(ROWS)
+    assert_close(seeded, np.tile(model.apply(ROWS[0], rng=1)[0], (4, 1)))
+    jacobian = jax.jacfwd(lambda x: model.apply(x)[0])(ROWS[0])
+    assert_close(jacobian, np.diag(model.apply(ROWS[0])[0]))
+
+
+@pytest.mark.parametrize("inputs", [(), (ROWS[0],)], ids=["no input", "split weights"])
+def test_shards_that_no_input_tells_apart_need_a_seed(inputs):
+    def net(x=1.0):
+        w = hk.get_parameter("w", (1, 32), init=jnp.ones)
+        return hk.dropout(hk.next_rng_key(), 0.5, x * w[0])[None]
+
+    model = Foreign(hk.transform(net), {"net": {}, "~": {"w": ROWS[:1]}}).init(0)
+
+    def run(seed):
+        def shard(w):
+            return model.at["**.w"].set(w).apply(*inputs, rng=seed())[0], ()
+
+        return by_shard(shard, ROWS)[0]
+
+    with pytest.raises(RuntimeError, match=r"do not show which shards.*rng=jax\.random\.fold_in"):
+        run(lambda: None)
+    assert distinct(run(lambda: jax.random.fold_in(KEY, jax.lax.axis_index("data")))) == 4
+    assert distinct(run(lambda: KEY)) == 1

@@ -1,0 +1,104 @@
+"""The random keys of a call: whether it drops out, and a key for each row and shard."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from treemod.core.arrays import is_tracer, is_typed_key
+from treemod.edit.stacks import folded
+from treemod.key_seq import is_seeded
+from treemod.nn.compiling import compiled
+from treemod.nn.dropout import _key_for_rows, _shard_axes, _varying
+from treemod.nn.foreign.adapter import DROPOUT, UNNAMED
+from treemod.nn.foreign.dependencies import (
+    ARGUMENT,
+    DROPOUT_KEY,
+    KEY,
+    Dependencies,
+    Sources,
+    sources,
+)
+from treemod.nn.foreign.storing import Path
+from treemod.run.scope import describe
+
+_NOISE, _WEIGHT, _DATA = (frozenset({label}) for label in ("noise", "weight", "data"))
+_THRESHOLDS = frozenset({"lt", "le", "gt", "ge", "floor", "ceil", "round"})
+
+
+def _drawn(module: Any, call: Dependencies) -> dict[Path, str | None]:
+    """The keys that a call uses, each with its stream. That is None for a key of several."""
+    adapter = module._adapter
+    streams = {KEY: None if adapter.names_streams else UNNAMED, DROPOUT_KEY: DROPOUT}
+    for place in module._places:
+        if place.is_in("streams") and (name := adapter.stream_at(place.address)):
+            streams |= dict.fromkeys(place.paths, name)
+    return {path: streams[path] for path in call.used if path in streams}
+
+
+def drops_out(module: Any, call: Dependencies) -> bool:
+    """Whether a call draws from the stream for dropout, or makes a mask from one with no name.
+
+    A mask is noise that is rounded, or compared with a rate, which does not depend on the data.
+    """
+    streams = _drawn(module, call)
+    if UNNAMED not in streams.values() or DROPOUT in streams.values():
+        return DROPOUT in streams.values()
+
+    def label(path: Path, var: Any) -> Sources:
+        if path in streams:
+            return _NOISE if streams[path] == UNNAMED else _DATA
+        if path[0] == "streams" or not var.aval.shape:  # a count of draws, or perhaps the rate
+            return frozenset()
+        return _WEIGHT if path[0] in ("params", "constants") else _DATA
+
+    masks = []
+
+    def visit(equation: Any, operands: list[Sources]) -> None:
+        if equation.primitive.name in _THRESHOLDS and _NOISE in operands:
+            is_floating = jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating)
+            masks.append(is_floating and all(x == _NOISE or x <= _WEIGHT for x in operands))
+
+    sources(call.needed, list(map(label, call.used, call.needed.invars)), visit)
+    return any(masks)
+
+
+def own_keys(module: Any, call: Dependencies, arrays: list[Any]) -> dict[int, jax.Array]:
+    """For each key that a call uses, by its place in `arrays`, that of this row and shard."""
+    drawn, is_sharded = _drawn(module, call), jax.sharding.get_abstract_mesh().manual_axes
+    if not drawn or not (is_sharded or any(map(is_tracer, arrays))):
+        return {}
+
+    def mapped_like(*fields: str) -> jax.Array:
+        pairs = zip(call.inputs, arrays, strict=True)
+        return _mapped_like([x for path, x in pairs if path[0] in fields and is_tracer(x)])
+
+    data, weights = mapped_like(*ARGUMENT, "cache", "state"), mapped_like("params", "constants")
+    seeded = is_seeded()
+    if (
+        is_sharded
+        and not seeded
+        and (ARGUMENT not in call.inputs or _varying(weights) - _varying(data))
+    ):
+        raise RuntimeError(
+            f"{describe(module)} draws random numbers under `shard_map` or `pmap`, and its inputs "
+            "do not show which shards need their own. Say which key each gets: `model.apply(x, "
+            "rng=jax.random.fold_in(key, jax.lax.axis_index(axes)))`, or `rng=key` for the same."
+        )
+    axes = _shard_axes(module, data, seeded)
+    keys = {n: arrays[n] for n, path in enumerate(call.inputs) if path in drawn}
+    if axes:
+        keys = {n: folded(jax.lax.axis_index(axes), key) for n, key in keys.items()}
+    if seeded:
+        return keys if axes else {}
+    either = data | weights
+    return {n: _key_for_rows(key, either) for n, key in keys.items()}
+
+
+@compiled
+def _mapped_like(arrays: list[jax.Array]) -> jax.Array:
+    """A scalar that is mapped, and varies, wherever one of the arrays does. Its value is unused."""
+    numbers = (jax.random.key_data(x) if is_typed_key(x) else x for x in arrays)
+    return functools.reduce(operator.or_, (x.any() for x in numbers), jnp.zeros((), bool))
