@@ -119,7 +119,7 @@ def test_an_nnx_dropout_that_is_told_to_go_on_is_refused():
         def __call__(self, x, rngs):
             return nnx.Dropout(0.5)(x, rngs=rngs)
 
-    for net in (Net(), in_nnx(sample, "dropout")):
+    for net in (Net(), in_nnx(sample, "dropout"), nnx.bridge.to_linen(nnx.Dropout, 0.5)):
         with pytest.raises(RuntimeError, match="still drops out"):
             ready(net).eval().apply(ROWS)
 
@@ -235,7 +235,7 @@ def test_shards_that_no_input_tells_apart_need_a_seed(inputs):
         w = hk.get_parameter("w", (1, 32), init=jnp.ones)
         return hk.dropout(hk.next_rng_key(), 0.5, x * w[0])[None]
 
-    model = Foreign(hk.transform(net), {"net": {}, "~": {"w": ROWS[:1]}}).init(0)
+    model = Foreign(hk.transform(net), {"~": {"w": ROWS[:1]}}).init(0)
 
     def run(seed):
         def shard(w):

@@ -167,39 +167,36 @@ def _with_streams(
     Linen would draw any stream from "params", but its `scan` and `vmap` split streams by name.
     """
     training = dropout_key is None
-    numbers = {DROPOUT: 0}
     dropout_key = key if dropout_key is None else dropout_key
-    # Nothing draws from the second. It keeps `linen.jit` from reusing a trace that was not watched.
-    rngs = {DROPOUT: jax.random.fold_in(key, 0), "treemod.training": key} if training else {}
+    rngs = {DROPOUT: jax.random.fold_in(dropout_key, 0)}
+    # Nothing draws from this. It keeps `linen.jit` from a trace in which `has_rng` said otherwise.
+    mode = {"treemod_training" if training else "treemod_eval": key}
     while True:
         try:
-            with linen.intercept_methods(functools.partial(_watch, rngs if training else None)):
-                return run(rngs)
+            with linen.intercept_methods(functools.partial(_watch, rngs, training)):
+                return run(rngs | mode)
         except errors.InvalidRngError as error:
             missed = [*re.findall(r'needs PRNG for "(.*?)"', str(error)), "params"]
-            if (name := next((name for name in missed if name not in rngs), None)) is None:
+            if not (new := [name for name in missed if name not in rngs]):
                 raise
-            number = numbers.setdefault(name, len(numbers))
-            rngs[name] = jax.random.fold_in(dropout_key if DROPOUT in missed else key, number)
-            if name == "params":  # which would stand in for dropout unnoticed
-                rngs.setdefault(DROPOUT, jax.random.fold_in(dropout_key, 0))
+            # Inside a transform that lifts no stream for dropout, "params" stands in for it.
+            rngs[new[0]] = jax.random.fold_in(dropout_key if DROPOUT in missed else key, len(rngs))
 
 
 def _watch(
-    given: Mapping[str, Any] | None, method: Any, args: Any, kwargs: Any, context: Any
+    rngs: Mapping[str, Any], training: bool, method: Any, args: Any, kwargs: Any, context: Any
 ) -> Any:
-    """Run a method of a bound module, which is a copy made for this call, and see what it asks.
+    """Run a method of a bound module, and answer its requests for streams and variables.
 
-    `given` has the streams so far, if `has_rng` should ask for any other.
+    The module is a copy that Linen made for this call, so nothing else sees its new attributes.
     """
     module, cls = weakref.proxy(context.module), type(context.module)
 
     def has_rng(name: str) -> bool:
-        found = cls.has_rng(module, name)
         # To many a module, having "params" means that it is being initialized.
-        if not found and given is not None and name not in (*given, "params"):
+        if training and name not in (*rngs, "params"):
             raise errors.InvalidRngError(f'{module.name} needs PRNG for "{name}"')
-        return found
+        return cls.has_rng(module, name) and (training or name != DROPOUT)
 
     def variable(col: str, name: str, *args: Any, **kwargs: Any) -> Any:
         found = cls.variable(module, col, name, *args, **kwargs)
