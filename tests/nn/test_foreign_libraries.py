@@ -75,6 +75,7 @@ class TestLinen:
         first, model = Foreign(Net(list)).init(0, ()).apply()
         assert model.apply()[0] == first + 1
 
+    @pytest.mark.slow
     def test_float8_layers_predict_and_refuse_a_gradient(self):
         dense = linen.Dense(2, use_bias=False, dot_general_cls=linen.Fp8DirectDotGeneralOp)
         variables = jax.jit(dense.init)(KEY, X)
@@ -420,6 +421,7 @@ class TestNnx:
         model = Foreign(Written()).init(0)
         assert model(functools.partial(through, lambda net: net.w + net.b)) == 3
 
+    @pytest.mark.slow
     def test_its_weight_norm_is_refused_for_treemods(self):
         dense = nnx.Linear(4, 2, use_bias=False, rngs=nnx.Rngs(0))
         with pytest.raises(tm.MutabilityError, match="put treemod's around the Foreign"):

@@ -124,6 +124,7 @@ def test_an_nnx_dropout_that_is_told_to_go_on_is_refused():
             ready(net).eval().apply(ROWS)
 
 
+@pytest.mark.slow
 def test_dropout_that_linen_would_draw_from_params_is_refused():
     class Net(linen.Module):
         def __call__(self, x):
@@ -178,7 +179,7 @@ class Asks(linen.Module):
 
 
 @pytest.mark.parametrize("stream", ["noise", "dropout"])
-@pytest.mark.parametrize("cls", [Asks, linen.jit(Asks)], ids=["plain", "jit"])
+@pytest.mark.parametrize("cls", [Asks, pytest.param(linen.jit(Asks), marks=pytest.mark.slow)])
 def test_has_rng_is_true_in_training_alone(cls, stream):
     net = linen.Sequential([cls(stream)])
     model = ready(net)
@@ -221,6 +222,7 @@ def bits(model):
     return {path: x if x.dtype == np.int32 else jax.random.key_data(x) for path, x in keys}
 
 
+@pytest.mark.slow
 def test_a_seed_gives_rows_one_mask_and_an_input_that_is_not_mapped_keeps_its_own():
     model = ready(in_haiku(drop))
     seeded = jax.vmap(lambda x: model.apply(x, rng=1)[0])(ROWS)
@@ -229,6 +231,7 @@ def test_a_seed_gives_rows_one_mask_and_an_input_that_is_not_mapped_keeps_its_ow
     assert_close(jacobian, np.diag(model.apply(ROWS[0])[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inputs", [(), (ROWS[0],)], ids=["no input", "split weights"])
 def test_shards_that_no_input_tells_apart_need_a_seed(inputs):
     def net(x=1.0):

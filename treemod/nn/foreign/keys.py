@@ -31,7 +31,8 @@ _THRESHOLDS = frozenset({"lt", "le", "gt", "ge", "floor", "ceil", "round"})
 def _drawn(module: Any, call: Dependencies) -> dict[Path, str | None]:
     """The keys that a call uses, each with its stream. That is None for a key of several."""
     adapter = module._adapter
-    streams = {KEY: None if adapter.names_streams else UNNAMED, DROPOUT_KEY: DROPOUT}
+    streams: dict[Path, str | None] = {DROPOUT_KEY: DROPOUT}
+    streams[KEY] = None if adapter.names_streams else UNNAMED
     for place in module._places:
         if place.is_in("streams") and (name := adapter.stream_at(place.address)):
             streams |= dict.fromkeys(place.paths, name)
@@ -44,8 +45,10 @@ def drops_out(module: Any, call: Dependencies) -> bool:
     A mask is noise that is rounded, or compared with a rate, which does not depend on the data.
     """
     streams = _drawn(module, call)
-    if UNNAMED not in streams.values() or DROPOUT in streams.values():
-        return DROPOUT in streams.values()
+    if DROPOUT in streams.values():
+        return True
+    if UNNAMED not in streams.values():
+        return False
 
     def label(path: Path, var: Any) -> Sources:
         if path in streams:
