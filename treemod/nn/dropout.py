@@ -1,6 +1,7 @@
 """Dropout."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,19 +65,19 @@ class Dropout(Layer):
             x,
             1 - self.rate,
             mask_shape=tuple(shape),
-            shard_axes=_shard_axes(self, x, seeded),
+            shard_axes=shard_axes_of(self, x, seeded),
             # A plan reads the jaxpr, where a mask that depends on `x` would seem to need its value.
             by_row=not seeded and not is_dry_run(self),
         )
         return y
 
 
-def _shard_axes(layer: Dropout, x: jax.Array, seeded: bool) -> tuple[Hashable, ...]:
+def shard_axes_of(layer: Any, x: jax.Array, seeded: bool) -> tuple[Hashable, ...]:
     """The axes of `shard_map` along which the input may differ, unless `rng=` differs too."""
     mesh = jax.sharding.get_abstract_mesh()
     if not (axes := mesh.manual_axes):
         return ()
-    if not _varying(jax.lax.axis_index(axes)):  # under `pmap` or `check_vma=False`, no type tells
+    if not varying_axes(jax.lax.axis_index(axes)):  # no type tells, as under `pmap`
         if not seeded and sum(mesh.shape[axis] > 1 for axis in axes) > 1 and not is_dry_run(layer):
             raise RuntimeError(
                 f"{describe(layer)} cannot tell along which of {axes} its input differs, under "
@@ -86,11 +87,11 @@ def _shard_axes(layer: Dropout, x: jax.Array, seeded: bool) -> tuple[Hashable, .
             )
         return () if seeded else axes
     # A stored key may only be typed as varying, by a `pcast` of the whole model.
-    differing = _varying(x) - _varying(layer.key) if seeded else _varying(x)
+    differing = varying_axes(x) - varying_axes(layer.key) if seeded else varying_axes(x)
     return tuple(axis for axis in axes if axis in differing)
 
 
-def _varying(x: jax.Array) -> frozenset[Hashable]:
+def varying_axes(x: jax.Array) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
@@ -109,12 +110,12 @@ def _drop(
     if shard_axes:
         now = jax.random.fold_in(now, jax.lax.axis_index(shard_axes))
     if by_row:
-        now = _key_for_rows(now, x)
+        now = key_for_rows(now, x)
     kept = jax.random.bernoulli(now, keep_rate, mask_shape, out_sharding=_split_like(x, mask_shape))
     return later, jnp.where(kept, to_input_dtype(widen(x) / keep_rate, x), 0)
 
 
-def _key_for_rows(key: jax.Array, x: jax.Array) -> jax.Array:
+def key_for_rows(key: jax.Array, x: jax.Array) -> jax.Array:
     """`key`, with the row's number folded in for each `jax.vmap` whose rows of `x` share it."""
     key = key if is_typed_key(key) else jax.random.wrap_key_data(key)
     if (mesh := jax.typeof(x).sharding.mesh).explicit_axes:  # the rows may be split over it

@@ -11,7 +11,7 @@ from treemod.core.arrays import is_tracer, is_typed_key
 from treemod.edit.stacks import folded
 from treemod.key_seq import is_seeded
 from treemod.nn.compiling import compiled
-from treemod.nn.dropout import _key_for_rows, _shard_axes, _varying
+from treemod.nn.dropout import key_for_rows, shard_axes_of, varying_axes
 from treemod.nn.foreign.adapter import DROPOUT, UNNAMED
 from treemod.nn.foreign.dependencies import (
     ARGUMENT,
@@ -83,21 +83,21 @@ def own_keys(module: Any, call: Dependencies, arrays: list[Any]) -> dict[int, ja
     if (
         is_sharded
         and not seeded
-        and (ARGUMENT not in call.inputs or _varying(weights) - _varying(data))
+        and (ARGUMENT not in call.inputs or varying_axes(weights) - varying_axes(data))
     ):
         raise RuntimeError(
             f"{describe(module)} draws random numbers under `shard_map` or `pmap`, and its inputs "
             "do not show which shards need their own. Say which key each gets: `model.apply(x, "
             "rng=jax.random.fold_in(key, jax.lax.axis_index(axes)))`, or `rng=key` for the same."
         )
-    axes = _shard_axes(module, data, seeded)
+    axes = shard_axes_of(module, data, seeded)
     keys = {n: arrays[n] for n, path in enumerate(call.inputs) if path in drawn}
     if axes:
         keys = {n: folded(jax.lax.axis_index(axes), key) for n, key in keys.items()}
     if seeded:
         return keys if axes else {}
     either = data | weights
-    return {n: _key_for_rows(key, either) for n, key in keys.items()}
+    return {n: key_for_rows(key, either) for n, key in keys.items()}
 
 
 @compiled
