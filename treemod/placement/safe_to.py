@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from treemod.core.annotations import read_signature
 from treemod.core.arrays import ARRAYS
 from treemod.core.containers import Container
 from treemod.core.paths import Site, join
@@ -70,7 +71,7 @@ def _calls(
     """The arguments of the calls that give a `to` method as much of `targets` as it takes."""
     given = {name: target for name, target in targets.items() if target is not None}
     try:
-        parameters = inspect.signature(to).parameters
+        parameters = read_signature(to).parameters
     except ValueError:  # written in C, as torch.Tensor.to is
         return [((), given)]
     positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]

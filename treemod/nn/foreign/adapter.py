@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from treemod.core.annotations import read_signature
 from treemod.core.vocabulary import MutabilityError
 
 # The names by which a module is told its mode, each with its value in training.
@@ -91,7 +92,7 @@ def signature_of(function: object, skip: int = 0) -> inspect.Signature | None:
     """A function's signature without its first `skip` arguments. None if it is not callable."""
     if not callable(function):
         return None
-    parameters = list(inspect.signature(function).parameters.values())
+    parameters = list(read_signature(function).parameters.values())
     named = [p for p in parameters[:skip] if p.kind is not p.VAR_POSITIONAL]
     return inspect.Signature(parameters[len(named) :])
 

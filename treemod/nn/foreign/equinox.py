@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from treemod.core.annotations import read_signature
 from treemod.core.arrays import is_array
 from treemod.core.fingerprints import Identity, fingerprint
 from treemod.core.storage import is_module, open_node
@@ -95,7 +96,7 @@ def adapt(module: Any, state: Any) -> tuple[Adapter, list[Variable]]:
 
 @functools.cache
 def _default_functions(cls: type) -> dict[str, Any]:
-    parameters = inspect.signature(cls.__init__).parameters.values()
+    parameters = read_signature(cls.__init__).parameters.values()
     return {
         p.name: p.default for p in parameters if p.default is not p.empty and callable(p.default)
     }
