@@ -1,6 +1,7 @@
 """What `load` fills, and how it reports what does not fit."""
 
 import cProfile
+import pickle
 import pstats
 import tracemalloc
 
@@ -223,6 +224,22 @@ def test_meta_keys_are_seeded_from_their_paths_but_a_meta_cache_is_missing(path)
     assert loaded.first.key != loaded.second.key
     assert loaded.aux == 0
     assert_same(tm.load(like, path), loaded)
+
+
+def test_the_seed_of_a_meta_init_reaches_the_keys_that_are_filled_in():
+    def build():
+        return tm.nn.Sequential(tm.nn.Dropout(0.5), tm.nn.Scan(tm.nn.Dropout(0.5), 2))
+
+    def keys(like):
+        loaded = tm.load(like, {})
+        assert jax.tree.structure(loaded) == jax.tree.structure(build().init(0))
+        return np.vstack(list(map(jax.random.key_data, jax.tree.leaves(loaded)))).ravel().tolist()
+
+    first, second = (build().to("meta").init(seed) for seed in (0, 1))
+    assert len({*keys(first), *keys(second)}) == 12
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    assert keys(second.init(0)) == keys(second.eval().train()) == keys(second)
+    assert keys(pickle.loads(pickle.dumps(second))) == keys(second)
 
 
 class Scored(tm.Module):

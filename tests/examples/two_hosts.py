@@ -104,6 +104,9 @@ class Checks:
         assert_parts_match(split.init(key), RECIPE[0].init(3))
         gap = jax.jit(lambda key, eager: abs(split.init(key).kernel - eager.kernel).max())
         assert gap(key, split.init(key)) < 1e-6
+        like = nn.Dropout(0.5).to("meta").init(self.host).shard(self.mesh)
+        with pytest.raises(ValueError, match=r"seed of host 1 differs.*'key'"):
+            tm.load(like, {})
 
     def check_different_checkpoints_are_refused(self):
         """The difference is in one row, which only one host holds."""

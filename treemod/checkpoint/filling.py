@@ -18,6 +18,7 @@ from treemod.checkpoint.renaming import Term
 from treemod.core.arrays import DType
 from treemod.core.kinds import Cache, Log, MetricState, Rng, is_kind
 from treemod.core.paths import Site
+from treemod.core.storage import flags_of
 from treemod.core.wording import brief
 from treemod.placement.devices import Target
 from treemod.placement.transfers import on_host, require_whole, transfer
@@ -172,9 +173,10 @@ def _transformed(transform: Transform | None, name: str, path: str, stored: Host
 
 
 def fresh_state(slot: Slot) -> HostArray:
-    """Zeros, or for keys, bits that depend only on the path."""
+    """Zeros, or for keys, bits that depend on the path and on the seed of a meta `init`."""
     form = slot.form
     if is_kind(slot.site.kind, Rng) and form.shape and form.dtype == np.uint32:
-        bits = hashlib.shake_128(slot.path.encode()).digest(form.nbytes)
+        seed = slot.site.owner and flags_of(slot.site.owner.value).key_seed
+        bits = hashlib.shake_128(slot.path.encode() + (seed or b"")).digest(form.nbytes)
         return np.frombuffer(bits, form.dtype).reshape(form.shape).copy()
     return np.zeros(form.shape, form.dtype)

@@ -16,7 +16,9 @@ from treemod.checkpoint.peft import check_adapter
 from treemod.checkpoint.placing import as_leaf, redeclared, stays_on_host, target_of
 from treemod.checkpoint.renaming import Rename, TorchRename
 from treemod.checkpoint.report import report
+from treemod.core.kinds import Rng, is_kind
 from treemod.core.paths import Site, rebuild, walk
+from treemod.core.storage import flags_of
 from treemod.core.wording import brief, listing
 from treemod.init.steps import init
 from treemod.placement.devices import META, DeviceLike, Target, resolve_device
@@ -41,7 +43,7 @@ def load(
     Structure, static fields and dtypes are those of `like`. Entries at paths that a filter took
     out of it are passed over, and a path may gain or lose the level that `Remat` adds. A source
     that treemod did not write need not have keys, caches, logs or metrics: they keep their values,
-    and meta keys are seeded from their paths.
+    and meta keys are made from their paths and the seed that `init` was given.
 
     Args:
         like: A module or any pytree. It may be meta, or uninitialized if it needs no inputs to
@@ -121,7 +123,9 @@ def load(
                 "that was initialized for real."
             )
         warnings.warn(f"{title} was loaded in part.\n{faults}", stacklevel=2)
-    return rebuild(sites, filling.values)
+    filled = {site.owner for site in filling.values if site.owner and is_kind(site.kind, Rng)}
+    flags = {site: flags_of(site.value)._replace(key_seed=None) for site in filled}
+    return rebuild(sites, filling.values, flags)
 
 
 def _contents(source: object, stack: contextlib.ExitStack) -> Contents:
@@ -138,7 +142,7 @@ def check_functions(rename: object, transform: object) -> None:
 
 
 def _require_same_checkpoint(matching: Matching, device: Target | None) -> None:
-    """Compare, among hosts, the entries for the leaves that they share."""
+    """Compare, among hosts, the entries and the new keys for the leaves that they share."""
 
     def targets() -> Iterator[tuple[str, Target | None]]:
         for path, leaf in matching.leaves.items():
@@ -151,7 +155,13 @@ def _require_same_checkpoint(matching: Matching, device: Target | None) -> None:
                 for name in sorted(name for name, _ in matching.offers.get(slot.path, ())):
                     yield matching.entries[name].read()
 
+    def new_keys(paths: list[str]) -> Iterator[HostArray]:
+        for slot in (matching.leaves[path] for path in paths if path not in matching.offers):
+            if is_kind(slot.site.kind, Rng):
+                yield fresh_state(slot)
+
     require_same_on_hosts(targets, entries, "checkpoint")
+    require_same_on_hosts(targets, new_keys, "seed")
 
 
 def _require_torch_layout(matching: Matching, rename: TorchRename) -> None:

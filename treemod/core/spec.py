@@ -75,6 +75,11 @@ class Flags(NamedTuple):
     tag: Tag | None = None
     freeze_history: History | None = None  # only while `init` may still create something here
     stamp: Stamp | None = None
+    key_seed: bytes | None = None  # the seed of a meta `init`, for the keys that `load` fills in
+
+    def compared(self) -> "Flags":
+        """Without what does not count when treedefs are compared."""
+        return self._replace(stamp=None, key_seed=None)
 
 
 # What each static value held when its node was built, by key.
@@ -148,13 +153,13 @@ class Spec:
 
 
 class _StampedSpec(Spec):
-    """Equal to the spec with no stamp."""
+    """Has a stamp or a seed, and is equal to the spec with neither."""
 
     __slots__ = ("plain",)
 
     def __init__(self, layout: Layout, flags: Flags) -> None:
         super().__init__(layout, flags)
-        self.plain = spec_of(layout, flags._replace(stamp=None))
+        self.plain = spec_of(layout, flags.compared())
 
     def __eq__(self, other: object) -> bool:
         return self.plain is getattr(other, "plain", other)
@@ -181,8 +186,8 @@ def layout_of(
 
 
 def spec_of(layout: Layout, flags: Flags) -> Spec:
-    """The one spec with this layout and these flags; or, with a stamp, a new one equal to it."""
-    if flags.stamp is not None:
+    """The one spec with this layout and these flags; or a new one that is equal to it."""
+    if flags.stamp is not None or flags.key_seed is not None:
         return _StampedSpec(layout, flags)
     key = (layout, flags)
     return cast("Spec | None", _interned.get(key)) or _intern(key, Spec(layout, flags))

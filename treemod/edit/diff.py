@@ -114,7 +114,7 @@ def _static_items(value: Any) -> Mapping[Any, Any]:
 
 
 def _flag_differences(left: Site, right: Site) -> Iterator[str]:
-    ours, theirs = (flags_of(site.value)._replace(stamp=None) for site in (left, right))
+    ours, theirs = (flags_of(site.value).compared() for site in (left, right))
     for name, one, other in zip(ours._fields, ours, theirs, strict=True):
         if (one is None) != (other is None) or one != other:  # to NumPy, float64 equals None
             label = join(left.path, _FLAG_NAMES.get(name, name))

@@ -4,15 +4,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from treemod.checks.values import check_tree
-from treemod.core.paths import Site, leaves_by_path, walk_from
+from treemod.core.kinds import Rng, is_kind
+from treemod.core.paths import Site, leaves_by_path, rebuild, walk, walk_from
 from treemod.core.storage import (
     Node,
     flags_of,
     is_fresh,
     is_initialized,
+    leaves_of,
     mark_fresh,
     modules_in,
     storage,
@@ -119,6 +122,7 @@ def init(
         model = evaluated(*trace(module, options._replace(sources=sources)), real, abstract)
     if not abstract:
         require_same_on_hosts(lambda: _new_places(module, model), lambda _: [as_key(key)], "seed")
+        model = _with_key_seed(module, model, key) if is_eager() else model
     # With a path, this is one copy in a stack. Predicates must see the stack, so they wait.
     return _finished(model if path else with_freezes_replayed(model))
 
@@ -147,6 +151,21 @@ def _new_places(before: Node, after: Node) -> Iterator[tuple[str, jax.sharding.S
     for path, leaf in leaves_by_path(after).items():
         if isinstance(leaf, jax.Array) and not isinstance(old.get(path), jax.Array):
             yield path, leaf.sharding
+
+
+def _with_key_seed(before: Node, after: N, key: KeyLike) -> N:
+    """The model, with the seed on each module whose new keys are only shapes."""
+    if not any(type(leaf) is jax.ShapeDtypeStruct for leaf in leaves_of(after)):
+        return after
+    sites, old = walk(after), leaves_by_path(before)
+    seed = np.asarray(jax.random.key_data(as_key(key))).tobytes()
+    flags = {
+        site.owner: flags_of(site.owner.value)._replace(key_seed=seed)
+        for site in sites
+        if site.owner and type(site.value) is jax.ShapeDtypeStruct and is_kind(site.kind, Rng)
+        if type(old.get(site.path)) is not jax.ShapeDtypeStruct
+    }
+    return rebuild(sites, flags=flags)
 
 
 def _finished(model: N) -> N:
