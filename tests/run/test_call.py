@@ -1,6 +1,7 @@
 import functools
 import inspect
 import itertools
+import os
 import sys
 import threading
 
@@ -196,7 +197,7 @@ def test_a_list_of_weights_is_gathered_once_for_a_call():
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("method", ["__call__", "apply"])
 def test_an_interrupt_leaves_no_scope_and_no_autocast_behind(method):
-    """Interrupts at the entry of each function outside JAX in turn, as Ctrl-C can."""
+    """Interrupts at the entry of each of treemod's functions in turn, as Ctrl-C can."""
 
     class Counter(tm.Module):
         n: jax.Array = tm.State.node(0)
@@ -209,12 +210,13 @@ def test_an_interrupt_leaves_no_scope_and_no_autocast_behind(method):
     if method == "apply":
         run = functools.partial(Counter().init(0).setup_mixed_precision(True).apply, rng=0)
     arguments, left = ((X,) if method == "__call__" else ()), []
+    package = os.path.dirname(tm.__file__) + os.sep
 
     def attempt(when):
         calls = itertools.count()
 
         def interrupt(frame, event, arg):
-            if "treemod" in frame.f_code.co_filename and next(calls) == when:
+            if frame.f_code.co_filename.startswith(package) and next(calls) == when:
                 raise KeyboardInterrupt
 
         before = sys.gettrace()
