@@ -1,11 +1,15 @@
-"""On `Explicit` axes JAX checks shardings as it traces, so tracing shows that a layer fits."""
+"""`Explicit` axes, where JAX checks shardings as it traces."""
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import treemod as tm
+from tests.nn.reference import assert_close, data
 from treemod import nn
 from treemod.placement.explicit import product_sharding
 
@@ -63,3 +67,70 @@ def test_gradients_are_split_like_the_weights(case):
         assert any("model" in spec for spec in specs[0].values())
 
     jax.jit(gradients).trace(model, x)
+
+
+def put(x, *spec):
+    return jax.device_put(x, NamedSharding(MESH, P(*spec)))
+
+
+def test_an_eager_gradient_asks_for_the_mesh():
+    x, layer = data(2, 4), nn.Linear(2, features_in=4).init(0)
+    layer, grad = layer.shard(MESH, {"kernel": P(None, "model")}), tm.grad(lambda m: m(x).sum())
+    with pytest.raises(ValueError, match=r"its gradient, needs.*`with jax.set_mesh\(mesh\):`"):
+        grad(layer)
+    with jax.set_mesh(MESH):
+        assert_close(grad(layer).kernel, np.tile(x.sum(0)[:, None], 2))
+
+
+def test_weights_on_no_mesh_are_told_to_join_a_split_batch():
+    x, layer = data(2, 4), nn.Linear(2, features_in=4).init(0)
+    grad = jax.jit(tm.grad(lambda layer, x: layer(x).sum()))
+    with pytest.raises(ValueError, match=r"(?s)its gradient.*`model.shard\(mesh\)`"):
+        grad(layer, put(x, "data"))
+    assert_close(grad(layer.shard(MESH), put(x, "data")).kernel, np.tile(x.sum(0)[:, None], 2))
+
+
+def test_an_optimizer_asks_for_the_mesh():
+    """Its state is made from the type of a split weight, which names no devices."""
+
+    def init(params):
+        return jnp.zeros((4, 2), out_sharding=jax.typeof(params["kernel"]).sharding)
+
+    tx = optax.GradientTransformation(init, lambda grads, _, params: (grads, init(params)))
+    layer = nn.Linear(2, features_in=4).init(0).shard(MESH, {"kernel": P("model")})
+    with pytest.raises(ValueError, match=r"of 'kernel' needs.*`with jax.set_mesh\(mesh\):`"):
+        tm.Optimizer(tx).init(layer)
+    with jax.set_mesh(MESH):
+        new, _ = tm.Optimizer(tx).init(layer).update(layer, layer)
+    assert_close(new.kernel, 2 * np.asarray(layer.kernel))
+
+
+def test_a_transformation_that_jax_cannot_split_works_on_auto_axes():
+    tx = optax.stateless_with_tree_map(lambda grad, _: grad.T @ grad)
+    layer = nn.Linear(4, features_in=4, use_bias=False).init(0)
+
+    def step(mesh):
+        model = layer.shard(mesh, {"kernel": P("model")})
+        return jax.jit(tm.Optimizer(tx).init(model).update)(model, model)[0].kernel
+
+    with pytest.raises(ValueError, match=r"(?s)of 'kernel' cannot.*Mesh\(mesh.devices, mesh.axis_"):
+        step(MESH)
+    kernel = np.asarray(layer.kernel)
+    auto = jax.sharding.Mesh(MESH.devices, MESH.axis_names)
+    assert_close(step(auto), kernel + kernel.T @ kernel)
+
+
+def test_a_meta_stack_keeps_the_split_of_its_members():
+    layer = nn.Linear(4, features_in=4, device="meta").shard(MESH, {"kernel": P("model")}).init(0)
+    for stack in (nn.Scan(layer, 3), nn.Scan.from_list([layer] * 3)):
+        assert stack.block.kernel.sharding.spec == P(None, "model", None)
+
+
+@pytest.mark.slow
+def test_split_copies_of_a_spectral_norm_are_merged():
+    stack = nn.Stack(nn.SpectralNorm(nn.Linear(2, features_in=3)), 2).init(0)
+    kernels = np.asarray(stack.module.layer.kernel)
+    stack = stack.shard(MESH, {"**.kernel": P("model")})
+    merged = jax.jit(lambda stack: stack.module.merged().kernel)(stack)
+    assert_close(merged, kernels / np.linalg.norm(kernels, 2, (1, 2), keepdims=True))
+    assert merged.sharding.spec[0] == "model"

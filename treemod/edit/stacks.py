@@ -31,7 +31,7 @@ def stacked_from(modules: list[T]) -> T:
 
     def stack(*leaves: Any) -> Any:
         if isinstance(leaves[0], jax.ShapeDtypeStruct):
-            return jax.ShapeDtypeStruct((len(leaves), *leaves[0].shape), leaves[0].dtype)
+            return _with_axes(leaves[0], (len(leaves),))
         return jnp.stack(leaves)
 
     return jax.tree.map(stack, *with_distinct_keys(modules))
@@ -44,11 +44,19 @@ def _made(sites: list[Site]) -> list[Site]:
 def _repeated(site: Site, axes: Shape) -> jax.Array | jax.ShapeDtypeStruct:
     leaf = site.value
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct((*axes, *leaf.shape), leaf.dtype)
+        return _with_axes(leaf, axes)
     # Repeated, a key would give every copy the same dropout mask.
     if is_key(site):
         return _on_keys(lambda keys: jax.random.split(keys.ravel()[0], (*axes, *keys.shape)), leaf)
     return jnp.broadcast_to(leaf, (*axes, *jnp.shape(leaf)))
+
+
+def _with_axes(leaf: jax.ShapeDtypeStruct, axes: Shape) -> jax.ShapeDtypeStruct:
+    """A meta leaf with new leading axes, and its own split as before."""
+    sharding = leaf.sharding if isinstance(leaf.sharding, jax.NamedSharding) else None
+    if sharding is not None:
+        sharding = sharding.update(spec=jax.P(*[None] * len(axes), *sharding.spec))
+    return jax.ShapeDtypeStruct((*axes, *leaf.shape), leaf.dtype, sharding=sharding)
 
 
 def is_key(site: Site) -> bool:

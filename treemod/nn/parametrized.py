@@ -19,6 +19,7 @@ from treemod.nn.checks import is_float8, wrapped_module
 from treemod.placement.autocast import casting_to, is_exempt
 from treemod.placement.devices import DeviceLike, location
 from treemod.placement.dtypes import FLOAT32, cast, is_floating
+from treemod.placement.explicit import vmap_alike
 from treemod.placement.meta import is_meta
 from treemod.placement.sharding import Partitioning, gathered
 from treemod.run.errors import not_initialized_error
@@ -206,7 +207,7 @@ class Parametrized(Module):
                 return self._call_function(f if module is None else module, site.holding(weight))
 
         for _ in range(weight.ndim - rank):  # inside Scan, every leaf has a leading axis
-            compute = jax.vmap(compute)
+            compute = vmap_alike(compute)
         if is_meta(weight):
             return weight.update(dtype=jax.eval_shape(compute, module, weight).dtype)
         new, place = compute(module, weight), location(weight)

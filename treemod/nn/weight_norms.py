@@ -366,7 +366,8 @@ def _top_eigenvector(lower: jax.Array) -> jax.Array:
         return _scaled_to_one((matrix[:, None] * matrix[None]).sum(-1))
 
     power = jax.lax.fori_loop(0, 20, squared, _scaled_to_one(lower + jnp.tril(lower, -1).T))
-    return power[power.diagonal().argmax()]
+    row = jnp.arange(len(power)) == power.diagonal().argmax()  # an index fails in a split stack
+    return _times_left(power, row[:, None])
 
 
 # Sums stand for the matrix products: they keep full precision, and suit a weight that is split.

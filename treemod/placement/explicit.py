@@ -4,11 +4,13 @@ On `Auto` axes the compiler decides, and these functions change nothing.
 """
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from treemod.core.tracing import is_eager, is_staged
 
 
 def axis_names(entry: Hashable) -> tuple[Hashable, ...]:
@@ -47,6 +49,13 @@ def product(x: jax.Array, kernel: jax.Array, precision: jax.lax.PrecisionLike = 
     return jax.numpy.matmul(x, kernel, precision=precision, out_sharding=sharding)
 
 
+def on_set_mesh(array: Any) -> Any:
+    """An array that is on no mesh, copied over the one that is set if that has `Explicit` axes."""
+    if jax.sharding.get_abstract_mesh().explicit_axes and jax.typeof(array).sharding.mesh.empty:
+        return jax.sharding.reshard(array, PartitionSpec())
+    return array
+
+
 def whole(array: Any, keep: int = 0) -> Any:
     """An array that is no longer split along any `Explicit` axis, but for its first `keep` axes."""
     if not isinstance(array, jax.Array) or not any((spec := explicit_spec(array))[keep:]):
@@ -67,6 +76,67 @@ def resplit(array: Any, axis: int, split: Hashable, mesh: AbstractMesh | None = 
     ]
     spec[axis] = split
     return jax.sharding.reshard(array, NamedSharding(mesh or sharding.mesh, PartitionSpec(*spec)))
+
+
+def vmap_alike(
+    f: Callable[..., Any], axes: Sequence[int] | None = None, **options: Any
+) -> Callable[..., Any]:
+    """`jax.vmap` over an axis of each array given, or by default over the first of every leaf.
+
+    If one of those axes is split, `vmap` needs all to be split in the same way, and the mesh set.
+    """
+    mapped = jax.vmap(f, 0 if axes is None else tuple(axes), **options)
+
+    def call(*args: Any) -> Any:
+        leaves, treedef = jax.tree.flatten(args)
+        pairs = list(zip(leaves, axes or [0] * len(leaves), strict=True))
+        for array, axis in pairs:
+            if split := explicit_spec(array)[axis]:
+                mesh = jax.typeof(array).sharding.mesh
+                with _setting_mesh_of(array):
+                    return mapped(*treedef.unflatten(resplit(*pair, split, mesh) for pair in pairs))
+        return mapped(*args)
+
+    return call
+
+
+def _setting_mesh_of(array: Any) -> contextlib.AbstractContextManager[object]:
+    """Set a split array's mesh if none is set. Under an eager `grad` or `vmap`, JAX cannot."""
+    if jax.sharding.get_abstract_mesh().empty:
+        if is_staged():
+            return jax.sharding.use_abstract_mesh(jax.typeof(array).sharding.mesh)
+        if is_eager():
+            return jax.set_mesh(array.sharding.mesh)
+    return contextlib.nullcontext()
+
+
+def refuse_split(error: Exception, who: str, first_fix: str = "") -> None:
+    """If JAX raised `error` for how arrays are split on `Explicit` axes, raise one with the fix.
+
+    JAX exports no class for these errors, so they are known by their names and first words.
+    """
+    name, text = type(error).__name__, str(error)
+    if text.startswith("Length of device assignment") and "jax.set_mesh" in text:
+        message = (
+            f"{who} needs the devices of a mesh with `Explicit` axes, which JAX cannot see from "
+            "here. Put `with jax.set_mesh(mesh):` around the outermost call or transform."
+        )
+    elif (
+        name == "ShardingTypeError"
+        or (name == "DuplicateSpecError" and jax.sharding.get_abstract_mesh().explicit_axes)
+        or (text.startswith("Sharding spec") and "Explicit" in text)
+    ):
+        message = (
+            f"{who} cannot compute with arrays that are split in this way on `Explicit` mesh axes. "
+            f"JAX says: {text}\n{first_fix}If that operation is yours, give it the sharding that "
+            "JAX asks for. Otherwise let the compiler choose: put the model and its inputs on "
+            "`Auto` axes, with `mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names)`."
+        )
+    else:
+        return
+    refusal = ValueError(message)
+    refusal.__notes__ = list(getattr(error, "__notes__", ()))
+    raise refusal from error
 
 
 def drawing_split() -> contextlib.AbstractContextManager[object]:

@@ -16,7 +16,7 @@ from treemod.core.kinds import Parameter, is_kind
 from treemod.core.paths import Role, Site
 from treemod.core.storage import holds_modules
 from treemod.core.wording import listing
-from treemod.placement.explicit import axis_names
+from treemod.placement.explicit import axis_names, explicit_spec, refuse_split
 from treemod.train.gradients import is_gradient
 from treemod.train.state import owner_of
 from treemod.train.transformation import Transformation, is_complex
@@ -108,12 +108,14 @@ def check_proof_holds(
 
 
 @contextlib.contextmanager
-def explaining_lists(view: View, tx: Transformation) -> Iterator[None]:
-    """Add a note to the error of code that took each entry of `params` for an array."""
+def explaining(view: View, tx: Transformation) -> Iterator[None]:
+    """Give the fix if code cannot take the split arrays in `params`, or its lists."""
     try:
         yield
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
-        if tx.in_lists:
+    except Exception as error:
+        split = [repr(path) for path, weight in view.weights.items() if any(explicit_spec(weight))]
+        refuse_split(error, f"The transformation of {listing(split, 4) or 'the gradients'}")
+        if tx.in_lists and isinstance(error, AttributeError | IndexError | TypeError | ValueError):
             error.add_note(
                 f"Optax sees each stacked weight, such as {next(iter(view.stacked), '')!r}, as a "
                 "list with an array for each layer. Reach the arrays with `jax.tree.map`, as in "

@@ -13,6 +13,7 @@ from treemod.core.storage import flags_of, map_flags, modules_in
 from treemod.core.wording import brief
 from treemod.edit.freezing import check_frozen_ties
 from treemod.edit.leaves import NOTHING
+from treemod.placement.explicit import refuse_split
 from treemod.run.dropped import checked_loss
 
 _GRADIENT = Stamp("grad")
@@ -71,7 +72,14 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
             model = rebuild(sites, dict(zip(chosen, leaves, strict=True)))
             return checked_loss(lambda model: f(model, *args, **kwargs), model, has_aux)
 
-        value, grads = jax.value_and_grad(of_leaves, has_aux=has_aux)([s.value for s in chosen])
+        weights = [site.value for site in chosen]
+        try:
+            value, grads = jax.value_and_grad(of_leaves, has_aux=has_aux)(weights)
+        except Exception as error:
+            is_placed = not any(jax.typeof(weight).sharding.mesh.empty for weight in weights)
+            fix = "" if is_placed else "First put every weight on the mesh: `model.shard(mesh)`. "
+            refuse_split(error, "The loss, or its gradient,", fix)
+            raise
         holes = {site: NOTHING for site in sites if site.role is Role.LEAF}
         grads = rebuild(sites, holes | dict(zip(chosen, grads, strict=True)))
         return value, map_flags(lambda flags: flags._replace(stamp=_GRADIENT), grads)

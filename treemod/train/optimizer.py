@@ -105,7 +105,7 @@ class Optimizer(Module):
         tx = self._tx.made_for(view)
         view = view.showing(tx.stacking)
         params = view.split(in_float32(view.weights, tx.widened(view.weights, view.weights)))
-        with checks.explaining_lists(view, tx):
+        with checks.explaining(view, tx):
             checks.check_masks_suit_lists(view, tx)
             checks.check_state_stays_split(view, tx, params)
             state = following(new_state(tx.init, params), *view.shapes_and_places())
@@ -155,7 +155,7 @@ class Optimizer(Module):
         remainder = _remainder_for(view, self._tx, fields_of(self).get("remainder"))
         remainder = following(fetched(remainder, view.weights)[0], view.shapes, view.places)
         params = view.split(_with_remainders(view, remainder))
-        with checks.explaining_lists(view, self._tx):
+        with checks.explaining(view, self._tx):
             new = f(dict(params))
             checks.check_like_params(new, params)
         return view.model_with(view.joined(new))
@@ -259,7 +259,7 @@ def _step(
 
     adapted = view.extras(extra, widened, to_descend)
     try:
-        with checks.explaining_lists(view, tx):
+        with checks.explaining(view, tx):
             updates, state = tx.update(to_descend(grads), state, params, adapted)
             updates = {path: updates[path] for path in params if updates[path] is not None}
             stepped = jax.tree.map(moved, {path: params[path] for path in updates}, updates)

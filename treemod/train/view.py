@@ -14,7 +14,7 @@ from treemod.checkpoint.leaves import by_path, slices_of
 from treemod.core.paths import Site, leaves_by_path, rebuild, walk
 from treemod.core.storage import holds_modules
 from treemod.placement.constraints import constrain, declared_sharding, sharded_like
-from treemod.placement.explicit import explicit_spec
+from treemod.placement.explicit import resplit
 from treemod.placement.sharding import as_jit_spells
 from treemod.train.gradients import trainable_sites
 
@@ -181,8 +181,6 @@ def in_lists(array: Any, axis: int, depth: int) -> Any:
     if type(array) is jax.ShapeDtypeStruct:
         parts = [jax.ShapeDtypeStruct(shape[:axis] + shape[axis + 1 :], array.dtype)] * shape[axis]
     else:
-        if (spec := explicit_spec(array))[axis]:  # JAX does not slice along an `Explicit` axis
-            whole = PartitionSpec(*spec[:axis], None, *spec[axis + 1 :])
-            array = jax.sharding.reshard(array, jax.typeof(array).sharding.update(spec=whole))
-        parts = jnp.unstack(array, axis=axis)
+        # JAX does not slice along an `Explicit` axis.
+        parts = jnp.unstack(resplit(array, axis, None), axis=axis)
     return [in_lists(part, axis, depth - 1) for part in parts]
