@@ -77,3 +77,10 @@ def test_each_device_draws_its_own_part_of_the_same_dropout_mask(broadcast_dims)
     drop = jax.jit(lambda layer, x: layer.apply(x)[0])
     assert np.array_equal(drop(layer, by_example(x)), drop(layer, x))
     assert "u32[6,10]" not in drop.lower(layer, by_example(x)).compile().as_text()
+
+
+def test_a_lookup_under_vmap_of_a_split_batch():
+    embed, ids = tm.nn.Embed(3, 2).init(0), np.array([[0, 2], [1, 1]])
+    rows = jax.jit(lambda embed, ids: jax.vmap(embed)(ids))(embed.shard(MESH), by_example(ids))
+    assert rows.sharding.spec[0] == "data"
+    assert_close(rows, np.asarray(embed.embedding)[ids])

@@ -24,7 +24,7 @@ from treemod.nn.resharding import on_mesh_of
 from treemod.nn.weighted import Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
-from treemod.placement.explicit import product_sharding, whole
+from treemod.placement.explicit import explicit_spec, product_sharding, whole
 from treemod.run.scope import describe
 
 _PADDING_MODES = ("SAME", "VALID", "CIRCULAR", "REFLECT")
@@ -293,6 +293,8 @@ def _convolve(
         edges = [(0, 0), *(((span - 1) // 2, span // 2) for span in spans), (0, 0)]
         batch = jnp.pad(batch, edges, "wrap" if padding == "CIRCULAR" else "reflect")
         padding = "VALID"
+    # A split batch needs no `out_sharding`, on which `vmap` of groups fails with no message.
+    is_split = any(explicit_spec(batch)[1:] + explicit_spec(kernel))
     y = jax.lax.conv_general_dilated(
         batch,
         kernel,
@@ -303,7 +305,7 @@ def _convolve(
         _channels_last(rank),
         groups,
         precision=precision,
-        out_sharding=product_sharding(batch, kernel, batch.ndim - 1),
+        out_sharding=product_sharding(batch, kernel, batch.ndim - 1) if is_split else None,
     )
     return add_bias(y.reshape(x.shape[: -rank - 1] + y.shape[1:]), bias)
 

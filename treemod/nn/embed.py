@@ -118,11 +118,13 @@ def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    mesh = jax.typeof(ids).sharding.mesh  # under `vmap`, ids may be split without showing it
+    unsplit = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
     return table.at[ids].get(
         mode="fill",
         fill_value=jnp.nan,
         wrap_negative_indices=False,
-        out_sharding=product_sharding(ids, table, ids.ndim),
+        out_sharding=product_sharding(ids, table, ids.ndim) or unsplit,
     )
 
 
