@@ -9,6 +9,7 @@ from treemod.core.initializer import Initializer
 from treemod.core.paths import Site, module_sites
 from treemod.core.storage import Node, flags_of, map_flags
 from treemod.core.vocabulary import MISSING
+from treemod.placement.explicit import vmap_alike
 from treemod.placement.meta import shape_of, split_arrays
 from treemod.run.inputs import Inputs
 from treemod.run.scope import describe
@@ -32,7 +33,7 @@ def stack_initializer(site: Site, inputs: Inputs | None, init: Callable[..., Any
         copies = map_flags(
             lambda f: f._replace(device=None, own_device=False, tag=None), site.value
         )
-        stack = jax.vmap(one)(copies, jax.random.split(key, length))
+        stack = vmap_alike(one)(copies, jax.random.split(key, length))
         return map_flags(lambda flags: flags._replace(device=device), stack)
 
     return Initializer(initialized)

@@ -9,7 +9,7 @@ import numpy as np
 
 from treemod.core.containers import items_of, plain_of, plain_type
 from treemod.core.wording import brief
-from treemod.placement.explicit import explicit_spec, resplit
+from treemod.placement.explicit import resplit, vmap_alike
 from treemod.placement.meta import split_arrays
 from treemod.run.arguments import check_unchanged
 from treemod.run.inputs import Inputs
@@ -86,8 +86,7 @@ class Mapped:
             check_unchanged(watched, self.who)
             return result
 
-        mapped = jax.vmap(one, tuple(axes), _plain(out_axes), axis_name=axis_name)
-        return mapped(*_split_alike(arrays, axes))
+        return vmap_alike(one, axes, out_axes=_plain(out_axes), axis_name=axis_name)(*arrays)
 
 
 def _plain(axes: Any) -> Any:
@@ -95,13 +94,3 @@ def _plain(axes: Any) -> Any:
     if (items := items_of(axes)) is None:
         return axes
     return plain_of(plain_type(axes), {key: _plain(item) for key, item in items.items()})
-
-
-def _split_alike(arrays: list[Any], axes: list[int]) -> list[Any]:
-    """On `Explicit` mesh axes, `vmap` wants every mapped axis split in the same way."""
-    pairs = list(zip(arrays, axes, strict=True))
-    for array, axis in pairs:
-        if split := explicit_spec(array)[axis]:
-            mesh = jax.typeof(array).sharding.mesh
-            return [resplit(array, axis, split, mesh) for array, axis in pairs]
-    return arrays

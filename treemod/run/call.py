@@ -24,6 +24,7 @@ from treemod.core.tracing import EAGER, is_eager
 from treemod.core.wording import brief
 from treemod.placement.autocast import UNCHANGED
 from treemod.placement.clashes import clash_note
+from treemod.placement.explicit import refuse_split
 from treemod.placement.meta import is_meta
 from treemod.run.arguments import on_shapes
 from treemod.run.inputs import Method, arguments_text
@@ -178,6 +179,7 @@ def run_call(
         return output
     except Exception as error:
         _add_note(error, call)
+        refuse_split(error, describe(call.module, call.path))
         raise
     finally:
         SCOPE.set(outer)

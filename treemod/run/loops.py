@@ -11,7 +11,7 @@ from treemod.core.arrays import can_hold, leaf_shapes
 from treemod.core.tracing import is_eager, is_staged
 from treemod.placement.constraints import sharded_like
 from treemod.placement.dtypes import cast, is_floating
-from treemod.placement.explicit import resplit
+from treemod.placement.explicit import on_set_mesh, resplit
 from treemod.run.mutation import same_leaves
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
@@ -94,6 +94,9 @@ def _scan(
     """Outside `jit` a short one is a Python loop, as `jax.lax.scan` would compile at every call."""
     if is_staged() or not 0 < length <= _LONGEST_PYTHON_LOOP:
         steps = None if jax.tree.leaves(xs) else length  # JAX only infers a length that is symbolic
+        xs = jax.tree.map(lambda x: resplit(x, 0, None), xs)  # JAX scans over no `Explicit` axis
+        # Under a `vmap` over such an axis, JAX fails on a carry that is on no mesh.
+        carry = jax.tree.map(on_set_mesh, carry)
         return jax.lax.scan(body, carry, xs, steps, reverse=reverse, unroll=unroll)
     carry, ys, order = jax.tree.map(jnp.asarray, carry), [], -1 if reverse else 1
     leaves, treedef = jax.tree.flatten(xs)
