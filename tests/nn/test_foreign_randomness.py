@@ -92,25 +92,26 @@ def test_dropping_out_in_eval_is_refused_until_the_flag_is_passed(library):
         assert_close(resting(ROWS), ROWS)
 
 
-MASKS = {
-    "compared": lambda key, x: x * (jax.random.uniform(key, x.shape) > 0.5),
-    "rounded": lambda key, x: x * jnp.floor(0.5 + jax.random.uniform(key)),
-    "in a loop": lambda key, x: jax.lax.scan(
-        lambda key, row: (jax.random.split(key)[0], hk.dropout(key, 0.5, row)), key, x
-    )[1],
-    "in a branch": lambda key, x: jax.lax.cond(x.any(), lambda: hk.dropout(key, 0.5, x), lambda: x),
-    "at a rate that is a weight": lambda key, x: hk.dropout(
-        key, hk.get_parameter("rates", (2,), init=jnp.zeros)[0], x
-    ),
+NOISE = {
+    "mask": lambda key, x: hk.dropout(key, 0.5, x),
+    "gaussian": lambda key, x: x * (1 + jax.random.normal(key, x.shape)),
+    "integers": lambda key, x: x * jax.random.randint(key, x.shape, 0, 2),
 }
 
 
-@pytest.mark.parametrize("name", MASKS)
-def test_a_mask_is_refused_whatever_flag_the_module_takes(name):
-    net = hk.transform(lambda x, is_training: MASKS[name](hk.next_rng_key(), x))
-    model = jax.eval_shape(lambda: ready(net).eval())
-    with pytest.raises(RuntimeError, match="still drops out"):
-        jax.eval_shape(lambda model: model.apply(ROWS, False), model)
+@pytest.mark.parametrize("library", [NNX, in_equinox, in_haiku])
+@pytest.mark.parametrize("name", NOISE)
+def test_a_key_with_no_name_is_refused_whatever_it_draws(library, name):
+    model = ready(library(lambda draw, x, _: NOISE[name](draw(), x))).eval()
+    with pytest.raises(RuntimeError, match=r"could be for dropout.*takes `is_training`"):
+        model.apply(ROWS)
+
+
+def test_a_module_that_is_told_its_mode_may_draw_from_it():
+    def net(x, is_training):
+        return x * jax.random.bernoulli(hk.next_rng_key(), 0.5 if is_training else 1.0, x.shape)
+
+    assert_close(ready(hk.transform(net)).eval().apply(ROWS)[0], ROWS)
 
 
 @needs_nnx
@@ -146,16 +147,23 @@ def test_statistics_that_move_in_eval_are_refused_until_the_flag_is_passed():
     assert_close(model.freeze()(ROWS), ROWS)
 
 
-@each_library
-def test_other_noise_is_drawn_in_eval(library):
-    net = library(sample, "z") if library is in_linen else library(sample)
-    first, model = ready(net).eval().apply(ROWS)
+class EquinoxSampler(eqx.Module):
+    def __call__(self, x, is_training, *, key):
+        return sample(lambda: key, x, False)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: in_linen(sample, "z"),
+        pytest.param(lambda: in_nnx(sample, "noise"), marks=needs_nnx),
+        EquinoxSampler,
+        lambda: hk.transform(lambda x, is_training: sample(hk.next_rng_key, x, False)),
+    ],
+)
+def test_other_noise_is_drawn_in_eval(make):
+    first, model = ready(make()).eval().apply(ROWS)
     assert distinct([*first, *model.apply(ROWS)[0]]) == 8
-
-
-def test_a_sample_of_what_the_data_predict_is_no_mask():
-    net = in_haiku(lambda draw, x, _: jax.random.bernoulli(draw(), x / 2))
-    assert distinct(ready(net).eval().apply(ROWS)[0]) == 4
 
 
 @pytest.mark.parametrize("library", [in_linen, NNX])

@@ -29,7 +29,7 @@ from treemod.nn.foreign.adapter import (
     left_out,
 )
 from treemod.nn.foreign.dependencies import DROPOUT_KEY, KEY, Dependencies
-from treemod.nn.foreign.keys import drops_out, own_keys
+from treemod.nn.foreign.keys import may_drop_out, own_keys
 from treemod.nn.foreign.storing import Path, Place, nested, paths_of, read, store_new
 from treemod.nn.foreign.summing import Context, evaluate
 from treemod.nn.precision import read_operand
@@ -66,7 +66,7 @@ def call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     traced = _trace(module, given, _with_mode(adapter, asked), is_eval)
     if is_dry_run(module):
         return traced.run({})[0]
-    _refuse_changes(module, traced, is_eval)
+    _refuse_changes(module, traced, is_eval, _takes_mode(adapter, asked))
     output, changes = traced.run(own_keys(module, traced.dependencies, traced.arrays))
     _keep(module, traced.stored, changes)
     if KEY in traced.dependencies.used:
@@ -82,6 +82,11 @@ def _with_mode(adapter: Adapter, request: Request) -> Request:
         if name in MODE_FLAGS and not (default is None and name in adapter.mode_attributes())
     }
     return request._replace(kwargs=request.kwargs | flags)
+
+
+def _takes_mode(adapter: Adapter, request: Request) -> bool:
+    parameters = (adapter.signature(request.method) or inspect.Signature()).parameters
+    return not MODE_FLAGS.keys().isdisjoint([*parameters, *request.kwargs])
 
 
 def _asks_for_training(adapter: Adapter, request: Request) -> bool:
@@ -197,7 +202,7 @@ def _no_gradient(who: str, x: jax.Array) -> jax.Array:
     return same(x)
 
 
-def _refuse_changes(module: Any, traced: _TracedCall, is_eval: bool) -> None:
+def _refuse_changes(module: Any, traced: _TracedCall, is_eval: bool, takes_mode: bool) -> None:
     """Refuse a call that overwrites a weight, or that goes on training in eval mode."""
     first = {path[0]: ".".join(path) for path in reversed(traced.dependencies.changed)}
     if name := first.get("params", first.get("constants")):
@@ -206,13 +211,14 @@ def _refuse_changes(module: Any, traced: _TracedCall, is_eval: bool) -> None:
             "value would be lost. Make it an `nnx.Variable`. In place of NNX's `WeightNorm` or "
             "`SpectralNorm`, put treemod's around the Foreign."
         )
-    if is_eval and ("stats" in first or drops_out(module, traced.dependencies)):
+    if is_eval and ("stats" in first or may_drop_out(module, traced.dependencies, takes_mode)):
         what, otherwise = f"updates {first.get('stats')!r}", ""
         if "stats" not in first:
-            what = "drops out"
+            what = "drops out, or draws from a key that could be for dropout"
             otherwise = (
-                " If the noise is meant for eval too, draw it from a Flax stream of another name, "
-                "or from a key that you pass in the call."
+                " If the noise is meant for eval too, pass the module a key in the call, or draw "
+                "from a Flax stream of its own, as in `nnx.Rngs(0, noise=1)`. Haiku's and "
+                "Equinox's key is also allowed once the module takes `is_training`."
             )
         raise RuntimeError(
             f"{describe(module)} is in eval mode or frozen, but the module that it wraps still "

@@ -1,7 +1,7 @@
 """Read from the jaxpr of a call which variables it uses, and which it changes."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ KEY, DROPOUT_KEY, ARGUMENT = ("key",), ("dropout key",), ("",)
 # What a transform may do to a variable on its way through.
 _ONLY_MOVE = frozenset({"copy", "transpose", "reshard", "sharding_constraint"})
 
-Sources = frozenset[Hashable]
+Sources = frozenset[Path]
 
 
 class Dependencies:
@@ -48,7 +48,7 @@ class Dependencies:
         own = [path for path in self.outputs if path[0] == field]
         if set(used) != set(own) or not _only_moves(jaxpr):
             return False
-        return sources(jaxpr, [frozenset({path}) for path in used]) == [{path} for path in own]
+        return _sources(jaxpr, [frozenset({path}) for path in used]) == [{path} for path in own]
 
 
 def _only_moves(jaxpr: Any) -> bool:
@@ -59,15 +59,8 @@ def _only_moves(jaxpr: Any) -> bool:
     return True
 
 
-def sources(
-    jaxpr: Any,
-    given: Sequence[Sources],
-    visit: Callable[[Any, list[Sources]], None] = lambda equation, operands: None,
-) -> list[Sources]:
-    """For each output, the union of the labels of the inputs that it is computed from.
-
-    `visit` sees each innermost equation, with the labels of its operands. A loop is read once.
-    """
+def _sources(jaxpr: Any, given: Sequence[Sources]) -> list[Sources]:
+    """For each output, the paths of the inputs that it is computed from. A loop is read once."""
     known = dict(zip(jaxpr.invars, given, strict=True))
 
     def read(var: Any) -> Sources:
@@ -77,12 +70,10 @@ def sources(
         operands, count = list(map(read, equation.invars)), len(equation.outvars)
         # The inputs of a branch or of a loop's body are the last of the operands.
         bodies = [
-            sources(inner, operands[len(operands) - len(inner.invars) :], visit)
+            _sources(inner, operands[len(operands) - len(inner.invars) :])
             for inner in nested_in(equation).jaxprs
             if len(inner.invars) <= len(operands) and len(inner.outvars) == count
         ]
-        if not bodies:
-            visit(equation, operands)
         for n, var in enumerate(equation.outvars):
             known[var] = frozenset().union(*([body[n] for body in bodies] or operands))
     return list(map(read, jaxpr.outvars))

@@ -1,4 +1,4 @@
-"""The random keys of a call: whether it drops out, and a key for each row and shard."""
+"""The random keys of a call: whether it may drop out, and a key for each row and shard."""
 
 import functools
 import operator
@@ -13,19 +13,9 @@ from treemod.key_seq import is_seeded
 from treemod.nn.compiling import compiled
 from treemod.nn.dropout import key_for_rows, shard_axes_of, varying_axes
 from treemod.nn.foreign.adapter import DROPOUT, UNNAMED
-from treemod.nn.foreign.dependencies import (
-    ARGUMENT,
-    DROPOUT_KEY,
-    KEY,
-    Dependencies,
-    Sources,
-    sources,
-)
+from treemod.nn.foreign.dependencies import ARGUMENT, DROPOUT_KEY, KEY, Dependencies
 from treemod.nn.foreign.storing import Path
 from treemod.run.scope import describe
-
-_NOISE, _WEIGHT, _DATA = (frozenset({label}) for label in ("noise", "weight", "data"))
-_THRESHOLDS = frozenset({"lt", "le", "gt", "ge", "floor", "ceil", "round"})
 
 
 def _drawn(module: Any, call: Dependencies) -> dict[Path, str | None]:
@@ -39,33 +29,13 @@ def _drawn(module: Any, call: Dependencies) -> dict[Path, str | None]:
     return {path: streams[path] for path in call.used if path in streams}
 
 
-def drops_out(module: Any, call: Dependencies) -> bool:
-    """Whether a call draws from the stream for dropout, or makes a mask from one with no name.
+def may_drop_out(module: Any, call: Dependencies, takes_mode: bool) -> bool:
+    """Whether a call draws from the stream for dropout, or from a key that may stand for it.
 
-    A mask is noise that is rounded, or compared with a rate, which does not depend on the data.
+    A key with no name serves for all noise, so only a module that is told its mode may use it.
     """
-    streams = _drawn(module, call)
-    if DROPOUT in streams.values():
-        return True
-    if UNNAMED not in streams.values():
-        return False
-
-    def label(path: Path, var: Any) -> Sources:
-        if path in streams:
-            return _NOISE if streams[path] == UNNAMED else _DATA
-        if path[0] == "streams" or not var.aval.shape:  # a count of draws, or perhaps the rate
-            return frozenset()
-        return _WEIGHT if path[0] in ("params", "constants") else _DATA
-
-    masks = []
-
-    def visit(equation: Any, operands: list[Sources]) -> None:
-        if equation.primitive.name in _THRESHOLDS and _NOISE in operands:
-            is_floating = jnp.issubdtype(equation.invars[0].aval.dtype, jnp.floating)
-            masks.append(is_floating and all(x == _NOISE or x <= _WEIGHT for x in operands))
-
-    sources(call.needed, list(map(label, call.used, call.needed.invars)), visit)
-    return any(masks)
+    streams = _drawn(module, call).values()
+    return DROPOUT in streams or (UNNAMED in streams and not takes_mode)
 
 
 def own_keys(module: Any, call: Dependencies, arrays: list[Any]) -> dict[int, jax.Array]:
