@@ -114,6 +114,15 @@ class TestNnx:
                 run(X)
             assert model.net.w[...] == 1
 
+    def test_nor_written_back_by_a_transform_but_foreign_allows_that(self):
+        def call(net, x):
+            return nnx.remat(nnx.Linear.__call__)(net, x)
+
+        net = type("Rematted", (nnx.Linear,), {"__call__": call})(4, 4, rngs=nnx.Rngs(0))
+        with pytest.raises(tm.MutabilityError, match=POINTS_TO_FOREIGN):
+            Weights(net).init(0)(X)
+        assert_close(Plain(tm.nn.Foreign(net)).init(0)(X), dense()(X))
+
     def test_nor_by_another_method_but_replace_does_it(self):
         model, other = Weights(dense()).init(0), dense(1)
         with pytest.raises(tm.MutabilityError, match="'net'"):
