@@ -43,6 +43,16 @@ def test_in_fields(decorate):
     assert "following" in repr(chain)
 
 
+def test_of_a_module_that_is_still_being_imported():
+    class Net(tm.Module):
+        gain: np.NotYet = tm.Parameter.node(2.0)
+
+        def __call__(self, x: np.NotYet) -> np.NotYet:
+            return self.gain * x
+
+    assert Net().init(0, X)(X).sum() == 12 and "Net" in str(Net().tabulate(X))
+
+
 def test_in_methods():
     class Net(tm.Module):
         def __init__(self, width: Width, rate: Rate = 0.0) -> None:

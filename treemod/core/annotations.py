@@ -14,7 +14,7 @@ if sys.version_info >= (3, 14):
     def read_annotations(cls: type) -> dict[str, Any]:
         try:
             return get_annotations(cls)
-        except NameError:  # text, since a `ForwardRef` holds its globals and does not pickle
+        except Exception:  # text, since a `ForwardRef` holds its globals and does not pickle
             return get_annotations(cls, format=Format.STRING)
 
     def read_signature(function: Callable[..., Any]) -> inspect.Signature:
