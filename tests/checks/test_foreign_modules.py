@@ -141,7 +141,7 @@ class TestNnx:
         opened = pickle.loads(stored)
         with pytest.raises(tm.MutabilityError, match=POINTS_TO_FOREIGN):
             opened(X)
-        for net in (opened.net, tm.load({"net": norm()}, path)["net"]):
+        for net in (opened.net, tm.load(norm(), path, prefix="net")):
             _, model = opened.replace(net=tm.nn.Foreign(net)).init(0).apply(X)
             assert_close(model.net.stats["mean"], (0.99 * 0.01 + 0.01) * X.mean(0))
 

@@ -15,6 +15,7 @@ from treemod.core.paths import Role, Site, leaves_by_path, walk_from
 from treemod.core.storage import Node, fields_of, is_mutable, modules_in, parts_of
 from treemod.core.tracing import trace_state
 from treemod.core.vocabulary import MutabilityError
+from treemod.run.scope import describe
 
 # The trace that a running method began in, and the ids of the modules that it watches.
 _WATCHED = contextvars.ContextVar[tuple[object, Set[int]]](
@@ -156,7 +157,10 @@ def _watched_field(site: Site) -> Watched | None:
 def _assign(module: Node, field: str, value: Any) -> None:
     try:
         setattr(module, field, value)
-    except MutabilityError as error:
-        if any(map(library_of, Watched(value).branches)):
-            error.add_note(f"Another library's module in it was changed in place. {USE_FOREIGN}")
-        raise
+    except MutabilityError:
+        if not any(map(library_of, Watched(value).branches)):
+            raise
+        raise MutabilityError(
+            f"{describe(module)} holds another library's module in {field!r}, which a call changed "
+            f"in place, as NNX's `sow` and its transforms do too. {USE_FOREIGN}"
+        ) from None
