@@ -130,6 +130,7 @@ def test_a_pytorch_archive(path):
         ({"data_offsets": [32, 60]}, 60, "offsets of 'b'"),
         ({"data_offsets": [32.0, 64]}, 64, "'b' lacks a valid"),
         ({"shape": [-2, -4]}, 64, "'b' lacks a valid"),
+        ({"shape": [2**62] * 65}, 64, "'b' lacks a valid"),
         ({"dtype": ["F32"]}, 64, "'b' lacks a valid"),
         ({}, 65, "its header accounts for"),
     ],

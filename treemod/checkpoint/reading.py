@@ -152,7 +152,7 @@ def _offsets(name: str, entry: Any) -> tuple[int, int]:
         shape, offsets = entry.get("shape"), entry.get("data_offsets")
         if isinstance(shape, list) and isinstance(offsets, list) and len(offsets) == 2:
             are_sizes = all(type(n) is int and 0 <= n < 2**63 for n in shape + offsets)
-            if are_sizes and offsets[0] <= offsets[1]:
+            if are_sizes and offsets[0] <= offsets[1] and len(shape) <= 64:  # NumPy's limit
                 return offsets[0], offsets[1]
     raise ValueError(f"{name!r} lacks a valid dtype, shape or pair of offsets")
 
