@@ -120,3 +120,11 @@ def test_weights_beside_the_adapter_are_not_passed_over(model, tmp_path):
     np.testing.assert_allclose(loaded.q(X), X @ A.T @ B.T + X[0], rtol=1e-5)
     options = {"rename": lambda name: None if name.endswith("bias") else name}
     assert_scales(load(model, tmp_path, options=options), 1, 1)
+
+
+def test_the_advised_filter_keeps_what_was_loaded_already(model, tmp_path):
+    write(tmp_path, {}, others={"q.base_layer.bias": X[0], "v.base_layer.bias": X[1]})
+    with pytest.raises(ValueError, match="also holds") as caught:
+        load(model, tmp_path, model.filter("**.lora_*", "q.base.bias"))
+    loaded = load(model, tmp_path, follow(caught, model)["like"])
+    np.testing.assert_array_equal([loaded.q.base.bias, loaded.v.base.bias], X[:2])

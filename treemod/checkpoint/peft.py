@@ -49,9 +49,11 @@ def check_adapter(matching: Matching) -> None:
         raise ValueError(f"{str(path)!r} is not a JSON object. Download it again.")
     _check_plain(config, path)
     _check_scales(config, path, [(n, site) for n, site in layers if isinstance(site.value, LoRA)])
-    others = {n: s for n, s in matching.skipped.items() if not _ADAPTER.fullmatch(prefix + n)}
-    if others:
-        paths = ", ".join(dict.fromkeys(repr(site.path) for site in others.values()))
+    if others := [name for name in matching.skipped if not _ADAPTER.fullmatch(prefix + name)]:
+        filled = [(name, slot.site) for name, slots in matching.slots.items() for slot in slots]
+        pairs = (*filled, *matching.skipped.items())
+        wanted = (site.path for name, site in pairs if not _ADAPTER.fullmatch(prefix + name))
+        paths = ", ".join(map(repr, dict.fromkeys(wanted)))
         raise ValueError(
             f"The adapter in {str(folder)!r} also holds {listing(map(repr, others), 4)}, which "
             "PEFT puts in place of the base's, but a filter took those leaves out. Have `rename` "
