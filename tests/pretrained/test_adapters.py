@@ -1,5 +1,6 @@
 """Adapters that PEFT wrote give its logits, at once or by following the advice of a refusal."""
 
+import contextlib
 import copy
 import importlib
 
@@ -39,7 +40,19 @@ def plain(base):
 
 
 @pytest.fixture(scope="module")
+def tied(transformers, base):
+    """Their model and ours, with the embedding for a head."""
+    config = transformers.LlamaConfig(**base.config.to_dict() | {"tie_word_embeddings": True})
+    theirs = transformers.LlamaForCausalLM(config).eval()
+    return theirs, load(llama.Llama(config.to_dict()), dict(theirs.named_parameters())).eval()
+
+
+@pytest.fixture(scope="module")
 def adapted(plain):
+    return with_lora(plain)
+
+
+def with_lora(plain):
     layers = plain.freeze().at["**.query", "**.value", "**.up_proj"]
     return layers.apply(lambda layer: tm.nn.LoRA(layer, 2)).init(0)
 
@@ -62,6 +75,14 @@ def follow(refusal, **variables):
     for line in str(refusal.value).splitlines()[1:]:
         exec(line.strip(), variables)
     return variables
+
+
+def merged(refusal, peft, base, plain, folder):
+    import safetensors.torch
+
+    with contextlib.chdir(folder):
+        follow(refusal, peft=peft, safetensors=safetensors, base=copy.deepcopy(base))
+    return load(plain, folder / "merged.safetensors")
 
 
 def assert_same_logits(torch, ours, theirs):
@@ -110,8 +131,16 @@ def test_an_adapter_that_peft_must_merge(torch, peft, base, plain, adapted, tmp_
     theirs.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="have PEFT merge") as caught:
         load(adapted.trainable_parameters(), tmp_path)
-    weights = follow(caught, peft=peft, base=copy.deepcopy(base))["weights"]
-    assert_same_logits(torch, load(plain, weights), theirs)
+    assert_same_logits(torch, merged(caught, peft, base, plain, tmp_path), theirs)
+
+
+def test_merging_a_base_whose_head_is_tied(torch, peft, tied, tmp_path):
+    base, plain = tied
+    theirs = trained(torch, peft, base, init_lora_weights="pissa")
+    theirs.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="have PEFT merge") as caught:
+        load(with_lora(plain).trainable_parameters(), tmp_path)
+    assert_same_logits(torch, merged(caught, peft, base, plain, tmp_path), theirs)
 
 
 @pytest.mark.parametrize("options", [{"modules_to_save": ["lm_head"]}, {"bias": "all"}], ids=str)

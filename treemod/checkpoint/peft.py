@@ -78,10 +78,11 @@ def _check_plain(config: dict[str, Any], path: Path) -> None:
 
 def _needs_merging(path: Path, why: str) -> ValueError:
     return ValueError(
-        f"{str(path)!r} {why}. {_UNCHECKED} Otherwise have PEFT merge the adapter, and load these "
-        "weights into the model without `LoRA`, as you would the base's:\n"
-        f"    weights = peft.PeftModel.from_pretrained(base, {str(path.parent)!r})"
-        ".merge_and_unload().state_dict()"
+        f"{str(path)!r} {why}. {_UNCHECKED} Otherwise have PEFT merge the adapter, and load this "
+        "file into the model without `LoRA`, as you would the base's:\n"
+        f"    merged = peft.PeftModel.from_pretrained(base, {str(path.parent)!r})"
+        ".merge_and_unload()\n"
+        "    safetensors.torch.save_model(merged, 'merged.safetensors')"
     )
 
 
