@@ -91,6 +91,7 @@ def test_the_copies_in_a_scan_need_one_scale(tmp_path):
         ({"init_lora_weights": "pissa_niter_4"}, "changed its base. If"),
         ({"init_lora_weights": "lora_ga"}, "changed its base.*as trained"),
         ({"use_dora": True}, "sets 'use_dora'"),
+        ({"layer_replication": [[1, 2], [0, 1]]}, "sets 'layer_replication'"),
         ({"alora_invocation_tokens": [1]}, r"sets 'alora.*no config\.$"),
         ('{"r": 2,\n"lora_alpha" 2}', "line 2 column 14"),
         ("[]", "not a JSON object"),

@@ -122,9 +122,10 @@ def test_another_scale(torch, peft, base, adapted, tmp_path, options):
         {"init_lora_weights": "pissa"},
         {"init_lora_weights": "olora"},
         {"use_dora": True},
+        {"lora_bias": True, "target_modules": ["q_proj"]},
         {"alpha_pattern": {"layers.1.self_attn.q_proj": 6}},
     ],
-    ids=["PiSSA", "OLoRA", "DoRA", "within a Scan"],
+    ids=["PiSSA", "OLoRA", "DoRA", "lora_bias", "within a Scan"],
 )
 def test_an_adapter_that_peft_must_merge(torch, peft, base, plain, adapted, tmp_path, options):
     theirs = trained(torch, peft, base, **options)

@@ -22,8 +22,8 @@ _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica"
 # Those that change it by a function of its weights alone.
 _REPEATABLE_INITS = ("pissa", "olora", "loftq")
 # The options that give the layer another formula, and those of them that no merged kernel can hold.
-_VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "kasa_config")
-_UNMERGEABLE = ("alora_invocation_tokens", "arrow_config")
+_VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "kasa_config", "lora_bias")
+_UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication")
 _UNCHECKED = (
     "If your model allows for this already, load `safetensors.numpy.load_file(file)`, which has "
     "no config."
