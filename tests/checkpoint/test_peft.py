@@ -129,3 +129,15 @@ def test_the_advised_filter_keeps_what_was_loaded_already(model, tmp_path):
         load(model, tmp_path, model.filter("**.lora_*", "q.base.bias"))
     loaded = load(model, tmp_path, follow(caught, model)["like"])
     np.testing.assert_array_equal([loaded.q.base.bias, loaded.v.base.bias], X[:2])
+
+
+@pytest.mark.parametrize(
+    "config", [{"task_type": "SEQ_CLS"}, {"ensure_weight_tying": True}, {"modules_to_save": ["v"]}]
+)
+def test_an_embedding_that_is_untied_from_no_head_loads(model, tmp_path, config):
+    like = tm.nn.Sequential(wte=tm.nn.Embed(4, 2), q=model.q).to("meta").init(0)
+    write(tmp_path, {"modules_to_save": ["wte"]}, "q", {"wte.weight": B})
+    with pytest.raises(ValueError, match="not a head that was tied"):
+        load(like, tmp_path)
+    write(tmp_path, {"modules_to_save": ["wte"]} | config, "q", {"wte.weight": B})
+    np.testing.assert_array_equal(load(like, tmp_path).wte.embedding, B)

@@ -154,6 +154,20 @@ def test_weights_beside_the_adapter(torch, peft, base, adapted, tmp_path, option
     assert_same_logits(torch, adapted.merge(load(like, tmp_path)), theirs)
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+def test_a_replaced_embedding_leaves_the_head_that_was_tied_to_it(torch, peft, tied, tmp_path):
+    base, plain = tied
+    theirs = trained(torch, peft, base, modules_to_save=["embed_tokens"])
+    theirs.save_pretrained(tmp_path)
+    ours = with_lora(plain)
+    with pytest.raises(ValueError, match="not a head that was tied"):
+        load(ours.filter("**.lora_*", "embed_tokens"), tmp_path)
+    head = tm.nn.Linear(16, features_in=8, use_bias=False).init(0).eval()
+    ours = ours.replace(lm_head=head.replace(kernel=plain.embed_tokens.embedding.T))
+    ours = ours.merge(load(ours.filter("**.lora_*", "embed_tokens"), tmp_path))
+    assert_same_logits(torch, ours, theirs)
+
+
 def test_a_pickled_adapter_keeps_its_config(torch, peft, base, adapted, tmp_path):
     import safetensors.torch
 

@@ -12,8 +12,10 @@ import numpy as np
 
 from treemod.checkpoint.folders import read_json
 from treemod.checkpoint.matching import Matching
+from treemod.checkpoint.renaming import renamed_if_possible
 from treemod.core.paths import Site
 from treemod.core.wording import brief, listing
+from treemod.nn.embed import Embed
 from treemod.nn.lora import LoRA
 
 _ADAPTER = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_[AB](?:\.[^.]+)?\.weight")
@@ -60,6 +62,25 @@ def check_adapter(matching: Matching) -> None:
             "give None for them, or load into:\n"
             f"    like = model.filter('**.lora_a', '**.lora_b', {paths})"
         )
+    _check_head(config, path, matching)
+
+
+def _check_head(config: dict[str, Any], path: Path, matching: Matching) -> None:
+    """PEFT replaces an embedding by a copy, so a head that was tied to it keeps the old one."""
+    saved, task = config.get("modules_to_save"), str(config.get("task_type") or "LM")
+    if not isinstance(saved, list) or config.get("ensure_weight_tying") or not task.endswith("LM"):
+        return
+    heads = renamed_if_possible(matching.rename, "lm_head.weight")
+    if any(head in matching.known or head in matching.unwanted for head in heads):
+        return
+    for name, slots in matching.slots.items():
+        is_saved = any(name.endswith(f"{module}.weight") for module in saved)
+        if is_saved and any(s.site.owner and isinstance(s.site.owner.value, Embed) for s in slots):
+            raise ValueError(
+                f"By the 'modules_to_save' of {str(path)!r}, PEFT replaces {name!r}, but not a "
+                "head that was tied to it. Before loading, give the model a `Linear` of its own "
+                f"for 'lm_head.weight', whose kernel is the base's `embedding.T`. {_UNCHECKED}"
+            )
 
 
 def _check_plain(config: dict[str, Any], path: Path) -> None:
