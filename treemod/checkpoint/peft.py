@@ -1,6 +1,7 @@
 """Refuse a PEFT adapter whose `adapter_config.json` asks for what the model would not compute."""
 
 import collections
+import contextlib
 import math
 import os
 import re
@@ -109,9 +110,11 @@ def _needs_merging(path: Path, why: str) -> ValueError:
 
 def _check_scales(config: dict[str, Any], path: Path, layers: list[tuple[str, Site]]) -> None:
     wanted: dict[Site, tuple[int, float]] = {}  # the rank and `alpha` of each layer
+    names = [name for name, _ in layers]
+    ranks = _settings(config, path, names, "r", "rank_pattern")
+    alphas = _settings(config, path, names, "lora_alpha", "alpha_pattern")
     for name, site in layers:
-        rank = _setting(config, path, name, "r", "rank_pattern")
-        alpha = _setting(config, path, name, "lora_alpha", "alpha_pattern")
+        rank, alpha = ranks[name], alphas[name]
         needs = int(rank), alpha * math.sqrt(rank) if config.get("use_rslora") else alpha
         if wanted.setdefault(site, needs) != needs:
             why = f"gives the copies in a stack at {site.path!r} different ranks or scales"
@@ -137,18 +140,20 @@ def _check_scales(config: dict[str, Any], path: Path, layers: list[tuple[str, Si
         )
 
 
-def _setting(config: dict[str, Any], path: Path, layer: str, key: str, patterns: str) -> float:
-    """A number for one of PEFT's layers: that of the first pattern that ends its name, if any."""
-    try:
+def _settings(
+    config: dict[str, Any], path: Path, layers: list[str], key: str, patterns: str
+) -> dict[str, float]:
+    """A number for each of PEFT's layers: that of the first pattern that ends its name, if any."""
+    default, least = config.get(key, 8), 1 if key == "r" else 0  # 8 is PEFT's default for both
+    numbers: dict[str, Any] = dict.fromkeys(layers)
+    with contextlib.suppress(re.error, TypeError, ValueError):
         by_pattern = dict(config.get(patterns) or {}).items()
-        chosen = (n for end, n in by_pattern if re.match(rf"(.*\.)?({end})$", layer))
-        number = next(chosen, config.get(key, 8))  # PEFT's default for both
-    except (re.error, TypeError, ValueError):
-        number = None
-    least = 1 if key == "r" else 0
-    if not isinstance(number, int | float) or not least <= number < 2**31:
-        raise ValueError(
-            f"Cannot tell the scale of {layer!r} from {str(path)!r}. Its {key!r} should be a "
-            f"positive number, and its {patterns!r} should give those by regular expression."
-        )
-    return number
+        ends = [(re.compile(rf"(.*\.)?({end})$").match, n) for end, n in by_pattern]
+        numbers = {name: next((n for fits, n in ends if fits(name)), default) for name in numbers}
+    for layer, number in numbers.items():
+        if not isinstance(number, int | float) or not least <= number < 2**31:
+            raise ValueError(
+                f"Cannot tell the scale of {layer!r} from {str(path)!r}. Its {key!r} should be a "
+                f"positive number, and its {patterns!r} should give those by regular expression."
+            )
+    return numbers
