@@ -171,12 +171,19 @@ def test_an_overflow_raises_if_it_can_and_never_overwrites(layer):
     _, nearly_full = apply(layer.with_cache(2, 7), X)
     with pytest.raises(ValueError, match="cache for 7 tokens, but this call needs 10"):
         jax.eval_shape(lambda: nearly_full.apply(X))
-    y, full = apply(nearly_full, X)
-    assert np.isnan(np.asarray(y)).all((0, 2)).tolist() == [False] * 2 + [True] * 3
-    y, after = apply(full, X)
+    y, after = apply(nearly_full, X)
     assert np.isnan(np.asarray(y)).all()
-    assert_close(after.cached_key, full.cached_key, tolerance=0)
-    assert_close(np.asarray(full.cached_key)[:, :5], np.asarray(nearly_full.cached_key)[:, :5], 0)
+    assert_close(after, nearly_full, tolerance=0)
+
+
+def test_a_cache_that_is_rewound_past_its_start_raises_if_it_can_and_gives_nan(layer):
+    rewound = layer.with_cache(2, 7).replace(cache_index=-1)
+    with pytest.raises(ValueError, match="rewound past the start"):
+        jax.eval_shape(lambda: rewound.apply(X))
+    y, after = apply(rewound, X)
+    assert np.isnan(np.asarray(y)).all()
+    assert_close(after, rewound, tolerance=0)
+    assert_close(apply(rewound.reset_cache(), X)[0], call(layer, X))
 
 
 def test_the_cache_is_made_where_and_as_the_layer_computes(layer):
@@ -227,6 +234,7 @@ def test_bad_calls(layer, args, options, error, message):
         (lambda: MultiHeadAttention(4, 8), "The width comes first"),
         (lambda: MultiHeadAttention(8, 4, num_kv_heads=3), "must divide `num_heads`"),
         (lambda: MultiHeadAttention(12, 4, rotary=True), "even width, not 3"),
+        (lambda: MultiHeadAttention(8, 4, cross=True, causal=True), "is for cross-attention"),
         (lambda: MultiHeadAttention(8, 4, dropout_rate=2), "`dropout_rate`, not 2"),
         (lambda: MultiHeadAttention(8, 4, implementation="flash"), "Use 'cudnn'"),
     ],

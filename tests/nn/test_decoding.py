@@ -87,7 +87,7 @@ def test_a_padded_row_goes_on_as_it_would_alone(stack, side, form):
     options = {
         "own": {"mask": mask},
         "whole": {"mask": whole},
-        "by query": {"mask": mask & np.tri(4, dtype=bool)},
+        "by query": {"mask": whole & np.tri(4, 7, dtype=bool)},
         "bias": {"bias": np.where(whole, 0, -np.inf)},
         "positions": {"mask": mask, "positions": np.where(real, real.cumsum(1) + 40, 1)},
     }[form]
@@ -110,34 +110,17 @@ def test_a_second_turn_is_padded_too(stack, ends):
     assert_close(y[1, -1], step(stack, X[1, real[1]])[0][-1])
 
 
-def test_keys_that_are_replaced_follow_the_next_mask():
-    layer, order = decoder().init(0, X), np.array([1, 0])
-    mask = np.array([[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1]], bool)[:, None, None]
-    _, cached = step(layer.with_cache(2, 6), X[:, :5], mask=mask)
-    for moved in (
-        cached.at["cached_key", "cached_value"].apply(lambda x: x[order]),
-        cached.replace(
-            cached_key=cached.cached_key[order], cached_value=cached.cached_value[order]
-        ),
-    ):
-        y, _ = step(moved, X[order, 5:], mask=mask[order])
-        assert_close(y, layer(X, mask=mask)[order, 5:])
-
-
 def test_a_cache_is_reordered_cast_and_rewound(stack):
     mask, order = np.array([[1, 1, 1, 1], [0, 0, 1, 1]], bool)[:, None, None], np.array([1, 1])
     _, cached = step(with_caches(stack, 2, 6), X[:, :4], mask=mask)
     expected = step(stack, X[1, 2:5])[0][-1:]
     moved = cached.map(lambda x: x.take(order, axis=-4), "**.cached_*")
     assert_close(step(moved, X[order, 4:5])[0][0], expected)
-    cast = cached.map(lambda x: x.astype("float16"), "**.cached_*")
+    cast = cached.merge(cached.caches().to("float16"))
     assert_close(step(cast, X[:, 4:5])[0][1], expected, tolerance=1e-2)
     rewound = cached.map(jnp.ones_like, "**.cache_index")
     assert rewound.block.cache_lengths.tolist() == [[1, 0]] * 2
     assert cached.to("meta").block.cache_lengths.shape == (2, 2)
-    long = with_caches(stack, 2, 300).map(lambda x: x.astype("bfloat16"), "**.cached_*")
-    with pytest.warns(UserWarning, match="may round its positions"):
-        step(long, X)
 
 
 def test_a_cache_under_scan_is_as_in_a_list_and_is_not_copied():
@@ -194,6 +177,26 @@ def test_a_later_mask_may_show_more_of_the_context():
     assert_close(cached(X, mask=seen), layer(X, CONTEXT, mask=seen))
 
 
+def test_a_layer_that_is_declared_cross_needs_a_context_or_a_filled_cache():
+    plain = randomized(MultiHeadAttention(8, 2), X, CONTEXT)
+    layer = randomized(MultiHeadAttention(8, 2, cross=True), X, CONTEXT)
+    assert tm.diff(plain.replace(cross=True), pickle.loads(pickle.dumps(layer))) == []
+    with pytest.raises(TypeError, match="needs a context"):
+        layer(X)
+    with pytest.raises(ValueError, match="it is empty"):
+        layer.with_cache(2, 4)(X)
+    _, stored = step(layer.with_cache(2, 4).reset_cache(), X, CONTEXT)
+    assert_close(step(stored, -X)[0], step(plain, -X, CONTEXT)[0])
+
+
+def test_hidden_context_that_overflows_the_cache_stays_hidden():
+    layer = randomized(MultiHeadAttention(8, 2, cross=True), X, CONTEXT)
+    real = np.arange(4) < 3
+    context, bias = np.where(real[:, None], CONTEXT, 1e6), np.where(real, 0, -1e9)[None, None, None]
+    _, stored = step(layer.with_cache(2, 4, "float16"), X, context, bias=bias)
+    assert_close(step(stored, X)[0], step(layer, X, CONTEXT[:, :3])[0], tolerance=5e-3)
+
+
 def test_misuse():
     cached = randomized(MultiHeadAttention(8, 2), X, CONTEXT).with_cache(2, 5, cross=True)
     with pytest.raises(ValueError, match="Pass the context in the first call"):
@@ -205,8 +208,6 @@ def test_misuse():
         layer.with_cache(2, 4, cross=True)
     with pytest.raises(ValueError, match="`bias` must cover all"):
         layer.with_cache(2, 9).apply(X, bias=np.zeros((6, 6)))
-    with pytest.raises(ValueError, match="cannot remember padding"):
-        layer.with_cache(2, 9).replace(cached_padding=None).apply(X, mask=np.tri(6, dtype=bool))
     with pytest.raises(TypeError, match="needs integers"):
         layer(X, positions=np.arange(6) / 2)
     with pytest.raises(ValueError, match=r"2 finite numbers .* not float64\[4\]"):

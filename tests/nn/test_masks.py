@@ -95,7 +95,7 @@ PROMPT = np.where(REAL[..., None], X, np.nan)[:, :4]
 def test_a_cache_remembers_its_padding(layer, how):
     expected = apply(layer, X[1, 2:])[0][-1]
     _, cached = step(layer.with_cache(2, 5), PROMPT, **hiding(how, SHOWN))
-    for options in ({}, hiding(how, SHOWN[..., -1:]), hiding(how, SHOWN)):
+    for options in ({}, {"mask": SHOWN[..., -1:]}, hiding(how, SHOWN)):
         assert_close(step(cached, X[:, 4:], **options)[0][1, 0], expected)
     assert_close(step(cached.reset_cache(), X)[0], apply(layer, X)[0])
 
@@ -111,14 +111,6 @@ def test_no_later_mask_or_bias_uncovers_padding(layer, how):
     on_the_right = np.broadcast_to(np.arange(5) < 2, SHOWN.shape)
     bias = np.where([1, 1, 0, 0, 1], 0, -np.inf)[None, None, None]
     assert_close(last_output(on_the_right), jax.jit(layer)(X, bias=bias)[1, -1])
-
-
-def test_tokens_that_do_not_see_themselves_are_not_padding(layer):
-    earlier, cached, outputs = np.tri(5, k=-1, dtype=bool), layer.with_cache(2, 5), []
-    for part in (slice(3), slice(3, 4), slice(4, 5)):
-        y, cached = step(cached, X[:, part], mask=earlier[None, None, part])
-        outputs.append(y)
-    assert_close(np.concatenate(outputs, 1), jax.jit(layer)(X, mask=earlier))
 
 
 def test_a_cache_can_be_split_along_its_depth(layer):
@@ -139,8 +131,5 @@ def test_padding_is_remembered_in_a_sharded_scan():
 def test_a_cache_that_is_resized_by_hand(layer):
     _, cached = step(layer.with_cache(2, 5), PROMPT, mask=SHOWN)
     expected = apply(layer, X[1, 2:])[0][None, -1:]
-    keys = cached.map(lambda rows: rows[1:], "cached_key", "cached_value")
-    with pytest.warns(UserWarning, match="resized without `cached_padding`"):
-        assert_close(step(keys, X[1:, 4:], mask=SHOWN[1:])[0], expected)
     whole = cached.map(lambda rows: rows[1:], "**.cached_*")
     assert_close(step(whole, X[1:, 4:])[0], expected)

@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import treemod as tm
 from tests.nn.reference import assert_close, data, randomized
+from tests.nn.test_attention import apply, decoder, with_caches
 from tests.nn.test_every_layer import LAYERS, build
 
 MESH = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
@@ -69,6 +70,33 @@ def test_a_cache_can_be_split_and_stays_so():
     layer = layer.shard(MESH, HEADS | {"**.cached_*": P("data", None, "model")})
     _, new = jax.eval_shape(lambda layer, x: layer.apply(x), layer, by_example(x))
     assert new.cached_key.sharding.spec == P("data", None, "model", None)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("depth", [pytest.param(None, marks=pytest.mark.slow), 2])
+def test_an_emptied_cache_is_split_as_it_was(kind, depth):
+    def reset(model):
+        return model.at[tm.nn.MultiHeadAttention].apply(lambda layer: layer.reset_cache())
+
+    def parts(model):
+        return [leaf.sharding.shard_shape(leaf.shape) for leaf in jax.tree.leaves(model)]
+
+    model = tm.nn.Scan(decoder(), depth) if depth else tm.nn.Sequential(decoder())
+    model = with_caches(randomized(model, data(4, 1, 8)), 4, 3).map(lambda x: x + np.int8(1))
+    rules = {"**.cached_*": P(None, "data") if depth else P("data")}
+    model = model.shard(jax.make_mesh((4,), ("data",), (kind,)), rules)
+    for emptied in (reset(model), jax.jit(reset)(model)):
+        assert parts(emptied) == parts(model)
+        assert not any(np.asarray(leaf).any() for leaf in jax.tree.leaves(emptied.caches()))
+
+
+def test_a_cache_that_is_split_over_its_length_takes_any_number_of_tokens():
+    x = data(2, 3, 8)
+    model = randomized(tm.nn.Scan(decoder(), 2), x)
+    split = with_caches(model, 2, 6).shard(MESH, {"**.cached_*": P(None, None, "data")})
+    y, split = apply(apply(split, x)[1], -x)
+    assert_close(y, apply(model, np.concatenate([x, -x], 1))[0][:, 3:])
+    assert split.block.cached_key.sharding.spec[2] == "data"
 
 
 @pytest.mark.parametrize("broadcast_dims", [(), (0,), (1,)])

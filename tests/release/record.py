@@ -75,6 +75,19 @@ def run_script():
     return names
 
 
+def cache_writers(release):
+    from tests.release import caches, recorded
+
+    def stored():
+        return {name: caches.stored(name) for name in getattr(caches, release.upper())}
+
+    stem = recorded.DECODING / release
+    return {
+        stem.with_suffix(".pickle"): lambda path: write_pickles(path, stored(), by_reference),
+        stem.with_suffix(".safetensors"): lambda path: tm.save(stored(), path),
+    }
+
+
 def first_writers():
     from tests.release import cases, recorded, seeds
 
@@ -109,7 +122,7 @@ def first_writers():
         recorded.CHECKPOINT: lambda path: tm.save(cases.train(cases.training_state(0)), path),
         recorded.CACHES: lambda path: tm.save(cases.decoder(0).apply(cases.X[:, :3])[1], path),
         recorded.VALUES: write_results,
-    }
+    } | cache_writers("first")
 
 
 def second_writers():
@@ -137,7 +150,7 @@ def second_writers():
     writers = {recorded.SECOND_PICKLES: write_states, recorded.SECOND_VALUES: write_results}
     for name in CASES:
         writers[recorded.second_checkpoint(name)] = functools.partial(write_checkpoint, name)
-    return writers
+    return writers | cache_writers("second")
 
 
 RELEASES = {"6d9908c": first_writers, "dae14db": second_writers}

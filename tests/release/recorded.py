@@ -23,6 +23,8 @@ SECOND = FIXTURES / "second"
 SECOND_PICKLES = SECOND / "pickles.pickle"
 SECOND_VALUES = SECOND / "values.json"
 
+DECODING = FIXTURES / "decoding"
+
 
 def second_checkpoint(name):
     return SECOND / f"{name}.safetensors"

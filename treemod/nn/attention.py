@@ -1,6 +1,6 @@
 """Multi-head attention."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar, cast
 
 import jax
@@ -31,7 +31,7 @@ from treemod.nn.masks import (
     with_finite_values,
     within_window,
 )
-from treemod.nn.slots import View, open_to_masks
+from treemod.nn.slots import View
 from treemod.nn.weighted import Init
 from treemod.placement.autocast import compute_dtype
 from treemod.placement.declared import is_meta_device
@@ -42,7 +42,7 @@ from treemod.run.scope import describe
 T = TypeVar("T")
 
 # The settings that the contents of a cache depend on.
-_CACHED_FOR = ("causal", "rotary", "rotary_base", "rotary_frequencies", "window")
+_CACHED_FOR = ("causal", "rotary", "rotary_base", "rotary_frequencies", "window", "cross")
 
 
 class MultiHeadAttention(Layer):
@@ -58,6 +58,7 @@ class MultiHeadAttention(Layer):
             consecutive query heads.
         qkv_features: The width of all query heads together; by default `features_out`.
         causal: Whether each position sees only itself and earlier ones.
+        cross: Whether this is cross-attention, which needs a context or a cache that holds one.
         window: Each position sees only those that are less than this far from it. With `causal`,
             that is itself and the `window - 1` before it, as in Mistral.
         scale: Multiplies the logits; by default `1 / sqrt(head_dim)`.
@@ -96,11 +97,19 @@ class MultiHeadAttention(Layer):
     cached_padding: jax.Array | None = Cache.node(init=False)
     cached_shift: jax.Array | None = Cache.node(init=False)
 
+    cross = cast(bool | None, None)
     window = cast(int | None, None)
     scale = cast(float | None, None)
     rotary_frequencies = cast(tuple[float, ...] | None, None)
     query_norm = key_norm = cast(Any, None)
-    _optional_settings = ("window", "scale", "rotary_frequencies", "query_norm", "key_norm")
+    _optional_settings = (
+        "window",
+        "scale",
+        "rotary_frequencies",
+        "query_norm",
+        "key_norm",
+        "cross",
+    )
     _added_fields = (
         ("precision", "implementation"),
         ("cached_shift", "cache_index"),
@@ -117,6 +126,7 @@ class MultiHeadAttention(Layer):
         num_kv_heads: int | None = None,
         qkv_features: int | None = None,
         causal: bool = False,
+        cross: bool = False,
         window: int | None = None,
         scale: float | None = None,
         query_norm: Callable[[jax.Array], jax.Array] | None = None,
@@ -165,7 +175,7 @@ class MultiHeadAttention(Layer):
         self.dropout = Dropout(rate) if rate else None
         out_init = _or_default(out_kernel_init, kernel_init)
         self.out = linear(features_out, self.qkv_features, out_init)
-        for field in cache.KeyValueCache._fields:
+        for field in cache.FIELDS:
             setattr(self, field, None)
         self._store_optional(
             window=None if window is None else positive(self, "window", window),
@@ -173,7 +183,10 @@ class MultiHeadAttention(Layer):
             rotary_frequencies=self._checked_frequencies(rotary_frequencies),
             query_norm=_checked_norm("query_norm", query_norm),
             key_norm=_checked_norm("key_norm", key_norm),
+            cross=bool(cross) or None,
         )
+        if cross:
+            self._check_cross()
 
     @property
     def head_dim(self) -> int:
@@ -225,18 +238,33 @@ class MultiHeadAttention(Layer):
                 f"width, not {self.head_dim}. Change `num_heads` or `qkv_features`."
             )
 
+    def _check_cross(self) -> None:
+        if self.causal or self._has_positions:
+            raise ValueError(
+                "`cross=True` is for cross-attention, but this MultiHeadAttention is causal, is "
+                "rotary or has a window. Leave out `cross`, or give it only to cross-attention."
+            )
+
     def _as_arguments(self, settings: Settings, changed: frozenset[str]) -> Settings:
+        if "cross" in settings:
+            settings = settings | {"cross": settings["cross"] or None}
         drops = "rotary_base" in changed or ("rotary" in changed and not settings["rotary"])
         drops = drops and "rotary_frequencies" in self._options
         return settings | {"rotary_frequencies": None} if drops else settings
 
     def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
-        layer, padding = super()._after_replace(old, names), fields_of(self).get("cached_padding")
-        has_only_keys = "cached_key" in names and "cached_padding" not in names
-        if has_only_keys and isinstance(padding, jax.Array):
-            # The rows may have moved without their padding, which the next mask will then tell.
-            return with_values(layer, {"cached_padding": open_to_masks(padding)})
-        return layer
+        cache.check_edit(old, {name: fields_of(self).get(name) for name in names})
+        return super()._after_replace(old, names)
+
+    def _before_new_leaves(self, leaves: Mapping[str, Any]) -> None:
+        cache.check_edit(self, leaves)
+
+    def _after_update(self, before: Mapping[str, Any]) -> None:
+        cache.check_visit(self, before.get("cache_index"))
+
+    def _upgraded(self) -> Self:
+        records = cache.missing_records(self)
+        return with_values(self, records) if records else self
 
     def _with_matching_weights(self, old: Module, changed: frozenset[str]) -> Self:
         now, before = fields_of(self), fields_of(old)
@@ -266,8 +294,8 @@ class MultiHeadAttention(Layer):
             inputs_v: The values' input; by default `inputs_k`.
             mask: Booleans, True where a query may see a key, with the axes
                 `(*batch, heads, queries, keys)`, any of which may be 1, or `(queries, keys)`.
-                With a cache, `keys` is this call's tokens or all `max_length`. A query that may see
-                nothing gets zeros.
+                With a cache, `keys` is all `max_length`; a mask of padding, with one row for each
+                example, may cover just this call's tokens. A query that sees nothing gets zeros.
             bias: Added to the logits; shaped like `mask`, but with a cache always for all of it.
                 `-inf`, or the lowest float, hides a key just as `mask` does.
             positions: For `rotary` and `window`, of shape `(length,)` or `(*batch, length)`. By
@@ -276,7 +304,9 @@ class MultiHeadAttention(Layer):
         inputs = x_q, x_k, x_v = self._checked_inputs(inputs_q, inputs_k, inputs_v)
         has_cache, length = self.cached_key is not None, x_q.shape[-2]
         appends, is_stored = has_cache and self.causal, has_cache and not self.causal
-        keys = self._cache_length(x_q, None if inputs_k is None else x_k) or x_k.shape[-2]
+        keys = x_k.shape[-2]
+        if has_cache:
+            keys = cache.checked_room(self, x_q, None if inputs_k is None else x_k)
         pairs, own = (*x_q.shape[:-2], self.num_heads, length, keys), length if appends else keys
         view = View(
             checked_pairwise(self, "mask", mask, pairs, own),
@@ -284,15 +314,18 @@ class MultiHeadAttention(Layer):
             self._checked_positions(x_q, positions),
         )
         is_masked = mask is not None or bias is not None
-        if is_masked and not has_cache:  # a later call may show a cached token that this one hides
+        if has_cache:
+            cache.check_view(self, length, view)
+        elif is_masked:  # with a cache, a later call may show a token that this one hides
             finite = {id(x): with_finite_padding(x, view.mask, view.bias) for x in (x_k, x_v)}
             x_q, x_k, x_v = (finite.get(id(x), x) for x in inputs)
-        slots = None
+        slots, causal = None, self.causal and not has_cache
         if appends:
             slots, view = cache.reserve(self, length, view)
         elif self._has_positions:
-            positions = jnp.arange(length) if positions is None else view.positions
-            view = view._replace(positions=positions, key_positions=positions)
+            places = jnp.arange(length) if positions is None else view.positions
+            is_banded = causal and positions is None  # so a window needs no mask
+            view = view._replace(positions=places, key_positions=None if is_banded else places)
 
         query = self._heads(self.query(x_q), "query_norm", self.num_heads, view.positions)
         if is_stored and inputs_k is None:
@@ -300,13 +333,13 @@ class MultiHeadAttention(Layer):
         else:
             key = self._heads(self.key(x_k), "key_norm", self.num_kv_heads, view.positions)
             value = self.value(x_v).reshape(key.shape)
-            if is_masked or has_cache or self.causal or self._option("window"):
-                key, value = with_finite_values(key, value)
             if slots is not None:
                 key, value = cache.append(self, slots, key, value)
             elif is_stored:
                 key, value = cache.store_context(self, key, value, view)
-        y = self._attend(query, key, value, view, causal=self.causal and not has_cache)
+            elif is_masked or causal or self._option("window"):
+                key, value = with_finite_values(key, value)
+        y = self._attend(query, key, value, view, causal)
         if has_cache:  # under a transform, a cache that is full or empty cannot raise
             fits = self.cache_index != 0 if slots is None else slots[:, None] < jnp.asarray(keys)
             y = jnp.where(jax.lax.broadcast_to_rank(fits, y.ndim), y, jnp.nan)
@@ -328,10 +361,10 @@ class MultiHeadAttention(Layer):
     def _attend(
         self, query: jax.Array, key: jax.Array, value: jax.Array, view: View, causal: bool
     ) -> jax.Array:
-        mask, dropout = view.mask, self.dropout
-        if window := self._option("window"):
+        mask, dropout, window = view.mask, self.dropout, self._option("window")
+        if window and view.key_positions is not None:
             places = view.positions, view.key_positions
-            mask = within_window(mask, *places, window=window, rank=query.ndim)
+            mask, window = within_window(mask, *places, window=window, rank=query.ndim), None
         dropping = dropout and dropout.training and not dropout.frozen
         return (attend if dropping else attend_without_dropout)(
             query,
@@ -340,6 +373,7 @@ class MultiHeadAttention(Layer):
             mask,
             view.bias,
             causal=causal,
+            window=window,
             scale=self._option("scale"),
             dropout=dropout if dropping else None,
             fused=not dropping and self._uses_cudnn(query, key, value),
@@ -366,6 +400,11 @@ class MultiHeadAttention(Layer):
             raise TypeError(
                 f"{describe(self)} got `inputs_v` without `inputs_k`. For cross-attention, call "
                 "`attention(x, context)`."
+            )
+        if inputs_k is None and self._option("cross") and self.cached_key is None:
+            raise TypeError(
+                f"{describe(self)} is cross-attention, so it needs a context: `attention(x, "
+                "context)`. To pass that only in the first call, use `with_cache`."
             )
         if inputs_k is not None and as_array(self, inputs_k).dtype == bool:
             raise TypeError(
@@ -409,23 +448,6 @@ class MultiHeadAttention(Layer):
             )
         return positions
 
-    def _cache_length(self, x: jax.Array, context: jax.Array | None) -> int | None:
-        """The `max_length` of the cache, if there is one. It must suit the call."""
-        if self.cached_key is None:
-            return None
-        *batch, room, _, _ = self.cached_key.shape
-        if tuple(batch) != x.shape[:-2]:
-            raise ValueError(
-                f"{describe(self)} has a cache for a batch of shape {tuple(batch)}, but got one "
-                f"of shape {x.shape[:-2]}. Make another with `with_cache`."
-            )
-        if not self.causal and context is not None and context.shape[-2] != room:
-            raise ValueError(
-                f"{describe(self)} has a cache for a context of {room} tokens, but got one of "
-                f"{context.shape[-2]}. Pad and mask it, or make another cache with `with_cache`."
-            )
-        return room
-
     def with_cache(
         self,
         batch: int | Sequence[int],
@@ -438,7 +460,7 @@ class MultiHeadAttention(Layer):
 
         Each `apply` then adds its tokens to the cache and attends to all so far, whose number is
         `cache_index`. Going past `max_length` raises. Under `jit` or in a `Scan`, where the count
-        cannot be seen, the tokens that don't fit give NaN, and the cache stays as it was.
+        cannot be seen, a call that doesn't fit gives NaN, and the cache stays as it was.
 
         A token that is hidden as it is added is padding, and stays hidden in later calls. Each
         row's positions go on from its last token that is not padding.
@@ -448,7 +470,8 @@ class MultiHeadAttention(Layer):
             max_length: The number of tokens to make room for.
             dtype: By default that of mixed precision if it is set up, else of the weights.
             cross: Make a cache for cross-attention instead. A call with a context, of `max_length`
-                tokens, stores its keys and values; a call without one attends to those.
+                tokens, stores its keys and values; a call without one attends to those. A layer
+                that was constructed with `cross=True` always makes this kind.
 
         Examples:
             >>> attention = tm.nn.MultiHeadAttention(8, 4, causal=True, features_in=8).init(0)
@@ -456,25 +479,21 @@ class MultiHeadAttention(Layer):
             >>> int(attention.cache_index)
             3
         """
-        if cross and (self.causal or self._has_positions):
-            raise ValueError(
-                "`cross=True` is for cross-attention, but this MultiHeadAttention is causal, is "
-                "rotary or has a window. Leave out `cross`, or select only cross-attention layers."
-            )
-        if not cross and not self.causal:
+        if cross or self._option("cross"):
+            self._check_cross()
+        elif not self.causal:
             raise ValueError(
                 "Only a causal MultiHeadAttention can add tokens to a cache: in this one, earlier "
                 "tokens see later ones. Construct it with `causal=True`, or leave it out of the "
-                "selection. For cross-attention, pass `cross=True`."
+                "selection. For cross-attention, construct it with `cross=True`."
             )
         batch = batch if isinstance(batch, Sequence) else [batch]
         sizes = [positive(self, "batch", n) for n in batch]
         sizes.append(positive(self, "max_length", max_length))
-        empty = cache.empty_cache(self, sizes, dtype, self._has_positions)
-        return self.without_cache().replace(**empty._asdict())
+        return self.without_cache().replace(**cache.empty_cache(self, sizes, dtype))
 
     def reset_cache(self) -> Self:
-        """A copy whose cache, if it has one, is empty again."""
+        """A copy whose cache, if it has one, is empty again, and is split as it was."""
         keys, index = self.cached_key, self.cache_index
         if keys is None or index is None:
             return self
@@ -484,7 +503,7 @@ class MultiHeadAttention(Layer):
 
     def without_cache(self) -> Self:
         """A copy with no cache, for training, saving or whole sequences."""
-        return self.replace(**cache.KeyValueCache()._asdict())
+        return self.replace(**dict.fromkeys(cache.FIELDS))
 
 
 def _checked_norm(name: str, norm: T) -> T:

@@ -1,8 +1,13 @@
-"""An attention layer's cache: make it, and add a call's keys and values to it."""
+"""An attention layer's cache: make it, and add a call's keys and values to it.
+
+Keys and values have the axes `(*batch, max_length, heads, depth)`. The records of padding and
+positions have the same axes with a depth of 1, so that what splits or reorders the keys suits them.
+"""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,37 +15,29 @@ from numpy.typing import DTypeLike
 
 from treemod.core.arrays import is_array
 from treemod.core.paths import Site, leaf_sites
-from treemod.core.storage import flags_of
-from treemod.core.wording import warn
-from treemod.module import Module
+from treemod.core.storage import fields_of, flags_of
+from treemod.core.wording import brief, listing
 from treemod.nn.checks import USUAL_DTYPES, concrete_values
 from treemod.nn.linear import Linear
-from treemod.nn.resharding import convert_like, full_beside
-from treemod.nn.slots import View, context_mask, context_padding, recorded, write_slots
+from treemod.nn.masks import with_finite_values
+from treemod.nn.resharding import convert_like, full_beside, zeros_in_place_of
+from treemod.nn.slots import View, context_mask, context_padding, record_call, write_slots
 from treemod.placement.declared import is_meta_device
 from treemod.placement.dtypes import FLOAT32, resolve_dtype
+from treemod.placement.explicit import resplit
 from treemod.run.copies import written
 from treemod.run.runs import is_dry_run
-from treemod.run.scope import describe
+from treemod.run.scope import current_scope, describe, open_run_of, stamping_run
+
+FIELDS = ("cached_key", "cached_value", "cache_index", "cached_padding", "cached_shift")
 
 
-class KeyValueCache(NamedTuple):
-    """The fields of the layer that hold it, under their names there.
-
-    Keys and values have the axes `(*batch, max_length, heads, depth)`. The two records have the
-    same axes with a depth of 1, so that whatever splits or reorders the keys suits them too.
-    """
-
-    cached_key: Any = None
-    cached_value: Any = None
-    cache_index: Any = None
-    cached_padding: Any = None
-    cached_shift: Any = None
+def _records(layer: Any) -> dict[str, DTypeLike]:
+    """The records that a layer's cache has, with their dtypes."""
+    return {"cached_padding": "uint8"} | ({"cached_shift": "int32"} if layer._has_positions else {})
 
 
-def empty_cache(
-    layer: Any, sizes: Sequence[int], dtype: DTypeLike | None, has_positions: bool
-) -> KeyValueCache:
+def empty_cache(layer: Any, sizes: Sequence[int], dtype: DTypeLike | None) -> dict[str, Any]:
     """`sizes` are those of the batch axes, and `max_length`.
 
     Inside `Scan`, every leaf has a leading axis. If nothing in the layer shows that, the cache is
@@ -64,14 +61,28 @@ def empty_cache(
         beside = jax.ShapeDtypeStruct((), FLOAT32)
     dtypes = (dtype, flags.mixed_dtype, *_usual_dtypes(kernels[:1]), flags.dtype, FLOAT32)
     dtype = resolve_dtype(next(each for each in dtypes if each is not None))
+
+    def zeros(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
+        if is_array(old := getattr(layer, name)) and old.shape == shape:
+            return zeros_in_place_of(old, dtype)
+        return full_beside(beside, shape, 0, dtype)
+
     heads = (*stack, *sizes, layer.num_kv_heads)
-    return KeyValueCache(
-        full_beside(beside, (*heads, layer.head_dim), 0, dtype),
-        full_beside(beside, (*heads, layer.head_dim), 0, dtype),
-        full_beside(beside, stack, 0, jnp.int32),
-        full_beside(beside, (*heads, 1), 0, jnp.uint8),
-        full_beside(beside, (*heads, 1), 0, jnp.int32) if has_positions else None,
-    )
+    return {
+        "cached_key": zeros("cached_key", (*heads, layer.head_dim), dtype),
+        "cached_value": zeros("cached_value", (*heads, layer.head_dim), dtype),
+        "cache_index": zeros("cache_index", stack, jnp.int32),
+    } | {name: zeros(name, (*heads, 1), dtype) for name, dtype in _records(layer).items()}
+
+
+def missing_records(layer: Any) -> dict[str, Any]:
+    """Empty records for a cache that was pickled before there were any."""
+    keys, records = layer.cached_key, _records(layer)
+    if keys is None or layer.cached_padding is not None:
+        return {}
+    if not is_array(keys):
+        return dict.fromkeys(records, keys)
+    return {name: full_beside(keys, (*keys.shape[:-1], 1), 0, records[name]) for name in records}
 
 
 def _is_dense(site: Site) -> bool:
@@ -82,45 +93,140 @@ def _usual_dtypes(sites: list[Site]) -> list[Any]:
     return [site.value.dtype for site in sites if site.value.dtype in USUAL_DTYPES]
 
 
+def check_edit(layer: Any, changes: Mapping[str, Any]) -> None:
+    """Refuse new keys or values that come without the rest, which would describe the old ones."""
+    fields = fields_of(layer)
+    parts = [n for n in ("cached_key", "cached_value", *_records(layer)) if is_array(fields.get(n))]
+    new = [n for n in parts if is_array(changes.get(n)) and changes[n] is not fields[n]]
+    left = [name for name in parts if name not in changes]
+    if left and not {"cached_key", "cached_value"}.isdisjoint(new):
+        raise ValueError(
+            f"Cannot change {listing(map(repr, new))} of {type(layer).__name__} without "
+            f"{listing(map(repr, left))}: each row of a cache has its own padding and positions. "
+            "To move rows, write `model.map(f, '**.cached_*')`, and to cast, "
+            "`model.merge(model.caches().to(dtype))`. If the rest is right as it is, pass it too, "
+            f"as in `layer.replace(..., {left[0]}=layer.{left[0]})`."
+        )
+
+
+def _check_parts(layer: Any) -> None:
+    """Refuse a cache whose parts have been resized, cast or removed separately."""
+    keys = layer.cached_key
+    for name in ("cached_value", *_records(layer)):
+        part, is_record = getattr(layer, name), name != "cached_value"
+        shape = (*keys.shape[:-1], 1) if is_record else keys.shape
+        is_cast = is_record and is_array(part) and not jnp.issubdtype(part.dtype, jnp.integer)
+        if is_cast or not is_array(part) or part.shape != shape:
+            raise ValueError(
+                f"{describe(layer)} has a cache whose keys are {brief(keys)}, so its {name!r} "
+                f"must be {'integers ' if is_record else ''}of shape {shape}, not {brief(part)}. "
+                "Make a cache with `with_cache`, move its rows with `model.map(f, '**.cached_*')`, "
+                "and cast it with `model.merge(model.caches().to(dtype))`."
+            )
+
+
+def checked_room(layer: Any, x: jax.Array, context: jax.Array | None) -> int:
+    """The `max_length` of a cache, which must suit the call's inputs."""
+    _check_parts(layer)
+    *batch, room, _, _ = layer.cached_key.shape
+    if tuple(batch) != x.shape[:-2]:
+        raise ValueError(
+            f"{describe(layer)} has a cache for a batch of shape {tuple(batch)}, but got one "
+            f"of shape {x.shape[:-2]}. Make another with `with_cache`."
+        )
+    if not layer.causal and context is not None and context.shape[-2] != room:
+        raise ValueError(
+            f"{describe(layer)} has a cache for a context of {room} tokens, but got one of "
+            f"{context.shape[-2]}. Pad and mask it, or make another cache with `with_cache`."
+        )
+    return room
+
+
+def check_view(layer: Any, length: int, view: View) -> None:
+    """Refuse a mask or a bias that leaves open how the call sees the tokens in the cache."""
+    room = layer.cached_key.shape[-3]
+    for name, given in (("mask", view.mask if layer.causal else None), ("bias", view.bias)):
+        if given is None or given.shape[-1] == room:
+            continue
+        if name == "bias" or given.shape[-3:] != (1, 1, length):
+            raise ValueError(
+                f"{describe(layer)} has a cache for {room} tokens, and this `{name}` must cover "
+                f"all of them, but it has the shape {given.shape}. Build it for the keys "
+                f"`jnp.arange({room})` and the queries `cache_index + jnp.arange({length})`. For "
+                "padding, pass `mask=real[..., None, None, :]`, which covers the call's own tokens."
+            )
+
+
+def check_visit(layer: Any, old_index: Any) -> None:
+    """Refuse to go on from what the layer put in its cache earlier in the same `__call__`."""
+    run, call = open_run_of(layer) or stamping_run(layer, copies=False), current_scope().call
+    index = fields_of(layer).get("cache_index")
+    if run is None or run.is_dry or call is None or index is old_index:
+        return
+    # An `apply` or a transform begins with a call that has no name.
+    nearest = list(itertools.takewhile(lambda each: each.name, call.and_callers()))
+    calls = [each for each in call.and_callers() if each in nearest or run.has(each.module)]
+    if not (calls := [each for each in calls if each.name == "__call__"]):
+        return
+    made = calls[-1].notes.setdefault(check_visit, [])
+    if any(old_index is each for each in made):
+        raise ValueError(
+            f"{describe(layer)} ran twice in one `__call__` of {describe(calls[-1].module)}, so "
+            "its cache would mix both visits. To share its weights, store a layer for each visit "
+            "and tie them: `tm.nn.Tied(model, {'second': 'first'})`. To loop over tokens, use "
+            "`tm.scan`, or loop in another method."
+        )
+    made.append(index)
+
+
 def lengths(layer: Any) -> Any:
     keys, index = layer.cached_key, layer.cache_index
     if isinstance(keys, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(keys.shape[:-3], index.dtype)
-    is_token = (_padding(layer) == 0).all((-2, -1))
+    _check_parts(layer)
+    is_token = (_read(layer, "cached_padding") == 0).all((-2, -1))
     slots = jax.lax.broadcast_to_rank(jnp.arange(keys.shape[-3]), is_token.ndim)
     used = jnp.expand_dims(index, range(index.ndim, is_token.ndim))
     return (is_token & (slots < used)).sum(-1, index.dtype)
 
 
 def reserve(layer: Any, length: int, view: View) -> tuple[jax.Array, View]:
-    """Record a call's padding and positions. Give the slots for its tokens, and what it sees."""
+    """Record a call's padding and positions. Give the slots for its tokens, and what it sees.
+
+    If a traced call does not fit, all its slots are past the end, so that nothing is written.
+    """
     index, room = layer.cache_index, layer.cached_key.shape[-3]
     used = concrete_values(index)
+    if used is not None and used < 0:
+        raise ValueError(
+            f"{describe(layer)} has a `cache_index` of {used}, so its cache was rewound past the "
+            "start. Rewind by `cache_index` tokens at most, or use `reset_cache`."
+        )
     needed = length + (0 if used is None else int(used))
     if not jax.export.is_symbolic_dim(needed - room) and needed > room:
         raise ValueError(
             f"{describe(layer)} has a cache for {room} tokens, but this call needs "
             f"{needed}. Use `with_cache` with a larger `max_length`, or `reset_cache`."
         )
-    is_whole = view.mask is None or view.mask.shape[-1] in (1, room)
-    if layer.cached_padding is None and not is_whole:
-        raise ValueError(
-            f"{describe(layer)} has a cache that cannot remember padding: it was pickled by "
-            "version 0.1, or put in by hand. Use `reset_cache`, or mask the whole cache each time."
-        )
-    slots = index + jnp.arange(length)
-    padding, shift, view = recorded(_padding(layer), _shift(layer), index, slots, view)
-    _keep_record(layer, "cached_padding", padding)
-    _keep_record(layer, "cached_shift", shift)
-    layer.cache_index = index + jnp.asarray(length)
+    fits = (index >= 0) & (index <= jnp.asarray(room - length))
+    start = jnp.where(fits, index, jnp.asarray(room))
+    slots = start + jnp.arange(length)
+    shift = _read(layer, "cached_shift") if layer._has_positions else None
+    padding, shift, view = record_call(_read(layer, "cached_padding"), shift, start, slots, view)
+    layer.cached_padding = padding
+    if shift is not None:
+        layer.cached_shift = shift
+    layer.cache_index = jnp.where(fits, index + jnp.asarray(length), index)
+    check_visit(layer, index)
     return slots, view
 
 
 def append(layer: Any, slots: jax.Array, key: jax.Array, value: jax.Array) -> list[jax.Array]:
     """Add keys and values, and give all that the cache then holds."""
+    old = _read(layer, "cached_key"), _read(layer, "cached_value")
     keys, values = (
-        written(old, functools.partial(write_slots, convert_like(old, new), slots))
-        for old, new in ((layer.cached_key, key), (layer.cached_value, value))
+        written(whole, functools.partial(write_slots, new, slots))
+        for whole, new in zip(old, _as_stored(*old, key, value), strict=True)
     )
     layer.cached_key, layer.cached_value = keys, values
     return [convert_like(key, keys), convert_like(value, values)]
@@ -128,10 +234,12 @@ def append(layer: Any, slots: jax.Array, key: jax.Array, value: jax.Array) -> li
 
 def store_context(layer: Any, key: jax.Array, value: jax.Array, view: View) -> list[jax.Array]:
     """Replace the keys and values, and give them as the cache holds them."""
-    layer.cached_key = keys = convert_like(layer.cached_key, key)
-    layer.cached_value = values = convert_like(layer.cached_value, value)
+    index = layer.cache_index
+    keys, values = _as_stored(layer.cached_key, layer.cached_value, key, value)
+    layer.cached_key, layer.cached_value = keys, values
+    layer.cached_padding = context_padding(_read(layer, "cached_padding"), view)
     layer.cache_index = jnp.asarray(key.shape[-3])
-    _keep_record(layer, "cached_padding", context_padding(_padding(layer), view))
+    check_visit(layer, index)
     return [convert_like(key, keys), convert_like(value, values)]
 
 
@@ -141,41 +249,17 @@ def stored_context(layer: Any, query: jax.Array, view: View) -> tuple[jax.Array,
             f"{describe(layer)} has a cache for a context, and it is empty. Pass the context in "
             "the first call, `attention(x, context)`, and go on with the model that `apply` gives."
         )
-    key, value = (x.astype(query.dtype) for x in (layer.cached_key, layer.cached_value))
-    return key, value, view._replace(mask=context_mask(_padding(layer), view))
+    key, value = (_read(layer, name).astype(query.dtype) for name in ("cached_key", "cached_value"))
+    return key, value, view._replace(mask=context_mask(_read(layer, "cached_padding"), view))
 
 
-def _padding(layer: Any) -> jax.Array:
-    padding = _record(layer, "cached_padding", jnp.uint8)
-    if layer.cached_padding is not None and layer.cached_padding.shape != padding.shape:
-        warn(
-            f"{describe(layer)} has forgotten its padding, because `cached_key` was resized "
-            "without `cached_padding`. Change all of it: `model.map(f, '**.cached_*')`."
-        )
-    return padding
+def _as_stored(
+    keys: jax.Array, values: jax.Array, key: jax.Array, value: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """New keys and values in the cache's dtype, in which they may overflow."""
+    return with_finite_values(convert_like(keys, key), convert_like(values, value))
 
 
-def _shift(layer: Any) -> jax.Array:
-    stored, shift = layer.cached_shift, _record(layer, "cached_shift", jnp.int32)
-    if stored is None or stored.shape != shift.shape:
-        return shift
-    is_float = jnp.issubdtype(stored.dtype, jnp.floating)
-    if is_float and shift.shape[-3] > 2 / float(jnp.finfo(stored.dtype).eps):
-        warn(
-            f"{describe(layer)} may round its positions, because `cached_shift` was cast to "
-            f"{stored.dtype}. Cast only the floats, as `with_cache(..., dtype=)` does."
-        )
-    return shift
-
-
-def _record(layer: Any, name: str, dtype: jax.typing.DTypeLike) -> jax.Array:
-    """A record, or an empty one for keys that were put in by hand or pickled by version 0.1."""
-    record, shape = getattr(layer, name), (*layer.cached_key.shape[:-1], 1)
-    if record is None or record.shape != shape:
-        return jnp.zeros(shape, dtype)
-    return record.astype(dtype)
-
-
-def _keep_record(layer: Module, name: str, new: jax.Array) -> None:
-    if (old := getattr(layer, name)) is not None and old.shape == new.shape:
-        setattr(layer, name, new.astype(old.dtype))
+def _read(layer: Any, name: str) -> jax.Array:
+    """A part of the cache, gathered if an `Explicit` mesh axis splits its length."""
+    return resplit(getattr(layer, name), -3, None)

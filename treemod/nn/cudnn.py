@@ -5,13 +5,20 @@ Arrays have the axes `(batch, length, heads, depth)`; masks and biases have
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 from jax.sharding import NamedSharding, PartitionSpec
 
-from treemod.nn.masks import both
+from treemod.core.arrays import is_tracer
+from treemod.nn.masks import both, earlier_keys
 from treemod.placement.explicit import axis_names, explicit_spec
+
+# The query, the key, the value, the bias and the mask. The last two may be None.
+Operands = tuple[Any, ...]
 
 
 def fused_attention(
@@ -22,10 +29,11 @@ def fused_attention(
     bias: jax.Array | None,
     *,
     causal: bool,
+    window: int | None,
     scale: float | None,
 ) -> jax.Array:
     """On `Explicit` axes each device runs the kernel on its part, as JAX types its result whole."""
-    kernel = functools.partial(_on_one_device, causal=causal, scale=scale)
+    kernel = functools.partial(_on_one_device, causal=causal, window=window, scale=scale)
     batch, _, heads, _ = explicit_spec(query)
     if not any(any(explicit_spec(x)) for x in (query, key, mask, bias) if x is not None):
         return kernel(query, key, value, mask, bias)
@@ -66,9 +74,15 @@ def _on_one_device(
     bias: jax.Array | None,
     *,
     causal: bool,
+    window: int | None,
     scale: float | None,
 ) -> jax.Array:
     length, pairs = query.shape[1], (query.shape[1], key.shape[1])
+    options: dict[str, Any] = {"scale": scale, "is_causal": causal, "implementation": "cudnn"}
+    if window is not None and mask is None and bias is None:
+        options["local_window_size"] = (window - 1, 0)
+    elif window is not None:  # the kernel is given a dense bias in any case
+        mask = both(mask, earlier_keys(length, window))
     if mask is not None:  # the kernel hides a key by adding to its logit, which would keep a NaN
         key = jnp.where(mask.any((1, 2))[..., None, None], key, 0)
     if pairs[1] % 2 and not causal:  # the key that is added below must be hidden
@@ -79,14 +93,91 @@ def _on_one_device(
         for x in (mask, bias)
     )
     query, key, value = (_to_even(x, 1) for x in (query, key, value))
+    # If all of a query's logits are hugely negative, the kernel can make NaN of its gradients.
+    shown = both(mask, earlier_keys(query.shape[1]) if causal else None)
     if bias is not None:
-        # JAX hides a key by adding -2**15 or -2**41 to its bias, which must stay well above that.
-        lowest = -(2.0**14) if query.dtype == jnp.float16 else -(2.0**40)
-        bias = jnp.maximum(bias, lowest).astype(query.dtype)
-    y = jax.nn.dot_product_attention(
-        query, key, value, bias, mask, scale=scale, is_causal=causal, implementation="cudnn"
-    )
-    return y[:, :length]
+        bias = _near_zero(bias, shown, query.dtype)
+    if mask is not None:
+        mask |= ~shown.any(-1, keepdims=True)  # the caller drops what such a query gets
+
+    def kernel(operands: Operands) -> jax.Array:
+        return jax.nn.dot_product_attention(*operands, **options)
+
+    operands = query, key, value, bias, mask
+    may_be_mapped = (mask is not None or bias is not None) and any(map(is_tracer, operands))
+    return (_mapped_as_one_batch(kernel) if may_be_mapped else kernel)(operands)[:, :length]
+
+
+def _near_zero(bias: jax.Array, shown: jax.Array | None, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """A bias that gives the same weights, and whose highest value for each query is 0."""
+    bias, shown = bias.astype(jnp.float32), jnp.ones((), bool) if shown is None else shown
+    highest = jnp.where(shown, bias, -jnp.inf).max(-1, keepdims=True)
+    bias = jnp.where(shown, bias - jax.lax.stop_gradient(highest), 0)
+    # JAX hides a key by adding -2**15 or -2**41 to its bias, which must stay well above that.
+    return jnp.maximum(bias, -(2.0**14) if dtype == jnp.float16 else -(2.0**40)).astype(dtype)
+
+
+def _mapped_as_one_batch(kernel: Callable[[Operands], jax.Array]) -> Callable[[Operands], Any]:
+    """The kernel, but under `vmap` it is called on the examples of all rows as one batch.
+
+    JAX's own rule does that to the heads, but not always to a mask or a bias. A `custom_vmap` has
+    no gradient, so the forward and the backward pass each get one.
+    """
+
+    def on_rows(size: int, operands: Operands) -> jax.Array:
+        batch = operands[0].shape[1]
+
+        def joined(x: jax.Array) -> jax.Array:
+            if x.shape[:2] == (1, 1) and x.dtype == bool:
+                return x[0]
+            return jnp.broadcast_to(x, (size, batch, *x.shape[2:])).reshape(-1, *x.shape[2:])
+
+        y = _mapped_as_one_batch(kernel)(jax.tree.map(joined, operands))
+        return y.reshape(size, batch, *y.shape[1:])
+
+    def forward(operands: Operands) -> tuple[jax.Array, Any]:
+        structure = []
+
+        @custom_vmap
+        def run(operands: Operands) -> tuple[jax.Array, list[jax.Array]]:
+            y, pull = jax.vjp(kernel, operands)
+            saved, treedef = jax.tree.flatten(pull)
+            structure[:] = treedef, jax.tree.map(jax.typeof, saved)
+            return y, saved
+
+        @run.def_vmap
+        def _(size: int, mapped: list[Any], operands: Operands) -> Any:
+            unused = [jnp.zeros(each.shape, each.dtype) for each in structure[1]]
+            y = on_rows(size, _with_rows(size, mapped[0], operands))
+            return (y, unused), (True, [False] * len(unused))
+
+        y, saved = run(operands)
+        return y, (operands, structure[0].unflatten(saved))
+
+    @custom_vmap
+    def backward(saved: Any, dy: jax.Array) -> Operands:
+        return saved[1](dy)[0][:4]
+
+    @backward.def_vmap
+    def _(size: int, mapped: list[Any], saved: Any, dy: jax.Array) -> Any:
+        operands, dy = _with_rows(size, (mapped[0][0], mapped[1]), (saved[0], dy))
+        grads = jax.vjp(functools.partial(on_rows, size), operands)[1](dy)[0][:4]
+        return grads, jax.tree.map(lambda _: True, grads)
+
+    run = custom_vmap(kernel)
+    run.def_vmap(lambda size, mapped, xs: (on_rows(size, _with_rows(size, mapped[0], xs)), True))
+    result = jax.custom_vjp(lambda operands: run(operands))
+    result.defvjp(forward, lambda saved, dy: ((*backward(saved, dy), None),))
+    return result
+
+
+def _with_rows(size: int, mapped: Any, arrays: Any) -> Any:
+    """The arrays with a leading axis for the rows of a `vmap`. A shared mask keeps one row."""
+
+    def with_rows(is_mapped: bool, x: jax.Array) -> jax.Array:
+        return x if is_mapped else jax.lax.broadcast(x, (1 if x.dtype == bool else size,))
+
+    return jax.tree.map(with_rows, mapped, arrays)
 
 
 def _to_even(x: jax.Array, *axes: int) -> jax.Array:

@@ -42,6 +42,7 @@ def attend(
     bias: jax.Array | None,
     *,
     causal: bool,
+    window: int | None,
     scale: float | None,
     dropout: Callable[[jax.Array], jax.Array] | None,
     fused: bool,
@@ -49,7 +50,9 @@ def attend(
 ) -> jax.Array:
     """Each query's weighted mean of the values, or zeros if it may see none.
 
-    `mask` and `bias` have the axes `(*batch, heads, queries, keys)`, any of which may be 1.
+    `mask` and `bias` have the axes `(*batch, heads, queries, keys)`, any of which may be 1. With
+    `causal`, a query sees itself and the `window - 1` keys before it.
+
     Unless `fused`, the weights are formed here: JAX's function cannot drop them, rounds them to
     float32, takes no `precision`, and asks for 16-bit kernels that CPUs and older GPUs lack.
     """
@@ -60,9 +63,11 @@ def attend(
         query, key, value = (whole(x, keep=2) for x in (query, key, value))
     mask, bias = both(mask, shown_by(bias)), None if bias is None else widen(bias)
     mask, bias = (None if x is None else _one_batch_axis(x, shape[:-3]) for x in (mask, bias))
-    shown = both(mask, earlier_keys(shape[-3]) if causal else None)
+    shown = both(mask, earlier_keys(shape[-3], window) if causal else None)
     if fused:
-        y = fused_attention(query, key, value, mask, bias, causal=causal, scale=scale)
+        y = fused_attention(
+            query, key, value, mask, bias, causal=causal, window=window, scale=scale
+        )
     else:
         weights = _attention_weights(query, key, shown, bias, scale=scale, precision=precision)
         weights = weights if dropout is None else dropout(weights)

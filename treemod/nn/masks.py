@@ -18,7 +18,7 @@ from treemod.run.scope import describe
 def checked_pairwise(
     layer: Module, name: str, given: ArrayInput | None, full: tuple[int, ...], own_keys: int
 ) -> jax.Array | None:
-    """A mask or a bias, with every axis of `full`. A mask may cover just the call's own keys."""
+    """A mask or a bias, with every axis of `full`. It may cover just the call's own keys."""
     if given is None:
         return None
     array = as_array(layer, given)
@@ -29,12 +29,6 @@ def checked_pairwise(
             "add to the logits."
         )
     if array.shape[-1] == own_keys:
-        if name == "bias" and own_keys not in (1, full[-1]):
-            raise ValueError(
-                f"{describe(layer)} has a cache for {full[-1]} tokens, and a `bias` must cover all "
-                f"of them in every call, but this one has the shape {array.shape}. For padding, "
-                "use `mask`, which the cache remembers."
-            )
         full = (*full[:-1], own_keys)
     # With as many examples as queries, this shape could be a row of padding for each example.
     ambiguous = array.shape == (*full[:-3], full[-1]) and array.shape[0] != 1
@@ -56,17 +50,20 @@ def both(one: jax.Array | None, other: jax.Array | None) -> Any:
     return other if one is None else one if other is None else one & other
 
 
-def shown_by(bias: jax.Array | None) -> jax.Array | None:
-    """The mask that hides a key whose bias is `-inf` or the lowest float."""
+def shown_by(bias: jax.Array | None, above: float = -1e38) -> jax.Array | None:
+    """The mask that shows a key whose bias is above a bound, and above the lowest float.
+
+    The usual bound takes in the lowest bfloat16 and float32, also after a cast to a wider dtype.
+    """
     if bias is None or not jnp.issubdtype(bias.dtype, jnp.floating):
         return None
-    # The bound takes in the lowest bfloat16 and float32, also after a cast to a wider dtype.
-    return ~(bias <= max(float(jnp.finfo(bias.dtype).min), -1e38))  # a NaN stays in sight
+    return ~(bias <= max(float(jnp.finfo(bias.dtype).min), above))  # a NaN stays in sight
 
 
-def earlier_keys(length: int) -> jax.Array:
+def earlier_keys(length: int, window: int | None = None) -> jax.Array:
     """The causal mask, for one batch axis."""
-    return jnp.tri(length, dtype=bool)[None, None]
+    is_near = None if window is None else ~jnp.tri(length, k=-window, dtype=bool)
+    return both(jnp.tri(length, dtype=bool), is_near)[None, None]
 
 
 @compiled
@@ -91,9 +88,9 @@ def with_finite_padding(x: jax.Array, mask: jax.Array | None, bias: jax.Array | 
 
 @compiled
 def with_finite_values(key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Move each NaN or infinity from a value to its key, so that only queries that see it get NaN.
+    """Turn each NaN or infinity into a NaN in the key, which reaches just the queries that see it.
 
     A hidden key's logit is replaced, but a hidden value is only multiplied by 0.
     """
     finite = jnp.isfinite(value)
-    return jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
+    return jnp.where(finite & jnp.isfinite(key), key, jnp.nan), jnp.where(finite, value, 0)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from treemod.core.arrays import is_tracer
 from treemod.placement.devices import location
 from treemod.placement.explicit import explicit_spec
 
@@ -23,6 +24,17 @@ def convert_like(like: jax.Array, x: jax.Array) -> jax.Array:
         mesh = jax.typeof(like if any(spec) else x).sharding.mesh
         x = jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
     return x.astype(like.dtype)
+
+
+def zeros_in_place_of(old: Any, dtype: jax.typing.DTypeLike) -> jax.Array | jax.ShapeDtypeStruct:
+    """Zeros of an array's shape, placed and split as it is."""
+    if isinstance(old, jax.ShapeDtypeStruct):
+        return old.update(dtype=dtype)
+    if is_tracer(old):  # on `Auto` axes, only an operation on the array passes its sharding on
+        return jnp.where(False, old, jnp.zeros_like(old)).astype(dtype)
+    return jnp.zeros(
+        old.shape, dtype, device=old.sharding if getattr(old, "committed", 0) else None
+    )
 
 
 def full_beside(
