@@ -253,11 +253,11 @@ class MultiHeadAttention(Layer):
         return settings | {"rotary_frequencies": None} if drops else settings
 
     def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
-        cache.check_edit(old, {name: fields_of(self).get(name) for name in names})
+        cache.check_edit(old, {name: fields_of(self).get(name) for name in names}, "")
         return super()._after_replace(old, names)
 
-    def _before_new_leaves(self, leaves: Mapping[str, Any]) -> None:
-        cache.check_edit(self, leaves)
+    def _check_edit(self, changes: Mapping[str, Any], path: str) -> None:
+        cache.check_edit(self, changes, path)
 
     def _after_update(self, before: Mapping[str, Any]) -> None:
         cache.check_visit(self, before.get("cache_index"))

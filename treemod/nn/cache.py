@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 from treemod.core.arrays import is_array
 from treemod.core.paths import Site, leaf_sites
 from treemod.core.storage import fields_of, flags_of
+from treemod.core.tracing import trace_state
 from treemod.core.wording import brief, listing
 from treemod.nn.checks import USUAL_DTYPES, concrete_values
 from treemod.nn.linear import Linear
@@ -27,7 +28,7 @@ from treemod.placement.dtypes import FLOAT32, resolve_dtype
 from treemod.placement.explicit import resplit
 from treemod.run.copies import written
 from treemod.run.runs import is_dry_run
-from treemod.run.scope import current_scope, describe, open_run_of, stamping_run
+from treemod.run.scope import current_scope, describe, stamping_run
 
 FIELDS = ("cached_key", "cached_value", "cache_index", "cached_padding", "cached_shift")
 
@@ -93,15 +94,18 @@ def _usual_dtypes(sites: list[Site]) -> list[Any]:
     return [site.value.dtype for site in sites if site.value.dtype in USUAL_DTYPES]
 
 
-def check_edit(layer: Any, changes: Mapping[str, Any]) -> None:
+def check_edit(layer: Any, changes: Mapping[str, Any], path: str) -> None:
     """Refuse new keys or values that come without the rest, which would describe the old ones."""
-    fields = fields_of(layer)
-    parts = [n for n in ("cached_key", "cached_value", *_records(layer)) if is_array(fields.get(n))]
-    new = [n for n in parts if is_array(changes.get(n)) and changes[n] is not fields[n]]
+    parts = ("cached_key", "cached_value", *_records(layer))
     left = [name for name in parts if name not in changes]
-    if left and not {"cached_key", "cached_value"}.isdisjoint(new):
+    if not left or ("cached_key" in left and "cached_value" in left):
+        return
+    fields = fields_of(layer)
+    left = [name for name in left if is_array(fields.get(name))]
+    new = [n for n in parts[:2] if is_array(changes.get(n)) and changes[n] is not fields.get(n)]
+    if left and new:
         raise ValueError(
-            f"Cannot change {listing(map(repr, new))} of {type(layer).__name__} without "
+            f"Cannot change {listing(map(repr, new))} of {describe(layer, path)} without "
             f"{listing(map(repr, left))}: each row of a cache has its own padding and positions. "
             "To move rows, write `model.map(f, '**.cached_*')`, and to cast, "
             "`model.merge(model.caches().to(dtype))`. If the rest is right as it is, pass it too, "
@@ -158,25 +162,26 @@ def check_view(layer: Any, length: int, view: View) -> None:
 
 
 def check_visit(layer: Any, old_index: Any) -> None:
-    """Refuse to go on from what the layer put in its cache earlier in the same `__call__`."""
-    run, call = open_run_of(layer) or stamping_run(layer, copies=False), current_scope().call
-    index = fields_of(layer).get("cache_index")
-    if run is None or run.is_dry or call is None or index is old_index:
+    """Refuse a second update of a layer's cache in one `__call__` of the applied module.
+
+    An update may be reported more than once, but always with the same `old_index`.
+    """
+    run, call = stamping_run(layer, copies=False), current_scope().call
+    if run is None or call is None or fields_of(layer).get("cache_index") is old_index:
+        return
+    if run.trace != trace_state() or is_dry_run(layer):  # JAX may trace one visit many times
         return
     # An `apply` or a transform begins with a call that has no name.
-    nearest = list(itertools.takewhile(lambda each: each.name, call.and_callers()))
-    calls = [each for each in call.and_callers() if each in nearest or run.has(each.module)]
-    if not (calls := [each for each in calls if each.name == "__call__"]):
-        return
-    made = calls[-1].notes.setdefault(check_visit, [])
-    if any(old_index is each for each in made):
+    since = list(itertools.takewhile(lambda each: each.name, call.and_callers()))
+    calls = [each for each in call.and_callers() if each in since or run.has(each.module)]
+    calls = [each for each in calls if each.name == "__call__"]
+    if calls and calls[-1].notes.setdefault(flags_of(layer).stamp, old_index) is not old_index:
         raise ValueError(
             f"{describe(layer)} ran twice in one `__call__` of {describe(calls[-1].module)}, so "
             "its cache would mix both visits. To share its weights, store a layer for each visit "
             "and tie them: `tm.nn.Tied(model, {'second': 'first'})`. To loop over tokens, use "
-            "`tm.scan`, or loop in another method."
+            "`tm.scan`, or loop in another method, and name that in `apply(call_method=...)`."
         )
-    made.append(index)
 
 
 def lengths(layer: Any) -> Any:
