@@ -166,7 +166,7 @@ def test_the_branches_of_a_cond_are_one_visit():
         return y
 
     model = with_caches(randomized(Looped(attention(), attention(), plainly), X), 2, 12)
-    _, after = step(model.replace(visit=visit), X)
+    _, after = step(Looped(model.first, model.second, visit).init(0), X)
     assert after.first.cache_index == after.second.cache_index == 6
 
 
