@@ -33,7 +33,7 @@ from treemod.run.scope import current_scope, describe, stamping_run
 FIELDS = ("cached_key", "cached_value", "cache_index", "cached_padding", "cached_shift")
 
 
-def _records(layer: Any) -> dict[str, DTypeLike]:
+def _records(layer: Any) -> dict[str, str]:
     """The records that a layer's cache has, with their dtypes."""
     return {"cached_padding": "uint8"} | ({"cached_shift": "int32"} if layer._has_positions else {})
 
