@@ -13,7 +13,7 @@ from treemod.checks.values import as_jax_array
 from treemod.core.arrays import can_hold, is_array, is_tracer, is_typed_key
 from treemod.core.initializer import Initializer
 from treemod.core.kinds import is_kind
-from treemod.core.paths import Role, Site, join, leaves_by_path, rebuild, walk
+from treemod.core.paths import Role, Site, join, leaves_by_path, rebuild, swap_children, walk
 from treemod.core.spec import Flags
 from treemod.core.storage import Node, flags_of, make, map_flags, map_modules
 from treemod.core.vocabulary import Nothing
@@ -51,7 +51,14 @@ def map_leaves(tree: T, f: Callable[[Any], Any], selectors: Sequence[Selector]) 
     leaves = [s for s in selected if s.role is Role.LEAF and type(s.value) is not Initializer]
     if selectors and not leaves:
         refuse_unmade([s for s in selected if s.role in (Role.LEAF, Role.UNSET)])
-    return rebuild(sites, {site: f(site.value) for site in leaves})
+    return rebuild(sites, {site: f(site.value) for site in leaves}, swap=_swap_checked)
+
+
+def _swap_checked(site: Site, changes: dict[Any, Any]) -> Any:
+    """A parent with new children, which a layer that has `_check_edit` may refuse."""
+    if (check := getattr(type(site.value), "_check_edit", None)) is not None:
+        check(site.value, changes, site.path)
+    return swap_children(site.value, changes)
 
 
 def refuse_unmade(sites: Sequence[Site]) -> None:
@@ -82,7 +89,7 @@ def merge(tree: T, others: Sequence[Any]) -> T:
                     as_jax_array(leaf) if type(leaf) is np.ndarray else like_array(site.value, leaf)
                 )
             values[site] = leaf
-    return rebuild(sites, values, _stamps_of_a_loss(sites, others))
+    return rebuild(sites, values, _stamps_of_a_loss(sites, others), _swap_checked)
 
 
 def _stamps_of_a_loss(sites: list[Site], others: Sequence[Any]) -> dict[Site, Flags]:

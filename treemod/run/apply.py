@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from treemod.core.annotations import read_signature
 from treemod.core.arrays import is_legacy_key, is_typed_key
 from treemod.core.kinds import Log, Rng, is_kind
-from treemod.core.paths import Role, Site, rebuild, walk
-from treemod.core.storage import Node, flags_of
+from treemod.core.paths import Role, Site, modules_by_path, rebuild, walk
+from treemod.core.storage import Node, fields_of, flags_of
 from treemod.core.tracing import is_eager
 from treemod.edit.leaves import clone
 from treemod.placement.constraints import sharded_like, with_state_sharded
@@ -22,6 +22,7 @@ from treemod.run.inputs import Method, resolve_method
 from treemod.run.keys import KeyLike, KeySource, Seed
 from treemod.run.runs import Apply, require_initialized, run_for
 from treemod.run.scope import current_scope, describe, open_runs, path_of, within
+from treemod.run.state import report_update
 from treemod.run.tags import unstamped
 
 N = TypeVar("N", bound=Node)
@@ -45,6 +46,10 @@ def apply(
     if is_outermost and is_meta(module, args, kwargs):
         return on_shapes(run, module, args, kwargs, rng)
     output, after = run(module, args, kwargs, rng)
+    if any(outer.has_cache for outer in open_runs()):
+        before = modules_by_path(module)
+        for place, new in modules_by_path(after).items():
+            report_update(new, fields_of(before.get(place, new)))
     return output, with_state_sharded(after) if is_outermost and not is_eager() else after
 
 

@@ -9,7 +9,7 @@ import jax.core
 
 from treemod.core.arrays import leaf_shapes
 from treemod.core.fields import schema_of
-from treemod.core.kinds import Log, State, is_kind
+from treemod.core.kinds import Cache, Log, State, is_kind
 from treemod.core.paths import (
     Role,
     Site,
@@ -54,7 +54,7 @@ from treemod.run.scope import (
     retire_traces,
     stamping_run,
 )
-from treemod.run.state import check_updatable, conformed
+from treemod.run.state import check_updatable, conformed, report_update
 
 N = TypeVar("N", bound=Node)
 
@@ -139,6 +139,7 @@ class Apply(Plain):
                 self.sites[id(site.value)] = site
             if not self.is_dry and (site in holders or is_kind(site.kind, (State, Log))):
                 self.has_state = True
+                self.has_cache |= is_kind(site.kind, Cache)
                 holders.add(site.owner)
                 if site.role is Role.MODULE:
                     flags = flags_of(site.value)
@@ -197,9 +198,13 @@ class Apply(Plain):
     def assign(self, module: Node, name: str, value: Any) -> None:
         old = fields_of(module).get(name, MISSING)
         check_updatable(module, name, old)
-        if self.can_keep(module):
-            value = conformed(module, name, old, value)
-        self.commit(module, name, value)
+        kept = conformed(module, name, old, value) if self.can_keep(module) else value
+        self.commit(module, name, kept)
+        if self.has_cache and holds_modules(old):
+            before, after = modules_by_path(old), modules_by_path(fields_of(module)[name])
+            for path, child in modules_by_path(value).items():
+                if not self.has(child):  # it comes from an `apply`, and is not an edited copy
+                    report_update(after[path], fields_of(before[path]))
 
     def can_keep(self, module: Node) -> bool:
         return self.has(module) and trace_state() == self.trace

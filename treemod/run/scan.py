@@ -70,7 +70,9 @@ def scan(
             return Inputs(init, jax.tree.map(lambda x: x[-1 if reverse else 0], xs))
 
         passes = Passes(steps, is_loop=True)
-        return call_through(scanned, module, method, passes=passes, inputs=inputs, first=first)
+        return call_through(
+            scanned, module, method, passes=passes, is_one_call=False, inputs=inputs, first=first
+        )
 
     return bound(module, run)(init, xs)
 

@@ -130,6 +130,7 @@ class Run:
     is_dry = False  # whether its updates are thrown away
     creates = False  # whether its modules may gain fields
     has_state = False  # whether a trace that a plain call left could skip its updates
+    has_cache = False  # whether its layers must be told of the updates that their copies make
 
     def __init__(self) -> None:
         self.trace = trace_state()

@@ -34,6 +34,12 @@ def check_updatable(module: Node, name: str, old: Any) -> None:
     )
 
 
+def report_update(module: Node, before: dict[str, Any]) -> None:
+    """Give a layer that has `_after_update` its fields from before a copy of it was applied."""
+    if (check := getattr(type(module), "_after_update", None)) is not None:
+        check(module, before)
+
+
 def conformed(module: Node, name: str, old: Any, value: Any) -> Any:
     """`value` with the structure and dtypes of `old`, whose shapes it must have."""
     if old is MISSING:

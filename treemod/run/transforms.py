@@ -23,6 +23,7 @@ from treemod.run.loops import unstacked
 from treemod.run.mutation import changed_leaves, same_leaves
 from treemod.run.runs import applied_modules, is_applied, is_dry_run, run_for
 from treemod.run.scope import ONCE, Passes, as_if_traced, current_scope, path_of, within
+from treemod.run.state import report_update
 
 
 class Effects(NamedTuple):
@@ -95,6 +96,7 @@ def call_through(
     *,
     passes: Passes = ONCE,
     new_trace: bool = True,
+    is_one_call: bool = True,
     inputs: Inputs | None = None,
     first: Callable[[], Inputs] | None = None,
 ) -> Any:
@@ -109,6 +111,7 @@ def call_through(
         passes: How often the transform runs the step. Unless that is `ONCE`, the collected arrays
             come back with a leading axis, in the order of the calls.
         new_trace: False for a transform that starts none, so that keys are drawn as outside.
+        is_one_call: False if each pass counts as a call of its own, as a step of `tm.scan` does.
         inputs: The arguments, if the step gets copies of them. Under a transform that runs `ONCE`,
             a module among them gets its updates as the child does.
         first: Gives the inputs of the first call. `init` makes that call outside the transform
@@ -137,6 +140,8 @@ def call_through(
     for module, updates in zip((child, *guests.values()), all_updates, strict=False):
         if updates:
             _write_back(module, updates, fields_before)
+    for module in applied if is_one_call else ():
+        report_update(module, fields_before[id(module)])
     collectors = [hook for hook in current_scope().hooks if isinstance(hook, Collector)]
     for collector, unpack, arrays in zip(
         collectors, step.unpackers, effects.collected, strict=True
