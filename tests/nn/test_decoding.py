@@ -193,8 +193,10 @@ def test_hidden_context_that_overflows_the_cache_stays_hidden():
     layer = randomized(MultiHeadAttention(8, 2, cross=True), X, CONTEXT)
     real = np.arange(4) < 3
     context, bias = np.where(real[:, None], CONTEXT, 1e6), np.where(real, 0, -1e9)[None, None, None]
-    _, stored = step(layer.with_cache(2, 4, "float16"), X, context, bias=bias)
-    assert_close(step(stored, X)[0], step(layer, X, CONTEXT[:, :3])[0], tolerance=5e-3)
+    first, stored = step(layer.with_cache(2, 4, "float16"), X, context, bias=bias)
+    for y in (first, step(stored, X)[0], step(stored, X, bias=bias)[0]):
+        assert_close(y, step(layer, X, CONTEXT[:, :3])[0], tolerance=5e-3)
+    assert np.isnan(step(stored, X, bias=0 * bias)[0]).all()  # this bias shows the token
 
 
 def test_misuse():

@@ -336,7 +336,7 @@ class MultiHeadAttention(Layer):
             if slots is not None:
                 key, value = cache.append(self, slots, key, value)
             elif is_stored:
-                key, value = cache.store_context(self, key, value, view)
+                key, value, view = cache.store_context(self, key, value, view)
             elif is_masked or causal or self._option("window"):
                 key, value = with_finite_values(key, value)
         y = self._attend(query, key, value, view, causal)

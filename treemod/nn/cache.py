@@ -237,15 +237,19 @@ def append(layer: Any, slots: jax.Array, key: jax.Array, value: jax.Array) -> li
     return [convert_like(key, keys), convert_like(value, values)]
 
 
-def store_context(layer: Any, key: jax.Array, value: jax.Array, view: View) -> list[jax.Array]:
-    """Replace the keys and values, and give them as the cache holds them."""
+def store_context(
+    layer: Any, key: jax.Array, value: jax.Array, view: View
+) -> tuple[jax.Array, jax.Array, View]:
+    """Replace the keys and values. Give them as the cache holds them, and what the call sees."""
     index = layer.cache_index
     keys, values = _as_stored(layer.cached_key, layer.cached_value, key, value)
     layer.cached_key, layer.cached_value = keys, values
-    layer.cached_padding = context_padding(_read(layer, "cached_padding"), view)
+    layer.cached_padding = padding = context_padding(_read(layer, "cached_padding"), view)
     layer.cache_index = jnp.asarray(key.shape[-3])
     check_visit(layer, index)
-    return [convert_like(key, keys), convert_like(value, values)]
+    if view.bias is not None:  # adding a low bias to a NaN would not hide it
+        view = view._replace(mask=context_mask(padding, view))
+    return convert_like(key, keys), convert_like(value, values), view
 
 
 def stored_context(layer: Any, query: jax.Array, view: View) -> tuple[jax.Array, jax.Array, View]:

@@ -105,10 +105,12 @@ def context_padding(old: jax.Array, view: View) -> jax.Array:
 
 @compiled
 def context_mask(padding: jax.Array, view: View) -> Any:
-    """The whole mask of a later call. Its own mask or bias takes the place of the stored one."""
-    room, marks = padding.shape[-3], padding.max((-2, -1))
-    given = sum(bit for bit, shown in _shown(view).items() if shown.shape[-1] == room)
-    return both((marks & given == marks)[..., None, None, :], view.mask)
+    """The whole mask of a call. The argument that hid a token may show it again."""
+    marks = padding.max((-2, -1))
+    for bit, shown in _shown(view).items():
+        if shown.shape[-1] == padding.shape[-3]:
+            marks = jnp.where(shown.any((-3, -2)), marks - (marks & bit), marks)
+    return both((marks == 0)[..., None, None, :], view.mask)
 
 
 def _shown(view: View) -> dict[int, jax.Array]:
