@@ -149,6 +149,25 @@ def test_two_applies_before_one_assignment_are_two_visits():
         step(Looped(model.first, model.second, visit).init(0), X)
 
 
+@pytest.mark.parametrize(
+    ("edit", "used"),
+    [
+        (lambda layer: layer.reset_cache(), 6),
+        (lambda layer: layer.replace(cache_index=layer.cache_index - 1), 7),
+    ],
+)
+def test_a_cache_that_is_reset_or_rewound_and_then_applied_has_one_visit(edit, used):
+    class Editor(tm.Module):
+        layer: tm.Module
+
+        def __call__(self, x):
+            y, self.layer = edit(self.layer).apply(x)
+            return y
+
+    model = Editor(build().with_cache(2, 8).replace(cache_index=2)).init(0)
+    assert step(model, X)[1].layer.cache_index == used
+
+
 def test_a_module_that_is_made_inside_an_apply_runs_a_layer_once_too():
     def run(model):
         return model.apply(X, call_method=lambda m, x: Looped(m.first, None, plainly)(x))

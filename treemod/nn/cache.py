@@ -164,10 +164,10 @@ def check_view(layer: Any, length: int, view: View) -> None:
 def check_visit(layer: Any, old_index: Any) -> None:
     """Refuse a second update of a layer's cache in one `__call__` of the applied module.
 
-    An update may be reported more than once, but always with the same `old_index`.
+    An update may be reported more than once, with the same index before it or the same one after.
     """
     run, call = stamping_run(layer, copies=False), current_scope().call
-    if run is None or call is None or fields_of(layer).get("cache_index") is old_index:
+    if run is None or call is None or (index := fields_of(layer).get("cache_index")) is old_index:
         return
     if run.trace != trace_state() or is_dry_run(layer):  # JAX may trace one visit many times
         return
@@ -175,7 +175,10 @@ def check_visit(layer: Any, old_index: Any) -> None:
     since = list(itertools.takewhile(lambda each: each.name, call.and_callers()))
     calls = [each for each in call.and_callers() if each in since or run.has(each.module)]
     calls = [each for each in calls if each.name == "__call__"]
-    if calls and calls[-1].notes.setdefault(flags_of(layer).stamp, old_index) is not old_index:
+    if not calls:
+        return
+    before, after = calls[-1].notes.setdefault(flags_of(layer).stamp, (old_index, index))
+    if before is not old_index and after is not index:
         raise ValueError(
             f"{describe(layer)} ran twice in one `__call__` of {describe(calls[-1].module)}, so "
             "its cache would mix both visits. To share its weights, store a layer for each visit "
