@@ -149,6 +149,24 @@ def test_a_strictly_causal_mask_does_not_uncover_padding(layer):
     assert_close(in_chunks(layer, arguments)[0], uncached(layer, X[0], (BACK > 0) & real))
 
 
+def test_a_strict_query_sees_a_last_token_only_if_the_same_pattern_hid_it(layer):
+    strict, real = (BACK > 0)[None, None], (np.arange(6) != 2)[None, None, None]
+    _, cached = step(layer.with_cache(2, 6), X[:, :3], mask=real)
+    y, _ = step(cached, X[:, 3:4], mask=strict[:, :, 3:4])
+    assert_close(y[0, 0], uncached(layer, X[0], (strict & real)[0, 0])[3])
+
+    _, cached = step(layer.with_cache(2, 6), X[:, :3], mask=strict[:, :, :3])
+    y, _ = step(cached, X[:, 3:4], bias=np.where(strict, 0, -np.inf)[:, :, 3:4])
+    assert_close(y[0, 0], uncached(layer, X[0, [0, 1, 3]], BACK[:3, :3] > 0)[2])
+
+
+def test_the_first_call_has_the_positions_of_one_pass(layer):
+    real = np.arange(6) != 0
+    _, cached = step(layer.with_cache(2, 6), X[:, :3], mask=real[None, None, None, :3])
+    y, _ = step(cached, X[:, 3:4], positions=np.array([3]))
+    assert_close(y[0, 0], uncached(layer, X[0], real)[3])
+
+
 def test_a_relative_bias_does_not_uncover_the_padding_that_ended_a_call(layer):
     slope = -0.3 * BACK
 
