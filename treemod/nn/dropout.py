@@ -134,7 +134,7 @@ def _key_of_each_row(
     size: int, is_mapped: Sequence[bool], key: jax.Array, x: jax.Array
 ) -> tuple[jax.Array, bool]:
     key = _same_key(key, x)  # for any `vmap` around this one
-    if is_mapped[0] and (size < 2 or not is_mapped[1]):
+    if is_mapped[0] and (size in (0, 1) or not is_mapped[1]):
         return key, True
     fold_in = jax.random.fold_in
     for _ in key.shape[is_mapped[0] :]:  # the axes of any `vmap` inside this one
@@ -146,7 +146,7 @@ def _key_of_each_row(
         return folded, True
     # JAX maps one key by repeating it, for `out_axes=0` and in a `cond` that differs by row.
     given = jax.random.key_data(jax.random.clone(key))
-    is_shared = (given.min(0) == given.max(0)).all()
+    is_shared = (given.min(0) == given.max(0)).all() & (jnp.asarray(size) > 1)  # if symbolic
     words = jnp.where(is_shared, jax.random.key_data(folded), given)
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key)), True
 
