@@ -179,9 +179,15 @@ def test_a_relative_bias_does_not_uncover_the_padding_that_ended_a_call(layer):
 
 @pytest.mark.parametrize(
     ("low", "count"),
-    [(np.float32(-9999), 6), (jnp.bfloat16(-1e4), 4), (np.int32(-10_000), 4)],
+    [
+        (np.float32(-9499), 6),
+        (np.float32(-1e4 + 40), 4),  # with T5's bias added
+        (np.float32(jnp.bfloat16(-1e4)), 4),
+        (jnp.bfloat16(-1e4), 4),
+        (np.int32(-10_000), 4),
+    ],
 )
-def test_a_bias_makes_padding_from_minus_ten_thousand(layer, low, count):
+def test_a_bias_near_minus_ten_thousand_makes_padding(layer, low, count):
     bias = (~REAL * low).astype(low.dtype)[None, None, None]
     assert step(layer.with_cache(2, 6), X, bias=bias)[1].cache_lengths.tolist() == [count] * 2
 

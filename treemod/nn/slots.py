@@ -19,7 +19,7 @@ from treemod.nn.resharding import convert_like
 # caches have 8 for a mask of the call's own tokens, which is read as `_ALWAYS_HIDDEN` alone.
 _MASK, _BIAS, _ALWAYS_HIDDEN = 1, 2, 4
 
-_PADDING_BIAS = -1e4
+_PADDING_BIAS = -9500  # takes in -1e4 after rounding, or with a relative bias added
 
 
 class View(NamedTuple):

@@ -61,7 +61,8 @@ class Tied(Module):
             if is_kind(alias.kind, (State, Log)) or is_kind(source.kind, (State, Log)):
                 raise ValueError(
                     f"Cannot tie {alias.path!r} to {source.path!r}: two updates of one piece of "
-                    "state would conflict. Store the layer once, and call it twice."
+                    "state would conflict. Store the layer once, and call it twice. If it has a "
+                    "cache, tie the two layers instead: each needs its own."
                 )
         self.module = drop_aliases(self.module, self.ties)
 
