@@ -100,3 +100,11 @@ def test_treescope(ready):
     assert text.startswith("Tower(")
     assert text.count("kernel=") == 3
     assert "_inits" not in text
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:treescope")
+def test_treescope_shows_a_summary(ready):
+    treescope, summary = pytest.importorskip("treescope"), ready.tabulate()
+    text = treescope.render_to_text(summary)
+    assert all(line in text for line in summary.splitlines())
+    assert treescope.render_to_html(summary)

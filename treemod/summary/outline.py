@@ -160,3 +160,16 @@ def for_treescope(module: Node, path: Any, subtree_renderer: Any) -> Any:
         subtree_renderer=subtree_renderer,
         color=treescope.formatting_util.color_from_string(cls.__qualname__),
     )
+
+
+def lines_for_treescope(text: str, path: Any) -> Any:
+    """Treescope's own view of a `str` fails if its `repr` has several lines."""
+    from treescope import rendering_parts as parts
+
+    lines = [parts.text(line) for line in str(text).splitlines()]
+    return parts.build_custom_foldable_tree_node(
+        label=parts.text(f"<{type(text).__name__}>"),
+        contents=parts.fold_condition(expanded=parts.indented_children(lines)),
+        path=path,
+        expand_state=parts.ExpandState.EXPANDED,
+    )

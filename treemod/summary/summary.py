@@ -6,6 +6,7 @@ from treemod.summary.encoding import stdout_options
 from treemod.summary.html import to_html
 from treemod.summary.layout import Layout
 from treemod.summary.markdown import to_markdown
+from treemod.summary.outline import lines_for_treescope
 from treemod.summary.rows import Report, Row, View
 from treemod.summary.steps import DEFAULT_WIDTH, Step
 from treemod.summary.text import Colored, to_text
@@ -130,6 +131,9 @@ class Summary(str):
 
     def _repr_html_(self) -> str:
         return self.to_html()
+
+    def __treescope_repr__(self, path: Any, subtree_renderer: Any) -> Any:
+        return lines_for_treescope(self, path)
 
     def __rich__(self) -> Colored:
         # Not `__rich_console__`: rich would see a `str` first, and read names as markup.

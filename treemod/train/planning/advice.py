@@ -15,6 +15,7 @@ from treemod.nn.remat import Remat
 from treemod.placement.constraints import declared_sharding
 from treemod.summary.cells import ABOUT
 from treemod.summary.encoding import encodable, stdout_options
+from treemod.summary.outline import lines_for_treescope
 from treemod.summary.steps import DEFAULT_WIDTH
 from treemod.summary.table import bytes_text
 from treemod.summary.values import printable
@@ -61,6 +62,9 @@ class Advice(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+    def __treescope_repr__(self, path: Any, subtree_renderer: Any) -> Any:
+        return lines_for_treescope(self, path)
 
 
 class _Change(NamedTuple):
