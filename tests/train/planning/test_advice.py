@@ -211,7 +211,16 @@ def test_a_key_is_no_batch():
         assert plan.largest_batch() > 500
 
 
-def test_the_largest_batch_warns_of_unknown_scratch_space():
-    model = nn.Lambda(lambda x: jax.pure_callback(abs, x, x))
-    with pytest.warns(UserWarning, match="no room for the scratch space of pure_callback"):
-        assert tm.plan(model, X, memory="10MB").largest_batch() > 4096
+def test_no_batch_is_known_to_fit_with_unknown_scratch_space():
+    plan = tm.plan(nn.Lambda(lambda x: jax.pure_callback(abs, x, x)), X, memory="10MB")
+    with pytest.raises(ValueError, match=r"scratch space of pure_callback.*compiled\(\)\.peak"):
+        plan.largest_batch()
+    assert 2 * 4 * 4096 * 64 <= plan.compiled().peak < plan.memory
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:treescope")
+def test_treescope_shows_advice():
+    treescope = pytest.importorskip("treescope")
+    advice = tm.plan(tower(depth=2), X, SGD).advice()
+    assert "setup_mixed_precision" in treescope.render_to_text(advice)
+    assert treescope.render_to_html(advice)

@@ -7,7 +7,7 @@ from typing import Any, Self
 from rich.console import Group
 
 from treemod.core.paths import walk
-from treemod.core.wording import listing, warn
+from treemod.core.wording import listing
 from treemod.module import Module
 from treemod.run.inputs import Method
 from treemod.summary.encoding import stdout_options
@@ -76,7 +76,8 @@ class Plan:
         flops: The FLOPs of the whole step on all devices, counted as `tabulate` counts them.
             Exact, or None if some work could not be counted.
         memory: The limit, in bytes; None if none was given.
-        fits: True or False; None if `memory` was not given, or is within the estimate's error.
+        fits: True if the highest reading of the step fits, and False if the lowest does not. None
+            between them, or if `memory` was not given.
         unknown: The operations whose scratch space could not be estimated, and is not in `peak`.
             If there are any, `fits` is never True.
 
@@ -133,14 +134,19 @@ class Plan:
         """The largest batch for which `fits` is True; 0 if there is none.
 
         It is a multiple of the number of parts that the batch is split into, and of any number that
-        the step needs. The step is traced again, about five times.
+        the step needs. The step is traced again, about five times. It raises if anything is
+        `unknown`.
         """
         if self.memory is None:
             raise ValueError("`largest_batch` needs a limit: `tm.plan(..., memory='24GB')`.")
         if self._step.batch is None:
             raise ValueError("`largest_batch` needs a batch, but no input has a first axis.")
         if self.unknown:
-            warn(f"This batch leaves no room for the scratch space of {listing(self.unknown)}.")
+            raise ValueError(
+                f"No batch is known to fit, since the scratch space of {listing(self.unknown)} "
+                "cannot be estimated. Plan each batch that you consider, and compare "
+                "`plan.compiled().peak` with the memory, on the device that will run it."
+            )
         return largest_batch(self._step, self._estimate, self.memory)
 
     def advice(self) -> Advice:
