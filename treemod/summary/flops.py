@@ -26,15 +26,18 @@ _PRODUCTS = frozenset(["conv_general_dilated", "dot_general", "ragged_dot_genera
 # JAX primitives that do heavy work whose FLOPs cannot be worked out from their shapes.
 _OPAQUE = frozenset(
     """cholesky custom_lin custom_linear_solve eig eigh fft hessenberg householder_product lu qr
-    schur svd triangular_solve tridiagonal tridiagonal_solve while""".split()  # noqa: SIM905
+    schur svd triangular_solve tridiagonal tridiagonal_solve while
+    """.split()  # noqa: SIM905
 )
 # Primitives without products that JAX does not export.
 _UNLISTED = frozenset(
     """addupdate all_gather_invariant all_gather_reduced check dce_sink debug_callback debug_print
     empty empty_ref free_ref freeze from_edtype inspect_sharding iota_2x32_shape layout_constraint
-    new_ref pbroadcast platform_index preduced psum_invariant pvary random_clone random_gamma_grad
-    random_poisson random_unwrap random_wrap reduce_scatter relayout reshard to_edtype
-    unreduced_psum unreduced_reduce_scatter xla_metadata_value zeros_like
+    new_ref pbroadcast philox2x32 philox4x32 platform_index preduced psum_invariant pvary
+    random_clone random_gamma_grad random_poisson random_unwrap random_wrap raw_bits reduce_scatter
+    reduced_vary_cast reduced_vary_cast_p relayout reshard threefry4x32 to_edtype unreduced_pmax
+    unreduced_pmin unreduced_psum unreduced_reduce_scatter vary_unreduced_cast vary_unreduced_cast_p
+    xla_metadata_value zeros_like
     """.split()  # noqa: SIM905
 )
 
@@ -156,11 +159,17 @@ def _convolution(equation: core.JaxprEqn, backward: bool) -> int:
         for array, order in zip(arrays, params["dimension_numbers"], strict=True)
     )
     count = out[0] * out[1] * kernel[1]  # a kernel's input axis spans one group
+    # A kernel's gradient sums over the batch, so JAX swaps that axis with the features.
+    batch_axis, feature_axis, *_ = params["dimension_numbers"].lhs_spec
+    is_for_kernel = backward and batch_axis > feature_axis
     for axis, (size, taps, places) in enumerate(zip(image[2:], kernel[2:], out[2:], strict=True)):
         inputs = -(-size // params["window_strides"][axis])
         reach = (taps - 1) * params["rhs_dilation"][axis]
-        if places > inputs and (
-            params["lhs_dilation"][axis] > 1
+        is_spread = params["lhs_dilation"][axis] > 1
+        if is_for_kernel:
+            taps = min(taps, size) if is_spread or _is_transposed(equation) else taps
+        elif places > inputs and (
+            is_spread
             or (min(params["padding"][axis]) >= reach > 0 if backward else _is_transposed(equation))
         ):
             places = inputs

@@ -19,19 +19,24 @@ from treemod.train.planning.graph import (
 
 # Each gives its input's memory another shape or type, unless that changes its size on a device.
 _VIEWS = frozenset(
-    """copy device_put expand_dims layout_constraint name pvary random_unwrap random_wrap reshape
-    reshard shard_map sharding_constraint squeeze stop_gradient transpose""".split()  # noqa: SIM905
+    """copy device_put layout_constraint name pvary random_unwrap random_wrap relayout reshape
+    reshard shard_map sharding_constraint squeeze stage stop_gradient transpose xla_metadata_value
+    """.split()  # noqa: SIM905
 ) | {BARRIER, READ_STEP}
 _CHEAP = frozenset(
-    """abs add add_any and bitcast_convert_type broadcast_in_dim ceil clamp complex concatenate conj
-    convert_element_type cos dynamic_slice empty empty2 eq floor ge gt imag integer_pow iota
-    is_finite le lt max min mul ne neg not one_minus_square or pad real reduce_precision rev round
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split square stack
-    sub tile unstack xor""".split()  # noqa: SIM905
+    """abs add add_any and bitcast_convert_type broadcast_in_dim ceil clamp clz complex concatenate
+    conj convert_element_type cos dynamic_slice empty empty2 eq eq_to floor fma fmuladd ge gt imag
+    integer_pow iota is_finite le le_to lt lt_to max min mul mulhi ne neg nextafter not
+    one_minus_square or polynomial population_count real reduce_precision rev round select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin slice split square stack sub tile
+    unstack xor
+    """.split()  # noqa: SIM905
 ) | {REORDER, READ_STEP, WRITE_STEP}
 _DEAR = frozenset(
-    """acos acosh asin asinh atan atan2 atanh cbrt cosh digamma div erf erf_inv erfc exp exp2 expm1
-    gather lgamma log log1p logistic pow rem rsqrt sinh sqrt tan tanh""".split()  # noqa: SIM905
+    """acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
+    cbrt cosh cospi digamma div erf erf_inv erfc exp exp2 exp2m1 expm1 gather lgamma log log1p log2
+    log2p1 logistic pad pow rem rsqrt sinh sinpi sqrt tan tanh tanpi
+    """.split()  # noqa: SIM905
 )
 
 
@@ -83,7 +88,9 @@ def _decided(graph: Graph) -> tuple[set[Value], set[Operation]]:
         if _is_view(operation):
             inlined.add(operation)
             stored.update(operation.inputs if is_stored else ())
-        elif shifts[outputs[0]] > 1 or (is_shared and not _is_repeatable(operation, crossing)):
+        elif (shifts[outputs[0]] > 1 and not _joins_pads(operation)) or (
+            is_shared and not _is_repeatable(operation, crossing)
+        ):
             stored.update(outputs)
             fusions = {operation}
         else:
@@ -113,14 +120,19 @@ def _is_repeatable(operation: Operation, crossing: set[Value]) -> bool:
     return is_cheap and (len(large) < 2 or operation.outputs[0] not in crossing)
 
 
+def _joins_pads(operation: Operation) -> bool:
+    """XLA stores the two padded halves that are interleaved, and not their sum."""
+    return all(each.made_by is not None and each.made_by.name == "pad" for each in operation.inputs)
+
+
 def _is_spread(value: Value) -> bool:
     return value.made_by is not None and value.made_by.name in ("broadcast_in_dim", "iota")
 
 
 def _read_across_kernels(graph: Graph) -> set[Value]:
-    """The values that an unfusible operation reads, or that are still needed after one."""
+    """The outputs, and the values that an unfusible operation reads or that outlast one."""
     depths: dict[Value, int] = collections.defaultdict(int)  # unfusible operations on the way here
-    found: set[Value] = set()
+    found = set(graph.outputs)
     for operation in graph.operations:
         depth = max(map(depths.__getitem__, operation.inputs), default=0)
         depth += not _is_fusible(operation)

@@ -143,7 +143,7 @@ def _labels(name: str, params: Any, shapes: list[tuple[int, ...]]) -> list[_Labe
         return [params["broadcast_dimensions"], range(ranks[-1])]
     if name == "transpose":
         return [range(ranks[0]), params["permutation"]]
-    if name in ("reshape", "squeeze", "expand_dims"):  # those that start at the same element
+    if name in ("reshape", "squeeze"):  # those that start at the same element
         return [[math.prod(shape[:axis]) for axis in range(len(shape))] for shape in shapes]
     if name.startswith(("reduce_", "argm")) and "axes" in params:
         return [range(ranks[0]), [axis for axis in range(ranks[0]) if axis not in params["axes"]]]
