@@ -133,7 +133,7 @@ def test_tensor_parallelism_splits_what_is_inside_a_block(axis_type):
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 def test_fsdp_gathers_each_weight(axis_type):
     model = nn.Sequential(linear(1024), linear(1024)).shard(mesh(axis_type, data=64))
-    plan = tm.plan(model, shape(64, 1024), memory="10MB")
+    plan = tm.plan(model, shape(64, 1024), memory="11MB")  # XLA may gather both at once
     assert plan.peak == pytest.approx(plan.weights + 4 * 1024 * 1024, rel=0.01)
     is_auto = axis_type is jax.sharding.AxisType.Auto
     assert (plan.fits, "On Auto axes" in str(plan)) == (None if is_auto else True, is_auto)
@@ -161,11 +161,13 @@ def test_unknown_scratch_space_is_named_and_never_fits():
 
 
 def test_fits_has_a_margin_on_the_estimates_alone():
+    """XLA needs 0.67 or 0.84 of this peak, as it is told to order its work."""
+
     def fits(memory, x=X):
         return tm.plan(tower(depth=2), x, SGD, memory=memory).fits
 
     peak = tm.plan(tower(depth=2), X, SGD).peak
-    assert [fits(m) for m in (None, peak * 0.7, peak * 0.9, peak * 1.2, peak * 1.5)] == [
+    assert [fits(m) for m in (None, peak * 0.5, peak * 0.7, peak * 1.2, peak * 1.5)] == [
         None,
         False,
         None,
@@ -200,12 +202,19 @@ def test_compiled_is_the_figure_of_a_step_written_by_hand(sharded):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["one block called eight times", "a CNN with BatchNorm", "an LSTM", "a transformer with Scan"],
+    [
+        "one block called eight times",
+        "a CNN with BatchNorm",
+        "an LSTM",
+        "a transformer with Scan",
+        "three Llama blocks",
+    ],
 )
 def test_the_peak_is_near_that_of_xla(name):
     """The benchmark has more models. The tests' own flags would change what XLA fuses."""
     costs, _ = planning.compared(name)
     assert costs["treemod"] == pytest.approx(costs["XLA"], rel=0.2)
+    assert costs["False below"] <= costs["XLA"] <= costs["True from"]
 
 
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
@@ -231,9 +240,30 @@ def test_fits_allows_for_summing_all_gradients_at_once(axis_type, rules):
     assert "summing" not in str(tm.plan(stacked, shape(8, 1024), ADAM))
 
 
-def test_sixteen_bits_are_said_to_need_an_accelerator():
-    assert "A CPU lacks it" in str(tm.plan(linear(8).setup_mixed_precision(True), X, SGD))
-    assert "A CPU lacks it" not in str(tm.plan(linear(8), X, SGD))
+def test_the_upper_figure_for_sixteen_bits_is_said_to_be_a_cpus():
+    model = tower(depth=2)
+    assert "is for a CPU" in str(tm.plan(model.setup_mixed_precision(True), X, SGD))
+    assert "is for a CPU" not in str(tm.plan(model, X, SGD))
+
+
+def test_fits_is_not_false_for_scratch_space_that_only_a_cpu_needs():
+    """A CPU finds the maxima again with four arrays of indices, each as large as the image."""
+    model = nn.Sequential(nn.Conv(64, (3, 3)), jax.nn.relu, nn.MaxPool((2, 2), 2))
+    image = 4 * 8 * 64 * 64 * 64
+    plan = tm.plan(model, shape(8, 64, 64, 3), SGD, memory=3 * image)
+    assert plan.peak > 6 * image and plan.fits is None
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only
+def test_fits_allows_for_xla_undoing_a_remat():
+    def block():
+        return nn.Remat(nn.Sequential(nn.RMSNorm(), nn.MLP([1024, 128], jax.nn.gelu)))
+
+    given = nn.Sequential(*(block() for _ in range(8))), shape(8192, 128), SGD, squares
+    plan = tm.plan(*given, memory=tm.plan(*given).compiled().peak - 1)
+    assert plan.fits is None and "undoes much of a Remat" in str(plan)
+    assert "undoes" not in str(tm.plan(nn.Scan(block(), 8), *given[1:]))
 
 
 def test_pairwise_differences_are_held_once():

@@ -165,6 +165,21 @@ def test_optimizers_that_need_the_loss():
     assert tm.plan(pair(), X, optax.chain(SGD, optax.contrib.reduce_on_plateau())).flops == STEP
 
 
+def test_optimizers_that_need_the_loss_or_its_gradient_as_a_function():
+    assert tm.plan(pair(), X, optax.contrib.sophia(0.01), squares).flops > 2 * STEP
+    sam = optax.contrib.sam(SGD, SGD, opaque_mode=True)
+    assert tm.plan(pair(), X, sam, squares).flops == 2 * STEP
+
+
+@pytest.mark.parametrize("layer", [nn.Conv, nn.ConvTranspose])
+@pytest.mark.parametrize(("size", "stride"), [(2, 2), (3, 1), (4, 2)])
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_each_gradient_of_a_convolution_costs_what_it_does(layer, size, stride, padding):
+    model = nn.Sequential(nn.Conv(4, (1, 1)), layer(6, (size,) * 2, stride, padding=padding))
+    row = by_path(tm.plan(model, shape(2, 8, 8, 4), SGD))["1"]
+    assert row.backward_flops == 2 * row.forward_flops
+
+
 def test_inference_counts_the_cache():
     attention = nn.MultiHeadAttention(64, 4, causal=True, use_bias=False, device="meta")
     model = attention.init(0, shape(2, 1, 64)).with_cache(2, 100)

@@ -126,7 +126,16 @@ class Answer:
                 f"The upper figure has {bytes_text(estimate.for_sums)} for summing all gradients "
                 "over the devices at once. A Scan sums each copy's in turn."
             )
-        if estimate.is_narrow:
-            yield "This is for a device with 16-bit arithmetic. A CPU lacks it, and needs more."
+        if estimate.is_remat_in_doubt:
+            yield (
+                "The upper figure is for XLA leaving the weights' gradients until last, which "
+                "undoes much of a Remat. In a Scan it cannot."
+            )
+        if estimate.highest > 1.1 * estimate.on_accelerator:
+            most = bytes_text(estimate.most(estimate.on_accelerator))
+            yield (
+                "The upper figure is for a CPU, which computes 16-bit floats in float32. With "
+                f"16-bit arithmetic it is {most}."
+            )
         if self.step.request.is_offloaded:
             yield "The optimizer's state is offloaded, but counts: `update` fetches it."

@@ -13,6 +13,7 @@ from treemod.core.spec import Flags
 from treemod.core.storage import map_flags
 from treemod.placement.devices import default_device, platform_of
 from treemod.placement.sharding import Partitioning
+from treemod.summary.kernels import CUDNN_KERNEL
 from treemod.train.planning.shapes import Shape
 from treemod.train.planning.step import Step
 
@@ -47,7 +48,7 @@ def compiled(step: Step, options: Mapping[str, Any] | None) -> Compiled:
         out_shardings=([array.sharding for array in donated], None),
         keep_unused=True,
     )
-    with jax.disable_jit(False), jax.set_mesh(mesh):
+    with jax.disable_jit(False), jax.set_mesh(mesh), CUDNN_KERNEL(jax.nn.dot_product_attention):
         lowered = run.lower(donated, given)
     options = _TO_SAVE_MEMORY.get(device.platform) if options is None else options
     sizes = lowered.compile(dict(options or {})).memory_analysis()

@@ -9,19 +9,21 @@ import jax
 from treemod.checkpoint.leaves import slices_of
 from treemod.core.paths import Site, leaf_sites
 from treemod.summary.flops import FREE, Cost, tally
+from treemod.train.planning.cudnn import KERNELS
 from treemod.train.planning.flatten import flattened
 from treemod.train.planning.graph import PRODUCTS, WRITE_STEP, Graph, Value, split_of
 from treemod.train.planning.origins import OPTIMIZER, Origin, Phase
-from treemod.train.planning.rewriting import rewrite
+from treemod.train.planning.rewriting import add_cpu_scratch, rewrite, widen
+from treemod.train.planning.schedule import as_traced, depth_first, gradients_last
 from treemod.train.planning.shapes import device_bytes
 from treemod.train.planning.splits import propagate_splits
 from treemod.train.planning.step import Step
 from treemod.train.planning.timeline import Timeline
 from treemod.train.state import owner_of
 
-# XLA's temporaries lie between these multiples of ours, in float32. See docs/benchmarks.md.
-_LEAST, _MOST = 0.75, 1.5
-_MOST_IF_COMPILER_CHOOSES = 4
+# The margins below the lowest reading of a step, and above the highest. See docs/benchmarks.md.
+_LEAST, _MOST = 0.65, 1.25
+_MOST_IF_COMPILER_CHOOSES = 3
 
 Bytes = collections.Counter[str]  # by the path of a module
 
@@ -46,10 +48,14 @@ class Estimate(NamedTuple):
     optimizer_state: Bytes
     activations: Bytes
     parts: Parts
+    # Other readings of the estimated parts.
+    lowest: int  # with each gradient used at once, and none of the CPU's scratch space
+    highest: int  # with the gradients last, a gap in memory, and narrow floats in float32
+    on_accelerator: int  # the highest, with narrow floats as they are
     unknown: tuple[tuple[str, str], ...]  # each operation of unknown scratch space, and its path
     compiler_chooses: bool  # on `Auto` axes, between gathering weights and gathering the batch
     for_sums: int  # the bytes that it takes to sum all gradients over the devices at once
-    is_narrow: bool  # whether any product is in fewer than 32 bits
+    is_remat_in_doubt: bool  # whether a block outside a loop is recomputed, and order matters
     costs: dict[Origin | None, Cost]  # None has the whole step's
 
     @property
@@ -59,10 +65,16 @@ class Estimate(NamedTuple):
     @property
     def bounds(self) -> tuple[int, int]:
         """The least and the most that the peak is likely to be."""
-        exact = sum(getattr(self.parts, name) for name in EXACT_PARTS)
-        estimated = self.peak - exact
-        most = _MOST_IF_COMPILER_CHOOSES if self.compiler_chooses else _MOST
-        return exact + int(_LEAST * estimated), exact + int(most * estimated) + self.for_sums
+        return self._exact + int(_LEAST * self.lowest), self.most(self.highest)
+
+    def most(self, reading: int) -> int:
+        """The peak for this reading of the estimated parts, with the margin above it."""
+        margin = _MOST_IF_COMPILER_CHOOSES if self.compiler_chooses else _MOST
+        return self._exact + int(margin * reading) + self.for_sums
+
+    @property
+    def _exact(self) -> int:
+        return sum(getattr(self.parts, name) for name in EXACT_PARTS)
 
     @property
     def flops(self) -> int | None:
@@ -84,7 +96,9 @@ def estimate(step: Step) -> Estimate:
     batch_first = graph.inputs[traced.donated :] + graph.inputs[: traced.donated]
     gathers = not step.mesh.empty and propagate_splits(graph, batch_first)
     rewrite(graph)
-    timeline = Timeline(graph, traced.donated)
+    lowest = Timeline(graph, as_traced, traced.donated).peak().nbytes
+    add_cpu_scratch(graph)
+    timeline = Timeline(graph, depth_first, traced.donated)
 
     needed = timeline.read_in(Phase.BACKWARD, Phase.RECOMPUTED, Phase.UPDATE)
     saved = _made_in(Phase.FORWARD, needed.intersection(timeline.at_start_of_backward()))
@@ -93,6 +107,13 @@ def estimate(step: Step) -> Estimate:
     live_grads = sum(value.nbytes for value in peak.arrays if value in grads)
     live_saved = sum(value.nbytes for value in peak.arrays if value in saved)
     others = peak.nbytes - live_grads - live_saved
+    activations = _summed((_origin(value).path, value.nbytes) for value in saved)
+    for_sums = 2 * _partial_gradients(graph, step)  # the sums need as much again
+
+    highest = on_accelerator = max(peak.nbytes, _highest(graph, traced.donated))
+    names = {operation.name for operation in graph.all_operations()}
+    if names.isdisjoint(KERNELS) and widen(graph):  # a CPU cannot run cuDNN
+        highest = max(highest, _highest(graph, traced.donated))
 
     leaves = leaf_sites(step.model)
     trained = [site for site in leaves if site.trainable and step.optimizer is not None]
@@ -103,17 +124,24 @@ def estimate(step: Step) -> Estimate:
         weights=weights,
         gradients=_by_module(trained),
         optimizer_state=state,
-        activations=_summed((_origin(value).path, value.nbytes) for value in saved),
+        activations=activations,
         parts=Parts(weights.total(), state.total(), inputs, live_grads, live_saved, others),
+        lowest=min(lowest, peak.nbytes),
+        highest=highest,
+        on_accelerator=on_accelerator,
         unknown=tuple(dict.fromkeys(unknown)),
         compiler_chooses=gathers and bool(step.mesh.auto_axes),
-        for_sums=2 * _partial_gradients(graph, step),  # the sums need as much again
-        is_narrow=any(
-            operation.name in PRODUCTS and operation.inputs[0].dtype.itemsize < 4
-            for operation in graph.all_operations()
-        ),
+        for_sums=for_sums,
+        is_remat_in_doubt=on_accelerator > 2 * peak.nbytes
+        and any(operation.origin.phase is Phase.RECOMPUTED for operation in graph.operations),
         costs=tally(traced.jaxpr, lambda names: {traced.origins.of(names), None}),
     )
+
+
+def _highest(graph: Graph, donated: int) -> int:
+    """XLA gives each array a fixed place, which can leave a gap as large as any of them."""
+    worst = Timeline(graph, gradients_last, donated).peak()
+    return worst.nbytes + worst.largest
 
 
 def _partial_gradients(graph: Graph, step: Step) -> int:

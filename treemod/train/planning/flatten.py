@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 
 from treemod.run.equations import Names, names_of, nested_in
 from treemod.summary.flops import is_transparent
+from treemod.train.planning.cudnn import BACKWARD_WITH_BIAS, KERNELS
 from treemod.train.planning.graph import (
     BARRIER,
     READ_STEP,
@@ -76,6 +77,9 @@ class _Builder:
                 operation.bodies = [
                     self._body(operation, jaxpr, names) for jaxpr in _bodies(operation, jaxprs)
                 ]
+            elif kernel := next((each for each in names if each in KERNELS), None):
+                operation.name, operation.params = kernel, {}
+                operation.scratch = None if kernel == BACKWARD_WITH_BIAS else 0
             elif times is None:
                 operation.scratch = None
             else:

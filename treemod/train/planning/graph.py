@@ -42,6 +42,11 @@ class Value:
     is_on_host: bool = False
     made_by: "Operation | None" = None
 
+    def like(self, dtype: DType | None = None) -> "Value":
+        """A new array of this shape and place."""
+        dtype = self.dtype if dtype is None else dtype
+        return Value(self.shape, dtype, self.split, self.typed_axes, self.is_on_host)
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

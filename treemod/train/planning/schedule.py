@@ -1,63 +1,93 @@
-"""Put kernels in the order in which a compiler that saves memory would run them."""
+"""Put kernels in order: as XLA's CPU compiler does to save memory, or as they were traced."""
 
+import collections
 import math
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
 
+from treemod.train.planning.cudnn import KERNELS
 from treemod.train.planning.fusion import Kernel
-from treemod.train.planning.graph import Operation, Value
+from treemod.train.planning.graph import PRODUCTS, Value
 from treemod.train.planning.origins import Phase
 
-
-def in_order(kernels: list[Kernel], is_body: bool) -> list[Kernel]:
-    latest = _latest(kernels, is_body)
-    times = _times(kernels, latest)
-    # The products that make a shared weight's gradient all wait until they are added up.
-    read_at: dict[Value, float] = {}
-    for operation, reads, _ in kernels:
-        read_at |= {value: min(read_at.get(value, math.inf), times[operation]) for value in reads}
-    for index, kernel in enumerate(kernels):
-        needed = (read_at[value] for value in kernel.operation.outputs if value in read_at)
-        latest[index] = max(latest[index], min(needed, default=0))
-    times = _times(kernels, latest)
-    return sorted(kernels, key=lambda kernel: times[kernel.operation])
+# Given a graph's kernels and its outputs, the kernels in the order in which they run.
+Order: TypeAlias = Callable[[list[Kernel], list[Value]], list[Kernel]]
 
 
-def _times(kernels: list[Kernel], latest: list[float]) -> dict[Operation, float]:
+def depth_first(
+    kernels: list[Kernel], outputs: list[Value], first: Iterable[int] = ()
+) -> list[Kernel]:
+    """XLA's order: each output in turn, with all that it still needs.
+
+    Among outputs, and among a kernel's operands, it starts with the one that has the most shared
+    results behind it, and then the most bytes. Both sums count a kernel once for each way to it, so
+    they are capped, and the caps depend on the order of the outputs. A weight's gradient may thus
+    wait until the end of the backward pass, and hold the arrays that it reads.
+    """
+    operands = _operands(kernels)
+    place = {value: at for at, kernel in enumerate(kernels) for value in kernel.operation.outputs}
+    ends = list(dict.fromkeys(place[value] for value in outputs if value in place))
+    readers = collections.Counter(at for each in (*operands, ends) for at in each)
+    ends += [at for at in range(len(kernels)) if not readers[at]]
+    shared, nbytes, so_far = [0] * len(kernels), [0] * len(kernels), 0
+    for at in _after_operands(ends, operands):
+        own = sum(value.nbytes for value in kernels[at].operation.outputs)
+        so_far += own
+        others = max(readers[at] - 1, 0)
+        shared[at] = min(others + sum(shared[each] for each in operands[at]), len(kernels))
+        nbytes[at] = min(own + sum(nbytes[each] for each in operands[at]), so_far)
+    for each in (*operands, ends):
+        each.sort(key=lambda at: (-shared[at], -nbytes[at]))
+    return [kernels[at] for at in _after_operands([*first, *ends], operands)]
+
+
+def gradients_last(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:
+    """The worst that XLA's order comes to: every weight's gradient waits as long as it can."""
+    operands = _operands(kernels)
+    heavy = [
+        at
+        for at, (operation, _, _) in enumerate(kernels)
+        if operation.bodies
+        or (operation.name in (*PRODUCTS, *KERNELS) and operation.origin.phase is Phase.BACKWARD)
+    ]
+    needed = set(_after_operands((each for at in heavy for each in operands[at]), operands))
+    first = [at for at in heavy if at in needed or kernels[at].operation.bodies]
+    return depth_first(kernels, outputs, first)
+
+
+def as_traced(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:
     """Products keep their order, and a fusion waits until one of them needs it.
 
     What is left, such as a weight's update, runs as soon as it can.
     """
-    made_by = {value: kernel.operation for kernel in kernels for value in kernel.operation.outputs}
-    times: dict[Operation, float] = {}
-    for index, (operation, reads, is_fusion) in reversed(list(enumerate(kernels))):
+    operands, times = _operands(kernels), [math.inf] * len(kernels)
+    for at, (operation, _, is_fusion) in reversed(list(enumerate(kernels))):
         if not is_fusion and operation.origin.phase is not Phase.UPDATE:
-            times[operation] = index if operation in times else latest[index]
-        if operation in times:
-            for source in (made_by[value] for value in reads if value in made_by):
-                times[source] = min(times.get(source, math.inf), times[operation])
-    for operation, reads, _ in kernels:
-        if operation not in times:
-            times[operation] = max((times[made_by[v]] for v in reads if v in made_by), default=0)
-    return times
+            times[at] = at
+        for each in operands[at]:
+            times[each] = min(times[each], times[at])
+    for at in range(len(kernels)):
+        if times[at] == math.inf:
+            times[at] = max((times[each] for each in operands[at]), default=0)
+    return [kernels[at] for at in sorted(range(len(kernels)), key=times.__getitem__)]
 
 
-def _latest(kernels: list[Kernel], is_body: bool) -> list[float]:
-    """When each kernel runs if no other product waits for it. XLA leaves those until late.
+def _operands(kernels: list[Kernel]) -> list[list[int]]:
+    """For each kernel, the positions of those whose results it reads."""
+    place = {value: at for at, kernel in enumerate(kernels) for value in kernel.operation.outputs}
+    return [list(dict.fromkeys(place[v] for v in each.reads if v in place)) for each in kernels]
 
-    The loss's own value comes after the backward pass. In a block that is recomputed or is a
-    loop's body, the weights' gradients come at the end of the block.
-    """
-    phases = [kernel.operation.origin.phase for kernel in kernels]
-    latest: list[float] = list(range(len(kernels)))
-    has_backward = Phase.BACKWARD in phases
-    blocks: list[list[int]] = [[]] if is_body else []  # the backward kernels of each
-    for index, phase in enumerate(phases):
-        if phase is Phase.RECOMPUTED and (not blocks or blocks[-1]):
-            blocks.append([])
-        elif phase is Phase.BACKWARD and blocks:
-            blocks[-1].append(index)
-        elif phase is Phase.FORWARD and has_backward:
-            latest[index] = len(kernels)
-    for block in blocks:
-        for index in block:
-            latest[index] = block[-1]
-    return latest
+
+def _after_operands(ends: Iterable[int], operands: list[list[int]]) -> list[int]:
+    """A walk in depth from each of `ends`, which lists a kernel when its operands are done."""
+    seen: set[int] = set()
+    done: list[int] = []
+    waiting = [(end, False) for end in ends][::-1]
+    while waiting:
+        at, is_ready = waiting.pop()
+        if is_ready:
+            done.append(at)
+        elif at not in seen:
+            seen.add(at)
+            waiting += [(at, True), *((each, False) for each in reversed(operands[at]))]
+    return done

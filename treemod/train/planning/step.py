@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -19,10 +20,11 @@ from treemod.placement.meta import is_traceable, split_arrays
 from treemod.run.inputs import Inputs
 from treemod.run.jaxprs import pruned
 from treemod.summary.forward import built, dry_run
+from treemod.summary.kernels import CUDNN_KERNEL
 from treemod.summary.recording import Recorder
 from treemod.train.gradients import value_and_grad
 from treemod.train.optimizer import Optimizer
-from treemod.train.planning import shapes
+from treemod.train.planning import cudnn, shapes
 from treemod.train.planning.batch import Batch, batch_of, with_batch, with_cached_batch
 from treemod.train.planning.origins import UPDATE_SCOPE, Origins
 from treemod.train.planning.request import Request, for_planning
@@ -83,7 +85,7 @@ class Step:
     def traced(self) -> Traced:
         recorders: list[Recorder] = []
         donated, given = self.arguments()
-        with shapes.on_mesh(self.mesh):
+        with shapes.on_mesh(self.mesh), CUDNN_KERNEL(cudnn.stand_in):
             closed = jax.make_jaxpr(functools.partial(self.run, recorders))(donated, given)
         jaxpr = pruned(closed.jaxpr, [True] * len(closed.out_avals))
         origins = Origins({call.scope: call.path for each in recorders for call in each.calls})
@@ -113,9 +115,8 @@ class Step:
         else:
             (value, (model, results)), grads = value_and_grad(evaluate, has_aux=True)(model)
             with jax.named_scope(UPDATE_SCOPE):
-                extra = {"value": value, "grad": grads, "value_fn": lambda m: evaluate(m)[0]}
-                extra = extra if _takes_extras(optimizer) else {}
-                model, optimizer = optimizer.update(grads, model, **extra)
+                extras = _extras(optimizer, value, grads, lambda model: evaluate(model)[0])
+                model, optimizer = optimizer.update(grads, model, **extras)
         return jax.tree.leaves((model, optimizer)), jax.tree.leaves((value, results))
 
 
@@ -123,9 +124,21 @@ def _is_like(value: object, model: Module) -> bool:
     return type(value) is type(model) and leaf_shapes(value) == leaf_shapes(model)
 
 
-def _takes_extras(optimizer: Optimizer) -> bool:
+def _extras(
+    optimizer: Optimizer, value: Any, grads: Module, loss: Callable[[Module], Any]
+) -> dict[str, Any]:
+    """Of the further arguments that `Optimizer.update` supports, those that Optax may take."""
+
+    # A line search refuses any further argument that its `value_fn` does not name.
+    def value_fn(model: Module, obj_fn: Any = None, grad_fn: Any = None) -> Any:
+        return loss(model)
+
+    extras = {"value": value, "grad": grads, "value_fn": value_fn, "obj_fn": loss}
+    extras["grad_fn"] = lambda model, *_: value_and_grad(loss)(model)[1]
     parameters = inspect.signature(optimizer.tx.update).parameters.values()
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return extras
+    return {each.name: extras[each.name] for each in parameters if each.name in extras}
 
 
 def _value_and_aux(output: Any) -> tuple[Any, Any]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from treemod.train.planning.fusion import fused
 from treemod.train.planning.graph import Graph, Value
 from treemod.train.planning.origins import Phase
-from treemod.train.planning.schedule import in_order
+from treemod.train.planning.schedule import Order, depth_first, gradients_last
 
 
 class Moment(NamedTuple):
@@ -14,15 +14,18 @@ class Moment(NamedTuple):
 
     arrays: list[Value]
     nbytes: int  # theirs, and the kernel's scratch space
+    largest: int  # the bytes of the largest array at any moment
 
 
 class Timeline:
-    def __init__(self, graph: Graph, donated: int | None = None) -> None:
+    def __init__(self, graph: Graph, order: Order, donated: int | None = None) -> None:
         """The first `donated` outputs overwrite inputs. None is for the body of a loop or a `cond`,
         whose outputs are counted in the graph around it.
         """
         kernels, outputs = fused(graph)
-        self.kernels = kernels = in_order(kernels, is_body=donated is None)
+        self.kernels = kernels = order(kernels, outputs)
+        # The order of a loop's outputs, which decides XLA's order within it, cannot be foreseen.
+        self._order_in_bodies = gradients_last if order is depth_first else order
         self._born = {v: at for at, each in enumerate(kernels) for v in each.operation.outputs}
         self._dies = self._born | {v: at for at, each in enumerate(kernels) for v in each.reads}
         placed = set(outputs) if donated is None else _in_place(outputs[:donated])
@@ -48,18 +51,20 @@ class Timeline:
         for value, nbytes in self._bytes.items():
             freed[self._dies[value]] += nbytes
         held = most = when = 0
+        largest = max(self._bytes.values(), default=0)
         for at, kernel in enumerate(self.kernels):
             operation = kernel.operation
             held += sum(self._bytes.get(value, 0) for value in operation.outputs)
-            bodies = (Timeline(body).peak().nbytes for body in operation.bodies)
-            scratch = max(bodies, default=operation.scratch or 0)
+            bodies = [Timeline(body, self._order_in_bodies).peak() for body in operation.bodies]
+            scratch = max((body.nbytes for body in bodies), default=operation.scratch or 0)
+            largest = max([largest, *(body.largest for body in bodies)])
             total = held + scratch - sum(map(self._bytes.__getitem__, self._overwritten(at)))
             if total > most:
                 most, when = total, at
             held -= freed[at]
         gone = self._overwritten(when) if self.kernels else set()
         alive = [v for v in self._bytes if self._born[v] <= when <= self._dies[v] and v not in gone]
-        return Moment(alive, most)
+        return Moment(alive, most, largest)
 
     def _overwritten(self, at: int) -> set[Value]:
         """The inputs that a kernel updates in place, since nothing else needs them."""
