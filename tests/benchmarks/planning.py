@@ -20,12 +20,15 @@ FOR_MEMORY = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 def run():
+    wrong = 0
     for name, (_, devices, has_target) in workloads.ALL.items():
         if jax.default_backend() != "cpu" and devices > 1:
             continue
         costs, temporaries = compared(name, on_cpu=jax.default_backend() == "cpu")
+        wrong += not costs["False below"] <= costs["XLA"] <= costs["True from"]
         work = f"peak of {name} (beyond the arguments, {temporaries:.2f}x)"
         yield Result(work, costs, "XLA", within=0.2 if has_target else None, unit="MB")
+    yield Result("where `fits` can be wrong", {"treemod": wrong}, None, 0, unit="models")
     programs = {"treemod": call_of(plan_llama), "jax.eval_shape": call_of(trace_llama)}
     figures = race_in_new_processes(programs, rounds=7)
     yield Result("planning Llama-2-7B on 64 devices", figures["seconds"], "jax.eval_shape", 3)
@@ -72,6 +75,8 @@ def compare(name):
     assert plan.activations > 100e6
     held, temporaries = xla_sizes(model, inputs, loss)
     costs = {"treemod": plan.peak / 1e6, "XLA": (held + temporaries) / 1e6}
+    least, most = plan._estimate.bounds
+    costs |= {"False below": least / 1e6, "True from": most / 1e6}
     if jax.default_backend() == "cpu":
         costs["XLA ordering for speed"] = sum(xla_sizes(model, inputs, loss, {})) / 1e6
     print(json.dumps([costs, (plan.peak - held) / temporaries]))

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 import treemod as tm
 from examples import gpt2, resnet
 from tests.summary.llama import Block as LlamaBlock
+from tests.summary.llama import linear
 from treemod import nn
 
 
@@ -94,6 +95,37 @@ def llama(mesh, batch):
     return model.shard(mesh), (integers(batch, 2048), integers(batch, 2048)), cross_entropy
 
 
+class GatedBlock(tm.Module):
+    """Llama's block: RMSNorm, rotary positions, four query heads for each key head, a gated MLP."""
+
+    width: int
+    heads: int
+    hidden: int
+
+    def __post_init__(self):
+        self.norm1, self.norm2 = nn.RMSNorm(), nn.RMSNorm()
+        self.attention = nn.MultiHeadAttention(
+            self.width,
+            self.heads,
+            num_kv_heads=self.heads // 4,
+            causal=True,
+            rotary=True,
+            use_bias=False,
+        )
+        self.gate, self.up, self.down = map(linear, (self.hidden, self.hidden, self.width))
+
+    def __call__(self, x):
+        x = x + self.attention(self.norm1(x))
+        y = self.norm2(x)
+        return x + self.down(jax.nn.silu(self.gate(y)) * self.up(y))
+
+
+def small_llama(width=512, heads=8, hidden=1408, batch=8, length=512, words=4096):
+    blocks = (GatedBlock(width, heads, hidden) for _ in range(3))
+    model = nn.Sequential(nn.Embed(words, width), *blocks, nn.RMSNorm(), linear(words))
+    return model, (integers(batch, length), integers(batch, length)), cross_entropy
+
+
 def in_bfloat16():
     model, inputs, loss = transformer()
     return model.setup_mixed_precision(True), inputs, loss
@@ -161,6 +193,7 @@ ALL = {
     "a transformer with Scan": (lambda: transformer(scan=True), 1, True),
     "a transformer with both": (lambda: transformer(remat=True, scan=True), 1, True),
     "a transformer with LoRA": (lora, 1, True),
+    "three Llama blocks": (small_llama, 1, True),
     "GPT-2 with dropout": (gpt2_small, 1, True),
     "one block called eight times": (looped, 1, True),
     "narrow blocks with Remat, and wide logits": (narrow_blocks, 1, True),
