@@ -14,7 +14,7 @@ class Moment(NamedTuple):
 
     arrays: list[Value]
     nbytes: int  # theirs, and the kernel's scratch space
-    largest: int  # the bytes of the largest array at any moment
+    largest: int  # the bytes of the largest array at any moment, but for loops' results held now
 
 
 class Timeline:
@@ -50,8 +50,7 @@ class Timeline:
         freed: collections.Counter[int] = collections.Counter()
         for value, nbytes in self._bytes.items():
             freed[self._dies[value]] += nbytes
-        held = most = when = 0
-        largest = max(self._bytes.values(), default=0)
+        held = most = when = largest = 0
         for at, kernel in enumerate(self.kernels):
             operation = kernel.operation
             held += sum(self._bytes.get(value, 0) for value in operation.outputs)
@@ -64,6 +63,8 @@ class Timeline:
             held -= freed[at]
         gone = self._overwritten(when) if self.kernels else set()
         alive = [v for v in self._bytes if self._born[v] <= when <= self._dies[v] and v not in gone]
+        stacks = {value for value in alive if self.kernels[self._born[value]].operation.bodies}
+        largest = max([largest, *(n for value, n in self._bytes.items() if value not in stacks)])
         return Moment(alive, most, largest)
 
     def _overwritten(self, at: int) -> set[Value]:
