@@ -14,7 +14,7 @@ from treemod.train.planning.flatten import flattened
 from treemod.train.planning.graph import PRODUCTS, WRITE_STEP, Graph, Value, split_of
 from treemod.train.planning.origins import OPTIMIZER, Origin, Phase
 from treemod.train.planning.rewriting import add_cpu_scratch, rewrite, widen
-from treemod.train.planning.schedule import as_traced, depth_first, gradients_last
+from treemod.train.planning.schedule import as_traced, gradients_last, likely
 from treemod.train.planning.shapes import device_bytes
 from treemod.train.planning.splits import propagate_splits
 from treemod.train.planning.step import Step
@@ -98,7 +98,7 @@ def estimate(step: Step) -> Estimate:
     rewrite(graph)
     lowest = Timeline(graph, as_traced, traced.donated).peak().nbytes
     add_cpu_scratch(graph)
-    timeline = Timeline(graph, depth_first, traced.donated)
+    timeline = Timeline(graph, likely, traced.donated)
 
     needed = timeline.read_in(Phase.BACKWARD, Phase.RECOMPUTED, Phase.UPDATE)
     saved = _made_in(Phase.FORWARD, needed.intersection(timeline.at_start_of_backward()))

@@ -41,8 +41,29 @@ def depth_first(
     return [kernels[at] for at in _after_operands([*first, *ends], operands)]
 
 
+def likely(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:
+    """XLA's order, but a recomputed block ends with its weights' gradients, as it is meant to."""
+    blocks, count, last = [], 0, Phase.BACKWARD
+    for phase in (kernel.operation.origin.phase for kernel in kernels):
+        count += phase is Phase.RECOMPUTED and last is Phase.BACKWARD
+        last = phase if phase in (Phase.RECOMPUTED, Phase.BACKWARD) else last
+        blocks.append(count)
+    backward = [
+        at
+        for at, (operation, _, is_fusion) in enumerate(kernels)
+        if not is_fusion and operation.origin.phase is Phase.BACKWARD
+    ]
+    first = sorted([*_onward(kernels), *backward], key=blocks.__getitem__) if count else []
+    return depth_first(kernels, outputs, first)
+
+
 def gradients_last(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:
     """The worst that XLA's order comes to: every weight's gradient waits as long as it can."""
+    return depth_first(kernels, outputs, _onward(kernels))
+
+
+def _onward(kernels: list[Kernel]) -> list[int]:
+    """The positions of the loops, and of the backward products that others need."""
     operands = _operands(kernels)
     heavy = [
         at
@@ -51,8 +72,7 @@ def gradients_last(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:
         or (operation.name in (*PRODUCTS, *KERNELS) and operation.origin.phase is Phase.BACKWARD)
     ]
     needed = set(_after_operands((each for at in heavy for each in operands[at]), operands))
-    first = [at for at in heavy if at in needed or kernels[at].operation.bodies]
-    return depth_first(kernels, outputs, first)
+    return [at for at in heavy if at in needed or kernels[at].operation.bodies]
 
 
 def as_traced(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from treemod.train.planning.fusion import fused
 from treemod.train.planning.graph import Graph, Value
 from treemod.train.planning.origins import Phase
-from treemod.train.planning.schedule import Order, depth_first, gradients_last
+from treemod.train.planning.schedule import Order, gradients_last, likely
 
 
 class Moment(NamedTuple):
@@ -25,7 +25,7 @@ class Timeline:
         kernels, outputs = fused(graph)
         self.kernels = kernels = order(kernels, outputs)
         # The order of a loop's outputs, which decides XLA's order within it, cannot be foreseen.
-        self._order_in_bodies = gradients_last if order is depth_first else order
+        self._order_in_bodies = gradients_last if order is likely else order
         self._born = {v: at for at, each in enumerate(kernels) for v in each.operation.outputs}
         self._dies = self._born | {v: at for at, each in enumerate(kernels) for v in each.reads}
         placed = set(outputs) if donated is None else _in_place(outputs[:donated])
