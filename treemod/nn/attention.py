@@ -38,6 +38,7 @@ from treemod.placement.declared import is_meta_device
 from treemod.placement.devices import DeviceLike
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
+from treemod.summary.kernels import CUDNN_KERNEL
 
 T = TypeVar("T")
 
@@ -383,7 +384,8 @@ class MultiHeadAttention(Layer):
     def _uses_cudnn(self, *heads: jax.Array) -> bool:
         if self.implementation != "cudnn":
             return False
-        if is_dry_run(self) or is_meta_device(flags_of(self).device):
+        is_dry = is_dry_run(self) or is_meta_device(flags_of(self).device)
+        if is_dry and CUDNN_KERNEL.value is None:
             return False
         if (dtype := jnp.result_type(*heads)).itemsize != 2:
             raise TypeError(

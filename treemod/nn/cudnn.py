@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from treemod.core.arrays import is_tracer
 from treemod.nn.masks import both, earlier_keys
 from treemod.placement.explicit import axis_names, explicit_spec
+from treemod.summary.kernels import CUDNN_KERNEL
 
 # The query, the key, the value, the bias and the mask. The last two may be None.
 Operands = tuple[Any, ...]
@@ -100,8 +101,10 @@ def _on_one_device(
     if mask is not None:
         mask |= ~shown.any(-1, keepdims=True)  # the caller drops what such a query gets
 
+    attend = CUDNN_KERNEL.value or jax.nn.dot_product_attention
+
     def kernel(operands: Operands) -> jax.Array:
-        return jax.nn.dot_product_attention(*operands, **options)
+        return attend(*operands, **options)
 
     operands = query, key, value, bias, mask
     may_be_mapped = (mask is not None or bias is not None) and any(map(is_tracer, operands))

@@ -9,7 +9,7 @@ from jax.extend import core
 
 # Primitives that run the jaxprs in their parameters, once unless `_times` says otherwise.
 CONTAINERS = frozenset(
-    """closed_call composite cond core_call custom_jvp_call custom_partitioning custom_vjp_call
+    """call closed_call composite cond custom_jvp_call custom_partitioning custom_vjp_call
     custom_vmap_call eval_jaxpr jit remat2 run_state scan shard_map xla_metadata_call
     """.split()  # noqa: SIM905
 )

@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import functools
-import inspect
 import math
 import re
 import reprlib
@@ -14,6 +13,7 @@ import jax
 import jax.core
 import numpy as np
 
+from treemod.core.annotations import read_signature
 from treemod.core.arrays import DType
 from treemod.core.fields import schema_of
 from treemod.core.initializer import Initializer
@@ -130,7 +130,7 @@ class Settings:
     """Which of a module's fields are worth showing. Each layout is looked at once."""
 
     def __init__(self) -> None:
-        self._parameters = functools.cache(lambda cls: inspect.signature(cls).parameters)
+        self._parameters = functools.cache(lambda cls: read_signature(cls).parameters)
         self.shown = functools.cache(self._shown)
         self.arguments = functools.cache(self._arguments)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.sharding import AbstractMesh
 
+from treemod.core.annotations import read_signature
 from treemod.core.arrays import leaf_shapes
 from treemod.core.storage import is_module
 from treemod.core.wording import brief
@@ -135,7 +135,7 @@ def _extras(
 
     extras = {"value": value, "grad": grads, "value_fn": value_fn, "obj_fn": loss}
     extras["grad_fn"] = lambda model, *_: value_and_grad(loss)(model)[1]
-    parameters = inspect.signature(optimizer.tx.update).parameters.values()
+    parameters = read_signature(optimizer.tx.update).parameters.values()
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return extras
     return {each.name: extras[each.name] for each in parameters if each.name in extras}
