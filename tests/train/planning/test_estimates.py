@@ -59,6 +59,14 @@ def test_inference_holds_one_layer_at_a_time():
     assert plan.peak == plan.weights + 3 * NARROW  # the input, and one product's input and output
 
 
+@pytest.mark.cpu_only
+def test_a_scan_updates_its_caches_in_place():
+    layer = nn.MultiHeadAttention(16, 2, causal=True, features_in=16, device="meta").init(0)
+    given = nn.Scan(layer.with_cache(2, 4096), 16), shape(2, 1, 16)
+    needed = tm.plan(*given).compiled().peak
+    assert [tm.plan(*given, memory=m * needed).fits for m in (0.8, 1.2)] == [False, True]
+
+
 def test_a_global_norm_keeps_every_gradient():
     """And the squares of one. Otherwise each of the eight goes as soon as it is used."""
     model, x = nn.Sequential(*(linear(1024) for _ in range(8))), shape(1, 1024)

@@ -3,10 +3,12 @@
 import collections
 from typing import NamedTuple
 
-from treemod.train.planning.fusion import fused
-from treemod.train.planning.graph import Graph, Value
+from treemod.train.planning.fusion import Kernel, fused
+from treemod.train.planning.graph import WRITE_STEP, Graph, Value
 from treemod.train.planning.origins import Phase
 from treemod.train.planning.schedule import Order, gradients_last, likely
+
+_UPDATES = "scatter", "dynamic_update_slice"  # the starts of their names
 
 
 class Moment(NamedTuple):
@@ -28,7 +30,7 @@ class Timeline:
         self._order_in_bodies = gradients_last if order is likely else order
         self._born = {v: at for at, each in enumerate(kernels) for v in each.operation.outputs}
         self._dies = self._born | {v: at for at, each in enumerate(kernels) for v in each.reads}
-        placed = set(outputs) if donated is None else _in_place(outputs[:donated])
+        placed = {*outputs, *_updated(kernels)} if donated is None else _in_place(outputs[:donated])
         self._dies |= dict.fromkeys(outputs[donated:], len(kernels))
         self._bytes = {value: value.nbytes for value in self._born if value not in placed}
 
@@ -70,7 +72,7 @@ class Timeline:
     def _overwritten(self, at: int) -> set[Value]:
         """The inputs that a kernel updates in place, since nothing else needs them."""
         operation, reads, _ = self.kernels[at]
-        updates = operation.name.startswith(("scatter", "dynamic_update_slice"))
+        updates = operation.name.startswith(_UPDATES)
         results = operation.outputs if updates else [last for _, last in operation.carried()]
         room = collections.Counter(self._bytes[value] for value in results if value in self._bytes)
         taken = set()
@@ -81,10 +83,22 @@ class Timeline:
         return taken
 
 
+def _updated(kernels: list[Kernel]) -> list[Value]:
+    """The updates that a body makes straight in an outer array, as a Scan does to its caches."""
+    return [
+        value
+        for write, _, _ in kernels
+        if write.name == WRITE_STEP
+        and (value := write.inputs[0]).shape == write.outputs[0].shape
+        and value.made_by is not None
+        and value.made_by.name.startswith(_UPDATES)
+    ]
+
+
 def _in_place(outputs: list[Value]) -> set[Value]:
     """The outputs that are written over their donated inputs.
 
-    What a scan stacks is not, such as the caches of its copies: it is still reading the old ones.
+    What a scan stacks is not, since it is still reading the old array.
     """
     return {
         value
