@@ -147,6 +147,13 @@ def test_fsdp_gathers_each_weight(axis_type):
     assert (plan.fits, "On Auto axes" in str(plan)) == (None if is_auto else True, is_auto)
 
 
+@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+def test_a_scan_that_is_split_over_its_layers_is_gathered_whole(axis_type):
+    model = nn.Scan(linear(512), 8).shard(mesh(axis_type, model=4), {"**.kernel": P("model")})
+    plan = tm.plan(model, shape(4, 512))
+    assert 4 * plan.weights < plan.peak - plan.weights < 5 * plan.weights
+
+
 def test_shard_map():
     over = mesh(data=8)
     f = jax.shard_map(lambda x: x @ x.T, mesh=over, in_specs=P("data"), out_specs=P("data"))

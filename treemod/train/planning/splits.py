@@ -105,8 +105,21 @@ def _with_gathers(operations: list[Operation], links: dict[Operation, _Link]) ->
                     operation.inputs[position] = gathered.setdefault(key, whole)
             if made.nbytes > operation.outputs[0].nbytes:  # partial sums, before they are scattered
                 operation.scratch = made.nbytes
+        elif operation.name == "scan":
+            result += _gathered_steps(operation)
         result.append(operation)
     return result
+
+
+def _gathered_steps(scan: Operation) -> Iterator[Operation]:
+    """A scan gathers an array that is split along the axis of its steps."""
+    for read in (each for each in scan.bodies[0].operations if each.name == READ_STEP):
+        (value,), (step,) = read.inputs, read.outputs
+        if value.shape != step.shape and 0 in value.split.values():
+            whole = value.like()
+            whole.split = {name: axis for name, axis in value.split.items() if axis}
+            read.inputs[0] = scan.inputs[scan.inputs.index(value)] = whole
+            yield Operation("reshard", [value], [whole], scan.origin)
 
 
 def _links(operation: Operation) -> Iterator[_Link]:
