@@ -122,8 +122,19 @@ def test_a_transformation_that_jax_cannot_split_works_on_auto_axes():
 
 def test_a_meta_stack_keeps_the_split_of_its_members():
     layer = nn.Linear(4, features_in=4, device="meta").shard(MESH, {"kernel": P("model")}).init(0)
+    parts = MESH.shape["model"]
     for stack in (nn.Scan(layer, 3), nn.Scan.from_list([layer] * 3)):
         assert stack.block.kernel.sharding.spec == P(None, "model", None)
+        assert tm.plan(stack, np.ones((2, 4), "float32")).weights == 3 * (16 / parts + 4) * 4
+
+
+def test_a_members_own_rule_does_not_reach_the_stacks_axis():
+    layer = nn.Linear(4, features_in=4).shard(MESH, {"kernel": P("model")}).init(0)
+    step = jax.jit(lambda opt, stack: opt.update(stack.copy(), stack)[0])
+    for block in (layer, nn.Sequential(layer).init(0)):
+        for stack in (nn.Scan(block, 4), nn.Scan.from_list([block] * 4)):
+            stack = step(tm.Optimizer(optax.sgd(0.1)).init(stack), stack)
+            assert jax.tree.leaves(stack)[0].sharding.spec == P(None, "model", None)
 
 
 @pytest.mark.slow

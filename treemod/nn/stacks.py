@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from numpy.typing import DTypeLike
 
-from treemod.core.spec import Stage
-from treemod.core.storage import Stacked, fields_of, flags_of, with_flags
+from treemod.core.spec import Flags, Stage
+from treemod.core.storage import Stacked, fields_of, flags_of, map_flags, with_flags
 from treemod.core.wording import brief, listing
 from treemod.edit.diff import diff
 from treemod.edit.leaves import keep
@@ -41,7 +41,7 @@ class Copies(Module):
         if not has_device and (isinstance(flags.device, jax.Device) or flags.device == META):
             self.device = flags.device  # the stack is placed whole, so this is its owner's to say
             module = with_flags(module, flags._replace(own_device=False))
-        return stacked(module, len(self))
+        return stacked(map_flags(_without_specs, module), len(self))
 
     @classmethod
     def __treemod_fields__(cls, settings: Mapping[str, Any], /) -> Mapping[str, Stacked]:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -74,7 +74,8 @@ class Copies(Module):
         device, dtype = options.pop("device", None), options.pop("dtype", None)
         empty = keep(modules[0], wanted=lambda _: False)  # so that no array is repeated
         made = cls(empty, len(modules), **options)  # pyright: ignore[reportCallIssue]
-        members = with_flags(stacked_from(modules), flags_of(getattr(made, cls._field)))
+        members = map_flags(_without_specs, stacked_from(modules))
+        members = with_flags(members, flags_of(getattr(made, cls._field)))
         made = with_values(made, {cls._field: members})
         first = flags_of(modules[0])
         stage = Stage.READY if modules[0].initialized else Stage.NEW
@@ -99,6 +100,12 @@ class Copies(Module):
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"{describe(self)} has {len(self)} members, so none at {index}.")
         return jax.tree.map(lambda leaf: _slice(leaf, index), getattr(self, self._field))
+
+
+def _without_specs(flags: Flags) -> Flags:
+    """A member's own specs lack the stack's axis. They lapse, and its arrays stay as they are."""
+    has_specs = isinstance(flags.device, jax.NamedSharding) or getattr(flags.device, "rules", None)
+    return flags._replace(own_device=False) if has_specs else flags
 
 
 def _slice(leaf: Any, index: int) -> Any:
