@@ -128,13 +128,21 @@ def test_a_meta_stack_keeps_the_split_of_its_members():
         assert tm.plan(stack, np.ones((2, 4), "float32")).weights == 3 * (16 / parts + 4) * 4
 
 
-def test_a_members_own_rule_does_not_reach_the_stacks_axis():
-    layer = nn.Linear(4, features_in=4).shard(MESH, {"kernel": P("model")}).init(0)
-    step = jax.jit(lambda opt, stack: opt.update(stack.copy(), stack)[0])
+@pytest.mark.parametrize("mesh", [MESH, jax.sharding.Mesh(MESH.devices, MESH.axis_names)])
+def test_a_members_own_rule_does_not_reach_the_stacks_axis(mesh):
+    layer = nn.Linear(4, features_in=4).shard(mesh, {"kernel": P("model")}).init(0)
+
+    @jax.jit
+    def step(stack):
+        return tm.Optimizer(optax.sgd(0.1, 0.9)).init(stack).update(stack.copy(), stack)
+
     for block in (layer, nn.Sequential(layer).init(0)):
-        for stack in (nn.Scan(block, 4), nn.Scan.from_list([block] * 4)):
-            stack = step(tm.Optimizer(optax.sgd(0.1)).init(stack), stack)
-            assert jax.tree.leaves(stack)[0].sharding.spec == P(None, "model", None)
+        repeated = nn.Scan(block, 4)
+        for stack in (repeated, nn.Scan.from_list([block, *list(repeated)[1:]])):
+            kernels = [x for x in jax.tree.leaves(step(stack)) if x.ndim == 3]
+            assert [x.sharding.shard_shape(x.shape) for x in kernels] == [
+                (4, 4 // mesh.shape["model"], 4)
+            ] * 2
 
 
 @pytest.mark.slow

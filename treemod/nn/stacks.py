@@ -1,15 +1,17 @@
 """Copies of one module, stored stacked: `Scan` calls them in turn, and `Stack` side by side."""
 
+import dataclasses
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from numpy.typing import DTypeLike
 
+from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.spec import Flags, Stage
-from treemod.core.storage import Stacked, fields_of, flags_of, map_flags, with_flags
+from treemod.core.storage import Stacked, fields_of, flags_of, with_flags
 from treemod.core.wording import brief, listing
 from treemod.edit.diff import diff
 from treemod.edit.leaves import keep
@@ -20,6 +22,7 @@ from treemod.nn.checks import positive, wrapped_module
 from treemod.nn.layer import with_values
 from treemod.placement.devices import META, DeviceLike
 from treemod.placement.explicit import resplit
+from treemod.placement.sharding import Partitioning
 from treemod.run.arguments import check_unchanged
 from treemod.run.axes import Mapped
 from treemod.run.copies import loop_over_copies
@@ -41,7 +44,7 @@ class Copies(Module):
         if not has_device and (isinstance(flags.device, jax.Device) or flags.device == META):
             self.device = flags.device  # the stack is placed whole, so this is its owner's to say
             module = with_flags(module, flags._replace(own_device=False))
-        return stacked(map_flags(_without_specs, module), len(self))
+        return stacked(_with_specs(module, _longer), len(self))
 
     @classmethod
     def __treemod_fields__(cls, settings: Mapping[str, Any], /) -> Mapping[str, Stacked]:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -74,7 +77,7 @@ class Copies(Module):
         device, dtype = options.pop("device", None), options.pop("dtype", None)
         empty = keep(modules[0], wanted=lambda _: False)  # so that no array is repeated
         made = cls(empty, len(modules), **options)  # pyright: ignore[reportCallIssue]
-        members = map_flags(_without_specs, stacked_from(modules))
+        members = _with_specs(stacked_from(modules), _longer)
         members = with_flags(members, flags_of(getattr(made, cls._field)))
         made = with_values(made, {cls._field: members})
         first = flags_of(modules[0])
@@ -99,13 +102,28 @@ class Copies(Module):
             )
         if not -len(self) <= (index := operator.index(index)) < len(self):
             raise IndexError(f"{describe(self)} has {len(self)} members, so none at {index}.")
-        return jax.tree.map(lambda leaf: _slice(leaf, index), getattr(self, self._field))
+        member = jax.tree.map(lambda leaf: _slice(leaf, index), getattr(self, self._field))
+        return _with_specs(member, lambda spec: jax.P(*spec[1:]))
 
 
-def _without_specs(flags: Flags) -> Flags:
-    """A member's own specs lack the stack's axis. They lapse, and its arrays stay as they are."""
-    has_specs = isinstance(flags.device, jax.NamedSharding) or getattr(flags.device, "rules", None)
-    return flags._replace(own_device=False) if has_specs else flags
+def _with_specs(member: Module, f: Callable[[jax.P], jax.P]) -> Module:
+    """A member, with `f` of each spec that was declared on it or inside it."""
+    sites = walk(member)
+    flags: dict[Site, Flags] = {}
+    for site in (site for site in sites if site.role is Role.MODULE):
+        if (old := flags_of(site.value)).own_device or site.owner in flags:
+            device = old.device
+            if isinstance(device, jax.NamedSharding):
+                device = device.update(spec=f(device.spec))
+            elif isinstance(device, Partitioning) and device.rules:
+                rules = tuple((selector, f(spec)) for selector, spec in device.rules)
+                device = dataclasses.replace(device, rules=rules)
+            flags[site] = old._replace(device=device)
+    return rebuild(sites, flags=flags)
+
+
+def _longer(spec: jax.P) -> jax.P:
+    return jax.P(None, *spec) if len(spec) else spec
 
 
 def _slice(leaf: Any, index: int) -> Any:
