@@ -107,6 +107,24 @@ def test_a_key_with_no_name_is_refused_whatever_it_draws(library, name):
         model.apply(ROWS)
 
 
+def test_a_flag_that_does_not_tell_the_mode_allows_no_draw():
+    class LeftAtNone(eqx.Module):
+        drop: eqx.nn.Dropout
+
+        def __call__(self, x, *, key, inference=None):
+            return x if inference else hk.dropout(key, 0.5, x)
+
+    def positional(x, is_training=True, /):
+        return hk.dropout(hk.next_rng_key(), 0.5, x) if is_training else x
+
+    def for_statistics(x, use_running_average):
+        return hk.dropout(hk.next_rng_key(), 0.5, x)
+
+    for net in (LeftAtNone(eqx.nn.Dropout()), *map(hk.transform, (positional, for_statistics))):
+        with pytest.raises(RuntimeError, match="could be for dropout"):
+            ready(net).eval().apply(ROWS)
+
+
 def test_a_module_that_is_told_its_mode_may_draw_from_it():
     def net(x, is_training):
         return x * jax.random.bernoulli(hk.next_rng_key(), 0.5 if is_training else 1.0, x.shape)

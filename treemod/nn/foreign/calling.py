@@ -84,16 +84,21 @@ def _with_mode(adapter: Adapter, request: Request) -> Request:
     return request._replace(kwargs=request.kwargs | flags)
 
 
+def _passed(adapter: Adapter, request: Request) -> dict[str, Any]:
+    parameters = (adapter.signature(request.method) or inspect.Signature()).parameters.values()
+    names = (p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    return dict(zip(names, request.args, strict=False)) | request.kwargs
+
+
 def _takes_mode(adapter: Adapter, request: Request) -> bool:
-    parameters = (adapter.signature(request.method) or inspect.Signature()).parameters
-    return not MODE_FLAGS.keys().isdisjoint([*parameters, *request.kwargs])
+    """Whether the method is given a flag by which it can turn its dropout off."""
+    passed = _passed(adapter, _with_mode(adapter, request))
+    return any(passed.get(name) is not None for name in MODE_FLAGS.keys() - {"use_running_average"})
 
 
 def _asks_for_training(adapter: Adapter, request: Request) -> bool:
     """Whether the caller has passed a mode flag that is an array, or has its value in training."""
-    parameters = (adapter.signature(request.method) or inspect.Signature()).parameters.values()
-    names = (p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-    passed = dict(zip(names, request.args, strict=False)) | request.kwargs
+    passed = _passed(adapter, request)
     return any(
         is_array(passed[name]) or passed[name] == MODE_FLAGS[name]
         for name in passed.keys() & MODE_FLAGS.keys()
