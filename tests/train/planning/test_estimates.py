@@ -67,6 +67,12 @@ def test_a_scan_updates_its_caches_in_place():
     assert [tm.plan(*given, memory=m * needed).fits for m in (0.8, 1.2)] == [False, True]
 
 
+@pytest.mark.cpu_only
+def test_a_stack_of_scans_copies_its_weights():
+    plan = tm.plan(nn.Stack(nn.Scan(linear(256), 4), 4), shape(2, 256))
+    assert plan.peak == pytest.approx(plan.compiled().peak, rel=0.05)
+
+
 def test_a_global_norm_keeps_every_gradient():
     """And the squares of one. Otherwise each of the eight goes as soon as it is used."""
     model, x = nn.Sequential(*(linear(1024) for _ in range(8))), shape(1, 1024)

@@ -22,6 +22,8 @@ def rewrite(graph: Graph) -> None:
                 edit.put_before(operation, position, "reshape")
             if operation.name == "reduce_sum" and readers[operation.inputs[0]] == 1:
                 _multiply_in_sum(operation)
+            elif operation.name == "scan":
+                _store_transposes(operation)
             elif operation.name == BACKWARD:
                 # cuDNN sums the queries' gradient in float32. It is as large as the first input.
                 operation.scratch = operation.inputs[0].like(np.dtype(np.float32)).nbytes
@@ -109,6 +111,13 @@ def _orders(operation: Operation) -> list[tuple[int, tuple[int, ...]]]:
         if len(long) > 2 and long != sorted(long):  # a matrix can be read either way
             found.append((position, order))
     return found
+
+
+def _store_transposes(scan: Operation) -> None:
+    """A scan steps along the first axis in memory, so moving another one there makes a copy."""
+    for value in scan.inputs:
+        if (made := value.made_by) and made.name == "transpose" and made.params["permutation"][0]:
+            made.name = REORDER
 
 
 def _multiply_in_sum(operation: Operation) -> None:
