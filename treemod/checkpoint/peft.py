@@ -71,7 +71,8 @@ def _check_head(config: dict[str, Any], path: Path, matching: Matching) -> None:
     saved, task = config.get("modules_to_save"), str(config.get("task_type") or "LM")
     if not isinstance(saved, list) or config.get("ensure_weight_tying") or not task.endswith("LM"):
         return
-    heads = renamed_if_possible(matching.rename, "lm_head.weight")
+    names = "lm_head.weight", "embed_out.weight"
+    heads = [head for name in names for head in renamed_if_possible(matching.rename, name)]
     if any(head in matching.known or head in matching.unwanted for head in heads):
         return
     for name, slots in matching.slots.items():
@@ -79,8 +80,9 @@ def _check_head(config: dict[str, Any], path: Path, matching: Matching) -> None:
         if is_saved and any(s.site.owner and isinstance(s.site.owner.value, Embed) for s in slots):
             raise ValueError(
                 f"By the 'modules_to_save' of {str(path)!r}, PEFT replaces {name!r}, but not a "
-                "head that was tied to it. Before loading, give the model a `Linear` of its own "
-                f"for 'lm_head.weight', whose kernel is the base's `embedding.T`. {_UNCHECKED}"
+                "head that was tied to it. If none is, load `safetensors.numpy.load_file(file)`, "
+                "which has no config. Otherwise first give the model a `Linear` of its own for "
+                "'lm_head.weight', whose kernel is the base's `embedding.T`."
             )
 
 
