@@ -237,6 +237,14 @@ class TestUnderVmap:
         shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 400"), X.dtype)
         assert_close(jax.export.export(f)(shape).call(X), f(X))
 
+    @pytest.mark.slow
+    def test_export_with_a_repeated_key(self, layer):
+        f = jax.jit(lambda x: jax.vmap(output)(jax.vmap(layer.apply)(x)[1], x))
+        shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 400"), X.dtype)
+        exported = jax.export.export(f)(shape)
+        for x in (X, X[:1]):
+            assert_close(exported.call(x), f(x))
+
 
 def test_a_recomputed_mask_does_not_need_its_input():
     """The product before it is neither planned nor compiled a second time."""
