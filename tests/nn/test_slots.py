@@ -177,6 +177,13 @@ def test_a_relative_bias_does_not_uncover_the_padding_that_ended_a_call(layer):
     assert_close(in_chunks(layer, arguments)[0, REAL], uncached(layer, X[0], REAL, slope)[REAL])
 
 
+def test_a_key_that_overflows_is_not_passed_over():
+    layer = MultiHeadAttention(1, 1, causal=True, features_in=1).init(0)
+    layer = layer.merge({"query.kernel": np.float32([[-1e-6]]), "key.kernel": np.float32([[1e5]])})
+    y, _ = layer.with_cache(1, 2, dtype="float16").apply(np.float32([[[0.1], [1]]]))
+    assert np.isnan(y).ravel().tolist() == [False, True]
+
+
 @pytest.mark.parametrize(
     ("low", "count"),
     [

@@ -269,7 +269,8 @@ def _as_stored(
     keys: jax.Array, values: jax.Array, key: jax.Array, value: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """New keys and values in the cache's dtype, in which they may overflow."""
-    return with_finite_values(convert_like(keys, key), convert_like(values, value))
+    key, value = with_finite_values(convert_like(keys, key), convert_like(values, value))
+    return jnp.where(jnp.isinf(key), jnp.nan, key), value  # a logit of -inf would hide the token
 
 
 def _read(layer: Any, name: str) -> jax.Array:

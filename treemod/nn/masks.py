@@ -88,9 +88,9 @@ def with_finite_padding(x: jax.Array, mask: jax.Array | None, bias: jax.Array | 
 
 @compiled
 def with_finite_values(key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Turn each NaN or infinity into a NaN in the key, which reaches just the queries that see it.
+    """Move each NaN or infinity from a value to its key, so that only queries that see it get NaN.
 
     A hidden key's logit is replaced, but a hidden value is only multiplied by 0.
     """
     finite = jnp.isfinite(value)
-    return jnp.where(finite & jnp.isfinite(key), key, jnp.nan), jnp.where(finite, value, 0)
+    return jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
