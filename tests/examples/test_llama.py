@@ -36,6 +36,7 @@ def test_a_padded_row_generates_what_the_whole_pass_predicts_for_it_alone(model)
     np.testing.assert_array_equal(call(model, whole)[0, 1:].argmax(-1), tokens)
 
 
+@pytest.mark.slow
 def test_a_tuned_model_is_exported_and_read_back(model, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     tuned = llama.fine_tune(llama.with_lora(model.to("bfloat16")), IDS, REAL, rounds=1)

@@ -199,6 +199,7 @@ def test_rng_init_under_functools_wraps():
 
 
 @pytest.mark.parametrize("mode", [jax.disable_jit, lambda: jax.debug_key_reuse(True)])
+@pytest.mark.slow
 def test_jaxs_debugging_modes_change_nothing(mode):
     def run():
         model = Sequential(Linear(4), Scan(Sequential(Linear(4), Dropout(0.5)), 2), Dropout(0.5))

@@ -68,6 +68,7 @@ def stand_in(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 def test_training_lowers_to_the_causal_kernel(lowered):
     for options in CALLS.values():
         text = lowered(with_gradients, attention(), X, options)
@@ -89,6 +90,7 @@ def test_on_explicit_axes_the_kernel_gets_one_part_and_the_output_stays_split(lo
     assert jax.eval_shape(layer, x).sharding.spec[0] == "data"
 
 
+@pytest.mark.slow
 def test_the_kernel_is_given_what_makes_the_same_numbers(stand_in):
     def close(fused, options, x=X):
         exact = attention(None, fused.causal, fused.window).setup_mixed_precision(False)

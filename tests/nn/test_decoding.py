@@ -134,6 +134,7 @@ def test_a_cache_under_scan_is_as_in_a_list_and_is_not_copied():
     assert_close([layer.state_dict() for layer in scan], [layer.state_dict() for layer in layers])
 
 
+@pytest.mark.slow
 def test_gradients_pass_through_cached_stacks_in_a_stack():
     model = randomized(tm.nn.Scan(tm.nn.Scan(decoder(), 2), 2), X)
 
@@ -263,6 +264,7 @@ def adapted(model):
 
 @pytest.mark.parametrize("depth", [None, 2, 3])
 @pytest.mark.parametrize("build", [decoder, tied_whole, tied_projections, tied_kernels])
+@pytest.mark.slow
 def test_a_cache_and_lora_with_projections_that_are_tied_or_my_own(build, depth):
     model = (tm.nn.Scan(build(), depth) if depth else build()).init(0, X)
     model = (quantized(model).init(0, X) if build is decoder else model).freeze()

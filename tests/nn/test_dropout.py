@@ -214,6 +214,7 @@ class TestUnderVmap:
         grads, _ = jax.jit(jax.vmap(grad, (None, 0), (0, None)))(model, np.stack([x] * 3))
         assert distinct(grads.block.value.kernel.reshape(3, -1)) == 3
 
+    @pytest.mark.slow
     def test_rows_on_an_explicit_mesh(self, layer):
         mesh = jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2)
         f, x = jax.jit(by_row(by_row(output))), X[:4].reshape(2, 2, -1)

@@ -91,6 +91,7 @@ def compilations(caplog, f):
 
 
 @EVERY
+@pytest.mark.slow
 def test_an_identical_layer_compiles_nothing_in_an_eager_call(name, caplog):
     def run(model):
         model.apply(x)

@@ -73,6 +73,7 @@ def test_one_program_serves_every_batch_and_length(name):
     assert_close(served(x), jax.jit(train_and_predict)(x))
 
 
+@pytest.mark.slow
 def test_a_padded_batch_is_decoded_by_two_exported_programs():
     ids, real = np.int32([[3, 1, 4, 1], [0, 0, 5, 9]]), np.array([[1] * 4, [0, 0, 1, 1]], bool)
     embed = nn.Embed(10, 8).init(0)

@@ -123,6 +123,7 @@ def test_so_is_a_weight_in_a_python_loop():
     assert grad.tolist() == [75] * 4
 
 
+@pytest.mark.slow
 def test_a_backward_loop_that_cannot_be_widened_is_refused():
     model = using(with_own_vjp(scanned)).setup_mixed_precision()
     assert model(ROWS).dtype == jnp.bfloat16

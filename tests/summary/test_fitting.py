@@ -38,6 +38,7 @@ def assert_whole(summary):
 
 @pytest.mark.parametrize("flops", [False, True])
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_real_models(name, flops):
     summary = summary_of(name, flops)
     assert is_table(summary)
@@ -48,6 +49,7 @@ def test_real_models(name, flops):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_real_models_are_tables_in_a_terminal_of_80_columns(name):
     model, inputs = MODELS[name]
     summary = model().tabulate(inputs, flops=True, width=80)

@@ -27,6 +27,7 @@ print(json.dumps([summary, summary.total_parameters, summary.total_flops, peak()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
+@pytest.mark.slow
 def test_llama_2_7b_uninitialized():
     output = subprocess.check_output([sys.executable, "-c", LLAMA], cwd=ROOT)
     text, parameters, flops, grown = json.loads(output)

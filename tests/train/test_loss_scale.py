@@ -92,6 +92,7 @@ PARTS = {
 
 @pytest.mark.parametrize("inside", [lambda f: f, jax.jit], ids=["plain", "jitted loss"])
 @pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
+@pytest.mark.slow
 def test_a_skipped_step_puts_back_the_state_in_any_part_of_the_model(twins, part, inside):
     def loss(models, x):
         (y, a), (z, b) = (model.apply(x) for model in models)

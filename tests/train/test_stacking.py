@@ -234,6 +234,7 @@ def lists_of(array, depth):
 
 
 @pytest.mark.parametrize("name", SAME | DIFFERENT)
+@pytest.mark.slow
 def test_a_stack_is_kept_whole_only_if_that_changes_nothing(name):
     tx, model = (SAME | DIFFERENT)[name], filled(shapes(nn.Scan(nn.Linear(4), 3)))
     opt = tm.Optimizer(tx).init(model.to("meta"))
