@@ -145,6 +145,14 @@ def test_a_members_own_rule_does_not_reach_the_stacks_axis(mesh):
             ] * 2
 
 
+def test_a_members_own_sharding_leaves_its_keys_whole():
+    mesh = jax.sharding.Mesh(MESH.devices, MESH.axis_names)
+    block = nn.Sequential(nn.Linear(4, features_in=4), nn.Dropout(0.5)).init(0)
+    stack = nn.Scan(block.to(jax.NamedSharding(mesh, P("model"))), 3).init(0)
+    _, stack = jax.jit(lambda stack: stack.apply(np.ones((2, 4), "float32")))(stack)
+    assert stack.block[1].key.sharding.is_fully_replicated
+
+
 @pytest.mark.slow
 def test_split_copies_of_a_spectral_norm_are_merged():
     stack = nn.Stack(nn.SpectralNorm(nn.Linear(2, features_in=3)), 2).init(0)

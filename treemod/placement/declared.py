@@ -37,7 +37,7 @@ def sharding_for(
 ) -> NamedSharding:
     if isinstance(declared, Partitioning):
         return declared.sharding(site, shape)
-    return fitted(declared, site.path, shape)
+    return fitted(declared, site, shape)
 
 
 def declared_device(site: Site) -> Declared | None:

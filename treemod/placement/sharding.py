@@ -51,7 +51,7 @@ class Partitioning:
         return bool(self.mesh.explicit_axes)
 
     def sharding(self, site: Site, shape: tuple[int, ...]) -> NamedSharding:
-        return fitted(NamedSharding(self.mesh, self._spec(site, shape)), site.path, shape)
+        return fitted(NamedSharding(self.mesh, self._spec(site, shape)), site, shape)
 
     def _spec(self, site: Site, shape: tuple[int, ...]) -> PartitionSpec:
         if self.rules is None:
@@ -132,11 +132,11 @@ def rules_root(site: Site) -> Site:
     return root
 
 
-def fitted(sharding: NamedSharding, path: str, shape: tuple[int, ...]) -> NamedSharding:
-    """`sharding`, once it is known to suit the shape. A scalar is always replicated."""
-    spec = tuple(sharding.spec)
-    if not shape:
-        return sharding.update(spec=PartitionSpec())
+def fitted(sharding: NamedSharding, site: Site, shape: tuple[int, ...]) -> NamedSharding:
+    """`sharding`, once it is known to suit the shape. A scalar has only the axes of its stacks."""
+    if len(shape) <= len(site.stacks):
+        sharding = sharding.update(spec=PartitionSpec(*sharding.spec[: len(shape)]))
+    spec, path = tuple(sharding.spec), site.path
     if len(spec) > len(shape):
         raise ValueError(
             f"{path!r} has shape {shape}, which is too few axes for {sharding.spec}. Use "
