@@ -43,6 +43,7 @@ def test_split_experts_under_an_eager_gradient_of_jaxs_ask_for_the_mesh():
         assert_close(grad(stack).module.kernel, np.broadcast_to(X.sum(0)[:, None], (2, 4, 4)))
 
 
+@pytest.mark.beyond_scan3
 def test_a_scan_that_is_split_over_its_layers_gets_gradients_that_are():
     scan = dense(nn.Scan).init(0)
     first, second = np.asarray(scan.block.kernel)
@@ -52,6 +53,7 @@ def test_a_scan_that_is_split_over_its_layers_gets_gradients_that_are():
     assert grads.block.kernel.sharding.spec[0] == "data"
 
 
+@pytest.mark.beyond_scan3
 def test_split_experts_may_be_loops():
     stack = nn.Stack(dense(nn.Scan), 2).init(0)
     kernels = np.asarray(stack.module.block.kernel)

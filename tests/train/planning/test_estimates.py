@@ -69,8 +69,11 @@ def test_a_scan_updates_its_caches_in_place():
 
 @pytest.mark.cpu_only
 def test_a_stack_of_scans_copies_its_weights():
-    plan = tm.plan(nn.Stack(nn.Scan(linear(256), 4), 4), shape(2, 256))
-    assert plan.peak == pytest.approx(plan.compiled().peak, rel=0.05)
+    """One transposed copy, and a step's slice. Newer XLA needs more, within the range."""
+    given = nn.Stack(nn.Scan(linear(256), 4), 4), shape(2, 256)
+    plan = tm.plan(*given)
+    assert plan.peak == pytest.approx(plan.weights * (2 + 1 / 4), rel=0.01)
+    assert tm.plan(*given, memory=plan.compiled().peak - 1).fits is None
 
 
 def test_a_global_norm_keeps_every_gradient():
@@ -251,6 +254,7 @@ def test_a_model_may_name_mesh_axes_before_it_is_initialized(axis_type):
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 @pytest.mark.parametrize("rules", [None, {}], ids=["fsdp", "data parallel"])
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_fits_allows_for_summing_all_gradients_at_once(axis_type, rules):
     model = nn.MLP([1024] * 6).shard(mesh(axis_type, data=4), rules)
     needed = tm.plan(model, shape(8, 1024), ADAM).compiled().peak
