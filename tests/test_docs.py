@@ -10,8 +10,9 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+LONG = "decoding", "planning", "recipes"
 PAGES = [
-    pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.stem == "recipes" else [])
+    pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.stem in LONG else [])
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     if BLOCK.search(page.read_text(encoding="utf-8"))
 ]

@@ -88,6 +88,7 @@ class TestLinen:
         kernel = grad(plain.init(0).setup_mixed_precision()).params["kernel"]
         np.testing.assert_allclose(kernel[:, 0], X.sum(0), atol=0.1)
 
+    @pytest.mark.slow
     def test_each_method_brings_its_own_variables(self):
         class Model(tm.Module):
             net: Foreign

@@ -104,6 +104,7 @@ REPEATS = {
 
 
 @pytest.mark.parametrize("name", REPEATS)
+@pytest.mark.slow
 def test_whatever_repeats_a_weight_is_summed_in_float32(name):
     model = using(REPEATS[name])
     assert_within_two_percent(model, lambda m: m(ROWS))

@@ -106,6 +106,7 @@ def test_spectral_norm_and_its_gradient_at_any_scale(scale, training):
 
 
 @pytest.mark.parametrize("shape", [(6, 1), (3, 40), (150, 200)], ids=str)
+@pytest.mark.slow
 def test_spectral_norm_in_eval_needs_no_help_from_its_vector(shape):
     layer = spectral(data(*shape)).eval()
     ramp = np.eye(*shape, dtype="f4") * np.linspace(2, 1, shape[0], dtype="f4")[:, None]
@@ -118,6 +119,7 @@ def test_spectral_norm_in_eval_needs_no_help_from_its_vector(shape):
     assert not merged(layer.map(jnp.zeros_like)).any()
 
 
+@pytest.mark.slow
 def test_an_average_of_a_stack_divides_each_kernel_by_its_own_norm():
     """The live model's vector is at right angles to the one that the average needs."""
 
@@ -356,6 +358,7 @@ def test_weights_whose_squares_overflow_float16_are_normalized_in_float32(norm):
     ],
 )
 @NORMS
+@pytest.mark.slow
 def test_split_weights_give_the_same_gradients_and_state(norm, kind, rules):
     mesh, model = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2), norm(nn.Linear(4))
     split, whole = nn.Remat(model).shard(mesh, rules).init(0, X), nn.Remat(model).init(0, X)

@@ -109,6 +109,7 @@ AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
         pytest.param((EXPLICIT, EXPLICIT), TENSOR_PARALLEL, True, id="explicit-rules-set"),
     ],
 )
+@pytest.mark.slow
 def test_four_devices_match_one(axis_types, rules, set_mesh):
     single, expected = reference()
     mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=axis_types)

@@ -83,6 +83,7 @@ def test_it_prints_in_ascii_and_in_colour(plan):
 
 
 @pytest.mark.parametrize("memory", [1e8, 1e7])
+@pytest.mark.slow
 def test_the_bar_is_to_scale(page, memory):
     plan = tm.plan(tower(), X, ADAM, memory=memory)
     page.set_content(plan._repr_html_())
