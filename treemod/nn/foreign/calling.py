@@ -63,10 +63,11 @@ def call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
         if not place.is_in("losses") and (n < known or not place.is_in("cache"))
     ]
     is_eval = not asked.training and not _asks_for_training(adapter, asked)
-    traced = _trace(module, given, _with_mode(adapter, asked), is_eval)
+    request = _with_mode(adapter, asked)
+    traced = _trace(module, given, request, is_eval)
     if is_dry_run(module):
         return traced.run({})[0]
-    _refuse_changes(module, traced, is_eval, _takes_mode(adapter, asked))
+    _refuse_changes(module, traced, is_eval, is_eval and _takes_mode(adapter, request))
     output, changes = traced.run(own_keys(module, traced.dependencies, traced.arrays))
     _keep(module, traced.stored, changes)
     if KEY in traced.dependencies.used:
@@ -92,7 +93,7 @@ def _passed(adapter: Adapter, request: Request) -> dict[str, Any]:
 
 def _takes_mode(adapter: Adapter, request: Request) -> bool:
     """Whether the method is given a flag by which it can turn its dropout off."""
-    passed = _passed(adapter, _with_mode(adapter, request))
+    passed = _passed(adapter, request)
     return any(passed.get(name) is not None for name in MODE_FLAGS.keys() - {"use_running_average"})
 
 

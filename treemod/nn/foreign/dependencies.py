@@ -27,8 +27,8 @@ class Dependencies:
         self._jaxpr = jaxpr
         self.inputs = inputs + [ARGUMENT] * (len(jaxpr.invars) - len(inputs))
         self.outputs = outputs + [ARGUMENT] * (len(jaxpr.outvars) - len(outputs))
-        # The part that does more than advance random streams, and the paths of its inputs.
-        self.needed, self.used = self._behind(lambda field: field != "streams")
+        # The paths of the inputs that serve for more than advancing random streams.
+        _, self.used = self._behind(lambda field: field != "streams")
         drew = any(path[0] == "streams" for path in self.used)
         fields = {
             field
