@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from treemod.checkpoint.format import Form, HostArray
-from treemod.core.wording import brief, listing
+from treemod.core.wording import brief, listing, printable
 
 
 class Entry(Protocol):
@@ -64,8 +64,3 @@ def unreadable(title: str, name: str, dtype: object) -> ValueError:
         f"Cannot read {title}: {name!r} has the dtype {printable(str(dtype))}, which treemod does "
         "not read. Convert it with the library that made it, or have `rename` give None to skip it."
     )
-
-
-def printable(text: str) -> str:
-    """Text from a file, with escapes in place of the characters that would control a terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from treemod.checkpoint.contents import Contents, printable
+from treemod.checkpoint.contents import Contents
 from treemod.checkpoint.files import as_path, file_contents
 from treemod.checkpoint.filling import Filling, Transform, can_go_without, fresh_state
 from treemod.checkpoint.format import HostArray
@@ -19,7 +19,7 @@ from treemod.checkpoint.report import report
 from treemod.core.kinds import Rng, is_kind
 from treemod.core.paths import Site, rebuild, walk
 from treemod.core.storage import flags_of
-from treemod.core.wording import brief, listing
+from treemod.core.wording import brief, listing, printable
 from treemod.init.steps import init
 from treemod.placement.devices import META, DeviceLike, Target, resolve_device
 from treemod.placement.hosts import require_same_on_hosts

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treemod.checkpoint.contents import Contents, Entry, printable, unreadable
+from treemod.checkpoint.contents import Contents, Entry, unreadable
 from treemod.checkpoint.format import (
     LARGEST_JSON,
     METADATA,
@@ -21,6 +21,7 @@ from treemod.checkpoint.format import (
     parse_json,
 )
 from treemod.checkpoint.other_formats import guess_format
+from treemod.core.wording import printable
 from treemod.run.sampling import aligned_empty
 
 

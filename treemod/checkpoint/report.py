@@ -4,11 +4,10 @@ import collections
 import itertools
 from collections.abc import Callable
 
-from treemod.checkpoint.contents import printable
 from treemod.checkpoint.matching import Matching, Slot
 from treemod.checkpoint.renaming import renamed_if_possible
 from treemod.core.kinds import OptState, is_kind
-from treemod.core.wording import nearest
+from treemod.core.wording import nearest, printable
 
 _TRIED = 8  # how many of the model's commonest prefixes are tried on the entries
 

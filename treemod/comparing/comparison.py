@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from treemod.comparing.rows import Row
+from treemod.core.wording import printable
 from treemod.summary.encoding import stdout_options
 from treemod.summary.fitting import first_fit
 from treemod.summary.markup import cell_html, page, row_html, table_html
 from treemod.summary.steps import DEFAULT_WIDTH
 from treemod.summary.table import ROOMY, Cell, Line, Table, cell
 from treemod.summary.text import Colored, to_text
-from treemod.summary.values import printable
 
 _MOST_ROWS = 24
 _NEIGHBOURS = 4

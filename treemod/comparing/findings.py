@@ -8,10 +8,9 @@ from treemod.comparing.calls import Recording
 from treemod.comparing.matching import Matching
 from treemod.comparing.pairing import Pairing
 from treemod.comparing.rows import LATER, REORDERED, Row
-from treemod.core.wording import listing
+from treemod.core.wording import listing, printable
 from treemod.summary.rows import ROOT
 from treemod.summary.table import Line
-from treemod.summary.values import printable
 
 _SPARSE = "Most layers have no partner. Give `rename=`, from the other model's names to ours."
 _COARSE = 5e-3  # a tolerance that float32 never needs

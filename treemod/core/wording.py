@@ -87,3 +87,10 @@ def warn(message: str) -> None:
     )
     ours = itertools.takewhile(lambda home: home.startswith(("treemod.", "jax.")), homes)
     warnings.warn(message, stacklevel=1 + len(list(ours)))
+
+
+def printable(text: str) -> str:
+    """Text with line breaks, escape codes and the like spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

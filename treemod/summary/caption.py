@@ -2,11 +2,10 @@
 
 import itertools
 
-from treemod.core.wording import listing
+from treemod.core.wording import listing, printable
 from treemod.summary.amounts import Sums
 from treemod.summary.rows import NOT_BUILT, Report
 from treemod.summary.table import Line, bytes_text
-from treemod.summary.values import printable
 
 
 def totals(report: Report, others: dict[str, Sums]) -> list[Line]:

@@ -5,12 +5,12 @@ import itertools
 import re
 from collections.abc import Iterable
 
-from treemod.core.wording import shape_text
+from treemod.core.wording import printable, shape_text
 from treemod.summary.folding import Shown
 from treemod.summary.rows import FAILED, TIMES, Call, Leaf, Row, Stats, View
 from treemod.summary.steps import Step
 from treemod.summary.table import Cell, Line, Span, bytes_text, cell, rounded
-from treemod.summary.values import printable, with_arrays_as
+from treemod.summary.values import with_arrays_as
 
 ARROW = "\N{RIGHTWARDS ARROW}"
 ABOUT = "\N{ALMOST EQUAL TO}"

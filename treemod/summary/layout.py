@@ -4,6 +4,7 @@ import collections
 import functools
 from collections.abc import Iterator
 
+from treemod.core.wording import printable
 from treemod.summary import caption
 from treemod.summary.amounts import Amounts
 from treemod.summary.cells import ARROW, PLUS_MINUS, Cells
@@ -11,7 +12,7 @@ from treemod.summary.folding import shown_rows
 from treemod.summary.rows import NOT_BUILT, Leaf, Report, View
 from treemod.summary.steps import Step
 from treemod.summary.table import ROOMY, Cell, Line, Table, cell
-from treemod.summary.values import dtypes_in, printable
+from treemod.summary.values import dtypes_in
 
 _LONG_LINE = 28  # columns
 _LONG_TABLE = 60  # rows

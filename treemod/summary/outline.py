@@ -6,11 +6,12 @@ from typing import Any
 from treemod.core.paths import Role, Site, walk
 from treemod.core.spec import Flags, Stage
 from treemod.core.storage import Draft, Node, fields_of, flags_of, storage
+from treemod.core.wording import printable
 from treemod.placement.devices import device_name
 from treemod.summary.encoding import encodable, stdout_options
 from treemod.summary.folding import follows
 from treemod.summary.rows import TIMES
-from treemod.summary.values import Settings, is_hidden, printable, value_text
+from treemod.summary.values import Settings, is_hidden, value_text
 
 _WIDTH = 88
 _Lines = list[str]

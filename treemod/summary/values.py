@@ -20,7 +20,7 @@ from treemod.core.initializer import Initializer
 from treemod.core.spec import Layout
 from treemod.core.storage import Node
 from treemod.core.vocabulary import Hashable, Nothing
-from treemod.core.wording import listing, shape_text
+from treemod.core.wording import listing, printable, shape_text
 
 SHAPED = (jax.core.ShapedArray, jax.ShapeDtypeStruct, jax.core.Tracer, np.ndarray, jax.Array)
 
@@ -31,13 +31,6 @@ _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _DTYPE = r"bool|b?float\d\w*|u?int\d+|complex\d+|key<\w+>"
 # Strings are matched so that nothing in them is taken for an array. A list has no dtype.
 _STRING_OR_SHAPE = re.compile(rf"{_STRING}|(?<![\w\]])({_DTYPE}|)\[([\d, ]*)\]")
-
-
-def printable(text: str) -> str:
-    """Text with line breaks, escape codes and the like spelt out."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def with_arrays_as(write: Callable[[str, str], str], text: str) -> str:

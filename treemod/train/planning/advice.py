@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from treemod.core.paths import Site, leaf_sites, module_sites, walk
 from treemod.core.storage import children_of
-from treemod.core.wording import listing
+from treemod.core.wording import listing, printable
 from treemod.edit.selectors import all_of, not_
 from treemod.module import Module
 from treemod.nn.remat import Remat
@@ -18,7 +18,6 @@ from treemod.summary.encoding import encodable, stdout_options
 from treemod.summary.outline import lines_for_treescope
 from treemod.summary.steps import DEFAULT_WIDTH
 from treemod.summary.table import bytes_text
-from treemod.summary.values import printable
 from treemod.train.planning.answer import verdict
 from treemod.train.planning.batch import cached_batches
 from treemod.train.planning.estimate import Estimate, estimate

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from treemod.core.kinds import Cache, is_kind
 from treemod.core.paths import leaf_sites
-from treemod.core.wording import listing
+from treemod.core.wording import listing, printable
 from treemod.placement.devices import axes_text
 from treemod.summary.cells import ABOUT, BLOCK
 from treemod.summary.rows import ROOT
 from treemod.summary.table import ROOMY, Cell, Line, Table, bytes_text, cell
-from treemod.summary.values import printable
 from treemod.train.planning.estimate import EXACT_PARTS, Estimate
 from treemod.train.planning.step import Step
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from treemod.core.wording import printable
 from treemod.summary.cells import Cells
 from treemod.summary.flops import FREE
 from treemod.summary.folding import Shown, shown_rows
 from treemod.summary.rows import Report, View
 from treemod.summary.steps import Step as Tightening
 from treemod.summary.table import ROOMY, Cell, Line, Table, cell, rounded
-from treemod.summary.values import printable
 from treemod.train.planning.answer import bytes_cell
 from treemod.train.planning.estimate import Estimate
 from treemod.train.planning.rows import Row
