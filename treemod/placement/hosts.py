@@ -37,7 +37,9 @@ def require_same_on_hosts(
         if len(hosts) > 1 and jax.process_index() in hosts:
             paths.setdefault(hosts, []).append(path)
     # Every host makes all its exchanges, in one order, before any raises. Else one could be left.
-    checksums = {h: _exchanged(_checksum(sources(sorted(paths[h]))), h) for h in sorted(paths)}
+    checksums = {
+        h: _exchanged(_joint_checksum(sources(sorted(paths[h]))), h) for h in sorted(paths)
+    }
     for hosts, numbers in checksums.items():
         if others := [str(h) for h, n in zip(hosts, numbers, strict=True) if n != numbers[0]]:
             raise ValueError(
@@ -47,7 +49,7 @@ def require_same_on_hosts(
             )
 
 
-def _checksum(arrays: Iterable[object]) -> int:
+def _joint_checksum(arrays: Iterable[object]) -> int:
     total = 0
     for array in map(on_host, arrays):
         total = zlib.crc32(f"{array.dtype}{array.shape}".encode(), total)

@@ -66,11 +66,11 @@ def written(array: jax.Array, write: Write) -> jax.Array:
         return write(array)
     slices = origin.slices
     whole = write(origin.whole, slices.place)
-    part = jax.lax.platform_dependent(whole, slices.place, cpu=_unfused_slice, default=_slice)
+    part = jax.lax.platform_dependent(whole, slices.place, cpu=_unfused_slice, default=_copy_at)
     return slices.noted(part, whole, origin.first)
 
 
-def _slice(whole: jax.Array, place: jax.Array) -> jax.Array:
+def _copy_at(whole: jax.Array, place: jax.Array) -> jax.Array:
     return jax.lax.dynamic_index_in_dim(whole, place, keepdims=False)
 
 
@@ -79,7 +79,7 @@ def _unfused_slice(whole: jax.Array, place: jax.Array) -> jax.Array:
 
     It fuses nothing across a condition. In JAX 0.10, it does across an `optimization_barrier`.
     """
-    return jax.lax.cond(place >= 0, _slice, lambda x, _: x[0], whole, place)
+    return jax.lax.cond(place >= 0, _copy_at, lambda x, _: x[0], whole, place)
 
 
 class _Origin(NamedTuple):
@@ -107,7 +107,7 @@ class _Slices:
             del _ORIGINS[key]
 
     def take(self, whole: jax.Array) -> jax.Array:
-        return self.noted(_slice(whole, self.place), whole, whole)
+        return self.noted(_copy_at(whole, self.place), whole, whole)
 
     def noted(self, part: jax.Array, whole: jax.Array, first: jax.Array) -> jax.Array:
         _ORIGINS[id(part)] = _Origin(part, whole, first, self)

@@ -58,12 +58,12 @@ class Places:
         for place, nbytes in self._bytes.items():
             for device in members(place):
                 held[device] += nbytes
-        order = sorted(held, key=_rank)
+        order = sorted(held, key=_place_order)
         with_host = len({device.process_index for device in held if isinstance(device, Device)}) > 1
         return tuple((device_name(device, with_host), held[device]) for device in order)
 
 
-def _rank(device: Device | str) -> tuple[str, int, str]:
+def _place_order(device: Device | str) -> tuple[str, int, str]:
     """Real devices come first, and "device 9" before "device 10"."""
     return (
         ("~", len(device), device) if isinstance(device, str) else (device.platform, device.id, "")

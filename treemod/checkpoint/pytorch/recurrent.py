@@ -38,12 +38,14 @@ def recurrent_entries(places: Mapping[str, Place]) -> dict[str, list[Entry]]:
             counts[root, reverse] += 1
         first = modules[layer.path]
         cells = [(name, "") for name in layer.names]
-        for each in _entries(layer, [(first, endings[first]), *endings.items(), *cells], places):
+        for each in _gate_entries(
+            layer, [(first, endings[first]), *endings.items(), *cells], places
+        ):
             entries[each.place.path].append(each)
     return entries
 
 
-def _entries(
+def _gate_entries(
     layer: Place, spellings: list[tuple[str, str]], places: Mapping[str, Place]
 ) -> Iterator[Entry]:
     def named(name: str) -> list[str]:
