@@ -9,7 +9,8 @@ from jax.nn import initializers as theirs
 import treemod as tm
 from tests.trees import assert_same
 from treemod import initializers as ours
-from treemod.run import sampling, threefry
+from treemod.init import sampling
+from treemod.run import keys as threefry
 
 pytestmark = pytest.mark.slow
 

@@ -14,7 +14,12 @@ FILES = {
     for file in sorted(PACKAGE.rglob("*.py"))
 }
 TREES = {name: ast.parse(file.read_text(encoding="utf-8")) for name, file in FILES.items()}
-LEVELS = ["core", "checks", "edit", "placement", "run", "init", "summary", "module"]
+LEVELS = [
+    *(["on_use"], ["core"], ["define"], ["edit"], ["placement"], ["run"], ["init"]),  # the kernel
+    *(["transforms"], ["summary", "pickling"], ["module"]),
+    *(["initializers", "key_seq", "metrics", "testing"], ["nn"], ["train"], ["checkpoint"]),
+    *(["tools"], ["old_names"], [""]),
+]
 
 
 def imports(tree):
@@ -29,7 +34,7 @@ def imports(tree):
 
 def level(name):
     part = [*name.split("."), ""][1]
-    return LEVELS.index(part) if part in LEVELS else len(LEVELS) + (part == "")
+    return next(number for number, parts in enumerate(LEVELS) if part in parts)
 
 
 def test_imports_point_down():
@@ -40,6 +45,15 @@ def test_imports_point_down():
         if other in FILES and level(other) > level(name)
     ]
     assert upward == []
+
+
+def test_only_the_front_imports_the_tools():
+    found = {
+        name
+        for name, tree in TREES.items()
+        if any(other.startswith("treemod.tools") for other in imports(tree))
+    }
+    assert {name for name in found if not name.startswith("treemod.tools")} == {"treemod"}
 
 
 def test_there_is_no_cycle_and_none_is_dodged():
@@ -59,7 +73,7 @@ def test_there_is_no_cycle_and_none_is_dodged():
 @pytest.mark.parametrize(
     ("package", "importers"),
     [
-        ("treeo", {"treemod.core.vocabulary"}),
+        ("treeo", {"treemod.core"}),
         ("flax", {"treemod.nn.foreign.linen"}),
         ("equinox", {"treemod.nn.foreign.equinox"}),
         ("haiku", {"treemod.nn.foreign.haiku"}),
@@ -80,7 +94,7 @@ def test_nothing_beneath_the_layers_names_a_wrapper():
     names = {
         (name, getattr(node, "id", None) or getattr(node, "attr", None) or node.value)
         for name, tree in TREES.items()
-        if level(name) < len(LEVELS)
+        if level(name) <= level("treemod.module")
         for node in ast.walk(tree)
         if isinstance(node, ast.Name | ast.Attribute | ast.Constant)
     }
@@ -97,9 +111,8 @@ import sys, jax, treemod
 assert not {"safetensors", "treescope", "pytest", "treemod.testing"} & sys.modules.keys()
 assert not {"flax", "equinox", "haiku"} & sys.modules.keys()
 assert not [name for name in sys.modules if name.startswith("treemod.nn.foreign.")]
-assert "treemod.train.planning" not in sys.modules and "plan" in dir(treemod)
-assert not {"treemod.comparing", "treemod.checkpoint.pytorch"} & sys.modules.keys()
-assert "treemod.train.metrics" not in sys.modules and treemod.metrics.Mean
+assert "treemod.tools" not in sys.modules and "plan" in dir(treemod)
+assert "treemod.metrics" not in sys.modules and treemod.metrics.Mean
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -2,11 +2,8 @@
 
 import typing
 
-from treemod import (
-    initializers,
-    nn,
-    old_names,  # noqa: F401
-)
+from treemod import initializers, nn, old_names  # noqa: F401
+from treemod.core import MISSING, Hashable, MutabilityError, Nothing, field
 from treemod.core.initializer import Initializer
 from treemod.core.kinds import (
     BatchStat,
@@ -26,35 +23,34 @@ from treemod.core.kinds import (
     node,
     static,
 )
-from treemod.core.on_use import load_on_use
-from treemod.core.vocabulary import MISSING, Hashable, MutabilityError, Nothing, field
 from treemod.edit.diff import diff
 from treemod.edit.selectors import FieldInfo, all_of, not_
 from treemod.key_seq import KeySeq
 from treemod.module import Module
+from treemod.on_use import load_on_use
 from treemod.placement.autocast import autocast, cast_operands
-from treemod.placement.safe_to import safe_to
+from treemod.placement.moving import safe_to
+from treemod.run.arguments import Inputs
 from treemod.run.call import forward
-from treemod.run.capture import capture
-from treemod.run.inputs import Inputs
 from treemod.run.keys import next_key, rng_key
-from treemod.run.scan import scan
-from treemod.run.through import through
 from treemod.summary.summary import Summary
-from treemod.train.gradients import grad, value_and_grad
 from treemod.train.loss_scale import LossScale
 from treemod.train.optimizer import Optimizer
+from treemod.transforms.capture import capture
+from treemod.transforms.grad import grad, value_and_grad
+from treemod.transforms.scan import scan
+from treemod.transforms.through import through
+from treemod.transforms.vmap import vmap
 
 if typing.TYPE_CHECKING:
     from treemod import metrics
     from treemod.checkpoint.loading import load
-    from treemod.checkpoint.pytorch import from_torch, to_torch
     from treemod.checkpoint.saving import metadata, save
-    from treemod.comparing.compare import compare
-    from treemod.run.intervene import intervene
-    from treemod.run.vmap import vmap
+    from treemod.tools.comparing.compare import compare
+    from treemod.tools.planning.plan import Plan, plan
+    from treemod.tools.pytorch import from_torch, to_torch
     from treemod.train.averaging import moving_average
-    from treemod.train.planning.plan import Plan, plan
+    from treemod.transforms.intervene import intervene
 
 __version__ = "0.2.0"
 
@@ -119,17 +115,16 @@ __all__ = [
 ]
 
 _ON_USE = {
-    "Plan": "train.planning.plan",
-    "compare": "comparing.compare",
-    "from_torch": "checkpoint.pytorch",
-    "intervene": "run.intervene",
+    "Plan": "tools.planning.plan",
+    "compare": "tools.comparing.compare",
+    "from_torch": "tools.pytorch",
+    "intervene": "transforms.intervene",
     "load": "checkpoint.loading",
     "metadata": "checkpoint.saving",
     "metrics": "metrics",
     "moving_average": "train.averaging",
-    "plan": "train.planning.plan",
+    "plan": "tools.planning.plan",
     "save": "checkpoint.saving",
-    "to_torch": "checkpoint.pytorch",
-    "vmap": "run.vmap",
+    "to_torch": "tools.pytorch",
 }
 load_on_use(globals(), _ON_USE)

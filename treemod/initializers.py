@@ -10,7 +10,7 @@ from typing import Literal
 
 import jax
 
-from treemod.run import distributions
+from treemod.init.sampling import Constant, Orthogonal, Scaled, VarianceScaling
 
 __all__ = [
     "constant",
@@ -38,10 +38,10 @@ _Axes = int | Sequence[int]
 _MODES = ("fan_in", "fan_out", "fan_avg", "fan_geo_avg")
 _DISTRIBUTIONS = ("truncated_normal", "normal", "uniform")
 
-zeros: _Function = distributions.Constant(0)
+zeros: _Function = Constant(0)
 """All zeros. Pass it without calling it."""
 
-ones: _Function = distributions.Constant(1)
+ones: _Function = Constant(1)
 """All ones. Pass it without calling it."""
 
 
@@ -54,7 +54,7 @@ def constant(value: jax.typing.ArrayLike) -> _Function:
         [0.5 0.5 0.5]
     """
     if isinstance(value, numbers.Number):
-        return distributions.Constant(value)  # pyright: ignore[reportArgumentType]
+        return Constant(value)  # pyright: ignore[reportArgumentType]
     return jax.nn.initializers.constant(value)
 
 
@@ -66,7 +66,7 @@ def normal(stddev: float = 0.01) -> _Function:
         >>> print(f"{np.std(w):.3f}")
         0.020
     """
-    return distributions.Scaled("normal", float(stddev))
+    return Scaled("normal", float(stddev))
 
 
 def uniform(scale: float = 0.01) -> _Function:
@@ -79,7 +79,7 @@ def uniform(scale: float = 0.01) -> _Function:
         >>> print(f"{w.min():.2f} to {w.max():.2f}")
         0.00 to 0.50
     """
-    return distributions.Scaled("uniform", float(scale))
+    return Scaled("uniform", float(scale))
 
 
 def truncated_normal(stddev: float = 0.01, *, lower: float = -2.0, upper: float = 2.0) -> _Function:
@@ -93,7 +93,7 @@ def truncated_normal(stddev: float = 0.01, *, lower: float = -2.0, upper: float 
         0.20, 0.09
     """
     bounds = (("lower", float(lower)), ("upper", float(upper)))
-    return distributions.Scaled("truncated_normal", float(stddev), bounds)
+    return Scaled("truncated_normal", float(stddev), bounds)
 
 
 def orthogonal(scale: float = 1.0, column_axis: int = -1) -> _Function:
@@ -104,7 +104,7 @@ def orthogonal(scale: float = 1.0, column_axis: int = -1) -> _Function:
         >>> np.allclose(w @ w.T, np.eye(4), atol=0.01)
         True
     """
-    return distributions.Orthogonal(float(scale), column_axis)
+    return Orthogonal(float(scale), column_axis)
 
 
 def variance_scaling(
@@ -126,7 +126,7 @@ def variance_scaling(
         if value not in allowed:
             raise ValueError(f"variance_scaling got {value!r}, and expected one of {allowed}.")
     axes = (a if isinstance(a, int) else tuple(a) for a in (in_axis, out_axis, batch_axis))
-    return distributions.VarianceScaling(float(scale), mode, distribution, *axes)
+    return VarianceScaling(float(scale), mode, distribution, *axes)
 
 
 def lecun_normal(in_axis: _Axes = -2, out_axis: _Axes = -1, batch_axis: _Axes = ()) -> _Function:

@@ -9,26 +9,25 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from treemod.checks import classes, constructors
-from treemod.core import kinds, paths, storage
+from treemod import pickling
+from treemod.core import MISSING, kinds, paths, storage
 from treemod.core.fields import Schema
-from treemod.core.vocabulary import MISSING
-from treemod.edit import freezing, leaves, modes, surgery
+from treemod.define import classes
+from treemod.edit import leaves, modes, surgery
 from treemod.edit.selectors import Selector
 from treemod.init.steps import init, init_in_place
-from treemod.placement import autocast, declared, moving, portable
+from treemod.placement import autocast, declared, moving
 from treemod.placement.devices import DeviceLike
-from treemod.placement.safe_to import safe_to
+from treemod.placement.moving import safe_to
 from treemod.placement.sharding import Rules
 from treemod.run import attributes, call
 from treemod.run.apply import apply
-from treemod.run.construction import construct
-from treemod.run.inputs import Method
+from treemod.run.arguments import Method
+from treemod.run.attributes import construct
 from treemod.run.keys import KeyLike
 from treemod.run.runs import edited, run_for
 from treemod.summary import outline
-from treemod.summary.summary import Summary
-from treemod.summary.tabulate import notebook_html, tabulate
+from treemod.summary.summary import Summary, notebook_html, tabulate
 
 
 @dataclass_transform(
@@ -97,7 +96,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         device = property(declared.device_of)
         dtype = property(declared.dtype_of)
 
-    @constructors.generated
+    @classes.generated
     def __init__(
         self,
         *,
@@ -160,11 +159,11 @@ class Module(storage.Node, metaclass=_ModuleMeta):
             >>> list(layer.trainable_parameters().state_dict())
             ['bias']
         """
-        return edited(self, freezing.set_frozen(self, selectors, True))
+        return edited(self, modes.set_frozen(self, selectors, True))
 
     def unfreeze(self, *selectors: Selector) -> Self:
         """A copy in which the selected leaves, or all, are no longer frozen."""
-        return edited(self, freezing.set_frozen(self, selectors, False))
+        return edited(self, modes.set_frozen(self, selectors, False))
 
     # Running
 
@@ -467,7 +466,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         return list({*dir(type(self)), *storage.fields_of(self)})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return portable.reduce_module(self)
+        return pickling.reduce_module(self)
 
     def __copy__(self) -> Self:
         return edited(self, leaves.clone(self))

@@ -17,6 +17,7 @@ import numpy as np
 from treemod.core.arrays import ARRAYS
 from treemod.core.paths import leaves_by_path
 from treemod.core.wording import brief, listing
+from treemod.placement.declared import device_clash, has_unmoved
 from treemod.placement.devices import (
     MOCK,
     DeviceLike,
@@ -26,8 +27,7 @@ from treemod.placement.devices import (
     location,
     resolve_device,
 )
-from treemod.run.hooks import DeviceCheck
-from treemod.run.scope import current_scope, scope_with
+from treemod.run.scope import Call, Hook, current_scope, describe, scope_with
 
 __all__ = ["assert_on_device", "fake_devices", "mock_devices"]
 
@@ -182,3 +182,22 @@ def pytest_configure(config: Any) -> None:
 
     _ask_for(_DEFAULT_COUNT)
     config.pluginmanager.register(Fixtures(), "treemod-fixtures")
+
+
+class DeviceCheck(Hook):
+    """Under `mock_devices`, refuses an input that JAX would copy without a word."""
+
+    def enter(self, call: Call) -> None:
+        # An unmoved array that the outermost call was not given was made on the way, as by
+        # `jnp.arange`, so nobody forgot to move it.
+        inputs = call.args, call.kwargs
+        answers = (outer.notes[self] for outer in call.and_callers() if self in outer.notes)
+        if (given_unmoved := next(answers, None)) is None:
+            given_unmoved = has_unmoved(inputs)
+        call.notes[self] = given_unmoved
+        if clash := device_clash(call.module, inputs, given_unmoved):
+            raise ValueError(
+                f"{describe(call.module, call.path)} is on {clash[0]}, but was called with an "
+                f"input on {clash[1]}. Move the input with `x = tm.safe_to(x, layer.device)`, or "
+                "the model with `model.to(...)`."
+            )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import treemod as tm
-from treemod.checkpoint import progress
+from treemod.checkpoint import filling as progress
 
 
 class Terminal(io.StringIO):

@@ -6,7 +6,7 @@ import pytest
 
 import treemod as tm
 from tests.checkpoint.models import X, assert_same, shapes
-from treemod.checkpoint.renaming import Term, TorchRename
+from treemod.checkpoint.matching import Term, TorchRename
 
 
 def summed(name):

@@ -11,7 +11,7 @@ import pytest
 import treemod as tm
 from tests.core.zoo import Gain, Holder, Layer, Lazy, X, paths
 from tests.trees import assert_same
-from treemod.checks.values import MAX_DEPTH, MAX_NESTING
+from treemod.define.values import MAX_DEPTH, MAX_NESTING
 
 
 class Counting(Lazy):

@@ -23,7 +23,7 @@ from jax.experimental import multihost_utils
 import treemod as tm
 from examples import sharded
 from treemod import nn
-from treemod.placement import hosts
+from treemod.placement import transfers as hosts
 from treemod.placement.devices import device_name
 
 X = np.linspace(-1, 1, 8 * 32, dtype=np.float32).reshape(8, 32)

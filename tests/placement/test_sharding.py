@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import treemod as tm
 from treemod import nn
-from treemod.run.sampling import LONG_ROW
+from treemod.init.sampling import LONG_ROW
 
 X = np.ones((8, 32), np.float32)
 

@@ -5,8 +5,8 @@ import pytest
 
 import treemod as tm
 from tests.trees import assert_close, assert_same, values
+from treemod.init.sampling import aligned_empty
 from treemod.nn import Dropout, Linear, Remat, Sequential
-from treemod.run.sampling import aligned_empty
 
 X = np.ones((3, 4), np.float32)
 ONES = np.ones(64, np.float32)

@@ -7,9 +7,9 @@ import sys
 import jax
 from jax.extend.core import Primitive
 
-from treemod.run import equations
+from treemod.core import jaxprs as equations
 from treemod.summary import flops
-from treemod.train.planning import fusion, graph
+from treemod.tools.planning import fusion, graph
 
 LISTED = frozenset().union(
     equations.CONTAINERS,

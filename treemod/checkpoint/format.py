@@ -1,18 +1,23 @@
-"""The saved format: safetensors, with a version and a way to hold the dtypes that it lacks."""
+"""The saved format: one safetensors entry for each leaf, and a version."""
 
 import contextlib
 import functools
 import json
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.core.arrays import DType
-from treemod.core.wording import shape_text
+from treemod.core.arrays import DType, is_tracer
+from treemod.core.paths import Site
+from treemod.core.wording import brief, listing, printable, shape_text
+
+# The saved format: safetensors, with a version and a way to hold the dtypes that it lacks.
+
 
 HostArray: TypeAlias = np.ndarray[Any, Any]
 
@@ -154,3 +159,82 @@ def _decode(code: str, shape: tuple[int, ...], true: Any) -> Form | Unreadable:
         if category(dtype) and shape[-1:] == (dtype.itemsize,):
             return Form(dtype, shape[:-1])
     return Unreadable(str(true or code), shape)
+
+
+# What `load` reads from, be it files or a mapping: entries by name.
+
+
+class Entry(Protocol):
+    @property
+    def form(self) -> Form:
+        """Raises if the entry's dtype cannot be read, so ask only of one that is wanted."""
+        ...
+
+    def describe(self) -> str:
+        """The dtype and shape, even of an array that cannot be read."""
+        ...
+
+    def read(self) -> HostArray:
+        """The array, in memory of its own."""
+        ...
+
+
+class Contents(NamedTuple):
+    title: str  # for messages
+    entries: dict[str, Entry]
+    aliases: dict[str, Entry]  # the other names of entries that were shared when they were saved
+    metadata: dict[str, str]
+    foreign: bool  # whether something other than `save` made them
+    folder: Path | None  # that of the files; None for a mapping
+    prefix: str = ""  # what has been taken off every name
+
+    @property
+    def is_file(self) -> bool:
+        return self.folder is not None
+
+    @property
+    def noun(self) -> str:
+        return "file" if self.is_file else "mapping"
+
+    def beneath(self, prefix: str) -> "Contents":
+        """Only what is at or beneath a name, as seen from there."""
+        if not isinstance(prefix, str):
+            raise TypeError(f"`prefix` is a name, such as 'model', not {brief(prefix)}.")
+        if not (prefix := prefix.removesuffix(".")):
+            return self
+        entries, aliases = (
+            {n[len(prefix) + 1 :]: e for n, e in each.items() if f"{n}.".startswith(f"{prefix}.")}
+            for each in (self.entries, self.aliases)
+        )
+        if not entries and not aliases:
+            depth = prefix.count(".") + 1
+            starts = dict.fromkeys(".".join(name.split(".")[:depth]) for name in self.entries)
+            raise ValueError(
+                f"`prefix={prefix!r}` matches no entry of {self.title}. Give one of the names that "
+                f"it has, or no prefix: {listing(map(repr, starts)) or 'it is empty'}."
+            )
+        return self._replace(entries=entries, aliases=aliases, prefix=f"{prefix}.")
+
+
+def unreadable(title: str, name: str, dtype: object) -> ValueError:
+    return ValueError(
+        f"Cannot read {title}: {name!r} has the dtype {printable(str(dtype))}, which treemod does "
+        "not read. Convert it with the library that made it, or have `rename` give None to skip it."
+    )
+
+
+# What saving and loading both ask of a tree's leaves.
+
+
+def checked_form(site: Site, verb: str) -> Form:
+    start = f"Cannot {verb} {site.path!r}" if site.path else f"Cannot {verb} this tree"
+    if is_tracer(site.value):
+        raise TypeError(
+            f"{start}: it is traced by a JAX transform, such as `jit`. Call `tm.{verb}` outside."
+        )
+    if (form := form_of(site.value)) is None:
+        raise TypeError(
+            f"{start}: it is {brief(site.value)}, and a checkpoint holds only arrays of numbers, "
+            "keys, and Python numbers of up to 64 bits. Keep other values in a file of their own."
+        )
+    return form

@@ -6,23 +6,28 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from treemod.checkpoint.contents import Contents
 from treemod.checkpoint.files import as_path, file_contents
-from treemod.checkpoint.filling import Filling, Transform, can_go_without, fresh_state
-from treemod.checkpoint.format import HostArray
+from treemod.checkpoint.filling import (
+    Filling,
+    Transform,
+    as_leaf,
+    can_go_without,
+    fresh_state,
+    redeclared,
+    stays_on_host,
+    target_of,
+)
+from treemod.checkpoint.format import Contents, HostArray
 from treemod.checkpoint.mappings import mapping_contents
-from treemod.checkpoint.matching import Matching
+from treemod.checkpoint.matching import Matching, Rename, TorchRename, report
 from treemod.checkpoint.peft import check_adapter
-from treemod.checkpoint.placing import as_leaf, redeclared, stays_on_host, target_of
-from treemod.checkpoint.renaming import Rename, TorchRename
-from treemod.checkpoint.report import report
 from treemod.core.kinds import Rng, is_kind
 from treemod.core.paths import Site, rebuild, walk
 from treemod.core.storage import flags_of
 from treemod.core.wording import brief, listing, printable
 from treemod.init.steps import init
 from treemod.placement.devices import META, DeviceLike, Target, resolve_device
-from treemod.placement.hosts import require_same_on_hosts
+from treemod.placement.transfers import require_same_on_hosts
 
 T = TypeVar("T")
 

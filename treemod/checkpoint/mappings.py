@@ -1,18 +1,45 @@
 """Read a mapping of names to arrays, such as PyTorch's `state_dict()`, an array at a time."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from treemod.checkpoint.contents import Contents, Entry, unreadable
-from treemod.checkpoint.format import READABLE, Form, HostArray, form_of
-from treemod.checkpoint.tensors import dtype_name, in_numpy, is_tensor
+from treemod.checkpoint.format import (
+    READABLE,
+    Contents,
+    Entry,
+    Form,
+    HostArray,
+    form_of,
+    unreadable,
+)
 from treemod.core.arrays import is_array, is_tracer
 from treemod.core.wording import brief, shape_text
+from treemod.init.sampling import aligned_empty
 from treemod.placement.transfers import on_host, require_whole
-from treemod.run.sampling import aligned_empty
+
+# Read PyTorch's tensors. Whoever has one has imported torch, so this file only looks it up.
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def in_numpy(tensor: Any) -> HostArray:
+    """The values in the same dtype. They may share the tensor's memory."""
+    tensor, dtype = tensor.detach().to_dense(), np.dtype(dtype_name(tensor))
+    if tensor.is_floating_point() and dtype.itemsize <= 2:  # PyTorch gives NumPy no bfloat16
+        bits = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
+        tensor = tensor.resolve_neg().view(bits)
+    return tensor.numpy(force=True).view(dtype)
+
 
 _TITLE = "the mapping"
 

@@ -11,9 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from treemod.checkpoint.folders import read_json
-from treemod.checkpoint.matching import Matching
-from treemod.checkpoint.renaming import renamed_if_possible
+from treemod.checkpoint.files import read_json
+from treemod.checkpoint.matching import Matching, renamed_if_possible
 from treemod.core.paths import Site
 from treemod.core.wording import brief, listing
 from treemod.nn.embed import Embed

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import jax
 
+from treemod.core import MutabilityError
 from treemod.core.spec import Layout, layout_of
-from treemod.core.vocabulary import MutabilityError
 
 
 def _refuse(self: object, *_args: object, **_kwargs: object) -> NoReturn:

@@ -17,7 +17,7 @@ import jax
 import jax.core
 import numpy as np
 
-from treemod.core import vocabulary
+from treemod import core
 
 
 class Opaque:
@@ -41,7 +41,7 @@ _NEVER_OPENED += (
     collections.UserString,
     jax.core.Tracer,
     jax.Array,
-    vocabulary.Hashable,
+    core.Hashable,
 )
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy"}

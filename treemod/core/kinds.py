@@ -4,13 +4,13 @@ import dataclasses
 from types import MappingProxyType, NoneType
 from typing import Any
 
-from treemod.core import vocabulary
+from treemod.core import KindMixin, field
 
 _NO_DEFAULT: Any = dataclasses.MISSING
 
 
 def _declare(default: Any, kw_only: bool, replaceable: bool = False, **options: Any) -> Any:
-    declared = vocabulary.field(default, **options)
+    declared = field(default, **options)
     declared.kw_only = kw_only
     declared.metadata = MappingProxyType({**declared.metadata, "replaceable": replaceable})
     return declared
@@ -85,7 +85,7 @@ def static(
     )
 
 
-class TreePart(vocabulary.KindMixin):
+class TreePart(KindMixin):
     """The root of all kinds. Subclass a kind to make your own.
 
     Examples:

@@ -1,9 +1,11 @@
 """Paths: list every place in a tree, and rebuild the tree with some places changed."""
 
 import enum
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from treemod.core import MISSING, Nothing, Tree
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import Container
 from treemod.core.fields import schema_of
@@ -20,7 +22,6 @@ from treemod.core.storage import (
     open_node,
     storage,
 )
-from treemod.core.vocabulary import MISSING, Nothing, Tree
 
 
 class Role(enum.Enum):
@@ -314,3 +315,31 @@ def rebuild(
         assert site.parent is not None
         changes.setdefault(site.parent, {})[site.key] = new
     return root.value
+
+
+def by_path(sites: Iterable[Site], verb: str) -> dict[str, Site]:
+    """The leaves among `sites`, which must have distinct paths."""
+    leaves: dict[str, Site] = {}
+    for site in sites:
+        if site.role is Role.LEAF and leaves.setdefault(site.path, site) is not site:
+            raise ValueError(
+                f"Cannot {verb} this tree: two leaves have the path {site.path!r}, so one would "
+                "get the other's value. Rename a key; a dot in one reads as a level of nesting."
+            )
+    return leaves
+
+
+def slices_of(site: Site) -> dict[str, tuple[int, ...]]:
+    """The index of each slice of a stacked leaf, by the path that it would have in a list.
+
+    Slice 3 of `layers.block.kernel` is `layers.3.kernel`. A leaf outside any `Scan` has none.
+    """
+    stacks = site.stacks
+    slices: dict[str, tuple[int, ...]] = {}
+    for index in itertools.product(*(range(stack.length) for stack in stacks)) if stacks else ():
+        path = site.path
+        for stack, position in reversed([*zip(stacks, index, strict=True)]):
+            wrapper = stack.path.rpartition(".")[0]
+            path = join(join(wrapper, position), relative(path, stack.path))
+        slices[path] = index
+    return slices

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import jax
 
+from treemod.core import Nothing, Tree
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import Container, assemble
 from treemod.core.fields import schema_of
 from treemod.core.initializer import Initializer
 from treemod.core.spec import Fingerprints, Flags, Spec, Stage, layout_of, spec_of
-from treemod.core.vocabulary import Nothing, Tree
 
 T = TypeVar("T")
 N = TypeVar("N", bound="Node")

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.core
 
-from treemod.checks.values import MAX_DEPTH
 from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of
 from treemod.core.fingerprints import fingerprint, settings_in
@@ -16,6 +15,7 @@ from treemod.core.paths import Role, Site, join, walk
 from treemod.core.spec import Stage
 from treemod.core.storage import flags_of, static_data
 from treemod.core.wording import brief, listing
+from treemod.define.values import MAX_DEPTH
 
 _FLAG_NAMES = {
     "stage": "initialized",

@@ -1,10 +1,15 @@
-"""Set the training mode of the modules that a selector chooses."""
+"""Switch the chosen parts of a model between training and eval, and between frozen and not."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+import jax
+
+from treemod.core.arrays import is_tracer
 from treemod.core.fields import schema_of
-from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.kinds import Log, Parameter, State, is_kind
+from treemod.core.paths import Role, Site, join, rebuild, relative, walk, walk_from
+from treemod.core.spec import Flags, Freeze, History
 from treemod.core.storage import (
     Node,
     fields_of,
@@ -12,11 +17,31 @@ from treemod.core.storage import (
     holds_modules,
     is_unfinished,
     map_flags,
+    modules_in,
     waiting_fields,
+    with_flags,
 )
 from treemod.core.wording import brief, listing
-from treemod.edit import globs
-from treemod.edit.selectors import Match, Selector, any_of, atoms, is_selector, match, matcher
+from treemod.edit.leaves import refuse_unmade
+from treemod.edit.selectors import (
+    Match,
+    Selector,
+    any_of,
+    atoms,
+    beneath,
+    dotted,
+    first_unmatched,
+    is_selector,
+    match,
+    matcher,
+    no_match,
+    pattern,
+    select,
+    select_any,
+)
+
+# Set the training mode of the modules that a selector chooses.
+
 
 N = TypeVar("N", bound=Node)
 
@@ -70,10 +95,10 @@ def _check_matches(
     selector: Selector, sites: list[Site], modules: list[Site], chosen: list[Site]
 ) -> None:
     written = [atom for atom in atoms(selector) if isinstance(atom, str)]
-    if (glob := globs.first_unmatched(written, modules)) is not None:
+    if (glob := first_unmatched(written, modules)) is not None:
         leaf = next((site for site in sites if match(glob, site) >= Match.BENEATH), None)
         if leaf is None or leaf.owner is None:
-            raise globs.no_match(glob, [s for s in sites if s.role in (Role.MODULE, Role.BRANCH)])
+            raise no_match(glob, [s for s in sites if s.role in (Role.MODULE, Role.BRANCH)])
         raise ValueError(
             f"{glob!r} matches {leaf.path!r}, which is not a module, and only a module has a "
             f"mode. The nearest module is {leaf.owner.path!r}."
@@ -112,7 +137,191 @@ def _may_tell_apart(atom: Selector, maker: Site) -> bool:
     parts, fields = atom.split("."), fields_of(maker.value)
     for index, part in enumerate(parts):
         start = ".".join(parts[: index + 1] if part == "**" else parts[:index])
-        ends_here = globs.pattern(start).fullmatch(globs.dotted(maker.path))
+        ends_here = pattern(start).fullmatch(dotted(maker.path))
         if ends_here and not holds_modules(fields.get(part)):
             return True
     return False
+
+
+# Freeze and unfreeze, by leaf.
+#
+# A selector cannot see what `init` has yet to create. So a module that `init` has not finished
+# keeps a `History` of the calls, each new child gets a copy of it, and `init` ends by replaying
+# them all.
+
+
+_LEAF_LIKE = (Role.LEAF, Role.HOLE, Role.UNSET)
+
+
+def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
+    if not selectors:
+        whole = {"frozen": frozen, "frozen_leaves": frozenset(), "freeze_history": None}
+        if frozen:
+            sites = walk(tree)
+            tree = rebuild(sites, _without_gradients(sites))
+        return map_flags(lambda flags: flags._replace(**whole), tree)
+    sites, selector = walk(tree), any_of(selectors)
+    chosen = select(selectors, sites)
+    # Refuse a predicate that needs the value of an unset field, since `init` will not ask it again.
+    unset = (site for site in sites if site.role is Role.UNSET)
+    refuse_unmade([site for site in unset if match(selector, site) is Match.SILENT])
+    for alias, source in _ties(sites):
+        sides = [frozen if site in chosen else site.frozen for site in (alias, source)]
+        if sides == [True, False] or (alias in chosen and sides == [False, True]):
+            raise _one_side_error(alias, source)
+    leaves = _own_leaves(sites)
+    flags = _flags_after(sites, leaves, chosen, frozen)
+    for site in leaves:
+        if _keeps_history(site.value):
+            answers = tuple((leaf.local_path, leaf in chosen) for leaf in leaves[site])
+            seen = beneath(selector, _classes_above(site))  # pyright: ignore[reportArgumentType]
+            call = Freeze(seen, frozen, site.path, answers)
+            old = _history(site.value)
+            history = old._replace(calls=(*old.calls, call))
+            flags[site] = flags.get(site, flags_of(site.value))._replace(freeze_history=history)
+    return rebuild(sites, _without_gradients(s for s in sites if frozen and s in chosen), flags)
+
+
+def _without_gradients(sites: Iterable[Site]) -> dict[Site, Any]:
+    """The arrays that may carry a gradient, stopped. State stays the original's, for `apply`."""
+    traced = [s for s in sites if is_tracer(s.value) and not is_kind(s.kind, (State, Log))]
+    return {site: jax.lax.stop_gradient(site.value) for site in traced}
+
+
+def check_frozen_ties(sites: list[Site]) -> None:
+    """Refuse a tied weight that is frozen under one of its paths, and would be trained anyway."""
+    for alias, source in _ties(sites):
+        if alias.frozen and not source.frozen:
+            raise _one_side_error(alias, source)
+
+
+def _ties(sites: list[Site]) -> list[tuple[Site, Site]]:
+    """Each weight that is an alias, with its source."""
+    aliases = [s for s in sites if s.facts.sources and is_kind(s.kind, Parameter) and s.source]
+    places = {site.path: site for site in sites} if aliases else {}
+    return [(site, places[path]) for site in aliases if (path := site.source) in places]
+
+
+def _one_side_error(alias: Site, source: Site) -> ValueError:
+    return ValueError(
+        f"{alias.path!r} is tied to {source.path!r}. They are one weight, so one cannot be frozen "
+        f"while the other is trained. Give `freeze` or `unfreeze` both at once: "
+        f"`model.freeze({alias.path!r}, {source.path!r})`."
+    )
+
+
+def _own_leaves(sites: list[Site]) -> dict[Site, list[Site]]:
+    """Each module, parents first, with the leaves that are not in a child."""
+    leaves: dict[Site, list[Site]] = {}
+    for site in sites:
+        if site.role is Role.MODULE:
+            leaves[site] = []
+        elif site.role in _LEAF_LIKE and site.owner is not None:
+            leaves[site.owner].append(site)
+    return leaves
+
+
+def _flags_after(
+    sites: list[Site], modules: dict[Site, list[Site]], chosen: set[Site], frozen: bool
+) -> dict[Site, Flags]:
+    """The new flags of each module that changes, among these modules with their own leaves."""
+    thawing: set[Site | None] = set()  # modules with something unfrozen beneath them
+    for site in () if frozen else reversed(sites):
+        if site in chosen or site in thawing:
+            thawing.add(site.owner)
+    flags: dict[Site, Flags] = {}
+    for site, leaves in modules.items():
+        old = flags_of(site.value)
+        whole = frozen if site in chosen else old.frozen and site not in thawing
+        own = [] if whole else leaves
+        named = [leaf.local_path for leaf in own if (frozen if leaf in chosen else leaf.frozen)]
+        if (whole, frozenset(named)) != (old.frozen, old.frozen_leaves):
+            flags[site] = old._replace(frozen=whole, frozen_leaves=frozenset(named))
+    return flags
+
+
+def frozen_by_leaf(module: Node) -> Flags:
+    """The flags of a frozen module that has been given a part that is not frozen."""
+    sites = walk(module)
+    own = frozenset(leaf.local_path for leaf in _own_leaves(sites)[sites[0]])
+    history = _history(module) if _keeps_history(module) else None
+    return flags_of(module)._replace(frozen=False, frozen_leaves=own, freeze_history=history)
+
+
+def _history(module: Node) -> History:
+    """A module's history, or one that starts now."""
+    flags = flags_of(module)
+    return flags.freeze_history or History(flags.frozen, flags.frozen_leaves, ())
+
+
+def _keeps_history(module: Node) -> bool:
+    return flags_of(module).freeze_history is not None or _may_gain_paths(module)
+
+
+def _may_gain_paths(module: Node) -> bool:
+    """Most built-in layers only fill their fields, so their treedefs need hold no selector."""
+    cls = type(module)
+    is_known = cls.__module__.startswith("treemod.") and not schema_of(cls).may_grow
+    return is_unfinished(module) and not is_known
+
+
+def _classes_above(site: Site, top: Site | None = None) -> frozenset[type]:
+    """The classes of all that holds a site, as far up as `top`."""
+    classes: set[type] = set()
+    while site is not top and site.parent is not None:
+        site = site.parent
+        classes.add(type(site.value))
+    return frozenset(classes)
+
+
+def inherited_history(new: Site, maker: Site) -> History | None:
+    """The history of a module that `maker` creates in `init`: its own, and then the maker's."""
+    flags = flags_of(maker.value)
+    # A maker that was frozen whole freezes the new module whole, whatever that was told before.
+    if flags.freeze_history is None:
+        return None if flags.frozen else flags_of(new.value).freeze_history
+    own = History(True, frozenset(), ()) if flags.freeze_history.frozen else _history(new.value)
+    step, classes = relative(new.path, maker.path), _classes_above(new, maker)
+    calls = [
+        Freeze(beneath(call.selector, classes), call.frozen, join(call.path, step))
+        for call in flags.freeze_history.calls
+    ]
+    return own._replace(calls=(*own.calls, *calls))
+
+
+def with_freezes_replayed(model: N) -> N:
+    """The model as if `init` had come before each `freeze` and `unfreeze`."""
+    if not any(flags_of(module).freeze_history for module in modules_in(model)):
+        return model
+    sites = walk(model)
+    flags: dict[Site, Flags] = {}
+    partly_frozen: set[Site | None] = set()  # modules with a child that is not frozen whole
+    for site in reversed(sites):
+        if site.role is Role.MODULE:
+            flags[site] = _replayed(site.value)
+            if flags[site].frozen and site in partly_frozen:
+                flags[site] = frozen_by_leaf(with_flags(site.value, flags[site]))
+            if not flags[site].frozen:
+                partly_frozen.add(site.owner)
+    return rebuild(sites, flags=flags)
+
+
+def _replayed(module: Any) -> Flags:
+    """One module's own flags. It keeps its history only if a later `init` may need that."""
+    flags = flags_of(module)
+    if (history := flags.freeze_history) is None:
+        return flags
+    flags = flags._replace(frozen=history.frozen, frozen_leaves=history.frozen_leaves)
+    is_needed = _may_gain_paths(module)
+    for call in history.calls:
+        sites = walk_from(Site(call.path, with_flags(module, flags)))
+        root, leaves = sites[0], _own_leaves(sites)[sites[0]]
+        chosen, answers = select_any(call.selector, sites), dict(call.answers)
+        # A predicate may answer differently now, so a leaf that it saw keeps the old answer.
+        for leaf in leaves:
+            if leaf.local_path in answers:
+                (chosen.add if answers[leaf.local_path] else chosen.discard)(leaf)
+            elif leaf.role is Role.UNSET and match(call.selector, leaf) is Match.SILENT:
+                is_needed = True
+        flags = _flags_after(sites, {root: leaves}, chosen, call.frozen).get(root, flags)
+    return flags if is_needed else flags._replace(freeze_history=None)

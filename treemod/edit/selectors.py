@@ -1,18 +1,132 @@
 """Selectors: one language for choosing modules and leaves."""
 
+import bisect
 import dataclasses
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias
 
+from treemod.core import KindMixin, Tree
 from treemod.core.kinds import is_kind
-from treemod.core.paths import Role, Site
+from treemod.core.paths import Role, Site, join
 from treemod.core.storage import Node
-from treemod.core.vocabulary import KindMixin, Tree
-from treemod.core.wording import brief
-from treemod.edit import globs
+from treemod.core.wording import brief, closest, listing, suggestion
+
+# Globs over dotted paths, and what to say when one matches nothing.
+
+
+# Consecutive parts that every matching path has somewhere. Every path has the empty anchor.
+Anchor: TypeAlias = tuple[str, ...]
+
+_WILDCARDS = frozenset("*?[")
+
+
+def is_literal(glob: str) -> bool:
+    return _WILDCARDS.isdisjoint(glob)
+
+
+def anchor_of(glob: str) -> Anchor:
+    """A glob's longest run of parts without wildcards; of several, the last."""
+    runs = itertools.groupby(glob.split(".") if glob else (), is_literal)
+    return max(reversed([tuple(run) for literal, run in runs if literal]), key=len, default=())
+
+
+class Index:
+    """Finds the few of many selectors that could match a path, given the anchors of each."""
+
+    def __init__(self, anchors: Iterable[Iterable[Anchor]]) -> None:
+        self._positions: dict[Anchor, list[int]] = {}
+        for position, alternatives in enumerate(anchors):
+            for anchor in alternatives:
+                self._positions.setdefault(anchor, []).append(position)
+        self._always = self._positions.pop((), [])
+        self._lengths = set(map(len, self._positions))
+
+    def candidates(self, path: str) -> list[int]:
+        """The positions of the selectors that have an anchor in `path`, in order."""
+        parts, found = tuple(path.split(".")), []
+        for length in self._lengths:
+            for start in range(len(parts) - length + 1):
+                found += self._positions.get(parts[start : start + length], ())
+        return sorted({*found, *self._always}) if found else self._always
+
+
+@functools.lru_cache(maxsize=4096)
+def pattern(glob: str) -> re.Pattern[str]:
+    """A regular expression that matches as much of the start of a `dotted` path as it can."""
+    parts = re.sub(r"(?<![^.])\*\*(\.\*\*)+(?![^.])", "**", glob).split(".") if glob else []
+    return re.compile("".join(map(_translated, parts)))
+
+
+def dotted(path: str) -> str:
+    """A path with a dot after every part."""
+    return f"{path}." if path else ""
+
+
+def _translated(part: str) -> str:
+    if part == "**":
+        return r"(?:[^.]*\.)*"
+    wild = re.sub(r"\*+|\?|\[!?[\w-]+\]|.", _wildcard, part, flags=re.DOTALL)
+    # A key that itself has brackets in it is still reached by its own path.
+    return rf"(?:{wild}|{re.escape(part)})\." if "[" in part else rf"{wild}\."
+
+
+def _wildcard(found: re.Match[str]) -> str:
+    text = found.group()
+    if text[0] in "*?":
+        return "[^.]*" if text[0] == "*" else "[^.]"
+    if len(text) == 1:
+        return re.escape(text)
+    ranges = re.findall(r"(\w)(?:-(\w))?", text)
+    members = "".join(f"{low}-{max(low, high)}" for low, high in ranges) or "-"
+    return f"[^.{members}]" if text[1] == "!" else f"[{members}]"
+
+
+def _matches_any(glob: str, sites: Sequence[Site]) -> bool:
+    match = pattern(glob).match
+    return any(match(dotted(site.path)) for site in sites)
+
+
+def first_unmatched(globs: Iterable[str], sites: Sequence[Site]) -> str | None:
+    """The first glob that matches none of `sites`."""
+    paths = {site.path for site in sites}
+    left = [glob for glob in dict.fromkeys(globs) if not (is_literal(glob) and glob in paths)]
+    index, unmatched = Index([anchor_of(glob)] for glob in left), dict(enumerate(left))
+    for site in sites:
+        if not unmatched:
+            break
+        for i in index.candidates(site.path):
+            if i in unmatched and pattern(unmatched[i]).match(dotted(site.path)):
+                del unmatched[i]
+    return next(iter(unmatched.values()), None)
+
+
+def _named_by(glob: str, sites: Sequence[Site]) -> list[Site]:
+    match = pattern(glob).fullmatch
+    return [site for site in sites if match(dotted(site.path))]
+
+
+def no_match(glob: str, sites: Sequence[Site]) -> ValueError:
+    """The error for a glob that matches nothing, with the nearest that would."""
+    parts = glob.split(".")
+    starts = [".".join(parts[: i + 1]) for i in range(len(parts))]
+    wrong = bisect.bisect(starts, False, key=lambda start: not _matches_any(start, sites))
+    start, rest = ".".join(parts[:wrong]), ".".join(parts[wrong + 1 :])
+    above = set(_named_by(start, sites))
+    keys = list(dict.fromkeys(str(site.key) for site in sites if site.parent in above))
+    if deeper := [site.path for site in _named_by(f"**.{glob}", sites)]:
+        hint = f" A glob starts at the root: '**.{glob}' would match {listing(deeper, 3)}."
+    else:
+        near = [join(join(start, key), rest) for key in closest(parts[wrong], keys)]
+        hint = suggestion(near or closest(glob, (site.path for site in sites[1:])))
+    place = repr(start) if start else "The top level"
+    return ValueError(
+        f"{glob!r} matches no path in {type(sites[0].value).__name__}.{hint} "
+        f"{place} has {listing(keys) or 'nothing beneath it'}."
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -153,7 +267,7 @@ def match(selector: Selector, site: Site) -> Match:
 def matcher(selector: Selector) -> Matcher:
     """The function that gives a selector's `Match` for any site."""
     if isinstance(selector, str):
-        return _by_path(selector) if globs.is_literal(selector) else _by_glob(selector)
+        return _by_path(selector) if is_literal(selector) else _by_glob(selector)
     if isinstance(selector, tuple | list):
         return matcher(any_of(selector))
     if isinstance(selector, _Combination):
@@ -165,16 +279,16 @@ def matcher(selector: Selector) -> Matcher:
 
 def first_matcher(selectors: Sequence[Selector]) -> Callable[[Site], int | None]:
     """The function that gives the position of the first selector to select a site, or None."""
-    matchers, index = list(map(matcher, selectors)), globs.Index(map(_anchors, selectors))
+    matchers, index = list(map(matcher, selectors)), Index(map(_anchors, selectors))
     return lambda site: next(
         (i for i in index.candidates(site.path) if matchers[i](site) >= _BENEATH), None
     )
 
 
-def _anchors(selector: Selector) -> set[globs.Anchor]:
+def _anchors(selector: Selector) -> set[Anchor]:
     """The selector answers `NO` for every path that has none of these anchors."""
     if isinstance(selector, str):
-        return {globs.anchor_of(selector)}
+        return {anchor_of(selector)}
     if isinstance(selector, tuple | list):
         return {anchor for part in selector for anchor in _anchors(part)}
     if not isinstance(selector, _Combination) or selector.operator == "not_":
@@ -185,17 +299,17 @@ def _anchors(selector: Selector) -> set[globs.Anchor]:
 
 
 def _by_path(path: str) -> Matcher:
-    start = globs.dotted(path)
+    start = dotted(path)
     return lambda site: (
         _NAMED if site.path == path else _BENEATH if site.path.startswith(start) else _NO
     )
 
 
 def _by_glob(glob: str) -> Matcher:
-    pattern = globs.pattern(glob)
+    compiled = pattern(glob)
 
     def answer(site: Site) -> Match:
-        found = pattern.match(globs.dotted(site.path))
+        found = compiled.match(dotted(site.path))
         return _NO if found is None else _NAMED if found.end() >= len(site.path) else _BENEATH
 
     return answer
@@ -262,7 +376,7 @@ def _by_predicate(predicate: _Predicate) -> Matcher:
 
 def _by_any(selectors: Sequence[Selector]) -> Matcher:
     selectors = list(_alternatives(selectors))
-    parts, index = list(map(matcher, selectors)), globs.Index(map(_anchors, selectors))
+    parts, index = list(map(matcher, selectors)), Index(map(_anchors, selectors))
 
     def answer(site: Site) -> Match:
         best = _NO
@@ -343,13 +457,13 @@ def beneath(selector: Selector, classes: frozenset[type]) -> Selector:
 def unmatched_glob(selector: Selector, sites: Sequence[Site]) -> str | None:
     """The first glob in a selector that matches none of `sites`."""
     written = [atom for atom in atoms(selector) if isinstance(atom, str)]
-    return globs.first_unmatched(written, sites) if written else None
+    return first_unmatched(written, sites) if written else None
 
 
 def check_globs(selector: Selector, sites: Sequence[Site]) -> None:
     """Refuse a glob that matches nothing, and a class that is neither a kind nor a module."""
     if (glob := unmatched_glob(selector, sites)) is not None:
-        raise globs.no_match(glob, sites)
+        raise no_match(glob, sites)
     for atom in atoms(selector):
         if not isinstance(atom, type) or issubclass(atom, KindMixin | Node | Tree):
             continue

@@ -4,11 +4,10 @@ import numbers
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from treemod.checks.values import MAX_DEPTH, check_tree, identity_of, seal, with_identities
-from treemod.core.annotations import read_signature
+from treemod.core import MISSING
 from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of, plain_of, plain_type
-from treemod.core.fields import schema_of
+from treemod.core.fields import read_signature, schema_of
 from treemod.core.fingerprints import fingerprint
 from treemod.core.initializer import Initializer
 from treemod.core.paths import (
@@ -37,10 +36,10 @@ from treemod.core.storage import (
     with_fields,
     with_flags,
 )
-from treemod.core.vocabulary import MISSING
 from treemod.core.wording import brief, listing, nearest
-from treemod.edit.freezing import frozen_by_leaf
+from treemod.define.values import MAX_DEPTH, check_tree, identity_of, seal, with_identities
 from treemod.edit.leaves import check_shape, copy, like_array, refuse_unmade
+from treemod.edit.modes import frozen_by_leaf
 from treemod.edit.selectors import Selector, any_of, select, unmatched_glob
 from treemod.edit.stacks import Edit, fitted_to_stack, with_distinct_keys
 

@@ -1,43 +1,142 @@
 """Bring a value into `init`: copy and tag it, run its `Initializer`s, and call `rng_init`."""
 
+import enum
 import numbers
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax
 import jax.core
 
-from treemod.checks.values import has_arrays, identity_of, seal, shared_module_error
+from treemod.core import MISSING
 from treemod.core.arrays import is_array, strongly_typed
 from treemod.core.initializer import Initializer
 from treemod.core.kinds import MetricState, is_kind
 from treemod.core.paths import Role, Site, module_sites, rebuild, relative, swap_children, walk_from
-from treemod.core.spec import Flags, Stage, Tag
+from treemod.core.spec import Flags, Layout, Stage, Tag
 from treemod.core.storage import (
     Node,
     Sealed,
+    fields_of,
     flags_of,
     holds_modules,
     is_initialized,
+    map_flags,
     set_flags,
     storage,
     store,
+    with_fields,
 )
 from treemod.core.tracing import current_trace, under
-from treemod.edit.freezing import inherited_history
+from treemod.define.values import has_arrays, identity_of, seal, shared_module_error
 from treemod.edit.leaves import clone
-from treemod.init.leaves import Job
-from treemod.init.options import Options
-from treemod.init.records import Phase, Record
-from treemod.init.stacks import stack_initializer
+from treemod.edit.modes import inherited_history
+from treemod.init.leaves import Job, Options
 from treemod.placement.autocast import mixed_dtype_beneath
 from treemod.placement.declared import inherited, is_meta_device
 from treemod.placement.dtypes import cast_leaves
-from treemod.placement.meta import unknown
-from treemod.run.inputs import Inputs
+from treemod.placement.meta import shape_of, split_arrays, unknown
+from treemod.placement.sharding import vmap_alike
+from treemod.run.arguments import Inputs
 from treemod.run.keys import KeySource
 from treemod.run.runs import Apply
-from treemod.run.scope import within
+from treemod.run.scope import describe, within
+
+# What `init` knows of each module: how far it has come, and the fields made for it.
+
+
+class Phase(enum.Enum):
+    SEEDING = enum.auto()  # its `rng_init` is running
+    WAITING = enum.auto()  # before that, and after it until the module is called
+    CREATING = enum.auto()  # `initializing()` has answered True, so it may assign any field
+    CALLED = enum.auto()  # its first `__call__` has returned
+
+
+class Record:
+    """One module of the private copy.
+
+    An inner transform calls a rebuilt copy of the module, whose treedef must not change. So a new
+    field is first only pending here, where every copy can read it, and is stored in the module
+    once no inner transform is running.
+    """
+
+    def __init__(self, site: Site, twin: str | None) -> None:
+        self.site = site
+        self.twin = twin  # another path at which the model held the same object
+        self.phase = Phase.WAITING
+        self.is_building = False  # whether more fields are about to come, so storing can wait
+        self.pending: dict[str, Sealed] = {}
+        self.made_in_call: set[str] = set()
+        self.used: set[str] = set()  # the state that the call has read or assigned
+        self.unplaced: set[str] = set()  # fields that were given arrays, and not Initializers
+        self.borrowed: set[str] = set()  # the paths of leaves that came from its constructor
+        self._stored: dict[str, Sealed] = {}
+        self._outdated: set[Layout] = set()  # of copies that were made before a field was stored
+
+    def lacking(self, module: Node) -> dict[str, Sealed]:
+        """The new fields that this copy of the module does not have."""
+        layout = storage(module)[1].layout
+        if layout in self._outdated:
+            return self._stored | self.pending
+        if not self.pending:
+            return self.pending
+        # A copy that has caught up may have been edited since, so its own values stand.
+        gained = layout.index.keys() - storage(self.site.value)[1].layout.keys
+        return {name: field for name, field in self.pending.items() if name not in gained}
+
+    def caught_up(self, module: Node) -> Node:
+        lacking = self.lacking(module)
+        return with_fields(module, lacking) if lacking else module
+
+    def field(self, name: str) -> Site:
+        """The place of a field, with its latest value."""
+        return self.site.child(name, fields_of(self.caught_up(self.site.value)).get(name, MISSING))
+
+    def store_pending(self) -> None:
+        module = self.site.value
+        self._outdated.add(storage(module)[1].layout)
+        store(module, storage(with_fields(module, self.pending)))
+        self._outdated.discard(storage(module)[1].layout)
+        self._stored |= self.pending
+        self.pending = {}
+
+
+# Initialize each copy in a stack with a key of its own.
+
+
+def stack_initializer(site: Site, inputs: Inputs | None, init: Callable[..., Any]) -> Initializer:
+    """An `Initializer` for a stacked field, which maps `init` over the copies that it holds."""
+    assert site.owner is not None
+    shapes: Any = MISSING
+    if inputs is not None:
+        arrays, rebuild_inputs = split_arrays(inputs)
+        shapes = rebuild_inputs(map(shape_of, arrays))
+    device, length = flags_of(site.owner.value).device, site.stacks[-1].length
+    _check_one_device(site.owner, site)
+
+    def one(copy: Node, key: jax.Array) -> Node:
+        return init(copy, key, shapes, finish=inputs is not None, path=site.path)
+
+    def initialized(key: jax.Array) -> Node:
+        # One copy is not what gets placed: the outer `init` places the whole stack.
+        copies = map_flags(
+            lambda f: f._replace(device=None, own_device=False, tag=None), site.value
+        )
+        stack = vmap_alike(one)(copies, jax.random.split(key, length))
+        return map_flags(lambda flags: flags._replace(device=device), stack)
+
+    return Initializer(initialized)
+
+
+def _check_one_device(owner: Site, stack: Site) -> None:
+    for site in module_sites(stack):
+        if flags_of(site.value).device != flags_of(owner.value).device:
+            raise ValueError(
+                f"{describe(site.value, site.path)} names its own device, but the copies in "
+                f"{describe(owner.value)} are created together and run in one loop. Give the "
+                f"device to the {type(owner.value).__name__}, or shard that."
+            )
 
 
 class Preparer:

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 import jax
 import jax.numpy as jnp
 
-from treemod.checks.values import seal, shared_module_error
+from treemod.core import MISSING, MutabilityError
 from treemod.core.arrays import is_tracer, leaf_shapes
 from treemod.core.fields import COMMON, check_name, schema_of
 from treemod.core.initializer import Initializer
@@ -31,19 +31,17 @@ from treemod.core.storage import (
     waiting_fields,
 )
 from treemod.core.tracing import trace_state, under
-from treemod.core.vocabulary import MISSING, MutabilityError
-from treemod.edit.aliases import drop_aliases
-from treemod.init.options import Options
-from treemod.init.prepare import Preparer
-from treemod.init.records import Phase, Record
+from treemod.define.values import seal, shared_module_error
+from treemod.edit.leaves import drop_aliases
+from treemod.init.leaves import Options
+from treemod.init.prepare import Phase, Preparer, Record
 from treemod.placement.autocast import UNCHANGED
+from treemod.run.arguments import Inputs
 from treemod.run.errors import NeedsPlainCall
-from treemod.run.inputs import Inputs
 from treemod.run.keys import KeySource
 from treemod.run.mutation import Watched, same_leaves
-from treemod.run.runs import DryRun, run_for
+from treemod.run.runs import DryRun, check_updatable, conformed, run_for
 from treemod.run.scope import describe, open_run_of, within
-from treemod.run.state import check_updatable, conformed
 
 N = TypeVar("N", bound=Node)
 

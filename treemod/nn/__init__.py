@@ -2,17 +2,16 @@
 
 import typing
 
-from treemod.core.on_use import load_on_use
 from treemod.nn.attention import MultiHeadAttention
 from treemod.nn.conv import Conv, ConvTranspose
 from treemod.nn.dropout import Dropout
 from treemod.nn.embed import Embed
-from treemod.nn.linear import Linear
-from treemod.nn.mlp import MLP
+from treemod.nn.linear import MLP, Linear
 from treemod.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from treemod.nn.remat import Remat
 from treemod.nn.sequential import Lambda, Sequential
 from treemod.nn.stacks import Scan, Stack
+from treemod.on_use import load_on_use
 
 if typing.TYPE_CHECKING:
     from treemod.nn.foreign import Foreign

@@ -23,22 +23,21 @@ from treemod.nn.dot_product import (
     usual_frequencies,
 )
 from treemod.nn.dropout import Dropout
-from treemod.nn.layer import Layer, Settings, with_values
+from treemod.nn.layer import Init, Layer, Settings, with_values
 from treemod.nn.linear import KERNEL_INIT, Linear
 from treemod.nn.masks import (
+    View,
     checked_pairwise,
     with_finite_padding,
     with_finite_values,
     within_window,
 )
-from treemod.nn.slots import View
-from treemod.nn.weighted import Init
 from treemod.placement.autocast import compute_dtype
 from treemod.placement.declared import is_meta_device
 from treemod.placement.devices import DeviceLike
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
-from treemod.summary.kernels import CUDNN_KERNEL
+from treemod.summary.forward import CUDNN_KERNEL
 
 T = TypeVar("T")
 

@@ -18,15 +18,21 @@ from treemod.core.paths import Site, leaf_sites
 from treemod.core.storage import fields_of, flags_of
 from treemod.core.tracing import trace_state
 from treemod.core.wording import brief, listing
+from treemod.nn.arithmetic import convert_like, full_beside, zeros_in_place_of
 from treemod.nn.checks import USUAL_DTYPES, concrete_values
 from treemod.nn.linear import Linear
-from treemod.nn.masks import with_finite_values
-from treemod.nn.resharding import convert_like, full_beside, zeros_in_place_of
-from treemod.nn.slots import View, context_mask, context_padding, record_call, write_slots
+from treemod.nn.masks import (
+    View,
+    context_mask,
+    context_padding,
+    record_call,
+    with_finite_values,
+    write_slots,
+)
+from treemod.nn.stacks import written
 from treemod.placement.declared import is_meta_device
 from treemod.placement.dtypes import FLOAT32, resolve_dtype
-from treemod.placement.explicit import resplit
-from treemod.run.copies import written
+from treemod.placement.sharding import resplit
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import current_scope, describe, stamping_run
 

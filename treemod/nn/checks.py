@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.checks.foreign_modules import wrapping_fix
 from treemod.core.arrays import JAX_ARRAY_TYPES, is_tracer
 from treemod.core.wording import brief
+from treemod.define.hidden_modules import wrapping_fix
 from treemod.module import Module
 from treemod.placement.dtypes import is_floating
 from treemod.run.runs import is_dry_run

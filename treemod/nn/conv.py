@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Sequence
 from typing import cast
 
@@ -14,18 +15,89 @@ from treemod import initializers
 from treemod.core.arrays import is_array
 from treemod.core.kinds import Buffer, Parameter
 from treemod.core.wording import brief
-from treemod.nn import windows
+from treemod.module import Module
+from treemod.nn.arithmetic import add_bias, compiled, on_mesh_of, widen
 from treemod.nn.checks import ArrayInput, as_array, positive
-from treemod.nn.compiling import compiled
-from treemod.nn.layer import Settings
+from treemod.nn.layer import Init, Settings, Shapes, Weighted
 from treemod.nn.linear import KERNEL_INIT
-from treemod.nn.precision import add_bias, widen
-from treemod.nn.resharding import on_mesh_of
-from treemod.nn.weighted import Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
-from treemod.placement.explicit import explicit_spec, product_sharding, whole
+from treemod.placement.sharding import explicit_spec, product_sharding, whole
 from treemod.run.scope import describe
+
+# Sizes, strides and padding of the windows that convolutions and pools slide.
+
+
+Steps = int | Sequence[int] | None
+PaddingLike = str | int | Sequence[int | Sequence[int]]
+Pairs = tuple[tuple[int, int], ...]
+
+
+def as_window(layer: Module, name: str, value: object) -> tuple[int, ...]:
+    """A size for each spatial axis. Their number says how many of the input's axes are spatial."""
+    if not isinstance(value, tuple | list) or not value:
+        size = value if isinstance(value, numbers.Integral) else 3
+        raise TypeError(
+            f"{type(layer).__name__} needs one size for each spatial axis in `{name}`, not "
+            f"{brief(value)}. Write `({size}, {size})` for images, or `({size},)` for sequences."
+        )
+    return tuple(positive(layer, name, size) for size in value)
+
+
+def as_steps(layer: Module, name: str, value: object, rank: int) -> tuple[int, ...]:
+    """A stride or a dilation for each spatial axis."""
+    if not isinstance(value, tuple | list):
+        return (1 if value is None else positive(layer, name, value),) * rank
+    if len(value) != rank:
+        raise ValueError(
+            f"{type(layer).__name__} has a {rank}-D window, so `{name}` is one integer or a tuple "
+            f"of {rank}, not {brief(value)}."
+        )
+    return tuple(positive(layer, name, step) for step in value)
+
+
+def as_padding(layer: Module, value: object, rank: int, modes: tuple[str, ...]) -> str | Pairs:
+    """One of `modes`, or a `(before, after)` pair for each spatial axis."""
+    if isinstance(value, str) and value.upper() in modes:
+        return value.upper()
+    entries = value if isinstance(value, tuple | list) else [value] * rank
+    pairs = tuple(pair for entry in entries if (pair := _as_pair(entry)))
+    if not len(pairs) == len(entries) == rank:
+        raise ValueError(
+            f"{type(layer).__name__} cannot pad with {brief(value)}. `padding` is one of "
+            f"{', '.join(map(repr, modes))}; or an integer; or, for each axis of the {rank}-D "
+            "window, an integer or a `(before, after)` pair."
+        )
+    return pairs
+
+
+def _as_pair(entry: object) -> tuple[int, int] | None:
+    """The padding before and after one axis; None unless `entry` is one or two integers."""
+    match entry if isinstance(entry, tuple | list) else (entry, entry):
+        case numbers.Integral() as before, numbers.Integral() as after:
+            return None if bool in (type(before), type(after)) else (int(before), int(after))
+    return None
+
+
+def collapse_equal_axes(settings: Settings, changed: frozenset[str]) -> Settings:
+    """Write each unchanged setting that is alike on all axes as one number, to fit a new window."""
+    result = dict(settings)
+    for name in {"strides", "input_dilation", "kernel_dilation", "padding"} - changed:
+        values = set(jax.tree.leaves(settings.get(name)))
+        if len(values) == 1:
+            result[name] = values.pop()
+    return result
+
+
+def check_fits(layer: Module, x: jax.Array, y: jax.Array, size: Sequence[int]) -> None:
+    """Refuse the empty output that JAX gives when a window is larger than its input."""
+    if 0 in y.shape[-len(size) - 1 : -1]:
+        raise ValueError(
+            f"{describe(layer)} has a window of {tuple(size)}, which does not fit in the spatial "
+            f"axes {x.shape[-len(size) - 1 : -1]} of an input of shape {x.shape}. Channels go on "
+            "the last axis. Use a larger input, or `padding='SAME'`."
+        )
+
 
 _PADDING_MODES = ("SAME", "VALID", "CIRCULAR", "REFLECT")
 
@@ -57,7 +129,7 @@ class _Convolution(Weighted):
         return _multiply(kernel, mask)
 
     def _as_arguments(self, settings: Settings, changed: frozenset[str]) -> Settings:
-        return windows.collapse_equal_axes(settings, changed)
+        return collapse_equal_axes(settings, changed)
 
 
 class Conv(_Convolution):
@@ -93,11 +165,11 @@ class Conv(_Convolution):
         self,
         features_out: int,
         kernel_size: Sequence[int],
-        strides: windows.Steps = 1,
+        strides: Steps = 1,
         *,
-        padding: windows.PaddingLike = "SAME",
-        input_dilation: windows.Steps = 1,
-        kernel_dilation: windows.Steps = 1,
+        padding: PaddingLike = "SAME",
+        input_dilation: Steps = 1,
+        kernel_dilation: Steps = 1,
         feature_group_count: int = 1,
         mask: jax.Array | np.ndarray | None = None,
         features_in: int | None = None,
@@ -111,13 +183,13 @@ class Conv(_Convolution):
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)
-        self.kernel_size = windows.as_window(self, "kernel_size", kernel_size)
+        self.kernel_size = as_window(self, "kernel_size", kernel_size)
         rank = len(self.kernel_size)
         modes = (*_PADDING_MODES, "CAUSAL") if rank == 1 else _PADDING_MODES
-        self.strides = windows.as_steps(self, "strides", strides, rank)
-        self.padding = windows.as_padding(self, padding, rank, modes)
-        self.input_dilation = windows.as_steps(self, "input_dilation", input_dilation, rank)
-        self.kernel_dilation = windows.as_steps(self, "kernel_dilation", kernel_dilation, rank)
+        self.strides = as_steps(self, "strides", strides, rank)
+        self.padding = as_padding(self, padding, rank, modes)
+        self.input_dilation = as_steps(self, "input_dilation", input_dilation, rank)
+        self.kernel_dilation = as_steps(self, "kernel_dilation", kernel_dilation, rank)
         self.feature_group_count = positive(self, "feature_group_count", feature_group_count)
         self.use_bias = bool(use_bias)
         self.precision = precision
@@ -154,7 +226,7 @@ class Conv(_Convolution):
             groups=self.feature_group_count,
             precision=self.precision,
         )
-        windows.check_fits(self, x, y, _spans(self.kernel_size, self.kernel_dilation))
+        check_fits(self, x, y, _spans(self.kernel_size, self.kernel_dilation))
         return y
 
 
@@ -193,10 +265,10 @@ class ConvTranspose(_Convolution):
         self,
         features_out: int,
         kernel_size: Sequence[int],
-        strides: windows.Steps = 1,
+        strides: Steps = 1,
         *,
-        padding: windows.PaddingLike = "SAME",
-        kernel_dilation: windows.Steps = 1,
+        padding: PaddingLike = "SAME",
+        kernel_dilation: Steps = 1,
         feature_group_count: int | None = None,
         transpose_kernel: bool = False,
         mask: jax.Array | np.ndarray | None = None,
@@ -211,11 +283,11 @@ class ConvTranspose(_Convolution):
     ) -> None:
         super().__init__(name=name, device=device, dtype=dtype)
         self.features_out = positive(self, "features_out", features_out)
-        self.kernel_size = windows.as_window(self, "kernel_size", kernel_size)
+        self.kernel_size = as_window(self, "kernel_size", kernel_size)
         rank = len(self.kernel_size)
-        self.strides = windows.as_steps(self, "strides", strides, rank)
-        self.padding = windows.as_padding(self, padding, rank, ("SAME", "VALID", "CIRCULAR"))
-        self.kernel_dilation = windows.as_steps(self, "kernel_dilation", kernel_dilation, rank)
+        self.strides = as_steps(self, "strides", strides, rank)
+        self.padding = as_padding(self, padding, rank, ("SAME", "VALID", "CIRCULAR"))
+        self.kernel_dilation = as_steps(self, "kernel_dilation", kernel_dilation, rank)
         self.transpose_kernel = bool(transpose_kernel)
         self.use_bias = bool(use_bias)
         self.precision = precision
@@ -254,7 +326,7 @@ class ConvTranspose(_Convolution):
             transpose_kernel=self.transpose_kernel,
             precision=self.precision,
         )
-        windows.check_fits(self, x, y, self.kernel_size)
+        check_fits(self, x, y, self.kernel_size)
         return y
 
 
@@ -279,7 +351,7 @@ def _convolve(
     bias: jax.Array | None,
     *,
     strides: Sequence[int],
-    padding: str | windows.Pairs,
+    padding: str | Pairs,
     input_dilation: Sequence[int],
     kernel_dilation: Sequence[int],
     groups: int,
@@ -318,7 +390,7 @@ def _convolve_transposed(
     bias: jax.Array | None,
     *,
     strides: Sequence[int],
-    padding: str | windows.Pairs,
+    padding: str | Pairs,
     kernel_dilation: Sequence[int],
     groups: int,
     transpose_kernel: bool,

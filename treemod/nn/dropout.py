@@ -10,11 +10,10 @@ from jax.custom_batching import custom_vmap
 from treemod.core.arrays import is_typed_key
 from treemod.core.kinds import Rng
 from treemod.key_seq import is_seeded
+from treemod.nn.arithmetic import compiled, to_input_dtype, widen
 from treemod.nn.checks import ArrayInput, as_array, axis_of, number_between
-from treemod.nn.compiling import compiled
 from treemod.nn.layer import Layer
-from treemod.nn.precision import to_input_dtype, widen
-from treemod.placement.explicit import explicit_spec, resplit
+from treemod.placement.sharding import explicit_spec, resplit
 from treemod.run.keys import next_key
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe

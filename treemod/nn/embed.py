@@ -13,6 +13,7 @@ from treemod.core.kinds import Parameter
 from treemod.core.storage import fields_of
 from treemod.core.wording import brief
 from treemod.module import Module
+from treemod.nn.arithmetic import compiled, on_mesh_of, read_operand, widen
 from treemod.nn.checks import (
     ArrayInput,
     as_array,
@@ -21,15 +22,11 @@ from treemod.nn.checks import (
     concrete_values,
     positive,
 )
-from treemod.nn.compiling import compiled
-from treemod.nn.layer import Layer, with_values
-from treemod.nn.precision import read_operand, widen
-from treemod.nn.resharding import on_mesh_of
-from treemod.nn.weighted import Init
+from treemod.nn.layer import Init, Layer, with_values
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.placement.dtypes import widened
-from treemod.placement.explicit import product, product_sharding
+from treemod.placement.sharding import product, product_sharding
 from treemod.run.call import forward
 from treemod.run.scope import describe
 

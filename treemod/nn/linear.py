@@ -1,19 +1,26 @@
-"""The dense layer."""
+"""The dense layer, and the multilayer perceptron."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
 from numpy.typing import DTypeLike
 
 from treemod import initializers
 from treemod.core.kinds import Parameter
-from treemod.core.storage import storage
+from treemod.core.storage import fields_of, storage
+from treemod.core.wording import brief
+from treemod.module import Module
+from treemod.nn.arithmetic import add_bias, compiled
 from treemod.nn.checks import USUAL_DTYPES, ArrayInput, as_array, positive
-from treemod.nn.compiling import compiled
-from treemod.nn.precision import add_bias
-from treemod.nn.weighted import Init, Shapes, Weighted
+from treemod.nn.layer import Init, Shapes, Weighted
 from treemod.placement.autocast import CONTEXT, autocast_input
 from treemod.placement.devices import DeviceLike
-from treemod.placement.explicit import product
+from treemod.placement.sharding import product
 from treemod.run.attributes import reads_as_stored
+
+# The dense layer.
+
 
 KERNEL_INIT = initializers.lecun_normal()
 
@@ -91,3 +98,85 @@ def _dense(
     x: jax.Array, kernel: jax.Array, bias: jax.Array | None, *, precision: jax.lax.PrecisionLike
 ) -> jax.Array:
     return add_bias(product(x, kernel, precision), bias)
+
+
+# The multilayer perceptron.
+
+
+class MLP(Module):
+    """`Linear` layers, in the list `layers`, with an activation after each but the last.
+
+    Args:
+        features: The output width of each layer.
+        activation: A function, or a module without weights.
+        features_in: The width of the input; by default `init` infers it.
+        use_bias: Whether the layers add a bias.
+        kernel_init: Draws each kernel.
+        bias_init: Draws each bias.
+        precision: The precision of the products, as in `jax.numpy.matmul`.
+
+    Examples:
+        With `features_in`, `init` needs no input.
+
+        >>> mlp = tm.nn.MLP([8, 3], features_in=4).init(0)
+        >>> [layer.kernel.shape for layer in mlp.layers]
+        [(4, 8), (8, 3)]
+    """
+
+    _replaceable = ("activation",)
+
+    def __init__(
+        self,
+        features: Sequence[int],
+        activation: Callable[[jax.Array], jax.Array] = jax.nn.relu,
+        *,
+        features_in: int | None = None,
+        use_bias: bool = True,
+        kernel_init: Init = KERNEL_INIT,
+        bias_init: Init = initializers.zeros,
+        precision: jax.lax.PrecisionLike = None,
+        name: str | None = None,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        super().__init__(name=name, device=device, dtype=dtype)
+        if not isinstance(features, Sequence) or not features:
+            raise TypeError(
+                "MLP needs the output width of each layer in `features`, such as `[64, 64, 10]`, "
+                f"not {brief(features)}."
+            )
+        _check_activation(activation)
+        self.features = tuple(positive(self, "features", width) for width in features)
+        self.activation = activation
+        # Without `features_in` all are lazy, since an activation such as `glu` changes the width.
+        widths = [None] * len(features) if features_in is None else [features_in, *features[:-1]]
+        self.layers = [
+            Linear(
+                width_out,
+                features_in=width_in,
+                use_bias=use_bias,
+                kernel_init=kernel_init,
+                bias_init=bias_init,
+                precision=precision,
+            )
+            for width_in, width_out in zip(widths, self.features, strict=True)
+        ]
+
+    def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
+        # A subclass may store something else there, such as a function's name.
+        if "activation" in names and callable(fields_of(old).get("activation")):
+            _check_activation(self.activation)
+        return self
+
+    def __call__(self, x: ArrayInput) -> jax.Array:
+        *hidden, last = self.layers
+        for layer in hidden:
+            x = self.activation(layer(x))
+        return last(x)
+
+
+def _check_activation(activation: object) -> None:
+    if not callable(activation):
+        raise TypeError(
+            f"MLP needs a function such as `jax.nn.relu` for `activation`, not {brief(activation)}."
+        )

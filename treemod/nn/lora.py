@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from numpy.typing import DTypeLike
 
 from treemod import initializers
+from treemod.core import Nothing
 from treemod.core.arrays import is_array
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Parameter
 from treemod.core.storage import fields_of, flags_of, with_flags
-from treemod.core.vocabulary import Nothing
 from treemod.core.wording import brief
 from treemod.init.run import create_fields
 from treemod.module import Module
+from treemod.nn.arithmetic import at_least_float32, compiled
 from treemod.nn.checks import (
     USUAL_DTYPES,
     ArrayInput,
@@ -23,17 +24,14 @@ from treemod.nn.checks import (
     number_between,
     positive,
 )
-from treemod.nn.compiling import compiled
-from treemod.nn.layer import Layer, with_values
+from treemod.nn.layer import Init, Layer, Shapes, Weighted, with_values
 from treemod.nn.linear import Linear
 from treemod.nn.parametrized import Parametrized
-from treemod.nn.precision import at_least_float32
-from treemod.nn.weighted import Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input, is_exempt
 from treemod.placement.devices import DeviceLike, location
 from treemod.placement.dtypes import cast, widened
-from treemod.placement.explicit import product
 from treemod.placement.meta import is_meta
+from treemod.placement.sharding import product
 from treemod.run.runs import require_initialized
 from treemod.run.scope import describe
 

@@ -1,18 +1,20 @@
-"""Work out which keys each query of an attention layer sees, and keep the others out.
+"""Work out which keys each query of an attention layer sees, and keep the others out."""
 
-A mask or a bias has the axes `(*batch, heads, queries, keys)`, any of which may be 1.
-"""
-
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import broadcast_to_rank
 
 from treemod.core.wording import brief
 from treemod.module import Module
+from treemod.nn.arithmetic import compiled, convert_like
 from treemod.nn.checks import ArrayInput, as_array
-from treemod.nn.compiling import compiled
 from treemod.run.scope import describe
+
+# Work out which keys each query of an attention layer sees, and keep the others out.
+#
+# A mask or a bias has the axes `(*batch, heads, queries, keys)`, any of which may be 1.
 
 
 def checked_pairwise(
@@ -94,3 +96,114 @@ def with_finite_values(key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax
     """
     finite = jnp.isfinite(value)
     return jnp.where(finite, key, jnp.nan), jnp.where(finite, value, 0)
+
+
+# Work out which slots of a cache a call sees, from the cache's records of padding and positions.
+#
+# A record has the axes `(*batch, max_length, heads, 1)`. That of padding is 0 for a token that is
+# not padding. That of shifts gives each token's position, less the number of its slot.
+
+
+# The record of padding is a stored format. It adds up the arguments that hid a token while spanning
+# the whole cache, and `_ALWAYS_HIDDEN` unless a strictly causal mask could have done that. Older
+# caches have 8 for a mask of the call's own tokens, which is read as `_ALWAYS_HIDDEN` alone.
+_MASK, _BIAS, _ALWAYS_HIDDEN = 1, 2, 4
+
+_PADDING_BIAS = -9500  # takes in -1e4 after rounding, or with a relative bias added
+
+
+class View(NamedTuple):
+    """Which keys a call's queries see, and where they all are."""
+
+    mask: Any
+    bias: Any
+    positions: Any = None  # of the queries
+    key_positions: Any = None
+
+
+@compiled
+def write_slots(new: jax.Array, slots: jax.Array, cache: jax.Array, *copy: jax.Array) -> jax.Array:
+    """The cache, or one copy in a stack of them, with `new` in those of the slots that it has."""
+    if copy:  # as in NumPy, the axis of two separate indices comes first
+        new = jnp.moveaxis(new, -3, 0)
+    return cache.at[*copy, ..., slots, :, :].set(
+        new, mode="drop", indices_are_sorted=True, unique_indices=True
+    )
+
+
+@compiled
+def record_call(
+    padding: jax.Array, shift: jax.Array | None, start: jax.Array, slots: jax.Array, given: View
+) -> tuple[jax.Array, jax.Array | None, View]:
+    """The records after a call that fills `slots` from `start`, and its view of the whole cache."""
+    (length,), room = slots.shape, padding.shape[-3]
+    every = broadcast_to_rank(jnp.arange(room), padding.ndim - 2)
+    own = None if given.mask is None or given.mask.shape[-1] == room else given.mask[..., 0, 0, :]
+    view = given if own is None else given._replace(mask=None)
+    spanning = _shown(view)
+
+    marks = jnp.zeros(every.shape, padding.dtype)
+    for bit, shown in spanning.items():
+        # A row for each query says nothing of how later queries see the last token.
+        may_be_strict = (shown.shape[-2] == length) & (every == slots.max(initial=0))
+        marked = jnp.where(may_be_strict, marks, marks | _ALWAYS_HIDDEN) | bit
+        marks = jnp.where(shown.any((-3, -2)), marks, marked)
+    if own is not None:
+        real = convert_like(own, jnp.ones((*own.shape[:-1], room), bool))
+        marks = jnp.where(real.at[..., slots].set(own, mode="drop"), marks, _ALWAYS_HIDDEN)
+    is_new = (every >= start) & (every < start + jnp.asarray(length))
+    padding = jnp.where(is_new[..., None, None], marks[..., None, None], padding)
+
+    marks = padding.max((-2, -1))
+    hidden_by = marks - (marks & _ALWAYS_HIDDEN)
+    is_given_again = (hidden_by != 0) & (hidden_by & sum(spanning) == hidden_by)
+    keys, queries = every[..., None, None, :], broadcast_to_rank(slots[:, None], padding.ndim)
+    seen = (marks == 0)[..., None, None, :]
+    if spanning:
+        shown = both(spanning.get(_MASK), spanning.get(_BIAS))
+        is_strict = ~(shown & (keys == queries)).any(-1, keepdims=True)
+        seen |= is_strict & (is_given_again & (marks < _ALWAYS_HIDDEN))[..., None, None, :]
+    view = view._replace(mask=both(seen & (keys <= queries), view.mask))
+    if shift is None:
+        return padding, None, view
+
+    positions = given.positions
+    if positions is None:
+        has_position = (every < start) & ((marks == 0) | is_given_again)
+        last = jnp.where(has_position, every, -1).max(-1, keepdims=True)
+        first = last + 1 + jnp.where(every == last, shift.max((-2, -1)), 0).sum(-1, keepdims=True)
+        if own is not None:  # a row's first call keeps the positions that it has without a cache
+            first -= jnp.where(last < 0, 0, (own.cumsum(-1) == 0).sum(-1, keepdims=True))
+        positions = first + broadcast_to_rank(jnp.arange(length), every.ndim)
+    shifts = broadcast_to_rank(positions, every.ndim) - broadcast_to_rank(slots, every.ndim)
+    shape = (*shift.shape[:-3], length, *shift.shape[-2:])
+    shift = write_slots(
+        convert_like(shift, jnp.broadcast_to(shifts[..., None, None], shape)), slots, shift
+    )
+    key_positions = every + shift.max((-2, -1))
+    return padding, shift, view._replace(positions=positions, key_positions=key_positions)
+
+
+@compiled
+def context_padding(old: jax.Array, view: View) -> jax.Array:
+    """The record of padding for a context that is stored by a call with this view."""
+    marks = jnp.zeros_like(old)
+    for bit, shown in _shown(view).items():
+        marks = jnp.where(shown.any((-3, -2))[..., None, None], marks, marks | bit)
+    return marks
+
+
+@compiled
+def context_mask(padding: jax.Array, view: View) -> Any:
+    """The whole mask of a call. The argument that hid a token may show it again."""
+    marks = padding.max((-2, -1))
+    for bit, shown in _shown(view).items():
+        if shown.shape[-1] == padding.shape[-3]:
+            marks = jnp.where(shown.any((-3, -2)), marks - (marks & bit), marks)
+    return both((marks == 0)[..., None, None, :], view.mask)
+
+
+def _shown(view: View) -> dict[int, jax.Array]:
+    """What the mask and the bias each show, by their bits."""
+    bias = None if view.bias is None else shown_by(view.bias * 1.0, above=_PADDING_BIAS)
+    return {bit: shown for bit, shown in ((_MASK, view.mask), (_BIAS, bias)) if shown is not None}

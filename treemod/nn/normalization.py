@@ -14,6 +14,7 @@ from treemod.core.arrays import is_tracer
 from treemod.core.kinds import BatchStat, Parameter
 from treemod.core.storage import flags_of, storage
 from treemod.core.wording import brief
+from treemod.nn.arithmetic import at_least_float32, compiled, to_input_dtype
 from treemod.nn.checks import (
     ArrayInput,
     Axes,
@@ -24,9 +25,7 @@ from treemod.nn.checks import (
     number_between,
     positive,
 )
-from treemod.nn.compiling import compiled
-from treemod.nn.precision import at_least_float32, to_input_dtype
-from treemod.nn.weighted import Init, Shapes, Weighted
+from treemod.nn.layer import Init, Shapes, Weighted
 from treemod.placement.devices import DeviceLike
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe

@@ -9,40 +9,48 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.nn import windows
+from treemod.nn.arithmetic import at_least_float32, compiled, to_input_dtype, widen
 from treemod.nn.checks import ArrayInput, as_array, axis_of
-from treemod.nn.compiling import compiled
+from treemod.nn.conv import (
+    PaddingLike,
+    Pairs,
+    Steps,
+    as_padding,
+    as_steps,
+    as_window,
+    check_fits,
+    collapse_equal_axes,
+)
 from treemod.nn.layer import Layer, Settings
-from treemod.nn.precision import at_least_float32, to_input_dtype, widen
-from treemod.placement.explicit import whole
+from treemod.placement.sharding import whole
 from treemod.run.scope import describe
 
 
 class _Window(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    padding: str | windows.Pairs
+    padding: str | Pairs
 
 
 class _Pool(Layer):
     window_shape: Sequence[int]
-    strides: windows.Steps = None
-    padding: windows.PaddingLike = "VALID"
+    strides: Steps = None
+    padding: PaddingLike = "VALID"
 
     def __post_init__(self) -> None:
-        self.window_shape = windows.as_window(self, "window_shape", self.window_shape)
+        self.window_shape = as_window(self, "window_shape", self.window_shape)
         _, self.strides, self.padding = self._window()
 
     def _as_arguments(self, settings: Settings, changed: frozenset[str]) -> Settings:
-        return windows.collapse_equal_axes(settings, changed)
+        return collapse_equal_axes(settings, changed)
 
     def _window(self) -> _Window:
         """The settings for each axis. A subclass may have stored one number for all of them."""
         rank = len(self.window_shape)
         return _Window(
             tuple(self.window_shape),
-            windows.as_steps(self, "strides", self.strides, rank),
-            windows.as_padding(self, self.padding, rank, ("SAME", "VALID")),
+            as_steps(self, "strides", self.strides, rank),
+            as_padding(self, self.padding, rank, ("SAME", "VALID")),
         )
 
     def _check_no_window_is_empty(self, x: jax.Array, y: jax.Array, window: _Window) -> None:
@@ -80,7 +88,7 @@ class MaxPool(_Pool):
         x = as_array(self, x, min_rank=len(self.window_shape) + 1)
         window = self._window()
         y = _max_pool(x, window=window)
-        windows.check_fits(self, x, y, self.window_shape)
+        check_fits(self, x, y, self.window_shape)
         self._check_no_window_is_empty(x, y, window)
         return y
 
@@ -108,7 +116,7 @@ class AvgPool(_Pool):
         x = as_array(self, x, min_rank=len(self.window_shape) + 1)
         window = self._window()
         y = _average_pool(x, window=window, count_include_pad=self.count_include_pad)
-        windows.check_fits(self, x, y, self.window_shape)
+        check_fits(self, x, y, self.window_shape)
         if not self.count_include_pad:
             self._check_no_window_is_empty(x, y, window)
         return y

@@ -11,14 +11,13 @@ from numpy.typing import DTypeLike
 from treemod import initializers
 from treemod.core.kinds import Parameter
 from treemod.core.wording import brief
+from treemod.nn.arithmetic import add_bias, at_least_float32, compiled, widen
 from treemod.nn.checks import ArrayInput, as_array, concrete_values, positive
-from treemod.nn.compiling import compiled
+from treemod.nn.layer import ABSENT, Init, Shapes, Weighted
 from treemod.nn.linear import KERNEL_INIT
-from treemod.nn.precision import add_bias, at_least_float32, widen
-from treemod.nn.weighted import ABSENT, Init, Shapes, Weighted
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
-from treemod.placement.explicit import whole
+from treemod.placement.sharding import whole
 from treemod.run.scope import describe
 
 RECURRENT_KERNEL_INIT = initializers.orthogonal()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from treemod.core.kinds import static
 from treemod.module import Module
-from treemod.run.through import through
+from treemod.transforms.through import through
 
 
 class Remat(Module):

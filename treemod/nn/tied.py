@@ -10,15 +10,15 @@ from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, walk
 from treemod.core.storage import Aliased, fields_of
 from treemod.core.wording import brief
-from treemod.edit.aliases import drop_aliases, fill_aliases, followed_ties, tied_sites
+from treemod.edit.leaves import drop_aliases, fill_aliases, followed_ties, tied_sites
 from treemod.module import Module
 from treemod.nn.checks import wrapped_module
 from treemod.nn.layer import with_values
+from treemod.run.arguments import Inputs
 from treemod.run.call import passing_on
-from treemod.run.inputs import Inputs
 from treemod.run.runs import edited, is_dry_run
 from treemod.run.scope import describe
-from treemod.run.transforms import Effects, Step, call_through
+from treemod.transforms.through import Effects, Step, call_through
 
 
 class Tied(Module):

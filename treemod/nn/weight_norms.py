@@ -15,15 +15,14 @@ from treemod.core.storage import fields_of, flags_of
 from treemod.core.wording import brief, listing
 from treemod.init.run import create_fields, with_new_fields
 from treemod.module import Module
+from treemod.nn.arithmetic import compiled, widen
 from treemod.nn.checks import Axes, as_axes, axes_of, checked_weight, number_between, positive
-from treemod.nn.compiling import compiled
 from treemod.nn.layer import Layer, with_values
 from treemod.nn.parametrized import Parametrized, function_field, weight_sites
-from treemod.nn.precision import widen
 from treemod.placement.declared import is_meta_device
 from treemod.placement.devices import META, DeviceLike
 from treemod.placement.dtypes import is_floating
-from treemod.placement.explicit import whole
+from treemod.placement.sharding import whole
 from treemod.run.errors import not_initialized_error
 from treemod.run.runs import run_for
 from treemod.run.scope import describe

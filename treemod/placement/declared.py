@@ -1,7 +1,7 @@
-"""Report a module's device and dtype, and find where its declarations send each leaf."""
+"""The device and dtype that a module declares, and keeping its arrays and inputs there."""
 
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Hashable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.core
@@ -9,13 +9,27 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from treemod.core.arrays import ARRAYS, DType
-from treemod.core.kinds import Parameter, is_kind
-from treemod.core.paths import Site, leaf_sites
+from treemod.core.kinds import Log, Parameter, State, is_kind
+from treemod.core.paths import Role, Site, leaf_sites, rebuild, walk
 from treemod.core.spec import Flags
-from treemod.core.storage import Draft, Node, flags_of, storage
-from treemod.placement.devices import META, Place, Target, default_device, location
+from treemod.core.storage import Draft, Node, flags_of, is_module, leaves_of, storage
+from treemod.placement.devices import (
+    META,
+    MOCK,
+    Device,
+    Place,
+    Target,
+    default_device,
+    device_name,
+    location,
+    members,
+)
 from treemod.placement.dtypes import FLOAT32, follows_casts, is_floating
-from treemod.placement.sharding import Partitioning, fitted
+from treemod.placement.sharding import Partitioning, axis_names, explicit_spec, fitted, rules_root
+from treemod.placement.transfers import transfer
+
+# Report a module's device and dtype, and find where its declarations send each leaf.
+
 
 # What a module's flags can name as its device.
 Declared: TypeAlias = Place | Partitioning
@@ -88,3 +102,130 @@ def dtype_of(module: Node) -> DType:
             if is_floating(site.value) and (declared is None or follows_casts(site.kind)):
                 return np.dtype(site.value.dtype)
     return FLOAT32 if declared is None else declared
+
+
+# Hold arrays to their shardings through a step, so that the step compiles once.
+
+
+T = TypeVar("T")
+
+
+def constrain(value: Any, target: Target | None) -> Any:
+    """`value` on a device or sharding. None, or one device under a trace, leaves it as it is."""
+    if not isinstance(value, jax.core.Tracer):
+        there = target is None or (getattr(value, "committed", False) and value.sharding == target)
+        return value if there else transfer(value, target)
+    if not isinstance(target, NamedSharding) or jax.sharding.get_abstract_mesh().manual_axes:
+        return value  # inside `shard_map`, a value is one device's part
+    # Under `jit`, `device_put` is ignored on `Auto` axes.
+    if target.mesh.explicit_axes:
+        value = jax.sharding.reshard(value, _along(target, target.mesh.explicit_axes))
+    if target.mesh.auto_axes:
+        value = jax.lax.with_sharding_constraint(value, _along(target, target.mesh.auto_axes))
+    return value
+
+
+def _along(sharding: NamedSharding, axes: tuple[Hashable, ...]) -> NamedSharding:
+    spec = (tuple(n for n in axis_names(entry) if n in axes) or None for entry in sharding.spec)
+    return sharding.update(spec=PartitionSpec(*spec))
+
+
+def sharded_like(new: Any, old: Any) -> Any:
+    """The new value of a piece of state, split as the old one is, as far as that can be seen."""
+    if not isinstance(old, jax.Array):
+        return new
+    if not isinstance(old, jax.core.Tracer) and not isinstance(new, jax.core.Tracer):
+        return constrain(new, old.sharding) if old.committed else new
+    if explicit_spec(new) == explicit_spec(old):
+        return new
+    mesh = jax.typeof(old if any(explicit_spec(old)) else new).sharding.mesh
+    return jax.sharding.reshard(new, NamedSharding(mesh, PartitionSpec(*explicit_spec(old))))
+
+
+def declared_sharding(site: Site) -> NamedSharding | None:
+    """The sharding that `shard` or `to` declared for a leaf.
+
+    None too in a part taken out of a sharded model, whose paths no longer fit the rules.
+    """
+    device = declared_device(site)
+    if (
+        isinstance(device, Partitioning | NamedSharding)
+        and flags_of(rules_root(site).value).own_device
+    ):
+        return sharding_for(device, site, jax.numpy.shape(site.value))
+    return None
+
+
+def with_state_sharded(module: T) -> T:
+    """A module whose traced state is held to its declared sharding.
+
+    On `Auto` axes a tracer does not show its sharding, and the compiler is free to choose another.
+    """
+    sites = walk(module)
+    return rebuild(
+        sites,
+        {
+            site: constrain(site.value, target)
+            for site in sites
+            if site.role is Role.LEAF
+            and is_kind(site.kind, (State, Log))
+            and isinstance(site.value, jax.core.Tracer)
+            and (target := declared_sharding(site)) is not None
+        },
+    )
+
+
+# Notice a module being called on an input that is on another device.
+
+
+def clash_note(module: Node, inputs: Any) -> str:
+    """A sentence, with a leading space, if JAX would refuse these inputs for their device."""
+    clash = device_clash(module, inputs, unmoved_counts=False)
+    return f" It is on {clash[0]}, but an input is on {clash[1]}." if clash else ""
+
+
+def has_unmoved(inputs: Any) -> bool:
+    return any(map(_is_unmoved, leaves_of(inputs)))
+
+
+def device_clash(module: Node, inputs: Any, unmoved_counts: bool) -> tuple[str, str] | None:
+    """The device of the module's own arrays and that of an input, if they differ."""
+    children, spec = storage(module)
+    own = () if type(spec) is Draft else jax.tree.leaves(children, is_leaf=is_module)
+    weight = next((leaf for leaf in own if isinstance(leaf, jax.Array)), None)
+    if weight is None:
+        return None
+    traced = isinstance(weight, jax.core.Tracer)
+    home = flags_of(module).device if traced else location(weight)
+    if home is None:
+        return None
+    for leaf in leaves_of(inputs):
+        if _is_unmoved(leaf):
+            clashes = unmoved_counts and _is_mocked(home)
+        elif traced or not isinstance(leaf, jax.Array) or (there := location(leaf)) is None:
+            clashes = False  # traced weights have no known device, so skip the check
+        else:
+            both_placed = leaf.committed and (weight.committed or _is_mocked(there))
+            clashes = both_placed and _devices(there) != _devices(home)
+        if clashes:
+            there = location(leaf)
+            return device_name(home), "cpu:0 (in NumPy)" if there is None else device_name(there)
+    return None
+
+
+def _is_unmoved(leaf: object) -> bool:
+    """Whether a leaf is data that was never placed. Scalars and keys need no moving."""
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array | np.ndarray):
+        return False
+    if isinstance(leaf, jax.Array) and (leaf.committed or _is_mocked(leaf.sharding)):
+        return False
+    return leaf.ndim > 0 and (leaf.shape, leaf.dtype) != ((2,), np.uint32)
+
+
+def _devices(place: Declared) -> set[Device | str]:
+    return members(place.replicated if isinstance(place, Partitioning) else place)
+
+
+def _is_mocked(place: Declared) -> bool:
+    mock = MOCK.get()
+    return mock is not None and not _devices(place).isdisjoint(mock.devices)

@@ -7,23 +7,20 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from treemod.core.annotations import read_signature
 from treemod.core.arrays import is_legacy_key, is_typed_key
+from treemod.core.fields import read_signature
 from treemod.core.kinds import Log, Rng, is_kind
 from treemod.core.paths import Role, Site, modules_by_path, rebuild, walk
 from treemod.core.storage import Node, fields_of, flags_of
 from treemod.core.tracing import is_eager
 from treemod.edit.leaves import clone
-from treemod.placement.constraints import sharded_like, with_state_sharded
+from treemod.placement.declared import sharded_like, with_state_sharded
 from treemod.placement.meta import is_meta
-from treemod.run.arguments import on_shapes
-from treemod.run.dropped import check_and_report
-from treemod.run.inputs import Method, resolve_method
+from treemod.run.arguments import Method, on_shapes, resolve_method
+from treemod.run.dropped import check_and_report, unstamped
 from treemod.run.keys import KeyLike, KeySource, Seed
-from treemod.run.runs import Apply, require_initialized, run_for
+from treemod.run.runs import Apply, report_update, require_initialized, run_for
 from treemod.run.scope import current_scope, describe, open_runs, path_of, within
-from treemod.run.state import report_update
-from treemod.run.tags import unstamped
 
 N = TypeVar("N", bound=Node)
 

@@ -1,12 +1,111 @@
-"""Pass any arguments through a JAX transform, which takes only arrays."""
+"""The method and arguments of a call, and how they pass through a JAX transform."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 
+from treemod.core.storage import Node, fields_of
+from treemod.core.wording import brief, nearest
 from treemod.placement.meta import split_arrays
 from treemod.run.mutation import Watched
+
+# What `init`, `apply` and `tabulate` call, and with which arguments.
+
+
+# A method's name, or a function of the module and the arguments.
+Method = str | Callable[..., Any]
+
+
+@jax.tree_util.register_pytree_node_class
+class Inputs:
+    """Positional and keyword arguments together, for `init` and `tabulate`.
+
+    Examples:
+        A bare dict would be taken for keyword arguments. Here it is the first argument.
+
+        >>> class Tower(tm.Module):
+        ...     head: tm.Module
+        ...     def __call__(self, batch, *, key):
+        ...         return self.head(batch[key])
+        >>> inputs = tm.Inputs({"image": np.ones(4)}, key="image")
+        >>> Tower(tm.nn.Linear(3)).init(0, inputs).head.kernel.shape
+        (4, 3)
+    """
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args = args
+        self.kwargs = kwargs
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[str, ...]]:
+        return (self.args, tuple(self.kwargs.values())), tuple(self.kwargs)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], parts: tuple[Any, ...]) -> "Inputs":
+        return cls(*parts[0], **dict(zip(names, parts[1], strict=True)))
+
+    def __repr__(self) -> str:
+        return f"Inputs({arguments_text(self.args, self.kwargs)})"
+
+
+def as_inputs(inputs: Any) -> Inputs:
+    """A plain tuple is `*args`, a dict is `**kwargs`, and anything else is one argument."""
+    if isinstance(inputs, Inputs):
+        return inputs
+    if type(inputs) is tuple:
+        return Inputs(*inputs)
+    if not isinstance(inputs, dict):
+        return Inputs(inputs)
+    if not all(isinstance(name, str) for name in inputs):
+        raise TypeError(
+            "A dict of inputs stands for keyword arguments, so its keys must be strings. To pass "
+            "the dict as one argument, write `tm.Inputs(batch)`."
+        )
+    return Inputs(**inputs)
+
+
+def arguments_text(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    return ", ".join([*map(brief, args), *(f"{k}={brief(v)}" for k, v in kwargs.items())])
+
+
+def resolve_method(module: Node, method: Any) -> Callable[..., Any]:
+    """A function of a module, which may be a copy of this one, and of the call's arguments."""
+    cls = type(module)
+    if isinstance(getattr(method, "__self__", None), Node) or isinstance(method, Node):
+        raise TypeError(
+            "`call_method` is bound to one module, so the copy that is run would never be used. "
+            "Give a method's name, or a function such as `lambda model, x: model.encoder(x)`."
+        )
+    if callable(method):
+        return method
+    if not isinstance(method, str):
+        raise TypeError(
+            f"`call_method` is a method's name or a function of the module, not {brief(method)}."
+        )
+    if method == "__call__" and not callable(module):
+        raise TypeError(
+            f"{cls.__name__} is not callable, so it takes no inputs. Define `__call__`, or name "
+            "another method with `call_method=`."
+        )
+    if not hasattr(module, method):
+        public = [name for name in dir(module) if not name.startswith("_")]
+        own = [name for name in public if callable(_peek(module, name))]
+        raise AttributeError(
+            f"{cls.__name__} has no method {method!r} for `call_method`.{nearest(method, own)}"
+        )
+    if not callable(getattr(module, method)):
+        raise TypeError(
+            f"`call_method` is {method!r}, but {cls.__name__}.{method} is not callable."
+        )
+    return lambda module, /, *args, **kwargs: getattr(module, method)(*args, **kwargs)
+
+
+def _peek(module: Node, name: str) -> Any:
+    """An attribute, without running it if it is a property."""
+    return fields_of(module).get(name, getattr(type(module), name, None))
+
+
+# Pass any arguments through a JAX transform, which takes only arrays.
 
 
 class OnArrays:

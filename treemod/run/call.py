@@ -15,19 +15,18 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.extend.core import find_top_trace
 
-from treemod.checks.foreign_modules import unbound_linen_note
 from treemod.core.arrays import ARRAY_TYPES, CONCRETE_TYPES
 from treemod.core.paths import Role, Site, walk_from
 from treemod.core.spec import Stage
 from treemod.core.storage import Draft, Node, flags_of, is_fresh, storage
 from treemod.core.tracing import EAGER, is_eager
 from treemod.core.wording import brief
+from treemod.define.hidden_modules import unbound_linen_note
 from treemod.placement.autocast import UNCHANGED
-from treemod.placement.clashes import clash_note
-from treemod.placement.explicit import refuse_split
+from treemod.placement.declared import clash_note
 from treemod.placement.meta import is_meta
-from treemod.run.arguments import on_shapes
-from treemod.run.inputs import Method, arguments_text
+from treemod.placement.sharding import refuse_split
+from treemod.run.arguments import Method, arguments_text, on_shapes
 from treemod.run.mutation import watching
 from treemod.run.runs import run_for
 from treemod.run.scope import SCOPE, Call, describe, start_call

@@ -1,8 +1,4 @@
-"""Raise when `apply` returns new state but the caller keeps using the old model.
-
-`apply` and `tm.grad` stamp the modules that they run. An `apply` of a stamped module tells that
-run which state it advanced, and the run checks at its end that the new state was kept.
-"""
+"""Raise when `apply` returns new state but the caller keeps using the old model."""
 
 import contextlib
 import weakref
@@ -11,17 +7,50 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 
+from treemod.core import MutabilityError
 from treemod.core.kinds import Cache, Parameter, Rng, State, is_kind
-from treemod.core.paths import Role, Site, join, leaf_sites, walk, walk_from
-from treemod.core.spec import Stamp
-from treemod.core.storage import Node, flags_of, modules_in
+from treemod.core.paths import Role, Site, join, leaf_sites, module_sites, walk, walk_from
+from treemod.core.spec import Flags, Stamp, Tag
+from treemod.core.storage import Node, flags_of, map_flags, modules_in, set_flags
 from treemod.core.tracing import is_staged, trace_state
-from treemod.core.vocabulary import MutabilityError
 from treemod.core.wording import listing
+from treemod.edit.leaves import clone
 from treemod.run.scope import Run, open_runs, stamping_run, within
-from treemod.run.tags import stamped, unstamped
+
+# Tag or stamp modules with their paths, which then survive being rebuilt by JAX's transforms.
+
 
 T = TypeVar("T")
+
+
+def tagged(tree: T, run: object) -> T:
+    """A private copy of a tree, tagged for `run`."""
+    return _flagged(tree, lambda flags, path: flags._replace(tag=Tag(run, path)))
+
+
+def stamped(tree: T, stamp: Stamp) -> T:
+    """A private copy of a tree, with this stamp and its own path on each module."""
+    return _flagged(tree, lambda flags, path: flags._replace(stamp=stamp._replace(path=path)))
+
+
+def unstamped(tree: T) -> T:
+    """A result, without the stamps of a run that has ended."""
+    has_stamps = any(flags_of(module).stamp for module in modules_in(tree))
+    return map_flags(lambda flags: flags._replace(stamp=None), tree) if has_stamps else tree
+
+
+def _flagged(tree: T, f: Callable[[Flags, str], Flags]) -> T:
+    private = clone(tree)
+    for site in module_sites(Site("", private)):
+        set_flags(site.value, f(flags_of(site.value), site.path))
+    return private
+
+
+# Raise when `apply` returns new state but the caller keeps using the old model.
+#
+# `apply` and `tm.grad` stamp the modules that they run. An `apply` of a stamped module tells that
+# run which state it advanced, and the run checks at its end that the new state was kept.
+
 
 _STEP = "`(loss, model), grads = tm.value_and_grad(loss_fn, has_aux=True)(model)`"
 

@@ -1,9 +1,9 @@
 """What to say when a module assigns, or is called, where it may not."""
 
+from treemod.core import MutabilityError
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Log, is_kind
 from treemod.core.storage import Node, flags_of, waiting_fields
-from treemod.core.vocabulary import MutabilityError
 from treemod.edit.surgery import SET_BY
 from treemod.run.scope import describe, open_runs
 

@@ -15,8 +15,51 @@ from treemod.core.arrays import is_legacy_key, is_typed_key
 from treemod.core.paths import relative
 from treemod.core.tracing import trace_state
 from treemod.core.wording import brief
-from treemod.run import threefry
 from treemod.run.scope import current_scope, describe, scope_with
+
+# JAX's default generator, written out so that it runs on the host and fuses into one kernel.
+
+
+Words = tuple[int, int]  # the two 32-bit halves of a key
+
+_MASK = 0xFFFFFFFF
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = 0x1BD11BDA
+
+
+def block(key: Any, a: Any, b: Any, mask: Any = _MASK) -> tuple[Any, Any]:
+    """Threefry-2x32 with 20 rounds, on ints, or on uint32 arrays given a uint32 `mask`."""
+    schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
+    a, b = (a + key[0]) & mask, (b + key[1]) & mask
+    for group in range(1, 6):
+        for rotation in _ROTATIONS[(group - 1) % 2]:
+            a = (a + b) & mask
+            b = ((b << rotation | b >> 32 - rotation) & mask) ^ a
+        a = (a + schedule[group % 3]) & mask
+        b = (b + schedule[(group + 1) % 3] + group) & mask
+    return a, b
+
+
+def fold_in(key: Words, data: int) -> Words:
+    """What `jax.random.fold_in` gives, for the few keys that are not worth a compilation."""
+    return block(key, 0, data)
+
+
+def words_of(key: Any) -> Words | None:
+    """The halves of a concrete Threefry key, typed or legacy; None for any other key."""
+    if isinstance(key, jax.core.Tracer) or not isinstance(key, jax.Array):
+        return None
+    with jax.core.eval_context():
+        if str(jax.random.key_impl(key)) != "threefry2x32":
+            return None
+        data = np.asarray(jax.random.key_data(key))
+    return (int(data[0]), int(data[1])) if data.shape == (2,) else None
+
+
+def key_of(words: Words) -> jax.Array:
+    data = jax.device_put(np.array(words, np.uint32))
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
 
 KeyLike: TypeAlias = "int | np.integer[Any] | jax.Array | np.ndarray[Any, Any]"
 
@@ -36,7 +79,7 @@ def as_key(key: Any) -> jax.Array:
         is_threefry = options["jax_default_prng_impl"] == "threefry2x32"
         if is_threefry and not options["jax_random_seed_offset"] and 0 <= key < 2**32:
             with jax.core.eval_context():
-                return threefry.key_of((0, int(key)))  # spares the compilation of jax.random.key
+                return key_of((0, int(key)))  # spares the compilation of jax.random.key
         return jax.random.key(int(key))
     batch = ""
     if isinstance(key, jax.Array | np.ndarray):
@@ -60,18 +103,18 @@ class Seed:
 
     def __init__(self, key: Any) -> None:
         self._key = as_key(key)
-        self._words = threefry.words_of(self._key)
+        self._words = words_of(self._key)
         self.is_on_host = self._words is not None  # else it is traced, or of another generator
 
-    def words(self, name: str) -> threefry.Words:
+    def words(self, name: str) -> Words:
         """The key for `name`, worked out on the host."""
         assert self._words is not None
         first, second = _digest(name)
-        return threefry.fold_in(threefry.fold_in(self._words, first), second)
+        return fold_in(fold_in(self._words, first), second)
 
     def key(self, name: str) -> jax.Array:
         if self.is_on_host:
-            return threefry.key_of(self.words(name))
+            return key_of(self.words(name))
         first, second = map(np.uint32, _digest(name))
         return jax.random.fold_in(jax.random.fold_in(self._key, first), second)
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 
-from treemod.checks.foreign_modules import USE_FOREIGN, library_of
+from treemod.core import MutabilityError
 from treemod.core.arrays import ARRAY_TYPES
 from treemod.core.fingerprints import attributes_of, set_attribute
 from treemod.core.paths import Role, Site, leaves_by_path, walk_from
 from treemod.core.storage import Node, fields_of, is_mutable, modules_in, parts_of
 from treemod.core.tracing import trace_state
-from treemod.core.vocabulary import MutabilityError
+from treemod.define.hidden_modules import USE_FOREIGN, library_of
 from treemod.run.scope import describe
 
 # The trace that a running method began in, and the ids of the modules that it watches.

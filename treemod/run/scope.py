@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 
+from treemod.core import MISSING
 from treemod.core.paths import Site, join, module_sites
 from treemod.core.storage import Node, flags_of, storage
 from treemod.core.tracing import trace_state
-from treemod.core.vocabulary import MISSING
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ import jax
 import jax.core
 from jax.extend import core
 
-from treemod.run.equations import (
+from treemod.core.jaxprs import (
     CONTAINERS,
     RECOMPUTED,
     TRANSPOSED,

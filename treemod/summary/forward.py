@@ -6,22 +6,29 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax.extend import core
 
+from treemod.core import MISSING
 from treemod.core.arrays import ARRAYS
+from treemod.core.jaxprs import repeats
 from treemod.core.paths import Role, Site, rebuild
 from treemod.core.storage import Node
-from treemod.core.vocabulary import MISSING
 from treemod.init.steps import init
 from treemod.placement.autocast import UNCHANGED, precision_of
 from treemod.placement.meta import split_arrays
-from treemod.run import equations
-from treemod.run.inputs import Inputs
+from treemod.run.arguments import Inputs
+from treemod.run.dropped import tagged
 from treemod.run.keys import KeySource, Seed
 from treemod.run.runs import DryRun
 from treemod.run.scope import current_scope, within
-from treemod.run.tags import tagged
 from treemod.summary import stats
 from treemod.summary.recording import Recorded, Recorder
 from treemod.summary.values import with_arrays_as
+
+# Let a plan choose what attention calls for cuDNN, which other dry runs leave out.
+
+
+# None, or a function like `jax.nn.dot_product_attention`. It is part of jit's cache key.
+CUDNN_KERNEL = jax.make_user_context(None)
+
 
 N = TypeVar("N", bound=Node)
 
@@ -94,7 +101,7 @@ def _as_run(recorder: Recorder, jaxpr: core.Jaxpr) -> list[Recorded]:
     JAX traces a loop's body again when the type of its carry settles. A call in the first trace
     left no equation behind, though a later one like it did.
     """
-    times = equations.repeats(jaxpr, {call.scope for call in recorder.calls})
+    times = repeats(jaxpr, {call.scope for call in recorder.calls})
     kept: set[Hashable] = set()
     stale: set[Recorded | None] = set()
     for call in reversed(recorder.transformed):

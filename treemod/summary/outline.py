@@ -8,9 +8,8 @@ from treemod.core.spec import Flags, Stage
 from treemod.core.storage import Draft, Node, fields_of, flags_of, storage
 from treemod.core.wording import printable
 from treemod.placement.devices import device_name
-from treemod.summary.encoding import encodable, stdout_options
-from treemod.summary.folding import follows
-from treemod.summary.rows import TIMES
+from treemod.summary.rows import TIMES, follows
+from treemod.summary.text import encodable, stdout_options
 from treemod.summary.values import Settings, is_hidden, value_text
 
 _WIDTH = 88

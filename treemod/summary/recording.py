@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from treemod.core.storage import flags_of
 from treemod.core.tracing import trace_state
-from treemod.run.hooks import Collector
 from treemod.run.scope import Call, Passes, current_scope, retire_traces
-from treemod.summary.arguments import Described, described
+from treemod.summary.values import Described, described
+from treemod.transforms.through import Collector
 
 _numbers = itertools.count()
 

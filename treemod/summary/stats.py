@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from treemod.summary.arguments import arrays_in
 from treemod.summary.recording import Recorded
 from treemod.summary.rows import Stats
+from treemod.summary.values import arrays_in
 
 Probed = list[tuple[Recorded, Any]]
 

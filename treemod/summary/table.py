@@ -1,7 +1,43 @@
-"""A table of styled text, which text, Markdown and HTML then each draw."""
+"""A table of styled text, and how it is fitted to a width."""
 
-from collections.abc import Callable, Iterator
+import bisect
+import collections
+import enum
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
+
+from rich.cells import cell_len
+
+# The steps by which a summary's table is tightened until it fits.
+
+
+DEFAULT_WIDTH = 100
+
+
+class Step(enum.IntEnum):
+    """Each step keeps those before it. Columns are left out only when rewording is not enough."""
+
+    FULL = enum.auto()
+    NO_BOX = enum.auto()  # also shapes without spaces, and leaves of one shape on one line
+    SHORT_DTYPES = enum.auto()
+    USUAL_DTYPE_ONCE = enum.auto()
+    TREE = enum.auto()
+    ONE_CALL_COLUMN = enum.auto()
+    ROUNDED_FLOPS = enum.auto()
+    ONE_STATE_COLUMN = enum.auto()  # for all the kinds that are not parameters
+    WRAP_LONG_LINES = enum.auto()
+    NO_OUTPUT_BYTES = enum.auto()
+    NO_STATE_COLUMN = enum.auto()
+    ONE_STATS_COLUMN = enum.auto()
+    WRAP_ALL_LINES = enum.auto()
+    MODULE_UNDER_PATH = enum.auto()
+    NARROW_TREE = enum.auto()
+
+
+# A table of styled text, which text, Markdown and HTML then each draw.
+
 
 # A span is some text and its style: "", "strong", "type", "shape", "dim", "mark" or "alert";
 # or "indent", for spaces that must be kept.
@@ -65,3 +101,135 @@ def _scaled(count: int, limit: float = 999.95) -> tuple[float, str]:
     while size >= limit and len(prefixes) > 1:
         size, prefixes = size / 1000, prefixes[1:]
     return size, prefixes[0]
+
+
+# Share a width out among a table's columns, and wrap its cells between words.
+
+
+GAP = 2  # between the columns of a table that is not boxed
+
+_SHAPE = r"(?<=[\w>])\[[\d, ]{,60}\]|[\[(][\d,]{,60}(?: \d+,?){,3}[\])]"  # or a short tuple
+_NUMBER = r"\d{1,20}(?:,\d{3}){,8}(?:\.\d{1,20})?(?: [kMGTPE]?B\b| calls\b)?"
+_SHAPE_OR_NUMBER = f"{_SHAPE}|{_NUMBER}"
+# A word also takes in the arrow before an output, and the count after a path.
+_WORDS = re.compile(rf" *(?:{_SHAPE_OR_NUMBER}|(?:→|->) | [\xd7x]\d+$|[^ ])+ *")
+# Where a word breaks if it is longer than a whole line: after a dot, or else between characters.
+_DOTTED = re.compile(r"(?:\d\.\d|[^.])+\.*|\.+")
+_CHARACTERS = re.compile(rf"(?:{_SHAPE_OR_NUMBER}|.) *")
+_BROKEN = 24  # the width to which a quoted string, or a word too long to be a name, may be broken
+_HANG = "  "
+
+
+def width_of(text: str) -> int:
+    """In the cells of a terminal."""
+    return len(text) if text.isascii() else cell_len(text)
+
+
+def column_widths(table: Table) -> list[int]:
+    columns = zip(*table.all_rows(), strict=True)
+    return [max(width_of(plain(line)) for cell in set(each) for line in cell) for each in columns]
+
+
+class Fit(NamedTuple):
+    table: Table
+    position: int  # among those that were tried
+    fits: bool
+
+
+def first_fit(tables: Iterable[Table], width: float) -> Fit:
+    """The first of some tables that fits, or else the last; wrapped."""
+    fit = None
+    for position, table in enumerate(tables):
+        table, fits = _fitted(table, width)
+        fit = Fit(table, position, fits)
+        if fits:
+            break
+    assert fit is not None
+    return fit
+
+
+def _fitted(table: Table, width: float) -> tuple[Table, bool]:
+    """The table wrapped as little as `width` needs, but for its header; and whether it fits."""
+    count, hang = len(table.header), "" if table.boxed else _HANG
+    room = width - (3 * count + 1 if table.boxed else GAP * (count - 1))
+    least, widths, lengths = [], [], []
+    for number, column in enumerate(zip(*table.all_rows(), strict=True)):
+        texts = collections.Counter(plain(line) for cell in column for line in cell)
+        lengths.append(sorted(map(width_of, texts.elements())))
+        word = whole = lengths[-1][-1]
+        if number < table.text_columns and whole > table.wrap:
+            word = max(width_of(plain(column[0][0])), *(_narrowest(text, hang) for text in texts))
+        least.append(max(word, min(whole, table.wrap)))
+        widths.append(max(word, min(whole, ROOMY)))
+
+    def lines_to_wrap(column: int) -> int:
+        return len(lengths[column]) - bisect.bisect_left(lengths[column], widths[column])
+
+    while sum(widths) > max(room, sum(least)):
+        widths[min((at for at in range(count) if widths[at] > least[at]), key=lines_to_wrap)] -= 1
+
+    @functools.cache
+    def wrapped_cell(cell: Cell, column: int) -> Cell:
+        return tuple(part for line in cell for part in wrapped(line, widths[column], hang))
+
+    if widths != [each[-1] for each in lengths]:
+        table = table.map_cells(wrapped_cell)
+        widths = column_widths(table)
+    return table, sum(widths) <= room
+
+
+def _narrowest(text: str, hang: str) -> int:
+    """The least width to which a line wraps with its names, shapes and numbers whole."""
+    widest, indent = 0, 0
+    for word in _WORDS.findall(text):
+        width = width_of(word.rstrip())
+        may_break = width > ROOMY or "'" in word or '"' in word
+        widest = max(widest, indent + (min(width, _BROKEN) if may_break else width))
+        indent = len(_indent(text) + hang)
+    return widest
+
+
+def _indent(text: str) -> str:
+    return text[: len(text) - len(text.lstrip(" "))]
+
+
+def wrapped(line: Line, width: int, hang: str = "") -> list[Line]:
+    """A line as several, the later ones indented by `hang`. Shapes and numbers stay whole."""
+    text = plain(line)
+    if width_of(text) <= width:
+        return [line]
+    indent = _indent(text) + hang
+    lines: list[Line] = []
+    start = end = 0
+
+    def add_line() -> None:
+        margin: Line = ((indent, "indent"),) if lines and indent else ()
+        lines.append(margin + _slice(line, start, start + len(text[start:end].rstrip())))
+
+    for piece in _pieces(text, width, width - len(indent)):
+        longer = (indent if lines else "") + text[start:end] + piece.rstrip()
+        if text[start:end].strip() and width_of(longer) > width:
+            add_line()
+            start = end
+        end += len(piece)
+    add_line()
+    return lines
+
+
+def _pieces(text: str, first_room: int, later_room: int) -> Iterator[str]:
+    for number, word in enumerate(_WORDS.findall(text)):
+        if width_of(word.rstrip()) <= (later_room if number else first_room):
+            yield word
+            continue
+        for part in _DOTTED.findall(word):
+            fits = width_of(part.rstrip()) <= later_room
+            yield from [part] if fits else _CHARACTERS.findall(part)
+
+
+def _slice(line: Line, start: int, end: int) -> Line:
+    spans: list[Span] = []
+    for text, style in line:
+        if piece := text[max(start, 0) : max(end, 0)]:
+            spans.append((piece, style))
+        start, end = start - len(text), end - len(text)
+    return tuple(spans)

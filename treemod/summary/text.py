@@ -1,7 +1,8 @@
-"""A table as text, drawn by rich."""
+"""A table as text, for a terminal or in Markdown."""
 
 import io
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -10,10 +11,42 @@ from rich.console import Console, ConsoleOptions
 from rich.segment import Segment
 from rich.style import Style
 
-from treemod.summary.encoding import encodable
-from treemod.summary.fitting import GAP, column_widths, first_fit, width_of, wrapped
-from treemod.summary.steps import DEFAULT_WIDTH
-from treemod.summary.table import Cell, Line, Table, Tables, plain
+from treemod.summary.cells import ABOUT, ARROW, BLOCK, PLUS_MINUS
+from treemod.summary.rows import TIMES
+from treemod.summary.table import (
+    DEFAULT_WIDTH,
+    GAP,
+    Cell,
+    Line,
+    Table,
+    Tables,
+    column_widths,
+    first_fit,
+    plain,
+    width_of,
+    wrapped,
+)
+
+# Rewrite text for an output that is not UTF-8. Rich says whether it is.
+
+
+_IN_ASCII = str.maketrans({TIMES: "x", ARROW: "->", PLUS_MINUS: "+/-", ABOUT: "~", BLOCK: "#"})
+
+
+def stdout_options() -> ConsoleOptions:
+    return Console().options
+
+
+def encodable(text: str, options: ConsoleOptions) -> str:
+    """Our symbols in ASCII, and an escape for any character of a name that cannot be written."""
+    if not options.ascii_only:
+        return text
+    encoded = text.translate(_IN_ASCII).encode(options.encoding, "backslashreplace")
+    return encoded.decode(options.encoding)
+
+
+# A table as text, drawn by rich.
+
 
 _STYLES = {
     "": None,
@@ -149,3 +182,36 @@ def _listed(table: Table, width: int) -> Iterator[Line]:
 
 def _joined(lines: Cell, separator: str) -> Line:
     return tuple(span for line in lines for span in ((separator, "dim"), *line))[1:]
+
+
+# A table as GitHub-flavoured Markdown.
+
+
+# An underscore within a word and the brackets of a shape mean nothing, so they stay readable.
+_SPECIAL = re.compile(r"(\[[\d, ]*\](?![(\[]))|[\\`*|\[\]<>&$~]|(?<![^\W_])_|_(?![^\W_])")
+_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;", "$": "&#36;", "~": "&#126;"}
+
+
+def to_markdown(table: Table) -> str:
+    rows = [list(map(_cell, row)) for row in table.all_rows()]
+    widths = [max(3, *map(width_of, column)) for column in zip(*rows, strict=True)]
+    left = table.text_columns
+    rows.insert(1, ["-" * (w - 1) + (":" if at >= left else "-") for at, w in enumerate(widths)])
+    lines = []
+    for row in rows:
+        gaps = [" " * (width - width_of(text)) for text, width in zip(row, widths, strict=True)]
+        cells = (text + gaps[at] if at < left else gaps[at] + text for at, text in enumerate(row))
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join([*lines, "", *(f"- {_text(line)}" for line in table.caption), ""])
+
+
+def _cell(cell: Cell) -> str:
+    return "<br>".join(map(_text, cell))
+
+
+def _text(line: Line) -> str:
+    return _escaped(plain(line))
+
+
+def _escaped(text: str) -> str:
+    return _SPECIAL.sub(lambda found: found[1] or _ENTITIES.get(found[0], f"\\{found[0]}"), text)

@@ -1,4 +1,4 @@
-"""Values and settings as one line of text, the same in every process."""
+"""Values, settings and a call's arguments as one line of text, the same in every process."""
 
 import dataclasses
 import enum
@@ -6,21 +6,24 @@ import functools
 import math
 import re
 import reprlib
-from collections.abc import Callable, Mapping, Set
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Set
+from typing import Any, NamedTuple
 
 import jax
 import jax.core
 import numpy as np
 
-from treemod.core.annotations import read_signature
+from treemod.core import Hashable, Nothing
 from treemod.core.arrays import DType
-from treemod.core.fields import schema_of
+from treemod.core.fields import read_signature, schema_of
 from treemod.core.initializer import Initializer
 from treemod.core.spec import Layout
 from treemod.core.storage import Node
-from treemod.core.vocabulary import Hashable, Nothing
 from treemod.core.wording import listing, printable, shape_text
+from treemod.placement.meta import is_traceable, shape_of, split_arrays
+
+# Values and settings as one line of text, the same in every process.
+
 
 SHAPED = (jax.core.ShapedArray, jax.ShapeDtypeStruct, jax.core.Tracer, np.ndarray, jax.Array)
 
@@ -155,3 +158,62 @@ def is_hidden(cls: type, name: str) -> bool:
     """Whether a field is declared with `repr=False`."""
     field = schema_of(cls).fields.get(name)
     return field is not None and not field.repr
+
+
+# What a summary keeps of a call's arguments and output: text and shapes, never the objects.
+
+
+class Described(NamedTuple):
+    texts: tuple[str, ...]  # one for each argument
+    shapes: tuple[tuple[int, ...], ...]  # one for each array in them
+    nbytes: int
+
+
+def described(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Described:
+    arrays = arrays_in((*args, *kwargs.values()))
+    if any(isinstance(array, np.ndarray) for array in arrays):  # JAX would narrow its dtype
+        found, rebuild = split_arrays((args, kwargs))
+        args, kwargs = rebuild(map(_narrowed, found))
+        arrays = list(map(_narrowed, arrays))
+    return Described(
+        argument_texts(args, kwargs),
+        tuple(array.shape for array in arrays),
+        sum(array_bytes(array.dtype, array.shape) for array in arrays),
+    )
+
+
+def _narrowed(array: Any) -> Any:
+    return shape_of(array) if isinstance(array, np.ndarray) else array
+
+
+def arrays_in(value: Any) -> list[Any]:
+    """The arrays in a pytree, in order, and JAX's arrays in its plain dataclasses.
+
+    A module's weights are left out.
+    """
+    arrays, seen, waiting = [], {}, [(value, False)]
+    while waiting:
+        value, in_dataclass = waiting.pop()
+        if isinstance(value, jax.Array) if in_dataclass else is_traceable(value):
+            arrays.append(value)
+            continue
+        in_dataclass = in_dataclass or _is_plain_dataclass(value)
+        if in_dataclass and id(value) in seen:  # unlike pytrees, these may refer to each other
+            continue
+        seen[id(value)] = value
+        waiting += [(part, in_dataclass) for part in _parts(value)][::-1]
+    return arrays
+
+
+def _is_plain_dataclass(value: object) -> bool:
+    return dataclasses.is_dataclass(type(value)) and not jax.tree_util.is_tree_node(type(value))
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, tuple | list | dict):
+        return value.values() if isinstance(value, dict) else value
+    if _is_plain_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if jax.tree_util.is_tree_node(type(value)) and not isinstance(value, Node):
+        return jax.tree.leaves(value, is_leaf=lambda part: part is not value)
+    return ()

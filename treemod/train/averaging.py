@@ -8,18 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from treemod.checkpoint.leaves import by_path
 from treemod.core.arrays import can_hold, is_tracer, is_typed_key
 from treemod.core.kinds import Cache, Log, MetricState, Parameter, Rng, is_kind
-from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.paths import Role, Site, by_path, rebuild, walk
 from treemod.core.wording import brief, listing, nearest
 from treemod.edit.leaves import copy
-from treemod.placement.constraints import constrain, sharded_like
+from treemod.placement.declared import constrain, sharded_like
 from treemod.placement.dtypes import FLOAT32, cast, widened
 from treemod.placement.meta import is_meta
-from treemod.train.state import fetched
 from treemod.train.transformation import is_narrow
-from treemod.train.view import place_of
+from treemod.train.view import fetched, place_of
 
 T = TypeVar("T")
 

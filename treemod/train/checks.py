@@ -11,16 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from treemod.checks.values import identity_of
 from treemod.core.kinds import Parameter, is_kind
 from treemod.core.paths import Role, Site
 from treemod.core.storage import holds_modules
 from treemod.core.wording import listing
-from treemod.placement.explicit import axis_names, explicit_spec, refuse_split
-from treemod.train.gradients import is_gradient
-from treemod.train.state import owner_of
+from treemod.define.values import identity_of
+from treemod.placement.sharding import axis_names, explicit_spec, refuse_split
 from treemod.train.transformation import Transformation, is_complex
-from treemod.train.view import Arrays, Shapes, View
+from treemod.train.view import Arrays, Shapes, View, owner_of
+from treemod.transforms.grad import is_gradient
 
 
 def check_no_layer_is_shared(view: View) -> None:

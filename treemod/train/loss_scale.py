@@ -12,10 +12,10 @@ from treemod.core.kinds import MetricState, OptState, Rng, State, is_kind
 from treemod.core.paths import Role, Site, leaf_sites, rebuild, relative, walk
 from treemod.core.storage import flags_of
 from treemod.module import Module
-from treemod.train import gradients
 from treemod.train.optimizer import Optimizer
-from treemod.train.state import fetched
 from treemod.train.transformation import is_narrow
+from treemod.train.view import fetched
+from treemod.transforms.grad import grad
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ class LossScale(Module):
 
         @functools.wraps(f, updated=())
         def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            grads, (value, earlier) = gradients.grad(scaled, has_aux=True)(model, *args, **kwargs)
+            grads, (value, earlier) = grad(scaled, has_aux=True)(model, *args, **kwargs)
             grads = jax.tree.map(
                 lambda g: (g.astype("f4") if is_narrow(g) else g) / self.scale, grads
             )

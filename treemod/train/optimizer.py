@@ -6,10 +6,10 @@ from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 
-from treemod.checkpoint.leaves import by_path
 from treemod.core.kinds import OptState
-from treemod.core.paths import walk
+from treemod.core.paths import by_path, walk
 from treemod.core.spec import Stage
 from treemod.core.storage import Sealed, fields_of, flags_of, with_fields, with_flags
 from treemod.core.wording import brief
@@ -17,15 +17,91 @@ from treemod.module import Module
 from treemod.run.dropped import check_model_is_new
 from treemod.run.scope import Run, within
 from treemod.train import checks
-from treemod.train.old_pickles import conjugates_by_itself
-from treemod.train.remainders import split_off_remainder, with_remainder
-from treemod.train.state import fetched, following, in_dtypes_of, new_state, owner_of
 from treemod.train.transformation import Transformation, is_complex, is_narrow
-from treemod.train.view import Arrays, View, in_float32
+from treemod.train.view import (
+    Arrays,
+    View,
+    fetched,
+    following,
+    in_dtypes_of,
+    in_float32,
+    new_state,
+    owner_of,
+)
+
+# Keep what rounding takes off a narrow weight, so that the two add up to its float32 value.
+
+
+@jax.jit
+def with_remainder(weight: jax.Array, remainder: jax.Array) -> jax.Array:
+    """The weight in float32. A remainder that no longer rounds to it is dropped: it was edited."""
+    wide = weight.astype(jnp.float32)
+    return jnp.where(_rounded(wide + remainder, weight.dtype) == wide, wide + remainder, wide)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def split_off_remainder(exact: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The nearest weight of a narrow dtype, and what it lacks."""
+    exact = exact.astype(jnp.float32)
+    remainder = jax.lax.stop_gradient(exact - _rounded(exact, dtype))
+    remainder = jnp.where(jnp.isfinite(remainder), remainder, 0)
+    return (exact - remainder).astype(dtype), remainder
+
+
+def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
+    """The nearest values of `dtype`, in float32. XLA may skip a cast there and back."""
+    narrow, wide = jnp.finfo(dtype), jnp.finfo(jnp.float32)
+    normal = jax.lax.reduce_precision(x, wide.nexp, narrow.nmant)
+    if narrow.nexp == wide.nexp:
+        return normal
+    step = float(narrow.smallest_subnormal)
+    return jnp.where(jnp.abs(x) < float(narrow.smallest_normal), jnp.round(x / step) * step, normal)
+
+
+# Whether an optimizer that was pickled before `conjugate=` was required conjugates gradients.
+
+
+def conjugates_by_itself(
+    tx: Transformation, grads: Arrays, state: Any, params: Arrays, extra: dict[str, Any]
+) -> bool:
+    """Whether complex gradients reach the updates, and only by way of a `conj`."""
+    leaves, treedef = jax.tree.flatten(grads)
+    paths = [path for path in grads if any(map(is_complex, jax.tree.leaves(grads[path])))]
+    stand_ins = {"grad": params, "grad_fn": lambda *_, **__: params}
+    stand_ins |= dict.fromkeys(["value_fn", "obj_fn"], lambda *_, **__: jnp.zeros(()))
+    extra = {name: stand_ins.get(name, value) for name, value in extra.items()}
+
+    def step(leaves: list[Any]) -> list[Any]:
+        updates, _ = tx.update(treedef.unflatten(leaves), state, params, extra)
+        return [updates.get(path) for path in paths]
+
+    try:
+        jaxpr = jax.make_jaxpr(step)(leaves).jaxpr
+    except (TypeError, ValueError):  # it needs concrete values, or the step will fail too
+        return False
+    starts = list(map(is_complex, leaves))
+    return any(_reached(jaxpr, starts, None)) and not any(_reached(jaxpr, starts, "conj"))
+
+
+def _reached(jaxpr: Jaxpr, starts: list[bool], without: str | None) -> list[bool]:
+    """Which outputs depend on the marked inputs, other than through the primitive `without`."""
+    reached = {var for var, is_start in zip(jaxpr.invars, starts, strict=True) if is_start}
+
+    def read(variables: Any) -> list[bool]:
+        return [isinstance(var, Var) and var in reached for var in variables]
+
+    for eqn in jaxpr.eqns:
+        name, given = eqn.primitive.name, read(eqn.invars)
+        if name in ("jit", "cond"):
+            for inner in jaxprs_in_params(eqn.params):
+                ends = _reached(inner, given[1:] if name == "cond" else given, without)
+                reached.update(var for var, end in zip(eqn.outvars, ends, strict=True) if end)
+        elif name != without and any(given):
+            reached.update(eqn.outvars)
+    return read(jaxpr.outvars)
+
 
 T = TypeVar("T")
-
-_Transformation = Transformation  # the name in older pickles
 
 
 class Optimizer(Module):

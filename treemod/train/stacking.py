@@ -20,8 +20,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from treemod.core.fingerprints import Identity
-from treemod.train.state import owner_of
-from treemod.train.view import Arrays, Shapes, in_lists
+from treemod.train.view import Arrays, Shapes, in_lists, owner_of
 
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp", "select_n"),

@@ -10,8 +10,7 @@ import numpy as np
 
 from treemod.core.fingerprints import Opaque
 from treemod.train.stacking import depends_on_lists, is_same_on_whole_stacks
-from treemod.train.state import owner_of
-from treemod.train.view import Arrays, Shapes, Stacking, View, in_float32
+from treemod.train.view import Arrays, Shapes, Stacking, View, in_float32, owner_of
 
 
 class Lookahead(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from numpy.typing import DTypeLike
 
-from treemod.checks.foreign_modules import library_of
 from treemod.core.kinds import BatchStat, Cache, Constant, LossLog, ModelState, Parameter, Rng
 from treemod.core.storage import fields_of
 from treemod.core.wording import brief
+from treemod.define.hidden_modules import library_of
 from treemod.module import Module
 from treemod.placement.devices import DeviceLike
 from treemod.run.call import passing_on

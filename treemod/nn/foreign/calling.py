@@ -1,45 +1,191 @@
-"""Call the module that a `Foreign` wraps, and keep what the call changes.
-
-No library says whether a call used its key, and their transforms return new arrays for variables
-that did not change. So each call is traced, and its jaxpr answers both questions.
-"""
+"""Call the module that a `Foreign` wraps, and keep what the call changes."""
 
 import contextlib
+import functools
 import inspect
 import itertools
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from treemod.core.arrays import is_array
+from treemod.core import MutabilityError, jaxprs
+from treemod.core.arrays import is_array, is_tracer, is_typed_key
+from treemod.core.jaxprs import nested_in
 from treemod.core.paths import Site, walk_from
-from treemod.core.vocabulary import MutabilityError
 from treemod.core.wording import brief
+from treemod.edit.stacks import folded
 from treemod.init.run import add_fields
+from treemod.key_seq import is_seeded
+from treemod.nn.arithmetic import compiled, read_operand
+from treemod.nn.dropout import key_for_rows, shard_axes_of, varying_axes
 from treemod.nn.foreign.adapter import (
+    DROPOUT,
     MODE_FLAGS,
     SET_BY_GRADIENT,
+    UNNAMED,
     Adapter,
+    Path,
+    Place,
     Request,
     Variable,
     left_out,
+    nested,
+    paths_of,
+    read,
+    store_new,
 )
-from treemod.nn.foreign.dependencies import DROPOUT_KEY, KEY, Dependencies
-from treemod.nn.foreign.keys import may_drop_out, own_keys
-from treemod.nn.foreign.storing import Path, Place, nested, paths_of, read, store_new
 from treemod.nn.foreign.summing import Context, evaluate
-from treemod.nn.precision import read_operand
 from treemod.placement.autocast import autocast_input, compute_dtype
 from treemod.placement.dtypes import FLOAT32, cast
 from treemod.placement.meta import split_arrays
-from treemod.run import jaxprs
 from treemod.run.arguments import OnArrays
 from treemod.run.runs import is_dry_run, require_initialized
 from treemod.run.scope import describe
+
+# Read from the jaxpr of a call which variables it uses, and which it changes.
+
+
+# The paths of what is not a variable: the key, its copy for dropout, and the call's own arrays.
+KEY, DROPOUT_KEY, ARGUMENT = ("key",), ("dropout key",), ("",)
+
+# What a transform may do to a variable on its way through.
+_ONLY_MOVE = frozenset({"copy", "transpose", "reshard", "sharding_constraint"})
+
+Sources = frozenset[Path]
+
+
+class Dependencies:
+    """Reads a jaxpr whose first inputs and first outputs are the arrays at these paths."""
+
+    def __init__(self, jaxpr: Any, inputs: list[Path], outputs: list[Path]) -> None:
+        self._jaxpr = jaxpr
+        self.inputs = inputs + [ARGUMENT] * (len(jaxpr.invars) - len(inputs))
+        self.outputs = outputs + [ARGUMENT] * (len(jaxpr.outvars) - len(outputs))
+        # The paths of the inputs that serve for more than advancing random streams.
+        _, self.used = self._behind(lambda field: field != "streams")
+        drew = any(path[0] == "streams" for path in self.used)
+        fields = {
+            field
+            for field in {path[0] for path in outputs}
+            if (drew if field == "streams" else not self._passes_through(field))
+        }
+        self.changed = [path for path in outputs if path[0] in fields]
+
+    def _behind(self, is_wanted: Callable[[str], bool]) -> tuple[Any, list[Path]]:
+        """The part that computes the outputs in some fields, and the inputs that it uses."""
+        jaxpr, used = dce_jaxpr(self._jaxpr, [is_wanted(path[0]) for path in self.outputs])
+        return jaxpr, list(itertools.compress(self.inputs, used))
+
+    def _passes_through(self, field: str) -> bool:
+        """Whether each new array of a field is only the old one, back from a transform."""
+        jaxpr, used = self._behind(lambda other: other == field)
+        own = [path for path in self.outputs if path[0] == field]
+        if set(used) != set(own) or not _only_moves(jaxpr):
+            return False
+        return _sources(jaxpr, [frozenset({path}) for path in used]) == [{path} for path in own]
+
+
+def _only_moves(jaxpr: Any) -> bool:
+    for equation in jaxpr.eqns:
+        inner = [value for value in jax.tree.leaves(equation.params) if hasattr(value, "eqns")]
+        if not (all(map(_only_moves, inner)) if inner else equation.primitive.name in _ONLY_MOVE):
+            return False
+    return True
+
+
+def _sources(jaxpr: Any, given: Sequence[Sources]) -> list[Sources]:
+    """For each output, the paths of the inputs that it is computed from. A loop is read once."""
+    known = dict(zip(jaxpr.invars, given, strict=True))
+
+    def read(var: Any) -> Sources:
+        return frozenset() if isinstance(var, core.Literal) else known.get(var, frozenset())
+
+    for equation in jaxpr.eqns:
+        operands, count = list(map(read, equation.invars)), len(equation.outvars)
+        # The inputs of a branch or of a loop's body are the last of the operands.
+        bodies = [
+            _sources(inner, operands[len(operands) - len(inner.invars) :])
+            for inner in nested_in(equation).jaxprs
+            if len(inner.invars) <= len(operands) and len(inner.outvars) == count
+        ]
+        for n, var in enumerate(equation.outvars):
+            known[var] = frozenset().union(*([body[n] for body in bodies] or operands))
+    return list(map(read, jaxpr.outvars))
+
+
+# The random keys of a call: whether it may drop out, and a key for each row and shard.
+
+
+def _drawn(module: Any, call: Dependencies) -> dict[Path, str | None]:
+    """The keys that a call uses, each with its stream. That is None for a key of several."""
+    adapter = module._adapter
+    streams: dict[Path, str | None] = {DROPOUT_KEY: DROPOUT}
+    streams[KEY] = None if adapter.names_streams else UNNAMED
+    for place in module._places:
+        if place.is_in("streams") and (name := adapter.stream_at(place.address)):
+            streams |= dict.fromkeys(place.paths, name)
+    return {path: streams[path] for path in call.used if path in streams}
+
+
+def may_drop_out(module: Any, call: Dependencies, takes_mode: bool) -> bool:
+    """Whether a call draws from the stream for dropout, or from a key that may stand for it.
+
+    A key with no name serves for all noise, so only a module that is told its mode may use it.
+    """
+    streams = _drawn(module, call).values()
+    return DROPOUT in streams or (UNNAMED in streams and not takes_mode)
+
+
+def own_keys(module: Any, call: Dependencies, arrays: list[Any]) -> dict[int, jax.Array]:
+    """For each key that a call uses, by its place in `arrays`, that of this row and shard."""
+    drawn, is_sharded = _drawn(module, call), jax.sharding.get_abstract_mesh().manual_axes
+    if not drawn or not (is_sharded or any(map(is_tracer, arrays))):
+        return {}
+
+    def mapped_like(*fields: str) -> jax.Array:
+        pairs = zip(call.inputs, arrays, strict=True)
+        return _mapped_like([x for path, x in pairs if path[0] in fields and is_tracer(x)])
+
+    data, weights = mapped_like(*ARGUMENT, "cache", "state"), mapped_like("params", "constants")
+    seeded = is_seeded()
+    if (
+        is_sharded
+        and not seeded
+        and (ARGUMENT not in call.inputs or varying_axes(weights) - varying_axes(data))
+    ):
+        raise RuntimeError(
+            f"{describe(module)} draws random numbers under `shard_map` or `pmap`, and its inputs "
+            "do not show which shards need their own. Say which key each gets: `model.apply(x, "
+            "rng=jax.random.fold_in(key, jax.lax.axis_index(axes)))`, or `rng=key` for the same."
+        )
+    axes = shard_axes_of(module, data, seeded)
+    keys = {n: arrays[n] for n, path in enumerate(call.inputs) if path in drawn}
+    if axes:
+        keys = {n: folded(jax.lax.axis_index(axes), key) for n, key in keys.items()}
+    if seeded:
+        return keys if axes else {}
+    either = data | weights
+    return {n: key_for_rows(key, either) for n, key in keys.items()}
+
+
+@compiled
+def _mapped_like(arrays: list[jax.Array]) -> jax.Array:
+    """A scalar that is mapped, and varies, wherever one of the arrays does. Its value is unused."""
+    numbers = (jax.random.key_data(x) if is_typed_key(x) else x for x in arrays)
+    return functools.reduce(operator.or_, (x.any() for x in numbers), jnp.zeros((), bool))
+
+
+# Call the module that a `Foreign` wraps, and keep what the call changes.
+#
+# No library says whether a call used its key, and their transforms return new arrays for variables
+# that did not change. So each call is traced, and its jaxpr answers both questions.
 
 
 def call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -11,8 +11,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from treemod.core.annotations import read_signature
 from treemod.core.arrays import is_array
+from treemod.core.fields import read_signature
 from treemod.core.fingerprints import Identity, fingerprint
 from treemod.core.storage import is_module, open_node
 from treemod.core.wording import brief

@@ -15,8 +15,8 @@ import jax.core
 import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
+from treemod.core.jaxprs import CONTAINERS, nested_in
 from treemod.placement.dtypes import BFLOAT16, FLOAT32
-from treemod.run.equations import CONTAINERS, nested_in
 
 _NARROW = (BFLOAT16, jnp.dtype("float16"))
 _ALONE = frozenset({"broadcast_in_dim", "tile", "gather", "dynamic_slice", "reduce_sum"})

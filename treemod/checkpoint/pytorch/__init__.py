@@ -1,6 +1,0 @@
-"""PyTorch's names and layouts, both ways, worked out from the type of each layer."""
-
-from treemod.checkpoint.pytorch.reading import from_torch
-from treemod.checkpoint.pytorch.writing import to_torch
-
-__all__ = ["from_torch", "to_torch"]

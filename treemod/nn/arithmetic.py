@@ -1,0 +1,128 @@
+"""How layers compute: in one compiled function, in the right precision and in the right place."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from treemod.core.arrays import is_tracer
+from treemod.core.fields import schema_of
+from treemod.core.kinds import Parameter, is_kind
+from treemod.module import Module
+from treemod.placement.autocast import compute_dtype
+from treemod.placement.devices import location
+from treemod.placement.dtypes import widened
+from treemod.placement.sharding import explicit_spec
+from treemod.run.attributes import read
+
+# Run a layer's arithmetic as one compiled function.
+#
+# A layer's `__call__` checks its input and reads its weights in plain Python, where an error can
+# name the layer. It hands the arrays to a `compiled` function, which never sees the layer.
+
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# In newer versions of JAX, True waits until lowering, and leaves a nested `jit` in each jaxpr.
+_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+
+
+def compiled(f: Callable[P, R], *, inline: bool = True) -> Callable[P, R]:
+    """`f` under `jax.jit`, with its keyword-only parameters static.
+
+    An eager call is then one dispatch, and all layers with the same shapes and static arguments
+    share one trace and one compilation. Inlined, it leaves only its own equations in an outer
+    trace. Pass real numbers by position, so that a schedule does not compile at each step.
+    """
+    return cast(
+        Callable[P, R],
+        jax.jit(
+            f,
+            static_argnames=inspect.getfullargspec(f).kwonlyargs,
+            inline=inline and _WHILE_TRACING,
+        ),
+    )
+
+
+# Do products in the dtype of autocast, and sums and statistics in float32.
+#
+# Whatever repeats a value, such as a broadcast or a lookup, is a sum in the backward pass. In
+# bfloat16 a sum stops growing after 256 equal terms, so a value is widened before it is repeated.
+
+
+def read_operand(layer: Module, name: str) -> Any:
+    """A field of a layer. Autocast casts a parameter, and does so before it is gathered."""
+    dtype = compute_dtype(layer)
+    if dtype is None or not is_kind(schema_of(type(layer)).kinds.get(name), Parameter):
+        return getattr(layer, name)
+    return read(layer, name, dtype)
+
+
+def at_least_float32(x: jax.Array) -> jax.Array:
+    """`x` in float32, unless its own dtype is wider."""
+    if jnp.issubdtype(x.dtype, jnp.inexact) and x.dtype.itemsize >= 4:
+        return x
+    return x.astype(jnp.float32)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """`x` in float32 if it has a narrower floating dtype. Integers stay as they are."""
+    return x.astype(widened(x.dtype))
+
+
+def to_input_dtype(y: jax.Array, like: jax.Array) -> jax.Array:
+    """A result back in the dtype of the input, if that was a floating one."""
+    return y.astype(like.dtype) if jnp.issubdtype(like.dtype, jnp.floating) else y
+
+
+def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    if bias is None:
+        return y
+    total = widen(y) + jax.lax.broadcast_to_rank(widen(bias), y.ndim)
+    return total.astype(jnp.result_type(y, bias))
+
+
+# Place one array as another is placed, where JAX will not do so itself.
+
+
+def on_mesh_of(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """The weight, copied over the mesh of a split input. JAX needs that to find its gradient."""
+    if any(explicit_spec(x)) and not any(explicit_spec(weight)):
+        return jax.sharding.reshard(weight, jax.typeof(x).sharding.update(spec=PartitionSpec()))
+    return weight
+
+
+def convert_like(like: jax.Array, x: jax.Array) -> jax.Array:
+    """`x` in the dtype of an array of its rank, and split as that is."""
+    if (spec := explicit_spec(like)) != explicit_spec(x):
+        mesh = jax.typeof(like if any(spec) else x).sharding.mesh
+        x = jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
+    return x.astype(like.dtype)
+
+
+def zeros_in_place_of(old: Any, dtype: jax.typing.DTypeLike) -> jax.Array | jax.ShapeDtypeStruct:
+    """Zeros of an array's shape, placed and split as it is."""
+    if isinstance(old, jax.ShapeDtypeStruct):
+        return old.update(dtype=dtype)
+    if is_tracer(old):  # on `Auto` axes, only an operation on the array passes its sharding on
+        return jnp.where(False, old, jnp.zeros_like(old)).astype(dtype)
+    return jnp.zeros(
+        old.shape, dtype, device=old.sharding if getattr(old, "committed", 0) else None
+    )
+
+
+def full_beside(
+    weight: Any, shape: tuple[int, ...], value: float, dtype: jax.typing.DTypeLike
+) -> jax.Array | jax.ShapeDtypeStruct:
+    """A constant array on the device or the mesh of a weight; for a meta weight, only its shape."""
+    if isinstance(weight, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(shape, dtype)
+    if weight is None or (place := location(weight)) is None or not weight.committed:
+        return jnp.full(shape, value, dtype)
+    if isinstance(place, NamedSharding):
+        place = place.update(spec=PartitionSpec())
+    return jnp.full(shape, value, dtype, device=place)

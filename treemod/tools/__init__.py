@@ -1,0 +1,1 @@
+"""Tools that study a model. Only the front of the package imports them."""

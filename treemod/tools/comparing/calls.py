@@ -1,0 +1,195 @@
+"""What is kept of each call in either model, and how it is taken from a treemod model."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treemod import nn
+from treemod.core.paths import Role, Site, join, module_sites, walk
+from treemod.core.storage import Node, flags_of, is_module, storage, store
+from treemod.edit.leaves import clone
+from treemod.nn.layer import with_values
+from treemod.placement.autocast import UNCHANGED, precision_of
+from treemod.placement.meta import is_traceable, split_arrays
+from treemod.run import scope
+from treemod.run.arguments import Inputs, Method, resolve_method
+from treemod.run.call import is_call
+from treemod.run.dropped import tagged
+from treemod.run.keys import KeySource, Seed
+from treemod.run.runs import DryRun
+from treemod.tools.pytorch.entries import places_of
+from treemod.transforms.through import Collector
+
+# What is kept of each call in either model, whichever library ran it.
+
+
+LAST = -1  # the axis of the features in PyTorch's dense layers
+
+
+class Layer(NamedTuple):
+    path: str  # as in a list: `layers.3.norm` for a copy in a `Scan`
+    names: tuple[str, ...]  # all that it may be matched by
+    module: str  # the name of its class
+    entries: tuple[str, ...] = ()  # the names of its own weights
+    training: bool = False
+    is_recurrent: bool = False  # our `GRU` or `LSTM`, or a wrapper of one
+
+    def is_within(self, other: "Layer") -> bool:
+        return not other.path or self.path.startswith(f"{other.path}.")
+
+
+class Call(NamedTuple):
+    layer: Layer
+    given: np.ndarray | None  # the first array among its arguments
+    outputs: dict[str, np.ndarray]
+    is_spatial: bool  # a convolution, or another layer that PyTorch has channels first
+    axis: int | None = None  # of a PyTorch layer's channels or features, if its type says
+
+
+class Recording(NamedTuple):
+    calls: list[Call]  # in the order in which they returned, so the whole model is last
+    hidden: tuple[str, ...] = ()  # the layers that ran where their values could not be read
+    is_torch: bool = False
+    has_time_first: bool = False  # some layer has `batch_first=False`
+
+
+def named_arrays(value: Any, is_array: Callable[[Any], bool], name: str = "") -> dict[str, Any]:
+    """The arrays in a value, in order, by their keys, fields and positions."""
+    if is_array(value):
+        return {name: value}
+    return {
+        inner: array
+        for key, part in _parts(value).items()
+        for inner, array in named_arrays(part, is_array, join(name, key)).items()
+    }
+
+
+def _parts(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple | list):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if is_module(value):
+        return {}
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if jax.tree_util.is_tree_node(type(value)):
+        return dict(enumerate(jax.tree.leaves(value, is_leaf=lambda part: part is not value)))
+    return {}
+
+
+def first_array(arguments: Any, is_array: Callable[[Any], bool]) -> Any:
+    return next(iter(named_arrays(arguments, is_array).values()), None)
+
+
+# Run a private copy of a treemod model, and record its calls.
+
+
+_SPATIAL = (nn.Conv, nn.ConvTranspose, nn.BatchNorm, nn.GroupNorm, nn.MaxPool, nn.AvgPool)
+
+
+def record(model: Node, method: Method, inputs: Inputs) -> Recording:
+    recording = _recorded(model, method, inputs)
+    if not recording.hidden:
+        return recording
+    with jax.disable_jit():  # which makes plain Python of `jit`, `scan` and `cond`
+        return _recorded(model, method, inputs)
+
+
+def _recorded(model: Node, method: Method, inputs: Inputs) -> Recording:
+    hook = _Outputs()
+    root = tagged(_with_functions_as_layers(model), hook.tag)
+    sites = walk(root)
+    arrays, rebuild = split_arrays(inputs)
+    inputs = rebuild(map(jnp.asarray, arrays))
+    # By default, accelerators round the factors of a float32 product.
+    with (
+        jax.default_matmul_precision("highest"),
+        UNCHANGED if is_call(root, method) else precision_of(root),
+    ):
+        output = scope.within(
+            lambda: resolve_method(root, method)(root, *inputs.args, **inputs.kwargs),
+            root=(root, ""),
+            keys=KeySource(Seed(0), "call"),
+            hooks=(hook,),
+            run=DryRun(sites[0], hook.tag),
+        )
+    inner = hook.values[:-1] if is_call(root, method) else hook.values
+    whole = ("", ""), _kept((inputs.args, inputs.kwargs), output)
+    return Recording(_calls(sites, jax.device_get([*inner, whole])), tuple(hook.hidden))
+
+
+def _with_functions_as_layers(model: Node) -> Node:
+    """A copy in which the functions of each `Sequential` make calls, as PyTorch's layers do."""
+    model = clone(model)
+    for site in module_sites(Site("", model)):
+        if isinstance(chain := site.value, nn.Sequential):
+            layers = {
+                key: nn.Lambda(entry).eval()
+                for key, entry in zip(chain._order, chain, strict=True)
+                if not jax.tree_util.is_tree_node(type(entry))
+            }
+            store(chain, storage(with_values(chain, layers)))
+    return model
+
+
+class _Outputs(Collector):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tag = object()
+        self.hidden: dict[str, None] = {}
+
+    def exit(self, call: scope.Call, output: Any) -> Any:
+        tag = flags_of(call.module).tag
+        if tag is None or tag.run is not self.tag:
+            return output
+        if self.can_collect():
+            method = "" if call.name == "__call__" else call.name
+            self.values.append(((tag.path, method), _kept((call.args, call.kwargs), output)))
+        else:
+            self.hidden[tag.path] = None
+        return output
+
+
+def _kept(arguments: Any, output: Any) -> tuple[Any, dict[str, Any]]:
+    outputs = collections.OrderedDict(named_arrays(output, _is_array))  # JAX sorts a plain dict
+    return first_array(arguments, _is_array), outputs
+
+
+def _is_array(value: Any) -> bool:
+    return is_traceable(value) and not jnp.issubdtype(value.dtype, jax.dtypes.extended)
+
+
+def _calls(sites: list[Site], values: list[Any]) -> list[Call]:
+    modules = {site.path: site for site in sites if site.role is Role.MODULE}
+    entries = collections.defaultdict(list)
+    for site in sites:
+        if site.role is Role.LEAF:
+            entries[site.owner].append(site.local_path)
+    places = places_of(list(modules.values()), peft_model=True).values()
+    copies = {(place.site, place.position): place for place in places}
+    recurrent = {
+        name for p in places if isinstance(p.site.value, nn.GRU | nn.LSTM) for name in p.names
+    }
+    calls, returned = [], collections.Counter[str]()
+    for (path, method), (given, outputs) in values:
+        site = modules[path]
+        # A stack is at the copy after those that have returned.
+        place = copies[site, tuple(returned[stack.path] % stack.length for stack in site.stacks)]
+        returned[path] += not method
+        layer = Layer(
+            path=join(place.path, method),
+            names=tuple(join(name, method) for name in place.names),
+            module="function" if isinstance(site.value, nn.Lambda) else type(site.value).__name__,
+            entries=tuple(entries[site]),
+            training=flags_of(site.value).training,
+            is_recurrent=not recurrent.isdisjoint(place.names),
+        )
+        arrays = {name: np.asarray(array) for name, array in outputs.items()}
+        calls.append(Call(layer, given, arrays, isinstance(site.value, _SPATIAL)))
+    return calls

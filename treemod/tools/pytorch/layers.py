@@ -1,0 +1,267 @@
+"""The entries that PyTorch has for each of our layers."""
+
+import collections
+import re
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from treemod import nn
+from treemod.checkpoint.format import HostArray
+from treemod.checkpoint.matching import Term
+from treemod.core.kinds import Parameter, is_kind
+from treemod.core.paths import Role, Site, join, lineage, walk
+from treemod.core.storage import is_module
+from treemod.core.wording import brief
+from treemod.edit.selectors import Selector, select
+from treemod.tools.pytorch.entries import (
+    SAME,
+    Entry,
+    Fetch,
+    Place,
+    entry,
+    kernel_layout,
+    matrix,
+    unchanged,
+    unwritable,
+)
+from treemod.tools.pytorch.parametrized import with_parametrizations
+
+# The entries of `torch.nn.MultiheadAttention`, as those of our `Linear` children.
+
+
+PROJECTIONS = ("query", "key", "value")
+
+_WEIGHTS = {"in_proj_weight": ("query.weight", "key.weight", "value.weight")}
+_WEIGHTS_APART = {f"{name[0]}_proj_weight": (f"{name}.weight",) for name in PROJECTIONS}
+_OUT = {"out_proj.weight": ("out.weight",)}
+_BIASES = {"in_proj_bias": ("query.bias", "key.bias", "value.bias"), "out_proj.bias": ("out.bias",)}
+
+ATTENTION_PARTS = _WEIGHTS | _WEIGHTS_APART | _OUT | _BIASES
+
+
+def attention_names(layer: nn.MultiHeadAttention, owners: Mapping[str, object]) -> dict[str, str]:
+    """What PyTorch's layer calls each entry, given with its layer; nothing if it has no such."""
+    is_plain = not layer.rotary and layer._option("scale") is None
+    if not is_plain or layer.num_kv_heads != layer.num_heads:
+        return {}
+    query, key, value, out = (
+        child.features_in if isinstance(child := owners.get(f"{name}.weight"), nn.Linear) else None
+        for name in (*PROJECTIONS, "out")
+    )
+    weights = (_WEIGHTS if query == key == value else _WEIGHTS_APART) | _OUT
+    for parts in (weights, weights | _BIASES):
+        theirs = {part: name for name, each in parts.items() for part in each}
+        if theirs.keys() == owners.keys() and query == out == layer.features_out:
+            return theirs
+    return {}
+
+
+# The entries of recurrent layers, several of which PyTorch keeps in one module.
+
+
+class HiddenTerm(Term):
+    """The path of a bias, as `bias_hh` adds to it."""
+
+
+def recurrent_entries(places: Mapping[str, Place]) -> dict[str, list[Entry]]:
+    """By the path of the leaf that each is written for.
+
+    `rnn.weight_ih_l1_reverse` is of the second reversed layer at or beneath `rnn`.
+    """
+    layers = [
+        p for p in places.values() if isinstance(p.site.value, nn.GRU | nn.LSTM) and not p.stacked
+    ]
+    modules = _modules(layers, places) if layers else {}
+    counts = collections.Counter[tuple[str, bool]]()
+    entries = collections.defaultdict(list)
+    for layer in layers:
+        reverse, endings = layer.site.value.reverse, {}
+        for root in {root for name in layer.names for root in lineage(name)}:
+            endings[root] = f"_l{counts[root, reverse]}{'_reverse' if reverse else ''}"
+            counts[root, reverse] += 1
+        first = modules[layer.path]
+        cells = [(name, "") for name in layer.names]
+        for each in _gate_entries(
+            layer, [(first, endings[first]), *endings.items(), *cells], places
+        ):
+            entries[each.place.path].append(each)
+    return entries
+
+
+def _gate_entries(
+    layer: Place, spellings: list[tuple[str, str]], places: Mapping[str, Place]
+) -> Iterator[Entry]:
+    def named(name: str) -> list[str]:
+        return [join(root, name + ending) for root, ending in spellings]
+
+    kernel, recurrent_kernel, bias, recurrent_bias = (
+        places.get(join(layer.path, field))
+        for field in ("kernel", "recurrent_kernel", "bias", "recurrent_bias")
+    )
+    if kernel is None or recurrent_kernel is None:  # a subclass with weights of its own
+        return
+    yield entry(kernel, named("weight_ih"), matrix(0))
+    yield entry(recurrent_kernel, named("weight_hh"), matrix(0))
+    yield entry(kernel, named("weight_hr"))._replace(
+        write=None,
+        unreadable=f"it is the projection of PyTorch's `proj_size`, which {kernel.described()} "
+        "does not have. Write that layer as a module of your own, with `tm.scan`.",
+    )
+    if bias is None:
+        return
+    yield entry(bias, named("bias_ih"))._replace(reads={Term(bias.path): unchanged})
+    if recurrent_bias is None:
+        yield entry(bias, named("bias_hh"))._replace(
+            reads={HiddenTerm(bias.path): unchanged},
+            write=lambda at: np.zeros_like(at(bias.path)),
+        )
+        return
+    # A GRU multiplies the last third of `bias_hh` by its reset gate, so that is not in the sum.
+    start = 2 * layer.site.value.features_out
+
+    def summed(hidden: HostArray) -> HostArray:
+        return np.where(np.arange(hidden.size).reshape(hidden.shape) < start, hidden, hidden * 0)
+
+    yield entry(recurrent_bias, named("bias_hh"))._replace(
+        reads={HiddenTerm(bias.path): summed, recurrent_bias.path: lambda b: b.ravel()[start:]},
+        write=lambda at: np.pad(at(recurrent_bias.path), (start, 0)),
+    )
+
+
+def _modules(layers: list[Place], places: Mapping[str, Place]) -> dict[str, str]:
+    """For each layer's path, the name of the PyTorch module that it is written as part of."""
+    members = collections.defaultdict(list)
+    for layer in layers:
+        for root in lineage(layer.names[0]):
+            members[root].append(layer)
+    own = {layer.names[0] for layer in layers}
+    mixed = {  # the paths that hold other weights too
+        root
+        for place in places.values()
+        if is_kind(place.site.kind, Parameter) and place.site.role is not Role.BRANCH
+        if not place.stacked and own.isdisjoint(roots := lineage(place.names[0]))
+        for root in roots
+    }
+    whole = own | {r for r, each in members.items() if r not in mixed and _are_one_module(each)}
+    return {
+        layer.path: max(
+            (root for root in lineage(layer.names[0]) if root in whole),
+            key=lambda root: len(members[root]),
+        )
+        for layer in layers
+    }
+
+
+def _are_one_module(layers: list[Place]) -> bool:
+    """Whether they are alike and numbered, and each level is as wide as the next one takes."""
+    forward = [layer for layer in layers if not layer.site.value.reverse]
+    backward = [layer for layer in layers if layer.site.value.reverse]
+    if not forward or len(backward) not in (0, len(forward)):
+        return False
+    owners = [(a.site.owner, b.site.owner) for a, b in zip(forward, backward, strict=False)]
+    if any(a and a is b and isinstance(a.value, nn.Sequential) for a, b in owners):
+        return False  # the two directions run in turn
+    first = forward[0].site.value
+    directions = [forward, backward] if backward else [forward]
+    widths = [first.features_in, *[first.features_out * len(directions)] * (len(forward) - 1)]
+    return (
+        len({(type(p.site.value), p.site.value.features_out) for p in layers}) == 1
+        and len({re.sub(r"\b\d+\b", "0", p.names[0]) for p in forward}) == 1
+        and len({_members(p) for p in layers}) == 1
+        and all([p.site.value.features_in for p in each] == widths for each in directions)
+    )
+
+
+def _members(layer: Place) -> tuple[int, ...]:
+    """Its position in each `Stack`, whose members run side by side and not in turn."""
+    above: dict[str, Site] = {}
+    site = layer.site
+    while site.parent is not None:
+        above[site.path], site = site.parent, site.parent
+    copies = zip(layer.site.stacks, layer.position, strict=True)
+    return tuple(i for stack, i in copies if isinstance(above[stack.path].value, nn.Stack))
+
+
+KERNELS = (nn.Linear, nn.Conv, nn.ConvTranspose)
+PEFT_PREFIX = "base_model.model."
+
+
+def surveyed(
+    model: object, keep_layout: "Selector | None", caller: str
+) -> tuple[list[Site], set[Site]]:
+    """The model's sites, and those that stay in our layout."""
+    sites = walk(model)
+    if not any(is_module(site.value) for site in sites):
+        raise TypeError(f"`{caller}` takes the treemod model, not {brief(model)}.")
+    return sites, set() if keep_layout is None else select([keep_layout], sites)
+
+
+def entries_of(places: Mapping[str, Place], kept: set[Site], peft_model: bool) -> list[Entry]:
+    """With `peft_model`, LoRA is named as in a `PeftModel`, and not as in an adapter's file."""
+    recurrent, entries = recurrent_entries(places), []
+    for path, place in places.items():
+        if place.site.role not in (Role.MODULE, Role.BRANCH):
+            entries += recurrent.get(path) or _entries(place, places, kept, peft_model)
+    return with_parametrizations(entries, places)
+
+
+def _entries(
+    place: Place, places: Mapping[str, Place], kept: set[Site], peft_model: bool
+) -> Iterator[Entry]:
+    match layer := place.layer, place.site.local_path:
+        case nn.Linear() | nn.Conv() | nn.ConvTranspose(), "kernel" | "kernel_multiplier" as name:
+            layout = kernel_layout(layer, place.stacked)
+            if place.site in kept:
+                layout = kept_layout(layout)
+            if name == "kernel_multiplier":
+                yield entry(place, place.named("mask"), layout)._replace(write=None)
+            else:
+                weight = entry(place, place.named("weight"), layout)
+                yield _masked(weight) if place.beside("kernel_multiplier") in places else weight
+        case nn.Embed(), "embedding":
+            yield entry(place, place.named("weight"))
+        case nn.LayerNorm() | nn.RMSNorm(), "scale" | "bias" as name if _has_several_axes(layer):
+            why = (
+                "PyTorch's weights have all the `feature_axes`, and this layer knows only their "
+                "product. Have `rename` give None for them, and reshape its own."
+            )
+            names = place.named("weight" if name == "scale" else name)
+            yield entry(place, names)._replace(write=unwritable(place, why))
+        case nn.BatchNorm() | nn.LayerNorm() | nn.RMSNorm() | nn.GroupNorm(), "scale":
+            yield entry(place, place.named("weight"))
+        case nn.BatchNorm(), "mean":
+            yield entry(place, place.named("running_mean"))
+        case nn.BatchNorm(), "var":
+            yield entry(place, place.named("running_var"))
+            count = entry(place, place.named("num_batches_tracked"))
+            yield count._replace(reads={}, write=lambda _: np.zeros((), np.int64))
+        case nn.LoRA(), "lora_a" | "lora_b" as name:
+            peft, layout = f"lora_{name[-1].upper()}", matrix(place.stacked)
+            names = (f"{peft}.default.weight", f"{peft}.weight")[not peft_model :]
+            if place.site in kept and place.site.owner not in kept:  # else its base is meant
+                layout = SAME
+            outputs = None if name == "lora_a" else -1
+            yield entry(place, place.named(*names), layout._replace(outputs=outputs))
+        case nn.Foreign(), _:
+            why = (
+                "its weights are in another library's layouts. Leave it out with "
+                "`model.filter(tm.not_(tm.nn.Foreign))`, and convert its `state_dict()` yourself."
+            )
+            yield entry(place, place.names)._replace(write=unwritable(place, why))
+        case _:
+            yield entry(place, place.names)
+
+
+def _has_several_axes(norm: nn.LayerNorm | nn.RMSNorm) -> bool:
+    return len(norm._option("feature_axes") or ()) > 1
+
+
+def _masked(weight: Entry) -> Entry:
+    """PyTorch's convolutions have no mask, so the kernel is written as the layer uses it."""
+
+    def write(at: Fetch) -> HostArray:
+        kernel, mask = at(weight.place.path), at(weight.place.beside("kernel_multiplier"))
+        return weight.layout.write(kernel * mask.astype(kernel.dtype))
+
+    return weight._replace(write=write)

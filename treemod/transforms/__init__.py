@@ -1,0 +1,1 @@
+"""Transforms that know of modules: `grad`, `through`, `scan`, `vmap`, `capture` and `intervene`."""

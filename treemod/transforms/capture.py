@@ -1,0 +1,203 @@
+"""`capture`: the outputs of modules inside a model."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+
+from treemod.core.paths import Role, Site, join, module_sites, relative, walk
+from treemod.core.spec import Flags, Tag
+from treemod.core.storage import Node, flags_of, holds_modules, map_flags, set_flags
+from treemod.core.wording import brief
+from treemod.edit.leaves import clone
+from treemod.edit.selectors import Match, Selector, any_of, check_globs, matcher, unmatched_glob
+from treemod.placement.meta import split_arrays
+from treemod.run.arguments import Inputs, Method, resolve_method
+from treemod.run.call import has_forward
+from treemod.run.scope import Call, Hook, current_scope, describe, path_of, within
+from treemod.transforms.through import Collector, Effects, Step, bound, call_through, unbound
+
+# Call a model with a hook on some of its calls: what `capture` and `intervene` share.
+
+
+def selected_calls(caller: str, model: Node, selector: Selector) -> list[str]:
+    """The names of the calls that a selector chooses, in definition order.
+
+    A module's path names its `__call__`. A glob that matches no path may name another method.
+    """
+    sites, names = walk(model), []
+    modules = [site for site in sites if site.role is Role.MODULE]
+    parts = list(selector) if isinstance(selector, tuple | list) else [selector]
+    for glob in [part for part in parts if isinstance(part, str)]:
+        start, _, method = glob.rpartition(".")
+        if method == "__call__" or not unmatched_glob(glob, sites):
+            continue
+        having = [site for site in _named(start, modules) if hasattr(site.value, method)]
+        found = [site for site in having if has_forward(site.value, method)]
+        if having and not found and inspect.ismethod(getattr(having[0].value, method)):
+            raise ValueError(
+                f"`{caller}` cannot see the calls of {glob!r}. Decorate "
+                f"`{type(having[0].value).__name__}.{method}` with `@tm.forward`."
+            )
+        if found:
+            names += [join(site.path, method) for site in found]
+            parts.remove(glob)
+    if parts or not names:
+        check_globs(chosen := any_of(parts), sites)
+        names = [site.path for site in _named(chosen, modules)] + names
+    if not names:
+        raise ValueError(
+            f"{brief(selector)} selects no module in {type(model).__name__}. `{caller}` takes a "
+            "module class, or a glob that matches modules."
+        )
+    return names
+
+
+def _named(selector: Selector, modules: list[Site]) -> list[Site]:
+    answer = matcher(selector)
+    return [site for site in modules if answer(site) is Match.NAMED]
+
+
+class Watch:
+    """One call of a model, in which a hook looks out for the calls with these names.
+
+    It runs a tagged copy, and the watched modules have `mark` in their tags. So a `jit` inside the
+    model that calls one is traced for each mark, and cannot skip the hook.
+    """
+
+    def __init__(self, model: Node, names: Iterable[str], mark: Hashable) -> None:
+        self.model, self.root = model, path_of(model)
+        self.names, self.mark = frozenset(names), mark
+        self.outer = flags_of(model).tag  # inside `init`, `tabulate` or another watch
+        self.tag = mark if self.outer is None else self.outer.run
+
+    def path_of(self, call: Call) -> str:
+        return relative(call.path, self.root)
+
+    def name_of(self, call: Call) -> str | None:
+        """The name by which a call was selected, if it was."""
+        tag, path = flags_of(call.module).tag, self.path_of(call)
+        if tag is None or tag.run != self.tag or join(self.root, path) != call.path:
+            return None
+        if (method := join(path, call.name)) in self.names:
+            return method
+        is_main = call.name == "__call__" or not callable(call.module)
+        return path if is_main and path in self.names else None
+
+    def call(
+        self,
+        method: Method,
+        inputs: Inputs,
+        hook: Hook,
+        finish: Callable[[Any], Any] = lambda output: output,
+    ) -> Any:
+        """Call the model with the hook, and give `finish` of its output."""
+        function = resolve_method(self.model, method)
+
+        def with_hook(model: Node, /, *args: Any, **kwargs: Any) -> Any:
+            hooks = (*current_scope().hooks, hook)
+            return finish(within(lambda: function(model, *args, **kwargs), hooks=hooks))
+
+        def marked(step: Step, model: Node, key: jax.Array | None) -> tuple[Any, Effects]:
+            return step(self._marked(model), key, inputs)
+
+        output = call_through(marked, self.model, with_hook, new_trace=False)
+        return map_flags(self._unmarked, output) if holds_modules(output) else output
+
+    def _marked(self, model: Node) -> Node:
+        model = clone(model)
+        owners = self.names | {name.rpartition(".")[0] for name in self.names}
+        for site in module_sites(Site("", model)):
+            flags = flags_of(site.value)
+            tag = flags.tag or Tag(self.tag, join(self.root, site.path))
+            if site.path in owners:
+                tag = tag._replace(marks=(*tag.marks, self.mark))
+            set_flags(site.value, flags._replace(tag=tag))
+        return model
+
+    def _unmarked(self, flags: Flags) -> Flags:
+        tag = flags.tag
+        if tag is None or (self.outer is None and tag.run == self.tag):
+            return flags._replace(tag=None)
+        marks = tuple(mark for mark in tag.marks if mark != self.mark)
+        return flags._replace(tag=tag._replace(marks=marks))
+
+
+def capture(
+    model: Any, selector: Selector, *, inputs: bool = False, call_method: Method = "__call__"
+) -> Callable[..., tuple[Any, dict[str, list[Any]]]]:
+    """A function that calls `model`, and also returns what the selected modules returned.
+
+    `output, seen = tm.capture(model, "blocks.*")(x)` gives, for each selected path, a list with one
+    output for each call. The paths are in the order of their first calls. It works under `jit` and
+    `grad`, and through treemod's own transforms and wrappers.
+
+    The call is a plain one, so a model that updates state must be in `eval()` mode, or be captured
+    inside `apply`: in a parent's `__call__`, or in a function given as its `call_method`.
+
+    Args:
+        model: The module to call, or a method of one.
+        selector: A module class or a glob. Paths start at `model`. For the calls of a
+            `tm.forward` method, end a glob with its name: `"embed.attend"`.
+        inputs: Give `(tm.Inputs, output)` for each call.
+        call_method: A method's name, or a function of the module and the arguments.
+
+    Raises:
+        RuntimeError: From the call, if a selected module runs inside another JAX transform.
+
+    Examples:
+        >>> x = np.ones(4, "float32")
+        >>> model = tm.nn.Sequential(tm.nn.Linear(3), tm.nn.Linear(2), device="meta").init(0, x)
+        >>> output, seen = tm.capture(model, tm.nn.Linear)(x)
+        >>> {path: [each.shape for each in outputs] for path, outputs in seen.items()}
+        {'0': [(3,)], '1': [(2,)]}
+        >>> tm.capture(model, "1", inputs=True)(x)[1]["1"][0][0]
+        Inputs(float32[3])
+    """
+    model, method = unbound("capture", model, call_method)
+    names = selected_calls("capture", model, selector)
+
+    def run(model: Node, given: Inputs) -> Any:
+        # Equal selections have equal marks, so a `jit` inside the model is traced only once.
+        watch = Watch(model, names, mark=frozenset(names))
+        hook = _Capture(watch, inputs)
+
+        def with_seen(output: Any) -> tuple[Any, dict[str, list[Any]]]:
+            # JAX would sort a plain dict.
+            seen = OrderedDict((name, []) for name in (*hook.started, *names))
+            for name, value in hook.values:
+                seen[name].append(value)
+            return output, seen
+
+        return watch.call(method, given, hook, with_seen)
+
+    return bound(model, run)
+
+
+class _Capture(Collector):
+    def __init__(self, watch: Watch, with_inputs: bool) -> None:
+        super().__init__()
+        self.watch, self.with_inputs = watch, with_inputs
+        self.started: dict[str, None] = {}
+
+    def enter(self, call: Call) -> None:
+        if (name := self.watch.name_of(call)) is not None:
+            self.started[name] = None
+            if self.with_inputs:  # with copies of lists and dicts, which the call may change
+                arrays, rebuild = split_arrays(Inputs(*call.args, **call.kwargs))
+                call.notes[self] = rebuild(arrays)
+
+    def exit(self, call: Call, output: Any) -> Any:
+        if (name := self.watch.name_of(call)) is None:
+            return output
+        if not self.can_collect():
+            raise RuntimeError(
+                f"Cannot capture {describe(call.module)}: it is called inside a transform (vmap, "
+                "scan, cond, jit, checkpoint) that values cannot leave. Capture a module outside "
+                "that transform, or use `tm.vmap`, `tm.scan` or `tm.through`, which pass them out."
+            )
+        value = (call.notes[self], output) if self.with_inputs else output
+        self.values.append((name, value))
+        return output
