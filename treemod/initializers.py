@@ -10,7 +10,7 @@ from typing import Literal
 
 import jax
 
-from treemod.init.sampling import Constant, Orthogonal, Scaled, VarianceScaling
+from treemod.init.sampling import Filled, Orthogonal, Scaled, VarianceScaling
 
 __all__ = [
     "constant",
@@ -38,10 +38,10 @@ _Axes = int | Sequence[int]
 _MODES = ("fan_in", "fan_out", "fan_avg", "fan_geo_avg")
 _DISTRIBUTIONS = ("truncated_normal", "normal", "uniform")
 
-zeros: _Function = Constant(0)
+zeros: _Function = Filled(0)
 """All zeros. Pass it without calling it."""
 
-ones: _Function = Constant(1)
+ones: _Function = Filled(1)
 """All ones. Pass it without calling it."""
 
 
@@ -54,7 +54,7 @@ def constant(value: jax.typing.ArrayLike) -> _Function:
         [0.5 0.5 0.5]
     """
     if isinstance(value, numbers.Number):
-        return Constant(value)  # pyright: ignore[reportArgumentType]
+        return Filled(value)  # pyright: ignore[reportArgumentType]
     return jax.nn.initializers.constant(value)
 
 

@@ -16,6 +16,8 @@ from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.run.scope import describe
 
+__all__ = ["Accuracy", "Mean"]
+
 # A running sum, and what rounding has left out of it.
 _Sum = tuple[jax.Array, jax.Array]
 

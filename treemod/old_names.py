@@ -55,6 +55,13 @@ _MOVED = {
 
 # What has another name now, or has left the rest of its file.
 _RENAMED = {
+    "comparing.rows:Row": "tools.comparing.rows:ComparisonRow",
+    "run.distributions:Constant": "init.sampling:Filled",
+    "summary.rows:Call": "summary.rows:RowCall",
+    "train.planning.origins:Phase": "tools.planning.graph:Pass",
+    "train.planning.request:Request": "tools.planning.request:PlanRequest",
+    "train.planning.rows:Row": "tools.planning.estimate:PlanRow",
+    "train.planning.step:Step": "tools.planning.step:PlannedStep",
     "optimizer:_Transformation": "train.transformation:Transformation",
 }
 
@@ -95,16 +102,22 @@ class _OldFiles(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return importlib.machinery.ModuleSpec(fullname, self, is_package=old in _GONE)
 
     def exec_module(self, module: ModuleType) -> None:
-        old = module.__name__.removeprefix("treemod.")
+        _add_old_names(module)
 
-        def look_up(name: str) -> object:
-            if f"{old}:{name}" in _RENAMED:
-                return pkgutil.resolve_name(f"treemod.{_RENAMED[f'{old}:{name}']}")
-            if old in _MOVED and not name.startswith("__"):
-                return getattr(importlib.import_module(f"treemod.{_MOVED[old]}"), name)
-            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
 
-        vars(module)["__getattr__"] = look_up
+def _add_old_names(module: ModuleType) -> None:
+    file = module.__name__.removeprefix("treemod.")
+
+    def look_up(name: str) -> object:
+        if new := _RENAMED.get(f"{file}:{name}"):
+            return pkgutil.resolve_name(f"treemod.{new}")
+        if file in _MOVED and not name.startswith("__"):
+            return pkgutil.resolve_name(f"treemod.{_MOVED[file]}:{name}")
+        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+    vars(module)["__getattr__"] = look_up
 
 
 sys.meta_path.append(_OldFiles())
+for _file in {old.partition(":")[0] for old in _RENAMED} - _MOVED.keys():  # these still exist
+    _add_old_names(importlib.import_module(f"treemod.{_file}"))

@@ -46,7 +46,7 @@ _HOMES = (
 )
 _DTYPE_FLAGS = ("dtype", "mixed_dtype")
 
-Record = tuple[Any, ...]
+PickleRecord = tuple[Any, ...]
 _Parts = tuple[str, Any, Sequence[Any]]  # a form, its details, and the values that it is made from
 
 
@@ -60,10 +60,10 @@ class Rebuilt:
         return self.reduced
 
 
-def to_records(module: Node, portable_device: Callable[[object], object]) -> list[Record]:
+def to_records(module: Node, portable_device: Callable[[object], object]) -> list[PickleRecord]:
     """`portable_device` gives something that unpickles as a device, a mesh or a sharding."""
     writer = _Writer(portable_device)
-    records: list[Record] = []
+    records: list[PickleRecord] = []
     stack: list[Any] = [module]
     while stack:
         form, details, parts = writer.take_apart(stack.pop())
@@ -72,7 +72,7 @@ def to_records(module: Node, portable_device: Callable[[object], object]) -> lis
     return [("treemod", VERSION), *reversed(records)]
 
 
-def from_records(records: list[Record]) -> Any:
+def from_records(records: list[PickleRecord]) -> Any:
     (_, version), *records = records
     if version > VERSION:
         raise ValueError(
@@ -274,7 +274,7 @@ def reduce_module(module: Node) -> tuple[object, ...]:
     return restore_module, (to_records(module, lambda d: made.setdefault(d, _portable(d))),)
 
 
-def restore_module(records: list[Record]) -> Node:
+def restore_module(records: list[PickleRecord]) -> Node:
     """The module, with its arrays back on their declared devices."""
     module = from_records(records)
     mark_holders(module)

@@ -21,8 +21,8 @@ from treemod.placement.declared import device_clash, has_unmoved
 from treemod.placement.devices import (
     MOCK,
     DeviceLike,
+    Location,
     Mock,
-    Place,
     device_name,
     location,
     resolve_device,
@@ -137,7 +137,7 @@ def assert_on_device(tree: Any, device: DeviceLike | jax.sharding.Mesh) -> None:
         )
 
 
-def _spread(place: Place | None) -> Set[Place | None]:
+def _spread(place: Location | None) -> Set[Location | None]:
     return place.device_set if isinstance(place, jax.sharding.Sharding) else {place}
 
 

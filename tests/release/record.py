@@ -126,7 +126,7 @@ def first_writers():
 
 
 def second_writers():
-    from tests.release import recorded
+    from tests.release import names, recorded
     from tests.release.second_cases import CASES, FROZEN, finish_init, leaves
 
     @functools.cache
@@ -147,7 +147,14 @@ def second_writers():
             groups[f"{name} next"] = case.go_on(stored(name))
         write_values(path, {name: recorded.as_lists(tree) for name, tree in groups.items()})
 
+    def write_names(path):
+        files = [".".join(f.relative_to(CHECKOUT).parts) for f in CHECKOUT.glob("treemod/**/*.py")]
+        files = sorted(file.removesuffix(".py").removesuffix(".__init__") for file in files)
+        values = {"files": files, "public names": names.public(), **names.results()}
+        write_pickles(path, values, by_reference)
+
     writers = {recorded.SECOND_PICKLES: write_states, recorded.SECOND_VALUES: write_results}
+    writers[recorded.SECOND_NAMES] = write_names
     for name in CASES:
         writers[recorded.second_checkpoint(name)] = functools.partial(write_checkpoint, name)
     return writers | cache_writers("second")

@@ -75,7 +75,7 @@ _SHARD = re.compile(r"-\d+-of-\d+\.")
 _PRECISION = re.compile(r"(.*)\.(?:fp|bf)\d+")
 
 
-class Index(NamedTuple):
+class FileIndex(NamedTuple):
     files: dict[str, str]  # the file that holds each entry
     metadata: dict[str, str]
 
@@ -196,7 +196,7 @@ def _advice_for(file: Path) -> str:
     return how_to_load(*(file.parent / part for part in parts))
 
 
-def read_index(path: Path) -> Index:
+def read_index(path: Path) -> FileIndex:
     """An index of safetensors files that are all there."""
     index = _parse_index(path)
     parts = dict.fromkeys(index.files.values())
@@ -210,7 +210,7 @@ def read_index(path: Path) -> Index:
     return index
 
 
-def _parse_index(path: Path) -> Index:
+def _parse_index(path: Path) -> FileIndex:
     index = read_json(path, "Correct it, or download it again.")
     index = index if isinstance(index, dict) else {}
     files, metadata = index.get("weight_map"), index.get("metadata")
@@ -225,7 +225,7 @@ def _parse_index(path: Path) -> Index:
                 "not be read. Put the file beside the index, and list it by its name."
             )
     notes = metadata.items() if isinstance(metadata, dict) else ()
-    return Index(files, {key: text for key, text in notes if isinstance(text, str)})
+    return FileIndex(files, {key: text for key, text in notes if isinstance(text, str)})
 
 
 # Read safetensors files, an array at a time, with one file open and none mapped.

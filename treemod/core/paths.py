@@ -42,7 +42,7 @@ _NO_SPECIAL_FIELDS = Node.__treemod_fields__
 T = TypeVar("T")
 
 
-class Stack(NamedTuple):
+class StackInfo(NamedTuple):
     """A stacked field, and its number of copies."""
 
     path: str
@@ -52,14 +52,14 @@ class Stack(NamedTuple):
 class Facts(NamedTuple):
     """What the wrappers above a site say about it."""
 
-    stacks: tuple[Stack, ...] = ()
+    stacks: tuple[StackInfo, ...] = ()
     sources: Mapping[str, str] = {}  # by alias; both are full paths, of leaves or of layers
 
     def beneath(self, path: str, description: Stacked | Aliased | None) -> "Facts":
         if description is None:
             return self
         if isinstance(description, Stacked):
-            return self._replace(stacks=(*self.stacks, Stack(path, description.length)))
+            return self._replace(stacks=(*self.stacks, StackInfo(path, description.length)))
         ties = {join(path, a): join(path, b) for a, b in description.sources.items()}
         return self._replace(sources={**self.sources, **ties})
 
@@ -112,7 +112,7 @@ class Site:
         return site
 
     @property
-    def stacks(self) -> tuple[Stack, ...]:
+    def stacks(self) -> tuple[StackInfo, ...]:
         """The stacks that this place is in, outermost first. Each gives a leaf a leading axis."""
         return self.facts.stacks
 

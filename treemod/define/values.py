@@ -127,7 +127,7 @@ def seal(cls: type, name: str, value: Any) -> Sealed:
     declared = schema_of(cls).declared.get(name)
     if declared is None and type(value) in _SCALARS:
         return Sealed(False, value)
-    field = _Field(cls, name, declared, declared is not None and declared.node)
+    field = _FieldSealer(cls, name, declared, declared is not None and declared.node)
     dynamic, sealed = field.seal(value, 1)
     if not dynamic and declared is not None and declared.kind is not None and declared.node:
         hint = " Wrap a function of a key: `tm.Initializer(f)`." if callable(value) else ""
@@ -147,7 +147,7 @@ def as_jax_array(array: np.ndarray[Any, Any]) -> jax.Array:
 
 
 @dataclasses.dataclass(slots=True)
-class _Field:
+class _FieldSealer:
     cls: type
     name: str
     declared: Declaration | None

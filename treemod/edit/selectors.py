@@ -34,7 +34,7 @@ def anchor_of(glob: str) -> Anchor:
     return max(reversed([tuple(run) for literal, run in runs if literal]), key=len, default=())
 
 
-class Index:
+class GlobIndex:
     """Finds the few of many selectors that could match a path, given the anchors of each."""
 
     def __init__(self, anchors: Iterable[Iterable[Anchor]]) -> None:
@@ -94,7 +94,7 @@ def first_unmatched(globs: Iterable[str], sites: Sequence[Site]) -> str | None:
     """The first glob that matches none of `sites`."""
     paths = {site.path for site in sites}
     left = [glob for glob in dict.fromkeys(globs) if not (is_literal(glob) and glob in paths)]
-    index, unmatched = Index([anchor_of(glob)] for glob in left), dict(enumerate(left))
+    index, unmatched = GlobIndex([anchor_of(glob)] for glob in left), dict(enumerate(left))
     for site in sites:
         if not unmatched:
             break
@@ -279,7 +279,7 @@ def matcher(selector: Selector) -> Matcher:
 
 def first_matcher(selectors: Sequence[Selector]) -> Callable[[Site], int | None]:
     """The function that gives the position of the first selector to select a site, or None."""
-    matchers, index = list(map(matcher, selectors)), Index(map(_anchors, selectors))
+    matchers, index = list(map(matcher, selectors)), GlobIndex(map(_anchors, selectors))
     return lambda site: next(
         (i for i in index.candidates(site.path) if matchers[i](site) >= _BENEATH), None
     )
@@ -376,7 +376,7 @@ def _by_predicate(predicate: _Predicate) -> Matcher:
 
 def _by_any(selectors: Sequence[Selector]) -> Matcher:
     selectors = list(_alternatives(selectors))
-    parts, index = list(map(matcher, selectors)), Index(map(_anchors, selectors))
+    parts, index = list(map(matcher, selectors)), GlobIndex(map(_anchors, selectors))
 
     def answer(site: Site) -> Match:
         best = _NO

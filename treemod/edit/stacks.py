@@ -81,12 +81,12 @@ def fitted_to_stack(old: Site, new: Any, edit: Edit | None = None) -> Any:
     leaves = [site for site in _arrays(sites) if site.kind or site.owner is not old.owner]
     if not leaves:
         return new
-    stack = _Stack(old, edit)
+    stack = _StackBefore(old, edit)
     repeated = {site: _repeated(site, stack.axes) for site in leaves if not stack.is_whole(site)}
     return rebuild(sites, repeated) if repeated else new
 
 
-class _Stack:
+class _StackBefore:
     """What the innermost stack around a site holds before an edit."""
 
     def __init__(self, site: Site, edit: Edit | None) -> None:

@@ -34,7 +34,7 @@ from treemod.run.keys import Seed
 # What one `init` was asked to do.
 
 
-class Options(NamedTuple):
+class InitOptions(NamedTuple):
     seed: Seed
     outer: jax.core.Trace  # the trace that `init` began in, where weights are made
     abstract: bool  # whether every new leaf is to be a shape
@@ -132,7 +132,7 @@ def _parameter_form(value: Any) -> Hashable:
 class Job:
     """The making of the value at `site`, which holds an `Initializer`, from the key for `name`."""
 
-    def __init__(self, site: Site, options: Options, name: str) -> None:
+    def __init__(self, site: Site, options: InitOptions, name: str) -> None:
         assert site.owner is not None
         self.site = site
         self.options, self.seed, self.name = options, options.seed, name

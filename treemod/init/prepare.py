@@ -32,7 +32,7 @@ from treemod.core.tracing import current_trace, under
 from treemod.define.values import has_arrays, identity_of, seal, shared_module_error
 from treemod.edit.leaves import clone
 from treemod.edit.modes import inherited_history
-from treemod.init.leaves import Job, Options
+from treemod.init.leaves import InitOptions, Job
 from treemod.placement.autocast import mixed_dtype_beneath
 from treemod.placement.declared import inherited, is_meta_device
 from treemod.placement.dtypes import cast_leaves
@@ -145,7 +145,7 @@ class Preparer:
     It is made inside the trace of `init`.
     """
 
-    def __init__(self, options: Options, run: Apply) -> None:
+    def __init__(self, options: InitOptions, run: Apply) -> None:
         self.options = options
         self.run: Apply = weakref.proxy(run)  # a cycle would keep tracers until a collection
         self.trace = current_trace()  # of this `init`; it is never computed whole

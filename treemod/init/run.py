@@ -33,7 +33,7 @@ from treemod.core.storage import (
 from treemod.core.tracing import trace_state, under
 from treemod.define.values import seal, shared_module_error
 from treemod.edit.leaves import drop_aliases
-from treemod.init.leaves import Options
+from treemod.init.leaves import InitOptions
 from treemod.init.prepare import Phase, Preparer, Record
 from treemod.placement.autocast import UNCHANGED
 from treemod.run.arguments import Inputs
@@ -51,7 +51,7 @@ class InitRun(DryRun):
 
     creates = True
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: InitOptions) -> None:
         super().__init__(None, object())
         self.preparer = Preparer(options, self)
         self._top = self.trace

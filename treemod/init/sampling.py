@@ -202,7 +202,7 @@ def _traced(distribution: Distribution, key: Any, shape: Shape, dtype: Any) -> j
 
 
 @dataclasses.dataclass(frozen=True)
-class _Family:
+class _JaxFamily:
     """One of JAX's initializers, with its first argument (a scale) left open."""
 
     name: str
@@ -218,7 +218,7 @@ class _Family:
 
 
 @dataclasses.dataclass(frozen=True)
-class Constant(Distribution):
+class Filled(Distribution):
     value: complex
 
     def twin(self) -> Callable[..., jax.Array]:
@@ -240,10 +240,10 @@ class Scaled(Distribution):
     options: tuple[tuple[str, float], ...] = ()
 
     def twin(self) -> Callable[..., jax.Array]:
-        return _Family(self.name, self.options)(self.scale)
+        return _JaxFamily(self.name, self.options)(self.scale)
 
     def quickly(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
-        return _Family(self.name, self.options).draw(self.scale, key(), shape, dtype, on_device)
+        return _JaxFamily(self.name, self.options).draw(self.scale, key(), shape, dtype, on_device)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -274,7 +274,7 @@ class VarianceScaling(Distribution):
             "fan_geo_avg": (fan_in * fan_out) ** 0.5,
         }[self.mode]
         options = (("mode", "fan_in"), ("distribution", self.distribution))
-        return _Family("variance_scaling", options).draw(
+        return _JaxFamily("variance_scaling", options).draw(
             self.scale / fan, key(), shape, dtype, on_device
         )
 

@@ -30,7 +30,7 @@ from treemod.define.values import check_tree
 from treemod.edit.leaves import copy
 from treemod.edit.modes import with_freezes_replayed
 from treemod.edit.stacks import with_distinct_keys
-from treemod.init.leaves import Options
+from treemod.init.leaves import InitOptions
 from treemod.init.prepare import Preparer
 from treemod.init.run import InitRun
 from treemod.init.sampling import Counts
@@ -216,7 +216,7 @@ def init(
             _call(run, Site(path, root), function, given, watcher)
         return run.result(root, finish)
 
-    def trace(model: Node, options: Options) -> tuple[Traced, ClosedJaxpr]:
+    def trace(model: Node, options: InitOptions) -> tuple[Traced, ClosedJaxpr]:
         traced: list[Traced] = []
 
         def new_leaves(*tracers: Any) -> list[Any]:
@@ -230,7 +230,7 @@ def init(
         closed = jax.make_jaxpr(new_leaves)(*real)
         return traced[0], closed
 
-    options = Options(Seed(key), current_trace(), abstract, init, Counts())
+    options = InitOptions(Seed(key), current_trace(), abstract, init, Counts())
     traced, closed = trace(module, options)
     if any(traced.overwritten.values()):
         # That was an update, and not under `if self.initializing():`, if a later call does it too.

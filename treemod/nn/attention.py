@@ -26,7 +26,7 @@ from treemod.nn.dropout import Dropout
 from treemod.nn.layer import Init, Layer, Settings, with_values
 from treemod.nn.linear import KERNEL_INIT, Linear
 from treemod.nn.masks import (
-    View,
+    KeyView,
     checked_pairwise,
     with_finite_padding,
     with_finite_values,
@@ -308,7 +308,7 @@ class MultiHeadAttention(Layer):
         if has_cache:
             keys = cache.checked_room(self, x_q, None if inputs_k is None else x_k)
         pairs, own = (*x_q.shape[:-2], self.num_heads, length, keys), length if appends else keys
-        view = View(
+        view = KeyView(
             checked_pairwise(self, "mask", mask, pairs, own),
             checked_pairwise(self, "bias", bias, pairs, own),
             self._checked_positions(x_q, positions),
@@ -359,7 +359,7 @@ class MultiHeadAttention(Layer):
         return rotate_by_position(x, positions, speeds)
 
     def _attend(
-        self, query: jax.Array, key: jax.Array, value: jax.Array, view: View, causal: bool
+        self, query: jax.Array, key: jax.Array, value: jax.Array, view: KeyView, causal: bool
     ) -> jax.Array:
         mask, dropout, window = view.mask, self.dropout, self._option("window")
         if window and view.key_positions is not None:

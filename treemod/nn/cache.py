@@ -22,7 +22,7 @@ from treemod.nn.arithmetic import convert_like, full_beside, zeros_in_place_of
 from treemod.nn.checks import USUAL_DTYPES, concrete_values
 from treemod.nn.linear import Linear
 from treemod.nn.masks import (
-    View,
+    KeyView,
     context_mask,
     context_padding,
     record_call,
@@ -152,7 +152,7 @@ def checked_room(layer: Any, x: jax.Array, context: jax.Array | None) -> int:
     return room
 
 
-def check_view(layer: Any, length: int, view: View) -> None:
+def check_view(layer: Any, length: int, view: KeyView) -> None:
     """Refuse a mask or a bias that leaves open how the call sees the tokens in the cache."""
     room = layer.cached_key.shape[-3]
     for name, given in (("mask", view.mask if layer.causal else None), ("bias", view.bias)):
@@ -204,7 +204,7 @@ def lengths(layer: Any) -> Any:
     return (is_token & (slots < used)).sum(-1, index.dtype)
 
 
-def reserve(layer: Any, length: int, view: View) -> tuple[jax.Array, View]:
+def reserve(layer: Any, length: int, view: KeyView) -> tuple[jax.Array, KeyView]:
     """Record a call's padding and positions. Give the slots for its tokens, and what it sees.
 
     If a traced call does not fit, all its slots are past the end, so that nothing is written.
@@ -247,8 +247,8 @@ def append(layer: Any, slots: jax.Array, key: jax.Array, value: jax.Array) -> li
 
 
 def store_context(
-    layer: Any, key: jax.Array, value: jax.Array, view: View
-) -> tuple[jax.Array, jax.Array, View]:
+    layer: Any, key: jax.Array, value: jax.Array, view: KeyView
+) -> tuple[jax.Array, jax.Array, KeyView]:
     """Replace the keys and values. Give them as the cache holds them, and what the call sees."""
     index = layer.cache_index
     keys, values = _as_stored(layer.cached_key, layer.cached_value, key, value)
@@ -261,7 +261,9 @@ def store_context(
     return convert_like(key, keys), convert_like(value, values), view
 
 
-def stored_context(layer: Any, query: jax.Array, view: View) -> tuple[jax.Array, jax.Array, View]:
+def stored_context(
+    layer: Any, query: jax.Array, view: KeyView
+) -> tuple[jax.Array, jax.Array, KeyView]:
     if concrete_values(layer.cache_index) == 0 and not is_dry_run(layer):
         raise ValueError(
             f"{describe(layer)} has a cache for a context, and it is empty. Pass the context in "

@@ -112,7 +112,7 @@ _MASK, _BIAS, _ALWAYS_HIDDEN = 1, 2, 4
 _PADDING_BIAS = -9500  # takes in -1e4 after rounding, or with a relative bias added
 
 
-class View(NamedTuple):
+class KeyView(NamedTuple):
     """Which keys a call's queries see, and where they all are."""
 
     mask: Any
@@ -133,8 +133,8 @@ def write_slots(new: jax.Array, slots: jax.Array, cache: jax.Array, *copy: jax.A
 
 @compiled
 def record_call(
-    padding: jax.Array, shift: jax.Array | None, start: jax.Array, slots: jax.Array, given: View
-) -> tuple[jax.Array, jax.Array | None, View]:
+    padding: jax.Array, shift: jax.Array | None, start: jax.Array, slots: jax.Array, given: KeyView
+) -> tuple[jax.Array, jax.Array | None, KeyView]:
     """The records after a call that fills `slots` from `start`, and its view of the whole cache."""
     (length,), room = slots.shape, padding.shape[-3]
     every = broadcast_to_rank(jnp.arange(room), padding.ndim - 2)
@@ -185,7 +185,7 @@ def record_call(
 
 
 @compiled
-def context_padding(old: jax.Array, view: View) -> jax.Array:
+def context_padding(old: jax.Array, view: KeyView) -> jax.Array:
     """The record of padding for a context that is stored by a call with this view."""
     marks = jnp.zeros_like(old)
     for bit, shown in _shown(view).items():
@@ -194,7 +194,7 @@ def context_padding(old: jax.Array, view: View) -> jax.Array:
 
 
 @compiled
-def context_mask(padding: jax.Array, view: View) -> Any:
+def context_mask(padding: jax.Array, view: KeyView) -> Any:
     """The whole mask of a call. The argument that hid a token may show it again."""
     marks = padding.max((-2, -1))
     for bit, shown in _shown(view).items():
@@ -203,7 +203,7 @@ def context_mask(padding: jax.Array, view: View) -> Any:
     return both((marks == 0)[..., None, None, :], view.mask)
 
 
-def _shown(view: View) -> dict[int, jax.Array]:
+def _shown(view: KeyView) -> dict[int, jax.Array]:
     """What the mask and the bias each show, by their bits."""
     bias = None if view.bias is None else shown_by(view.bias * 1.0, above=_PADDING_BIAS)
     return {bit: shown for bit, shown in ((_MASK, view.mask), (_BIAS, bias)) if shown is not None}

@@ -28,7 +28,7 @@ from treemod.run.arguments import Inputs, check_unchanged
 from treemod.run.mutation import Watched
 from treemod.run.scope import Passes, describe
 from treemod.transforms.scan import carry_misfit, loop, loop_inputs
-from treemod.transforms.through import Effects, Step, call_through
+from treemod.transforms.through import Effects, InnerCall, call_through
 from treemod.transforms.vmap import Mapped
 
 # Loop over the copies in a stack, and update their caches in place.
@@ -38,14 +38,14 @@ from treemod.transforms.vmap import Mapped
 
 
 # `body(x, copy, key, index)` calls one copy.
-Body = Callable[[Any, Any, Any, Any], tuple[Any, Effects]]
+CopyBody = Callable[[Any, Any, Any, Any], tuple[Any, Effects]]
 
 # `write(array, *leading_index)` gives the array with something written at that index.
 Write = Callable[..., jax.Array]
 
 
 def loop_over_copies(
-    body: Body, x: Any, stack: Node, step: Step, key: Any, length: int, unroll: int | bool
+    body: CopyBody, x: Any, stack: Node, step: InnerCall, key: Any, length: int, unroll: int | bool
 ) -> tuple[Any, Effects]:
     """The last copy's output, and the effects of all, stacked."""
     sites = walk(stack) if step.applying and is_staged() else []
@@ -99,14 +99,14 @@ def _unfused_slice(whole: jax.Array, place: jax.Array) -> jax.Array:
     return jax.lax.cond(place >= 0, _copy_at, lambda x, _: x[0], whole, place)
 
 
-class _Origin(NamedTuple):
+class _CacheOrigin(NamedTuple):
     part: jax.Array  # kept, so that its id stays its own
     whole: jax.Array
     first: jax.Array  # the whole as the step got it
     slices: "_Slices"
 
 
-_ORIGINS: dict[int, _Origin] = {}  # by the id of each slice, while its step is being traced
+_ORIGINS: dict[int, _CacheOrigin] = {}  # by the id of each slice, while its step is being traced
 
 
 class _Slices:
@@ -127,7 +127,7 @@ class _Slices:
         return self.noted(_copy_at(whole, self.place), whole, whole)
 
     def noted(self, part: jax.Array, whole: jax.Array, first: jax.Array) -> jax.Array:
-        _ORIGINS[id(part)] = _Origin(part, whole, first, self)
+        _ORIGINS[id(part)] = _CacheOrigin(part, whole, first, self)
         self.taken.append(id(part))
         return part
 
@@ -282,7 +282,7 @@ class Scan(Copies):
         init_stack(self, "block", lambda: inputs)
         shared = Watched((args, kwargs))
 
-        def scanned(step: Step, block: Module, key: jax.Array | None) -> tuple[Any, Effects]:
+        def scanned(step: InnerCall, block: Module, key: jax.Array | None) -> tuple[Any, Effects]:
             def body(x: Any, block: Module, key: Any, index: Any) -> tuple[Any, Effects]:
                 y, effects = step(block, key, Inputs(x, *args, **kwargs), index)
                 if fix := carry_misfit(x, y, "Put a layer that changes the shape before the Scan."):
@@ -343,7 +343,9 @@ class Stack(Copies):
         mapped.size(self.n)
         init_stack(self, "module", mapped.first)
 
-        def side_by_side(step: Step, module: Module, key: jax.Array | None) -> tuple[Any, Effects]:
+        def side_by_side(
+            step: InnerCall, module: Module, key: jax.Array | None
+        ) -> tuple[Any, Effects]:
             def one(inputs: Inputs, copy: tuple[Module, jax.Array]) -> tuple[Any, Effects]:
                 module, index = copy
                 return step(module, None if key is None else jax.random.fold_in(key, index), inputs)

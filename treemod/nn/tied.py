@@ -18,7 +18,7 @@ from treemod.run.arguments import Inputs
 from treemod.run.call import passing_on
 from treemod.run.runs import edited, is_dry_run
 from treemod.run.scope import describe
-from treemod.transforms.through import Effects, Step, call_through
+from treemod.transforms.through import Effects, InnerCall, call_through
 
 
 class Tied(Module):
@@ -90,7 +90,7 @@ class Tied(Module):
         return self.__getattribute__(name)  # which raises
 
     def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        def filled(step: Step, module: Module, key: jax.Array | None) -> tuple[Any, Effects]:
+        def filled(step: InnerCall, module: Module, key: jax.Array | None) -> tuple[Any, Effects]:
             return step(self._filled(module), key, Inputs(*args, **kwargs))
 
         output = call_through(filled, self.module, method, new_trace=False)

@@ -14,7 +14,14 @@ from treemod.core.arrays import DType
 from treemod.core.paths import Site, pass_down, rebuild, walk
 from treemod.core.storage import Node, flags_of, storage
 from treemod.placement.declared import device_of
-from treemod.placement.devices import META, Device, Place, default_device, device_name, platform_of
+from treemod.placement.devices import (
+    META,
+    Device,
+    Location,
+    default_device,
+    device_name,
+    platform_of,
+)
 from treemod.placement.dtypes import BFLOAT16, cast, resolve_dtype
 
 N = TypeVar("N", bound=Node)
@@ -82,7 +89,7 @@ def autocast_input(module: Node, x: Any) -> Any:
     return x if CONTEXT.value is None else cast(x, compute_dtype(module))
 
 
-def can_compute(device: Place, dtype: DType) -> bool:
+def can_compute(device: Location, dtype: DType) -> bool:
     if dtype.itemsize != 2:
         return dtype.itemsize > 2  # JAX does not promote 8-bit floats, so layers cannot mix them
     if device == META:
@@ -95,7 +102,7 @@ def can_compute(device: Place, dtype: DType) -> bool:
     return dtype != BFLOAT16 or float(capability) >= 8
 
 
-def _usable(dtype: DTypeLike, device: Place, stacklevel: int) -> DType | None:
+def _usable(dtype: DTypeLike, device: Location, stacklevel: int) -> DType | None:
     resolved = resolve_dtype(dtype)
     if can_compute(device, resolved):
         return resolved

@@ -17,7 +17,7 @@ from treemod.placement.devices import (
     META,
     MOCK,
     Device,
-    Place,
+    Location,
     Target,
     default_device,
     device_name,
@@ -32,7 +32,7 @@ from treemod.placement.transfers import transfer
 
 
 # What a module's flags can name as its device.
-Declared: TypeAlias = Place | Partitioning
+Declared: TypeAlias = Location | Partitioning
 
 
 def is_meta_device(declared: Declared | None) -> bool:
@@ -74,9 +74,9 @@ def _parameters_then_others(module: Node) -> Iterator[list[Site]]:
         yield sites
 
 
-def device_of(module: Node) -> Place:
+def device_of(module: Node) -> Location:
     for sites in _parameters_then_others(module):
-        places: list[Place] = [
+        places: list[Location] = [
             place for site in sites if (place := location(site.value)) is not None
         ]
         if any(isinstance(site.value, jax.core.Tracer) for site in sites):

@@ -29,7 +29,7 @@ META: Meta = "meta"
 
 DeviceLike: TypeAlias = Device | Sharding | str  # what users give, such as "cuda:0"
 Target: TypeAlias = Device | Sharding  # what JAX can put an array on
-Place: TypeAlias = Target | Meta  # where an array is
+Location: TypeAlias = Target | Meta  # where an array is
 
 _NAME = re.compile(r"(cpu|gpu|cuda|rocm|tpu|mps|meta)(?:\s*:\s*(.*))?")
 
@@ -53,7 +53,7 @@ def is_device_like(value: object) -> bool:
     return isinstance(value, Device | Sharding)
 
 
-def resolve_device(device: DeviceLike) -> Place:
+def resolve_device(device: DeviceLike) -> Location:
     """The `jax.Device`, the sharding over several, or `META` that `device` stands for."""
     if isinstance(device, Device):
         return device
@@ -132,7 +132,7 @@ def default_device() -> Device:
     return chosen if isinstance(chosen, Device) else jax.local_devices(backend=chosen)[0]
 
 
-def location(array: object) -> Place | None:
+def location(array: object) -> Location | None:
     """An array's device, its sharding if it spans several, or `META`. None if it has no place."""
     if isinstance(array, jax.ShapeDtypeStruct):
         return META
@@ -146,7 +146,7 @@ def is_abstract(place: object) -> bool:
     return isinstance(getattr(place, "mesh", None), jax.sharding.AbstractMesh)
 
 
-def members(place: Place) -> set[Device | str]:
+def members(place: Location) -> set[Device | str]:
     """The devices of a place. Those of an abstract mesh are only names."""
     if isinstance(place, Sharding) and is_abstract(place):
         return {f"device {number}" for number in range(place.num_devices)}

@@ -26,7 +26,7 @@ from treemod.placement.devices import (
     META,
     Device,
     DeviceLike,
-    Place,
+    Location,
     as_sharding,
     is_device_like,
     location,
@@ -48,7 +48,7 @@ _Declarations = tuple[Declared | None, DType | None]
 
 def parse_targets(
     targets: Sequence[Any], device: DeviceLike | None, dtype: DTypeLike | None
-) -> tuple[Place | None, DType | None]:
+) -> tuple[Location | None, DType | None]:
     """The device and dtype meant by the arguments of `to`; None for one that is not given."""
     devices: list[DeviceLike | None] = [device]
     dtypes: list[DTypeLike | None] = [dtype]

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from treemod.core.wording import printable, shape_text
-from treemod.summary.rows import FAILED, TIMES, Call, Leaf, Report, Row, Shown, Stats, View
-from treemod.summary.table import Cell, Line, Span, Step, bytes_text, cell, rounded
+from treemod.summary.rows import FAILED, TIMES, Leaf, Report, Row, RowCall, Shown, Stats, View
+from treemod.summary.table import Cell, Line, Span, Tightening, bytes_text, cell, rounded
 from treemod.summary.values import with_arrays_as
 
 ARROW = "\N{RIGHTWARDS ARROW}"
@@ -25,12 +25,12 @@ _SPACE: Span = (" ", "")
 class Cells:
     """Writes the cells that hold text. `usual` is the dtype that the caption names, or empty."""
 
-    def __init__(self, view: View, step: Step, usual: str, scattered: bool) -> None:
+    def __init__(self, view: View, step: Tightening, usual: str, scattered: bool) -> None:
         self.view, self.step, self.usual, self.scattered = view, step, usual, scattered
         self._shapes = functools.cache(self._shortened)
 
     def path(self, row: Row, shown: Shown) -> Cell:
-        as_tree = self.step >= Step.TREE
+        as_tree = self.step >= Tightening.TREE
         prefix, indent = printable(shown.prefix), self._indent(row)
         line: Line = ((printable(row.path).removeprefix(prefix), "strong"),)
         if as_tree or prefix:
@@ -44,9 +44,9 @@ class Cells:
         return line, ((indent, "indent"), (f"to {last}", "dim"))
 
     def _indent(self, row: Row) -> str:
-        if self.step < Step.TREE:
+        if self.step < Tightening.TREE:
             return ""
-        return (" " if self.step >= Step.NARROW_TREE else "  ") * row.depth
+        return (" " if self.step >= Tightening.NARROW_TREE else "  ") * row.depth
 
     def module(self, row: Row) -> Cell:
         first: Line = ((printable(row.module), "type"),)
@@ -54,14 +54,14 @@ class Cells:
             first += ((f"({', '.join(row.arguments)})", "dim"),)
         lines: list[Line] = [first] if row.name is None else [first, ((printable(row.name), ""),)]
         lines += [((mark, "alert" if is_fault(mark) else "mark"),) for mark in row.marks]
-        if self.step >= Step.MODULE_UNDER_PATH:
+        if self.step >= Tightening.MODULE_UNDER_PATH:
             return tuple(((self._indent(row), "indent"), *line) for line in lines)
         return tuple(lines)
 
     def leaves(self, row: Row) -> Cell:
         listed = row.leaves if len(row.leaves) <= _MOST_LEAVES else row.leaves[: _MOST_LEAVES - 1]
         about = [(printable(leaf.name), self._leaf(leaf, "frozen" in row.marks)) for leaf in listed]
-        if self.step is Step.FULL:
+        if self.step is Tightening.FULL:
             lines = [((f"{name}: ", ""), *line) for name, line in about]
         else:
             alike: dict[Line, list[str]] = {}
@@ -79,7 +79,7 @@ class Cells:
         if leaf.shape is None:
             return ((printable(leaf.note), "mark"),)
         line: Line = (self._shapes(shape_text(leaf.dtype, leaf.shape)),)
-        if self.view.param_types and (self.step is Step.FULL or leaf.kind != "Parameter"):
+        if self.view.param_types and (self.step is Tightening.FULL or leaf.kind != "Parameter"):
             line += _SPACE, (printable(leaf.kind), "dim")
         if leaf.frozen and not all_frozen:
             line += _SPACE, ("frozen", "mark")
@@ -92,15 +92,18 @@ class Cells:
         def array(dtype: str, sizes: str) -> str:
             if dtype == self.usual:
                 dtype = ""
-            elif self.step >= Step.SHORT_DTYPES:
+            elif self.step >= Tightening.SHORT_DTYPES:
                 dtype = _LONG_DTYPE.sub(r"\1", dtype)
             return f"{dtype}[{sizes.replace(' ', '')}]"
 
-        return text if self.step is Step.FULL else with_arrays_as(array, text), "shape"
+        return text if self.step is Tightening.FULL else with_arrays_as(array, text), "shape"
 
     def calls(self, row: Row) -> tuple[Cell, ...]:
         """The inputs and the outputs: two cells, or one."""
-        calls, one_column = _grouped(row.calls, self.view.fold), self.step >= Step.ONE_CALL_COLUMN
+        calls, one_column = (
+            _grouped(row.calls, self.view.fold),
+            self.step >= Tightening.ONE_CALL_COLUMN,
+        )
         inputs: list[Line] = []
         outputs: list[Line] = []
         for number, (call, times) in enumerate(calls, 1):
@@ -122,7 +125,7 @@ class Cells:
     def flops(self, row: Row, times: int) -> Cell:
         if row.flops is None:
             return cell("unknown", "mark") if row.uncounted else ()
-        if self.step >= Step.ROUNDED_FLOPS:
+        if self.step >= Tightening.ROUNDED_FLOPS:
             return (repeated(rounded(row.flops), times),) if row.flops else ()
         return (repeated(f"{row.flops:,}", times if row.flops else 1),)
 
@@ -132,7 +135,7 @@ class Cells:
     def stats(self, row: Row) -> tuple[Cell, ...]:
         """Each output's mean, deviation and count of non-finite elements: three cells, or one."""
         stats = [each for call, _ in _grouped(row.calls, self.view.fold) for each in call.stats]
-        if self.step >= Step.ONE_STATS_COLUMN:
+        if self.step >= Tightening.ONE_STATS_COLUMN:
             return (tuple(line for each in stats for line in _stats_lines(each)),)
         return (
             tuple(_number(each.mean) for each in stats),
@@ -145,7 +148,7 @@ def is_fault(mark: str) -> bool:
     return mark == FAILED or mark.startswith("first")
 
 
-def _grouped(calls: tuple[Call, ...], fold: bool) -> list[tuple[Call, int]]:
+def _grouped(calls: tuple[RowCall, ...], fold: bool) -> list[tuple[RowCall, int]]:
     """Calls, each with the number of times that it is made in a row."""
     if len(calls) == 1 or not fold:
         return [(call, call.repeats) for call in calls]
@@ -196,18 +199,18 @@ class Amounts:
         self.parameter_kinds = [kind for kind in report.kinds if kind in parameter_kinds]
         self.other_kinds = [kind for kind in report.kinds if kind not in parameter_kinds]
 
-    def columns(self, step: Step) -> list[tuple[str, list[str]]]:
+    def columns(self, step: Tightening) -> list[tuple[str, list[str]]]:
         """Each column's header, and the kinds that it counts."""
-        if step < Step.ONE_STATE_COLUMN:
+        if step < Tightening.ONE_STATE_COLUMN:
             return [(kind, [kind]) for kind in self._before]
         groups = [("Parameter", self.parameter_kinds), ("other", self.other_kinds)]
         columns = [(name if kinds[1:] else kinds[0], kinds) for name, kinds in groups if kinds]
-        return columns[:1] if step >= Step.NO_STATE_COLUMN else columns
+        return columns[:1] if step >= Tightening.NO_STATE_COLUMN else columns
 
-    def shows_bytes(self, step: Step) -> bool:
-        return step is Step.FULL or not self._is_long
+    def shows_bytes(self, step: Tightening) -> bool:
+        return step is Tightening.FULL or not self._is_long
 
-    def left_out(self, step: Step) -> list[str]:
+    def left_out(self, step: Tightening) -> list[str]:
         shown = {kind for _, kinds in self.columns(step) for kind in kinds}
         kinds = [kind for kind in self._before if kind not in shown]
         return kinds if self.shows_bytes(step) or not shown else [*kinds, "bytes"]
@@ -221,7 +224,7 @@ class Amounts:
             nbytes += stop[2] - start[2]
         return Sums(leaves, size, nbytes)
 
-    def cell(self, kinds: list[str], rows: range, times: int, step: Step) -> Cell:
+    def cell(self, kinds: list[str], rows: range, times: int, step: Tightening) -> Cell:
         leaves, size, nbytes = self.sums(kinds, rows)
         if not leaves:
             return ()

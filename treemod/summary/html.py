@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterable
 
 from treemod.summary.cells import is_fault
-from treemod.summary.layout import Layout
-from treemod.summary.table import Cell, Line, Span, Step, first_fit
+from treemod.summary.layout import Tables
+from treemod.summary.table import Cell, Line, Span, Tightening, first_fit
 
 # Styled text and tables as HTML, which takes its colours from the page.
 #
@@ -107,10 +107,10 @@ def _span(span: Span) -> str:
 _MOST_OPEN_ROWS = 60  # deeper levels start closed once the table would be longer
 
 
-def to_html(layout: Layout, width: float) -> str:
+def to_html(layout: Tables, width: float) -> str:
     """Each row with rows beneath it holds a `<details>`, whose state a style rule passes on."""
     table, position, _ = first_fit(layout.tables(), width)
-    step = list(Step)[position]
+    step = list(Tightening)[position]
     report, amounts, left = layout.report, layout.amounts, table.text_columns
     total = amounts.sums(amounts.parameter_kinds, range(len(report.rows))).size
     has_shares = total > 0 and not layout.is_sketch
@@ -121,7 +121,7 @@ def to_html(layout: Layout, width: float) -> str:
         del above[row.depth :]
         classes = [f"tm-in{group}" for group in above]
         is_group = len(subtree) > 1
-        path = _path(cells[0], 0 if step >= Step.TREE else row.depth, is_group)
+        path = _path(cells[0], 0 if step >= Tightening.TREE else row.depth, is_group)
         contents = [path, *map(cell_html, cells[1:])]
         if is_group:
             above.append(number)
@@ -160,7 +160,7 @@ def _folding(groups: list[int]) -> str:
     return f"{beneath},{row} .tm-own{{display:none}}{row} .tm-all{{display:block!important}}"
 
 
-def _depth_to_open(layout: Layout) -> int:
+def _depth_to_open(layout: Tables) -> int:
     """Groups above this depth start open. Nothing that is marked as a fault starts hidden."""
     depths = sorted(layout.report.rows[shown.position].depth for shown in layout.shown)
     if len(depths) <= _MOST_OPEN_ROWS or layout.report.finding:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from treemod.core.wording import listing, printable
 from treemod.summary.cells import ARROW, PLUS_MINUS, Amounts, Cells, Sums
 from treemod.summary.rows import NOT_BUILT, Leaf, Report, View, shown_rows
-from treemod.summary.table import ROOMY, Cell, Line, Step, Table, bytes_text, cell
+from treemod.summary.table import ROOMY, Cell, Line, Table, Tightening, bytes_text, cell
 from treemod.summary.values import dtypes_in
 
 # The lines beneath a summary's table.
@@ -95,7 +95,7 @@ _LONG_TABLE = 60  # rows
 _Columns = list[tuple[str, list[Cell]]]  # each with its header
 
 
-class Layout:
+class Tables:
     """The tables of one report."""
 
     def __init__(self, report: Report, view: View) -> None:
@@ -113,46 +113,48 @@ class Layout:
         self._scattered = len({leaf.device for leaf in leaves}) > 1
 
     def tables(self) -> Iterator[Table]:
-        return map(self.table, Step)
+        return map(self.table, Tightening)
 
-    def table(self, step: Step) -> Table:
-        usual = self._usual_dtype if step >= Step.USUAL_DTYPE_ONCE else ""
+    def table(self, step: Tightening) -> Table:
+        usual = self._usual_dtype if step >= Tightening.USUAL_DTYPE_ONCE else ""
         cells = Cells(self.view, step, usual, self._scattered)
         texts = self._text_columns(cells, step)
         columns = [*texts, *self._number_columns(cells, step)]
         footer = None
-        if step is Step.FULL and self.view.totals and self.report.kinds:
+        if step is Tightening.FULL and self.view.totals and self.report.kinds:
             everything = range(len(self.report.rows))
             footer = cell("total", "strong"), *[()] * (len(texts) - 1)
             footer += tuple(self.amounts.cell([k], everything, 1, step) for k in self.report.kinds)
             footer += ((),) * (len(columns) - len(footer))
-        wrap = ROOMY if step < Step.WRAP_LONG_LINES else _LONG_LINE
+        wrap = ROOMY if step < Tightening.WRAP_LONG_LINES else _LONG_LINE
         return Table(
             header=tuple(cell(printable(header), "strong") for header, _ in columns),
             text_columns=len(texts),
             rows=list(zip(*(column for _, column in columns), strict=True)),
             footer=footer,
             caption=tuple(self._caption(step, usual)),
-            boxed=step is Step.FULL,
-            wrap=wrap if step < Step.WRAP_ALL_LINES else 0,
+            boxed=step is Tightening.FULL,
+            wrap=wrap if step < Tightening.WRAP_ALL_LINES else 0,
         )
 
-    def _text_columns(self, cells: Cells, step: Step) -> _Columns:
+    def _text_columns(self, cells: Cells, step: Tightening) -> _Columns:
         paths = list(map(cells.path, self._rows, self.shown))
         modules = list(map(cells.module, self._rows))
         columns = [("path", paths), ("module", modules)]
-        if step >= Step.MODULE_UNDER_PATH:
+        if step >= Tightening.MODULE_UNDER_PATH:
             columns = [("path, module", [a + b for a, b in zip(paths, modules, strict=True)])]
         if not self.is_sketch or any(row.leaves for row in self._rows):
             columns.append(("params", list(map(cells.leaves, self._rows))))
         if self.view.calls:
-            headers = ["in", "out"] if step >= Step.MODULE_UNDER_PATH else ["inputs", "outputs"]
-            if step >= Step.ONE_CALL_COLUMN:
+            headers = (
+                ["in", "out"] if step >= Tightening.MODULE_UNDER_PATH else ["inputs", "outputs"]
+            )
+            if step >= Tightening.ONE_CALL_COLUMN:
                 headers = [f" {ARROW} ".join(headers)]
             columns += _side_by_side(headers, list(map(cells.calls, self._rows)))
         return columns
 
-    def _number_columns(self, cells: Cells, step: Step) -> _Columns:
+    def _number_columns(self, cells: Cells, step: Tightening) -> _Columns:
         times = [each.times for each in self.shown]
         own = [(range(each.position, each.position + 1), each.times) for each in self.shown]
         columns = [
@@ -161,22 +163,22 @@ class Layout:
         ]
         if self.report.flops is not None:
             columns.append(("FLOPs", list(map(cells.flops, self._rows, times))))
-            if step < Step.NO_OUTPUT_BYTES:
+            if step < Tightening.NO_OUTPUT_BYTES:
                 columns.append(("output bytes", list(map(cells.output_bytes, self._rows, times))))
         if self.view.stats:
-            merged = step >= Step.ONE_STATS_COLUMN
+            merged = step >= Tightening.ONE_STATS_COLUMN
             headers = [f"mean {PLUS_MINUS} std"] if merged else ["mean", "std", "non-finite"]
             columns += _side_by_side(headers, list(map(cells.stats, self._rows)))
         return columns
 
-    def _caption(self, step: Step, usual_dtype: str) -> list[Line]:
+    def _caption(self, step: Tightening, usual_dtype: str) -> list[Line]:
         report, amounts, lines = self.report, self.amounts, []
         if self.view.totals:
-            others = [] if step is Step.FULL else amounts.other_kinds  # shown in the footer
+            others = [] if step is Tightening.FULL else amounts.other_kinds  # shown in the footer
             everything = range(len(report.rows))
             lines += totals(report, {k: amounts.sums([k], everything) for k in others})
         left_out = amounts.left_out(step)
-        if report.flops is not None and step >= Step.NO_OUTPUT_BYTES:
+        if report.flops is not None and step >= Tightening.NO_OUTPUT_BYTES:
             left_out.append("output bytes")
         lines += notes(usual_dtype, left_out, self.view.bare)
         return [*lines, before_init(report.lazy)] if self.view.before_init else lines

@@ -10,7 +10,7 @@ from treemod.core.wording import printable
 from treemod.placement.devices import device_name
 from treemod.summary.rows import TIMES, follows
 from treemod.summary.text import encodable, stdout_options
-from treemod.summary.values import Settings, is_hidden, value_text
+from treemod.summary.values import ShownSettings, is_hidden, value_text
 
 _WIDTH = 88
 _Lines = list[str]
@@ -20,7 +20,7 @@ def outline(module: Node, generic_repr: Callable[..., str]) -> str:
     """A child whose `__repr__` is not `generic_repr` speaks for itself."""
     if type(storage(module)[1]) is Draft:
         return f"{type(module).__name__}(<under construction>)"
-    sites, settings = walk(module, statics=True), Settings()
+    sites, settings = walk(module, statics=True), ShownSettings()
     items: dict[Site, list[tuple[Any, _Lines]]] = {}  # last first
     holders: set[Site] = set()  # the places with a module beneath them
     for site in reversed(sites):
@@ -45,7 +45,7 @@ def outline(module: Node, generic_repr: Callable[..., str]) -> str:
     raise AssertionError("The first site is the root.")
 
 
-def _is_shown(site: Site, parent: Site, settings: Settings) -> bool:
+def _is_shown(site: Site, parent: Site, settings: ShownSettings) -> bool:
     if parent.role is not Role.MODULE:
         return True
     layout = storage(parent.value)[1].layout
@@ -146,7 +146,7 @@ def _plain(value: Any) -> Any:
 def for_treescope(module: Node, path: Any, subtree_renderer: Any) -> Any:
     import treescope
 
-    cls, settings = type(module), Settings()
+    cls, settings = type(module), ShownSettings()
     layout = storage(module)[1].layout
     attributes = {
         name: _plain(value)

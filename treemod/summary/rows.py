@@ -47,7 +47,7 @@ class Stats(NamedTuple):
     non_finite: int
 
 
-class Call(NamedTuple):
+class RowCall(NamedTuple):
     """One call of a module.
 
     Attributes:
@@ -90,7 +90,7 @@ class Row(NamedTuple):
     depth: int
     arguments: tuple[str, ...]
     leaves: tuple[Leaf, ...]
-    calls: tuple[Call, ...]
+    calls: tuple[RowCall, ...]
     flops: int | None
     uncounted: tuple[str, ...]
     marks: tuple[str, ...]

@@ -23,13 +23,13 @@ from treemod.run.call import is_call
 from treemod.summary.flops import costs
 from treemod.summary.forward import Forward, built, measured, traced
 from treemod.summary.html import to_html
-from treemod.summary.layout import Layout
+from treemod.summary.layout import Tables
 from treemod.summary.outline import lines_for_treescope
 from treemod.summary.recording import Recorded
 from treemod.summary.rows import Report, Row, View
 from treemod.summary.stats import gathered
 from treemod.summary.survey import Evidence, survey
-from treemod.summary.table import DEFAULT_WIDTH, Step
+from treemod.summary.table import DEFAULT_WIDTH, Tightening
 from treemod.summary.text import Colored, stdout_options, to_markdown, to_text
 
 # `Summary`: the result of `tabulate`, as text, HTML, Markdown and data.
@@ -56,13 +56,13 @@ class Summary(str):
 
     @classmethod
     def _of(cls, report: Report, view: View, width: float | None) -> Self:
-        summary = cls(to_text(Layout(report, view).tables, width or DEFAULT_WIDTH))
+        summary = cls(to_text(Tables(report, view).tables, width or DEFAULT_WIDTH))
         summary._report, summary._view, summary._width = report, view, width
         return summary
 
     @property
-    def _layout(self) -> Layout:
-        return Layout(self._report, self._view)
+    def _layout(self) -> Tables:
+        return Tables(self._report, self._view)
 
     @property
     def _limit(self) -> float:
@@ -109,7 +109,7 @@ class Summary(str):
 
     def to_markdown(self) -> str:
         """The table and its caption in GitHub's Markdown, in full whatever the width."""
-        return to_markdown(self._layout.table(Step.FULL))
+        return to_markdown(self._layout.table(Tightening.FULL))
 
     def to_html(self) -> str:
         """What a notebook shows: one element with its own styles and no scripts."""
@@ -205,7 +205,7 @@ def tabulate(
 def notebook_html(model: Node) -> str:
     """What a notebook shows for a bare model."""
     view = View(signature=True, bare=True, before_init=flags_of(model).stage is Stage.NEW)
-    return to_html(Layout(_report(model, -1, None, False, False), view), DEFAULT_WIDTH)
+    return to_html(Tables(_report(model, -1, None, False, False), view), DEFAULT_WIDTH)
 
 
 def _report(model: Node, depth: int, forward: Forward | None, flops: bool, stats: bool) -> Report:

@@ -21,7 +21,7 @@ from treemod.placement.declared import declared_device, destination, is_meta_dev
 from treemod.placement.devices import (
     META,
     Device,
-    Place,
+    Location,
     default_device,
     device_name,
     location,
@@ -35,26 +35,26 @@ from treemod.summary.rows import (
     NOT_CALLED,
     ROOT,
     TIMES,
-    Call,
     Leaf,
     Report,
     Row,
+    RowCall,
     Stats,
 )
 from treemod.summary.stats import Fault
-from treemod.summary.values import SHAPED, Settings, array_bytes, value_text
+from treemod.summary.values import SHAPED, ShownSettings, array_bytes, value_text
 
 # Say where each leaf is, and add up the bytes on each device.
 
 
-class Places:
+class LeafPlaces:
     """Looks at each leaf of a model once. Those not `existing` are where `init` would put them."""
 
     def __init__(self, existing: Container[str] | None) -> None:
         self._existing = existing
         self._default = default_device()
         self._name = functools.cache(device_name)
-        self._bytes: collections.Counter[Place] = collections.Counter()
+        self._bytes: collections.Counter[Location] = collections.Counter()
         self.home = self._name(self._default)
 
     def note(self, site: Site, nbytes: int) -> str:
@@ -66,7 +66,7 @@ class Places:
         self._bytes[place] += nbytes
         return f"{META} {self._name(place)}" if meta and place != META else self._name(place)
 
-    def _place(self, site: Site) -> tuple[Place, bool]:
+    def _place(self, site: Site) -> tuple[Location, bool]:
         value = site.value
         if type(value) is not jax.ShapeDtypeStruct and (place := location(value)) is not None:
             return place, False
@@ -118,16 +118,18 @@ class Evidence(NamedTuple):
     unfinished: Container[str] = ()  # the modules that were uninitialized
 
 
-class _Entry:
+class _ModuleFacts:
     """All that is known of one module."""
 
-    def __init__(self, site: Site, parent: "_Entry | None", limit: int) -> None:
+    def __init__(self, site: Site, parent: "_ModuleFacts | None", limit: int) -> None:
         self.site, self.parent = site, parent
         self.depth: int = 0 if parent is None else parent.depth + 1
         beyond = parent is not None and 0 <= limit <= parent.depth
-        self.shown: _Entry = parent.shown if parent and beyond else self  # the row that counts it
+        self.shown: _ModuleFacts = (
+            parent.shown if parent and beyond else self
+        )  # the row that counts it
         self.leaves: list[Leaf] = []
-        self.calls: list[Call] = []
+        self.calls: list[RowCall] = []
         self.marks: list[str] = []
         self.cost: Cost | None = None
         self.reached = False
@@ -142,17 +144,17 @@ def survey(sites: list[Site], depth: int, evidence: Evidence) -> Report:
 class _Survey:
     def __init__(self, sites: list[Site], depth: int, evidence: Evidence) -> None:
         self.evidence = evidence
-        self.entries: dict[str, _Entry] = {}
-        self.places = Places(evidence.existing)
+        self.entries: dict[str, _ModuleFacts] = {}
+        self.places = LeafPlaces(evidence.existing)
         self.kinds: dict[type | None, None] = {}
-        self.unbuilt: dict[str, _Entry] = {}  # each path, and its module
+        self.unbuilt: dict[str, _ModuleFacts] = {}  # each path, and its module
         self.numbers: dict[Hashable, int] = {}
         self.settings_number = functools.cache(lambda layout: self._number(_settings(layout)))
         self.dtype_name = functools.cache(str)
         for site in sites:
             owner = None if site.owner is None else self.entries[site.owner.path]
             if site.role is Role.MODULE:
-                self._add_module(site, _Entry(site, owner, depth))
+                self._add_module(site, _ModuleFacts(site, owner, depth))
             elif owner is not None:
                 self._add_part(site, owner)
         for call in evidence.calls or ():
@@ -161,7 +163,7 @@ class _Survey:
     def _number(self, key: Hashable) -> int:
         return self.numbers.setdefault(key, len(self.numbers))
 
-    def _add_module(self, site: Site, entry: _Entry) -> None:
+    def _add_module(self, site: Site, entry: _ModuleFacts) -> None:
         self.entries[site.path] = entry
         flags = flags_of(site.value)
         if flags.frozen:
@@ -171,7 +173,7 @@ class _Survey:
         layout = storage(site.value)[1].layout
         entry.traits += self.settings_number(layout), flags.name, flags.training, flags.mixed_dtype
 
-    def _add_part(self, site: Site, owner: _Entry) -> None:
+    def _add_part(self, site: Site, owner: _ModuleFacts) -> None:
         if site.role is Role.BRANCH:
             if isinstance(site.value, ReadOnly) and site.value._node[1].statics:
                 owner.traits.append(self.settings_number(site.value._node[1]))
@@ -205,7 +207,7 @@ class _Survey:
             return
         (output,), shapes, nbytes = call.output or ((None,), (), 0)
         stats = self.evidence.stats.get(call, ())
-        entry.calls.append(Call(call.inputs.texts, output, shapes, nbytes, call.repeats, stats))
+        entry.calls.append(RowCall(call.inputs.texts, output, shapes, nbytes, call.repeats, stats))
         while entry is not None and not entry.reached:
             entry.reached = True
             if self.evidence.costs is not None:
@@ -247,7 +249,7 @@ class _Survey:
                 entry.parent.traits.append((entry.site.local_path, entry.likeness))
 
     def report(self) -> Report:
-        finding, settings = self._mark(), Settings()
+        finding, settings = self._mark(), ShownSettings()
         cost = self.entries[""].cost
         self._compare()
         shown = [entry for entry in self.entries.values() if entry.shown is entry]
@@ -268,7 +270,7 @@ class _Survey:
         )
 
 
-def _row(entry: _Entry, settings: Settings) -> Row:
+def _row(entry: _ModuleFacts, settings: ShownSettings) -> Row:
     module, cost = entry.site.value, entry.cost
     spec = storage(module)[1]
     return Row(
@@ -285,7 +287,7 @@ def _row(entry: _Entry, settings: Settings) -> Row:
     )
 
 
-def _culprit(calls: list[Recorded], entries: dict[str, _Entry]) -> _Entry | None:
+def _culprit(calls: list[Recorded], entries: dict[str, _ModuleFacts]) -> _ModuleFacts | None:
     """The innermost call that was running when the pass failed."""
     call = calls[-1] if calls else None
     while call is not None and (call.output is not None or call.path not in entries):

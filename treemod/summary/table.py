@@ -16,7 +16,7 @@ from rich.cells import cell_len
 DEFAULT_WIDTH = 100
 
 
-class Step(enum.IntEnum):
+class Tightening(enum.IntEnum):
     """Each step keeps those before it. Columns are left out only when rewording is not enough."""
 
     FULL = enum.auto()

@@ -119,7 +119,7 @@ def _for_output(table: Table, options: ConsoleOptions) -> Table:
     return table.map_cells(rewritten)._replace(heading=heading, caption=caption)
 
 
-class _Cell(NamedTuple):
+class _RichCell(NamedTuple):
     """Lines that are already wrapped. Rich's `Text` would wrap them again, which is slow."""
 
     lines: Cell
@@ -154,10 +154,10 @@ def _drawn(
     for at, (header, footer, width) in enumerate(zip(table.header, footers, widths, strict=True)):
         spare = 0 if table.boxed or at == len(widths) - 1 else GAP - 1  # the box adds one more
         justify = "left" if at < table.text_columns else "right"
-        ends = _Cell(header, width, paint), _Cell(footer, width, paint)
+        ends = _RichCell(header, width, paint), _RichCell(footer, width, paint)
         drawn.add_column(*ends, width=width + spare, justify=justify)
     for row in table.rows:
-        drawn.add_row(*(_Cell(*pair, paint) for pair in zip(row, widths, strict=True)))
+        drawn.add_row(*(_RichCell(*pair, paint) for pair in zip(row, widths, strict=True)))
     room = options.update(width=sum(widths) + 3 * len(widths) + 1, height=None)
     for line in Segment.split_lines(console.render(drawn, room)):
         while line and not line[-1].text.strip():

@@ -122,7 +122,7 @@ def argument_texts(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[st
     return (*map(value_text, args), *named)
 
 
-class Settings:
+class ShownSettings:
     """Which of a module's fields are worth showing. Each layout is looked at once."""
 
     def __init__(self) -> None:

@@ -18,11 +18,11 @@ from treemod.core.wording import listing
 from treemod.define.values import identity_of
 from treemod.placement.sharding import axis_names, explicit_spec, refuse_split
 from treemod.train.transformation import Transformation, is_complex
-from treemod.train.view import Arrays, Shapes, View, owner_of
+from treemod.train.view import Arrays, OptaxView, Shapes, owner_of
 from treemod.transforms.grad import is_gradient
 
 
-def check_no_layer_is_shared(view: View) -> None:
+def check_no_layer_is_shared(view: OptaxView) -> None:
     """A constructor refuses one layer in two places, but a dict of models has no constructor.
 
     `init` and edits make new modules around the same arrays, so a layer is also known by its class
@@ -51,7 +51,7 @@ def _outermost(site: Site) -> Site:
     return site if site.owner is None else _outermost(site.owner)
 
 
-def check_conjugation_is_given(view: View, tx: Transformation) -> None:
+def check_conjugation_is_given(view: OptaxView, tx: Transformation) -> None:
     if tx.conjugate is None and (paths := [p for p, w in view.weights.items() if is_complex(w)]):
         raise ValueError(
             f"There are complex weights ({listing(paths, 4)}), and Optax needs the conjugate of "
@@ -60,7 +60,7 @@ def check_conjugation_is_given(view: View, tx: Transformation) -> None:
         )
 
 
-def check_masks_suit_lists(view: View, tx: Transformation) -> None:
+def check_masks_suit_lists(view: OptaxView, tx: Transformation) -> None:
     if tx.in_lists and tx.depends_on_lists(view):
         raise ValueError(
             "This transformation needs each layer of a stack alone, but treats a weight otherwise "
@@ -70,7 +70,7 @@ def check_masks_suit_lists(view: View, tx: Transformation) -> None:
         )
 
 
-def check_state_stays_split(view: View, tx: Transformation, params: Arrays) -> None:
+def check_state_stays_split(view: OptaxView, tx: Transformation, params: Arrays) -> None:
     """Each copy's state is an array of its own, so a split over the copies cannot carry over."""
     split = [p for p, site in view.unstacked.items() if _splits_copies(view.places[p], site)]
     if not split:
@@ -94,7 +94,7 @@ def _splits_copies(place: Any, site: Site) -> bool:
 
 
 def check_proof_holds(
-    view: View, tx: Transformation, extra: dict[str, Any], batch_axes: int
+    view: OptaxView, tx: Transformation, extra: dict[str, Any], batch_axes: int
 ) -> None:
     """`init` keeps stacks whole on a proof that knew nothing of what else `update` is given."""
     if tx.in_lists is False and (batch_axes or (extra and not tx.keeps_its_proof(view, extra))):
@@ -107,7 +107,7 @@ def check_proof_holds(
 
 
 @contextlib.contextmanager
-def explaining(view: View, tx: Transformation) -> Iterator[None]:
+def explaining(view: OptaxView, tx: Transformation) -> Iterator[None]:
     """Give the fix if code cannot take the split arrays in `params`, or its lists."""
     try:
         yield

@@ -20,7 +20,7 @@ from treemod.train import checks
 from treemod.train.transformation import Transformation, is_complex, is_narrow
 from treemod.train.view import (
     Arrays,
-    View,
+    OptaxView,
     fetched,
     following,
     in_dtypes_of,
@@ -170,7 +170,7 @@ class Optimizer(Module):
 
     def init(self, model: Any) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
         """A copy with fresh state for `model`, a module or a nest of them, placed as it is."""
-        view = View(model)
+        view = OptaxView(model)
         if not view.weights:
             raise ValueError(
                 f"{brief(model)} has no trainable parameters. `init` it first, `unfreeze` some, or "
@@ -207,7 +207,7 @@ class Optimizer(Module):
         if self._shapes is None:
             raise RuntimeError("This Optimizer has no state. Use `tm.Optimizer(tx).init(model)`.")
         checks.check_extras(extra)
-        view = View(model).showing(self._tx.stacking)
+        view = OptaxView(model).showing(self._tx.stacking)
         given = {path: site.value for path, site in by_path(walk(grads), "update from").items()}
         checks.check_order(grads, given, view.sites)
         check_model_is_new(view.sites)
@@ -227,7 +227,7 @@ class Optimizer(Module):
             >>> opt = tm.Optimizer(optax.lookahead(optax.sgd(0.5), 5, 0.5)).init(model)
             >>> slow = opt.map_params(lambda params: opt.state.slow, model)
         """
-        view = View(model).showing(self._tx.stacking)
+        view = OptaxView(model).showing(self._tx.stacking)
         remainder = _remainder_for(view, self._tx, fields_of(self).get("remainder"))
         remainder = following(fetched(remainder, view.weights)[0], view.shapes, view.places)
         params = view.split(_with_remainders(view, remainder))
@@ -240,7 +240,7 @@ class Optimizer(Module):
         """An optimizer of the structure that `update` gives for this model."""
         if self._shapes is None:
             return self
-        return self._fitted(View(model).showing(self._tx.stacking))
+        return self._fitted(OptaxView(model).showing(self._tx.stacking))
 
     def _upgraded(self) -> Self:
         """An older pickle, with a remainder for each weight whose state shows it to be narrow."""
@@ -258,7 +258,7 @@ class Optimizer(Module):
         }
         return self._with(in_dtypes_of(wide, state), remainder) if remainder else self
 
-    def _fitted(self, view: View) -> Self:
+    def _fitted(self, view: OptaxView) -> Self:
         """With the state that the weights' dtypes call for, after a cast or an older pickle."""
         fields = fields_of(self)
         state, remainder = fields["state"], _remainder_for(view, self._tx, fields["remainder"])
@@ -274,7 +274,7 @@ class Optimizer(Module):
         return with_fields(self, fields)
 
 
-def _remainder_for(view: View, tx: Transformation, kept: Arrays | None) -> Arrays | None:
+def _remainder_for(view: OptaxView, tx: Transformation, kept: Arrays | None) -> Arrays | None:
     """One for each narrow weight: the one that was kept, or else zeros."""
     narrow = {path: weight for path, weight in view.weights.items() if is_narrow(weight)}
     if tx.allow_low_precision or not narrow:
@@ -289,19 +289,19 @@ def _remainder_for(view: View, tx: Transformation, kept: Arrays | None) -> Array
     return kept
 
 
-def _with_remainders(view: View, remainder: Arrays | None) -> Arrays:
+def _with_remainders(view: OptaxView, remainder: Arrays | None) -> Arrays:
     exact = {p: with_remainder(view.weights[p], rest) for p, rest in (remainder or {}).items()}
     return view.weights | exact
 
 
-def _placed(view: View, state: Any, remainder: Arrays | None) -> tuple[Any, Arrays | None]:
+def _placed(view: OptaxView, state: Any, remainder: Arrays | None) -> tuple[Any, Arrays | None]:
     state = following(state, *view.shapes_and_places())
     return state, remainder and following(remainder, view.shapes, view.places)
 
 
 def _step(
     tx: Transformation,
-    view: View,
+    view: OptaxView,
     given: Arrays,
     state: Any,
     remainder: Arrays | None,

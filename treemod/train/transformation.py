@@ -10,7 +10,7 @@ import numpy as np
 
 from treemod.core.fingerprints import Opaque
 from treemod.train.stacking import depends_on_lists, is_same_on_whole_stacks
-from treemod.train.view import Arrays, Shapes, Stacking, View, in_float32, owner_of
+from treemod.train.view import Arrays, OptaxView, Shapes, Stacking, in_float32, owner_of
 
 
 class Lookahead(NamedTuple):
@@ -48,7 +48,7 @@ class Transformation(Opaque):
     def stacking(self) -> Stacking:
         return "paths" if self.unstack else "lists" if self.in_lists else "whole"
 
-    def made_for(self, view: View) -> "Transformation":
+    def made_for(self, view: OptaxView) -> "Transformation":
         """A copy that has decided how Optax sees this model's stacks."""
         in_lists = None
         if self.unstack is None and view.stacked:
@@ -58,7 +58,7 @@ class Transformation(Opaque):
             in_lists = not proved
         return Transformation(self.tx, **self._options() | {"in_lists": in_lists})
 
-    def keeps_its_proof(self, view: View, extra: dict[str, Any]) -> bool:
+    def keeps_its_proof(self, view: OptaxView, extra: dict[str, Any]) -> bool:
         """Whether whole stacks are still the same as lists, given these extra arguments."""
         leaves, treedef = jax.tree.flatten(extra)
         key = tuple(view.shapes.items()), treedef, *map(_kind_of_argument, leaves)
@@ -67,7 +67,7 @@ class Transformation(Opaque):
             proofs[key] = bool(self._proves(view, extra))
         return proofs[key]
 
-    def _proves(self, view: View, extra: dict[str, Any]) -> bool | None:
+    def _proves(self, view: OptaxView, extra: dict[str, Any]) -> bool | None:
         def refuse(*_args: Any, **_kwargs: Any) -> None:
             raise TypeError("Nothing is known of what a function does with the weights.")
 
@@ -84,10 +84,10 @@ class Transformation(Opaque):
 
         return is_same_on_whole_stacks(self.init, update, *self._shapes_and_lengths(view), shapes)
 
-    def depends_on_lists(self, view: View) -> bool:
+    def depends_on_lists(self, view: OptaxView) -> bool:
         return depends_on_lists(self.init, self.update, *self._shapes_and_lengths(view))
 
-    def _shapes_and_lengths(self, view: View) -> tuple[Arrays, Shapes]:
+    def _shapes_and_lengths(self, view: OptaxView) -> tuple[Arrays, Shapes]:
         """The weights in the dtypes that Optax sees, and the leading axes of those in stacks."""
         weights = {path: jax.typeof(weight) for path, weight in view.weights.items()}
         weights = {path: jax.ShapeDtypeStruct(t.shape, t.dtype) for path, t in weights.items()}

@@ -31,7 +31,7 @@ Places: TypeAlias = dict[str, Sharding | None]
 Stacking: TypeAlias = Literal["whole", "lists", "paths"]
 
 
-class View:
+class OptaxView:
     """The trainable weights of a model. `params` are these as Optax sees them."""
 
     def __init__(self, model: Any) -> None:
@@ -44,7 +44,7 @@ class View:
         self.unstacked: dict[str, Site] = {}  # the weights that Optax sees copy by copy
         self._copies: dict[str, list[str]] = {}  # their paths, if they have their own
 
-    def showing(self, stacking: Stacking) -> "View":
+    def showing(self, stacking: Stacking) -> "OptaxView":
         """The same view, with stacks shown to Optax in this way."""
         if stacking == "whole":
             return self

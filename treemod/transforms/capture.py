@@ -17,7 +17,7 @@ from treemod.placement.meta import split_arrays
 from treemod.run.arguments import Inputs, Method, resolve_method
 from treemod.run.call import has_forward
 from treemod.run.scope import Call, Hook, current_scope, describe, path_of, within
-from treemod.transforms.through import Collector, Effects, Step, bound, call_through, unbound
+from treemod.transforms.through import Collector, Effects, InnerCall, bound, call_through, unbound
 
 # Call a model with a hook on some of its calls: what `capture` and `intervene` share.
 
@@ -100,7 +100,7 @@ class Watch:
             hooks = (*current_scope().hooks, hook)
             return finish(within(lambda: function(model, *args, **kwargs), hooks=hooks))
 
-        def marked(step: Step, model: Node, key: jax.Array | None) -> tuple[Any, Effects]:
+        def marked(step: InnerCall, model: Node, key: jax.Array | None) -> tuple[Any, Effects]:
             return step(self._marked(model), key, inputs)
 
         output = call_through(marked, self.model, with_hook, new_trace=False)

@@ -18,7 +18,7 @@ from treemod.transforms.through import bound, unbound
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
+class CallInfo:
     """What an intervention is told of the call whose output it replaces."""
 
     path: str
@@ -27,7 +27,7 @@ class Call:
     step: jax.Array | None
 
 
-Intervention = Callable[[Any, Call], Any]
+Intervention = Callable[[Any, CallInfo], Any]
 
 
 def intervene(
@@ -110,7 +110,7 @@ class _Intervene(scope.Hook):
         if (name := self.watch.name_of(call)) is None:
             return output
         self.called.add(name)
-        told = Call(self.watch.path_of(call), call.args, call.kwargs, self.step)
+        told = CallInfo(self.watch.path_of(call), call.args, call.kwargs, self.step)
         others = tuple(hook for hook in scope.current_scope().hooks if hook is not self)
         for f in self.functions[name]:  # each may call the module again, without this hook
             new = scope.within(lambda f=f, output=output: f(output, told), hooks=others)

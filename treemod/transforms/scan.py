@@ -20,7 +20,7 @@ from treemod.placement.sharding import on_set_mesh, resplit
 from treemod.run.arguments import Inputs, Method
 from treemod.run.mutation import same_leaves
 from treemod.run.scope import Passes, describe
-from treemod.transforms.through import Effects, Step, bound, call_through, unbound, unstacked
+from treemod.transforms.through import Effects, InnerCall, bound, call_through, unbound, unstacked
 
 # `jax.lax.scan`, with the freedom of a Python loop: the carry's type may change after one step.
 
@@ -162,7 +162,7 @@ def scan(
         init, xs = inputs.args
         steps = _steps(module, xs, length)
 
-        def scanned(step: Step, child: Node, key: jax.Array | None) -> tuple[Any, Effects]:
+        def scanned(step: InnerCall, child: Node, key: jax.Array | None) -> tuple[Any, Effects]:
             return _scanned(step, child, key, init, xs, steps, reverse, unroll)
 
         def first() -> Inputs:
@@ -188,7 +188,7 @@ def _steps(module: Node, xs: Any, length: int | None) -> int:
     return steps
 
 
-def loop_inputs(step: Step, key: jax.Array | None, steps: int) -> tuple[Any, Any]:
+def loop_inputs(step: InnerCall, key: jax.Array | None, steps: int) -> tuple[Any, Any]:
     """The key of each step, and its index, which only hooks need."""
     keys = None if key is None else jax.random.split(key, steps)
     return keys, jnp.arange(steps, dtype=jnp.int32) if step.hooks else None
@@ -199,7 +199,7 @@ class _NeedsToCarry(Exception):
 
 
 def _scanned(
-    step: Step,
+    step: InnerCall,
     child: Node,
     key: jax.Array | None,
     init: Any,

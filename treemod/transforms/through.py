@@ -82,7 +82,7 @@ class Effects(NamedTuple):
 _Unpacker = Callable[[list[Any]], list[tuple[Any, Any]]]
 
 
-class Step:
+class InnerCall:
     """Calls the child inside a transform. It is made outside, and holds no array."""
 
     def __init__(
@@ -131,11 +131,11 @@ class Step:
 
 
 # `transform(step, child, key)` runs `step` inside a transform, and gives what came out of that.
-Transform = Callable[[Step, Any, jax.Array | None], tuple[Any, Effects]]
+TransformRunner = Callable[[InnerCall, Any, jax.Array | None], tuple[Any, Effects]]
 
 
 def call_through(
-    transform: Transform,
+    transform: TransformRunner,
     child: Node,
     method: Method = "__call__",
     *,
@@ -168,7 +168,7 @@ def call_through(
     applied = [module for root in (child, *guests.values()) for module in applied_modules(root)]
     for module in applied:
         run_for(module).note_call(module)  # only a copy of it will be called
-    step = Step(child, method, guests, passes)
+    step = InnerCall(child, method, guests, passes)
     fields_before = {id(module): fields_of(module) for module in applied}
     key = key_if_any() if new_trace else None
     enter = functools.partial(transform, step, child, key)
@@ -301,7 +301,7 @@ def through(
     module, method = unbound("through", module, call_method)
 
     def run(module: Node, inputs: Inputs) -> Any:
-        def transformed(step: Step, child: Node, key: jax.Array | None) -> tuple[Any, Effects]:
+        def transformed(step: InnerCall, child: Node, key: jax.Array | None) -> tuple[Any, Effects]:
             given = child, key, inputs
             arrays, rebuild = split_arrays(given)
             f = OnArrays(step, rebuild, type(child).__name__)
@@ -309,7 +309,7 @@ def through(
             if isinstance(call, jax.stages.Wrapped) and _can_share(step, method, inputs):
                 about = method, step.path, step.applying, step.guests, step.keys_root, step.reseeds
                 types = fingerprint(rebuild), *map(jax.typeof, arrays)
-                f = _first_like(_Function((*about, *types), f))
+                f = _first_like(_ChildFunction((*about, *types), f))
                 call = transform(f)
             return f.result(call(*arrays), given)
 
@@ -319,18 +319,18 @@ def through(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Function:
+class _ChildFunction:
     about: Hashable  # all that its trace depends on
     f: OnArrays = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(maxsize=256)
-def _first_like(function: _Function) -> OnArrays:
+def _first_like(function: _ChildFunction) -> OnArrays:
     """`jax.jit` tells functions apart by identity, and would compile a new one at every call."""
     return function.f
 
 
-def _can_share(step: Step, method: Method, inputs: Inputs) -> bool:
+def _can_share(step: InnerCall, method: Method, inputs: Inputs) -> bool:
     """Whether a step is run at once, and refers to nothing that could change or hold a tracer."""
     is_closed = isinstance(method, str) or getattr(method, "__closure__", True) is None
     return (

@@ -22,7 +22,7 @@ from treemod.run.arguments import Inputs, Method, check_unchanged
 from treemod.run.mutation import Watched
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import Passes, describe
-from treemod.transforms.through import Effects, Step, bound, call_through, unbound
+from treemod.transforms.through import Effects, InnerCall, bound, call_through, unbound
 from treemod.transforms.totals import SUM, UNTOUCHED, Total, flows, total_of
 
 # `jax.vmap` over any arguments: arrays are mapped as `in_axes` says, and all else is shared.
@@ -148,7 +148,9 @@ def vmap(
         mapped = Mapped(f"`tm.vmap` of {describe(module)}", inputs, in_axes, 0)
         size = mapped.size()
 
-        def over_examples(step: Step, child: Node, key: jax.Array | None) -> tuple[Any, Effects]:
+        def over_examples(
+            step: InnerCall, child: Node, key: jax.Array | None
+        ) -> tuple[Any, Effects]:
             examples = _Examples(step, child, key, is_one_batch=axis_name is not None)
             indices, axes = jnp.arange(size, dtype=jnp.uint32), (out_axes, 0, None, 0)
             output, each, shared, collected = mapped.vmap(examples.call, indices, axes, axis_name)
@@ -165,7 +167,9 @@ def vmap(
 class _Examples:
     """Calls a module on each example, and merges their updates into one."""
 
-    def __init__(self, step: Step, child: Node, key: jax.Array | None, is_one_batch: bool) -> None:
+    def __init__(
+        self, step: InnerCall, child: Node, key: jax.Array | None, is_one_batch: bool
+    ) -> None:
         self.step, self.key, self.is_one_batch = step, key, is_one_batch
         self.is_dry = is_dry_run(child)
         self.sites = walk(child)

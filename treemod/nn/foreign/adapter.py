@@ -256,7 +256,7 @@ def _placed(
     variables: list[Variable], earlier: Sequence[Place]
 ) -> tuple[tuple[Place, ...], dict[Path, Any]]:
     """A place for each variable, and all their arrays by path."""
-    names = _Names()
+    names = _PathMaker()
     for path in paths_of(earlier):
         names.take(path)
     places, leaves = [], {}
@@ -281,7 +281,7 @@ def _placed(
     return tuple(places), leaves
 
 
-class _Names:
+class _PathMaker:
     """Makes paths that have no dots in their keys, and that do not run into each other."""
 
     def __init__(self) -> None:

@@ -31,7 +31,7 @@ from treemod.transforms.through import Collector
 LAST = -1  # the axis of the features in PyTorch's dense layers
 
 
-class Layer(NamedTuple):
+class ComparedLayer(NamedTuple):
     path: str  # as in a list: `layers.3.norm` for a copy in a `Scan`
     names: tuple[str, ...]  # all that it may be matched by
     module: str  # the name of its class
@@ -39,12 +39,12 @@ class Layer(NamedTuple):
     training: bool = False
     is_recurrent: bool = False  # our `GRU` or `LSTM`, or a wrapper of one
 
-    def is_within(self, other: "Layer") -> bool:
+    def is_within(self, other: "ComparedLayer") -> bool:
         return not other.path or self.path.startswith(f"{other.path}.")
 
 
-class Call(NamedTuple):
-    layer: Layer
+class ComparedCall(NamedTuple):
+    layer: ComparedLayer
     given: np.ndarray | None  # the first array among its arguments
     outputs: dict[str, np.ndarray]
     is_spatial: bool  # a convolution, or another layer that PyTorch has channels first
@@ -52,7 +52,7 @@ class Call(NamedTuple):
 
 
 class Recording(NamedTuple):
-    calls: list[Call]  # in the order in which they returned, so the whole model is last
+    calls: list[ComparedCall]  # in the order in which they returned, so the whole model is last
     hidden: tuple[str, ...] = ()  # the layers that ran where their values could not be read
     is_torch: bool = False
     has_time_first: bool = False  # some layer has `batch_first=False`
@@ -165,7 +165,7 @@ def _is_array(value: Any) -> bool:
     return is_traceable(value) and not jnp.issubdtype(value.dtype, jax.dtypes.extended)
 
 
-def _calls(sites: list[Site], values: list[Any]) -> list[Call]:
+def _calls(sites: list[Site], values: list[Any]) -> list[ComparedCall]:
     modules = {site.path: site for site in sites if site.role is Role.MODULE}
     entries = collections.defaultdict(list)
     for site in sites:
@@ -182,7 +182,7 @@ def _calls(sites: list[Site], values: list[Any]) -> list[Call]:
         # A stack is at the copy after those that have returned.
         place = copies[site, tuple(returned[stack.path] % stack.length for stack in site.stacks)]
         returned[path] += not method
-        layer = Layer(
+        layer = ComparedLayer(
             path=join(place.path, method),
             names=tuple(join(name, method) for name in place.names),
             module="function" if isinstance(site.value, nn.Lambda) else type(site.value).__name__,
@@ -191,5 +191,5 @@ def _calls(sites: list[Site], values: list[Any]) -> list[Call]:
             is_recurrent=not recurrent.isdisjoint(place.names),
         )
         arrays = {name: np.asarray(array) for name, array in outputs.items()}
-        calls.append(Call(layer, given, arrays, isinstance(site.value, _SPATIAL)))
+        calls.append(ComparedCall(layer, given, arrays, isinstance(site.value, _SPATIAL)))
     return calls

@@ -13,9 +13,9 @@ from treemod.summary.rows import ROOT
 from treemod.summary.table import DEFAULT_WIDTH, ROOMY, Cell, Line, Table, cell, first_fit
 from treemod.summary.text import Colored, stdout_options, to_text
 from treemod.tools.comparing.calls import Recording
-from treemod.tools.comparing.matching import Matching
+from treemod.tools.comparing.matching import CallMatching
 from treemod.tools.comparing.pairing import Pairing
-from treemod.tools.comparing.rows import LATER, REORDERED, Row
+from treemod.tools.comparing.rows import LATER, REORDERED, ComparisonRow
 
 # The sentences above and below a comparison's table.
 
@@ -28,7 +28,9 @@ _LEGEND = {
 }
 
 
-def heading(rows: list[Row], matchings: list[Matching], pairing: Pairing) -> Iterator[Line]:
+def heading(
+    rows: list[ComparisonRow], matchings: list[CallMatching], pairing: Pairing
+) -> Iterator[Line]:
     at = next((at for at, row in enumerate(rows) if not row.agrees), None)
     if at is None:
         compared = len({row.path for row in rows}) - 1
@@ -52,7 +54,11 @@ def heading(rows: list[Row], matchings: list[Matching], pairing: Pairing) -> Ite
 
 
 def caption(
-    ours: Recording, theirs: Recording, rows: list[Row], matchings: list[Matching], pairing: Pairing
+    ours: Recording,
+    theirs: Recording,
+    rows: list[ComparisonRow],
+    matchings: list[CallMatching],
+    pairing: Pairing,
 ) -> Iterator[Line]:
     rtols = [each.tolerance.rtol for each in matchings]
     span = " to ".join(dict.fromkeys(f"{rtol:.1e}" for rtol in (min(rtols), max(rtols))))
@@ -81,7 +87,7 @@ def caption(
         yield line(f"Outputs that only one model has: {_folded(left_out)}.", "mark")
 
 
-def doubts(matchings: list[Matching], pairing: Pairing) -> Iterator[str]:
+def doubts(matchings: list[CallMatching], pairing: Pairing) -> Iterator[str]:
     """Why the models may differ although every row agrees."""
     if pairing.is_sparse:
         yield f"The models' outputs agree, but little else was compared. {_SPARSE}"
@@ -118,7 +124,7 @@ class Comparison:
         other_unmatched: The same for the other model.
     """
 
-    rows: tuple[Row, ...]
+    rows: tuple[ComparisonRow, ...]
     unmatched: tuple[str, ...]
     other_unmatched: tuple[str, ...]
     _doubts: tuple[str, ...]
@@ -186,7 +192,7 @@ class Comparison:
         return {0, *around, *range(count - _NEIGHBOURS + 1, count)}
 
 
-def _row_cells(row: Row, is_repeated: bool) -> dict[str, Cell]:
+def _row_cells(row: ComparisonRow, is_repeated: bool) -> dict[str, Cell]:
     style = "" if row.agrees else "alert"
     number = ((f" #{row.call + 1}", "dim"),) if is_repeated else ()
     note = ((f", {row.note}", "dim"),) if row.note else ()

@@ -91,33 +91,33 @@ def _typical(size: np.ndarray) -> np.ndarray:
 Arrays = dict[str, np.ndarray]
 
 
-class Layout(NamedTuple):
+class AxisOrder(NamedTuple):
     """A way to put an array of the other model's in our order."""
 
     note: str
     apply: Callable[[np.ndarray], np.ndarray]
 
 
-_AS_IT_IS = Layout("", lambda array: array)
-_TIME_FIRST = Layout("time first", lambda array: array.swapaxes(0, 1))
+_AS_IT_IS = AxisOrder("", lambda array: array)
+_TIME_FIRST = AxisOrder("time first", lambda array: array.swapaxes(0, 1))
 
 
-def _channels_first(axis: int, rank: int) -> Layout:
+def _channels_first(axis: int, rank: int) -> AxisOrder:
     if axis >= rank - 1:
         return _AS_IT_IS
-    return Layout("channels first", lambda array: np.moveaxis(array, axis, -1))
+    return AxisOrder("channels first", lambda array: np.moveaxis(array, axis, -1))
 
 
-class Match(NamedTuple):
+class ArrayMatch(NamedTuple):
     """An array from each model, and their gap in the layout that brings them closest."""
 
     gap: Gap
     ours: np.ndarray
     theirs: np.ndarray
-    layout: Layout
+    layout: AxisOrder
 
 
-class Matching:
+class CallMatching:
     """One call in each model."""
 
     def __init__(
@@ -129,16 +129,18 @@ class Matching:
         self.outputs = [self.match(*arrays) for arrays in partners]
 
     @functools.cached_property
-    def input(self) -> Match | None:
+    def input(self) -> ArrayMatch | None:
         ours, theirs = self.ours.given, self.theirs.given
         return None if ours is None or theirs is None else self.match(ours, theirs)
 
-    def match(self, ours: np.ndarray, theirs: np.ndarray) -> Match:
+    def match(self, ours: np.ndarray, theirs: np.ndarray) -> ArrayMatch:
         return self._closest(ours, theirs, self._layouts(theirs))
 
-    def _closest(self, ours: np.ndarray, theirs: np.ndarray, layouts: list[Layout]) -> Match:
+    def _closest(
+        self, ours: np.ndarray, theirs: np.ndarray, layouts: list[AxisOrder]
+    ) -> ArrayMatch:
         matches = (
-            Match(self.tolerance.gap(ours, x.apply(theirs)), ours, theirs, x) for x in layouts
+            ArrayMatch(self.tolerance.gap(ours, x.apply(theirs)), ours, theirs, x) for x in layouts
         )
         return min(matches, key=lambda match: (match.gap.largest is None, match.gap.excess))
 
@@ -168,7 +170,7 @@ class Matching:
                     partners.append((ours.pop(name), theirs.pop(other)))
         return partners, [*ours], [*theirs]
 
-    def _layouts(self, array: np.ndarray) -> list[Layout]:
+    def _layouts(self, array: np.ndarray) -> list[AxisOrder]:
         """Only those that the layers give a reason for, so that no transposition is hidden."""
         if not self._recording.is_torch:
             return [_AS_IT_IS]

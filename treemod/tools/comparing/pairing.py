@@ -8,10 +8,10 @@ import numpy as np
 
 from treemod.checkpoint.matching import Rename, renamed
 from treemod.core.paths import join, lineage
-from treemod.tools.comparing.calls import Call, Layer, Recording
+from treemod.tools.comparing.calls import ComparedCall, ComparedLayer, Recording
 from treemod.tools.pytorch.layers import PEFT_PREFIX
 
-Positions = dict[Layer, list[int]]  # where each layer's calls are in a recording
+Positions = dict[ComparedLayer, list[int]]  # where each layer's calls are in a recording
 
 
 class Pair(NamedTuple):
@@ -42,7 +42,7 @@ class Pairing:
         # One model may do in a single layer what the other does in several.
         self.is_sparse = max(shares) < 0.5
 
-    def _pairs(self, layer: Layer, positions: list[int]) -> list[Pair]:
+    def _pairs(self, layer: ComparedLayer, positions: list[int]) -> list[Pair]:
         for names in self._renamer.answers(layer):
             found = dict.fromkeys(self._named[name] for name in names if name in self._named)
             if not (targets := [target for target in found if target not in self._paired]):
@@ -64,7 +64,7 @@ class Pairing:
     def _has_arrays(self, pair: Pair) -> bool:
         return bool(self._our_calls[pair.ours].outputs and self._their_calls[pair.theirs].outputs)
 
-    def _fused(self, targets: list[Layer], positions: list[int]) -> list[Pair]:
+    def _fused(self, targets: list[ComparedLayer], positions: list[int]) -> list[Pair]:
         widths = [_width(self._our_calls[self._mine[target][0]]) for target in targets]
         if sum(widths) != _width(self._their_calls[positions[0]]):
             return []
@@ -79,7 +79,7 @@ class Pairing:
 class _Renamer:
     """Asks a function that was written for the names of weights, or for those of modules."""
 
-    def __init__(self, rename: Rename | None, layers: Iterable[Layer]) -> None:
+    def __init__(self, rename: Rename | None, layers: Iterable[ComparedLayer]) -> None:
         self._rename, self._parents = rename, _parents(layer.path for layer in layers)
         self._errors: list[Exception] = []
         self._knows_modules = any(self._ask(layer.path) for layer in layers)
@@ -87,13 +87,13 @@ class _Renamer:
         if names and all(self._ask(name) is None for name in names):
             raise self._errors[0]
 
-    def answers(self, layer: Layer) -> Iterator[tuple[str, ...]]:
+    def answers(self, layer: ComparedLayer) -> Iterator[tuple[str, ...]]:
         """What the layer may be called in our model, the likeliest first."""
         yield from self._answers(layer, layer.names)
         if layer.path.startswith(PEFT_PREFIX):
             yield from self._answers(layer, tuple(n.removeprefix(PEFT_PREFIX) for n in layer.names))
 
-    def _answers(self, layer: Layer, names: tuple[str, ...]) -> list[tuple[str, ...]]:
+    def _answers(self, layer: ComparedLayer, names: tuple[str, ...]) -> list[tuple[str, ...]]:
         if self._knows_modules and self._ask(names[0]) == ():
             return []
         # A weight of a module with children may have become a layer of its own.
@@ -120,14 +120,14 @@ class _Renamer:
             return None
 
 
-def _positions(calls: list[Call]) -> Positions:
+def _positions(calls: list[ComparedCall]) -> Positions:
     positions = collections.defaultdict(list)
     for position, call in enumerate(calls[:-1]):
         positions[call.layer].append(position)
     return positions
 
 
-def _outermost_first(layers: Iterable[Layer]) -> list[Layer]:
+def _outermost_first(layers: Iterable[ComparedLayer]) -> list[ComparedLayer]:
     """Where a level is left out of the names, a module and its child get the same one."""
     return sorted(layers, key=lambda layer: layer.path.count("."))
 
@@ -136,18 +136,18 @@ def _parents(paths: Iterable[str]) -> set[str]:
     return {parent for path in paths for parent in lineage(path)[1:]}
 
 
-def _alone(layers: Iterable[Layer], paired: set[Layer]) -> list[str]:
+def _alone(layers: Iterable[ComparedLayer], paired: set[ComparedLayer]) -> list[str]:
     """A wrapper that has a partner stands for what it wraps."""
     taken = {name for layer in paired for name in layer.names}
     return [layer.path for layer in layers if taken.isdisjoint(layer.names)]
 
 
-def _share(paired: set[Layer], alone: list[str]) -> float:
+def _share(paired: set[ComparedLayer], alone: list[str]) -> float:
     """Of the layers that have none beneath them, how many have a partner."""
     paths = {*(layer.path for layer in paired), *alone}
     leaves = paths - _parents(paths)
     return len(leaves.difference(alone)) / len(leaves)
 
 
-def _width(call: Call) -> int:
+def _width(call: ComparedCall) -> int:
     return next((array.shape[-1] for array in call.outputs.values() if array.ndim), 0)

@@ -17,7 +17,14 @@ from treemod.checkpoint.mappings import in_numpy, is_tensor
 from treemod.core.paths import join
 from treemod.placement.meta import is_traceable
 from treemod.run.arguments import Inputs
-from treemod.tools.comparing.calls import LAST, Call, Layer, Recording, first_array, named_arrays
+from treemod.tools.comparing.calls import (
+    LAST,
+    ComparedCall,
+    ComparedLayer,
+    Recording,
+    first_array,
+    named_arrays,
+)
 
 _FEATURES_LAST = {"Linear", "Embedding", "MultiheadAttention", "RNNBase", "RNNCellBase"}
 _CHANNELS_SECOND = re.compile(r".*BatchNorm.*|GroupNorm|Upsample|Pixel(S|Uns)huffle")
@@ -112,14 +119,14 @@ def _restore(module: Any, attributes: dict[str, Any]) -> None:
     vars(module).update(attributes)
 
 
-def _layer(module: Any, names: list[str]) -> Layer:
+def _layer(module: Any, names: list[str]) -> ComparedLayer:
     entries = tuple(name for name, _ in module.named_parameters(recurse=False))
-    return Layer(names[0], tuple(names), type(module).__name__, entries, module.training)
+    return ComparedLayer(names[0], tuple(names), type(module).__name__, entries, module.training)
 
 
 class _Hooks:
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[ComparedCall] = []
         self.given: dict[Any, np.ndarray | None] = {}
         self.latest: np.ndarray | None = None
 
@@ -127,12 +134,14 @@ class _Hooks:
         given = first_array((args, kwargs), _is_dense)
         self.given[module] = None if given is None else self._copy(given)
 
-    def leave(self, layer: Layer, module: Any, args: Any, output: Any) -> None:
+    def leave(self, layer: ComparedLayer, module: Any, args: Any, output: Any) -> None:
         if type(output) is tuple:
             output = tuple(_padded(module, part) for part in output)
         outputs = {name: self._copy(x) for name, x in named_arrays(output, _is_dense).items()}
         axis = _axis(module, next((array.ndim for array in outputs.values()), 0))
-        self.calls.append(Call(layer, self.given[module], outputs, axis not in (None, LAST), axis))
+        self.calls.append(
+            ComparedCall(layer, self.given[module], outputs, axis not in (None, LAST), axis)
+        )
 
     def _copy(self, tensor: Any) -> np.ndarray:
         """A value that is only passed on, from a layer to its parent or the next, is kept once."""

@@ -11,9 +11,9 @@ from treemod.core.wording import brief
 from treemod.summary.rows import ROOT
 from treemod.tools.comparing.calls import Recording
 from treemod.tools.comparing.matching import (
+    ArrayMatch,
+    CallMatching,
     Gap,
-    Match,
-    Matching,
     Tolerance,
     default_rtol,
     epsilon,
@@ -24,7 +24,7 @@ from treemod.tools.comparing.pairing import Pair
 REORDERED, LATER = "reordered", "a step later"
 
 
-class Row(NamedTuple):
+class ComparisonRow(NamedTuple):
     """One call of a layer in both models.
 
     Attributes:
@@ -50,13 +50,13 @@ class Row(NamedTuple):
 
 def measured(
     ours: Recording, theirs: Recording, pairs: list[Pair], atol: float | None, rtol: float | None
-) -> list[Matching]:
+) -> list[CallMatching]:
     our_eps, their_eps = map(_coarsest_so_far, (ours, theirs))
     matchings, noise, previous = [], 0.0, -1
     for pair in pairs:
         eps = max(our_eps[pair.ours], their_eps[pair.theirs])
         share = default_rtol(eps, noise, pair.ours - previous - 1) if rtol is None else rtol
-        matchings.append(Matching(ours, theirs, pair, Tolerance(atol, share, rtol is None)))
+        matchings.append(CallMatching(ours, theirs, pair, Tolerance(atol, share, rtol is None)))
         gaps = [match.gap for match in matchings[-1].outputs]
         noise = max([noise, *(gap.excess * share for gap in gaps if gap.agrees)])
         previous = pair.ours
@@ -68,7 +68,9 @@ def _coarsest_so_far(recording: Recording) -> list[float]:
     return list(itertools.accumulate(each, max))
 
 
-def rows_of(ours: Recording, theirs: Recording, matchings: list[Matching]) -> list[Row]:
+def rows_of(
+    ours: Recording, theirs: Recording, matchings: list[CallMatching]
+) -> list[ComparisonRow]:
     """The rows, without the differences that come of how a correct port is divided into layers.
 
     Those are looked for only up to the first real difference. The model's output is never one.
@@ -91,13 +93,13 @@ def rows_of(ours: Recording, theirs: Recording, matchings: list[Matching]) -> li
     return rows
 
 
-def _rows(matchings: list[Matching]) -> Iterator[Row]:
+def _rows(matchings: list[CallMatching]) -> Iterator[ComparisonRow]:
     calls = collections.Counter[str]()
     for matching in matchings:
         layer = matching.ours.layer
         worst = max(matching.outputs, key=lambda match: match.gap.excess)
         sizes = [match.gap.largest for match in matching.outputs]
-        yield Row(
+        yield ComparisonRow(
             path=layer.path or ROOT,
             other=matching.theirs.layer.path or ROOT,
             module=layer.module,
@@ -110,7 +112,7 @@ def _rows(matchings: list[Matching]) -> Iterator[Row]:
         calls[layer.path] += 1
 
 
-def _note(match: Match) -> str:
+def _note(match: ArrayMatch) -> str:
     if match.gap.largest is None:
         return f"the other is {brief(match.theirs)}"
     if match.gap.agrees:
@@ -122,12 +124,12 @@ def _note(match: Match) -> str:
     return f"at {list(match.gap.where)}"
 
 
-def _explains(gap: Gap, match: Match) -> bool:
+def _explains(gap: Gap, match: ArrayMatch) -> bool:
     """Near the tolerance, many arrays would agree by chance, so this one must be far closer."""
     return gap.agrees and gap.excess < match.gap.excess / 4
 
 
-def _is_reordered(match: Match, tolerance: Tolerance) -> bool:
+def _is_reordered(match: ArrayMatch, tolerance: Tolerance) -> bool:
     """Whether only the shapes differ, or the order of the axes, or that of the features."""
     ours, theirs = match.ours, match.theirs
     if ours.size != theirs.size:
@@ -137,7 +139,7 @@ def _is_reordered(match: Match, tolerance: Tolerance) -> bool:
     return any(_explains(tolerance.gap(*form), match) for form in forms)
 
 
-def _allows_for(earlier: Matching, later: Matching) -> bool:
+def _allows_for(earlier: CallMatching, later: CallMatching) -> bool:
     """Whether a later call shows that reordered values did no harm. A sibling shows nothing."""
     given = later.input
     if given is not None and given.gap.agrees:  # they may have been put back in order
@@ -152,8 +154,8 @@ def _comes_later(
     ours: Recording,
     theirs: Recording,
     paired: tuple[set[int], set[int]],
-    matching: Matching,
-    match: Match,
+    matching: CallMatching,
+    match: ArrayMatch,
 ) -> bool:
     """Whether one model's output turns up later in the other, as when a ReLU follows outside."""
 

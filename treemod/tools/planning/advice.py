@@ -22,12 +22,12 @@ from treemod.summary.text import encodable, stdout_options
 from treemod.tools.planning.display import verdict
 from treemod.tools.planning.estimate import Estimate, estimate
 from treemod.tools.planning.request import cached_batches
-from treemod.tools.planning.step import Step
+from treemod.tools.planning.step import PlannedStep
 
 # Search for the largest batch that fits.
 
 
-def estimate_for_batch(step: Step, size: int) -> Estimate:
+def estimate_for_batch(step: PlannedStep, size: int) -> Estimate:
     try:
         return estimate(step.with_batch(size))
     except Exception as error:
@@ -35,7 +35,7 @@ def estimate_for_batch(step: Step, size: int) -> Estimate:
         raise
 
 
-def largest_batch(step: Step, known: Estimate, memory: int) -> int:
+def largest_batch(step: PlannedStep, known: Estimate, memory: int) -> int:
     """If the step refuses some sizes, as one with microbatches does, it tries coarser multiples."""
     assert step.batch is not None
     size, parts = step.batch.size, step.batch.parts
@@ -46,7 +46,7 @@ def largest_batch(step: Step, known: Estimate, memory: int) -> int:
     return _largest_multiple(step, coarsest, known, memory)
 
 
-def _largest_multiple(step: Step, unit: int, known: Estimate, memory: int) -> int:
+def _largest_multiple(step: PlannedStep, unit: int, known: Estimate, memory: int) -> int:
     """The peak is nearly linear in the batch, so each try is on the line through the last two."""
     assert step.batch is not None
     fits, fails = 0, math.inf
@@ -116,7 +116,7 @@ class _Change(NamedTuple):
     estimate: Estimate
 
 
-def advise(step: Step, now: Estimate, memory: int | None) -> Advice:
+def advise(step: PlannedStep, now: Estimate, memory: int | None) -> Advice:
     worthwhile: list[_Change] = []
     remarks: list[str] = []
     for what, changes in {
@@ -157,9 +157,9 @@ def _promise(suggestion: Suggestion, now: Estimate, after: Estimate, memory: int
     return f"{text}." if memory is None else f"{text}: {verdict(suggestion.fits)}."
 
 
-def _edited(step: Step, edit: Callable[[Module], Module]) -> Estimate:
+def _edited(step: PlannedStep, edit: Callable[[Module], Module]) -> Estimate:
     """The edit is made to the model as the user has it, which may be uninitialized."""
-    after = Step.of(step.request._replace(model=edit(step.request.model)))
+    after = PlannedStep.of(step.request._replace(model=edit(step.request.model)))
     if _declared_shardings(after.model) != _declared_shardings(step.model):
         raise ValueError("The rules of `shard` would no longer match.")
     return estimate(after)
@@ -174,7 +174,7 @@ def _has_blocks(model: Module) -> bool:
     return any(isinstance(site.value, Remat) for site in sites) or bool(_repeated(sites, set()))
 
 
-def _remats(step: Step) -> Iterator[_Change]:
+def _remats(step: PlannedStep) -> Iterator[_Change]:
     """For the outermost repeated blocks, then for those repeated inside them, and so on."""
     sites, opened = module_sites(Site("", step.model)), set[Site]()
     while step.optimizer is not None and (blocks := _repeated(sites, opened)):
@@ -186,7 +186,7 @@ def _remats(step: Step) -> Iterator[_Change]:
         opened.update(blocks)
 
 
-def _remat(step: Step, blocks: list[Site]) -> _Change:
+def _remat(step: PlannedStep, blocks: list[Site]) -> _Change:
     def wrapping(blocks: list[Site], what: str) -> _Change:
         selector, code = _selector(step.model, [site.path for site in blocks])
         after = _edited(step, lambda model: model.at[selector].apply(Remat))
@@ -243,7 +243,7 @@ def _selector(model: Module, paths: list[str]) -> tuple[Any, str]:
     return min(ways, key=lambda way: len(way[1]))
 
 
-def _precisions(step: Step) -> Iterator[_Change]:
+def _precisions(step: PlannedStep) -> Iterator[_Change]:
     if step.model.dtype.itemsize <= 2:
         return
     if step.optimizer is None:
@@ -254,7 +254,7 @@ def _precisions(step: Step) -> Iterator[_Change]:
         yield _Change(what, code, _edited(step, Module.setup_mixed_precision))
 
 
-def _batches(step: Step, now: Estimate, memory: int | None) -> Iterator[_Change]:
+def _batches(step: PlannedStep, now: Estimate, memory: int | None) -> Iterator[_Change]:
     """The largest batch that fits if this one may not, or else half of it."""
     batch = step.batch
     if batch is None or cached_batches(walk(step.model), batch.size):

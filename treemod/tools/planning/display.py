@@ -17,14 +17,14 @@ from treemod.summary.table import (
     Cell,
     Line,
     Table,
+    Tightening,
     bytes_text,
     cell,
     first_fit,
     rounded,
 )
-from treemod.summary.table import Step as Tightening
-from treemod.tools.planning.estimate import EXACT_PARTS, Estimate, Row
-from treemod.tools.planning.step import Step
+from treemod.tools.planning.estimate import EXACT_PARTS, Estimate, PlanRow
+from treemod.tools.planning.step import PlannedStep
 
 # The top of a plan: the peak, whether it fits, and its parts.
 
@@ -55,7 +55,7 @@ class Part(NamedTuple):
 class Answer:
     """The peak, whether it fits, and its parts."""
 
-    def __init__(self, step: Step, estimate: Estimate, memory: int | None) -> None:
+    def __init__(self, step: PlannedStep, estimate: Estimate, memory: int | None) -> None:
         self.step, self.estimate, self.memory = step, estimate, memory
         self.scale = max(estimate.peak, memory or 0, 1)
         self.parts = self._parts()
@@ -164,10 +164,10 @@ _BYTES = ("weights", "gradients", "optimizer_state", "activations")
 _FLOPS = ("forward_flops", "backward_flops", "recomputed_flops")
 
 
-class _Sum(NamedTuple):
+class _RowSum(NamedTuple):
     """The rows that one line of the table stands for."""
 
-    rows: list[Row]
+    rows: list[PlanRow]
 
     def of(self, *fields: str) -> int | None:
         figures = [getattr(row, field) for row in self.rows for field in fields]
@@ -183,15 +183,15 @@ class _Sum(NamedTuple):
 
 
 class Layers:
-    def __init__(self, report: Report, rows: Sequence[Row], estimate: Estimate) -> None:
-        self._report, self._whole, self._estimate = report, _Sum(list(rows)), estimate
+    def __init__(self, report: Report, rows: Sequence[PlanRow], estimate: Estimate) -> None:
+        self._report, self._whole, self._estimate = report, _RowSum(list(rows)), estimate
         sums = dict(_sums(shown_rows(report, fold=True), rows))
         held = {shown: each.of(*_BYTES) or 0 for shown, each in sums.items()}
         # A row holds at least as much as any beneath it, so these make a tree.
         largest = sorted(held, key=lambda shown: -held[shown])[:_MOST_ROWS]
         self._shown = [s for s in sums if s in largest and (held[s] or not s.position)]
         self._left_out = sum(1 for shown in sums if held[shown] and shown not in largest)
-        others = [_Sum([row]) for row in rows[len(report.rows) :]]
+        others = [_RowSum([row]) for row in rows[len(report.rows) :]]
         others = [each for each in others if each.of("activations", *_FLOPS) != 0]
         self._sums = [*(sums[shown] for shown in self._shown), *others]
 
@@ -243,7 +243,7 @@ class Layers:
         return flops, ((note, "dim"),)
 
 
-def _sums(shown: list[Shown], rows: Sequence[Row]) -> Iterator[tuple[Shown, _Sum]]:
+def _sums(shown: list[Shown], rows: Sequence[PlanRow]) -> Iterator[tuple[Shown, _RowSum]]:
     """The copies of a folded block follow it, and each has as many rows."""
     above: list[tuple[Shown, list[int]]] = []  # each open row, and how far on its copies are
     for each in shown:
@@ -254,7 +254,7 @@ def _sums(shown: list[Shown], rows: Sequence[Row]) -> Iterator[tuple[Shown, _Sum
         above.append((each, offsets))
         yield (
             each,
-            _Sum([row for at in offsets for row in rows[each.position + at : each.end + at]]),
+            _RowSum([row for at in offsets for row in rows[each.position + at : each.end + at]]),
         )
 
 

@@ -18,7 +18,7 @@ from treemod.tools.planning.graph import (
     WRITE_STEP,
     Graph,
     Origin,
-    Phase,
+    Pass,
     Value,
     flattened,
     split_of,
@@ -26,7 +26,7 @@ from treemod.tools.planning.graph import (
 from treemod.tools.planning.request import device_bytes
 from treemod.tools.planning.schedule import Timeline, as_traced, gradients_last, likely
 from treemod.tools.planning.splits import propagate_splits
-from treemod.tools.planning.step import Step
+from treemod.tools.planning.step import PlannedStep
 from treemod.train.view import owner_of
 
 # The figures of one step: what is known from shapes, and what a walk of its graph suggests.
@@ -99,7 +99,7 @@ class Estimate(NamedTuple):
         return True if memory is not None and most <= memory and not self.unknown else None
 
 
-def estimate(step: Step) -> Estimate:
+def estimate(step: PlannedStep) -> Estimate:
     traced = step.traced()
     graph = flattened(traced.jaxpr, traced.origins)
     for value, argument in zip(graph.inputs, traced.arguments, strict=True):
@@ -111,9 +111,9 @@ def estimate(step: Step) -> Estimate:
     add_cpu_scratch(graph)
     timeline = Timeline(graph, likely, traced.donated)
 
-    needed = timeline.read_in(Phase.BACKWARD, Phase.RECOMPUTED, Phase.UPDATE)
-    saved = _made_in(Phase.FORWARD, needed.intersection(timeline.at_start_of_backward()))
-    grads = _made_in(Phase.BACKWARD, timeline.read_in(Phase.UPDATE))
+    needed = timeline.read_in(Pass.BACKWARD, Pass.RECOMPUTED, Pass.UPDATE)
+    saved = _made_in(Pass.FORWARD, needed.intersection(timeline.at_start_of_backward()))
+    grads = _made_in(Pass.BACKWARD, timeline.read_in(Pass.UPDATE))
     peak = timeline.peak()
     live_grads = sum(value.nbytes for value in peak.arrays if value in grads)
     live_saved = sum(value.nbytes for value in peak.arrays if value in saved)
@@ -144,7 +144,7 @@ def estimate(step: Step) -> Estimate:
         compiler_chooses=gathers and bool(step.mesh.auto_axes),
         for_sums=for_sums,
         is_remat_in_doubt=on_accelerator > 2 * peak.nbytes
-        and any(operation.origin.phase is Phase.RECOMPUTED for operation in graph.operations),
+        and any(operation.origin.phase is Pass.RECOMPUTED for operation in graph.operations),
         costs=tally(traced.jaxpr, lambda names: {traced.origins.of(names), None}),
     )
 
@@ -155,14 +155,14 @@ def _highest(graph: Graph, donated: int) -> int:
     return worst.nbytes + worst.largest
 
 
-def _partial_gradients(graph: Graph, step: Step) -> int:
+def _partial_gradients(graph: Graph, step: PlannedStep) -> int:
     """The bytes of the gradients that each device makes from its share of the batch.
 
     Those in a loop are left out, since each step of it sums its own.
     """
     axes, total = step.batch.axes if step.batch else (), 0
     for operation in graph.operations:
-        if operation.name in PRODUCTS and operation.origin.phase is Phase.BACKWARD:
+        if operation.name in PRODUCTS and operation.origin.phase is Pass.BACKWARD:
             (left, right), (result,) = operation.inputs, operation.outputs
             shared = [axis for axis in left.split if axis in right.split and axis[0] in axes]
             is_summed = any(axis not in result.split for axis in shared)
@@ -170,7 +170,7 @@ def _partial_gradients(graph: Graph, step: Step) -> int:
     return total
 
 
-def _made_in(phase: Phase, values: set[Value]) -> set[Value]:
+def _made_in(phase: Pass, values: set[Value]) -> set[Value]:
     return {value for value in values if _origin(value).phase is phase}
 
 
@@ -199,7 +199,7 @@ def _by_module(leaves: list[Site]) -> Bytes:
     return _summed((_owner(site), device_bytes(site.value)) for site in leaves)
 
 
-def _state_by_module(step: Step, trained: list[Site]) -> Bytes:
+def _state_by_module(step: PlannedStep, trained: list[Site]) -> Bytes:
     """Optax knows a weight by its path, or under `unstack` by those of its copies."""
     owners = {
         path: _owner(site)
@@ -215,7 +215,7 @@ def _state_by_module(step: Step, trained: list[Site]) -> Bytes:
 # A plan's figures by module.
 
 
-class Row(NamedTuple):
+class PlanRow(NamedTuple):
     """One module, without those beneath it. Bytes are for each device, and FLOPs for all.
 
     Attributes:
@@ -243,16 +243,16 @@ class Row(NamedTuple):
     recomputed_flops: int | None
 
 
-def rows_of(report: Report, estimate: Estimate) -> tuple[Row, ...]:
+def rows_of(report: Report, estimate: Estimate) -> tuple[PlanRow, ...]:
     """A row for each of a summary's, then the loss's and the optimizer's."""
 
-    def flops(path: str, phase: Phase) -> int | None:
+    def flops(path: str, phase: Pass) -> int | None:
         cost = estimate.costs.get(Origin(path, phase), FREE)
         return None if cost.uncounted else cost.flops
 
-    def row(shown: str, module: str, depth: int) -> Row:
+    def row(shown: str, module: str, depth: int) -> PlanRow:
         path = "" if shown == ROOT and depth == 0 else shown
-        return Row(
+        return PlanRow(
             shown,
             module,
             depth,
@@ -260,9 +260,9 @@ def rows_of(report: Report, estimate: Estimate) -> tuple[Row, ...]:
             gradients=estimate.gradients[path],
             optimizer_state=estimate.optimizer_state[path],
             activations=estimate.activations[path],
-            forward_flops=flops(path, Phase.UPDATE if path == OPTIMIZER else Phase.FORWARD),
-            backward_flops=flops(path, Phase.BACKWARD),
-            recomputed_flops=flops(path, Phase.RECOMPUTED),
+            forward_flops=flops(path, Pass.UPDATE if path == OPTIMIZER else Pass.FORWARD),
+            backward_flops=flops(path, Pass.BACKWARD),
+            recomputed_flops=flops(path, Pass.RECOMPUTED),
         )
 
     modules = (row(each.path, each.module, each.depth) for each in report.rows)

@@ -24,7 +24,7 @@ from treemod.tools.planning.graph import (
 def rewrite(graph: Graph) -> None:
     """Give products their operands in the form that they need, and let sums multiply."""
     for each in graph.and_bodies():
-        edit = _Edit()
+        edit = _Rewriter()
         readers = collections.Counter(value for op in each.operations for value in op.inputs)
         for operation in each.operations:
             for position, order in _orders(operation):
@@ -70,7 +70,7 @@ def _is_narrow_float(value: Value) -> bool:
     return jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4
 
 
-class _Edit:
+class _Rewriter:
     """A graph's operations so far. Those that need the same form of an array share it."""
 
     def __init__(self) -> None:

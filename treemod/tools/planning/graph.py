@@ -27,7 +27,7 @@ UPDATE_SCOPE = "treemod_update"
 LOSS, OPTIMIZER = "(loss)", "(optimizer)"
 
 
-class Phase(enum.Enum):
+class Pass(enum.Enum):
     FORWARD = enum.auto()
     BACKWARD = enum.auto()
     RECOMPUTED = enum.auto()
@@ -36,7 +36,7 @@ class Phase(enum.Enum):
 
 class Origin(NamedTuple):
     path: str
-    phase: Phase
+    phase: Pass
 
 
 class Origins:
@@ -46,11 +46,11 @@ class Origins:
 
     def of(self, names: Names) -> Origin:
         if names[:1] == (UPDATE_SCOPE,):
-            return Origin(OPTIMIZER, Phase.UPDATE)
+            return Origin(OPTIMIZER, Pass.UPDATE)
         path = next((self._paths[name] for name in reversed(names) if name in self._paths), LOSS)
         if names[:1] != (TRANSPOSED,):  # a gradient that the model takes is part of its own work
-            return Origin(path, Phase.FORWARD)
-        return Origin(path, Phase.RECOMPUTED if RECOMPUTED in names else Phase.BACKWARD)
+            return Origin(path, Pass.FORWARD)
+        return Origin(path, Pass.RECOMPUTED if RECOMPUTED in names else Pass.BACKWARD)
 
 
 # A step as arrays, and the operations that make them.

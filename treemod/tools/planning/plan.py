@@ -16,9 +16,9 @@ from treemod.summary.table import DEFAULT_WIDTH
 from treemod.summary.text import Colored, stdout_options, to_text
 from treemod.tools.planning.advice import Advice, advise, largest_batch
 from treemod.tools.planning.display import Answer, Layers, to_html
-from treemod.tools.planning.estimate import Estimate, Row, estimate, rows_of
-from treemod.tools.planning.request import Request, parse_memory
-from treemod.tools.planning.step import Compiled, Step, compiled
+from treemod.tools.planning.estimate import Estimate, PlanRow, estimate, rows_of
+from treemod.tools.planning.request import PlanRequest, parse_memory
+from treemod.tools.planning.step import Compiled, PlannedStep, compiled
 
 
 def plan(
@@ -52,7 +52,9 @@ def plan(
         (8008000, 8008000, 8008000, True)
     """
     limit = None if memory is None else parse_memory(memory)
-    return Plan._of(Step.of(Request.of(model, inputs, optimizer, loss, call_method)), limit)
+    return Plan._of(
+        PlannedStep.of(PlanRequest.of(model, inputs, optimizer, loss, call_method)), limit
+    )
 
 
 class Plan:
@@ -92,11 +94,11 @@ class Plan:
     memory: int | None
     fits: bool | None
     unknown: tuple[str, ...]
-    _step: Step
+    _step: PlannedStep
     _estimate: Estimate
 
     @classmethod
-    def _of(cls, step: Step, memory: int | None) -> Self:
+    def _of(cls, step: PlannedStep, memory: int | None) -> Self:
         plan, found = cls(), estimate(step)
         plan._step, plan._estimate = step, found
         plan.weights, plan.gradients = found.weights.total(), found.gradients.total()
@@ -111,7 +113,7 @@ class Plan:
         return survey(walk(self._step.model), -1, Evidence())
 
     @property
-    def rows(self) -> tuple[Row, ...]:
+    def rows(self) -> tuple[PlanRow, ...]:
         """A named tuple for each module, then for the loss and the optimizer. They add up.
 
         Each has `path`, `module`, `depth`, `weights`, `gradients`, `optimizer_state`,

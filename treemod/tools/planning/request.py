@@ -24,12 +24,12 @@ from treemod.placement.sharding import Partitioning, axis_names
 from treemod.run.arguments import Inputs, Method, as_inputs, resolve_method
 from treemod.run.call import is_call
 from treemod.summary.forward import Forward
-from treemod.summary.rows import View as TableView
+from treemod.summary.rows import View
 from treemod.summary.summary import add_table_so_far
 from treemod.summary.values import array_bytes
 from treemod.train.checks import check_trainable
 from treemod.train.optimizer import Optimizer
-from treemod.train.view import View, memory_spaces
+from treemod.train.view import OptaxView, memory_spaces
 
 # Read an amount of memory.
 
@@ -231,10 +231,10 @@ def with_cached_batch(model: T, old: int, new: int) -> T:
     return rebuild(sites, resized)
 
 
-_ON_FAILURE = functools.partial(add_table_so_far, -1, TableView(calls=True), None)
+_ON_FAILURE = functools.partial(add_table_so_far, -1, View(calls=True), None)
 
 
-class Request(NamedTuple):
+class PlanRequest(NamedTuple):
     model: Module
     inputs: Inputs
     optimizer: Optimizer | None  # without state
@@ -281,6 +281,6 @@ def for_planning(optimizer: Optimizer, unstack: bool | None) -> Optimizer:
 def _check_state(optimizer: Optimizer, model: Module) -> None:
     """A plan makes the state afresh, so any that is given must be as large. Paths may differ."""
     if optimizer._shapes is not None and model.initialized:
-        before, now = dict(optimizer._shapes), View(model).shapes
+        before, now = dict(optimizer._shapes), OptaxView(model).shapes
         if sorted(before.values()) != sorted(now.values()):
             check_trainable(before, now)

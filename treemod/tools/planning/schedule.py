@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from treemod.tools.planning.cudnn import KERNELS
 from treemod.tools.planning.fusion import Kernel, fused
-from treemod.tools.planning.graph import PRODUCTS, WRITE_STEP, Graph, Phase, Value
+from treemod.tools.planning.graph import PRODUCTS, WRITE_STEP, Graph, Pass, Value
 
 # Put kernels in order: as XLA's CPU compiler does to save memory, or as they were traced.
 
@@ -45,15 +45,15 @@ def depth_first(
 
 def likely(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:
     """XLA's order, but a recomputed block ends with its weights' gradients, as it is meant to."""
-    blocks, count, last = [], 0, Phase.BACKWARD
+    blocks, count, last = [], 0, Pass.BACKWARD
     for phase in (kernel.operation.origin.phase for kernel in kernels):
-        count += phase is Phase.RECOMPUTED and last is Phase.BACKWARD
-        last = phase if phase in (Phase.RECOMPUTED, Phase.BACKWARD) else last
+        count += phase is Pass.RECOMPUTED and last is Pass.BACKWARD
+        last = phase if phase in (Pass.RECOMPUTED, Pass.BACKWARD) else last
         blocks.append(count)
     backward = [
         at
         for at, (operation, _, is_fusion) in enumerate(kernels)
-        if not is_fusion and operation.origin.phase is Phase.BACKWARD
+        if not is_fusion and operation.origin.phase is Pass.BACKWARD
     ]
     first = sorted([*_onward(kernels), *backward], key=blocks.__getitem__) if count else []
     return depth_first(kernels, outputs, first)
@@ -71,7 +71,7 @@ def _onward(kernels: list[Kernel]) -> list[int]:
         at
         for at, (operation, _, _) in enumerate(kernels)
         if operation.bodies
-        or (operation.name in (*PRODUCTS, *KERNELS) and operation.origin.phase is Phase.BACKWARD)
+        or (operation.name in (*PRODUCTS, *KERNELS) and operation.origin.phase is Pass.BACKWARD)
     ]
     needed = set(_after_operands((each for at in heavy for each in operands[at]), operands))
     return [at for at in heavy if at in needed or kernels[at].operation.bodies]
@@ -84,7 +84,7 @@ def as_traced(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:
     """
     operands, times = _operands(kernels), [math.inf] * len(kernels)
     for at, (operation, _, is_fusion) in reversed(list(enumerate(kernels))):
-        if not is_fusion and operation.origin.phase is not Phase.UPDATE:
+        if not is_fusion and operation.origin.phase is not Pass.UPDATE:
             times[at] = at
         for each in operands[at]:
             times[each] = min(times[each], times[at])
@@ -144,7 +144,7 @@ class Timeline:
         self._dies |= dict.fromkeys(outputs[donated:], len(kernels))
         self._bytes = {value: value.nbytes for value in self._born if value not in placed}
 
-    def read_in(self, *phases: Phase) -> set[Value]:
+    def read_in(self, *phases: Pass) -> set[Value]:
         """The arrays that take memory of their own, and are read in one of these phases."""
         kernels = (each for each in self.kernels if each.operation.origin.phase in phases)
         return {value for kernel in kernels for value in kernel.reads if value in self._bytes}
@@ -153,7 +153,7 @@ class Timeline:
         starts = (
             at
             for at, (operation, _, is_fusion) in enumerate(self.kernels)
-            if not is_fusion and operation.origin.phase in (Phase.BACKWARD, Phase.RECOMPUTED)
+            if not is_fusion and operation.origin.phase in (Pass.BACKWARD, Pass.RECOMPUTED)
         )
         start = next(starts, len(self.kernels))
         return [value for value in self._bytes if self._born[value] < start <= self._dies[value]]

@@ -29,7 +29,7 @@ from treemod.tools.planning import cudnn
 from treemod.tools.planning.graph import UPDATE_SCOPE, Origins
 from treemod.tools.planning.request import (
     Batch,
-    Request,
+    PlanRequest,
     Shape,
     as_shapes,
     batch_of,
@@ -47,7 +47,7 @@ from treemod.transforms.grad import value_and_grad
 # Trace one step of training or of inference, on shapes.
 
 
-class Traced(NamedTuple):
+class TracedStep(NamedTuple):
     """A jaxpr whose first `donated` outputs take the place of as many inputs."""
 
     jaxpr: core.Jaxpr
@@ -58,10 +58,10 @@ class Traced(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class PlannedStep:
     """A step's arguments, initialized and split over the mesh."""
 
-    request: Request
+    request: PlanRequest
     model: Module
     optimizer: Optimizer | None
     inputs: Inputs
@@ -69,7 +69,7 @@ class Step:
     batch: Batch | None
 
     @classmethod
-    def of(cls, request: Request) -> Self:
+    def of(cls, request: PlanRequest) -> Self:
         model, inputs = request.model, request.inputs
         if request.optimizer is None:
             model = model.eval()
@@ -98,7 +98,7 @@ class Step:
         return jax.tree.leaves((self.model, self.optimizer)), split_arrays(self.inputs)[0]
 
     @jax.disable_jit(False)  # or a scan would be traced step by step
-    def traced(self) -> Traced:
+    def traced(self) -> TracedStep:
         recorders: list[Recorder] = []
         donated, given = self.arguments()
         with on_mesh(self.mesh), CUDNN_KERNEL(cudnn.stand_in):
@@ -106,7 +106,7 @@ class Step:
         jaxpr = pruned(closed.jaxpr, [True] * len(closed.out_avals))
         origins = Origins({call.scope: call.path for each in recorders for call in each.calls})
         constants = sum(device_bytes(shape_of(array)) for array in closed.consts)
-        return Traced(jaxpr, [*donated, *given], len(donated), constants, origins)
+        return TracedStep(jaxpr, [*donated, *given], len(donated), constants, origins)
 
     def run(
         self, recorders: list[Recorder], donated: list[Any], given: list[Any]
@@ -193,7 +193,7 @@ class Compiled(NamedTuple):
     backend: str
 
 
-def compiled(step: Step, options: Mapping[str, Any] | None) -> Compiled:
+def compiled(step: PlannedStep, options: Mapping[str, Any] | None) -> Compiled:
     mesh, device = _with_devices(step.mesh), default_device()
 
     def placed(array: Shape) -> Shape:

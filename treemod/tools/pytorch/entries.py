@@ -22,7 +22,7 @@ _TORCH: _Levels = {**_SAME_WEIGHTS, (nn.Parametrized, "layer"): None}
 _PEFT: _Levels = {**_TORCH, (nn.LoRA, "base"): "base_layer"}
 
 
-class Place(NamedTuple):
+class TorchPlace(NamedTuple):
     """A site, or one copy of a site that is in a stack."""
 
     site: Site
@@ -58,11 +58,11 @@ class Place(NamedTuple):
         return describe(owner.value, owner.path) if owner else repr(self.path)
 
 
-def places_of(sites: list[Site], peft_model: bool) -> dict[str, Place]:
+def places_of(sites: list[Site], peft_model: bool) -> dict[str, TorchPlace]:
     """By path, in the order that they would have if each stack were a list."""
     order = {site.path: position for position, site in enumerate(sites)}
 
-    def in_list(place: Place) -> list[int]:
+    def in_list(place: TorchPlace) -> list[int]:
         copies = zip(place.site.stacks, place.position, strict=False)
         return [*(n for stack, i in copies for n in (order[stack.path], i)), order[place.site.path]]
 
@@ -71,7 +71,9 @@ def places_of(sites: list[Site], peft_model: bool) -> dict[str, Place]:
         for path, position in {site.path: (), **slices_of(site)}.items():
             own = (_spelled(site, path, _SAME_WEIGHTS), path)
             theirs = [_spelled(site, path, levels) for levels in (_PEFT, _TORCH)[not peft_model :]]
-            places.append(Place(site, path, position, tuple(dict.fromkeys((*theirs, *own))), own))
+            places.append(
+                TorchPlace(site, path, position, tuple(dict.fromkeys((*theirs, *own))), own)
+            )
     return {place.path: place for place in sorted(places, key=in_list)}
 
 
@@ -96,7 +98,7 @@ def is_within(path: str, root: str) -> bool:
 Convert = Callable[[HostArray], HostArray]
 
 
-class Layout(NamedTuple):
+class TorchLayout(NamedTuple):
     read: Convert  # from PyTorch's to ours
     write: Convert
     outputs: int | None  # our axis of the output features, if there is one
@@ -106,20 +108,20 @@ def unchanged(array: HostArray) -> HostArray:
     return array
 
 
-SAME = Layout(unchanged, unchanged, 0)
+SAME = TorchLayout(unchanged, unchanged, 0)
 
 
-def kept_layout(layout: Layout) -> Layout:
+def kept_layout(layout: TorchLayout) -> TorchLayout:
     """For an entry that is in our layout already."""
     return SAME._replace(outputs=layout.outputs)
 
 
-def matrix(stacked: int) -> Layout:
+def matrix(stacked: int) -> TorchLayout:
     """PyTorch's is `(out, in)`."""
     return _outputs_first(0, stacked)
 
 
-def kernel_layout(layer: nn.Linear | nn.Conv | nn.ConvTranspose, stacked: int) -> Layout:
+def kernel_layout(layer: nn.Linear | nn.Conv | nn.ConvTranspose, stacked: int) -> TorchLayout:
     """PyTorch's is `(out, in / groups, *window)`; if transposed, `(in, out / groups, *window)`."""
     rank = len(getattr(layer, "kernel_size", ()))
     plain = _outputs_first(rank, stacked)
@@ -132,17 +134,17 @@ def kernel_layout(layer: nn.Linear | nn.Conv | nn.ConvTranspose, stacked: int) -
         fits = weight.ndim == stacked + 2 + rank and weight.shape[stacked] % layer._groups() == 0
         return _transposed(plain.read(weight), rank, layer._groups()) if fits else weight
 
-    return Layout(read, lambda ours: plain.write(_transposed(ours, rank, layer._groups())), -1)
+    return TorchLayout(read, lambda ours: plain.write(_transposed(ours, rank, layer._groups())), -1)
 
 
-def _outputs_first(rank: int, stacked: int) -> Layout:
+def _outputs_first(rank: int, stacked: int) -> TorchLayout:
     theirs, ours = (stacked, stacked + 1), (-1, -2)
 
     def read(weight: HostArray) -> HostArray:
         # `load` reports an entry of another rank, with the other faults.
         return np.moveaxis(weight, theirs, ours) if weight.ndim == stacked + 2 + rank else weight
 
-    return Layout(read, lambda array: np.moveaxis(array, ours, theirs), -1)
+    return TorchLayout(read, lambda array: np.moveaxis(array, ours, theirs), -1)
 
 
 def _transposed(array: HostArray, rank: int, groups: int) -> HostArray:
@@ -158,23 +160,23 @@ def _transposed(array: HostArray, rank: int, groups: int) -> HostArray:
 Fetch = Callable[[str], HostArray]  # gives the array at a path
 
 
-class Entry(NamedTuple):
+class TorchEntry(NamedTuple):
     names: Sequence[str]  # all are read, and the first is written
-    place: Place  # the entry is written if the model has this leaf
-    layout: Layout
+    place: TorchPlace  # the entry is written if the model has this leaf
+    layout: TorchLayout
     reads: Mapping[str, Convert]  # by the path of each leaf that it fills
     write: Callable[[Fetch], HostArray] | None
     unreadable: str = ""  # the error for a file that has it
     parametrized: bool = False
 
 
-def entry(place: Place, names: Sequence[str], layout: Layout = SAME) -> Entry:
+def entry(place: TorchPlace, names: Sequence[str], layout: TorchLayout = SAME) -> TorchEntry:
     """The entry that holds one leaf."""
     path = place.path
-    return Entry(names, place, layout, {path: layout.read}, lambda at: layout.write(at(path)))
+    return TorchEntry(names, place, layout, {path: layout.read}, lambda at: layout.write(at(path)))
 
 
-def unwritable(place: Place, why: str) -> Callable[[Fetch], NoReturn]:
+def unwritable(place: TorchPlace, why: str) -> Callable[[Fetch], NoReturn]:
     """The `write` of an entry that PyTorch cannot hold."""
 
     def refuse(_: Fetch) -> NoReturn:

@@ -16,10 +16,11 @@ from treemod.core.wording import brief
 from treemod.edit.selectors import Selector, select
 from treemod.tools.pytorch.entries import (
     SAME,
-    Entry,
     Fetch,
-    Place,
+    TorchEntry,
+    TorchPlace,
     entry,
+    kept_layout,
     kernel_layout,
     matrix,
     unchanged,
@@ -64,7 +65,7 @@ class HiddenTerm(Term):
     """The path of a bias, as `bias_hh` adds to it."""
 
 
-def recurrent_entries(places: Mapping[str, Place]) -> dict[str, list[Entry]]:
+def recurrent_entries(places: Mapping[str, TorchPlace]) -> dict[str, list[TorchEntry]]:
     """By the path of the leaf that each is written for.
 
     `rnn.weight_ih_l1_reverse` is of the second reversed layer at or beneath `rnn`.
@@ -90,8 +91,8 @@ def recurrent_entries(places: Mapping[str, Place]) -> dict[str, list[Entry]]:
 
 
 def _gate_entries(
-    layer: Place, spellings: list[tuple[str, str]], places: Mapping[str, Place]
-) -> Iterator[Entry]:
+    layer: TorchPlace, spellings: list[tuple[str, str]], places: Mapping[str, TorchPlace]
+) -> Iterator[TorchEntry]:
     def named(name: str) -> list[str]:
         return [join(root, name + ending) for root, ending in spellings]
 
@@ -129,7 +130,7 @@ def _gate_entries(
     )
 
 
-def _modules(layers: list[Place], places: Mapping[str, Place]) -> dict[str, str]:
+def _modules(layers: list[TorchPlace], places: Mapping[str, TorchPlace]) -> dict[str, str]:
     """For each layer's path, the name of the PyTorch module that it is written as part of."""
     members = collections.defaultdict(list)
     for layer in layers:
@@ -153,7 +154,7 @@ def _modules(layers: list[Place], places: Mapping[str, Place]) -> dict[str, str]
     }
 
 
-def _are_one_module(layers: list[Place]) -> bool:
+def _are_one_module(layers: list[TorchPlace]) -> bool:
     """Whether they are alike and numbered, and each level is as wide as the next one takes."""
     forward = [layer for layer in layers if not layer.site.value.reverse]
     backward = [layer for layer in layers if layer.site.value.reverse]
@@ -173,7 +174,7 @@ def _are_one_module(layers: list[Place]) -> bool:
     )
 
 
-def _members(layer: Place) -> tuple[int, ...]:
+def _members(layer: TorchPlace) -> tuple[int, ...]:
     """Its position in each `Stack`, whose members run side by side and not in turn."""
     above: dict[str, Site] = {}
     site = layer.site
@@ -197,7 +198,9 @@ def surveyed(
     return sites, set() if keep_layout is None else select([keep_layout], sites)
 
 
-def entries_of(places: Mapping[str, Place], kept: set[Site], peft_model: bool) -> list[Entry]:
+def entries_of(
+    places: Mapping[str, TorchPlace], kept: set[Site], peft_model: bool
+) -> list[TorchEntry]:
     """With `peft_model`, LoRA is named as in a `PeftModel`, and not as in an adapter's file."""
     recurrent, entries = recurrent_entries(places), []
     for path, place in places.items():
@@ -207,8 +210,8 @@ def entries_of(places: Mapping[str, Place], kept: set[Site], peft_model: bool) -
 
 
 def _entries(
-    place: Place, places: Mapping[str, Place], kept: set[Site], peft_model: bool
-) -> Iterator[Entry]:
+    place: TorchPlace, places: Mapping[str, TorchPlace], kept: set[Site], peft_model: bool
+) -> Iterator[TorchEntry]:
     match layer := place.layer, place.site.local_path:
         case nn.Linear() | nn.Conv() | nn.ConvTranspose(), "kernel" | "kernel_multiplier" as name:
             layout = kernel_layout(layer, place.stacked)
@@ -257,7 +260,7 @@ def _has_several_axes(norm: nn.LayerNorm | nn.RMSNorm) -> bool:
     return len(norm._option("feature_axes") or ()) > 1
 
 
-def _masked(weight: Entry) -> Entry:
+def _masked(weight: TorchEntry) -> TorchEntry:
     """PyTorch's convolutions have no mask, so the kernel is written as the layer uses it."""
 
     def write(at: Fetch) -> HostArray:

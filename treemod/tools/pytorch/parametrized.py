@@ -13,9 +13,9 @@ from treemod.nn.checks import as_axes
 from treemod.nn.parametrized import function_field
 from treemod.nn.weight_norms import LearnedNorm, PowerIteration, top_vector
 from treemod.tools.pytorch.entries import (
-    Entry,
     Fetch,
-    Place,
+    TorchEntry,
+    TorchPlace,
     entry,
     is_within,
     unchanged,
@@ -29,7 +29,9 @@ _LOAD_PLAIN = (
 )
 
 
-def with_parametrizations(entries: list[Entry], places: Mapping[str, Place]) -> list[Entry]:
+def with_parametrizations(
+    entries: list[TorchEntry], places: Mapping[str, TorchPlace]
+) -> list[TorchEntry]:
     """`entries`, with those of each raw weight and of its function as PyTorch has them."""
     functions = collections.defaultdict(list)  # the paths of those of each weight
     for path, place in places.items():
@@ -50,7 +52,7 @@ def with_parametrizations(entries: list[Entry], places: Mapping[str, Place]) -> 
     return entries
 
 
-def _plain(weight: Entry, wrapper: Place) -> Iterator[Entry]:
+def _plain(weight: TorchEntry, wrapper: TorchPlace) -> Iterator[TorchEntry]:
     """A plain weight is the function's result. Only a name with `layer` in it is the raw one."""
     raw = [n for n in weight.names if any(is_within(n, at) for at in wrapper.beneath("layer"))]
     why = (
@@ -61,14 +63,17 @@ def _plain(weight: Entry, wrapper: Place) -> Iterator[Entry]:
         yield weight._replace(names=[name], write=None, unreadable="" if name in raw else why)
 
 
-def _names(weight: Entry, *forms: str) -> list[str]:
+def _names(weight: TorchEntry, *forms: str) -> list[str]:
     parts = (name.rpartition(".") for name in weight.names)
     return [join(layer, form.format(name)) for layer, _, name in parts for form in forms]
 
 
 def _entries(
-    weight: Entry, functions: list[str], inner: list[Entry], places: Mapping[str, Place]
-) -> list[Entry]:
+    weight: TorchEntry,
+    functions: list[str],
+    inner: list[TorchEntry],
+    places: Mapping[str, TorchPlace],
+) -> list[TorchEntry]:
     place, function = weight.place, functions[0]
     f = places[function].site.value if function in places else None
     if isinstance(f, LearnedNorm):
@@ -95,7 +100,7 @@ def _entries(
     return entries
 
 
-def _difference(weight: Entry, functions: list[str], f: object) -> str:
+def _difference(weight: TorchEntry, functions: list[str], f: object) -> str:
     """Why PyTorch has no such parametrization, if it has none."""
     place, layer = weight.place, weight.place.layer
     if len(functions) > 1:
@@ -122,7 +127,7 @@ def _axes(norm: LearnedNorm) -> tuple[int, ...]:
     return as_axes(norm, "feature_axes", norm.feature_axes) or ()
 
 
-def _weight_norm(weight: Entry, norm: LearnedNorm, scale: Place) -> list[Entry]:
+def _weight_norm(weight: TorchEntry, norm: LearnedNorm, scale: TorchPlace) -> list[TorchEntry]:
     """PyTorch's scale has the weight's axes, of length 1 but for one; or it has none."""
     axis = next(iter(_axes(norm)), None)
 
@@ -153,7 +158,7 @@ def _weight_norm(weight: Entry, norm: LearnedNorm, scale: Place) -> list[Entry]:
     ]
 
 
-def _spectral_norm(weight: Entry, u: Place) -> list[Entry]:
+def _spectral_norm(weight: TorchEntry, u: TorchPlace) -> list[TorchEntry]:
     """PyTorch takes no step in `eval()` mode, so it is given the kernel's own singular vectors."""
 
     def vectors(at: Fetch) -> tuple[HostArray, HostArray]:

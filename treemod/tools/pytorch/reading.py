@@ -11,13 +11,21 @@ from treemod.checkpoint.loading import Transform, check_functions
 from treemod.checkpoint.matching import Rename, TorchRename, renamed
 from treemod.core.paths import Site
 from treemod.edit.selectors import Selector
-from treemod.tools.pytorch.entries import SAME, Convert, Entry, entry, places_of, unchanged
+from treemod.tools.pytorch.entries import (
+    SAME,
+    Convert,
+    TorchEntry,
+    entry,
+    kept_layout,
+    places_of,
+    unchanged,
+)
 from treemod.tools.pytorch.layers import ATTENTION_PARTS, KERNELS, PEFT_PREFIX, entries_of, surveyed
 
 _ADAPTER_NAME = re.compile(r"(?<=\blora_[AB]\.)[^.]+\.(?=weight$)")
 
 
-class _Options(TypedDict):
+class _LoadOptions(TypedDict):
     rename: Rename
     transform: Transform
 
@@ -28,7 +36,7 @@ def from_torch(
     rename: Rename | None = None,
     transform: Transform | None = None,
     keep_layout: "Selector | None" = None,
-) -> _Options:
+) -> _LoadOptions:
     """The `rename` and `transform` that load PyTorch's weights into `model`.
 
     Use it as `tm.load(model, source, **tm.from_torch(model))`. By the type of each layer, `weight`
@@ -60,7 +68,7 @@ def from_torch(
     return {"rename": TorchRename(reader.rename, reader.relaid), "transform": reader.transform}
 
 
-class _Reading(NamedTuple):
+class _ArraySource(NamedTuple):
     """How the array for one path is made."""
 
     convert: Convert = unchanged
@@ -95,8 +103,8 @@ class _Reader:
         kernels = [each for each in self.ours.values() if _is_kernel(each)]
         self.relaid = {path for path in found if found[path].read is not unchanged}
         # By a path and its type, which tells the two terms of a sum apart.
-        self.readings: dict[tuple[str, type], _Reading] = {
-            (each.place.path, str): _Reading(each.layout.read) for each in kernels
+        self.readings: dict[tuple[str, type], _ArraySource] = {
+            (each.place.path, str): _ArraySource(each.layout.read) for each in kernels
         }
 
     def rename(self, name: str) -> tuple[str, ...]:
@@ -109,12 +117,12 @@ class _Reader:
         paths: list[str] = []
         for part, (given, found) in enumerate(zip(names, entries, strict=True)):
             if found is None:
-                self.readings[given, str] = _Reading(widths=widths, part=part)
+                self.readings[given, str] = _ArraySource(widths=widths, part=part)
                 paths.append(given)
                 continue
             _check_readable(name, found, len(names) > 1)
             for path, convert in found.reads.items():
-                reading = _Reading(convert, found.layout.outputs, widths, part)
+                reading = _ArraySource(convert, found.layout.outputs, widths, part)
                 self.readings[path, type(path)] = reading
                 paths.append(path)
         return tuple(paths)
@@ -123,12 +131,12 @@ class _Reader:
         given = renamed(self.own_rename, name)
         return [part for each in given for part in self.parts.get(each, [each])]
 
-    def _find(self, name: str) -> Entry | None:
+    def _find(self, name: str) -> TorchEntry | None:
         found = self.theirs.get(name) or self.ours.get(name)
         return found or self.theirs.get(_ADAPTER_NAME.sub("", name))
 
     def transform(self, path: str, array: Any) -> Any:
-        reading = self.readings.get((path, type(path)), _Reading())
+        reading = self.readings.get((path, type(path)), _ArraySource())
         if self.own_transform is not None and (array := self.own_transform(path, array)) is None:
             return None  # `load` raises the error for this
         array, axis, widths = reading.convert(np.asarray(array)), reading.outputs, reading.widths
@@ -139,11 +147,11 @@ class _Reader:
         return np.split(array, cuts, axis)[reading.part]
 
 
-def _is_kernel(found: Entry) -> bool:
+def _is_kernel(found: TorchEntry) -> bool:
     return found.place.site.field == "kernel" and isinstance(found.place.layer, KERNELS)
 
 
-def _check_readable(name: str, found: Entry, is_fused: bool) -> None:
+def _check_readable(name: str, found: TorchEntry, is_fused: bool) -> None:
     if found.unreadable:
         raise ValueError(f"Cannot load {name!r}: {found.unreadable}")
     if is_fused and found.parametrized:

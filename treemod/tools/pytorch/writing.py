@@ -17,7 +17,7 @@ from treemod.core.paths import Role, Site, by_path, relative
 from treemod.core.wording import brief, listing
 from treemod.edit.selectors import Selector
 from treemod.placement.transfers import on_host, require_whole
-from treemod.tools.pytorch.entries import Entry, Place, is_within, places_of
+from treemod.tools.pytorch.entries import TorchEntry, TorchPlace, is_within, places_of
 from treemod.tools.pytorch.layers import (
     PEFT_PREFIX,
     PROJECTIONS,
@@ -39,7 +39,7 @@ class Values:
         is_leaf = self._stored(site).role in (Role.LEAF, Role.UNSET)
         return is_leaf and not is_kind(site.kind, (Rng, Cache, Log, MetricState))
 
-    def at(self, place: Place) -> HostArray:
+    def at(self, place: TorchPlace) -> HostArray:
         site = self._stored(place.site)
         if site not in self.fetched:
             self.fetched[site] = on_host(_checked(site))
@@ -122,7 +122,7 @@ def to_torch(
         for name in names:
             sources[PEFT_PREFIX + name.removeprefix(PEFT_PREFIX) if adapters else name].append(each)
 
-    def array(each: Entry) -> HostArray:
+    def array(each: TorchEntry) -> HostArray:
         assert each.write is not None
         return each.write(lambda path: values.at(places[path]))
 
@@ -149,7 +149,10 @@ def _lora_parts(leaves: list[Site]) -> tuple[bool, bool]:
 
 
 def _names(
-    entries: list[Entry], places: Mapping[str, Place], kept: set[Site], rename: Rename | None
+    entries: list[TorchEntry],
+    places: Mapping[str, TorchPlace],
+    kept: set[Site],
+    rename: Rename | None,
 ) -> list[tuple[str, ...]]:
     """The names to write each entry under."""
     given = [each.names[0] if rename is None else rename(each.names[0]) for each in entries]
@@ -176,7 +179,7 @@ def _start(given: object, name: str) -> str | None:
     return str(given).removesuffix(name) if keeps_name else None
 
 
-def _check_joinable(name: str, parts: list[Entry]) -> None:
+def _check_joinable(name: str, parts: list[TorchEntry]) -> None:
     """Only an attention layer's three projections may share a name."""
     layers, projections = set(), []
     for each in parts:
@@ -194,7 +197,7 @@ def _check_joinable(name: str, parts: list[Entry]) -> None:
         )
 
 
-def _joined(name: str, parts: list[Entry], arrays: list[HostArray]) -> HostArray:
+def _joined(name: str, parts: list[TorchEntry], arrays: list[HostArray]) -> HostArray:
     layout = parts[0].layout
     if len(parts) > 1 and layout.outputs is not None:
         return layout.write(np.concatenate([*map(layout.read, arrays)], layout.outputs))
