@@ -1,6 +1,7 @@
 """The package's imports keep to the rules in docs/architecture.md."""
 
 import ast
+import collections
 import graphlib
 import pathlib
 import subprocess
@@ -99,6 +100,28 @@ def test_nothing_beneath_the_layers_names_a_wrapper():
         if isinstance(node, ast.Name | ast.Attribute | ast.Constant)
     }
     assert [pair for pair in names if pair[1] in ("Scan", "Tied", "Remat")] == []
+
+
+def test_jaxprs_are_walked_in_one_place():
+    """The FLOP counter has a loop of its own, which skips most equations and caches the rest."""
+    found = {
+        name
+        for name, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.For | ast.comprehension) and ".eqns" in ast.unparse(node.iter)
+    }
+    assert found == {"treemod.core.jaxprs", "treemod.summary.flops"}
+
+
+def test_no_two_classes_have_one_name():
+    names = collections.Counter(
+        node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_no_file_is_long():
+    assert [name for name, tree in TREES.items() if tree.body[-1].end_lineno > 550] == []
 
 
 def test_every_file_says_its_job():

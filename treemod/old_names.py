@@ -82,8 +82,8 @@ _GONE = {
     "run": """access axes binding construction copies crossing equations frames hooks init jaxprs
         lazy ledger listening loops outcome recipes sampling seeding stacking state tags
         threefry totals tracing transforms watching""",
-    "summary": """amounts arguments caption encoding fitting folding markdown markup places steps
-        tabulate""",
+    "summary": """amounts arguments caption encoding fitting folding forward markdown markup places
+        steps tabulate""",
     "train": "dataflow state",
     "train.planning": """answer compiling flatten fusion graph html layers rewriting schedule
         search shapes sizes splits timeline""",

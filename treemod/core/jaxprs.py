@@ -1,18 +1,22 @@
-"""Walk jaxprs, cut them down and evaluate them."""
+"""Walk jaxprs, cut them down and evaluate them.
+
+A jaxpr is JAX's record of a traced function: a list of equations, some of which run other jaxprs.
+`walk_equations` visits them all. `propagate` carries a value of your choice from inputs to outputs.
+"""
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
-from jax.extend import core
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.ref import AbstractRef
 
 from treemod.core.arrays import is_typed_key
 
-# Read a jaxpr: which jaxprs an equation runs, how often, and in which named scopes.
-
+V = TypeVar("V")
 
 # Primitives that run the jaxprs in their parameters, once unless `_times` says otherwise.
 CONTAINERS = frozenset(
@@ -37,11 +41,11 @@ class Nested(NamedTuple):
     """The jaxprs that an equation runs."""
 
     name: str
-    jaxprs: list[core.Jaxpr]
+    jaxprs: list[Jaxpr]
     times: int | None  # how often it runs them; None if that is not known
 
 
-def nested_in(equation: core.JaxprEqn) -> Nested:
+def nested_in(equation: JaxprEqn) -> Nested:
     name, params = equation.primitive.name, equation.params
     if name == "call_hi_primitive":
         operation = params["_prim"]
@@ -60,12 +64,12 @@ def _expanded(operation: Any) -> Nested:
         return Nested(name, [], None)
 
 
-def _jaxprs_in(params: Mapping[str, Any]) -> Iterator[core.Jaxpr]:
+def _jaxprs_in(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
     for value in params.values():
         for item in value if type(value) is tuple else (value,):
             if isinstance(item, jax.stages.Traced):
                 item = item.jaxpr
-            if isinstance(item, core.Jaxpr):
+            if isinstance(item, Jaxpr):
                 yield item
             elif hasattr(item, "consts") and hasattr(item, "jaxpr"):
                 yield item.jaxpr
@@ -81,26 +85,64 @@ def _times(name: str, params: Mapping[str, Any]) -> int | None:
     return 1 if name in CONTAINERS else None
 
 
-def names_of(equation: core.JaxprEqn) -> Names:
+def names_of(equation: JaxprEqn) -> Names:
     """The scopes and transforms around an equation. Those around its jaxpr are not among them."""
     stack = equation.source_info.name_stack.stack
     return tuple(f"{e.name}()" if type(e).__name__ == "Transform" else e.name for e in stack)
 
 
-def repeats(jaxpr: core.Jaxpr, scopes: Container[str], times: int = 1) -> dict[str, int]:
-    """How often each named scope that has an equation runs, given the `scan`s around it."""
-    found: dict[str, int] = {}
+class Visit(NamedTuple):
+    """An equation, and where it is."""
+
+    equation: JaxprEqn
+    inside: tuple[Nested, ...]  # what runs it, outermost first
+
+
+def walk_equations(jaxpr: Jaxpr, inside: tuple[Nested, ...] = ()) -> Iterator[Visit]:
+    """Every equation of a jaxpr, each followed by those that it runs."""
     for equation in jaxpr.eqns:
-        found |= {name: times for name in names_of(equation) if name in scopes}
-        name, jaxprs, length = nested_in(equation)
-        steps = length if name == "scan" and length is not None else 1
-        for inner in jaxprs:
-            for scope, count in repeats(inner, scopes, times * steps).items():
-                found.setdefault(scope, count)
-    return found
+        yield Visit(equation, inside)
+        nested = nested_in(equation)
+        for inner in nested.jaxprs:
+            yield from walk_equations(inner, (*inside, nested))
 
 
-# Cut jaxprs down, and evaluate them.
+def propagate(
+    jaxpr: Jaxpr,
+    inputs: Iterable[V],
+    rule: Callable[[JaxprEqn, list[V]], Iterable[V]],
+    constant: Callable[[Any], V],
+    *,
+    consts: Iterable[V] | None = None,
+    equations: Sequence[JaxprEqn] | None = None,
+) -> list[V]:
+    """A value for each output of a jaxpr, given one for each input.
+
+    Args:
+        jaxpr: What to read.
+        inputs: A value for each of its inputs: an array, or any fact about one.
+        rule: Gives the values of an equation's results from those of its operands. To look into
+            an inner jaxpr, it calls `propagate` again.
+        constant: Gives the value of a literal, and of each constant if `consts` is not given.
+        consts: A value for each of its constants.
+        equations: Those to follow, if not all.
+    """
+    consts = map(constant, jaxpr.constvars) if consts is None else consts
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+
+    def read(variables: Sequence[Var | Literal]) -> list[V]:
+        return [values[var] if isinstance(var, Var) else constant(var) for var in variables]
+
+    for equation in jaxpr.eqns if equations is None else equations:
+        values.update(zip(equation.outvars, rule(equation, read(equation.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def bind(equation: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    """Run an equation on these operands, with any changes to its parameters."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
+    return list(results) if primitive.multiple_results else [results]
 
 
 def pruned(jaxpr: Any, used: Sequence[bool]) -> Any:
@@ -110,13 +152,13 @@ def pruned(jaxpr: Any, used: Sequence[bool]) -> Any:
 
 def needed_equations(jaxpr: Any) -> list[Any]:
     """The equations that a jaxpr's outputs depend on, in order."""
-    needed = {var for var in jaxpr.outvars if isinstance(var, core.Var)}
+    needed = {var for var in jaxpr.outvars if isinstance(var, Var)}
     equations = []
     for equation in reversed(jaxpr.eqns):
         may_write = [var for var in equation.invars if isinstance(var.aval, AbstractRef)]
         if not needed.isdisjoint([*equation.outvars, *may_write]):
             equations.append(equation)
-            needed.update(var for var in equation.invars if isinstance(var, core.Var))
+            needed.update(var for var in equation.invars if isinstance(var, Var))
     return equations[::-1]
 
 
@@ -132,19 +174,12 @@ def evaluate(
     `stepwise` keeps XLA from reordering arithmetic between equations, so that the result under
     `jit` has the same bits as the eager one.
     """
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, core.Literal) else values[var]
+    def run(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        return bind(equation, list(map(_behind_barrier, operands)) if stepwise else operands)
 
-    for equation in needed_equations(jaxpr):
-        primitive, inputs = equation.primitive, list(map(read, equation.invars))
-        if stepwise:
-            inputs = list(map(_behind_barrier, inputs))
-        results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-        results = results if primitive.multiple_results else [results]
-        values.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    needed = needed_equations(jaxpr)
+    return propagate(jaxpr, args, run, lambda literal: literal.val, consts=consts, equations=needed)
 
 
 def _behind_barrier(x: Any) -> Any:
@@ -156,3 +191,59 @@ def as_if_eager(f: Callable[..., Any], *args: Any) -> Any:
     """`f(*args)`, a single array, with the bits it has outside `jit`."""
     closed = jax.make_jaxpr(f)(*args)
     return evaluate(closed.jaxpr, closed.consts, args, stepwise=True)[0]
+
+
+class _HasNoForm(Exception):
+    pass
+
+
+def form_of(jaxpr: Jaxpr) -> Hashable | None:
+    """A value that is equal for two jaxprs only if they compute the same from their inputs.
+
+    None if the jaxpr has an array built into it, or a parameter that cannot be hashed.
+    """
+    try:
+        return _form(jaxpr)
+    except _HasNoForm:
+        return None
+
+
+def _form(jaxpr: Any) -> Hashable:
+    numbers: dict[Var, int] = {}
+
+    def name(var: Any) -> Hashable:
+        if not isinstance(var, Literal):
+            return var.aval, numbers.setdefault(var, len(numbers))
+        if not isinstance(var.val, int | float | complex | np.generic | np.ndarray):
+            raise _HasNoForm
+        return var.aval, np.asarray(var.val).tobytes()
+
+    def names(*groups: Sequence[Any]) -> Hashable:
+        return tuple(tuple(map(name, group)) for group in groups)
+
+    inputs = names(jaxpr.constvars, jaxpr.invars)
+    steps = [(_operation_form(e), names(e.invars, e.outvars)) for e in jaxpr.eqns]
+    return inputs, *steps, names(jaxpr.outvars)
+
+
+def _operation_form(equation: JaxprEqn) -> Hashable:
+    params = dict(equation.params)
+    if equation.primitive.name == "call_hi_primitive":  # such as a loop, under `jax_scan3`
+        params["_prim"] = type(params["_prim"]), *params["_prim"].params.items()
+    return equation.primitive, equation.ctx, _parameter_form(tuple(params.items()))
+
+
+def _parameter_form(value: Any) -> Hashable:
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        if getattr(value, "consts", None):
+            raise _HasNoForm
+        return _form(getattr(value, "jaxpr", value))
+    if type(value) in (tuple, list):
+        return tuple(map(_parameter_form, value))
+    if isinstance(value, float | complex | np.generic):
+        return repr(value)  # 0.0 == -0.0
+    try:
+        hash(value)
+    except TypeError:
+        raise _HasNoForm from None
+    return type(value), value

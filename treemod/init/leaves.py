@@ -11,12 +11,12 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.sharding import Sharding
 
 from treemod.core.arrays import ARRAYS, DType, is_tracer, strongly_typed
 from treemod.core.initializer import Initializer
-from treemod.core.jaxprs import evaluate
+from treemod.core.jaxprs import evaluate, form_of, walk_equations
 from treemod.core.paths import Role, Site, rebuild, walk_from
 from treemod.core.storage import Node, flags_of
 from treemod.core.tracing import is_eager, under
@@ -64,17 +64,11 @@ class _Program:
     eqns: Sequence[JaxprEqn] = dataclasses.field(compare=False)
 
 
-class _NotShared(Exception):
-    """A jaxpr has an array built into it, or a parameter that cannot be hashed."""
-
-
 def function_of(jaxpr: Jaxpr) -> Function:
     """`f(consts, key)`, which under `jit` gives a jaxpr's outputs with their eager bits."""
     parts = jaxpr.constvars, jaxpr.invars, jaxpr.outvars, jaxpr.eqns
-    try:
-        return _shared_function(_Program(_form(jaxpr), *parts))
-    except _NotShared:
-        return _new_function(_Program(None, *parts))
+    program = _Program(form_of(jaxpr), *parts)
+    return _new_function(program) if program.form is None else _shared_function(program)
 
 
 def _new_function(program: _Program) -> Function:
@@ -85,48 +79,6 @@ def _new_function(program: _Program) -> Function:
 
 
 _shared_function = functools.lru_cache(maxsize=256)(_new_function)
-
-
-def _form(jaxpr: Any) -> Hashable:
-    """A value that is equal for two jaxprs only if they compute the same from their inputs."""
-    numbers: dict[Var, int] = {}
-
-    def name(var: Any) -> Hashable:
-        if not isinstance(var, Literal):
-            return var.aval, numbers.setdefault(var, len(numbers))
-        if not isinstance(var.val, int | float | complex | np.generic | np.ndarray):
-            raise _NotShared
-        return var.aval, np.asarray(var.val).tobytes()
-
-    def names(*groups: Sequence[Any]) -> Hashable:
-        return tuple(tuple(map(name, group)) for group in groups)
-
-    inputs = names(jaxpr.constvars, jaxpr.invars)
-    steps = [(_operation_form(e), names(e.invars, e.outvars)) for e in jaxpr.eqns]
-    return inputs, *steps, names(jaxpr.outvars)
-
-
-def _operation_form(equation: JaxprEqn) -> Hashable:
-    params = dict(equation.params)
-    if equation.primitive.name == "call_hi_primitive":  # such as a loop, under `jax_scan3`
-        params["_prim"] = type(params["_prim"]), *params["_prim"].params.items()
-    return equation.primitive, equation.ctx, _parameter_form(tuple(params.items()))
-
-
-def _parameter_form(value: Any) -> Hashable:
-    if isinstance(value, Jaxpr | ClosedJaxpr):
-        if getattr(value, "consts", None):
-            raise _NotShared
-        return _form(getattr(value, "jaxpr", value))
-    if type(value) in (tuple, list):
-        return tuple(map(_parameter_form, value))
-    if isinstance(value, float | complex | np.generic):
-        return repr(value)  # 0.0 == -0.0
-    try:
-        hash(value)
-    except TypeError:
-        raise _NotShared from None
-    return type(value), value
 
 
 class Job:
@@ -265,7 +217,7 @@ def _draws(f: Callable[..., Any], key: jax.Array, shape: tuple[int, ...], dtype:
         jaxpr = jax.make_jaxpr(lambda key: f(key, shape, dtype))(key).jaxpr
     except TypeError:  # it read the key's value
         return True
-    return any(var is jaxpr.invars[0] for eqn in jaxpr.eqns for var in eqn.invars)
+    return any(var is jaxpr.invars[0] for at in walk_equations(jaxpr) for var in at.equation.invars)
 
 
 def _declared_dtype(module: Node, kind: type | None) -> DType | None:

@@ -17,6 +17,7 @@ from treemod.module import Module
 from treemod.nn import cache
 from treemod.nn.checks import ArrayInput, as_array, number_between, positive
 from treemod.nn.dot_product import (
+    CUDNN_KERNEL,
     attend,
     attend_without_dropout,
     rotate_by_position,
@@ -37,7 +38,6 @@ from treemod.placement.declared import is_meta_device
 from treemod.placement.devices import DeviceLike
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
-from treemod.summary.forward import CUDNN_KERNEL
 
 T = TypeVar("T")
 

@@ -16,7 +16,9 @@ from treemod.nn.arithmetic import at_least_float32, compiled, to_input_dtype, wi
 from treemod.nn.masks import both, earlier_keys, shown_by
 from treemod.placement.dtypes import widened
 from treemod.placement.sharding import axis_names, explicit_spec, whole
-from treemod.summary.forward import CUDNN_KERNEL
+
+# A plan's stand-in for `jax.nn.dot_product_attention`, or None. It is part of jit's cache key.
+CUDNN_KERNEL = jax.make_user_context(None)
 
 # Give attention to cuDNN's fused kernel in the form that it takes.
 #

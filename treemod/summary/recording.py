@@ -1,14 +1,32 @@
-"""The hook that records a model's calls."""
+"""Run a private copy of a model, abstractly or for real, and record its calls.
+
+Every tool that shows a model's calls gets them here: make a `Recorder`, and give it to `dry_run`.
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Callable
-from typing import Any, Self
+import math
+from collections.abc import Callable, Container, Hashable
+from typing import Any, NamedTuple, Self, TypeVar
 
-from treemod.core.storage import flags_of
+import jax
+from jax.extend import core
+
+from treemod.core import MISSING
+from treemod.core.arrays import ARRAYS
+from treemod.core.jaxprs import names_of, walk_equations
+from treemod.core.paths import Role, Site, rebuild
+from treemod.core.storage import Node, flags_of
 from treemod.core.tracing import trace_state
-from treemod.run.scope import Call, Passes, current_scope, retire_traces
-from treemod.summary.values import Described, described
+from treemod.init.steps import init
+from treemod.placement.autocast import UNCHANGED, precision_of
+from treemod.placement.meta import split_arrays
+from treemod.run.arguments import Inputs
+from treemod.run.dropped import tagged
+from treemod.run.keys import KeySource, Seed
+from treemod.run.runs import DryRun
+from treemod.run.scope import Call, Passes, current_scope, retire_traces, within
+from treemod.summary.values import Described, described, with_arrays_as
 from treemod.transforms.through import Collector
 
 _numbers = itertools.count()
@@ -19,6 +37,7 @@ class Recorded:
     """One call of one module."""
 
     path: str
+    method: str | None  # None for a function that was given as `call_method`
     scope: str  # a name that marks this call's equations in a jaxpr's name stacks
     parent: "Recorded | None"
     inputs: Described
@@ -36,6 +55,7 @@ class Recorder(Collector):
         self.repeats = self.side_by_side = 1
         self.calls: list[Recorded] = []
         self.transformed: list[Recorded] = []  # those made directly in the user's own transforms
+        self.unprobed: list[Recorded] = []  # those whose values could not leave such a transform
         self._probe = probe
         # The call around the innermost transform that this recorder came through, and its trace.
         self._entry: tuple[Recorded | None, object] = None, self.trace
@@ -57,7 +77,7 @@ class Recorder(Collector):
         call.label, inputs = f"call#{next(_numbers)}", described(call.args, call.kwargs)
         caller = self._caller(call.parent)[0]
         times = self.repeats, self.side_by_side
-        self.calls.append(Recorded(call.path, call.label, caller, inputs, *times))
+        self.calls.append(Recorded(call.path, call.name, call.label, caller, inputs, *times))
         call.notes[self.tag] = self.calls[-1]
 
     def exit(self, call: Call, output: Any) -> Any:
@@ -67,6 +87,8 @@ class Recorder(Collector):
         recorded.output = described((output,), {})
         if self._probe is not None and self.can_collect():
             self.values.append((recorded, self._probe((call.args, call.kwargs), output)))
+        elif self._probe is not None:
+            self.unprobed.append(recorded)
         if call.trace != self._caller(call.parent)[1]:
             self.transformed.append(recorded)
             retire_traces()  # or the next such call might run no Python, and go unrecorded
@@ -86,3 +108,133 @@ class Recorder(Collector):
             return inner
 
         return afresh
+
+
+N = TypeVar("N", bound=Node)
+
+# Called with the exception, a function that gives the partly built model, and the calls so far.
+OnFailure = Callable[[Exception, Callable[[], Node], list[Recorded]], None]
+
+
+class Forward(NamedTuple):
+    """A call of a model that can be made more than once."""
+
+    method: Callable[..., Any]
+    inputs: Inputs
+    is_plain: bool  # the method is itself a call, which is recorded like any other
+    on_failure: OnFailure | None = None
+
+    def recorded(self, recorder: Recorder, root: Node, inputs: Inputs) -> Any:
+        call = current_scope().call
+        if self.is_plain or call is None:
+            return self.method(root, *inputs.args, **inputs.kwargs)
+        call.args, call.kwargs = inputs.args, inputs.kwargs
+        recorder.enter(call)
+        with jax.named_scope(recorder.calls[-1].scope):
+            return recorder.exit(call, self.method(root, *inputs.args, **inputs.kwargs))
+
+    def watch(self, recorder: Recorder, call: Callable[[], Any], model: Callable[[], Node]) -> Any:
+        try:
+            return within(call, hooks=(*current_scope().hooks, recorder))
+        except Exception as error:
+            if self.on_failure is not None:
+                self.on_failure(error, model, recorder.calls)
+            raise
+
+
+@jax.disable_jit(False)  # or a scan would be traced step by step
+def built(model: N, forward: Forward | None) -> N:
+    """The model as `init` would leave it, with shapes for its new leaves."""
+    if forward is None:
+        return init(model, 0, MISSING, abstract=True)
+    recorders: list[Recorder] = []
+
+    def watcher(call: Callable[[], object], tag: object, so_far: Callable[[], Node]) -> None:
+        recorders.append(Recorder(tag))
+        forward.watch(recorders[-1], call, so_far)
+
+    def method(root: Node, /, *args: Any, **kwargs: Any) -> Any:
+        return forward.recorded(recorders[-1], root, Inputs(*args, **kwargs))
+
+    return init(model, 0, forward.inputs, method, abstract=True, watcher=watcher)
+
+
+@jax.disable_jit(False)
+def traced(sites: list[Site], forward: Forward) -> tuple[list[Recorded], core.Jaxpr]:
+    """The calls that a forward pass makes, and its jaxpr."""
+    leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, ARRAYS)]
+    arrays, rebuild_inputs = split_arrays(forward.inputs)
+    recorders: list[Recorder] = []
+
+    def run(weights: list[Any], arrays: list[Any]) -> None:
+        recorders.append(Recorder(object()))
+        model = rebuild(sites, dict(zip(leaves, weights, strict=True)))
+        dry_run(model, sites[0].value, forward, rebuild_inputs(arrays), recorders[-1])
+
+    jaxpr = jax.make_jaxpr(run)([site.value for site in leaves], arrays).jaxpr
+    recorder = recorders[-1]
+    return _as_run(recorder, jaxpr) if recorder.transformed else recorder.calls, jaxpr
+
+
+def _as_run(recorder: Recorder, jaxpr: core.Jaxpr) -> list[Recorded]:
+    """The calls, with the repeats of the scans around them, and without those of retracing.
+
+    JAX traces a loop's body again when the type of its carry settles. A call in the first trace
+    left no equation behind, though a later one like it did.
+    """
+    times = _repeats(jaxpr, {call.scope for call in recorder.calls})
+    kept: set[Hashable] = set()
+    stale: set[Recorded | None] = set()
+    for call in reversed(recorder.transformed):
+        settings = (with_arrays_as(lambda *_: "", text) for text in call.inputs.texts)
+        key = call.path, call.parent, *settings
+        if call.scope in times:
+            kept.add(key)
+        elif key in kept:
+            stale.add(call)
+    for call in recorder.calls:
+        if call.parent in stale:
+            stale.add(call)
+        if call.scope in times:
+            call.repeats = times[call.scope] * call.side_by_side
+        elif call.parent is not None:
+            call.repeats = max(call.repeats, call.parent.repeats)
+    return [call for call in recorder.calls if call not in stale]
+
+
+def _repeats(jaxpr: core.Jaxpr, scopes: Container[str]) -> dict[str, int]:
+    """How often each named scope that has an equation runs, given the `scan`s around it."""
+    found: dict[str, int] = {}
+    for equation, inside in walk_equations(jaxpr):
+        times = math.prod(n.times for n in inside if n.name == "scan" and n.times is not None)
+        found |= {
+            name: times for name in names_of(equation) if name in scopes and name not in found
+        }
+    return found
+
+
+def measured(model: Node, forward: Forward, probe: Callable[[Any, Any], Any]) -> Recorder:
+    """The recorder of a real forward pass, with `probe(inputs, output)` for each call."""
+    recorder = Recorder(object(), probe)
+    arrays, rebuild_inputs = split_arrays(forward.inputs)
+    # Convert NumPy inputs, so that the model computes as it would under `jit`.
+    dry_run(model, model, forward, rebuild_inputs(map(jax.numpy.asarray, arrays)), recorder)
+    return recorder
+
+
+def dry_run(
+    model: Node, shown: Node, forward: Forward, inputs: Inputs, recorder: Recorder
+) -> tuple[Any, Node]:
+    """The output of a tagged copy of `model`, and that copy. A failure tabulates `shown`."""
+    root = tagged(model, recorder.tag)
+
+    def call() -> object:
+        with UNCHANGED if forward.is_plain else precision_of(root):
+            return within(
+                lambda: forward.recorded(recorder, root, inputs),
+                root=(root, ""),
+                keys=KeySource(Seed(0), "call"),
+                run=DryRun(Site("", root), recorder.tag),
+            )
+
+    return forward.watch(recorder, call, lambda: shown), root

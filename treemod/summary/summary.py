@@ -21,13 +21,12 @@ from treemod.placement.meta import is_meta
 from treemod.run.arguments import Inputs, Method, as_inputs, resolve_method
 from treemod.run.call import is_call
 from treemod.summary.flops import costs
-from treemod.summary.forward import Forward, built, measured, traced
 from treemod.summary.html import to_html
 from treemod.summary.layout import Tables
 from treemod.summary.outline import lines_for_treescope
-from treemod.summary.recording import Recorded
+from treemod.summary.recording import Forward, Recorded, built, measured, traced
 from treemod.summary.rows import Report, Row, View
-from treemod.summary.stats import gathered
+from treemod.summary.stats import gathered, probe
 from treemod.summary.survey import Evidence, survey
 from treemod.summary.table import DEFAULT_WIDTH, Tightening
 from treemod.summary.text import Colored, stdout_options, to_markdown, to_text
@@ -225,7 +224,7 @@ def _with_calls(
     evidence: Evidence, sites: list[Site], forward: Forward, flops: bool, stats: bool
 ) -> Evidence:
     if stats:
-        recorder = measured(sites[0].value, forward)
+        recorder = measured(sites[0].value, forward, probe)
         found, fault = gathered(recorder.values)
         evidence = evidence._replace(calls=recorder.calls, stats=found, fault=fault)
         if not flops:

@@ -6,8 +6,9 @@ from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 
+from treemod.core.jaxprs import nested_in, propagate
 from treemod.core.kinds import OptState
 from treemod.core.paths import by_path, walk
 from treemod.core.spec import Stage
@@ -85,20 +86,15 @@ def conjugates_by_itself(
 
 def _reached(jaxpr: Jaxpr, starts: list[bool], without: str | None) -> list[bool]:
     """Which outputs depend on the marked inputs, other than through the primitive `without`."""
-    reached = {var for var, is_start in zip(jaxpr.invars, starts, strict=True) if is_start}
 
-    def read(variables: Any) -> list[bool]:
-        return [isinstance(var, Var) and var in reached for var in variables]
+    def results(equation: JaxprEqn, given: list[bool]) -> list[bool]:
+        name, bodies, _ = nested_in(equation)
+        if name not in ("jit", "cond"):
+            return [name != without and any(given)] * len(equation.outvars)
+        ends = [_reached(body, given[1:] if name == "cond" else given, without) for body in bodies]
+        return list(map(any, zip(*ends, strict=True)))
 
-    for eqn in jaxpr.eqns:
-        name, given = eqn.primitive.name, read(eqn.invars)
-        if name in ("jit", "cond"):
-            for inner in jaxprs_in_params(eqn.params):
-                ends = _reached(inner, given[1:] if name == "cond" else given, without)
-                reached.update(var for var, end in zip(eqn.outvars, ends, strict=True) if end)
-        elif name != without and any(given):
-            reached.update(eqn.outvars)
-    return read(jaxpr.outvars)
+    return propagate(jaxpr, starts, results, lambda _: False)
 
 
 T = TypeVar("T")

@@ -17,9 +17,10 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
 from treemod.core.fingerprints import Identity
+from treemod.core.jaxprs import propagate
 from treemod.train.view import Arrays, Shapes, in_lists, owner_of
 
 _ELEMENTWISE = {
@@ -203,17 +204,10 @@ class _Reading:
         return _Formula(self._number("constant", kind.dtype, kind.shape, np.array(value).tobytes()))
 
     def _read(self, closed: Any, inputs: Sequence[_Value]) -> list[_Value]:
-        jaxpr = closed.jaxpr
-        values: dict[Var, _Value] = dict(zip(jaxpr.invars, inputs, strict=True))
-        values.update(zip(jaxpr.constvars, map(self._constant, closed.consts), strict=True))
-
-        def read(var: Any) -> _Value:
-            return values[var] if isinstance(var, Var) else self._constant(var.val)
-
-        for eqn in jaxpr.eqns:
-            outputs = self._outputs(eqn, [*map(read, eqn.invars)])
-            values.update(zip(eqn.outvars, outputs, strict=True))
-        return [*map(read, jaxpr.outvars)]
+        consts = map(self._constant, closed.consts)
+        return propagate(
+            closed.jaxpr, inputs, self._outputs, lambda var: self._constant(var.val), consts=consts
+        )
 
     def _outputs(self, eqn: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
         name = eqn.primitive.name

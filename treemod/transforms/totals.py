@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from treemod.core.arrays import can_hold
-from treemod.core.jaxprs import nested_in
+from treemod.core.jaxprs import nested_in, propagate
 
 
 class Total(NamedTuple):
@@ -67,19 +67,12 @@ def total_of(flow: Flow, path: str) -> Total | None:
 
 def flows(jaxpr: Jaxpr, given: Sequence[Flow]) -> list[Flow]:
     """The flow to each output of a jaxpr, given that to each input."""
-    known = dict(zip(jaxpr.invars, given, strict=True))
-
-    def read(var: Any) -> Flow:
-        return known.get(var, {}) if isinstance(var, Var) else {}
-
-    for equation in jaxpr.eqns:
-        inputs = [read(var) for var in equation.invars]
-        if any(inputs):
-            known.update(zip(equation.outvars, _results(equation, inputs), strict=True))
-    return list(map(read, jaxpr.outvars))
+    return propagate(jaxpr, given, _results, lambda _: {})
 
 
 def _results(equation: JaxprEqn, inputs: list[Flow]) -> list[Flow]:
+    if not any(inputs):
+        return [{}] * len(equation.outvars)
     name, jaxprs, times = nested_in(equation)
     if times is not None and len(jaxprs) == 1 and len(jaxprs[0].invars) == len(inputs):
         return (

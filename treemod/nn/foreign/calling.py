@@ -17,7 +17,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from treemod.core import MutabilityError, jaxprs
 from treemod.core.arrays import is_array, is_tracer, is_typed_key
-from treemod.core.jaxprs import nested_in
+from treemod.core.jaxprs import nested_in, propagate, walk_equations
 from treemod.core.paths import Site, walk_from
 from treemod.core.wording import brief
 from treemod.edit.stacks import folded
@@ -93,31 +93,26 @@ class Dependencies:
 
 
 def _only_moves(jaxpr: Any) -> bool:
-    for equation in jaxpr.eqns:
-        inner = [value for value in jax.tree.leaves(equation.params) if hasattr(value, "eqns")]
-        if not (all(map(_only_moves, inner)) if inner else equation.primitive.name in _ONLY_MOVE):
-            return False
-    return True
+    return all(
+        at.equation.primitive.name in _ONLY_MOVE or nested_in(at.equation).jaxprs
+        for at in walk_equations(jaxpr)
+    )
 
 
 def _sources(jaxpr: Any, given: Sequence[Sources]) -> list[Sources]:
     """For each output, the paths of the inputs that it is computed from. A loop is read once."""
-    known = dict(zip(jaxpr.invars, given, strict=True))
 
-    def read(var: Any) -> Sources:
-        return frozenset() if isinstance(var, core.Literal) else known.get(var, frozenset())
-
-    for equation in jaxpr.eqns:
-        operands, count = list(map(read, equation.invars)), len(equation.outvars)
+    def results(equation: core.JaxprEqn, operands: list[Sources]) -> list[Sources]:
+        count = len(equation.outvars)
         # The inputs of a branch or of a loop's body are the last of the operands.
         bodies = [
             _sources(inner, operands[len(operands) - len(inner.invars) :])
             for inner in nested_in(equation).jaxprs
             if len(inner.invars) <= len(operands) and len(inner.outvars) == count
         ]
-        for n, var in enumerate(equation.outvars):
-            known[var] = frozenset().union(*([body[n] for body in bodies] or operands))
-    return list(map(read, jaxpr.outvars))
+        return [Sources().union(*([body[n] for body in bodies] or operands)) for n in range(count)]
+
+    return propagate(jaxpr, given, results, lambda _: Sources())
 
 
 # The random keys of a call: whether it may drop out, and a key for each row and shard.

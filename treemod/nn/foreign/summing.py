@@ -15,6 +15,7 @@ import jax.core
 import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
+from treemod.core import jaxprs
 from treemod.core.jaxprs import CONTAINERS, nested_in
 from treemod.placement.dtypes import BFLOAT16, FLOAT32
 
@@ -38,34 +39,30 @@ def evaluate(context: Context, closed: Any, *args: Any) -> list[Any]:
     """The outputs of a jaxpr, in their own dtypes. Its 16-bit arguments may be given widened."""
     jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
     uses = collections.Counter(var for equation in jaxpr.eqns for var in _arrays(equation))
-    values: dict[Any, Any] = {}
 
-    def write(variables: Any, results: Any) -> None:
-        for var, x in zip(variables, results, strict=True):
-            values[var] = _wide(x) if uses[var] > 2 else x  # each use is a term of its gradient
+    def stored(variables: Any, results: Any) -> list[Any]:
+        """Each use of a value is a term of its gradient, so one with many uses is widened."""
+        return [_wide(x) if uses[var] > 2 else x for var, x in zip(variables, results, strict=True)]
 
-    def read(var: Any) -> Any:
-        return _as(var.val if isinstance(var, core.Literal) else values[var], var)
-
-    write([*jaxpr.constvars, *jaxpr.invars], [*consts, *args])
-    for equation in jaxpr.eqns:
+    def run(equation: Any, operands: list[Any]) -> list[Any]:
         source = equation.source_info
         names = source_info_util.current_name_stack() + source.name_stack
         with source_info_util.user_context(source.traceback, name_stack=names):
-            inputs = list(map(read, equation.invars))
+            inputs = list(map(_as, operands, equation.invars))
             with equation.ctx.manager:
                 results = _run(context, equation, inputs)
-            write(equation.outvars, map(_as, results, equation.outvars))
-    return list(map(read, jaxpr.outvars))
+            return stored(equation.outvars, map(_as, results, equation.outvars))
+
+    consts, inputs = stored(jaxpr.constvars, consts), stored(jaxpr.invars, args)
+    outputs = jaxprs.propagate(jaxpr, inputs, run, lambda literal: literal.val, consts=consts)
+    return list(map(_as, outputs, jaxpr.outvars))
 
 
 def _run(context: Context, equation: Any, inputs: list[Any]) -> Any:
     """The results of an equation, which may be wider than it declares."""
 
     def bind(*inputs: Any, **changes: Any) -> list[Any]:
-        primitive = equation.primitive
-        results = primitive.bind(*inputs, **primitive.get_bind_params(params | changes))
-        return list(results) if primitive.multiple_results else [results]
+        return jaxprs.bind(equation, inputs, **changes)
 
     name, params = nested_in(equation).name, equation.params
     if not any(_is_narrow(var.aval) for each in _within(equation) for var in _arrays(each)):
@@ -119,7 +116,9 @@ def _call(context: Context, f: Callable[..., Any], *args: Any) -> Any:
 
 def _backward(context: Context, name: str, pull: Callable[..., Any], cotangents: Any) -> Any:
     """A backward pass that is already written. Its sums can be widened, but not its loops."""
-    equations = (each for top in jax.make_jaxpr(pull)(cotangents).eqns for each in _within(top))
+    equations = (
+        at.equation for at in jaxprs.walk_equations(jax.make_jaxpr(pull)(cotangents).jaxpr)
+    )
     if name != "custom_vjp_call" or any(map(_is_narrow_loop, equations)):
         raise TypeError(
             f"{context.who} wraps a module whose `{name}` may add up gradients in 16 bits, where "
@@ -130,10 +129,10 @@ def _backward(context: Context, name: str, pull: Callable[..., Any], cotangents:
 
 
 def _is_narrow_loop(equation: Any) -> bool:
-    name, jaxprs, _ = nested_in(equation)
+    name, bodies, _ = nested_in(equation)
     carried = equation.outvars if name == "while" else []
     if name == "scan":
-        inside = [var.aval for var in jaxprs[0].outvars]
+        inside = [var.aval for var in bodies[0].outvars]
         carried = [equation.outvars[n] for n in _same_rank(equation.outvars, inside)]
     return any(_is_narrow(var.aval) for var in carried)
 
@@ -157,8 +156,7 @@ def _retraced(context: Context, old: Any, ins: Any = frozenset(), outs: Any = fr
 def _within(equation: Any) -> Iterator[Any]:
     yield equation
     for jaxpr in nested_in(equation).jaxprs:
-        for inner in jaxpr.eqns:
-            yield from _within(inner)
+        yield from (at.equation for at in jaxprs.walk_equations(jaxpr))
 
 
 def _same_rank(outside: Any, inside: Any) -> frozenset[int]:

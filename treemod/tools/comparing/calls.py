@@ -14,16 +14,12 @@ from treemod.core.paths import Role, Site, join, module_sites, walk
 from treemod.core.storage import Node, flags_of, is_module, storage, store
 from treemod.edit.leaves import clone
 from treemod.nn.layer import with_values
-from treemod.placement.autocast import UNCHANGED, precision_of
-from treemod.placement.meta import is_traceable, split_arrays
-from treemod.run import scope
+from treemod.placement.meta import is_traceable
 from treemod.run.arguments import Inputs, Method, resolve_method
 from treemod.run.call import is_call
-from treemod.run.dropped import tagged
-from treemod.run.keys import KeySource, Seed
-from treemod.run.runs import DryRun
+from treemod.run.scope import within
+from treemod.summary.recording import Forward, measured
 from treemod.tools.pytorch.entries import places_of
-from treemod.transforms.through import Collector
 
 # What is kept of each call in either model, whichever library ran it.
 
@@ -102,26 +98,17 @@ def record(model: Node, method: Method, inputs: Inputs) -> Recording:
 
 
 def _recorded(model: Node, method: Method, inputs: Inputs) -> Recording:
-    hook = _Outputs()
-    root = tagged(_with_functions_as_layers(model), hook.tag)
-    sites = walk(root)
-    arrays, rebuild = split_arrays(inputs)
-    inputs = rebuild(map(jnp.asarray, arrays))
+    model = _with_functions_as_layers(model)
+    forward = Forward(resolve_method(model, method), inputs, is_call(model, method))
     # By default, accelerators round the factors of a float32 product.
-    with (
-        jax.default_matmul_precision("highest"),
-        UNCHANGED if is_call(root, method) else precision_of(root),
-    ):
-        output = scope.within(
-            lambda: resolve_method(root, method)(root, *inputs.args, **inputs.kwargs),
-            root=(root, ""),
-            keys=KeySource(Seed(0), "call"),
-            hooks=(hook,),
-            run=DryRun(sites[0], hook.tag),
-        )
-    inner = hook.values[:-1] if is_call(root, method) else hook.values
-    whole = ("", ""), _kept((inputs.args, inputs.kwargs), output)
-    return Recording(_calls(sites, jax.device_get([*inner, whole])), tuple(hook.hidden))
+    with jax.default_matmul_precision("highest"):
+        recorder = within(lambda: measured(model, forward, _kept), hooks=())
+    *inner, (_, whole) = recorder.values
+    values = [
+        ((call.path, "" if call.method == "__call__" else call.method), x) for call, x in inner
+    ]
+    hidden = tuple(dict.fromkeys(call.path for call in recorder.unprobed))
+    return Recording(_calls(walk(model), jax.device_get([*values, (("", ""), whole)])), hidden)
 
 
 def _with_functions_as_layers(model: Node) -> Node:
@@ -136,24 +123,6 @@ def _with_functions_as_layers(model: Node) -> Node:
             }
             store(chain, storage(with_values(chain, layers)))
     return model
-
-
-class _Outputs(Collector):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tag = object()
-        self.hidden: dict[str, None] = {}
-
-    def exit(self, call: scope.Call, output: Any) -> Any:
-        tag = flags_of(call.module).tag
-        if tag is None or tag.run is not self.tag:
-            return output
-        if self.can_collect():
-            method = "" if call.name == "__call__" else call.name
-            self.values.append(((tag.path, method), _kept((call.args, call.kwargs), output)))
-        else:
-            self.hidden[tag.path] = None
-        return output
 
 
 def _kept(arguments: Any, output: Any) -> tuple[Any, dict[str, Any]]:

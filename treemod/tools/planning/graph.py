@@ -12,7 +12,7 @@ from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from treemod.core.arrays import DType
-from treemod.core.jaxprs import RECOMPUTED, TRANSPOSED, Names, names_of, nested_in
+from treemod.core.jaxprs import RECOMPUTED, TRANSPOSED, Names, names_of, nested_in, propagate
 from treemod.placement.sharding import axis_names
 from treemod.summary.flops import is_transparent
 from treemod.summary.values import array_bytes
@@ -181,18 +181,13 @@ class _Builder:
         self._known: dict[Hashable, list[Value]] = {}  # the results of literals and equations
 
     def inline(self, jaxpr: core.Jaxpr, inputs: list[Value], around: Names) -> list[Value]:
-        given = [*_values(jaxpr.constvars), *inputs]
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+        def add(equation: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+            return self._add(equation, operands, around + names_of(equation))
 
-        def read(var: core.Var | core.Literal) -> Value:
-            if isinstance(var, core.Var):
-                return values[var]
+        def literal(var: core.Literal) -> Value:
             return self._known.setdefault((str(var.val), var.aval), _values([var]))[0]
 
-        for equation in jaxpr.eqns:
-            given, names = list(map(read, equation.invars)), around + names_of(equation)
-            values.update(zip(equation.outvars, self._add(equation, given, names), strict=True))
-        return list(map(read, jaxpr.outvars))
+        return propagate(jaxpr, inputs, add, literal, consts=_values(jaxpr.constvars))
 
     def _add(self, equation: core.JaxprEqn, inputs: list[Value], names: Names) -> list[Value]:
         name, params, origin = equation.primitive.name, equation.params, self.origins.of(names)

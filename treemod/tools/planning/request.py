@@ -23,7 +23,7 @@ from treemod.placement.meta import is_traceable, split_arrays
 from treemod.placement.sharding import Partitioning, axis_names
 from treemod.run.arguments import Inputs, Method, as_inputs, resolve_method
 from treemod.run.call import is_call
-from treemod.summary.forward import Forward
+from treemod.summary.recording import Forward
 from treemod.summary.rows import View
 from treemod.summary.summary import add_table_so_far
 from treemod.summary.values import array_bytes

@@ -18,13 +18,13 @@ from treemod.core.spec import Flags
 from treemod.core.storage import is_module, map_flags
 from treemod.core.wording import brief
 from treemod.module import Module
+from treemod.nn.dot_product import CUDNN_KERNEL
 from treemod.placement.devices import default_device, platform_of
 from treemod.placement.dtypes import is_floating, widened
 from treemod.placement.meta import is_traceable, split_arrays
 from treemod.placement.sharding import Partitioning
 from treemod.run.arguments import Inputs
-from treemod.summary.forward import CUDNN_KERNEL, built, dry_run
-from treemod.summary.recording import Recorder
+from treemod.summary.recording import Recorder, built, dry_run
 from treemod.tools.planning import cudnn
 from treemod.tools.planning.graph import UPDATE_SCOPE, Origins
 from treemod.tools.planning.request import (
