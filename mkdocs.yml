@@ -7,8 +7,9 @@ theme:
   palette:
     - { media: "(prefers-color-scheme: light)", scheme: default }
     - { media: "(prefers-color-scheme: dark)", scheme: slate }
+extra_css: [wide.css]
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: { pygments_lang_class: true }
   - pymdownx.superfences
   - toc: { permalink: true }
 plugins:
@@ -30,32 +31,21 @@ validation:
   anchors: warn
   omitted_files: warn
 nav:
-  - A first model: index.md
-  - Models:
+  - Manual:
+      - A first model: index.md
       - modules.md
-      - init.md
       - state.md
+      - training.md
+      - summaries.md
       - editing.md
       - layers.md
-      - decoding.md
-      - transforms.md
-      - foreign.md
-      - training.md
-      - recipes.md
-      - summaries.md
-      - inside.md
-      - planning.md
+      - stacks.md
+      - devices.md
       - checkpoints.md
       - porting.md
-  - Placement:
-      - devices.md
-      - precision.md
-      - sharding.md
-      - testing.md
+      - limits.md
   - Look-up:
-      - migrating.md
       - reference.md
       - benchmarks.md
-      - limits.md
       - changelog.md
       - architecture.md

@@ -1,4 +1,4 @@
-"""The `python` blocks of each page run in order, as one program."""
+"""The `python` blocks of each page run in order, and print what its `text` blocks show."""
 
 import pathlib
 import re
@@ -9,31 +9,42 @@ import jax
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-LONG = "decoding", "planning", "recipes"
-PAGES = [
-    pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.stem in LONG else [])
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if BLOCK.search(page.read_text(encoding="utf-8"))
-]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+FIRST, SEQUEL = DOCS / "index.md", DOCS / "training.md"  # the second goes on from the first
+COLUMNS = 100  # what docs/wide.css makes room for
 
 
-def run(page, monkeypatch):
-    module = types.ModuleType(f"page_{page.stem}")
-    monkeypatch.setitem(sys.modules, module.__name__, module)
+def blocks(page, language):
     text = page.read_text(encoding="utf-8")
-    with jax.numpy_rank_promotion("allow"):  # as it is for readers
-        for block in BLOCK.finditer(text):
-            in_place = "\n" * text.count("\n", 0, block.start(1)) + block[1]
-            exec(compile(in_place, str(page), "exec"), vars(module))
+    return list(re.finditer(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "python") and page != SEQUEL],
+    ids=lambda page: page.name,
+)
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    run(page, monkeypatch)
-    if page.name in ("README.md", "summaries.md", "planning.md"):
+    module = types.ModuleType(f"page_{page.stem}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    for part in [FIRST, SEQUEL] if page == FIRST else [page]:
+        with jax.numpy_rank_promotion("allow"):  # as it is for readers
+            for block in blocks(part, "python"):
+                in_place = "\n" * block.string.count("\n", 0, block.start(1)) + block[1]
+                exec(compile(in_place, str(part), "exec"), vars(module))
         printed = capsys.readouterr().out
-        tables = re.findall(r"```text\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-        assert tables
-        assert [table for table in tables if table not in printed] == []
+        if part.name != "architecture.md":  # its text blocks are diagrams
+            assert [shown[1] for shown in blocks(part, "text") if shown[1] not in printed] == []
+
+
+def test_no_code_block_is_too_wide_for_the_site():
+    too_wide = [
+        f"{page.name}: {line}"
+        for page in DOCS.glob("*.md")
+        for block in blocks(page, r"\w*")
+        for line in block[1].splitlines()
+        if len(line) > COLUMNS
+    ]
+    assert too_wide == []
