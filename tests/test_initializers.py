@@ -10,7 +10,7 @@ import treemod as tm
 from tests.trees import assert_same
 from treemod import initializers as ours
 from treemod.init import sampling
-from treemod.run import keys as threefry
+from treemod.run import keys
 
 pytestmark = pytest.mark.slow
 
@@ -101,8 +101,8 @@ def test_new_shapes_compile_nothing(caplog):
 
 def test_fold_in_on_the_host_matches_jax():
     for high, low, data in np.random.default_rng(0).integers(0, 2**32, (20, 3)).tolist():
-        expected = jax.random.fold_in(threefry.key_of((high, low)), np.uint32(data))
-        assert list(threefry.fold_in((high, low), data)) == jax.random.key_data(expected).tolist()
+        expected = jax.random.fold_in(keys.key_of((high, low)), np.uint32(data))
+        assert list(keys.fold_in((high, low), data)) == jax.random.key_data(expected).tolist()
 
 
 def test_a_misspelt_mode_is_refused_at_once():

@@ -15,7 +15,10 @@ class KeySeq(Module):
 
     `init` seeds it from its path, and `apply(rng=...)` reseeds it. It has no input that could tell
     rows or shards apart, so under `jax.vmap` give each row its own `rng`. Under `jax.shard_map` and
-    `jax.pmap` it raises without one.
+    `jax.pmap` it raises without one. Under `tm.vmap` each row gets a key of its own.
+
+    It draws in `eval()` mode and when frozen too, so check `self.training` if the noise is only for
+    training.
 
     Examples:
         The copy that `apply` returns gives the next key. The original gives the same one again.
@@ -24,6 +27,13 @@ class KeySeq(Module):
         >>> first, advanced = keys.apply()
         >>> bool((advanced.apply()[0] == first).all()), bool((keys.apply()[0] == first).all())
         (False, True)
+
+        Under `jax.vmap`, give each row its own `rng`.
+
+        >>> seeds = jax.random.split(jax.random.key(1), 2)
+        >>> rows = jax.vmap(lambda seed: keys.apply(rng=seed)[0])(seeds)
+        >>> bool(rows[0] == rows[1])
+        False
     """
 
     key: jax.Array = Rng.node(init=False)

@@ -13,11 +13,8 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, TypeAlias
 import jax
 import numpy as np
 
-# Read a user's annotations and signatures, which may name things that are not defined yet.
-#
-# Python 3.14 evaluates annotations when they are read, and by default raises for such a name.
-
-
+# Python 3.14 evaluates annotations when they are read, and by default raises for a name that is not
+# defined yet. These two read a user's annotations and signatures without raising.
 if sys.version_info >= (3, 14):
     from annotationlib import Format, get_annotations
 
@@ -53,13 +50,15 @@ _MARKERS = {"ClassVar": ClassVar, "InitVar": dataclasses.InitVar, "KW_ONLY": dat
 
 
 class Declaration(NamedTuple):
-    node: bool
+    """What `tm.node`, `tm.static` or a kind's `node` said of a field."""
+
+    node: bool  # whether JAX sees it
     kind: type | None
     replaceable: bool
 
 
 class Schema:
-    """A class's fields, including those of its bases and mixins."""
+    """A class's fields, including those of its bases and mixins. It is the class's `_schema`."""
 
     # Defaults for a `Schema` from an old pickle, which lacks these two attributes.
     computed: frozenset[str] = frozenset()  # fields that a property or a method overrides
@@ -69,7 +68,7 @@ class Schema:
         inherited: dict[str, Field] = {}
         for base in reversed(cls.__mro__[1:]):
             inherited |= _own_fields(base)
-        self.own = _collect(cls, inherited)
+        self.own = _collect(cls, inherited)  # those written in the class's own body
         self.entries = inherited | self.own  # with ClassVar and InitVar, as dataclasses keeps them
         self.written = self.entries  # as declared, before `read_overrides`
         self.reannotated = frozenset(self.own.keys() & inherited.keys() - vars(cls).keys())
@@ -81,6 +80,7 @@ class Schema:
             for name, field in self.fields.items()
             if "node" in field.metadata
         }
+        # The fields that are declared to hold arrays, each with its kind or None.
         self.kinds = {name: d.kind for name, d in self.declared.items() if d.node}
         self.may_grow = _may_grow(cls)
         for name in (*self.fields, *self.init_vars):

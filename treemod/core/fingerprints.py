@@ -1,4 +1,8 @@
-"""Keys that say whether two settings can stand in for each other, and so share a trace."""
+"""Keys that say whether two settings can stand in for each other, and so share a trace.
+
+A setting's own `==` is not enough: `1 == 1.0`, and a config object may have changed since a model
+was built from it. So a fingerprint records types and contents. `tm.static` lists the rules.
+"""
 
 import collections
 import contextlib

@@ -22,7 +22,8 @@ class Initializer(_StandIn):
 
     `Initializer(f)` calls `f(key)`. `Initializer(f, shape)` calls `f(key, shape, dtype)`, which
     fits `tm.initializers` and `jax.nn.initializers`; `dtype` defaults to the module's.
-    One recipe may be used in many fields, and each gets its own key.
+    One recipe may be used in many fields, and each gets its own key. Random weights narrower than
+    float32 are drawn in float32, and then cast.
 
     Examples:
         >>> class Scale(tm.Module):

@@ -28,7 +28,12 @@ def node(
     """Declare a field whose arrays JAX sees, with no kind unless one is given.
 
     The other arguments are those of `dataclasses.field`. A field that is left unset
-    (`init=False` and no default) keeps its module uninitialized until `init` fills it.
+    (`init=False` and no default) keeps its module uninitialized until `init` fills it. Write
+    `default=` as a keyword, or type checkers will think that the argument is required.
+
+    The field may hold an array, an `Initializer`, `None`, or any pytree of them. A NumPy array is
+    copied into a JAX array. Use a field with no kind for modules that are inside another library's
+    pytree. A kind on a field that holds modules is refused, since their leaves have kinds already.
 
     Examples:
         JAX sees the leaf, but it is not a parameter.
@@ -65,6 +70,28 @@ def static(
 
     `replaceable=True` says that no child was built from the value, so `replace` may change it.
     The other arguments are those of `dataclasses.field`.
+
+    An undeclared field whose value holds no array and no module is static too. The value decides
+    that, never the annotation. A static value must be hashable, or be a list, a dict or an
+    immutable pytree of hashable values. A subclass of `list` or `dict` keeps only its items, unless
+    it is wrapped in `tm.Hashable`.
+
+    Modules with the same settings have one treedef, and share compilations.
+
+    | setting | compared by |
+    |---|---|
+    | numbers, strings, and containers | type, value and order, so `1`, `1.0` and `True` differ |
+    | a function, a class, `tm.Hashable` | identity |
+    | a `partial` or a bound method | its function and what it is bound to |
+    | an object of the standard library, NumPy or JAX, such as a path or a mesh | its own `==` |
+    | any other object, such as a config or a callable | its class and all its attributes |
+
+    Those attributes include nested ones, but not locks or the values of a `cached_property`. An
+    object with no `==` of its own is also compared by identity.
+
+    A module keeps its own copy of such an object's attributes. It shares functions, locks, meshes
+    and JAX arrays, and any object that has no attributes, has a `__del__`, or is of an extension
+    type. It also shares a config that is inside an `Initializer` or another library's pytree.
 
     Examples:
         >>> class Block(tm.Module):
@@ -161,6 +188,17 @@ class Constant(Buffer):
 class State(TreePart):
     """An array that a module may update inside `apply`.
 
+    Its kinds are `Rng`, `OptState`, `MetricState` and `ModelState`, which has `BatchStat` and
+    `Cache`.
+
+    State keeps its structure, shape and dtype. A new value is cast to the old dtype, and it is an
+    error if that loses more than precision, as with a float for an integer, or an integer that does
+    not fit. Under `jit` the value is unknown, so an integer of another width that might not fit is
+    an error too: cast it yourself.
+
+    A method or a property that changes a mutable pytree in place, as in `self.stats.total += 1`,
+    assigns that field. A jitted method works on JAX's copy of the module, and changes only that.
+
     Examples:
         The update is in the copy that `apply` returns.
 
@@ -230,7 +268,7 @@ class ModelState(State):
 
 
 class BatchStat(ModelState):
-    """A running statistic. Casts leave it alone, and it stands still when frozen.
+    """A running statistic. Casts leave it alone. When it is frozen, assignments to it are ignored.
 
     Examples:
         >>> norm = tm.nn.BatchNorm(device="meta").init(0, np.ones((4, 2))).to("bf16")
@@ -258,6 +296,10 @@ class Cache(ModelState):
 
 class Log(TreePart):
     """A value reported by one `apply`, which zeroes it on entry.
+
+    `init` zeroes the logs that it sees assigned. With `=` in place of `+=`, a module that is called
+    twice keeps only the last value. An inner `apply` of a child goes on from the total so far. For
+    the logs of that call alone, apply `self.child.copy()`.
 
     Examples:
         It starts from zero in each `apply`, so `+=` adds up the calls of that one alone.

@@ -1,4 +1,8 @@
-"""Paths: list every place in a tree, and rebuild the tree with some places changed."""
+"""Paths: list every place in a tree, and rebuild the tree with some places changed.
+
+Nearly every edit is `walk`, which gives a `Site` for each place, and then `rebuild`, which takes
+new values for some of them. Neither recurses, so a model may be of any depth.
+"""
 
 import enum
 import itertools
@@ -25,6 +29,8 @@ from treemod.core.storage import (
 
 
 class Role(enum.Enum):
+    """What a site holds."""
+
     MODULE = enum.auto()
     BRANCH = enum.auto()  # a container, or a foreign pytree
     LEAF = enum.auto()  # an array, whatever a map left in its place, or an Initializer
@@ -50,7 +56,7 @@ class StackInfo(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """What the wrappers above a site say about it."""
+    """The stacks and ties that a site is in, as the modules above it declare them."""
 
     stacks: tuple[StackInfo, ...] = ()
     sources: Mapping[str, str] = {}  # by alias; both are full paths, of leaves or of layers
@@ -68,13 +74,13 @@ _NO_FACTS = Facts()
 
 
 class Site:
-    """One place in a tree."""
+    """One place in a tree: its path, the value there, and the site above it."""
 
     __slots__ = ("facts", "field", "key", "kind", "owner", "parent", "path", "role", "value")
     facts: Facts
     owner: "Site | None"  # the nearest module above
     field: str  # the field of the owner that this place is in
-    kind: type | None
+    kind: type | None  # that field's
 
     def __init__(
         self, path: str, value: Any, parent: "Site | None" = None, key: Any = None
@@ -97,6 +103,7 @@ class Site:
                 self.kind = _kind_in_tree(parent.value, key) or self.kind
 
     def child(self, key: Any, value: Any, role: Role = _LEAF) -> "Site":
+        """The site directly beneath this one, under `key`."""
         site = Site(join(self.path, key), value, self, key)
         site.role = role
         if self.role is _MODULE:
@@ -183,7 +190,7 @@ def relative(path: str, base: str) -> str:
 
 
 def walk(tree: Any, *, statics: bool = False) -> list[Site]:
-    """Every place in a tree, parents first, in definition order."""
+    """Every place in a tree, parents first, in definition order. Settings only with `statics`."""
     return walk_from(Site("", tree), statics=statics)
 
 
@@ -275,7 +282,7 @@ def swap_children(value: Any, changes: Mapping[Any, Any]) -> Any:
 
 
 def pass_down(sites: list[Site], top: T, f: Callable[[Site, T], T]) -> dict[Site | None, T]:
-    """What each module gets from `f`, given what the module above it got. The first gets `top`."""
+    """A value for each module: `f(site, its parent's value)`. The root's parent has `top`."""
     passed: dict[Site | None, T] = {sites[0].owner: top}
     for site in sites:
         if site.role is _MODULE:

@@ -1,4 +1,8 @@
-"""The static half of a node, interned so that treedefs compare by identity."""
+"""The static half of a module, which is its part of the treedef.
+
+A `Spec` is a `Layout` (field names and settings) and `Flags` (what every module has, such as its
+mode). Equal specs are one object, so `jit` compares the treedefs of two models by identity.
+"""
 
 import enum
 import threading
@@ -21,21 +25,27 @@ class Stage(enum.IntEnum):
 
 
 class Tag(NamedTuple):
-    """Marks a module of a private copy with its path, which survives JAX's transforms."""
+    """A module's path, written into its treedef so that it is known inside JAX's transforms too.
 
-    run: object
+    `init`, `tabulate`, `capture` and `intervene` tag a private copy. Plain calls are never tagged,
+    or identical blocks would stop sharing one trace of a `jit`.
+    """
+
+    run: object  # what the copy was made for
     path: str
     marks: tuple[Hashable, ...] = ()  # one for each `capture` or `intervene` that watches it
 
 
 class Stamp(NamedTuple):
-    """Says where a module came from. It survives edits and JAX's transforms, as a tag does.
+    """Says which `apply` or `tm.grad` a module came from, so that lost state can be noticed.
 
-    Unlike a tag it does not count when treedefs are compared, so `jax.tree.map` can pair a stamped
-    model with any other. So `jit` may reuse a trace that was made with other stamps.
+    Like a tag, it survives edits and JAX's transforms. Unlike a tag, it does not count when
+    treedefs are compared, so `jax.tree.map` can pair a stamped model with any other. The price is
+    that `jit` may reuse a trace that was made with other stamps.
     """
 
-    # "loss" is for the argument of `tm.grad`, and "part" for one whose state was filtered out.
+    # "apply": the model inside an `apply`. "loss": the model inside a `tm.grad`. "part": the same,
+    # if its state was filtered out. "copy": a `copy()` of those. "grad": the result of `tm.grad`.
     made_by: Literal["apply", "loss", "part", "copy", "grad"]
     run: object = None
     path: str = ""
@@ -51,7 +61,7 @@ class Freeze(NamedTuple):
 
 
 class History(NamedTuple):
-    """How a module was frozen at first, and the calls since."""
+    """How a module was frozen at first, and the calls since, for `init` to replay on new leaves."""
 
     frozen: bool
     frozen_leaves: frozenset[str]
@@ -78,7 +88,7 @@ class Flags(NamedTuple):
     key_seed: bytes | None = None  # the seed of a meta `init`, for the keys that `load` fills in
 
     def compared(self) -> "Flags":
-        """Without what does not count when treedefs are compared."""
+        """These flags, without those that do not count when treedefs are compared."""
         return self._replace(stamp=None, key_seed=None)
 
 
@@ -87,7 +97,7 @@ Fingerprints = dict[Any, Hashable]
 
 
 class Layout:
-    """A node's keys in order, and the values of those that are static."""
+    """The keys of a module or a container, in order, and the values of those that are static."""
 
     is_watched = False  # whether a module with this layout has had anything mutable beneath it
 
@@ -98,7 +108,7 @@ class Layout:
         self.keys = keys
         self.statics = statics
         self.fingerprints = fingerprints
-        self.dynamic = tuple(key for key in keys if key not in statics)
+        self.dynamic = tuple(key for key in keys if key not in statics)  # those that JAX sees
         self.index = {key: position for position, key in enumerate(self.dynamic)}
         # For a module: the positions of the fields declared as nodes, and whether all are set.
         kinds = schema_of(cls).kinds if hasattr(cls, "_schema") else None
@@ -153,7 +163,7 @@ class Spec:
 
 
 class _StampedSpec(Spec):
-    """Has a stamp or a seed, and is equal to the spec with neither."""
+    """A spec with a stamp or a seed, which compares equal to the same spec without them."""
 
     __slots__ = ("plain",)
 
@@ -186,7 +196,7 @@ def layout_of(
 
 
 def spec_of(layout: Layout, flags: Flags) -> Spec:
-    """The one spec with this layout and these flags; or a new one that is equal to it."""
+    """The one spec with this layout and these flags. With a stamp or a seed, it is a new one."""
     if flags.stamp is not None or flags.key_seed is not None:
         return _StampedSpec(layout, flags)
     key = (layout, flags)

@@ -1,4 +1,8 @@
-"""How a module is stored: one slot holding `(children, spec)`, which is also its flattened form."""
+"""How a module is stored: one slot holding `(children, spec)`, which is also its flattened form.
+
+`children` is a tuple of the fields that JAX sees. So flattening a module only reads the slot, which
+runs no Python, and unflattening only sets it.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +22,7 @@ N = TypeVar("N", bound="Node")
 
 
 class Node:
-    """A module, as far as the functions over trees are concerned."""
+    """The base of `Module`, which holds its storage. The kernel names this, not `Module`."""
 
     __slots__ = ("__weakref__", "_fresh", "_node")
 
@@ -84,6 +88,7 @@ def _flatten_with_keys(module: Node) -> tuple[list[tuple[Any, Any]], Spec]:
 
 
 def make(children: tuple[Any, ...], spec: Spec) -> Any:
+    """A module with this storage. No constructor or check runs."""
     module = object.__new__(spec.layout.cls)
     store(module, (children, spec))
     return module
@@ -125,7 +130,7 @@ def fields_of(module: Node) -> dict[str, Any]:
 
 
 class Sealed(NamedTuple):
-    """A field's value in its read-only form."""
+    """A field's value, once it has been checked and made read-only."""
 
     is_dynamic: bool  # whether JAX sees it
     value: Any

@@ -16,6 +16,7 @@ with jax.core.eval_context():
 
 
 def is_eager() -> bool:
+    """Whether no JAX transform is running."""
     return core.find_top_trace(()) is EAGER
 
 

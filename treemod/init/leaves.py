@@ -22,7 +22,7 @@ from treemod.core.storage import Node, flags_of
 from treemod.core.tracing import is_eager, under
 from treemod.core.wording import brief
 from treemod.edit.leaves import copy
-from treemod.init.sampling import LONG_ROW, Counts, Distribution
+from treemod.init.sampling import LONG_ROW, Distribution, ShapeCounts
 from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import as_sharding
 from treemod.placement.dtypes import FLOAT32, cast_array, cast_leaves, follows_casts, widened
@@ -31,58 +31,21 @@ from treemod.placement.moving import put
 from treemod.placement.sharding import drawing_split
 from treemod.run.keys import Seed
 
-# What one `init` was asked to do.
-
 
 class InitOptions(NamedTuple):
+    """What one `init` was asked to do."""
+
     seed: Seed
     outer: jax.core.Trace  # the trace that `init` began in, where weights are made
     abstract: bool  # whether every new leaf is to be a shape
     init_copy: Callable[..., Any]  # `init` itself, for the copies in a stack
-    counts: Counts
+    counts: ShapeCounts
     sources: Mapping[str, Any] = {}  # the values of tied leaves, from an earlier try
     updated: Set[str] = frozenset()  # state that every call overwrites, so that none creates it
 
 
-# Compile once for all the sharded weights that are made in the same way.
-#
-# Each `Initializer` is traced to a jaxpr of its own, and `jit` tells functions apart by identity.
-# So jaxprs that do the same thing are given one function.
-
-
-Function = Callable[[list[Any], Any], list[Any]]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Program:
-    """A jaxpr without the values of its constants, which the cache must not keep alive."""
-
-    form: Hashable
-    constvars: Sequence[Var] = dataclasses.field(compare=False)
-    invars: Sequence[Var] = dataclasses.field(compare=False)
-    outvars: Sequence[Var | Literal] = dataclasses.field(compare=False)
-    eqns: Sequence[JaxprEqn] = dataclasses.field(compare=False)
-
-
-def function_of(jaxpr: Jaxpr) -> Function:
-    """`f(consts, key)`, which under `jit` gives a jaxpr's outputs with their eager bits."""
-    parts = jaxpr.constvars, jaxpr.invars, jaxpr.outvars, jaxpr.eqns
-    program = _Program(form_of(jaxpr), *parts)
-    return _new_function(program) if program.form is None else _shared_function(program)
-
-
-def _new_function(program: _Program) -> Function:
-    def initialize(consts: list[Any], key: Any) -> list[Any]:
-        return evaluate(program, consts, [key], stepwise=True)
-
-    return initialize
-
-
-_shared_function = functools.lru_cache(maxsize=256)(_new_function)
-
-
-class Job:
-    """The making of the value at `site`, which holds an `Initializer`, from the key for `name`."""
+class LeafMaker:
+    """Runs the `Initializer` at `site`. Its key is derived from `name`, usually its path."""
 
     def __init__(self, site: Site, options: InitOptions, name: str) -> None:
         assert site.owner is not None
@@ -119,6 +82,7 @@ class Job:
             if (drawn := self._drawn_quickly()) is not None:
                 return drawn
             key = self.seed.key(self.name)
+            # A sharded weight is made by a `jit` with its sharding, so it is never whole anywhere.
             born_split = self.is_split and is_eager()
             self_contained = call_trace is None or isinstance(self.initializer.f, Distribution)
             if self_contained and not born_split:
@@ -135,7 +99,7 @@ class Job:
                 sites, leaves = self._sites(shapes)
                 shardings = rebuild(sites, {site: self._sharding(site) for site in leaves})
                 split = jax.jit(
-                    function_of(closed.jaxpr), out_shardings=structure.flatten_up_to(shardings)
+                    _function_of(closed.jaxpr), out_shardings=structure.flatten_up_to(shardings)
                 )
                 return structure.unflatten(split(closed.consts, key))
         with under(call_trace or self.options.outer):
@@ -153,7 +117,7 @@ class Job:
         target = destination(self.device, self.site, shape)
         is_final = target is None and self.drawn_in is self.dtype
         on_device = is_final and self.options.counts.is_common(shape, self.dtype)
-        drawn = f.quickly(lambda: self.seed.words(self.name), shape, self.drawn_in, on_device)
+        drawn = f.draw(lambda: self.seed.words(self.name), shape, self.drawn_in, on_device)
         if drawn is None:
             return None
         if isinstance(drawn, jax.Array) and drawn.committed:  # to a mesh that is set
@@ -227,3 +191,38 @@ def _declared_dtype(module: Node, kind: type | None) -> DType | None:
         return None
     stays_wide = getattr(type(module), "_has_wide_weights", False) and not flags.own_dtype
     return widened(flags.dtype) if stays_wide or not follows_casts(kind) else flags.dtype
+
+
+_Compute = Callable[[list[Any], Any], list[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """A jaxpr without the values of its constants, which the cache must not keep alive."""
+
+    form: Hashable
+    constvars: Sequence[Var] = dataclasses.field(compare=False)
+    invars: Sequence[Var] = dataclasses.field(compare=False)
+    outvars: Sequence[Var | Literal] = dataclasses.field(compare=False)
+    eqns: Sequence[JaxprEqn] = dataclasses.field(compare=False)
+
+
+def _function_of(jaxpr: Jaxpr) -> _Compute:
+    """`f(consts, key)`, which under `jit` gives a jaxpr's outputs with their eager bits.
+
+    Jaxprs that do the same thing get the same function. `jit` tells functions apart by identity,
+    and would otherwise compile again for every sharded weight.
+    """
+    parts = jaxpr.constvars, jaxpr.invars, jaxpr.outvars, jaxpr.eqns
+    program = _Program(form_of(jaxpr), *parts)
+    return _new_function(program) if program.form is None else _shared_function(program)
+
+
+def _new_function(program: _Program) -> _Compute:
+    def initialize(consts: list[Any], key: Any) -> list[Any]:
+        return evaluate(program, consts, [key], stepwise=True)
+
+    return initialize
+
+
+_shared_function = functools.lru_cache(maxsize=256)(_new_function)

@@ -1,4 +1,8 @@
-"""Bring a value into `init`: copy and tag it, run its `Initializer`s, and call `rng_init`."""
+"""The first step of `init`: copy and tag the model, run its `Initializer`s, and call `rng_init`.
+
+A value that is assigned later, during the call, goes through the same step. That is how its
+parent's device, dtype and mode reach it.
+"""
 
 import enum
 import numbers
@@ -32,7 +36,7 @@ from treemod.core.tracing import current_trace, under
 from treemod.define.values import has_arrays, identity_of, seal, shared_module_error
 from treemod.edit.leaves import clone
 from treemod.edit.modes import inherited_history
-from treemod.init.leaves import InitOptions, Job
+from treemod.init.leaves import InitOptions, LeafMaker
 from treemod.placement.autocast import mixed_dtype_beneath
 from treemod.placement.declared import inherited, is_meta_device
 from treemod.placement.dtypes import cast_leaves
@@ -43,10 +47,10 @@ from treemod.run.keys import KeySource
 from treemod.run.runs import Apply
 from treemod.run.scope import describe, within
 
-# What `init` knows of each module: how far it has come, and the fields made for it.
-
 
 class Phase(enum.Enum):
+    """Where a module is within one `init`. Only its `Stage` lasts from one `init` to the next."""
+
     SEEDING = enum.auto()  # its `rng_init` is running
     WAITING = enum.auto()  # before that, and after it until the module is called
     CREATING = enum.auto()  # `initializing()` has answered True, so it may assign any field
@@ -54,23 +58,23 @@ class Phase(enum.Enum):
 
 
 class Record:
-    """One module of the private copy.
+    """What `init` knows of one module of the private copy.
 
-    An inner transform calls a rebuilt copy of the module, whose treedef must not change. So a new
-    field is first only pending here, where every copy can read it, and is stored in the module
-    once no inner transform is running.
+    An inner transform, such as `jax.vmap`, calls its own copy of the module, whose treedef must not
+    change. So a new field is at first only pending here, where every copy can read it. It is stored
+    in the module once no inner transform is running.
     """
 
-    def __init__(self, site: Site, twin: str | None) -> None:
+    def __init__(self, site: Site, other_path: str | None) -> None:
         self.site = site
-        self.twin = twin  # another path at which the model held the same object
+        self.other_path = other_path  # another path at which the model held the same object
         self.phase = Phase.WAITING
         self.is_building = False  # whether more fields are about to come, so storing can wait
-        self.pending: dict[str, Sealed] = {}
-        self.made_in_call: set[str] = set()
+        self.pending: dict[str, Sealed] = {}  # new fields that are not stored yet
+        self.made_in_call: set[str] = set()  # fields that the call created, and not `rng_init`
         self.used: set[str] = set()  # the state that the call has read or assigned
         self.unplaced: set[str] = set()  # fields that were given arrays, and not Initializers
-        self.borrowed: set[str] = set()  # the paths of leaves that came from its constructor
+        self.from_constructor: set[str] = set()  # the paths of leaves that it was built with
         self._stored: dict[str, Sealed] = {}
         self._outdated: set[Layout] = set()  # of copies that were made before a field was stored
 
@@ -86,6 +90,7 @@ class Record:
         return {name: field for name, field in self.pending.items() if name not in gained}
 
     def caught_up(self, module: Node) -> Node:
+        """This copy of the module, with the new fields that it lacks."""
         lacking = self.lacking(module)
         return with_fields(module, lacking) if lacking else module
 
@@ -102,43 +107,6 @@ class Record:
         self.pending = {}
 
 
-# Initialize each copy in a stack with a key of its own.
-
-
-def stack_initializer(site: Site, inputs: Inputs | None, init: Callable[..., Any]) -> Initializer:
-    """An `Initializer` for a stacked field, which maps `init` over the copies that it holds."""
-    assert site.owner is not None
-    shapes: Any = MISSING
-    if inputs is not None:
-        arrays, rebuild_inputs = split_arrays(inputs)
-        shapes = rebuild_inputs(map(shape_of, arrays))
-    device, length = flags_of(site.owner.value).device, site.stacks[-1].length
-    _check_one_device(site.owner, site)
-
-    def one(copy: Node, key: jax.Array) -> Node:
-        return init(copy, key, shapes, finish=inputs is not None, path=site.path)
-
-    def initialized(key: jax.Array) -> Node:
-        # One copy is not what gets placed: the outer `init` places the whole stack.
-        copies = map_flags(
-            lambda f: f._replace(device=None, own_device=False, tag=None), site.value
-        )
-        stack = vmap_alike(one)(copies, jax.random.split(key, length))
-        return map_flags(lambda flags: flags._replace(device=device), stack)
-
-    return Initializer(initialized)
-
-
-def _check_one_device(owner: Site, stack: Site) -> None:
-    for site in module_sites(stack):
-        if flags_of(site.value).device != flags_of(owner.value).device:
-            raise ValueError(
-                f"{describe(site.value, site.path)} names its own device, but the copies in "
-                f"{describe(owner.value)} are created together and run in one loop. Give the "
-                f"device to the {type(owner.value).__name__}, or shard that."
-            )
-
-
 class Preparer:
     """Does all that needs no inputs, for the model and for each field that is assigned later.
 
@@ -149,11 +117,14 @@ class Preparer:
         self.options = options
         self.run: Apply = weakref.proxy(run)  # a cycle would keep tracers until a collection
         self.trace = current_trace()  # of this `init`; it is never computed whole
-        self.in_call = False
-        self.records: dict[str, Record] = {}
-        self.stand_ins: dict[int, tuple[Any, jax.ShapeDtypeStruct]] = {}  # for meta leaves
-        self.early_sources: set[str] = set()  # those with an alias that was made before them
-        # State that had a value and was assigned unread, and whether its module was initializing.
+        self.in_call = False  # whether the second step has begun
+        self.records: dict[str, Record] = {}  # by path
+        # By its id, each tracer that stands in for a meta leaf, and that leaf.
+        self.stand_ins: dict[int, tuple[Any, jax.ShapeDtypeStruct]] = {}
+        # The paths of tied leaves whose alias was needed before they had been made.
+        self.early_sources: set[str] = set()
+        # The paths of state that had a value, and that the call assigned before reading it. Each
+        # says whether `initializing()` had answered True by then.
         self.overwritten: dict[str, bool] = {}
         self._first_paths: dict[object, str] = {}
 
@@ -162,14 +133,15 @@ class Preparer:
         assert tag is not None
         return self.records[tag.path]
 
-    def adopt(self, given: Site, late: bool = False) -> Any:
+    def prepare(self, given: Site, assigned: bool = False) -> Any:
         """A tagged copy of a site's value, initialized as far as it can be without inputs.
 
-        A `late` value was assigned during `init`, so it has missed what its parent was told before.
+        A value that was `assigned` during `init` takes its parent's mode, freezing and precision,
+        since it was not there when those were set.
         """
         if type(given.value) is Initializer:
             return self._make(given, {})
-        start, new = self._tagged(given, late)
+        start, new = self._tagged(given, assigned)
         sites = walk_from(start)
         # A stack that starts beneath here is initialized whole, by `make_stack`.
         depth = len(start.parent.stacks) if start.parent else 0
@@ -179,10 +151,10 @@ class Preparer:
             if site.owner is not None and site.owner.path in new and site.role is Role.LEAF:
                 is_new = flags_of(site.owner.value).stage is Stage.NEW
                 # A metric is ready when it is built, but its arrays are the constructor's too.
-                is_borrowed = is_new or is_kind(site.kind, MetricState)
-                if is_borrowed and isinstance(site.value, jax.Array):
-                    self.records[site.owner.path].borrowed.add(site.path)
-                if _needs_dtype(site, is_new, late) and (late or len(site.stacks) == depth):
+                is_from_constructor = is_new or is_kind(site.kind, MetricState)
+                if is_from_constructor and isinstance(site.value, jax.Array):
+                    self.records[site.owner.path].from_constructor.add(site.path)
+                if _needs_dtype(site, is_new, assigned) and (assigned or len(site.stacks) == depth):
                     made[site] = self.to_declared_dtype(site, self.in_call)
         # Sources go first, so that their aliases can take their values.
         waiting = [site for site in own if type(site.value) is Initializer]
@@ -199,10 +171,10 @@ class Preparer:
             self._rng_init(record)
         return value
 
-    def _tagged(self, given: Site, late: bool) -> tuple[Site, set[str]]:
+    def _tagged(self, given: Site, assigned: bool) -> tuple[Site, set[str]]:
         """The private copy, with a record for each module; and the paths of the new records."""
         start = given.holding(clone(given.value))
-        sites, new, maker = walk_from(start), set(), given.owner if late else None
+        sites, new, maker = walk_from(start), set(), given.owner if assigned else None
         originals = {site.path: site.value for site in module_sites(given)}
         for site in sites:
             if site.role is not Role.MODULE:
@@ -214,14 +186,16 @@ class Preparer:
                 store(module, storage(record.caught_up(module)))
                 record.site, record.pending = site, {}
             else:
-                self.records[site.path] = Record(site, self._twin(originals[site.path], site.path))
+                self.records[site.path] = Record(
+                    site, self._other_path(originals[site.path], site.path)
+                )
                 set_flags(module, _inherited_flags(site, maker)._replace(tag=tag))
                 new.add(site.path)
             self.run.sites[id(module)] = site
         return start, new
 
-    def _twin(self, module: Node, path: str) -> str | None:
-        """Another path at which this very object is. That is refused if it has arrays."""
+    def _other_path(self, module: Node, path: str) -> str | None:
+        """Another path at which the model holds this very module, which raises if it has arrays."""
         first = self._first_paths.setdefault(identity_of(module), path)
         if (site := self.run.sites.get(id(module))) is not None:
             first = site.path
@@ -233,21 +207,21 @@ class Preparer:
         """The value for a site that holds an `Initializer`."""
         if (source := self._source_of(site, known)) is not None:
             return source
-        value = self._run(Job(site, self.options, site.source or site.path))
+        value = self._run(LeafMaker(site, self.options, site.source or site.path))
         if is_array(value):
             return self._stand_in(value)
         assert site.owner is not None
         if holds_modules(value) and site.kind is None:
-            return self.adopt(site.holding(value), late=True)
+            return self.prepare(site.holding(value), assigned=True)
         return jax.tree.map(self._stand_in, seal(type(site.owner.value), site.field, value).value)
 
-    def _run(self, job: Job) -> Any:
+    def _run(self, leaf: LeafMaker) -> Any:
         try:
-            if self.options.abstract or job.is_meta:
-                return job.shapes()
-            return job.run(self.trace if self.in_call else None)
+            if self.options.abstract or leaf.is_meta:
+                return leaf.shapes()
+            return leaf.run(self.trace if self.in_call else None)
         except Exception as error:
-            note = f"While running the Initializer at {job.site.path!r}."
+            note = f"While running the Initializer at {leaf.site.path!r}."
             if isinstance(error, jax.errors.UnexpectedTracerError):
                 note += " In an inner transform, it may use the inputs' shapes but no values."
             error.add_note(note)
@@ -275,7 +249,7 @@ class Preparer:
         return next((site.value for site in walk_from(field) if site.path == path), None)
 
     def with_sources(self, stack: Site) -> Site:
-        """A stack, or any part, with arrays at the aliases that are declared above it."""
+        """A part of the model, with its aliases filled in from ties that are declared above it."""
         if not stack.facts.sources:
             return stack
         sites = walk_from(stack)
@@ -294,6 +268,7 @@ class Preparer:
         return tracer
 
     def _trace_for(self, module: Node) -> jax.core.Trace:
+        """Where a module's weights are made. In the trace of `init`, nothing gets computed."""
         is_abstract = self.options.abstract or is_meta_device(flags_of(module).device)
         return self.trace if is_abstract else self.options.outer
 
@@ -311,10 +286,12 @@ class Preparer:
         site = record.field(name)
         if not is_initialized(site.value):
             site = site if inputs is None else self.with_sources(site)
-            initializer = stack_initializer(site, inputs, self.options.init_copy)
-            stack = site.holding(self._run(Job(site.holding(initializer), self.options, site.path)))
+            initializer = _stack_initializer(site, inputs, self.options.init_copy)
+            stack = site.holding(
+                self._run(LeafMaker(site.holding(initializer), self.options, site.path))
+            )
             stack = stack if inputs is None else self.with_sources(stack)
-            record.pending[name] = Sealed(True, self.adopt(stack))
+            record.pending[name] = Sealed(True, self.prepare(stack))
             if inputs is None:
                 record.store_pending()
 
@@ -351,11 +328,11 @@ def _inherited_flags(site: Site, maker: Site | None) -> Flags:
     )
 
 
-def _needs_dtype(site: Site, is_new: bool, late: bool) -> bool:
+def _needs_dtype(site: Site, is_new: bool, assigned: bool) -> bool:
     """Whether no constructor and no `to` has given a leaf the dtype that its module declares."""
     is_weak = isinstance(site.value, numbers.Number) or getattr(site.value, "weak_type", False)
     return site.kind is not None and (
-        (is_new and is_weak) or (late and isinstance(site.value, jax.Array))
+        (is_new and is_weak) or (assigned and isinstance(site.value, jax.Array))
     )
 
 
@@ -376,3 +353,37 @@ def _children_first(modules: list[Site]) -> Iterator[Site]:
             yield waiting.pop()
         waiting.append(site)
     yield from reversed(waiting)
+
+
+def _stack_initializer(site: Site, inputs: Inputs | None, init: Callable[..., Any]) -> Initializer:
+    """An `Initializer` for a stacked field, which maps `init` over the copies that it holds."""
+    assert site.owner is not None
+    shapes: Any = MISSING
+    if inputs is not None:
+        arrays, rebuild_inputs = split_arrays(inputs)
+        shapes = rebuild_inputs(map(shape_of, arrays))
+    device, length = flags_of(site.owner.value).device, site.stacks[-1].length
+    _check_one_device(site.owner, site)
+
+    def one(copy: Node, key: jax.Array) -> Node:
+        return init(copy, key, shapes, finish=inputs is not None, path=site.path)
+
+    def initialized(key: jax.Array) -> Node:
+        # One copy is not what gets placed: the outer `init` places the whole stack.
+        copies = map_flags(
+            lambda f: f._replace(device=None, own_device=False, tag=None), site.value
+        )
+        stack = vmap_alike(one)(copies, jax.random.split(key, length))
+        return map_flags(lambda flags: flags._replace(device=device), stack)
+
+    return Initializer(initialized)
+
+
+def _check_one_device(owner: Site, stack: Site) -> None:
+    for site in module_sites(stack):
+        if flags_of(site.value).device != flags_of(owner.value).device:
+            raise ValueError(
+                f"{describe(site.value, site.path)} names its own device, but the copies in "
+                f"{describe(owner.value)} are created together and run in one loop. Give the "
+                f"device to the {type(owner.value).__name__}, or shard that."
+            )

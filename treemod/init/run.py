@@ -1,4 +1,8 @@
-"""The run of `init`: which assignments create a field, and which are updates to drop."""
+"""The second step of `init`: the run that decides which assignments create a field.
+
+Once `initializing()` has answered True, an assignment creates a field. Any other assignment is an
+update of state, as in `apply`: the rest of the call sees it, and then it is dropped.
+"""
 
 import contextlib
 import numbers
@@ -47,16 +51,16 @@ N = TypeVar("N", bound=Node)
 
 
 class InitRun(DryRun):
-    """Answers for the modules of the private copy, and for any copy of them, by their tags."""
+    """The run of `init`'s private copy. It knows modules by their tags, even inside transforms."""
 
     creates = True
 
     def __init__(self, options: InitOptions) -> None:
         super().__init__(None, object())
         self.preparer = Preparer(options, self)
-        self._top = self.trace
+        self._top = self.trace  # of `init` itself, where no inner transform is running
         self._unstored: set[Record] = set()  # those with pending fields
-        self._updates: dict[tuple[int, str], Any] = {}  # seen by the rest of the call, and no more
+        self._updates: dict[tuple[int, str], Any] = {}  # by the module's id and the field's name
 
     def nested(self, private: Node, path: str) -> Self:
         inner = object.__new__(type(self))
@@ -106,6 +110,7 @@ class InitRun(DryRun):
         is_first = name not in record.made_in_call
         if record.phase is Phase.SEEDING:
             return self._create(record, module, name, value)
+        # The first assignment to a log gives it its shape, and it starts as zeros.
         if is_kind(kind, Log) and is_first and flags_of(module).stage is not Stage.READY:
             with under(self.preparer.trace):
                 zeros = jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.result_type(x)), value)
@@ -139,6 +144,7 @@ class InitRun(DryRun):
             return False
         if shapes != leaf_shapes(value):  # no update has another shape
             return is_creating
+        # It could be either. `init` tells by tracing a second call, and fills in `updated`.
         record.used.add(name)
         path = join(record.site.path, name)
         self.preparer.overwritten[path] = is_creating
@@ -164,7 +170,7 @@ class InitRun(DryRun):
         is_seeding = record.phase is Phase.SEEDING
         dynamic, value = seal(type(module), name, value)
         if dynamic:
-            value = self._adopted(record, record.site.child(name, value), not is_seeding)
+            value = self._prepared(record, record.site.child(name, value), not is_seeding)
         record.pending[name] = Sealed(dynamic, value)
         self._updates.pop((id(module), name), None)
         if not is_seeding:
@@ -172,15 +178,17 @@ class InitRun(DryRun):
         if not record.is_building:
             self._store_if_able(record, module)
 
-    def _adopted(self, record: Record, site: Site, traced: bool) -> Any:
+    def _prepared(self, record: Record, site: Site, traced: bool) -> Any:
         sites = [] if type(site.value) is Initializer else walk_from(site)
         own = [s for s in sites if s.role is Role.LEAF and s.owner is record.site and _is_value(s)]
         if own:
             cast = {leaf: self.preparer.to_declared_dtype(leaf, traced) for leaf in own}
             site = site.holding(rebuild(sites, cast))
-        value = self.preparer.adopt(site, late=True)
-        if record.twin is not None and (jax.tree.leaves(value) or holds_modules(value)):
-            raise shared_module_error("The model", record.site.value, record.twin, record.site.path)
+        value = self.preparer.prepare(site, assigned=True)
+        if record.other_path is not None and (jax.tree.leaves(value) or holds_modules(value)):
+            raise shared_module_error(
+                "The model", record.site.value, record.other_path, record.site.path
+            )
         if record.site.stacks and jax.tree.leaves(value):
             raise MutabilityError(
                 f"{describe(record.site.value)} created {site.field!r} for one copy, but it is in "
@@ -190,6 +198,7 @@ class InitRun(DryRun):
         return value
 
     def _store_if_able(self, record: Record, module: Node) -> None:
+        """Store a module's pending fields, unless an inner transform is running."""
         if record.phase is not Phase.SEEDING and trace_state() != self._top:
             self._unstored.add(record)
             return

@@ -1,4 +1,13 @@
-"""Draw weights of any shape from one compiled sampler, with the bits that JAX would give."""
+"""Draw weights of any shape from one compiled sampler, with the bits that JAX would give.
+
+A first `init` is nearly all compile time, since JAX compiles a sampler for each shape. But its
+default generator makes element `i` from the key and `i` alone. So JAX's own formulas are run here
+on fixed-size rows, through a generator that starts counting at an offset.
+
+On a CPU the rows are joined and cut to shape on the host. Only a shape that a model has many
+times gets a compilation of its own, a tiny one, which cuts it on the device. An accelerator draws
+one long row in a single call, and cuts every shape from that, so nothing passes through the host.
+"""
 
 import abc
 import collections
@@ -20,18 +29,7 @@ from treemod.core.fingerprints import Opaque
 from treemod.core.jaxprs import as_if_eager
 from treemod.core.tracing import is_eager
 from treemod.placement.devices import default_device
-from treemod.run.keys import Words, block, words_of
-
-# Draw arrays of any shape from one compiled sampler, with the bits that JAX would give.
-#
-# A first `init` is nearly all compile time, since JAX compiles a sampler for each shape. But its
-# default generator makes element `i` from the key and `i` alone. So JAX's own formulas are run here
-# on fixed-size rows, through a generator that starts counting at an offset.
-#
-# On a CPU the rows are joined and cut to shape on the host. Only a shape that a model has many
-# times gets a compilation of its own, a tiny one, which cuts it on the device. An accelerator draws
-# one long row in a single call, and cuts every shape from that, so nothing passes through the host.
-
+from treemod.run.keys import Words, threefry, words_of
 
 _ROW = 4096
 _BLOCK = 16 * _ROW  # what one call of the sampler can fill
@@ -46,8 +44,8 @@ LONG_ROW = 2**22
 Family = Callable[[Any], Callable[..., jax.Array]]
 
 
-class Counts:
-    """Counts the shapes of one `init`, to tell which are worth cutting on the device."""
+class ShapeCounts:
+    """ShapeCounts the shapes of one `init`, to tell which are worth cutting on the device."""
 
     _compiled: ClassVar[set[tuple[tuple[int, ...], Any]]] = set()
 
@@ -83,7 +81,7 @@ def _is_on_cpu() -> bool:
     return default_device().platform == "cpu"
 
 
-def draw(
+def _draw_rows(
     family: Family, scale: float, key: Words, shape: tuple[int, ...], dtype: Any, on_device: bool
 ) -> Any:
     """The values of `family(scale)(key, shape, dtype)`, were its fan-in 1.
@@ -159,7 +157,7 @@ def _offset_generator() -> Any:
     def bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
         counts = (jax.lax.iota(np.uint32, math.prod(shape)) + key[2]).reshape(shape)
         # On a CPU, JAX's own primitive is a loop over the rounds, and three times slower.
-        left, right = block((key[0], key[1]), jnp.zeros_like(counts), counts, ~np.uint32(0))
+        left, right = threefry((key[0], key[1]), jnp.zeros_like(counts), counts, ~np.uint32(0))
         return (left ^ right).astype(f"uint{width}")
 
     def unused(*_args: Any) -> NoReturn:
@@ -170,21 +168,21 @@ def _offset_generator() -> Any:
     )
 
 
-# Initializers as values, each able to make its array without compiling a new sampler.
-
-
 Shape = tuple[int, ...]
 Axes = int | tuple[int, ...]
 
 
 class Distribution(Opaque, abc.ABC):
-    """A function `(key, shape, dtype)` with the same bits as its `jax.nn.initializers` twin."""
+    """An initializer of `tm.initializers`: a function `(key, shape, dtype)` that pickles.
+
+    It gives the same bits as `in_jax()`, the like of it in `jax.nn.initializers`.
+    """
 
     @abc.abstractmethod
-    def twin(self) -> Callable[..., jax.Array]: ...
+    def in_jax(self) -> Callable[..., jax.Array]: ...
 
-    def quickly(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
-        """The array as `sampling.draw` gives it, or None if only JAX's function can make it."""
+    def draw(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
+        """The array as the sampler gives it, or None if only JAX's function can make it."""
         return None
 
     def __call__(self, key: Any, shape: Sequence[int], dtype: Any = None) -> jax.Array:
@@ -192,13 +190,13 @@ class Distribution(Opaque, abc.ABC):
         if not is_eager():
             return _traced(self, key, shape, dtype)
         words = words_of(key)
-        drawn = None if words is None else self.quickly(lambda: words, shape, dtype, False)
-        return self.twin()(key, shape, dtype) if drawn is None else jax.device_put(drawn)
+        drawn = None if words is None else self.draw(lambda: words, shape, dtype, False)
+        return self.in_jax()(key, shape, dtype) if drawn is None else jax.device_put(drawn)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
 def _traced(distribution: Distribution, key: Any, shape: Shape, dtype: Any) -> jax.Array:
-    return as_if_eager(lambda key: distribution.twin()(key, shape, dtype), key)
+    return as_if_eager(lambda key: distribution.in_jax()(key, shape, dtype), key)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,17 +212,17 @@ class _JaxFamily:
     def draw(self, scale: float, key: Words, shape: Shape, dtype: Any, on_device: bool) -> Any:
         if not can_draw(shape, dtype):
             return None
-        return draw(self, scale, key, shape, dtype, on_device)
+        return _draw_rows(self, scale, key, shape, dtype, on_device)
 
 
 @dataclasses.dataclass(frozen=True)
 class Filled(Distribution):
     value: complex
 
-    def twin(self) -> Callable[..., jax.Array]:
+    def in_jax(self) -> Callable[..., jax.Array]:
         return initializers.constant(self.value)
 
-    def quickly(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
+    def draw(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
         if math.prod(shape) > LONG_ROW or not jnp.issubdtype(dtype, jnp.number):
             return None
         values = np.full(shape, self.value, dtype)
@@ -239,10 +237,10 @@ class Scaled(Distribution):
     scale: float
     options: tuple[tuple[str, float], ...] = ()
 
-    def twin(self) -> Callable[..., jax.Array]:
+    def in_jax(self) -> Callable[..., jax.Array]:
         return _JaxFamily(self.name, self.options)(self.scale)
 
-    def quickly(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
+    def draw(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
         return _JaxFamily(self.name, self.options).draw(self.scale, key(), shape, dtype, on_device)
 
 
@@ -255,10 +253,10 @@ class VarianceScaling(Distribution):
     out_axis: Axes = -1
     batch_axis: Axes = ()
 
-    def twin(self) -> Callable[..., jax.Array]:
+    def in_jax(self) -> Callable[..., jax.Array]:
         return initializers.variance_scaling(*dataclasses.astuple(self))
 
-    def quickly(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
+    def draw(self, key: Callable[[], Words], shape: Shape, dtype: Any, on_device: bool) -> Any:
         if len(shape) < 2 or 0 in shape:
             return None
         inputs, outputs, batch = (
@@ -284,7 +282,7 @@ class Orthogonal(Distribution):
     scale: float = 1.0
     column_axis: int = -1
 
-    def twin(self) -> Callable[..., jax.Array]:
+    def in_jax(self) -> Callable[..., jax.Array]:
         # JAX has no QR decomposition in 16 bits.
         draw = initializers.orthogonal(self.scale, self.column_axis)
         return lambda key, shape, dtype: draw(key, shape, jnp.promote_types(dtype, "f4")).astype(

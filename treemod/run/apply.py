@@ -28,6 +28,7 @@ N = TypeVar("N", bound=Node)
 def apply(
     module: N, args: tuple[Any, ...], kwargs: dict[str, Any], rng: "KeyLike | None", method: Method
 ) -> tuple[Any, N]:
+    """`Module.apply`: the method's output, and the copy of the module that it ran on."""
     function, path = resolve_method(module, method), path_of(module)
     if rng is not None:
         _refuse_own_rng(module, method)
@@ -78,10 +79,10 @@ def _refuse_own_rng(module: Node, method: Method) -> None:
 
 
 def _prepared(module: N, seed: Seed | None) -> N:
-    """The module with its logs zeroed and, given a seed, its streams reseeded.
+    """The module with its logs zeroed and, given a seed, new values for its `Rng` leaves.
 
-    Logs that an outer `apply` has zeroed go on adding up, unless a `tm.grad` lies between the two.
-    Their stamp need not name that run, since a cached trace returns the stamps of an earlier one.
+    An `apply` directly inside another leaves the outer one's logs alone, so that they go on adding
+    up. The stamp of any `apply` will do for that, since a cached trace returns an earlier run's.
     """
     is_inner = isinstance(next(iter(open_runs()), None), Apply)
     sites = walk(module)

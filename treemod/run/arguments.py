@@ -10,9 +10,6 @@ from treemod.core.wording import brief, nearest
 from treemod.placement.meta import split_arrays
 from treemod.run.mutation import Watched
 
-# What `init`, `apply` and `tabulate` call, and with which arguments.
-
-
 # A method's name, or a function of the module and the arguments.
 Method = str | Callable[..., Any]
 
@@ -69,7 +66,7 @@ def arguments_text(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
 
 
 def resolve_method(module: Node, method: Any) -> Callable[..., Any]:
-    """A function of a module, which may be a copy of this one, and of the call's arguments."""
+    """A `call_method` as a function `f(module, *args, **kwargs)`, which may be given a copy."""
     cls = type(module)
     if isinstance(getattr(method, "__self__", None), Node) or isinstance(method, Node):
         raise TypeError(
@@ -105,13 +102,11 @@ def _peek(module: Node, name: str) -> Any:
     return fields_of(module).get(name, getattr(type(module), name, None))
 
 
-# Pass any arguments through a JAX transform, which takes only arrays.
-
-
 class OnArrays:
     """`f` as a function from the arrays of its arguments to those of its result.
 
-    `f` gets copies of any lists and dicts, and what it changes in those reaches the originals.
+    A JAX transform takes only arrays, so the other arguments are closed over. `f` gets copies of
+    any lists and dicts, and `result` repeats on the originals what it changed in those.
     """
 
     def __init__(

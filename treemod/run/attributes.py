@@ -1,4 +1,8 @@
-"""Read and assign a module's attributes, in its constructor and after it."""
+"""Read and assign a module's attributes, in its constructor and after it.
+
+A constructor writes freely to a `Draft`, which `construct` then seals into the module's storage.
+After that, `read` finds fields in that storage, and `write` asks the module's run.
+"""
 
 from types import MappingProxyType
 from typing import Any
@@ -23,10 +27,11 @@ from treemod.run.mutation import watched_member
 from treemod.run.runs import run_for
 from treemod.run.scope import SCOPE, current_scope, describe, open_run_of
 
-# Run a module's constructor on a draft, and then seal it.
+_lookup = object.__getattribute__
 
 
 def construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`cls(*args, **kwargs)`: run the constructor on a draft, then check and seal each field."""
     module, draft = object.__new__(cls), Draft(cls)
     store(module, (draft, draft))
     if not is_generated(cls.__init__):
@@ -72,14 +77,8 @@ def set_common(draft: Draft, name: str, value: Any) -> None:
         draft.flags = draft.flags._replace(dtype=dtype, own_dtype=True, keeps_precision=True)
 
 
-# Read and assign a module's attributes.
-
-
-_lookup = object.__getattribute__
-
-
 def read(module: Node, name: str, dtype: DType | None = None) -> Any:
-    """`__getattribute__`: a field if there is one, so that the instance always wins.
+    """`__getattribute__`: the field of this name if there is one, and else the class's attribute.
 
     A layer gives `dtype` to have a weight cast first, so that a sharded one travels in 16 bits.
     """

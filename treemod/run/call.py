@@ -1,7 +1,8 @@
 """The wrapper around every module's `__call__`, and around `tm.forward` methods.
 
-Classes that cloudpickle stored by value call `run_call` by name, so its place and its arguments
-are a saved format.
+The wrapper calls `run_call`, which puts the call in the scope, tells the hooks, and adds the
+module's path to any error. Classes that cloudpickle stored by value name `run_call`, so its
+arguments are a saved format.
 """
 
 import contextlib
@@ -35,10 +36,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _NOTE = "While calling "
 
-# By id, the uninitialized modules that a trace has called. `init(inplace=True)` outdates it.
+# By id, the uninitialized modules that a trace has called. `init(inplace=True)` changes such a
+# module, and so must clear JAX's caches.
 TRACED_BEFORE_INIT: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
 
-# Models that hold no meta leaf, by the id of their children.
+# Models that are known to hold no meta leaf, by the id of their tuple of children.
 _without_shapes: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
 
 
@@ -61,6 +63,10 @@ def forward(method: F) -> F:
 
     It gets a row in summaries and a note on its errors, runs in the model's precision, and works on
     a meta model.
+
+    Selecting a module in `tm.capture` or `tm.intervene` selects only its `__call__`, so that a
+    change to an embedding does not also reach the logits of `Embed.attend`. To select this method,
+    end a glob with its name. If a module has no `__call__`, selecting it selects all such methods.
 
     Examples:
         >>> class Coder(tm.Module):
@@ -97,7 +103,7 @@ def _wrapped(method: Any, function: Callable[..., Any], name: str) -> Callable[.
         # cloudpickle copies this function with every global it names, so it names only one.
         return run_call(__call__, function, self, args, kwargs)
 
-    # A wrapper names itself, since `functools.wraps` would copy a plain mark to a decorator.
+    # The mark is the wrapper itself, not True, since `functools.wraps` copies marks to decorators.
     vars(__call__).update(_wrapper=__call__, _name=name)
     return __call__
 
@@ -108,7 +114,7 @@ def is_forward(member: object) -> bool:
 
 
 def has_forward(module: Node, name: str) -> bool:
-    """Whether a module has such a method of this name, its own or one that it passes on."""
+    """Whether a module has a `tm.forward` method of this name, or passes one on from a child."""
     own = getattr(type(module), name, None)
     return is_forward(
         getattr(getattr(module, name, None), "__func__", None) if own is None else own
@@ -116,7 +122,7 @@ def has_forward(module: Node, name: str) -> bool:
 
 
 def is_call(module: Node, method: Method) -> bool:
-    """Whether a `call_method` is such a method."""
+    """Whether a `call_method` is `__call__` or a `tm.forward` method."""
     if not isinstance(method, str):
         return is_forward(method)
     return method == "__call__" or has_forward(module, method)
@@ -133,11 +139,14 @@ def run_call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Call `function`. All of it is in one Python frame, since a deep model has one per level."""
+    """Call `function`, the user's method, as one call of `module`.
+
+    This is one long function because each Python frame would be paid for at every level of a model.
+    """
     outer = parent, keys, hooks, runs = SCOPE.get()
     children, spec = storage(module)
     name = wrapper.__dict__.get("_name", "__call__")
-    if parent is None:
+    if parent is None:  # the outermost call of a meta model computes only shapes
         may_be_meta = children or kwargs or len(args) != 1 or type(args[0]) not in CONCRETE_TYPES
         if may_be_meta and type(spec) is not Draft and _is_meta_call(module, args, kwargs):
             return on_shapes(functools.partial(_call_with, wrapper), module, args, kwargs)
@@ -159,7 +168,7 @@ def run_call(
             flags.mixed_dtype is not None or flags.keeps_precision or not layout.cls.autocast
         )
         if is_simple and not (hooks or runs or sets_precision) and find_top_trace(()) is EAGER:
-            return function(module, *args, **kwargs)
+            return function(module, *args, **kwargs)  # the quick way: nothing below applies
         start_call(call)
         run = run_for(module)
         run.note_call(module)
@@ -189,7 +198,7 @@ def _is_inherited(wrapper: Callable[..., Any], module: Node) -> bool:
 
 
 def _is_meta_call(module: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """A model is searched once, since that takes a twentieth as long as an eager call."""
+    """Whether a call has meta leaves. The model's answer is kept, to save 5% of an eager call."""
     children = storage(module)[0]
     if _without_shapes.get(id(children)) is not module:
         if is_meta(children):
@@ -203,7 +212,7 @@ def _call_with(f: Callable[..., Any], module: Node, args: Any, kwargs: Any) -> A
 
 
 def _named_scope(call: Call) -> contextlib.AbstractContextManager[object]:
-    """`blocks.0[block]`: the path from the calling module, and the module's name."""
+    """A name for profiles, as in `blocks.0[block]`: the path from the caller, and a name."""
     if call.label is not None:
         return jax.named_scope(call.label)
     if is_eager():

@@ -1,4 +1,10 @@
-"""Raise when `apply` returns new state but the caller keeps using the old model."""
+"""Raise when `apply` returns new state but the caller keeps using the old model.
+
+`apply` and `tm.grad` put a `Stamp` on the modules that they run. When a stamped module is itself
+applied, it tells the stamp's run which state advanced. That run checks at its end that the new
+state was kept. `Optimizer.update` runs after `tm.grad` has ended, so it is checked by the identity
+of the arrays instead.
+"""
 
 import contextlib
 import weakref
@@ -10,79 +16,33 @@ import jax
 from treemod.core import MutabilityError
 from treemod.core.kinds import Cache, Parameter, Rng, State, is_kind
 from treemod.core.paths import Role, Site, join, leaf_sites, module_sites, walk, walk_from
-from treemod.core.spec import Flags, Stamp, Tag
+from treemod.core.spec import Stamp
 from treemod.core.storage import Node, flags_of, map_flags, modules_in, set_flags
 from treemod.core.tracing import is_staged, trace_state
 from treemod.core.wording import listing
 from treemod.edit.leaves import clone
 from treemod.run.scope import Run, open_runs, stamping_run, within
 
-# Tag or stamp modules with their paths, which then survive being rebuilt by JAX's transforms.
-
-
 T = TypeVar("T")
-
-
-def tagged(tree: T, run: object) -> T:
-    """A private copy of a tree, tagged for `run`."""
-    return _flagged(tree, lambda flags, path: flags._replace(tag=Tag(run, path)))
-
-
-def stamped(tree: T, stamp: Stamp) -> T:
-    """A private copy of a tree, with this stamp and its own path on each module."""
-    return _flagged(tree, lambda flags, path: flags._replace(stamp=stamp._replace(path=path)))
-
-
-def unstamped(tree: T) -> T:
-    """A result, without the stamps of a run that has ended."""
-    has_stamps = any(flags_of(module).stamp for module in modules_in(tree))
-    return map_flags(lambda flags: flags._replace(stamp=None), tree) if has_stamps else tree
-
-
-def _flagged(tree: T, f: Callable[[Flags, str], Flags]) -> T:
-    private = clone(tree)
-    for site in module_sites(Site("", private)):
-        set_flags(site.value, f(flags_of(site.value), site.path))
-    return private
-
-
-# Raise when `apply` returns new state but the caller keeps using the old model.
-#
-# `apply` and `tm.grad` stamp the modules that they run. An `apply` of a stamped module tells that
-# run which state it advanced, and the run checks at its end that the new state was kept.
 
 
 _STEP = "`(loss, model), grads = tm.value_and_grad(loss_fn, has_aux=True)(model)`"
 
 # Part of jit's cache key, so that a loss's inner `jit` runs its Python, and its `apply` is seen.
 _LOSS = jax.make_user_context(None)
-# Counts the reports from under a transform, whose trace JAX may reuse without reporting again.
+# How many times an `apply` has reported from inside a transform. JAX may reuse such a trace without
+# running its Python, and so without the report. This count is in `_LOSS` to prevent that.
 _cached_reports = 0
 
-# Arrays of state by id. These have advanced since the last update, which is enough for one step.
+# By id, the arrays of state that an `apply` has made since the last `update`. A model that holds
+# them has advanced, and one advance is enough for a training step.
 _advanced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-# The latest `tm.grad` of their model returned newer ones.
+# By id, the arrays of state for which the latest `tm.grad` returned newer ones.
 _outdated: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def _state(sites: Iterable[Site]) -> list[Site]:
-    """The leaves of state that should advance in training. A cache need not."""
-    state = (s for s in sites if is_kind(s.kind, State) and not is_kind(s.kind, Cache))
-    return [site for site in state if site.role in (Role.LEAF, Role.HOLE)]
-
-
-def _by_id(sites: Iterable[Site]) -> dict[int, Any]:
-    return {id(site.value): site.value for site in sites if isinstance(site.value, jax.Array)}
-
-
-def _stamped_path(leaf: Site) -> str:
-    """A leaf's path in the model that stamped its module."""
-    stamp = leaf.owner and flags_of(leaf.owner.value).stamp
-    return join(stamp.path, leaf.local_path) if stamp else leaf.path
-
-
 def check_and_report(run: Run, before: Node, after: Site, is_seeded: bool) -> None:
-    """At the end of an `apply`, refuse one inside it that was dropped, and report to its caller."""
+    """End an `apply`: raise if an inner one was dropped, and tell outer runs what has advanced."""
     global _cached_reports
     old = {site.path: site.value for site in walk_from(after.holding(before))}
     sites = walk_from(after)
@@ -115,7 +75,7 @@ def checked_loss(loss: Callable[[Any], T], model: Any, has_aux: bool) -> T:
     stamp = Stamp("part" if all(site.role is Role.HOLE for site in state) else "loss", run.token)
     # Outside `jit` the count is left out, or each step could compile its operations again.
     with _LOSS((has_aux, _cached_reports if is_staged() else None)):
-        result = within(lambda: loss(stamped(model, stamp)), run=run)
+        result = within(lambda: loss(_stamped(model, stamp)), run=run)
     for key in _by_id(state):
         _outdated.pop(key, None)
     if advanced := [site for site in state if site.path in run.advanced]:
@@ -124,7 +84,11 @@ def checked_loss(loss: Callable[[Any], T], model: Any, has_aux: bool) -> T:
 
 
 def _is_exempt(model: Any) -> bool:
-    """Whether a `tm.grad` is inside another, an update or a dry run, or an `apply` checks it."""
+    """Whether a `tm.grad` goes unchecked.
+
+    It does inside another `tm.grad`, an `update` or a dry run, and where an outer `apply` will
+    make the check.
+    """
     runs = open_runs()
     if any(run.is_dry or not run.sites for run in runs):
         return True
@@ -137,11 +101,12 @@ def _check_result(
     """Refuse a result with no new state. Remember the old state that `update` must not get."""
     new = [site for site in returned if id(site.value) not in old]
     has_weights = any(is_kind(site.kind, Parameter) and site.owner for site in returned)
-    # Bare arrays have no paths, and a cached trace gives back the stamps of an earlier loss.
+    # The new state may be there but not be known by its path: if it is in bare arrays, or if a
+    # cached trace gave back the stamps of an earlier loss.
     bare = [site for site in new if site.owner is None and id(site.value) in _advanced]
     stamps = [flags_of(site.owner.value).stamp for site in _state(new) if site.owner]
     is_unknown = len(bare) >= len(advanced) or any(s and s.run is not run.token for s in stamps)
-    # A module that has lost its stamp, or a dict by path, may be anywhere in the result.
+    # Match the ends of paths, since a module with no stamp, or a dict by path, may be nested.
     parts = [_stamped_path(site).split(".") for site in new]
     endings = {".".join(each[start:]) for each in parts for start in range(len(each))}
     if not is_unknown and endings.isdisjoint(site.path for site in advanced):
@@ -170,6 +135,36 @@ def check_model_is_new(sites: list[Site]) -> None:
             "update, return `model.states()` alone.",
             "model",
         )
+
+
+def _state(sites: Iterable[Site]) -> list[Site]:
+    """The leaves of state that should advance in training. A cache need not."""
+    state = (s for s in sites if is_kind(s.kind, State) and not is_kind(s.kind, Cache))
+    return [site for site in state if site.role in (Role.LEAF, Role.HOLE)]
+
+
+def _by_id(sites: Iterable[Site]) -> dict[int, Any]:
+    return {id(site.value): site.value for site in sites if isinstance(site.value, jax.Array)}
+
+
+def _stamped_path(leaf: Site) -> str:
+    """A leaf's path in the model that stamped its module."""
+    stamp = leaf.owner and flags_of(leaf.owner.value).stamp
+    return join(stamp.path, leaf.local_path) if stamp else leaf.path
+
+
+def _stamped(tree: T, stamp: Stamp) -> T:
+    """A private copy of a tree, with this stamp and its own path on each module."""
+    private = clone(tree)
+    for site in module_sites(Site("", private)):
+        set_flags(site.value, flags_of(site.value)._replace(stamp=stamp._replace(path=site.path)))
+    return private
+
+
+def unstamped(tree: T) -> T:
+    """A result, without the stamps of a run that has ended."""
+    has_stamps = any(flags_of(module).stamp for module in modules_in(tree))
+    return map_flags(lambda flags: flags._replace(stamp=None), tree) if has_stamps else tree
 
 
 def _refuse(what: str, paths: list[str], fix: str, name: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""What to say when a module assigns, or is called, where it may not."""
+"""The errors for a module that assigns a field, or is called, where it may not."""
 
 from treemod.core import MutabilityError
 from treemod.core.fields import schema_of
@@ -14,7 +14,7 @@ ON_A_COPY = "on a copy that `apply` will not return (a transform, a map, `copy` 
 
 
 class NeedsPlainCall(MutabilityError):
-    """`init` cannot create a field inside a transform, as it could in a plain call."""
+    """In `init`, a module assigned an array inside a transform. `call_through` retries outside."""
 
 
 def immutable_error(module: Node, name: str) -> MutabilityError:

@@ -1,4 +1,9 @@
-"""Random keys, made from a seed and a path."""
+"""Random keys, made from a seed and a path.
+
+A `Seed` derives a key by folding in the hash of a name that holds a path, so adding a layer changes
+no other layer's key. Those names fix users' weights, and must never change. A `KeySource` in the
+scope serves `tm.next_key()`: `init`, `apply(rng=...)` and `tm.rng_key` each put one there.
+"""
 
 import contextlib
 import hashlib
@@ -17,48 +22,11 @@ from treemod.core.tracing import trace_state
 from treemod.core.wording import brief
 from treemod.run.scope import current_scope, describe, scope_with
 
-# JAX's default generator, written out so that it runs on the host and fuses into one kernel.
-
-
 Words = tuple[int, int]  # the two 32-bit halves of a key
 
 _MASK = 0xFFFFFFFF
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
-
-
-def block(key: Any, a: Any, b: Any, mask: Any = _MASK) -> tuple[Any, Any]:
-    """Threefry-2x32 with 20 rounds, on ints, or on uint32 arrays given a uint32 `mask`."""
-    schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
-    a, b = (a + key[0]) & mask, (b + key[1]) & mask
-    for group in range(1, 6):
-        for rotation in _ROTATIONS[(group - 1) % 2]:
-            a = (a + b) & mask
-            b = ((b << rotation | b >> 32 - rotation) & mask) ^ a
-        a = (a + schedule[group % 3]) & mask
-        b = (b + schedule[(group + 1) % 3] + group) & mask
-    return a, b
-
-
-def fold_in(key: Words, data: int) -> Words:
-    """What `jax.random.fold_in` gives, for the few keys that are not worth a compilation."""
-    return block(key, 0, data)
-
-
-def words_of(key: Any) -> Words | None:
-    """The halves of a concrete Threefry key, typed or legacy; None for any other key."""
-    if isinstance(key, jax.core.Tracer) or not isinstance(key, jax.Array):
-        return None
-    with jax.core.eval_context():
-        if str(jax.random.key_impl(key)) != "threefry2x32":
-            return None
-        data = np.asarray(jax.random.key_data(key))
-    return (int(data[0]), int(data[1])) if data.shape == (2,) else None
-
-
-def key_of(words: Words) -> jax.Array:
-    data = jax.device_put(np.array(words, np.uint32))
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
 KeyLike: TypeAlias = "int | np.integer[Any] | jax.Array | np.ndarray[Any, Any]"
@@ -135,7 +103,7 @@ class KeySource:
         self._counters: dict[str, Iterator[int]] = {}
 
     def next(self, path: str) -> jax.Array:
-        # One step, since threads that copied the context share this source.
+        # This counts in one atomic step, since threads may share the source.
         number = next(self._counters.setdefault(path, itertools.count(1)))
         name = relative(path, self.root) if f"{path}.".startswith(f"{self.root}.") else path
         return self._seed.key(f"{name}..{self._purpose}.{number}")
@@ -201,3 +169,42 @@ def key_if_any() -> jax.Array | None:
     if keys is None or keys.trace != trace_state():
         return None
     return keys.next(call.path if call else "")
+
+
+def threefry(key: Any, a: Any, b: Any, mask: Any = _MASK) -> tuple[Any, Any]:
+    """JAX's default generator, Threefry-2x32, on ints or, given a uint32 `mask`, on uint32 arrays.
+
+    It is written out so that keys can be derived without compiling, and so that the sampler's use
+    of it fuses into one kernel.
+    """
+    schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
+    a, b = (a + key[0]) & mask, (b + key[1]) & mask
+    for group in range(1, 6):
+        for rotation in _ROTATIONS[(group - 1) % 2]:
+            a = (a + b) & mask
+            b = ((b << rotation | b >> 32 - rotation) & mask) ^ a
+        a = (a + schedule[group % 3]) & mask
+        b = (b + schedule[(group + 1) % 3] + group) & mask
+    return a, b
+
+
+def fold_in(key: Words, data: int) -> Words:
+    """What `jax.random.fold_in` gives, for the few keys that are not worth a compilation."""
+    return threefry(key, 0, data)
+
+
+def words_of(key: Any) -> Words | None:
+    """The halves of a concrete Threefry key, typed or legacy; None for any other key."""
+    if isinstance(key, jax.core.Tracer) or not isinstance(key, jax.Array):
+        return None
+    with jax.core.eval_context():
+        if str(jax.random.key_impl(key)) != "threefry2x32":
+            return None
+        data = np.asarray(jax.random.key_data(key))
+    return (int(data[0]), int(data[1])) if data.shape == (2,) else None
+
+
+def key_of(words: Words) -> jax.Array:
+    """The typed key with these halves."""
+    data = jax.device_put(np.array(words, np.uint32))
+    return jax.random.wrap_key_data(data, impl="threefry2x32")

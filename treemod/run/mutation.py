@@ -1,4 +1,9 @@
-"""Notice changes made in place to lists, dicts and other mutable pytrees."""
+"""Notice changes made in place to lists, dicts and other mutable pytrees.
+
+`self.stats.total += 1` changes a module without assigning any of its attributes. So the methods of
+a module that holds something mutable are wrapped: the change is undone when the method returns, and
+made again as an assignment, which the module's run can keep or refuse.
+"""
 
 import contextvars
 import functools
@@ -96,25 +101,25 @@ def _fill(branch: Any, contents: dict[Any, Any]) -> None:
 
 
 def watched_member(module: Node, name: str, look_up: Callable[[Node, str], Any]) -> Any:
-    """A class attribute, which is watched if it is one of the user's own methods or properties."""
-    getter = getattr(getattr(type(module), name, None), "fget", None)
-    if _is_users(getter):
+    """A class attribute. A method or a property is watched, unless it is `Module`'s own."""
+    cls = type(module)
+    base = next(each for each in reversed(cls.__mro__) if "_schema" in vars(each))  # `Module`
+    declared = getattr(cls, name, None)
+    if name == "__call__" or (declared is not None and declared is getattr(base, name, None)):
+        return look_up(module, name)  # `run_call` watches `__call__`
+    if getattr(declared, "fget", None) is not None:
         return watching(look_up, is_call=False)(module, name)
     member = look_up(module, name)
-    is_method = isinstance(member, types.MethodType) and member.__self__ is module
-    if not is_method or name == "__call__" or not _is_users(member):
-        return member
-    return types.MethodType(watching(member.__func__, is_call=False), module)
-
-
-def _is_users(function: object) -> bool:
-    return callable(function) and not str(function.__module__).startswith("treemod.")
+    if isinstance(member, types.MethodType) and member.__self__ is module:
+        return types.MethodType(watching(member.__func__, is_call=False), module)
+    return member
 
 
 def watching(function: Callable[..., Any], is_call: bool) -> Callable[..., Any]:
-    """A method in which `self.stats.total += 1` counts as an assignment to `self.stats`.
+    """`function`, as a method in which `self.stats.total += 1` assigns `self.stats`.
 
-    The outermost one watches every module beneath it, and a call inside that only its own fields.
+    The outermost such method watches every module beneath it. Inside it, a call watches only its
+    module's own fields, and any other method nothing more.
     """
 
     @functools.wraps(function)

@@ -1,4 +1,9 @@
-"""The scope: all that is known of the running model, in one context variable."""
+"""The scope: all that is known of the running model, in one context variable.
+
+A module does not know its parent, its path, or whether it is inside `apply`. Code that needs to
+know asks the scope. It holds the running `Call`, the source of `tm.next_key()`'s keys, the `Hook`s
+that see each call, and the open `Run`s, which decide what a module may assign.
+"""
 
 import contextlib
 import contextvars
@@ -18,15 +23,15 @@ from treemod.core.tracing import trace_state
 
 T = TypeVar("T")
 
-# JAX reuses a trace without running its Python. This context is part of the key of each such
-# cache, so a new version makes JAX trace again. It only grows until the outermost run ends.
+# `jit` and other transforms reuse a cached trace without running its Python again. This number is
+# part of their cache keys, so raising it makes them trace anew. The outermost run resets it.
 _VERSION = jax.make_user_context(0)
 
 
 class Call:
     """One running method of one module."""
 
-    trace: object = None  # None for a plain, eager call, where nothing asks for it
+    trace: object = None  # its `trace_state()`; None if it is eager and outside any run or hook
     label: str | None = None  # its name in JAX's name stack, if a hook chooses one
     _path: str | None = None
     _beneath: "_Beneath | None" = None
@@ -40,10 +45,11 @@ class Call:
 
     @functools.cached_property
     def notes(self) -> dict[object, Any]:
-        """What others keep until the call ends, each under a key of its own."""
+        """A place for hooks and layers to keep values until the call ends, under their own keys."""
         return {}
 
     def and_callers(self) -> "Iterator[Call]":
+        """This call and those around it, innermost first."""
         call: Call | None = self
         while call is not None:
             yield call
@@ -59,7 +65,7 @@ class Call:
         return self._path or ""
 
     def find(self, module: Node) -> str | None:
-        """The path of a module that is this call's, or is beneath it."""
+        """The path of a module, if it is this call's module or is beneath it."""
         if module is self.module:
             return self.path
         children, spec = storage(self.module)
@@ -71,7 +77,7 @@ class Call:
         return None if site is None else site.path
 
     def find_rebuilt(self, module: Node) -> str | None:
-        """The path of the only module here that a transform could have rebuilt into this one."""
+        """The path of a module that a JAX transform has copied, if only one here has its spec."""
         spec = storage(module)[1]
         paths = [site.path for site in self._modules().all if storage(site.value)[1] == spec]
         return paths[0] if len(paths) == 1 else None
@@ -84,12 +90,14 @@ class Call:
 
 
 class _Beneath(NamedTuple):
+    """The sites of all the modules at and beneath a call's module."""
+
     all: list[Site]
     by_id: dict[int, Site]
 
 
 class Passes(NamedTuple):
-    """How often a transform runs a call that it traces once."""
+    """How often a transform, such as a scan, runs the call that it traces once."""
 
     times: int
     is_loop: bool = False  # one after another, as opposed to side by side
@@ -109,41 +117,49 @@ class Hook:
         return output
 
     def through(self, passes: Passes) -> Callable[[Any], "Hook"]:
-        """Call this outside a transform. Inside, call its result with a loop's index or None."""
+        """A function that gives the hook to use inside a transform.
+
+        `call_through` calls this before it enters the transform. Inside, it calls the result with
+        the index of the loop's step, or with None if there is no loop.
+        """
         return lambda index: self
 
 
 class Keys(Protocol):
     """Where `tm.next_key()` draws from."""
 
-    trace: object
-    root: str  # the path that the names of its keys start from
+    trace: object  # the `trace_state()` that it was made in, and the only one that it serves
+    root: str  # keys are derived from paths that start here
     reseeds: bool  # whether its seed also set the model's `Rng` leaves, as in `apply(rng=...)`
 
     def next(self, path: str) -> jax.Array: ...
 
 
 class Run:
-    """What the scope knows of an `apply`, an `init` or a dry run. `runs.py` has their rules."""
+    """One `apply`, `init` or dry run, which works on a private copy of a model.
 
-    tag: object = None  # if not None, it also has every module that is tagged with this
+    This is what the scope needs of it. Its subclasses, in `runs.py`, say what each may assign.
+    """
+
+    tag: object = None  # if not None, modules that are tagged with this belong to it too
     is_dry = False  # whether its updates are thrown away
     creates = False  # whether its modules may gain fields
-    has_state = False  # whether a trace that a plain call left could skip its updates
-    has_cache = False  # whether its layers must be told of the updates that their copies make
+    has_state = False  # whether its model has state or logs
+    has_cache = False  # whether its model has a `Cache`, which needs `report_update`
 
     def __init__(self) -> None:
-        self.trace = trace_state()
-        self.thread: int | None = None  # while it is open; another may get a copy of the scope
+        self.trace = trace_state()  # an assignment under any other transform would be lost
+        # The thread that it is open in. Another may get a copy of the scope, but not the run.
+        self.thread: int | None = None
         self.sites: dict[int, Site] = {}  # the modules of its private copy, by id
-        self.token = object()  # stands for it in stamps, which JAX's caches may keep
+        self.token = object()  # names it in stamps, so that JAX's caches don't keep it alive
         self.advanced: set[str] = set()  # the paths of its state that an inner `apply` advanced
 
     def has(self, module: Node) -> bool:
         return id(module) in self.sites
 
     def read(self, module: Node, name: str) -> Any:
-        """A field's value, if it is not the stored one; else MISSING."""
+        """The value that this run gives a field in place of the stored one, or else MISSING."""
         return MISSING
 
 
@@ -174,7 +190,8 @@ def within(
 ) -> T:
     """Call `f` in a scope that has these parts, and the present scope's for the rest.
 
-    `root` is a module and its path. This is no context manager, since Ctrl-C can cut one short.
+    `root` is a module and its path, which the paths of the calls inside start from. This is not a
+    context manager, because Ctrl-C can land between a manager's `__enter__` and its block.
     """
     outer = current_scope()
     call = outer.call
@@ -190,7 +207,8 @@ def within(
             if run is not None:
                 run.thread = threading.get_ident()
                 if run.has_state and not _VERSION.value:
-                    retire_traces()  # those of plain calls, which skipped `if self.applying:`
+                    # A trace cached by a plain call has skipped the code under `if self.applying:`.
+                    retire_traces()
             return f()
         finally:
             if run is not None:
@@ -209,7 +227,7 @@ def scope_with(**parts: Any) -> Iterator[None]:
 
 
 def as_if_traced(f: Callable[[], T]) -> T:
-    """Call `f`, while the open runs answer as they do inside a transform."""
+    """Call `f` while the open runs refuse assignments, as they do inside a JAX transform."""
     traces = {run: run.trace for run in open_runs()}
     try:
         for run in traces:
@@ -245,7 +263,10 @@ def open_run_of(module: Node) -> Run | None:
 
 
 def stamping_run(module: Node, copies: bool = True) -> Run | None:
-    """The open run whose model a module was made from, by edits, maps or transforms."""
+    """The open run that stamped a module, or the module that it was copied from.
+
+    Without `copies`, a module that came from `Module.copy()` counts as having no such run.
+    """
     stamp = flags_of(module).stamp
     if stamp is None or (stamp.made_by == "copy" and not copies):
         return None
@@ -253,7 +274,7 @@ def stamping_run(module: Node, copies: bool = True) -> Run | None:
 
 
 def start_call(call: Call) -> None:
-    """Work out a call's trace and path now, for the runs and hooks."""
+    """Set a call's trace and path, which runs and hooks need. A simple eager call skips this."""
     call.trace, call._path = trace_state(), _path_from(call.parent, call.module)
 
 

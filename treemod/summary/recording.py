@@ -15,14 +15,15 @@ from jax.extend import core
 from treemod.core import MISSING
 from treemod.core.arrays import ARRAYS
 from treemod.core.jaxprs import names_of, walk_equations
-from treemod.core.paths import Role, Site, rebuild
-from treemod.core.storage import Node, flags_of
+from treemod.core.paths import Role, Site, module_sites, rebuild
+from treemod.core.spec import Tag
+from treemod.core.storage import Node, flags_of, set_flags
 from treemod.core.tracing import trace_state
+from treemod.edit.leaves import clone
 from treemod.init.steps import init
 from treemod.placement.autocast import UNCHANGED, precision_of
 from treemod.placement.meta import split_arrays
 from treemod.run.arguments import Inputs
-from treemod.run.dropped import tagged
 from treemod.run.keys import KeySource, Seed
 from treemod.run.runs import DryRun
 from treemod.run.scope import Call, Passes, current_scope, retire_traces, within
@@ -226,7 +227,9 @@ def dry_run(
     model: Node, shown: Node, forward: Forward, inputs: Inputs, recorder: Recorder
 ) -> tuple[Any, Node]:
     """The output of a tagged copy of `model`, and that copy. A failure tabulates `shown`."""
-    root = tagged(model, recorder.tag)
+    root = clone(model)
+    for site in module_sites(Site("", root)):
+        set_flags(site.value, flags_of(site.value)._replace(tag=Tag(recorder.tag, site.path)))
 
     def call() -> object:
         with UNCHANGED if forward.is_plain else precision_of(root):

@@ -19,7 +19,68 @@ from treemod.run.call import has_forward
 from treemod.run.scope import Call, Hook, current_scope, describe, path_of, within
 from treemod.transforms.through import Collector, Effects, InnerCall, bound, call_through, unbound
 
-# Call a model with a hook on some of its calls: what `capture` and `intervene` share.
+
+def capture(
+    model: Any, selector: Selector, *, inputs: bool = False, call_method: Method = "__call__"
+) -> Callable[..., tuple[Any, dict[str, list[Any]]]]:
+    """A function that calls `model`, and also returns what the selected modules returned.
+
+    `output, seen = tm.capture(model, "blocks.*")(x)` gives, for each selected path, a list with one
+    output for each call. The paths are in the order of their first calls. It works under `jit` and
+    `grad`, and through treemod's own transforms and wrappers.
+
+    The call is a plain one, so a model that updates state must be in `eval()` mode, or be captured
+    inside `apply`: in a parent's `__call__`, or in a function given as its `call_method`.
+
+    Inside treemod's transforms and wrappers there is an entry for each step, example or copy, in
+    call order even under `tm.scan(reverse=True)`. Hundreds of entries take seconds to compile. A
+    selector that matches no module is an error, and a module that is never called has an empty
+    list. It nests with `tm.intervene`: `tm.capture(tm.intervene(model, changes), "head")`.
+
+    Args:
+        model: The module to call, or a method of one.
+        selector: A module class or a glob. Paths start at `model`. For the calls of a
+            `tm.forward` method, end a glob with its name: `"embed.attend"`.
+        inputs: Give `(tm.Inputs, output)` for each call.
+        call_method: A method's name, or a function of the module and the arguments.
+
+    Raises:
+        RuntimeError: From the call, if a selected module runs inside another JAX transform.
+
+    Examples:
+        >>> x = np.ones(4, "float32")
+        >>> model = tm.nn.Sequential(tm.nn.Linear(3), tm.nn.Linear(2), device="meta").init(0, x)
+        >>> output, seen = tm.capture(model, tm.nn.Linear)(x)
+        >>> {path: [each.shape for each in outputs] for path, outputs in seen.items()}
+        {'0': [(3,)], '1': [(2,)]}
+        >>> tm.capture(model, "1", inputs=True)(x)[1]["1"][0][0]
+        Inputs(float32[3])
+
+        To capture in training, do it inside `apply`.
+
+        >>> model = tm.nn.Sequential(drop=tm.nn.Dropout(0.5), device="meta").init(0)
+        >>> (_, seen), model = model.apply(x, call_method=lambda m, x: tm.capture(m, "drop")(x))
+        >>> list(seen)
+        ['drop']
+    """
+    model, method = unbound("capture", model, call_method)
+    names = selected_calls("capture", model, selector)
+
+    def run(model: Node, given: Inputs) -> Any:
+        # Equal selections have equal marks, so a `jit` inside the model is traced only once.
+        watch = Watch(model, names, mark=frozenset(names))
+        hook = _Capture(watch, inputs)
+
+        def with_seen(output: Any) -> tuple[Any, dict[str, list[Any]]]:
+            # JAX would sort a plain dict.
+            seen = OrderedDict((name, []) for name in (*hook.started, *names))
+            for name, value in hook.values:
+                seen[name].append(value)
+            return output, seen
+
+        return watch.call(method, given, hook, with_seen)
+
+    return bound(model, run)
 
 
 def selected_calls(caller: str, model: Node, selector: Selector) -> list[str]:
@@ -63,8 +124,9 @@ def _named(selector: Selector, modules: list[Site]) -> list[Site]:
 class Watch:
     """One call of a model, in which a hook looks out for the calls with these names.
 
-    It runs a tagged copy, and the watched modules have `mark` in their tags. So a `jit` inside the
-    model that calls one is traced for each mark, and cannot skip the hook.
+    `capture` and `intervene` both use it. It runs a tagged copy, in which the watched modules have
+    `mark` in their tags. That changes their treedefs, so a `jit` inside the model cannot reuse a
+    trace that was made without the hook.
     """
 
     def __init__(self, model: Node, names: Iterable[str], mark: Hashable) -> None:
@@ -123,57 +185,6 @@ class Watch:
             return flags._replace(tag=None)
         marks = tuple(mark for mark in tag.marks if mark != self.mark)
         return flags._replace(tag=tag._replace(marks=marks))
-
-
-def capture(
-    model: Any, selector: Selector, *, inputs: bool = False, call_method: Method = "__call__"
-) -> Callable[..., tuple[Any, dict[str, list[Any]]]]:
-    """A function that calls `model`, and also returns what the selected modules returned.
-
-    `output, seen = tm.capture(model, "blocks.*")(x)` gives, for each selected path, a list with one
-    output for each call. The paths are in the order of their first calls. It works under `jit` and
-    `grad`, and through treemod's own transforms and wrappers.
-
-    The call is a plain one, so a model that updates state must be in `eval()` mode, or be captured
-    inside `apply`: in a parent's `__call__`, or in a function given as its `call_method`.
-
-    Args:
-        model: The module to call, or a method of one.
-        selector: A module class or a glob. Paths start at `model`. For the calls of a
-            `tm.forward` method, end a glob with its name: `"embed.attend"`.
-        inputs: Give `(tm.Inputs, output)` for each call.
-        call_method: A method's name, or a function of the module and the arguments.
-
-    Raises:
-        RuntimeError: From the call, if a selected module runs inside another JAX transform.
-
-    Examples:
-        >>> x = np.ones(4, "float32")
-        >>> model = tm.nn.Sequential(tm.nn.Linear(3), tm.nn.Linear(2), device="meta").init(0, x)
-        >>> output, seen = tm.capture(model, tm.nn.Linear)(x)
-        >>> {path: [each.shape for each in outputs] for path, outputs in seen.items()}
-        {'0': [(3,)], '1': [(2,)]}
-        >>> tm.capture(model, "1", inputs=True)(x)[1]["1"][0][0]
-        Inputs(float32[3])
-    """
-    model, method = unbound("capture", model, call_method)
-    names = selected_calls("capture", model, selector)
-
-    def run(model: Node, given: Inputs) -> Any:
-        # Equal selections have equal marks, so a `jit` inside the model is traced only once.
-        watch = Watch(model, names, mark=frozenset(names))
-        hook = _Capture(watch, inputs)
-
-        def with_seen(output: Any) -> tuple[Any, dict[str, list[Any]]]:
-            # JAX would sort a plain dict.
-            seen = OrderedDict((name, []) for name in (*hook.started, *names))
-            for name, value in hook.values:
-                seen[name].append(value)
-            return output, seen
-
-        return watch.call(method, given, hook, with_seen)
-
-    return bound(model, run)
 
 
 class _Capture(Collector):

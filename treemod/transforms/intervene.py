@@ -41,7 +41,10 @@ def intervene(
     - `path`: the module's, from `model`.
     - `args` and `kwargs`: what the module was called with.
     - `step`: the index of the innermost `nn.Scan` or `tm.scan` around the call, as an array; None
-      outside any.
+      outside any. Under `jit` it is traced, so choose with `jnp.where`. Under
+      `tm.scan(reverse=True)` it is the position in `xs`.
+
+    A selector that matches no module is an error, and one whose modules are never called warns.
 
     Args:
         model: The module to call, or a method of one.
@@ -60,6 +63,16 @@ def intervene(
         ...     return tm.intervene(model, {"hidden": lambda y, call: y + zero})(3.0)
         >>> float(jax.grad(nudged)(0.0))
         -6.0
+
+        Patch in the output of one copy in a `Scan` from a run on another input.
+
+        >>> x = jnp.ones(4)
+        >>> model = tm.nn.Scan(tm.nn.Linear(4), 3).init(0, x)
+        >>> clean, seen = tm.capture(model, "block")(-x)
+        >>> def patch(output, call):
+        ...     return jnp.where(call.step == 1, seen["block"][1], output)
+        >>> np.allclose(tm.intervene(model, {"block": patch})(x), clean)
+        True
     """
     model, method = unbound("intervene", model, call_method)
     if not isinstance(interventions, Mapping) or not all(map(callable, interventions.values())):

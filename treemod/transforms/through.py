@@ -1,4 +1,9 @@
-"""Call a module through a JAX transform, with its path and a key going in and its updates out."""
+"""Call a module through a JAX transform, with its path and a key going in and its updates out.
+
+JAX copies whatever enters a transform, so the open `apply` would not know the module inside, and
+its updates would be lost. `call_through` solves that once. `tm.through`, `tm.scan`, `tm.vmap` and
+the wrappers in `nn/` each give it only their transform.
+"""
 
 import copy
 import dataclasses
@@ -40,14 +45,12 @@ from treemod.run.scope import (
     within,
 )
 
-# Hooks that take values out of calls, and the hook that checks devices.
-
 
 class Collector(Hook):
-    """Takes values out of calls.
+    """A hook that takes values out of calls.
 
-    A value can only leave the trace that the collector began in, or one that `call_through`
-    entered from there.
+    A tracer must not leave its transform. So it can take a value only in the trace that it was made
+    in, or inside `call_through`, which returns the value as an output of the transform.
     """
 
     def __init__(self) -> None:
@@ -68,15 +71,12 @@ class Collector(Hook):
         return inside
 
 
-# The one way to call a child through a JAX transform.
-
-
 class Effects(NamedTuple):
     """What a call gives beside its output."""
 
     updates: dict[str, Any]  # the child's new leaves, by path
     collected: list[list[Any]]  # the arrays that each `Collector` took
-    of_guests: tuple[dict[str, Any], ...] = ()  # the new leaves of each of the step's guests
+    of_arguments: tuple[dict[str, Any], ...] = ()  # the same for each module among the arguments
 
 
 _Unpacker = Callable[[list[Any]], list[tuple[Any, Any]]]
@@ -86,14 +86,17 @@ class InnerCall:
     """Calls the child inside a transform. It is made outside, and holds no array."""
 
     def __init__(
-        self, child: Node, method: Method, guests: dict[int, Node], passes: Passes
+        self, child: Node, method: Method, arguments: dict[int, Node], passes: Passes
     ) -> None:
-        """`guests` are the applied modules among the arguments, by their place among all there."""
+        """`arguments` are the arguments that are modules and may update state.
+
+        Each is keyed by its index among all the arguments that are modules.
+        """
         scope = current_scope()
         self.function = resolve_method(child, method)
         self.path = path_of(child)
         self.applying = is_applied(child)  # if not, the child can update nothing
-        self.guests = tuple((place, path_of(guest)) for place, guest in guests.items())
+        self.arguments = tuple((place, path_of(argument)) for place, argument in arguments.items())
         self.passes = passes
         self.keys_root = scope.keys.root if scope.keys else ""
         self.reseeds = scope.keys is not None and scope.keys.reseeds
@@ -118,19 +121,19 @@ class InnerCall:
                 return call(child), {}
 
         enter = functools.partial(within, run, root=(child, self.path), keys=keys, hooks=hooks)
-        modules, guests = _modules_among(inputs) if self.guests else [], []
-        for place, path in self.guests:
-            guest = modules[place]
-            guests.append((clone(guest), guest))
-            enter = functools.partial(within, enter, run=run_for(guest).nested(guest, path))
+        modules, arguments = _modules_among(inputs) if self.arguments else [], []
+        for place, path in self.arguments:
+            argument = modules[place]
+            arguments.append((clone(argument), argument))
+            enter = functools.partial(within, enter, run=run_for(argument).nested(argument, path))
         output, updates = enter()
-        of_guests = tuple(changed_leaves(before, after) for before, after in guests)
+        of_arguments = tuple(changed_leaves(before, after) for before, after in arguments)
         packed = [_pack(hook) for hook in hooks if isinstance(hook, Collector)]
         self.unpackers = [unpack for _, unpack in packed]
-        return output, Effects(updates, [arrays for arrays, _ in packed], of_guests)
+        return output, Effects(updates, [arrays for arrays, _ in packed], of_arguments)
 
 
-# `transform(step, child, key)` runs `step` inside a transform, and gives what came out of that.
+# `transform(step, child, key)` calls `step` inside a JAX transform, and returns its results.
 TransformRunner = Callable[[InnerCall, Any, jax.Array | None], tuple[Any, Effects]]
 
 
@@ -164,11 +167,11 @@ def call_through(
     """
     # If there are several passes, only the child's state goes from one to the next.
     among = enumerate(_modules_among(inputs) if current_scope().runs and passes is ONCE else ())
-    guests = {place: m for place, m in among if is_applied(m) and not is_dry_run(m)}
-    applied = [module for root in (child, *guests.values()) for module in applied_modules(root)]
+    arguments = {place: m for place, m in among if is_applied(m) and not is_dry_run(m)}
+    applied = [module for root in (child, *arguments.values()) for module in applied_modules(root)]
     for module in applied:
         run_for(module).note_call(module)  # only a copy of it will be called
-    step = InnerCall(child, method, guests, passes)
+    step = InnerCall(child, method, arguments, passes)
     fields_before = {id(module): fields_of(module) for module in applied}
     key = key_if_any() if new_trace else None
     enter = functools.partial(transform, step, child, key)
@@ -181,8 +184,8 @@ def call_through(
             raise
         step(child, key, first(), jnp.int32(0) if passes.is_loop else None)
         output, effects = enter()
-    all_updates = effects.updates, *effects.of_guests
-    for module, updates in zip((child, *guests.values()), all_updates, strict=False):
+    all_updates = effects.updates, *effects.of_arguments
+    for module, updates in zip((child, *arguments.values()), all_updates, strict=False):
         if updates:
             _write_back(module, updates, fields_before)
     for module in applied if is_one_call else ():
@@ -201,6 +204,7 @@ def _modules_among(inputs: Inputs | None) -> list[Node]:
 
 
 def _write_back(child: Node, updates: dict[str, Any], before: dict[int, dict[str, Any]]) -> None:
+    """Assign the updates that the transform's copy made to the modules that it was a copy of."""
     sites = walk(child)
 
     def swap(site: Site, changes: dict[Any, Any]) -> Any:
@@ -229,13 +233,22 @@ def _pack(collector: Collector) -> tuple[list[Any], _Unpacker]:
     return arrays, lambda arrays: list(zip(labels, rebuild_values(arrays), strict=True))
 
 
-# What `through`, `scan`, `vmap`, `capture` and `intervene` take, and what they return.
-#
-# They take a module or a bound method, and return a bound method. So they nest.
+def unstacked(arrays: list[Any], indices: range) -> Iterable[list[jax.Array]]:
+    """For each index, every array's slice along its first axis."""
+    arrays = [resplit(array, 0, None) for array in arrays]
+    if is_eager():  # one at a time, so that a stack is never in memory twice
+        return (_sliced(arrays, jax.device_put(np.int32(index))) for index in indices)
+    parts = [jnp.unstack(array) for array in arrays]  # so that their gradients are stacked once
+    return ([part[index] for part in parts] for index in indices)
+
+
+@jax.jit
+def _sliced(leaves: list[jax.Array], index: jax.Array) -> list[jax.Array]:
+    return [jax.lax.dynamic_index_in_dim(leaf, index, keepdims=False) for leaf in leaves]
 
 
 def unbound(caller: str, target: Any, method: Method) -> tuple[Node, Method]:
-    """The module and the method that a module, or a method of one, stands for."""
+    """The module and the method to call, given a module or a bound method of one."""
     if isinstance(target, types.MethodType) and isinstance(target.__self__, Node):
         if method != "__call__":
             raise TypeError(f"`{caller}` was given both a method and `call_method`. Give one.")
@@ -252,7 +265,10 @@ def unbound(caller: str, target: Any, method: Method) -> tuple[Node, Method]:
 
 
 def bound(module: Node, run: Callable[[Any, Inputs], Any]) -> Callable[..., Any]:
-    """`run` as a method of `module`. On a meta model it gives shapes, as a call does."""
+    """`run` as a method of `module`. On a meta model it gives shapes, as a call does.
+
+    The transforms take bound methods and return them, so they nest.
+    """
 
     def call(module: Node, /, *args: Any, **kwargs: Any) -> Any:
         is_abstract = current_scope().call is None and is_meta(module, args, kwargs)
@@ -260,9 +276,6 @@ def bound(module: Node, run: Callable[[Any, Inputs], Any]) -> Callable[..., Any]
         return f(module, Inputs(*args, **kwargs))
 
     return types.MethodType(call, module)
-
-
-# `through`: call a module under a transform of the user's choice.
 
 
 def through(
@@ -274,7 +287,19 @@ def through(
     """A function that calls `module` under a transform that keeps shapes.
 
     JAX rebuilds what enters a transform, so a module's updates would be lost there. This brings
-    them out: state, logs, captures and summary rows are those of a plain call.
+    them out: state, logs, captures and summary rows are those of a plain call. Like `tm.scan` and
+    `tm.vmap`, it works in `init`, `apply`, a plain call, `tabulate` and `tm.plan`. What it returns
+    counts as a method of the module, as does what `tm.vmap`, `tm.capture` and `tm.intervene`
+    return, so they nest: `tm.scan(tm.vmap(cell), init, xs)`.
+
+    A Python number among the arguments is static, so the transform needs no `static_argnums`. The
+    module may change a list or a dict that it is given. Dropout and `KeySeq` draw as they would
+    without the transform, but `tm.next_key()` gives other keys.
+
+    For `cond` or `while_loop`, call `child.apply` inside, and assign the new child back. JAX reuses
+    a function's trace for arguments with equal treedefs, so pass the child as an argument instead
+    of closing over it. Don't give that same function a module from outside the model too: `apply`
+    zeroes the logs of such a module and adds to those of a child, and one trace can't do both.
 
     Args:
         transform: Such as `jax.checkpoint` or `jax.jit`. It is given a function of arrays alone:
@@ -307,7 +332,14 @@ def through(
             f = OnArrays(step, rebuild, type(child).__name__)
             call = transform(f)
             if isinstance(call, jax.stages.Wrapped) and _can_share(step, method, inputs):
-                about = method, step.path, step.applying, step.guests, step.keys_root, step.reseeds
+                about = (
+                    method,
+                    step.path,
+                    step.applying,
+                    step.arguments,
+                    step.keys_root,
+                    step.reseeds,
+                )
                 types = fingerprint(rebuild), *map(jax.typeof, arrays)
                 f = _first_like(_ChildFunction((*about, *types), f))
                 call = transform(f)
@@ -331,7 +363,7 @@ def _first_like(function: _ChildFunction) -> OnArrays:
 
 
 def _can_share(step: InnerCall, method: Method, inputs: Inputs) -> bool:
-    """Whether a step is run at once, and refers to nothing that could change or hold a tracer."""
+    """Whether a call may reuse an earlier one's function: it holds nothing that can change."""
     is_closed = isinstance(method, str) or getattr(method, "__closure__", True) is None
     return (
         is_closed
@@ -339,17 +371,3 @@ def _can_share(step: InnerCall, method: Method, inputs: Inputs) -> bool:
         and all(is_array(x) or type(x) in (bool, int, float, str) for x in leaves_of(inputs))
         and not is_staged()
     )
-
-
-def unstacked(arrays: list[Any], indices: range) -> Iterable[list[jax.Array]]:
-    """For each index, every array's slice along its first axis."""
-    arrays = [resplit(array, 0, None) for array in arrays]
-    if is_eager():  # one at a time, so that a stack is never in memory twice
-        return (_sliced(arrays, jax.device_put(np.int32(index))) for index in indices)
-    parts = [jnp.unstack(array) for array in arrays]  # so that their gradients are stacked once
-    return ([part[index] for part in parts] for index in indices)
-
-
-@jax.jit
-def _sliced(leaves: list[jax.Array], index: jax.Array) -> list[jax.Array]:
-    return [jax.lax.dynamic_index_in_dim(leaf, index, keepdims=False) for leaf in leaves]

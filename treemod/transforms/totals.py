@@ -15,6 +15,8 @@ from treemod.core.jaxprs import nested_in, propagate
 
 
 class Total(NamedTuple):
+    """How to merge the updates that examples make side by side."""
+
     start: Callable[[Any], Any]  # what each example starts from, given the old value
     end: Callable[[Any, Any], Any]  # the new value, given the old one and each example's
 
@@ -44,17 +46,17 @@ _FIRST_OPERAND = {"sub": SUM, "scatter-add": SUM, "scatter-sub": SUM}
 _NO_ARITHMETIC = ("convert_element_type", "copy", "pvary", "reshard", "sharding_constraint")
 
 
-class _Way(NamedTuple):
+class _Steps(NamedTuple):
     """What was done on the way from a leaf of state to a value."""
 
     operations: frozenset[Total | None] = frozenset()  # None for any that makes no total
     axes: tuple[int, ...] = ()  # their order, if it changed. An inner `vmap` changes it and back
 
 
-UNTOUCHED = _Way()
-_NO_TOTAL = _Way(frozenset([None]))
+UNTOUCHED = _Steps()
+_NO_TOTAL = _Steps(frozenset([None]))
 
-Flow = Mapping[str, _Way]  # for each leaf of state that a value depends on, by path
+Flow = Mapping[str, _Steps]  # for each leaf of state that a value depends on, by path
 
 
 def total_of(flow: Flow, path: str) -> Total | None:
@@ -78,24 +80,24 @@ def _results(equation: JaxprEqn, inputs: list[Flow]) -> list[Flow]:
         return (
             _repeated(equation, jaxprs[0], inputs) if name == "scan" else flows(jaxprs[0], inputs)
         )
-    result: dict[str, _Way] = {}
+    result: dict[str, _Steps] = {}
     for position, flow in enumerate(inputs):
-        for path, way in flow.items():  # a path comes twice in `log + log`
-            result[path] = _NO_TOTAL if path in result else _continued(way, equation, position)
+        for path, steps in flow.items():  # a path comes twice in `log + log`
+            result[path] = _NO_TOTAL if path in result else _continued(steps, equation, position)
     return [result] * len(equation.outvars)
 
 
-def _continued(way: _Way, equation: JaxprEqn, position: int) -> _Way:
-    """The way to an equation's result, given that to one of its operands."""
+def _continued(steps: _Steps, equation: JaxprEqn, position: int) -> _Steps:
+    """The steps to an equation's result, given those to one of its operands."""
     name, given = equation.primitive.name, cast(Any, equation.invars[position].aval)
-    if name == "transpose" and len(way.axes) in (0, given.ndim):
-        axes = tuple((way.axes or range(given.ndim))[n] for n in equation.params["permutation"])
-        return way._replace(axes=() if axes == tuple(range(given.ndim)) else axes)
+    if name == "transpose" and len(steps.axes) in (0, given.ndim):
+        axes = tuple((steps.axes or range(given.ndim))[n] for n in equation.params["permutation"])
+        return steps._replace(axes=() if axes == tuple(range(given.ndim)) else axes)
     dtype = equation.params.get("new_dtype", given.dtype)
     if name in _NO_ARITHMETIC and can_hold(dtype, given.dtype):
-        return way
+        return steps
     total = _EITHER_SIDE.get(name) or (_FIRST_OPERAND.get(name) if position == 0 else None)
-    return way._replace(operations=way.operations | {total})
+    return steps._replace(operations=steps.operations | {total})
 
 
 def _repeated(scan: JaxprEqn, body: Jaxpr, inputs: list[Flow]) -> list[Flow]:
@@ -114,7 +116,7 @@ def _repeated(scan: JaxprEqn, body: Jaxpr, inputs: list[Flow]) -> list[Flow]:
 
 
 def _either(one: Flow, other: Flow) -> Flow:
-    def joined(a: _Way, b: _Way) -> _Way:
-        return _Way(a.operations | b.operations | ({None} if a.axes != b.axes else set()), a.axes)
+    def joined(a: _Steps, b: _Steps) -> _Steps:
+        return _Steps(a.operations | b.operations | ({None} if a.axes != b.axes else set()), a.axes)
 
     return {**one, **other} | {path: joined(one[path], other[path]) for path in one.keys() & other}

@@ -25,16 +25,93 @@ from treemod.run.scope import Passes, describe
 from treemod.transforms.through import Effects, InnerCall, bound, call_through, unbound
 from treemod.transforms.totals import SUM, UNTOUCHED, Total, flows, total_of
 
-# `jax.vmap` over any arguments: arrays are mapped as `in_axes` says, and all else is shared.
-
-
 _KEYWORDS = (
     " Keywords are always mapped: share one with `call_method=lambda m, x: m(x, mask=mask)`."
 )
 
 
+def vmap(
+    module: Any,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    *,
+    call_method: Method = "__call__",
+    axis_name: Hashable = None,
+) -> Callable[..., Any]:
+    """`jax.vmap` of a module over examples, which share its weights.
+
+    Each example draws its own random numbers. Logs, captures and summary rows are those of a
+    Python loop over the examples. For copies with their own weights, use `tm.nn.Stack`.
+
+    The examples run side by side, so none sees what another has updated. Afterwards the module has:
+
+    | for | the result |
+    |---|---|
+    | a key that was drawn from | a new key. The numbers are not those that a loop would draw |
+    | a log updated with `+=`, `jnp.maximum` or `jnp.minimum` | the total over the examples |
+    | a log that was set | the last example's |
+    | a count, such as `self.calls += 1` | one more for each example, or just one with `axis_name` |
+    | other state that is equal for all examples, such as `SpectralNorm`'s | one update |
+    | state that differs by example, a count that is read, or any other use of a log | an error |
+
+    The module may not change its arguments, whether a list, a dict, or another module's state and
+    logs. With `axis_name`, layers cannot initialize from the values of their inputs.
+
+    Args:
+        module: The module, or a method of one. Its state is written back to it.
+        in_axes: As in `jax.vmap`, which maps keyword arguments along their first axis. Arguments
+            that are not arrays are shared.
+        out_axes: As in `jax.vmap`.
+        call_method: A method's name, or a function of the module and one example's arguments.
+        axis_name: Names the axis for collectives, as in `BatchNorm(axis_name=...)`. The examples
+            are then one batch, which updates its state once.
+
+    Raises:
+        MutabilityError: From the call, if state would differ by example.
+
+    Examples:
+        Every row gets a dropout mask of its own.
+
+        >>> x = jnp.ones((2, 64))
+        >>> y, _ = tm.nn.Dropout(0.5).init(0).apply(x, call_method=lambda m, x: tm.vmap(m)(x))
+        >>> np.array_equal(y[0], y[1])
+        False
+
+        With `axis_name`, BatchNorm sees all the examples.
+
+        >>> xs = jnp.array([[1.0], [3.0]])
+        >>> norm = tm.nn.BatchNorm(momentum=0, axis_name="batch").init(0, xs)
+        >>> _, norm = norm.apply(xs, call_method=lambda m, xs: tm.vmap(m, axis_name="batch")(xs))
+        >>> norm.mean.tolist()
+        [2.0]
+    """
+    module, method = unbound("vmap", module, call_method)
+
+    def run(module: Node, inputs: Inputs) -> Any:
+        mapped = Mapped(f"`tm.vmap` of {describe(module)}", inputs, in_axes, 0)
+        size = mapped.size()
+
+        def over_examples(
+            step: InnerCall, child: Node, key: jax.Array | None
+        ) -> tuple[Any, Effects]:
+            examples = _Examples(step, child, key, is_one_batch=axis_name is not None)
+            indices, axes = jnp.arange(size, dtype=jnp.uint32), (out_axes, 0, None, 0)
+            output, each, shared, collected = mapped.vmap(examples.call, indices, axes, axis_name)
+            return output, Effects(examples.updates(each, shared), collected)
+
+        first = mapped.first if axis_name is None else None  # a collective needs the axis
+        return call_through(
+            over_examples, module, method, passes=Passes(size), inputs=inputs, first=first
+        )
+
+    return bound(module, run)
+
+
 class Mapped:
-    """The arguments of a call that is mapped. `who` begins an error."""
+    """The arguments of a mapped call: arrays are mapped as `in_axes` says, and all else is shared.
+
+    `who` names the caller in errors.
+    """
 
     def __init__(self, who: str, inputs: Inputs, in_axes: Any, keywords_axis: int | None) -> None:
         self.who = who
@@ -109,61 +186,6 @@ def _plain(axes: Any) -> Any:
     return plain_of(plain_type(axes), {key: _plain(item) for key, item in items.items()})
 
 
-def vmap(
-    module: Any,
-    in_axes: Any = 0,
-    out_axes: Any = 0,
-    *,
-    call_method: Method = "__call__",
-    axis_name: Hashable = None,
-) -> Callable[..., Any]:
-    """`jax.vmap` of a module over examples, which share its weights.
-
-    Each example draws its own random numbers. Logs, captures and summary rows are those of a
-    Python loop over the examples. For copies with their own weights, use `tm.nn.Stack`.
-
-    Args:
-        module: The module, or a method of one. Its state is written back to it.
-        in_axes: As in `jax.vmap`, which maps keyword arguments along their first axis. Arguments
-            that are not arrays are shared.
-        out_axes: As in `jax.vmap`.
-        call_method: A method's name, or a function of the module and one example's arguments.
-        axis_name: Names the axis for collectives, as in `BatchNorm(axis_name=...)`. The examples
-            are then one batch, which updates its state once.
-
-    Raises:
-        MutabilityError: From the call, if state would differ by example.
-
-    Examples:
-        Every row gets a dropout mask of its own.
-
-        >>> x = jnp.ones((2, 64))
-        >>> y, _ = tm.nn.Dropout(0.5).init(0).apply(x, call_method=lambda m, x: tm.vmap(m)(x))
-        >>> np.array_equal(y[0], y[1])
-        False
-    """
-    module, method = unbound("vmap", module, call_method)
-
-    def run(module: Node, inputs: Inputs) -> Any:
-        mapped = Mapped(f"`tm.vmap` of {describe(module)}", inputs, in_axes, 0)
-        size = mapped.size()
-
-        def over_examples(
-            step: InnerCall, child: Node, key: jax.Array | None
-        ) -> tuple[Any, Effects]:
-            examples = _Examples(step, child, key, is_one_batch=axis_name is not None)
-            indices, axes = jnp.arange(size, dtype=jnp.uint32), (out_axes, 0, None, 0)
-            output, each, shared, collected = mapped.vmap(examples.call, indices, axes, axis_name)
-            return output, Effects(examples.updates(each, shared), collected)
-
-        first = mapped.first if axis_name is None else None  # a collective needs the axis
-        return call_through(
-            over_examples, module, method, passes=Passes(size), inputs=inputs, first=first
-        )
-
-    return bound(module, run)
-
-
 class _Examples:
     """Calls a module on each example, and merges their updates into one."""
 
@@ -230,7 +252,10 @@ class _Examples:
         return [site.path for site in sites if site.owner in drawing and is_key(site)]
 
     def _find_totals(self, jaxpr: Jaxpr, outputs: dict[str, int]) -> dict[str, str]:
-        """Gives the cause for each leaf that has no one value. `outputs` numbers the updates."""
+        """Fill in `totals`, and return the error text for each leaf that cannot be merged.
+
+        `outputs` has the position of each updated leaf among the jaxpr's outputs.
+        """
         followed = {path for path in outputs if not self._is(path, Rng)}
         given = [{path: UNTOUCHED} if path in followed else {} for path in sorted(self.state)]
         found, misused = dict(enumerate(flows(jaxpr, given))), {}
