@@ -71,13 +71,6 @@ def test_each_wanted_array_is_fetched_once_and_no_other():
     assert fetched == {"model.a": 1}
 
 
-def test_the_released_keyword(model, saved):
-    assert_same(tm.load(like=Net(), path=saved), model)
-    for sources in ({}, {"path": saved, "source": saved}):
-        with pytest.raises(TypeError, match="one source"):
-            tm.load(model, **sources)
-
-
 def test_faults_are_listed_together():
     with pytest.raises(ValueError, match="The mapping does not fit") as caught:
         tm.load({"a": X, "b": X}, {"b": X[0], "c": np.array(["text"])})
@@ -146,6 +139,14 @@ def test_both_copies_of_a_tie_load_only_if_they_are_equal():
     assert_same(tm.load(like, arrays).block.module[0].kernel, np.stack([X, X + 1]))
     with pytest.raises(ValueError, match=r"\(1\):\n  1.module.1.kernel.*ties it to '1.module.0.k"):
         tm.load(like, arrays | {"1.module.1.kernel": X})
+
+
+def test_an_error_in_transforming_a_tied_copy_is_raised():
+    pair = tm.nn.Sequential(*(tm.nn.Linear(4, features_in=2, use_bias=False) for _ in range(2)))
+    like, arrays = tm.nn.Tied(pair, {"1.kernel": "0.kernel"}), {"module.0.kernel": X}
+    options = {"transform": lambda path, _: arrays[path], "strict": False}
+    with pytest.raises(KeyError, match=r"While transforming the entry 'module.1.kernel'"):
+        tm.load(like, arrays | {"module.1.kernel": X}, **options)
 
 
 def test_a_tie_within_a_fused_entry_is_judged_by_its_parts():

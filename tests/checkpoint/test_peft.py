@@ -119,7 +119,7 @@ def test_weights_beside_the_adapter_are_not_passed_over(model, tmp_path):
         load(model, tmp_path)
     loaded = load(model, tmp_path, follow(caught, model)["like"])
     np.testing.assert_allclose(loaded.q(X), X @ A.T @ B.T + X[0], rtol=1e-5)
-    options = {"rename": lambda name: None if name.endswith("bias") else name}
+    options = {"rename": lambda name: None if name == "q.base_layer.bias" else name}
     assert_scales(load(model, tmp_path, options=options), 1, 1)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import treemod as tm
-from treemod.checkpoint import filling as progress
+from treemod.checkpoint import filling
 
 
 class Terminal(io.StringIO):
@@ -25,7 +25,7 @@ def shown(path, monkeypatch):
     def load(stream, seconds_each):
         tree = [np.zeros(10**6, np.uint8)] * 4
         tm.save(tree, path)
-        monkeypatch.setattr(progress, "monotonic", itertools.count(0, seconds_each).__next__)
+        monkeypatch.setattr(filling, "monotonic", itertools.count(0, seconds_each).__next__)
         with contextlib.redirect_stderr(stream):
             tm.load(tree, path)
         return stream.getvalue()

@@ -1,4 +1,12 @@
-"""The saved format: one safetensors entry for each leaf, and a version."""
+"""What a checkpoint holds, and how the header of a safetensors file describes it.
+
+A file is the length of its header in 8 bytes, the header as JSON, and then the bytes of each array.
+The docstring of `tm.save` specifies what treemod adds to that.
+
+treemod reads and writes this format itself, and does not import the `safetensors` package, so that
+neither direction holds a second copy of the model. That package's writer needs every array on the
+host at once, and its reader maps the whole file into memory.
+"""
 
 import contextlib
 import functools
@@ -16,20 +24,17 @@ from treemod.core.arrays import DType, is_tracer
 from treemod.core.paths import Site
 from treemod.core.wording import brief, listing, printable, shape_text
 
-# The saved format: safetensors, with a version and a way to hold the dtypes that it lacks.
-
-
 HostArray: TypeAlias = np.ndarray[Any, Any]
 
 VERSION = 1
 METADATA = "__metadata__"
-OUR_KEYS = "treemod."  # the start of every key of the metadata that is not the user's
+RESERVED_PREFIX = "treemod."  # metadata keys that start with this are not the user's
 VERSION_KEY = "treemod.format"
 DTYPES_KEY = "treemod.dtypes"
 LARGEST_JSON = 100_000_000  # bytes of a header, an index or a config; safetensors has this limit
 DEEPEST_JSON = 64
 
-# Only the codes that every supported release of safetensors knows are written.
+# safetensors' code for each dtype. We write only codes that all its supported releases can read.
 _WRITTEN = {
     "bool": "BOOL",
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
@@ -48,7 +53,10 @@ READABLE = {code: name for name, code in _WRITTEN.items()} | {
 
 
 class Form(NamedTuple):
-    """An array as it is on the host. Keys are their `uint32` data, with one more axis."""
+    """The dtype and shape of an array as NumPy holds it.
+
+    NumPy has no random keys, so those are held as their `uint32` data, which has one more axis.
+    """
 
     dtype: DType
     shape: tuple[int, ...]
@@ -64,7 +72,7 @@ class Form(NamedTuple):
 
 
 class Unreadable(NamedTuple):
-    """An array of a dtype that is not read."""
+    """Stands in for the `Form` of an entry whose dtype treemod cannot read."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -74,7 +82,7 @@ class Unreadable(NamedTuple):
 
 
 def form_of(leaf: Any) -> Form | None:
-    """The form of an array, a shape or a Python number. None for anything else."""
+    """The form of an array, a `ShapeDtypeStruct` or a Python number. None for anything else."""
     if isinstance(leaf, int | float | complex | np.generic):
         leaf = np.asarray(leaf)
     if not isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
@@ -83,7 +91,22 @@ def form_of(leaf: Any) -> Form | None:
     if not isinstance(dtype, np.dtype):
         is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
         return Form(np.dtype("uint32"), shape + _key_shape(dtype), str(dtype)) if is_key else None
-    return Form(dtype.newbyteorder("="), shape) if category(dtype) else None
+    return Form(dtype.newbyteorder("="), shape) if number_class(dtype) else None
+
+
+def checked_form(site: Site, verb: str) -> Form:
+    """The form of a leaf. Raises if a checkpoint cannot hold it. `verb` is "save" or "load"."""
+    start = f"Cannot {verb} {site.path!r}" if site.path else f"Cannot {verb} this tree"
+    if is_tracer(site.value):
+        raise TypeError(
+            f"{start}: it is traced by a JAX transform, such as `jit`. Call `tm.{verb}` outside."
+        )
+    if (form := form_of(site.value)) is None:
+        raise TypeError(
+            f"{start}: it is {brief(site.value)}, and a checkpoint holds only arrays of numbers, "
+            "keys, and Python numbers of up to 64 bits. Keep other values in a file of their own."
+        )
+    return form
 
 
 @functools.cache
@@ -92,15 +115,81 @@ def _key_shape(dtype: DType) -> tuple[int, ...]:
 
 
 @functools.cache
-def category(dtype: DType) -> type | None:
-    """The sort of number that a dtype holds, if it holds numbers."""
-    sorts = (np.bool_, np.integer, np.floating, np.complexfloating)
-    found = (sort for sort in sorts if dtype.kind != "m" and jnp.issubdtype(dtype, sort))
+def number_class(dtype: DType) -> type | None:
+    """Whether a dtype is boolean, integer, floating or complex, as NumPy's class; else None."""
+    classes = (np.bool_, np.integer, np.floating, np.complexfloating)
+    found = (cls for cls in classes if dtype.kind != "m" and jnp.issubdtype(dtype, cls))
     return next(found, None)
 
 
+class Entry(Protocol):
+    """One array of a file or a mapping, which has not been read yet."""
+
+    @property
+    def form(self) -> Form:
+        """Raises if the dtype cannot be read, so use it only for an entry that is to be loaded."""
+        ...
+
+    def describe(self) -> str:
+        """The dtype and shape, even of an array that cannot be read."""
+        ...
+
+    def read(self) -> HostArray:
+        """Read the array into new memory, which the caller may keep or change."""
+        ...
+
+
+class Contents(NamedTuple):
+    """The entries of a checkpoint by name, whether it is on disk or is a mapping."""
+
+    title: str  # what error messages call the source
+    entries: dict[str, Entry]
+    other_names: dict[str, Entry]  # more names for entries that PyTorch shared and stored only once
+    metadata: dict[str, str]
+    is_external: bool  # whether the source is anything but a file that `tm.save` wrote
+    folder: Path | None  # the folder that holds the files, or None for a mapping
+    prefix: str = ""  # what has been taken off every name
+
+    @property
+    def is_file(self) -> bool:
+        return self.folder is not None
+
+    @property
+    def noun(self) -> str:
+        return "file" if self.is_file else "mapping"
+
+    def beneath(self, prefix: str) -> "Contents":
+        """Keep only the entries at or beneath `prefix`, and take it off their names."""
+        if not isinstance(prefix, str):
+            raise TypeError(f"`prefix` is a name, such as 'model', not {brief(prefix)}.")
+        if not (prefix := prefix.removesuffix(".")):
+            return self
+        entries, other_names = (
+            {n[len(prefix) + 1 :]: e for n, e in each.items() if f"{n}.".startswith(f"{prefix}.")}
+            for each in (self.entries, self.other_names)
+        )
+        if not entries and not other_names:
+            depth = prefix.count(".") + 1
+            starts = dict.fromkeys(".".join(name.split(".")[:depth]) for name in self.entries)
+            raise ValueError(
+                f"`prefix={prefix!r}` matches no entry of {self.title}. Give one of the names that "
+                f"it has, or no prefix: {listing(map(repr, starts)) or 'it is empty'}."
+            )
+        return self._replace(entries=entries, other_names=other_names, prefix=f"{prefix}.")
+
+
+def unreadable_error(title: str, name: str, dtype: object) -> ValueError:
+    return ValueError(
+        f"Cannot read {title}: {name!r} has the dtype {printable(str(dtype))}, which treemod does "
+        "not read. Convert it with the library that made it, or have `rename` give None to skip it."
+    )
+
+
+# Writing and reading the header.
+
+
 def encode_header(forms: Mapping[str, Form], metadata: Mapping[str, str]) -> bytes:
-    """All that comes before the data, for arrays that follow in this order."""
+    """The bytes that start a file whose arrays have these forms, and follow in this order."""
     entries: dict[str, object] = {}
     dtypes: dict[str, str] = {}
     start = 0
@@ -125,116 +214,74 @@ def encode_header(forms: Mapping[str, Form], metadata: Mapping[str, str]) -> byt
     return len(header).to_bytes(8, "little") + header
 
 
-def parse_json(text: str | bytes) -> Any:
-    """Raises a `ValueError` that says where the text is wrong, or that it nests too deeply."""
-    with contextlib.suppress(RecursionError):
-        level = [value := json.loads(text)]
-        for _ in range(DEEPEST_JSON + 1):
-            nests = [each for each in level if isinstance(each, dict | list)]
-            if not nests:
-                return value
-            level = [x for nest in nests for x in (nest.values() if type(nest) is dict else nest)]
-    raise ValueError(f"it is nested deeper than the limit of {DEEPEST_JSON} levels")
+def decode_header(header: dict[str, Any], start: int) -> tuple[dict[str, Form | Unreadable], int]:
+    """Check a header. Return its forms in file order, and the size that the file should have.
+
+    `start` is where the arrays begin. They must follow one another, with no gap or overlap.
+    safetensors makes these checks too, but only on a file that it has mapped whole.
+    """
+    metadata = header.get(METADATA) or {}
+    if not isinstance(metadata, dict) or any(type(text) is not str for text in metadata.values()):
+        raise ValueError("its metadata is not text by name")
+    offsets = {
+        name: _checked_offsets(name, entry) for name, entry in header.items() if name != METADATA
+    }
+    forms, end = _decode_forms(header), 0
+    forms = {name: forms[name] for name in sorted(offsets, key=offsets.__getitem__)}
+    for name, form in forms.items():
+        first, last = offsets[name]
+        if first != end or (isinstance(form, Form) and last - first != form.nbytes):
+            raise ValueError(f"the offsets of {name!r} do not fit its shape, or the other entries")
+        end = last
+    return forms, start + end
 
 
-def decode_forms(header: Mapping[str, Any]) -> dict[str, Form | Unreadable]:
-    """The form of each entry of a valid safetensors header."""
+def _checked_offsets(name: str, entry: Any) -> tuple[int, int]:
+    if isinstance(entry, dict) and isinstance(entry.get("dtype"), str):
+        shape, offsets = entry.get("shape"), entry.get("data_offsets")
+        if isinstance(shape, list) and isinstance(offsets, list) and len(offsets) == 2:
+            are_sizes = all(type(n) is int and 0 <= n < 2**63 for n in shape + offsets)
+            if are_sizes and offsets[0] <= offsets[1] and len(shape) <= 64:  # NumPy's limit
+                return offsets[0], offsets[1]
+    raise ValueError(f"{name!r} lacks a valid dtype, shape or pair of offsets")
+
+
+def _decode_forms(header: Mapping[str, Any]) -> dict[str, Form | Unreadable]:
+    """The form of each entry of a header whose fields have the right types."""
     dtypes = parse_json((header.get(METADATA) or {}).get(DTYPES_KEY, "{}"))
     if not isinstance(dtypes, dict):
         raise ValueError(f"its {DTYPES_KEY!r} is not a JSON object")
     return {
-        name: _decode(entry["dtype"], tuple(entry["shape"]), dtypes.get(name))
+        name: _decode_form(entry["dtype"], tuple(entry["shape"]), dtypes.get(name))
         for name, entry in header.items()
         if name != METADATA
     }
 
 
-def _decode(code: str, shape: tuple[int, ...], true: Any) -> Form | Unreadable:
-    if true is None and code in READABLE:
+def _decode_form(code: str, shape: tuple[int, ...], true_dtype: Any) -> Form | Unreadable:
+    """`true_dtype` is what our metadata notes for an entry that is stored as another dtype."""
+    if true_dtype is None and code in READABLE:
         return Form(np.dtype(READABLE[code]), shape)
-    if code == "U32" and shape and str(true).startswith("key<"):
-        return Form(np.dtype("uint32"), shape, true)
-    if code == "U8" and isinstance(true, str) and true in np.sctypeDict:
-        dtype = np.dtype(true)
-        if category(dtype) and shape[-1:] == (dtype.itemsize,):
+    if code == "U32" and shape and str(true_dtype).startswith("key<"):
+        return Form(np.dtype("uint32"), shape, true_dtype)
+    if code == "U8" and isinstance(true_dtype, str) and true_dtype in np.sctypeDict:
+        dtype = np.dtype(true_dtype)
+        if number_class(dtype) and shape[-1:] == (dtype.itemsize,):
             return Form(dtype, shape[:-1])
-    return Unreadable(str(true or code), shape)
+    return Unreadable(str(true_dtype or code), shape)
 
 
-# What `load` reads from, be it files or a mapping: entries by name.
-
-
-class Entry(Protocol):
-    @property
-    def form(self) -> Form:
-        """Raises if the entry's dtype cannot be read, so ask only of one that is wanted."""
-        ...
-
-    def describe(self) -> str:
-        """The dtype and shape, even of an array that cannot be read."""
-        ...
-
-    def read(self) -> HostArray:
-        """The array, in memory of its own."""
-        ...
-
-
-class Contents(NamedTuple):
-    title: str  # for messages
-    entries: dict[str, Entry]
-    aliases: dict[str, Entry]  # the other names of entries that were shared when they were saved
-    metadata: dict[str, str]
-    foreign: bool  # whether something other than `save` made them
-    folder: Path | None  # that of the files; None for a mapping
-    prefix: str = ""  # what has been taken off every name
-
-    @property
-    def is_file(self) -> bool:
-        return self.folder is not None
-
-    @property
-    def noun(self) -> str:
-        return "file" if self.is_file else "mapping"
-
-    def beneath(self, prefix: str) -> "Contents":
-        """Only what is at or beneath a name, as seen from there."""
-        if not isinstance(prefix, str):
-            raise TypeError(f"`prefix` is a name, such as 'model', not {brief(prefix)}.")
-        if not (prefix := prefix.removesuffix(".")):
-            return self
-        entries, aliases = (
-            {n[len(prefix) + 1 :]: e for n, e in each.items() if f"{n}.".startswith(f"{prefix}.")}
-            for each in (self.entries, self.aliases)
-        )
-        if not entries and not aliases:
-            depth = prefix.count(".") + 1
-            starts = dict.fromkeys(".".join(name.split(".")[:depth]) for name in self.entries)
-            raise ValueError(
-                f"`prefix={prefix!r}` matches no entry of {self.title}. Give one of the names that "
-                f"it has, or no prefix: {listing(map(repr, starts)) or 'it is empty'}."
-            )
-        return self._replace(entries=entries, aliases=aliases, prefix=f"{prefix}.")
-
-
-def unreadable(title: str, name: str, dtype: object) -> ValueError:
-    return ValueError(
-        f"Cannot read {title}: {name!r} has the dtype {printable(str(dtype))}, which treemod does "
-        "not read. Convert it with the library that made it, or have `rename` give None to skip it."
-    )
-
-
-# What saving and loading both ask of a tree's leaves.
-
-
-def checked_form(site: Site, verb: str) -> Form:
-    start = f"Cannot {verb} {site.path!r}" if site.path else f"Cannot {verb} this tree"
-    if is_tracer(site.value):
-        raise TypeError(
-            f"{start}: it is traced by a JAX transform, such as `jit`. Call `tm.{verb}` outside."
-        )
-    if (form := form_of(site.value)) is None:
-        raise TypeError(
-            f"{start}: it is {brief(site.value)}, and a checkpoint holds only arrays of numbers, "
-            "keys, and Python numbers of up to 64 bits. Keep other values in a file of their own."
-        )
-    return form
+def parse_json(text: str | bytes) -> Any:
+    """Parse untrusted JSON. Raises `ValueError` if it is malformed, or is nested too deeply."""
+    with contextlib.suppress(RecursionError):
+        level = [value := json.loads(text)]
+        for _ in range(DEEPEST_JSON + 1):
+            containers = [each for each in level if isinstance(each, dict | list)]
+            if not containers:
+                return value
+            level = [
+                x
+                for container in containers
+                for x in (container.values() if type(container) is dict else container)
+            ]
+    raise ValueError(f"it is nested deeper than the limit of {DEEPEST_JSON} levels")

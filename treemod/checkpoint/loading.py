@@ -1,4 +1,4 @@
-"""`load`: fill a tree from a checkpoint, an array at a time."""
+"""`load`: fill a tree with the arrays of a checkpoint."""
 
 import contextlib
 import os
@@ -6,20 +6,20 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from treemod.checkpoint.files import as_path, file_contents
+from treemod.checkpoint.files import as_path, open_checkpoint
 from treemod.checkpoint.filling import (
     Filling,
     Transform,
-    as_leaf,
-    can_go_without,
-    fresh_state,
-    redeclared,
+    declare_real_devices,
+    is_optional_state,
+    make_fresh_state,
+    make_leaf,
     stays_on_host,
     target_of,
 )
 from treemod.checkpoint.format import Contents, HostArray
-from treemod.checkpoint.mappings import mapping_contents
-from treemod.checkpoint.matching import Matching, Rename, TorchRename, report
+from treemod.checkpoint.mappings import open_mapping
+from treemod.checkpoint.matching import Matching, Rename, TorchRename, describe_mismatches
 from treemod.checkpoint.peft import check_adapter
 from treemod.core.kinds import Rng, is_kind
 from treemod.core.paths import Site, rebuild, walk
@@ -34,42 +34,45 @@ T = TypeVar("T")
 
 def load(
     like: T,
-    source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    source: str | os.PathLike[str] | Mapping[str, Any],
     *,
     prefix: str | None = None,
     device: DeviceLike | None = None,
     strict: bool = True,
     rename: Rename | None = None,
     transform: Transform | None = None,
-    path: str | os.PathLike[str] | None = None,
 ) -> T:
     """A copy of `like` with its leaves read from a checkpoint, by path.
 
-    Structure, static fields and dtypes are those of `like`. Entries at paths that a filter took
-    out of it are passed over, and a path may gain or lose the level that `Remat` adds. A source
-    that treemod did not write need not have keys, caches, logs or metrics: they keep their values,
-    and meta keys are made from their paths and the seed that `init` was given.
+    Structure, static fields and dtypes are those of `like`. Arrays are read one at a time, so
+    there is no second copy of the model in memory. A load that takes over a second shows a progress
+    bar in a terminal or a notebook.
 
     Args:
         like: A module or any pytree. It may be meta, or uninitialized if it needs no inputs to
             know its shapes.
-        source: A safetensors file, an index of several, or a Hugging Face folder. Or a mapping of
-            names to NumPy arrays, JAX arrays or PyTorch tensors, which are copied.
-        prefix: Load only the entries beneath this name. It is taken off before `rename` runs.
+        source: A safetensors file, an index of several, or a Hugging Face folder. Or a flat mapping
+            of names to NumPy arrays, JAX arrays, PyTorch tensors or Python numbers, which are
+            copied. For a `.npz`, `.pt` or `.bin` file, the error gives the line that opens it as a
+            mapping, such as `tm.load(model, numpy.load("head.npz"))`.
+        prefix: Load only the entries beneath this name, which must match some. It is taken off
+            before `rename` runs. If the names differ by a prefix, the error says what to pass.
         device: A device or sharding for every array. By default each goes where `like` is or is
-            sharded, and a meta one to JAX's default device.
-        strict: If False, load the entries that fit, and warn with a list of the rest.
-        rename: Takes an entry's name and gives its path, or None to skip it, or a tuple of paths
-            for `transform` to cut it into. `layers.3.kernel` is slice 3 of a `Scan`'s
-            `layers.block.kernel`.
+            sharded, a meta one to JAX's default device, and that of an uninitialized model where
+            `init` would put it.
+        strict: If False, load the entries that fit, and warn with a list of the rest. The other
+            leaves stay as they are in `like`. If that was meta or uninitialized, they are still
+            shapes, and the warning names them.
+        rename: Takes an entry's name and gives its path, or a tuple of paths for `transform` to
+            cut it into. None skips the entry, even one whose dtype cannot be read.
+            `layers.3.kernel` is slice 3 of a `Scan`'s `layers.block.kernel`.
         transform: Takes that path and the entry as a NumPy array, and gives the array to load.
-        path: Another name for `source`.
 
     Raises:
         FileNotFoundError: If the checkpoint, or one of its files, is not there.
-        ValueError: If a file is damaged, foreign or of a newer format, or if entries are missing,
-            unexpected or misshapen. The message lists them all. Also if a PEFT adapter's config
-            asks for what the model's `LoRA` layers would not compute.
+        ValueError: If a file is damaged, is not safetensors or is of a newer format, or if entries
+            are missing, unexpected or misshapen. The message lists them all. Also if a PEFT
+            adapter's config asks for what the model's `LoRA` layers would not compute.
         TypeError: If a mapping holds something other than arrays, and it is not skipped.
 
     Examples:
@@ -86,30 +89,66 @@ def load(
         >>> arrays = {"head.kernel": np.ones((4, 3)), "head.bias": np.ones(3), "step": 7}
         >>> tm.load(model, arrays, prefix="head").bias.tolist()
         [1.0, 1.0, 1.0]
+
+    **Which leaf an entry fills.**
+
+    - Entries are skipped where a filter took leaves out of `like`. `tm.Nothing()` in `like` skips
+      a whole subtree.
+    - An entry that matches no path fills the one leaf whose path differs only by the `module`
+      levels that `Remat` adds. But in a source that treemod did not write, a leading `module.`
+      needs `prefix`.
+    - An entry for the alias of a tie is accepted if it equals the entry for the tie's source, after
+      `transform` has run on both. Otherwise it is unexpected.
+    - `safetensors.torch.save_model` stores a shared tensor once, and notes its other names in the
+      metadata. Those names fill the leaves that no entry fills.
+    - A source that treemod did not write need not have keys, caches, logs or metrics, which then
+      keep their values. In a meta model, keys are made from their paths and the seed that `init`
+      was given, and logs and metrics become zeros. Add its cache after loading.
+
+    **Hugging Face folders.** From a folder, such as `huggingface_hub.snapshot_download` returns,
+    the first of these that is there is read:
+
+    1. The file that `transformers_weights` names in `config.json`. It is an error if that file is
+       missing, or if the config is not JSON.
+    2. `model.safetensors` or its index, and then the same for `diffusion_pytorch_model`.
+    3. The only other `*.safetensors.index.json`.
+    4. `adapter_model.safetensors`, and then `pytorch_lora_weights.safetensors`.
+    5. The only other file or index. A copy at another precision, such as `vae.fp16.safetensors`
+       beside `vae.safetensors`, does not count.
+
+    If that leaves a choice, it is an error, as in a folder that holds both a file and shards. To
+    choose, or to load a variant or an adapter beside its base, name the file or its index.
+
+    **Limits.** An index may name only files inside its folder. A file's header, an index or a
+    config may have up to 100,000,000 bytes, nested 64 levels deep. One file is open at a time, and
+    none is mapped into memory.
+
+    **Several hosts.** The entries of arrays that hosts share are read a second time, for a checksum
+    that shows they all have the same values. To load on one host alone, give `device="cpu"`.
     """
-    if (source is None) == (path is None):
-        raise TypeError("`tm.load` takes the tree and then one source: a path or a mapping.")
     check_functions(rename, transform)
     device = None if device is None else resolve_device(device)
     if device == META:
         raise ValueError("Cannot load onto meta, which holds no values. Name a real device.")
     with contextlib.ExitStack() as stack:
-        contents = _contents(path if source is None else source, stack)
+        contents = _open_source(source, stack)
         if prefix is not None:
             contents = contents.beneath(prefix)
-        sites = walk(redeclared(_with_shapes(like), device))
+        sites = walk(declare_real_devices(_with_shapes(like), device))
         matching = Matching(sites, contents, rename)
         _require_same_checkpoint(matching, device)
         check_adapter(matching)
         if isinstance(rename, TorchRename):
             _require_torch_layout(matching, rename)
-        # What `to_torch` gives is foreign too, even once `save` has written it.
-        foreign = contents.foreign or isinstance(rename, TorchRename)
-        newer = matching.newer_than_file()
-        missing = matching.missing(lambda s: s in newer or (foreign and can_go_without(s)))
+        # PyTorch's entries count as external even in a file that `tm.save` wrote.
+        is_external = contents.is_external or isinstance(rename, TorchRename)
+        added = matching.find_added_state()
+        missing = matching.find_missing(
+            lambda s: s in added or (is_external and is_optional_state(s))
+        )
         filling = Filling(matching, device, transform, strict, bool(missing))
         filling.read()
-    faults = report(matching, missing, transform is not None)
+    faults = describe_mismatches(matching, missing, transform is not None)
     title = contents.title[0].upper() + contents.title[1:]
     if faults and strict:
         verb = "Use" if rename is None and transform is None else "Adjust"
@@ -117,37 +156,39 @@ def load(
             f"{title} does not fit {brief(like)}.\n{faults}\n{verb} `rename` and `transform` "
             "to adapt entries, or pass `strict=False` to load only those that fit."
         )
-    for slot in newer.values():
-        filling.values[slot.site] = as_leaf(fresh_state(slot), slot.site, device)
-    shapes = filling.finish(foreign)
+    for slot in added.values():
+        filling.values[slot.site] = make_leaf(make_fresh_state(slot), slot.site, device)
+    still_meta = filling.finish(is_external)
     if faults:
-        if shapes:
+        if still_meta:
             faults += (
                 "\nThese are still only shapes, so the model cannot compute yet: "
-                f"{printable(listing(shapes))}. Load them from another file, or load into a model "
-                "that was initialized for real."
+                f"{printable(listing(still_meta))}. Load them from another file, or load into a "
+                "model that was initialized for real."
             )
         warnings.warn(f"{title} was loaded in part.\n{faults}", stacklevel=2)
+    # A meta `init` left its seed on each module with keys. Drop it where the keys now have values.
     filled = {site.owner for site in filling.values if site.owner and is_kind(site.kind, Rng)}
     flags = {site: flags_of(site.value)._replace(key_seed=None) for site in filled}
     return rebuild(sites, filling.values, flags)
 
 
-def _contents(source: object, stack: contextlib.ExitStack) -> Contents:
+def _open_source(source: object, stack: contextlib.ExitStack) -> Contents:
     if isinstance(source, Mapping):
-        return mapping_contents(source)
+        return open_mapping(source)
     takes = "the tree and then a path, or a mapping such as a `state_dict()`"
-    return file_contents(as_path(source, "load", takes), stack)
+    return open_checkpoint(as_path(source, "load", takes), stack)
 
 
 def check_functions(rename: object, transform: object) -> None:
+    """Raise unless `rename` and `transform` are each a function or None."""
     for name, function in (("rename", rename), ("transform", transform)):
         if function is not None and not callable(function):
             raise TypeError(f"`{name}` is a function, not {brief(function)}.")
 
 
 def _require_same_checkpoint(matching: Matching, device: Target | None) -> None:
-    """Compare, among hosts, the entries and the new keys for the leaves that they share."""
+    """Raise if hosts that share a leaf have different entries for it, or would make other keys."""
 
     def targets() -> Iterator[tuple[str, Target | None]]:
         for path, leaf in matching.leaves.items():
@@ -157,27 +198,33 @@ def _require_same_checkpoint(matching: Matching, device: Target | None) -> None:
     def entries(paths: list[str]) -> Iterator[HostArray]:
         for path in paths:
             for slot in (matching.leaves[path], *matching.slices[path]):
-                for name in sorted(name for name, _ in matching.offers.get(slot.path, ())):
+                for name in sorted(name for name, _ in matching.entries_for.get(slot.path, ())):
                     yield matching.entries[name].read()
 
     def new_keys(paths: list[str]) -> Iterator[HostArray]:
-        for slot in (matching.leaves[path] for path in paths if path not in matching.offers):
+        for slot in (matching.leaves[path] for path in paths if path not in matching.entries_for):
             if is_kind(slot.site.kind, Rng):
-                yield fresh_state(slot)
+                yield make_fresh_state(slot)
 
     require_same_on_hosts(targets, entries, "checkpoint")
     require_same_on_hosts(targets, new_keys, "seed")
 
 
 def _require_torch_layout(matching: Matching, rename: TorchRename) -> None:
-    """Refuse entries under treemod's own name for a leaf, which are in its layout already."""
+    """Refuse entries that treemod saved, whose axes `from_torch` would reorder by mistake.
+
+    They are known by their names, which end in our own field, such as `kernel`.
+    """
     contents = matching.contents
-    if contents.is_file and contents.foreign:
+    if contents.is_file and contents.is_external:
         return
     if ours := [
         repr(name)
-        for name, slots in matching.slots.items()
-        if any(s.path in rename.relaid and name.rpartition(".")[2] == s.site.field for s in slots)
+        for name, slots in matching.slots_by_entry.items()
+        if any(
+            s.path in rename.converted_paths and name.rpartition(".")[2] == s.site.field
+            for s in slots
+        )
     ]:
         raise ValueError(
             f"Cannot load {contents.title}: it has {listing(ours, 4)} in treemod's own layout, "

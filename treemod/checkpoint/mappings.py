@@ -1,4 +1,4 @@
-"""Read a mapping of names to arrays, such as PyTorch's `state_dict()`, an array at a time."""
+"""Open a mapping of names to arrays, such as PyTorch's `state_dict()`, as a checkpoint."""
 
 import sys
 from collections.abc import Mapping
@@ -14,58 +14,43 @@ from treemod.checkpoint.format import (
     Form,
     HostArray,
     form_of,
-    unreadable,
+    unreadable_error,
 )
 from treemod.core.arrays import is_array, is_tracer
 from treemod.core.wording import brief, shape_text
 from treemod.init.sampling import aligned_empty
 from treemod.placement.transfers import on_host, require_whole
 
-# Read PyTorch's tensors. Whoever has one has imported torch, so this file only looks it up.
-
-
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def dtype_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def in_numpy(tensor: Any) -> HostArray:
-    """The values in the same dtype. They may share the tensor's memory."""
-    tensor, dtype = tensor.detach().to_dense(), np.dtype(dtype_name(tensor))
-    if tensor.is_floating_point() and dtype.itemsize <= 2:  # PyTorch gives NumPy no bfloat16
-        bits = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
-        tensor = tensor.resolve_neg().view(bits)
-    return tensor.numpy(force=True).view(dtype)
-
-
 _TITLE = "the mapping"
 
 
-def mapping_contents(mapping: Mapping[str, Any]) -> Contents:
+def open_mapping(mapping: Mapping[str, Any]) -> Contents:
+    """List the entries of a mapping without looking up their values."""
     for name in mapping:
         if not isinstance(name, str):
             raise TypeError(
                 f"Cannot load {_TITLE}: its key {brief(name)} is not text. Name each array by "
                 "its path, such as 'head.kernel'."
             )
-    entries: dict[str, Entry] = {name: _Item(mapping, name) for name in mapping}
-    return Contents(_TITLE, entries, aliases={}, metadata={}, foreign=True, folder=None)
+    entries: dict[str, Entry] = {name: _MappingEntry(mapping, name) for name in mapping}
+    return Contents(_TITLE, entries, other_names={}, metadata={}, is_external=True, folder=None)
 
 
-class _Item:
-    """One value, which is not kept: `numpy.load` reads it from disk at each look-up."""
+class _MappingEntry:
+    """An `Entry` of a mapping.
+
+    It looks its value up each time and never keeps it. A lazy mapping, such as `numpy.load`
+    returns, then has only one array in memory at a time.
+    """
 
     def __init__(self, mapping: Mapping[str, Any], name: str) -> None:
         self.mapping = mapping
         self.name = name
-        self.known: Form | None = None
+        self.cached_form: Form | None = None
 
     @property
     def form(self) -> Form:
-        return self.known or self._learn(self._value())
+        return self.cached_form or self._remember_form(self._value())
 
     def describe(self) -> str:
         value = self._value()
@@ -73,23 +58,23 @@ class _Item:
 
     def read(self) -> HostArray:
         value = self._value()
-        form = self._learn(value)
+        form = self._remember_form(value)
         if fault := _why_no_values(value):
             raise ValueError(f"Cannot load {self.name!r} from {_TITLE}: {fault}")
         require_whole(value, "load", self.name)
         array = aligned_empty(form.shape, form.dtype)
         try:
-            array[...] = _in_numpy(value)
+            array[...] = _to_numpy(value)
         except Exception as error:
             error.add_note(f"While reading {self.name!r} from {_TITLE}.")
             raise
         return array
 
-    def _learn(self, value: Any) -> Form:
-        self.known = _form(value)
-        if self.known is None:
-            raise unreadable(_TITLE, self.name, value.dtype)
-        return self.known
+    def _remember_form(self, value: Any) -> Form:
+        self.cached_form = _form(value)
+        if self.cached_form is None:
+            raise unreadable_error(_TITLE, self.name, value.dtype)
+        return self.cached_form
 
     def _value(self) -> Any:
         value = self.mapping[self.name]
@@ -117,9 +102,10 @@ def _is_entry(value: Any) -> bool:
 
 
 def _form(value: Any) -> Form | None:
+    """The form of an array or a tensor, or None if its dtype cannot be read."""
     if not is_tensor(value):
         return form_of(value)
-    name = dtype_name(value)
+    name = _dtype_name(value)
     is_known = name in READABLE.values() or name == "complex128"
     return Form(np.dtype(name), tuple(value.shape)) if is_known else None
 
@@ -134,7 +120,28 @@ def _why_no_values(value: Any) -> str | None:
     return None
 
 
-def _in_numpy(value: Any) -> HostArray:
+def _to_numpy(value: Any) -> HostArray:
     if is_tensor(value):
         return in_numpy(value)
     return on_host(value) if isinstance(value, jax.Array) else np.asarray(value)
+
+
+# PyTorch's tensors, which are read without importing torch.
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether a value is a PyTorch tensor. If torch has not been imported, it cannot be one."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def in_numpy(tensor: Any) -> HostArray:
+    """A PyTorch tensor as a NumPy array of the same dtype, which may share its memory."""
+    tensor, dtype = tensor.detach().to_dense(), np.dtype(_dtype_name(tensor))
+    if tensor.is_floating_point() and dtype.itemsize <= 2:  # `numpy()` refuses bfloat16 and float8
+        bits = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
+        tensor = tensor.resolve_neg().view(bits)
+    return tensor.numpy(force=True).view(dtype)

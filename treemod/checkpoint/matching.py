@@ -1,4 +1,4 @@
-"""Pair a checkpoint's entries with a tree's leaves, and say what does not pair."""
+"""Decide which leaf each entry of a checkpoint fills, and describe what does not match."""
 
 import collections
 import functools
@@ -8,35 +8,37 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from treemod.checkpoint.format import Contents, Form, category, checked_form
+from treemod.checkpoint.format import Contents, Form, checked_form, number_class
 from treemod.core.kinds import OptState, State, is_kind
 from treemod.core.paths import Role, Site, by_path, lineage, slices_of
 from treemod.core.wording import brief, nearest, printable
 from treemod.nn.remat import Remat
 from treemod.pickling import added_fields
 
-# What a `rename` gives, and what `from_torch` tells `load` through it.
-
-
 Rename: TypeAlias = Callable[[str], str | Sequence[str] | None]
+
+_PREFIXES_TRIED = 8  # how many of the model's commonest prefixes a hint tries to add
 
 
 class Term(str):
-    """The path of a leaf that is the sum of two entries, as PyTorch's recurrent biases are."""
+    """A path that `rename` gives for each of two entries, whose sum is to fill the leaf there.
+
+    PyTorch's recurrent layers have two biases where ours have one.
+    """
 
 
 class TorchRename(NamedTuple):
-    """The `rename` of `from_torch`."""
+    """The `rename` that `from_torch` returns. By this type, `load` knows to expect PyTorch's."""
 
     function: Rename
-    relaid: Set[str]  # the paths whose arrays its `transform` lays out anew
+    converted_paths: Set[str]  # the paths of the leaves whose axes its `transform` reorders
 
     def __call__(self, name: str) -> str | Sequence[str] | None:
         return self.function(name)
 
 
 def renamed(rename: Rename | None, name: str) -> tuple[str, ...]:
-    """The paths that an entry is meant for."""
+    """Call `rename`, and return the paths that it gives for an entry as a tuple."""
     paths = name if rename is None else rename(name)
     paths = () if paths is None else (paths,) if isinstance(paths, str) else paths
     if not isinstance(paths, tuple | list) or not all(isinstance(path, str) for path in paths):
@@ -47,69 +49,91 @@ def renamed(rename: Rename | None, name: str) -> tuple[str, ...]:
     return tuple(paths)
 
 
-def renamed_if_possible(rename: Rename | None, name: str) -> tuple[str, ...]:
-    """The same, for a name that is not stored, which `rename` may not have been written for."""
+def try_renaming(rename: Rename | None, name: str) -> tuple[str, ...]:
+    """Like `renamed`, for a name that is not an entry's. Gives no paths if `rename` raises.
+
+    A `rename` has to know only the names of entries, and may be a dict's `__getitem__`. treemod
+    also asks it about other names: those of a shared tensor, PEFT's head, and guesses for a hint.
+    """
     try:
         return renamed(rename, name)
     except Exception:
         return ()
 
 
-# Pair a checkpoint's entries with a tree's leaves, and note all that does not pair.
-
-
 class Slot(NamedTuple):
-    """What one array may fill: a leaf, or one slice of a stacked leaf."""
+    """A target for one array: a leaf, or one slice of a stacked leaf."""
 
     path: str
     site: Site
     form: Form
-    position: tuple[int, ...] = ()  # of the slice
+    position: tuple[int, ...] = ()  # the index of the slice; empty for a whole leaf
 
 
 class Matching:
-    """The slots that each entry fills, and the faults found so far."""
+    """The slots that each entry fills, and the mismatches found so far.
+
+    The constructor pairs entries with slots by name, and reads no array. Shapes and dtypes are
+    checked later, by `check_fit`, since `transform` may change them.
+    """
 
     def __init__(self, sites: list[Site], contents: Contents, rename: Rename | None) -> None:
         self.sites, self.contents, self.rename = sites, contents, rename
-        self.entries = contents.entries | contents.aliases
+        self.entries = contents.entries | contents.other_names
+
+        # What the tree has, by path.
         leaves = by_path(sites, "load").items()
         self.leaves = {path: Slot(path, site, checked_form(site, "load")) for path, site in leaves}
-        self.slices = {path: _sliced(leaf) for path, leaf in self.leaves.items()}
-        self.known = {s.path: s for each in self.slices.values() for s in each} | self.leaves
+        self.slices = {path: _slice_slots(leaf) for path, leaf in self.leaves.items()}
+        self.slots_by_path = {s.path: s for each in self.slices.values() for s in each}
+        self.slots_by_path |= self.leaves
         self.ties = self._ties(sites)
-        self.with_leaves = {(s.owner, s.field) for s in sites if s.role in (Role.LEAF, Role.HOLE)}
-        self.slots: dict[str, list[Slot]] = collections.defaultdict(list)
-        self.sources: dict[str, str] = {}  # the name of the entry for each path
-        self.lone_terms: dict[str, str] = {}  # the same, for a sum that has only one of its two
-        # The entries that are meant for each path, with the path as `rename` gave it for them.
-        self.offers: dict[str, list[tuple[str, str]]] = collections.defaultdict(list)
-        self.unexpected: dict[str, str] = {}
-        self.misfits: dict[str, str] = {}
-        # Skip the entries of filtered-out leaves. An entry for a tied alias is still reported.
+        self.leaf_fields = {(s.owner, s.field) for s in sites if s.role in (Role.LEAF, Role.HOLE)}
+        # Entries for filtered-out leaves are skipped. A tie's alias is a hole too, but is checked.
         holes = [s for s in sites if s.role is Role.HOLE and s.path not in self.ties]
-        self.unwanted = {path: site for site in holes for path in (site.path, *slices_of(site))}
-        self.skipped: dict[str, Site] = {}  # by the name of the entry
-        given = [(name, path) for name in contents.entries for path in renamed(rename, name)]
+        self.filtered_out = {path: site for site in holes for path in (site.path, *slices_of(site))}
+
+        # By the name of an entry: the slots that it fills, or the filtered-out site that it is for.
+        self.slots_by_entry: dict[str, list[Slot]] = collections.defaultdict(list)
+        self.skipped: dict[str, Site] = {}
+
+        # By path: the name of the entry that fills it, or that is the only term of its sum so far.
+        self.filled_by: dict[str, str] = {}
+        self.lone_terms: dict[str, str] = {}
+        # By path, even one that the tree lacks: each entry's name, and the path as `rename` gave
+        # it. `transform` must get that very object, which may be a `Term`.
+        self.entries_for: dict[str, list[tuple[str, str]]] = collections.defaultdict(list)
+        # By path: the name of an entry that has no slot, and why an entry does not fit its slot.
+        self.unexpected: dict[str, str] = {}
+        self.mismatched: dict[str, str] = {}
+
+        self._pair_entries()
+        self._pair_other_names()
+        for path, name in self.lone_terms.items():
+            self.mismatched[path] = f"it is the sum of two entries, and the {contents.noun} has one"
+            self.slots_by_entry[name] = [
+                slot for slot in self.slots_by_entry[name] if slot.path != path
+            ]
+
+    def _pair_entries(self) -> None:
+        """Give each entry its slots, or else record it as skipped or unexpected."""
+        names = self.contents.entries
+        given = [(name, path) for name in names for path in renamed(self.rename, name)]
         taken = {path for _, path in given}
         for name, path in given:
-            is_placed = path in self.known or self._hole(path)
-            if not is_placed and (own := self._through_remat(path)) not in taken:
+            is_placed = path in self.slots_by_path or self._find_hole(path)
+            if not is_placed and (own := self._respell_for_remat(path)) not in taken:
                 taken.add(path := own)
-            if path in self.known:
+            if path in self.slots_by_path:
                 self._pair(name, path)
-            elif hole := self._hole(path):
+            elif hole := self._find_hole(path):
                 self.skipped[name] = hole
             else:
                 self.unexpected[path] = name
-                self.offers[path].append((name, path))
-        self._pair_aliases()
-        for path, name in self.lone_terms.items():
-            self.misfits[path] = f"it is the sum of two entries, and the {contents.noun} has one"
-            self.slots[name] = [slot for slot in self.slots[name] if slot.path != path]
+                self.entries_for[path].append((name, path))
 
     def _ties(self, sites: list[Site]) -> dict[str, str]:
-        """The source of each tied leaf, and of each of its slices."""
+        """The path of each alias's source, by the alias's path. Slices of a stack are included."""
         ties: dict[str, str] = {}
         for site in sites:
             if (source := site.source) is not None:
@@ -117,20 +141,22 @@ class Matching:
                 ties |= {site.path: source, **dict(zip(slices_of(site), slices, strict=False))}
         return ties
 
-    def _hole(self, path: str) -> Site | None:
-        """The filtered-out place at or above a path, if any."""
-        return next(filter(None, map(self.unwanted.get, lineage(path))), None)
+    def _find_hole(self, path: str) -> Site | None:
+        """The site at or above a path that a filter took out, if there is one."""
+        return next(filter(None, map(self.filtered_out.get, lineage(path))), None)
 
-    def _through_remat(self, path: str) -> str:
-        """The model's own spelling of a path that has other `Remat` levels; else that path."""
-        # `from_torch` has its own spellings, and PyTorch's `DataParallel` puts `module` in front.
-        is_theirs = self.contents.foreign and path.startswith("module.")
-        if is_theirs or isinstance(self.rename, TorchRename):
+    def _respell_for_remat(self, path: str) -> str:
+        """The tree's one path that differs from `path` only by `Remat`s, or else `path` itself."""
+        # `from_torch` deals with wrappers itself. In another library's file, a leading `module.`
+        # is more likely from PyTorch's `DataParallel` than from a `Remat`.
+        may_be_data_parallel = self.contents.is_external and path.startswith("module.")
+        if may_be_data_parallel or isinstance(self.rename, TorchRename):
             return path
         if len(found := self._by_bare_path.get(_bare(path), {})) == 1:
             ((own, site),) = found.items()
-            rest = iter(path.split("."))  # each `in` goes on from the last, so the order counts
-            if site.owner is not None and all(part in rest for part in _required(own, site)):
+            # `in` consumes the iterator, so this checks that the levels appear in this order.
+            rest = iter(path.split("."))
+            if site.owner is not None and all(x in rest for x in _levels_without_remat(own, site)):
                 return own
         return path
 
@@ -142,58 +168,64 @@ class Matching:
                 found[_bare(path)][path] = site
         return found
 
-    def _rival(self, path: str) -> str | None:
-        """The entry that leaves no room for another at this path."""
+    def _find_conflict(self, path: str) -> str | None:
+        """The name of an entry that already fills this path, its whole stack, or a slice of it."""
         if isinstance(path, Term) and path in self.lone_terms:
             return None
-        slot = self.known[path]
+        slot = self.slots_by_path[path]
         overlaps = [slot.site.path] if slot.position else [s.path for s in self.slices[path]]
-        return next((self.sources[p] for p in (path, *overlaps) if p in self.sources), None)
+        return next((self.filled_by[p] for p in (path, *overlaps) if p in self.filled_by), None)
 
     def _pair(self, name: str, path: str) -> None:
-        if (rival := self._rival(path)) is not None:
+        if (conflict := self._find_conflict(path)) is not None:
             raise ValueError(
-                f"The entries {rival!r} and {name!r} would both fill {path!r}. Have `rename` give "
-                "None for one of them."
+                f"The entries {conflict!r} and {name!r} would both fill {path!r}. Have `rename` "
+                "give None for one of them."
             )
-        self.slots[name].append(self.known[path]._replace(path=path))  # `path` may be a `Term`
-        self.offers[path].append((name, path))
+        slot = self.slots_by_path[path]._replace(path=path)  # an equal path, but it may be a `Term`
+        self.slots_by_entry[name].append(slot)
+        self.entries_for[path].append((name, path))
         if path in self.lone_terms:
             name = f"{self.lone_terms.pop(path)} + {name}"
         elif isinstance(path, Term):
             self.lone_terms[path] = name
-        self.sources[path] = name
+        self.filled_by[path] = name
 
-    def _pair_aliases(self) -> None:
-        """An entry's other names fill only what is still empty. It is then not unexpected."""
-        for alias, entry in self.contents.aliases.items():
-            for path in renamed_if_possible(self.rename, alias):
-                if path in self.known and self._rival(path) is None:
+    def _pair_other_names(self) -> None:
+        """Fill the slots that are still empty from the other names of shared entries.
+
+        An entry that is used under another name no longer counts as unexpected.
+        """
+        for alias, entry in self.contents.other_names.items():
+            for path in try_renaming(self.rename, alias):
+                if path in self.slots_by_path and self._find_conflict(path) is None:
                     self._pair(alias, path)
                     self.unexpected = {
-                        stray: name
-                        for stray, name in self.unexpected.items()
-                        if self.entries[name] is not entry or stray in self.ties
+                        unmatched: name
+                        for unmatched, name in self.unexpected.items()
+                        if self.entries[name] is not entry or unmatched in self.ties
                     }
 
-    def fits(self, slot: Slot, given: Form) -> bool:
-        """Whether an array of this form can fill the slot. If not, that is noted."""
-        wanted, sorts = slot.form, (category(given.dtype), category(slot.form.dtype))
+    def check_fit(self, slot: Slot, given: Form) -> bool:
+        """Return whether an array of this form can fill the slot. If not, record the mismatch."""
+        wanted, classes = slot.form, (number_class(given.dtype), number_class(slot.form.dtype))
         if given.key or wanted.key:  # a legacy key and a typed one have the same data
             alike = given.dtype == wanted.dtype and len({given.key, wanted.key} - {None}) == 1
-        else:  # `0` may stand for `0.0`, but an array of integers may be quantized weights
-            alike = sorts[0] is sorts[1] or (not given.shape and sorts == (np.integer, np.floating))
+        else:  # an integer scalar may fill a float, but an array of them may be quantized weights
+            is_int_for_float = classes == (np.integer, np.floating)
+            alike = classes[0] is classes[1] or (is_int_for_float and not given.shape)
         if alike and given.shape == wanted.shape:
             return True
-        self.misfits[slot.path] = f"{given} in the {self.contents.noun}, {wanted} in the model"
+        self.mismatched[slot.path] = f"{given} in the {self.contents.noun}, {wanted} in the model"
         return False
 
-    def newer_than_file(self) -> dict[Site, Slot]:
-        """The state that a layer has gained since it was saved.
+    def find_added_state(self) -> dict[Site, Slot]:
+        """The state that a layer gained in a later release than the one that saved the file.
 
-        Nothing fills it, though the field before it is filled, or has nothing to fill.
+        A layer lists such fields in `_added_fields`, each with the field before it. One counts as
+        added if no entry fills it, while the field before it is filled or has no leaves.
         """
-        slots = [slot for each in self.slots.values() for slot in each]
+        slots = [slot for each in self.slots_by_entry.values() for slot in each]
         filled = {(slot.site.owner, slot.site.field) for slot in slots}
         return {
             site: leaf
@@ -202,15 +234,15 @@ class Matching:
             and is_kind(site.kind, State)
             and (owner, site.field) not in filled
             and (before := added_fields(type(owner.value)).get(site.field)) is not None
-            and ((owner, before) in filled or (owner, before) not in self.with_leaves)
+            and ((owner, before) in filled or (owner, before) not in self.leaf_fields)
         }
 
-    def missing(self, excused: Callable[[Site], bool]) -> list[Slot]:
-        """The leaves that no entry fills; of one that is filled in part, the other slices."""
+    def find_missing(self, is_optional: Callable[[Site], bool]) -> list[Slot]:
+        """The leaves that no entry fills. For a stack that is filled in part, its empty slices."""
         missing: list[Slot] = []
         for path, leaf in self.leaves.items():
-            if path not in self.sources and not excused(leaf.site):
-                absent = [slot for slot in self.slices[path] if slot.path not in self.sources]
+            if path not in self.filled_by and not is_optional(leaf.site):
+                absent = [slot for slot in self.slices[path] if slot.path not in self.filled_by]
                 missing += [leaf] if len(absent) == len(self.slices[path]) else absent
         return missing
 
@@ -221,8 +253,8 @@ def _bare(path: str) -> str:
     return ".".join([*(level for level in levels if level != "module"), name])
 
 
-def _required(path: str, site: Site) -> list[str]:
-    """The levels of a leaf's path, or of a slice's, but for those that a `Remat` did add."""
+def _levels_without_remat(path: str, site: Site) -> list[str]:
+    """The levels of the path of a leaf or a slice, without those that a `Remat` really added."""
     if is_kind(site.kind, OptState):  # an optimizer knows the model's paths only as text
         return _bare(path).split(".")
     levels = path.split(".")
@@ -233,21 +265,19 @@ def _required(path: str, site: Site) -> list[str]:
     return levels
 
 
-def _sliced(leaf: Slot) -> list[Slot]:
+def _slice_slots(leaf: Slot) -> list[Slot]:
+    """A slot for each slice of a stacked leaf. Any other leaf has none."""
     return [
         Slot(path, leaf.site, leaf.form._replace(shape=leaf.form.shape[len(index) :]), index)
         for path, index in slices_of(leaf.site).items()
     ]
 
 
-# Say how a checkpoint does not fit a tree, and what would make it.
+# The text of the error or the warning, with hints.
 
 
-_TRIED = 8  # how many of the model's commonest prefixes are tried on the entries
-
-
-def report(matching: Matching, missing: list[Slot], transformed: bool) -> str:
-    """Every fault, one to a line; empty if there is none."""
+def describe_mismatches(matching: Matching, missing: list[Slot], transformed: bool) -> str:
+    """List every missing, unexpected or mismatched entry on a line. Empty if all of them fit."""
     entries, noun = matching.contents.entries, matching.contents.noun
     sections = {
         f"Missing from the {noun}": [f"{slot.path}: {slot.form}" for slot in missing],
@@ -256,8 +286,8 @@ def report(matching: Matching, missing: list[Slot], transformed: bool) -> str:
             for path, name in matching.unexpected.items()
         ],
         "Of another shape or type": [
-            f"{_shown(path, matching.sources[path])}: {why}"
-            for path, why in matching.misfits.items()
+            f"{_shown(path, matching.filled_by[path])}: {why}"
+            for path, why in matching.mismatched.items()
         ],
     }
     lines = [
@@ -281,14 +311,15 @@ def _tie_note(matching: Matching, path: str) -> str:
 
 
 def _hints(matching: Matching, missing: list[Slot], transformed: bool) -> list[str]:
+    """Guess why entries are missing while others are unexpected, and say what to change."""
     hints = _stack_hints(matching, missing) or _prefix_hints(matching, missing)
     is_torch = any(path.endswith("weight") for path in matching.unexpected)
     is_ours = any(slot.site.owner and not slot.path.endswith("weight") for slot in missing)
-    if is_torch and is_ours and not transformed:  # `from_torch` always gives a `transform`
+    if is_torch and is_ours and not transformed:  # with a `transform`, it may be in use already
         hints.append("For PyTorch's names and layouts, pass `**tm.from_torch(model, rename=...)`.")
-    stray = next(iter(matching.unexpected))
-    if not hints and (close := nearest(stray, [slot.path for slot in missing])):
-        hints.append(f"The model has no {stray!r}.{close}")
+    unmatched = next(iter(matching.unexpected))
+    if not hints and (close := nearest(unmatched, [slot.path for slot in missing])):
+        hints.append(f"The model has no {unmatched!r}.{close}")
     return hints
 
 
@@ -309,17 +340,20 @@ def _stack_hints(matching: Matching, missing: list[Slot]) -> list[str]:
 
 
 def _prefix_hints(matching: Matching, missing: list[Slot]) -> list[str]:
-    """Advice on the prefix that makes the most entries fit, once taken off them or put on."""
-    strays = dict.fromkeys(matching.unexpected.values())
+    """Advice on the prefix that makes the most names match, if it is removed or added."""
+    unexpected = dict.fromkeys(matching.unexpected.values())
     wanted = {s.path for slot in missing for s in (slot, *matching.slices.get(slot.path, ()))}
 
     def fits(name: str) -> bool:
-        return not wanted.isdisjoint(renamed_if_possible(matching.rename, name))
+        return not wanted.isdisjoint(try_renaming(matching.rename, name))
 
     extra = collections.Counter(
-        start for name in strays for start in _starts(name) if fits(name.removeprefix(start))
+        start
+        for name in unexpected
+        for start in _prefixes_of(name)
+        if fits(name.removeprefix(start))
     )
-    lacking = _lacking(list(strays), [slot.path for slot in missing], fits)
+    lacking = _count_lacking_prefixes(list(unexpected), [slot.path for slot in missing], fits)
     if not (most := max([0, *extra.values(), *lacking.values()])):
         return []
     if not (starts := [start for start, count in extra.items() if count == most]):
@@ -328,7 +362,8 @@ def _prefix_hints(matching: Matching, missing: list[Slot]) -> list[str]:
             return [f"The model's paths start with {start!r} too, so leave it out of `prefix`."]
         return [f"The names lack {start!r}. Have `rename` start with `{start!r} + name`."]
     start = starts[0]
-    if any(not name.startswith(start) for name in matching.slots):  # `prefix` would drop these
+    if any(not name.startswith(start) for name in matching.slots_by_entry):
+        # `prefix` would drop the entries that match already.
         fix = f"Have `rename` start with `name.removeprefix({start!r})`."
     else:
         prefixes = (matching.contents.prefix + each[:-1] for each in starts[:3])
@@ -336,15 +371,19 @@ def _prefix_hints(matching: Matching, missing: list[Slot]) -> list[str]:
     return [f"Names start with {start!r}, and the model's paths do not. {fix}"]
 
 
-def _lacking(
+def _count_lacking_prefixes(
     names: list[str], paths: list[str], fits: Callable[[str], bool]
 ) -> collections.Counter[str]:
-    common = collections.Counter(start for path in paths for start in _starts(path))
+    """For each common prefix of the paths, count the names that would match with it added."""
+    common = collections.Counter(start for path in paths for start in _prefixes_of(path))
     return collections.Counter(
-        start for start, _ in common.most_common(_TRIED) for name in names if fits(start + name)
+        start
+        for start, _ in common.most_common(_PREFIXES_TRIED)
+        for name in names
+        if fits(start + name)
     )
 
 
-def _starts(name: str) -> list[str]:
+def _prefixes_of(name: str) -> list[str]:
     """`a.` and `a.b.` for `a.b.c`."""
     return list(itertools.accumulate(f"{part}." for part in name.split(".")[:-1]))

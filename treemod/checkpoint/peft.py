@@ -1,4 +1,8 @@
-"""Refuse a PEFT adapter whose `adapter_config.json` asks for what the model would not compute."""
+"""Refuse a PEFT adapter that would give other outputs in this model than it does in PEFT.
+
+The weights alone do not say what an adapter computes. Its scale and its formula are in the
+`adapter_config.json` beside them.
+"""
 
 import collections
 import contextlib
@@ -12,7 +16,7 @@ import jax
 import numpy as np
 
 from treemod.checkpoint.files import read_json
-from treemod.checkpoint.matching import Matching, renamed_if_possible
+from treemod.checkpoint.matching import Matching, try_renaming
 from treemod.core.paths import Site
 from treemod.core.wording import brief, listing
 from treemod.nn.embed import Embed
@@ -21,25 +25,26 @@ from treemod.nn.lora import LoRA
 _ADAPTER = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_[AB](?:\.[^.]+)?\.weight")
 # The values of `init_lora_weights` that leave the base as it is.
 _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
-# Those that change it by a function of its weights alone.
+# The values that change the base using only its weights, which PEFT can repeat when it loads.
 _REPEATABLE_INITS = ("pissa", "olora", "loftq")
-# The options that give the layer another formula, and those of them that no merged kernel can hold.
+# Options that give the layer another formula, but that PEFT can merge into a plain kernel.
 _VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "kasa_config", "lora_bias")
+# Options that no merged kernel can reproduce.
 _UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication")
-_UNCHECKED = (
+_HOW_TO_SKIP = (
     "If your model allows for this already, load `safetensors.numpy.load_file(file)`, which has "
     "no config."
 )
 
 
 def check_adapter(matching: Matching) -> None:
-    """Check the entries with PEFT's names that go into a module, if a config lies beside them."""
+    """If a PEFT adapter is being loaded and has a config, raise where the model disagrees."""
     folder, prefix = matching.contents.folder, matching.contents.prefix
     if folder is None or not os.path.lexists(path := folder / "adapter_config.json"):
         return
     layers = [
         (found[1], slot.site.owner)
-        for name, slots in matching.slots.items()
+        for name, slots in matching.slots_by_entry.items()
         if (found := _ADAPTER.fullmatch(prefix + name))
         for slot in slots
         if slot.site.owner is not None
@@ -52,29 +57,35 @@ def check_adapter(matching: Matching) -> None:
     _check_plain(config, path)
     _check_scales(config, path, [(n, site) for n, site in layers if isinstance(site.value, LoRA)])
     if others := [name for name in matching.skipped if not _ADAPTER.fullmatch(prefix + name)]:
-        filled = [(name, slot.site) for name, slots in matching.slots.items() for slot in slots]
+        filled = [
+            (name, slot.site) for name, slots in matching.slots_by_entry.items() for slot in slots
+        ]
         pairs = (*filled, *matching.skipped.items())
         wanted = (site.path for name, site in pairs if not _ADAPTER.fullmatch(prefix + name))
         paths = ", ".join(map(repr, dict.fromkeys(wanted)))
         raise ValueError(
             f"The adapter in {str(folder)!r} also holds {listing(map(repr, others), 4)}, which "
             "PEFT puts in place of the base's, but a filter took those leaves out. Have `rename` "
-            "give None for them, or load into:\n"
+            "give None for them (`from_torch` passes it names without 'base_model.model.'), or "
+            "load into:\n"
             f"    like = model.filter('**.lora_a', '**.lora_b', {paths})"
         )
     _check_head(config, path, matching)
 
 
 def _check_head(config: dict[str, Any], path: Path, matching: Matching) -> None:
-    """PEFT replaces an embedding by a copy, so a head that was tied to it keeps the old one."""
+    """Raise if the adapter replaces an embedding that the model may also use as its head.
+
+    PEFT trains a copy of the embedding, so there a head that was tied to it keeps the old values.
+    """
     saved, task = config.get("modules_to_save"), str(config.get("task_type") or "LM")
     if not isinstance(saved, list) or config.get("ensure_weight_tying") or not task.endswith("LM"):
         return
     names = "lm_head.weight", "embed_out.weight"
-    heads = [head for name in names for head in renamed_if_possible(matching.rename, name)]
-    if any(head in matching.known or head in matching.unwanted for head in heads):
+    heads = [head for name in names for head in try_renaming(matching.rename, name)]
+    if any(head in matching.slots_by_path or head in matching.filtered_out for head in heads):
         return
-    for name, slots in matching.slots.items():
+    for name, slots in matching.slots_by_entry.items():
         is_saved = any(name.endswith(f"{module}.weight") for module in saved)
         if is_saved and any(s.site.owner and isinstance(s.site.owner.value, Embed) for s in slots):
             raise ValueError(
@@ -86,22 +97,23 @@ def _check_head(config: dict[str, Any], path: Path, matching: Matching) -> None:
 
 
 def _check_plain(config: dict[str, Any], path: Path) -> None:
+    """Raise if the adapter is not plain LoRA on an unchanged base."""
     init = config.get("init_lora_weights")
     if variant := next(filter(config.get, _VARIANTS + _UNMERGEABLE), None):
         why = f"sets {variant!r}, which `tm.nn.LoRA` does not compute"
         if variant in _UNMERGEABLE:
-            raise ValueError(f"{str(path)!r} {why}. {_UNCHECKED}")
-        raise _needs_merging(path, why)
+            raise ValueError(f"{str(path)!r} {why}. {_HOW_TO_SKIP}")
+        raise _needs_merging_error(path, why)
     if str(init).lower() not in _PLAIN_INITS:
         why = f"has the 'init_lora_weights' {brief(init)}, so the adapter changed its base"
         if not str(init).lower().startswith(_REPEATABLE_INITS):
             why += ", in a way that PEFT may not repeat on loading: merge the model as trained"
-        raise _needs_merging(path, why)
+        raise _needs_merging_error(path, why)
 
 
-def _needs_merging(path: Path, why: str) -> ValueError:
+def _needs_merging_error(path: Path, why: str) -> ValueError:
     return ValueError(
-        f"{str(path)!r} {why}. {_UNCHECKED} Otherwise have PEFT merge the adapter, and load this "
+        f"{str(path)!r} {why}. {_HOW_TO_SKIP} Otherwise have PEFT merge the adapter, and load this "
         "file into the model without `LoRA`, as you would the base's:\n"
         f"    merged = peft.PeftModel.from_pretrained(base, {str(path.parent)!r})"
         ".merge_and_unload()\n"
@@ -110,19 +122,20 @@ def _needs_merging(path: Path, why: str) -> ValueError:
 
 
 def _check_scales(config: dict[str, Any], path: Path, layers: list[tuple[str, Site]]) -> None:
+    """Raise if a layer's `alpha / rank` is not PEFT's. `layers` has PEFT's name for each site."""
     wanted: dict[Site, tuple[int, float]] = {}  # the rank and `alpha` of each layer
     names = [name for name, _ in layers]
-    ranks = _settings(config, path, names, "r", "rank_pattern")
-    alphas = _settings(config, path, names, "lora_alpha", "alpha_pattern")
+    ranks = _read_per_layer(config, path, names, "r", "rank_pattern")
+    alphas = _read_per_layer(config, path, names, "lora_alpha", "alpha_pattern")
     for name, site in layers:
         rank, alpha = ranks[name], alphas[name]
         needs = int(rank), alpha * math.sqrt(rank) if config.get("use_rslora") else alpha
         if wanted.setdefault(site, needs) != needs:
             why = f"gives the copies in a stack at {site.path!r} different ranks or scales"
-            raise _needs_merging(path, why)
+            raise _needs_merging_error(path, why)
     fixes: dict[str, list[str]] = collections.defaultdict(list)
     for site, (rank, alpha) in wanted.items():
-        own = site.value.alpha  # a learned one may be meta, or filtered out
+        own = site.value.alpha  # if it is an array, it may be meta or filtered out
         is_known = isinstance(own, int | float | jax.Array)
         if is_known and not np.allclose(np.asarray(own) / site.value.rank, alpha / rank, atol=0):
             same_rank = f"layer.replace(alpha={alpha:.9g}))"
@@ -136,15 +149,19 @@ def _check_scales(config: dict[str, Any], path: Path, layers: list[tuple[str, Si
         )
         raise ValueError(
             f"{str(path)!r} gives the adapter another scale than the model's `LoRA` layers have. "
-            f"{_UNCHECKED} Otherwise build them with this `alpha`, or before loading write:"
+            f"{_HOW_TO_SKIP} Otherwise build them with this `alpha`, or before loading write:"
             + "".join(lines)
         )
 
 
-def _settings(
+def _read_per_layer(
     config: dict[str, Any], path: Path, layers: list[str], key: str, patterns: str
 ) -> dict[str, float]:
-    """A number for each of PEFT's layers: that of the first pattern that ends its name, if any."""
+    """Read the rank or the alpha of each layer, by PEFT's name for the layer.
+
+    `config[patterns]` has numbers by regular expression, and the first that matches the end of the
+    name counts. If none does, the number is `config[key]`.
+    """
     default, least = config.get(key, 8), 1 if key == "r" else 0  # 8 is PEFT's default for both
     numbers: dict[str, Any] = dict.fromkeys(layers)
     with contextlib.suppress(re.error, TypeError, ValueError):

@@ -202,6 +202,18 @@ def test_an_adapter_of_square_rank(loaded, name):
     assert_same((model.q.lora_a, model.q.lora_b), (SQUARE.T, SQUARE.T + 1))
 
 
+def test_rename_is_called_once_and_sees_pefts_prefix_only_where_it_is_not_pefts():
+    def seen_by_rename(like):
+        seen = []
+        tm.from_torch(like, rename=lambda name: seen.append(name) or name)["rename"](name)
+        return seen
+
+    name, adapted = "base_model.model.other.weight", tm.nn.LoRA(dense(), 4)
+    assert seen_by_rename(adapted) == ["other.weight"]
+    assert seen_by_rename(dense()) == [name]
+    assert seen_by_rename({"base_model": {"model": {"q": adapted}}}) == [name]
+
+
 @pytest.mark.parametrize("rank", [2, 4])
 @pytest.mark.parametrize("name", ["lora_A.weight", "a"])
 @pytest.mark.parametrize("factor", [1, 2])

@@ -1,4 +1,4 @@
-"""The entries that PyTorch has for each of our layers."""
+"""List the entries that PyTorch has for each of our layers. `entries_of` is the place to start."""
 
 import collections
 import re
@@ -15,22 +15,23 @@ from treemod.core.storage import is_module
 from treemod.core.wording import brief
 from treemod.edit.selectors import Selector, select
 from treemod.tools.pytorch.entries import (
-    SAME,
-    Fetch,
+    SAME_LAYOUT,
+    FetchArray,
     TorchEntry,
     TorchPlace,
-    entry,
-    kept_layout,
     kernel_layout,
-    matrix,
+    make_entry,
+    matrix_layout,
+    refuse_writing,
     unchanged,
-    unwritable,
+    without_reordering,
 )
-from treemod.tools.pytorch.parametrized import with_parametrizations
+from treemod.tools.pytorch.parametrized import rewrite_parametrized
 
-# The entries of `torch.nn.MultiheadAttention`, as those of our `Linear` children.
+KERNEL_LAYERS = (nn.Linear, nn.Conv, nn.ConvTranspose)
+PEFT_PREFIX = "base_model.model."  # a `PeftModel` puts this before every name
 
-
+# Attention. Each name in `torch.nn.MultiheadAttention` holds these entries of our `Linear`s.
 PROJECTIONS = ("query", "key", "value")
 
 _WEIGHTS = {"in_proj_weight": ("query.weight", "key.weight", "value.weight")}
@@ -41,6 +42,8 @@ _BIASES = {"in_proj_bias": ("query.bias", "key.bias", "value.bias"), "out_proj.b
 ATTENTION_PARTS = _WEIGHTS | _WEIGHTS_APART | _OUT | _BIASES
 
 
+# `owners` has the layer of each entry beneath `layer`, by a name such as "query.weight". The result
+# has the same keys, or is empty if `torch.nn.MultiheadAttention` could not hold those entries.
 def attention_names(layer: nn.MultiHeadAttention, owners: Mapping[str, object]) -> dict[str, str]:
     """What PyTorch's layer calls each entry, given with its layer; nothing if it has no such."""
     is_plain = not layer.rotary and layer._option("scale") is None
@@ -58,25 +61,28 @@ def attention_names(layer: nn.MultiHeadAttention, owners: Mapping[str, object]) 
     return {}
 
 
-# The entries of recurrent layers, several of which PyTorch keeps in one module.
+# Recurrent layers. One PyTorch module, such as `nn.LSTM(num_layers=2)`, may hold several of ours.
 
 
 class HiddenTerm(Term):
-    """The path of a bias, as `bias_hh` adds to it."""
+    """The `Term` for `bias_hh`. Its type tells it from the one for `bias_ih`, at the same path."""
 
 
 def recurrent_entries(places: Mapping[str, TorchPlace]) -> dict[str, list[TorchEntry]]:
-    """By the path of the leaf that each is written for.
+    """The entries of every GRU and LSTM, by the path of the leaf that each is written for.
 
-    `rnn.weight_ih_l1_reverse` is of the second reversed layer at or beneath `rnn`.
+    `rnn.weight_ih_l1_reverse` belongs to the second reversed layer at or beneath `rnn`.
     """
     layers = [
-        p for p in places.values() if isinstance(p.site.value, nn.GRU | nn.LSTM) and not p.stacked
+        p
+        for p in places.values()
+        if isinstance(p.site.value, nn.GRU | nn.LSTM) and not p.stack_axes
     ]
-    modules = _modules(layers, places) if layers else {}
+    modules = _group_into_modules(layers, places) if layers else {}
     counts = collections.Counter[tuple[str, bool]]()
     entries = collections.defaultdict(list)
     for layer in layers:
+        # A file may count this layer within any module above it, or hold it as a cell.
         reverse, endings = layer.site.value.reverse, {}
         for root in {root for name in layer.names for root in lineage(name)}:
             endings[root] = f"_l{counts[root, reverse]}{'_reverse' if reverse else ''}"
@@ -93,7 +99,9 @@ def recurrent_entries(places: Mapping[str, TorchPlace]) -> dict[str, list[TorchE
 def _gate_entries(
     layer: TorchPlace, spellings: list[tuple[str, str]], places: Mapping[str, TorchPlace]
 ) -> Iterator[TorchEntry]:
-    def named(name: str) -> list[str]:
+    """The entries of one layer. Each spelling is a module's name and an ending, such as `_l0`."""
+
+    def names_for(name: str) -> list[str]:
         return [join(root, name + ending) for root, ending in spellings]
 
     kernel, recurrent_kernel, bias, recurrent_bias = (
@@ -102,20 +110,21 @@ def _gate_entries(
     )
     if kernel is None or recurrent_kernel is None:  # a subclass with weights of its own
         return
-    yield entry(kernel, named("weight_ih"), matrix(0))
-    yield entry(recurrent_kernel, named("weight_hh"), matrix(0))
-    yield entry(kernel, named("weight_hr"))._replace(
+    yield make_entry(kernel, names_for("weight_ih"), matrix_layout(0))
+    yield make_entry(recurrent_kernel, names_for("weight_hh"), matrix_layout(0))
+    yield make_entry(kernel, names_for("weight_hr"))._replace(
         write=None,
-        unreadable=f"it is the projection of PyTorch's `proj_size`, which {kernel.described()} "
-        "does not have. Write that layer as a module of your own, with `tm.scan`.",
+        read_error="it is the projection of PyTorch's `proj_size`, which "
+        f"{kernel.describe_layer()} does not have. Write that layer as a module of your own, with "
+        "`tm.scan`.",
     )
     if bias is None:
         return
-    yield entry(bias, named("bias_ih"))._replace(reads={Term(bias.path): unchanged})
+    yield make_entry(bias, names_for("bias_ih"))._replace(reads={Term(bias.path): unchanged})
     if recurrent_bias is None:
-        yield entry(bias, named("bias_hh"))._replace(
+        yield make_entry(bias, names_for("bias_hh"))._replace(
             reads={HiddenTerm(bias.path): unchanged},
-            write=lambda at: np.zeros_like(at(bias.path)),
+            write=lambda fetch: np.zeros_like(fetch(bias.path)),
         )
         return
     # A GRU multiplies the last third of `bias_hh` by its reset gate, so that is not in the sum.
@@ -124,24 +133,26 @@ def _gate_entries(
     def summed(hidden: HostArray) -> HostArray:
         return np.where(np.arange(hidden.size).reshape(hidden.shape) < start, hidden, hidden * 0)
 
-    yield entry(recurrent_bias, named("bias_hh"))._replace(
+    yield make_entry(recurrent_bias, names_for("bias_hh"))._replace(
         reads={HiddenTerm(bias.path): summed, recurrent_bias.path: lambda b: b.ravel()[start:]},
-        write=lambda at: np.pad(at(recurrent_bias.path), (start, 0)),
+        write=lambda fetch: np.pad(fetch(recurrent_bias.path), (start, 0)),
     )
 
 
-def _modules(layers: list[TorchPlace], places: Mapping[str, TorchPlace]) -> dict[str, str]:
+def _group_into_modules(
+    layers: list[TorchPlace], places: Mapping[str, TorchPlace]
+) -> dict[str, str]:
     """For each layer's path, the name of the PyTorch module that it is written as part of."""
     members = collections.defaultdict(list)
     for layer in layers:
         for root in lineage(layer.names[0]):
             members[root].append(layer)
     own = {layer.names[0] for layer in layers}
-    mixed = {  # the paths that hold other weights too
+    mixed = {  # the names that also have parameters of other layers beneath them
         root
         for place in places.values()
         if is_kind(place.site.kind, Parameter) and place.site.role is not Role.BRANCH
-        if not place.stacked and own.isdisjoint(roots := lineage(place.names[0]))
+        if not place.stack_axes and own.isdisjoint(roots := lineage(place.names[0]))
         for root in roots
     }
     whole = own | {r for r, each in members.items() if r not in mixed and _are_one_module(each)}
@@ -155,27 +166,31 @@ def _modules(layers: list[TorchPlace], places: Mapping[str, TorchPlace]) -> dict
 
 
 def _are_one_module(layers: list[TorchPlace]) -> bool:
-    """Whether they are alike and numbered, and each level is as wide as the next one takes."""
+    """Whether one PyTorch module could hold these layers.
+
+    They must be of one type and width, have paths that differ only in their numbers, and each take
+    as many features as the one before gives.
+    """
     forward = [layer for layer in layers if not layer.site.value.reverse]
     backward = [layer for layer in layers if layer.site.value.reverse]
     if not forward or len(backward) not in (0, len(forward)):
         return False
     owners = [(a.site.owner, b.site.owner) for a, b in zip(forward, backward, strict=False)]
     if any(a and a is b and isinstance(a.value, nn.Sequential) for a, b in owners):
-        return False  # the two directions run in turn
+        return False  # one direction feeds the other, so they are not a bidirectional pair
     first = forward[0].site.value
     directions = [forward, backward] if backward else [forward]
     widths = [first.features_in, *[first.features_out * len(directions)] * (len(forward) - 1)]
     return (
         len({(type(p.site.value), p.site.value.features_out) for p in layers}) == 1
         and len({re.sub(r"\b\d+\b", "0", p.names[0]) for p in forward}) == 1
-        and len({_members(p) for p in layers}) == 1
+        and len({_stack_indices(p) for p in layers}) == 1
         and all([p.site.value.features_in for p in each] == widths for each in directions)
     )
 
 
-def _members(layer: TorchPlace) -> tuple[int, ...]:
-    """Its position in each `Stack`, whose members run side by side and not in turn."""
+def _stack_indices(layer: TorchPlace) -> tuple[int, ...]:
+    """A layer's index in each `Stack`. Its members run side by side, so are not one module."""
     above: dict[str, Site] = {}
     site = layer.site
     while site.parent is not None:
@@ -184,14 +199,13 @@ def _members(layer: TorchPlace) -> tuple[int, ...]:
     return tuple(i for stack, i in copies if isinstance(above[stack.path].value, nn.Stack))
 
 
-KERNELS = (nn.Linear, nn.Conv, nn.ConvTranspose)
-PEFT_PREFIX = "base_model.model."
+# The entries of a whole model.
 
 
-def surveyed(
+def walk_model(
     model: object, keep_layout: "Selector | None", caller: str
 ) -> tuple[list[Site], set[Site]]:
-    """The model's sites, and those that stay in our layout."""
+    """Return the model's sites, and the set of those that `keep_layout` selects."""
     sites = walk(model)
     if not any(is_module(site.value) for site in sites):
         raise TypeError(f"`{caller}` takes the treemod model, not {brief(model)}.")
@@ -201,70 +215,79 @@ def surveyed(
 def entries_of(
     places: Mapping[str, TorchPlace], kept: set[Site], peft_model: bool
 ) -> list[TorchEntry]:
-    """With `peft_model`, LoRA is named as in a `PeftModel`, and not as in an adapter's file."""
+    """List PyTorch's entries for a model. `kept` has the sites that stay in our layout.
+
+    With `peft_model`, adapters are named as in a `PeftModel`, and not as in an adapter's file.
+    """
     recurrent, entries = recurrent_entries(places), []
     for path, place in places.items():
         if place.site.role not in (Role.MODULE, Role.BRANCH):
-            entries += recurrent.get(path) or _entries(place, places, kept, peft_model)
-    return with_parametrizations(entries, places)
+            entries += recurrent.get(path) or _leaf_entries(place, places, kept, peft_model)
+    return rewrite_parametrized(entries, places)
 
 
-def _entries(
+def _leaf_entries(
     place: TorchPlace, places: Mapping[str, TorchPlace], kept: set[Site], peft_model: bool
 ) -> Iterator[TorchEntry]:
+    """The entries for one leaf, by the type of its layer and the name of its field."""
     match layer := place.layer, place.site.local_path:
         case nn.Linear() | nn.Conv() | nn.ConvTranspose(), "kernel" | "kernel_multiplier" as name:
-            layout = kernel_layout(layer, place.stacked)
+            layout = kernel_layout(layer, place.stack_axes)
             if place.site in kept:
-                layout = kept_layout(layout)
+                layout = without_reordering(layout)
             if name == "kernel_multiplier":
-                yield entry(place, place.named("mask"), layout)._replace(write=None)
+                yield make_entry(place, place.names_for("mask"), layout)._replace(write=None)
             else:
-                weight = entry(place, place.named("weight"), layout)
-                yield _masked(weight) if place.beside("kernel_multiplier") in places else weight
+                weight = make_entry(place, place.names_for("weight"), layout)
+                is_masked = place.sibling_path("kernel_multiplier") in places
+                yield _with_mask_applied(weight) if is_masked else weight
         case nn.Embed(), "embedding":
-            yield entry(place, place.named("weight"))
+            yield make_entry(place, place.names_for("weight"))
         case nn.LayerNorm() | nn.RMSNorm(), "scale" | "bias" as name if _has_several_axes(layer):
             why = (
                 "PyTorch's weights have all the `feature_axes`, and this layer knows only their "
                 "product. Have `rename` give None for them, and reshape its own."
             )
-            names = place.named("weight" if name == "scale" else name)
-            yield entry(place, names)._replace(write=unwritable(place, why))
+            names = place.names_for("weight" if name == "scale" else name)
+            yield make_entry(place, names)._replace(write=refuse_writing(place, why))
         case nn.BatchNorm() | nn.LayerNorm() | nn.RMSNorm() | nn.GroupNorm(), "scale":
-            yield entry(place, place.named("weight"))
+            yield make_entry(place, place.names_for("weight"))
         case nn.BatchNorm(), "mean":
-            yield entry(place, place.named("running_mean"))
+            yield make_entry(place, place.names_for("running_mean"))
         case nn.BatchNorm(), "var":
-            yield entry(place, place.named("running_var"))
-            count = entry(place, place.named("num_batches_tracked"))
+            yield make_entry(place, place.names_for("running_var"))
+            count = make_entry(place, place.names_for("num_batches_tracked"))
             yield count._replace(reads={}, write=lambda _: np.zeros((), np.int64))
         case nn.LoRA(), "lora_a" | "lora_b" as name:
-            peft, layout = f"lora_{name[-1].upper()}", matrix(place.stacked)
-            names = (f"{peft}.default.weight", f"{peft}.weight")[not peft_model :]
-            if place.site in kept and place.site.owner not in kept:  # else its base is meant
-                layout = SAME
-            outputs = None if name == "lora_a" else -1
-            yield entry(place, place.named(*names), layout._replace(outputs=outputs))
+            peft, layout = f"lora_{name[-1].upper()}", matrix_layout(place.stack_axes)
+            names = [f"{peft}.default.weight"] if peft_model else []
+            names.append(f"{peft}.weight")
+            # Selecting a whole `LoRA` keeps only its base's layout, since PEFT stores the adapter
+            # in the same way whatever the base is.
+            if place.site in kept and place.site.owner not in kept:
+                layout = SAME_LAYOUT
+            layout = layout._replace(output_axis=None if name == "lora_a" else -1)
+            yield make_entry(place, place.names_for(*names), layout)
         case nn.Foreign(), _:
             why = (
                 "its weights are in another library's layouts. Leave it out with "
                 "`model.filter(tm.not_(tm.nn.Foreign))`, and convert its `state_dict()` yourself."
             )
-            yield entry(place, place.names)._replace(write=unwritable(place, why))
+            yield make_entry(place, place.names)._replace(write=refuse_writing(place, why))
         case _:
-            yield entry(place, place.names)
+            yield make_entry(place, place.names)
 
 
 def _has_several_axes(norm: nn.LayerNorm | nn.RMSNorm) -> bool:
     return len(norm._option("feature_axes") or ()) > 1
 
 
-def _masked(weight: TorchEntry) -> TorchEntry:
+def _with_mask_applied(weight: TorchEntry) -> TorchEntry:
     """PyTorch's convolutions have no mask, so the kernel is written as the layer uses it."""
 
-    def write(at: Fetch) -> HostArray:
-        kernel, mask = at(weight.place.path), at(weight.place.beside("kernel_multiplier"))
+    def write(fetch: FetchArray) -> HostArray:
+        kernel = fetch(weight.place.path)
+        mask = fetch(weight.place.sibling_path("kernel_multiplier"))
         return weight.layout.write(kernel * mask.astype(kernel.dtype))
 
     return weight._replace(write=write)

@@ -1,4 +1,8 @@
-"""The entries of a parametrized weight, in PyTorch's present spelling and its old one."""
+"""List PyTorch's entries for the weights in a `Parametrized`, a `WeightNorm` or a `SpectralNorm`.
+
+Such a layer stores a raw weight, and uses the result of a function of it. PyTorch has two ways to
+name the parts: `parametrizations.weight.original`, and the older `weight_orig` or `weight_v`.
+"""
 
 import collections
 from collections.abc import Iterator, Mapping
@@ -13,13 +17,13 @@ from treemod.nn.checks import as_axes
 from treemod.nn.parametrized import function_field
 from treemod.nn.weight_norms import LearnedNorm, PowerIteration, top_vector
 from treemod.tools.pytorch.entries import (
-    Fetch,
+    FetchArray,
     TorchEntry,
     TorchPlace,
-    entry,
     is_within,
+    make_entry,
+    refuse_writing,
     unchanged,
-    unwritable,
 )
 
 _MERGE = "Take each wrapper off: `model.at[tm.nn.Parametrized].apply(lambda w: w.merged())`."
@@ -29,78 +33,90 @@ _LOAD_PLAIN = (
 )
 
 
-def with_parametrizations(
+def rewrite_parametrized(
     entries: list[TorchEntry], places: Mapping[str, TorchPlace]
 ) -> list[TorchEntry]:
-    """`entries`, with those of each raw weight and of its function as PyTorch has them."""
-    functions = collections.defaultdict(list)  # the paths of those of each weight
+    """Replace the entries of each raw weight and of its function with those that PyTorch has."""
+    functions = collections.defaultdict(list)  # their paths, by the path of the weight
     for path, place in places.items():
         if isinstance(wrapper := place.site.value, nn.Parametrized):
             for name in wrapper._paths:
                 functions[join(path, f"layer.{name}")].append(join(path, function_field(name)))
-    for path, paths in reversed(functions.items()):  # a function may hold another wrapper
+    for path, paths in reversed(functions.items()):  # inner first: a function may hold a wrapper
         wrapper, inner, weights, others = places[paths[0].rpartition(".")[0]], [], [], []
         for each in entries:
-            is_weight = each.place.path == path and not each.unreadable
+            is_weight = each.place.path == path and not each.read_error
             is_inner = is_within(each.place.path, paths[0])
             (weights if is_weight else inner if is_inner else others).append(each)
         entries = others + [
             new._replace(parametrized=True)
             for weight in weights
-            for new in (*_plain(weight, wrapper), *_entries(weight, paths, inner, places))
+            for new in (
+                *_refuse_plain_names(weight, wrapper),
+                *_function_entries(weight, paths, inner, places),
+            )
         ]
     return entries
 
 
-def _plain(weight: TorchEntry, wrapper: TorchPlace) -> Iterator[TorchEntry]:
-    """A plain weight is the function's result. Only a name with `layer` in it is the raw one."""
-    raw = [n for n in weight.names if any(is_within(n, at) for at in wrapper.beneath("layer"))]
+def _refuse_plain_names(weight: TorchEntry, wrapper: TorchPlace) -> Iterator[TorchEntry]:
+    """Entries that refuse a plain name, such as `fc.weight`, which holds the function's result.
+
+    A name that goes through the wrapper's `layer` field does mean the raw weight, and is read.
+    """
+    raw = [
+        n
+        for n in weight.names
+        if any(is_within(n, root) for root in wrapper.names_beneath("layer"))
+    ]
     why = (
-        f"it is a plain weight, but {weight.place.described()} is inside a "
+        f"it is a plain weight, but {weight.place.describe_layer()} is inside a "
         f"{type(wrapper.site.value).__name__}, which would change it. {_LOAD_PLAIN}"
     )
     for name in weight.names:
-        yield weight._replace(names=[name], write=None, unreadable="" if name in raw else why)
+        yield weight._replace(names=[name], write=None, read_error="" if name in raw else why)
 
 
-def _names(weight: TorchEntry, *forms: str) -> list[str]:
+def _format_names(weight: TorchEntry, *forms: str) -> list[str]:
+    """The weight's names, with the last level of each put into each of these format strings."""
     parts = (name.rpartition(".") for name in weight.names)
     return [join(layer, form.format(name)) for layer, _, name in parts for form in forms]
 
 
-def _entries(
+def _function_entries(
     weight: TorchEntry,
     functions: list[str],
     inner: list[TorchEntry],
     places: Mapping[str, TorchPlace],
 ) -> list[TorchEntry]:
+    """The entries of one raw weight and its function. `inner` has the function's own entries."""
     place, function = weight.place, functions[0]
     f = places[function].site.value if function in places else None
     if isinstance(f, LearnedNorm):
-        entries = _weight_norm(weight, f, places[join(function, "scale")])
+        entries = _weight_norm_entries(weight, f, places[join(function, "scale")])
     elif isinstance(f, PowerIteration):
-        entries = _spectral_norm(weight, places[join(function, "u")])
+        entries = _spectral_norm_entries(weight, places[join(function, "u")])
     else:
-        entries = [weight._replace(names=_names(weight, "parametrizations.{}.original"))]
+        entries = [weight._replace(names=_format_names(weight, "parametrizations.{}.original"))]
         for each in inner:
             name = each.names[0].removeprefix(places[function].names[0])
-            names = [old + name for old in _names(weight, "parametrizations.{}.0")]
+            names = [old + name for old in _format_names(weight, "parametrizations.{}.0")]
             entries.append(each._replace(names=[*names, *each.names]))
-    if why := _difference(weight, functions, f):
+    if why := _why_torch_differs(weight, functions, f):
         return [
             each._replace(
-                write=unwritable(place, f"{why}. {_MERGE}"),
-                unreadable=f"{place.described()} differs from PyTorch's: {why}. {_LOAD_PLAIN}",
+                write=refuse_writing(place, f"{why}. {_MERGE}"),
+                read_error=f"{place.describe_layer()} differs from PyTorch's: {why}. {_LOAD_PLAIN}",
             )
             for each in entries
         ]
-    if place.beside("kernel_multiplier") in places:
-        refuse = unwritable(place, f"its mask comes after its weight's function. {_MERGE}")
+    if place.sibling_path("kernel_multiplier") in places:
+        refuse = refuse_writing(place, f"its mask comes after its weight's function. {_MERGE}")
         return [each._replace(write=refuse) for each in entries]
     return entries
 
 
-def _difference(weight: TorchEntry, functions: list[str], f: object) -> str:
+def _why_torch_differs(weight: TorchEntry, functions: list[str], f: object) -> str:
     """Why PyTorch has no such parametrization, if it has none."""
     place, layer = weight.place, weight.place.layer
     if len(functions) > 1:
@@ -124,45 +140,54 @@ def _difference(weight: TorchEntry, functions: list[str], f: object) -> str:
 
 
 def _axes(norm: LearnedNorm) -> tuple[int, ...]:
+    """The axes of the weight that have a norm for each index."""
     return as_axes(norm, "feature_axes", norm.feature_axes) or ()
 
 
-def _weight_norm(weight: TorchEntry, norm: LearnedNorm, scale: TorchPlace) -> list[TorchEntry]:
-    """PyTorch's scale has the weight's axes, of length 1 but for one; or it has none."""
+def _weight_norm_entries(
+    weight: TorchEntry, norm: LearnedNorm, scale: TorchPlace
+) -> list[TorchEntry]:
+    """The entries of a weight norm: its scale, and its raw weight.
+
+    PyTorch's scale has as many axes as the weight, all but one of length 1, or else is a scalar.
+    """
     axis = next(iter(_axes(norm)), None)
 
     def read(theirs: HostArray) -> HostArray:
-        if axis is None or theirs.ndim <= scale.stacked:
+        if axis is None or theirs.ndim <= scale.stack_axes:
             return theirs
         ours = weight.layout.read(theirs)
-        shape = (*ours.shape[: scale.stacked], ours.shape[scale.stacked :][axis])
+        shape = (*ours.shape[: scale.stack_axes], ours.shape[scale.stack_axes :][axis])
         if np.prod(shape) != ours.size:
             raise ValueError(
-                f"The WeightNorm of {weight.place.described()} has a norm for each index of axis "
-                f"{axis}, but PyTorch's scale has the shape {ours.shape} in this layout. Give it "
-                f"`feature_axes={int(np.argmax(ours.shape[scale.stacked :]))}`."
+                f"The WeightNorm of {weight.place.describe_layer()} has a norm for each index of "
+                f"axis {axis}, but PyTorch's scale has the shape {ours.shape} in this layout. Give "
+                f"it `feature_axes={int(np.argmax(ours.shape[scale.stack_axes :]))}`."
             )
         return ours.reshape(shape)
 
-    def write(at: Fetch) -> HostArray:
+    def write(fetch: FetchArray) -> HostArray:
         if axis is None:
-            return at(scale.path)
-        shape = [1] * at(weight.place.path).ndim
+            return fetch(scale.path)
+        shape = [1] * fetch(weight.place.path).ndim
         shape[axis] = -1
-        return weight.layout.write(at(scale.path).reshape(shape))
+        return weight.layout.write(fetch(scale.path).reshape(shape))
 
-    magnitude = entry(scale, _names(weight, "parametrizations.{}.original0", "{}_g"))
+    magnitude = make_entry(scale, _format_names(weight, "parametrizations.{}.original0", "{}_g"))
     return [
         magnitude._replace(reads={scale.path: read}, write=write),
-        weight._replace(names=_names(weight, "parametrizations.{}.original1", "{}_v")),
+        weight._replace(names=_format_names(weight, "parametrizations.{}.original1", "{}_v")),
     ]
 
 
-def _spectral_norm(weight: TorchEntry, u: TorchPlace) -> list[TorchEntry]:
-    """PyTorch takes no step in `eval()` mode, so it is given the kernel's own singular vectors."""
+def _spectral_norm_entries(weight: TorchEntry, u: TorchPlace) -> list[TorchEntry]:
+    """The entries of a spectral norm: its raw weight, and two singular vectors.
 
-    def vectors(at: Fetch) -> tuple[HostArray, HostArray]:
-        raw, ours = at(weight.place.path), at(u.path)
+    PyTorch does not refine the vectors in `eval()` mode, so we write the kernel's true ones.
+    """
+
+    def vectors(fetch: FetchArray) -> tuple[HostArray, HostArray]:
+        raw, ours = fetch(weight.place.path), fetch(u.path)
         matrix = raw.reshape(-1, len(ours)).astype(np.float32)
         last = np.asarray(top_vector(jnp.asarray(matrix), jnp.asarray(ours)))
         other = matrix.astype(np.float64) @ last
@@ -173,11 +198,11 @@ def _spectral_norm(weight: TorchEntry, u: TorchPlace) -> list[TorchEntry]:
     # Our `u` runs along the last axis. That is PyTorch's first, unless the layouts are the same.
     ours, other = "vu" if weight.layout.write is unchanged else "uv"
     stored, derived = (
-        entry(u, _names(weight, f"parametrizations.{{}}.0._{name}", f"{{}}_{name}"))
+        make_entry(u, _format_names(weight, f"parametrizations.{{}}.0._{name}", f"{{}}_{name}"))
         for name in (ours, other)
     )
     return [
-        weight._replace(names=_names(weight, "parametrizations.{}.original", "{}_orig")),
-        stored._replace(write=lambda at: vectors(at)[0]),
-        derived._replace(reads={}, write=lambda at: vectors(at)[1]),
+        weight._replace(names=_format_names(weight, "parametrizations.{}.original", "{}_orig")),
+        stored._replace(write=lambda fetch: vectors(fetch)[0]),
+        derived._replace(reads={}, write=lambda fetch: vectors(fetch)[1]),
     ]

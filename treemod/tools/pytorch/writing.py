@@ -23,52 +23,8 @@ from treemod.tools.pytorch.layers import (
     PROJECTIONS,
     attention_names,
     entries_of,
-    surveyed,
+    walk_model,
 )
-
-# The arrays that `to_torch` writes, on the host.
-
-
-class Values:
-    def __init__(self, sites: list[Site]) -> None:
-        self.sites = {site.path: site for site in sites}
-        self.fetched: dict[Site, HostArray] = {}
-
-    def has(self, site: Site) -> bool:
-        """Whether a place has something to write, or is waiting for it."""
-        is_leaf = self._stored(site).role in (Role.LEAF, Role.UNSET)
-        return is_leaf and not is_kind(site.kind, (Rng, Cache, Log, MetricState))
-
-    def at(self, place: TorchPlace) -> HostArray:
-        site = self._stored(place.site)
-        if site not in self.fetched:
-            self.fetched[site] = on_host(_checked(site))
-        return self.fetched[site][*place.position, ...]
-
-    def _stored(self, site: Site) -> Site:
-        while site.source in self.sites:
-            site = self.sites[site.source]
-        return site
-
-
-def _checked(site: Site) -> object:
-    value = site.value
-    if site.is_waiting:
-        fault = "it is not initialized. Call `model = model.init(key, inputs)` first."
-    elif site.role is Role.HOLE:
-        fault = "a filter took it out, and its layer's other weights need it. Keep it with them."
-    elif isinstance(value, jax.ShapeDtypeStruct):
-        fault = "it is meta, a shape without values. `load` or `init` the model on a real device."
-    elif is_tracer(value):
-        fault = "it is traced by a JAX transform, such as `jit`. Call `tm.to_torch` outside."
-    elif (form := form_of(value)) is None or form.key:
-        fault = f"it is {brief(value)}, not an array of numbers. Have `rename` give None for it."
-    elif isinstance(value, jax.Array) and value.is_deleted():
-        fault = "its buffer was donated or deleted. Use what the step returned, not what it took."
-    else:
-        require_whole(value, "convert", site.path)
-        return value
-    raise ValueError(f"`to_torch` cannot write {site.path!r}: {fault}")
 
 
 def to_torch(
@@ -81,8 +37,9 @@ def to_torch(
     `PeftModel`, and its adapters alone get those of PEFT's `adapter_model.safetensors`.
 
     `rename` sees an attention layer's `query`, `key`, `value` and `out`. If it gives the first
-    three one name, they are joined. If all four keep their names, and
-    `torch.nn.MultiheadAttention` could hold them, they get the names of that layer.
+    three one name, they are joined in that order, as in GPT-2. If all four keep their names, and
+    `torch.nn.MultiheadAttention` could hold them, they get the names of that layer. Otherwise they
+    are written separately, as in BERT and Llama.
 
     Args:
         model: A module, or a pytree of modules.
@@ -105,39 +62,98 @@ def to_torch(
         ['layers.0.weight', 'layers.1.weight']
         >>> np.array_equal(weights["layers.1.weight"], model[1].kernel.T)
         True
+
+    **Special cases.**
+
+    - Recurrent layers that fill a list, a `Sequential` or a `Scan` are written as one module of
+      several layers. A module that holds just a layer and its reverse is written as a bidirectional
+      one. Any other is a module of one layer. For a cell, have `rename` drop `_l0`.
+    - For a head that uses `Embed.attend`, have `rename` give both names.
+    - For PEFT, `base_model.model.` goes in front after `rename`. Write `adapter_config.json` with
+      `peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=names).save_pretrained(folder)`.
+    - A masked convolution is written as a plain one, with the mask applied.
+    - PyTorch has no form for `Foreign`, for a norm with several `feature_axes`, or for a
+      parametrization that it lacks.
     """
     check_functions(rename, None)
-    sites, kept = surveyed(model, keep_layout, "to_torch")
-    by_path(sites, "convert")
-    values = Values(sites)
-    adapters, bases = _lora_parts([site for site in sites if values.has(site)])
-    places = places_of(sites, peft_model=adapters)
+    sites, kept = walk_model(model, keep_layout, "to_torch")
+    by_path(sites, "convert")  # raises if two leaves have one path
+    values = _HostArrays(sites)
+    has_adapters, has_bases = _lora_parts([site for site in sites if values.has(site)])
+    places = places_of(sites, peft_model=has_adapters)
     entries = [
         each
-        for each in entries_of(places, kept, peft_model=adapters and bases)
-        if each.write is not None and not each.place.stacked and values.has(each.place.site)
+        for each in entries_of(places, kept, peft_model=has_adapters and has_bases)
+        if each.write is not None and not each.place.stack_axes and values.has(each.place.site)
     ]
-    sources = collections.defaultdict(list)
-    for each, names in zip(entries, _names(entries, places, kept, rename), strict=True):
+    by_name = collections.defaultdict(list)
+    for each, names in zip(entries, _choose_names(entries, places, kept, rename), strict=True):
         for name in names:
-            sources[PEFT_PREFIX + name.removeprefix(PEFT_PREFIX) if adapters else name].append(each)
+            by_name[PEFT_PREFIX + name.removeprefix(PEFT_PREFIX) if has_adapters else name].append(
+                each
+            )
 
     def array(each: TorchEntry) -> HostArray:
         assert each.write is not None
-        return each.write(lambda path: values.at(places[path]))
+        return each.write(lambda path: values.fetch(places[path]))
 
-    for name, parts in sources.items():
+    for name, parts in by_name.items():
         _check_joinable(name, parts)
     return {
-        name: np.array(_joined(name, parts, [*map(array, parts)]), order="C")
-        for name, parts in sources.items()
+        name: np.array(_join_arrays(name, parts, [*map(array, parts)]), order="C")
+        for name, parts in by_name.items()
     }
 
 
-def _lora_parts(leaves: list[Site]) -> tuple[bool, bool]:
-    """Whether any of the leaves is of an adapter, and whether any is of an adapter's base.
+class _HostArrays:
+    """Copies a model's arrays to the host, each only once. An alias gives its source's array."""
 
-    An adapter's file may hold the biases of the base, so they don't count.
+    def __init__(self, sites: list[Site]) -> None:
+        self.sites = {site.path: site for site in sites}
+        self.fetched: dict[Site, HostArray] = {}
+
+    def has(self, site: Site) -> bool:
+        """Whether a site is a leaf to write. An uninitialized one is, and `fetch` raises for it."""
+        is_leaf = self._stored(site).role in (Role.LEAF, Role.UNSET)
+        return is_leaf and not is_kind(site.kind, (Rng, Cache, Log, MetricState))
+
+    def fetch(self, place: TorchPlace) -> HostArray:
+        site = self._stored(place.site)
+        if site not in self.fetched:
+            self.fetched[site] = on_host(_checked_value(site))
+        return self.fetched[site][*place.position, ...]
+
+    def _stored(self, site: Site) -> Site:
+        while site.source in self.sites:
+            site = self.sites[site.source]
+        return site
+
+
+def _checked_value(site: Site) -> object:
+    """The value at a site. Raises if it is not an array that this process can read."""
+    value = site.value
+    if site.is_waiting:
+        fault = "it is not initialized. Call `model = model.init(key, inputs)` first."
+    elif site.role is Role.HOLE:
+        fault = "a filter took it out, and its layer's other weights need it. Keep it with them."
+    elif isinstance(value, jax.ShapeDtypeStruct):
+        fault = "it is meta, a shape without values. `load` or `init` the model on a real device."
+    elif is_tracer(value):
+        fault = "it is traced by a JAX transform, such as `jit`. Call `tm.to_torch` outside."
+    elif (form := form_of(value)) is None or form.key:
+        fault = f"it is {brief(value)}, not an array of numbers. Have `rename` give None for it."
+    elif isinstance(value, jax.Array) and value.is_deleted():
+        fault = "its buffer was donated or deleted. Use what the step returned, not what it took."
+    else:
+        require_whole(value, "convert", site.path)
+        return value
+    raise ValueError(f"`to_torch` cannot write {site.path!r}: {fault}")
+
+
+def _lora_parts(leaves: list[Site]) -> tuple[bool, bool]:
+    """Whether any of the leaves is in an adapter, and whether any is in an adapter's base.
+
+    An adapter's file may hold the biases of the base, so those do not count.
     """
     fields = set()
     for site in (leaf for leaf in leaves if leaf.field != "bias"):
@@ -148,16 +164,16 @@ def _lora_parts(leaves: list[Site]) -> tuple[bool, bool]:
     return not fields.isdisjoint(("lora_a", "lora_b")), "base" in fields
 
 
-def _names(
+def _choose_names(
     entries: list[TorchEntry],
     places: Mapping[str, TorchPlace],
     kept: set[Site],
     rename: Rename | None,
 ) -> list[tuple[str, ...]]:
-    """The names to write each entry under."""
+    """The names to write each entry under: those from `rename`, or PyTorch's for attention."""
     given = [each.names[0] if rename is None else rename(each.names[0]) for each in entries]
     for place in places.values():
-        if not isinstance(layer := place.site.value, nn.MultiHeadAttention) or place.stacked:
+        if not isinstance(layer := place.site.value, nn.MultiHeadAttention) or place.stack_axes:
             continue
         inside = {
             relative(each.names[0], place.names[0]): position
@@ -165,22 +181,23 @@ def _names(
             if is_within(each.place.path, place.path)
         }
         theirs = attention_names(layer, {n: entries[i].place.layer for n, i in inside.items()})
-        starts = {_start(given[position], name) for name, position in inside.items()}
-        is_relaid = kept.isdisjoint(entries[position].place.site for position in inside.values())
-        if theirs and is_relaid and len(starts) == 1 and (start := starts.pop()) is not None:
+        starts = {_prefix_before(given[position], name) for name, position in inside.items()}
+        is_converted = kept.isdisjoint(entries[position].place.site for position in inside.values())
+        if theirs and is_converted and len(starts) == 1 and (start := starts.pop()) is not None:
             for name, position in inside.items():
                 given[position] = start + theirs[name]
+    # `rename` has run already, so `renamed` only checks each result and makes it a tuple.
     return [renamed(lambda _, n=n: n, e.names[0]) for e, n in zip(entries, given, strict=True)]
 
 
-def _start(given: object, name: str) -> str | None:
-    """What comes before `name` in a name that ends with it."""
+def _prefix_before(given: object, name: str) -> str | None:
+    """What comes before `name` in the result of `rename`, or None if that does not end with it."""
     keeps_name = isinstance(given, str) and f".{given}".endswith(f".{name}")
     return str(given).removesuffix(name) if keeps_name else None
 
 
 def _check_joinable(name: str, parts: list[TorchEntry]) -> None:
-    """Only an attention layer's three projections may share a name."""
+    """Raise if entries share a name, unless they are one attention layer's three projections."""
     layers, projections = set(), []
     for each in parts:
         site = each.place.site
@@ -197,10 +214,11 @@ def _check_joinable(name: str, parts: list[TorchEntry]) -> None:
         )
 
 
-def _joined(name: str, parts: list[TorchEntry], arrays: list[HostArray]) -> HostArray:
+def _join_arrays(name: str, parts: list[TorchEntry], arrays: list[HostArray]) -> HostArray:
+    """Join the arrays that share a name. If they have no output axis, they must be equal."""
     layout = parts[0].layout
-    if len(parts) > 1 and layout.outputs is not None:
-        return layout.write(np.concatenate([*map(layout.read, arrays)], layout.outputs))
+    if len(parts) > 1 and layout.output_axis is not None:
+        return layout.write(np.concatenate([*map(layout.read, arrays)], layout.output_axis))
     if not all(np.array_equal(arrays[0], other) for other in arrays[1:]):
         raise ValueError(
             f"Cannot join {listing(repr(each.names[0]) for each in parts)} as {name!r}: a fused "
