@@ -195,6 +195,20 @@ def test_in_a_lazy_block_under_scan_and_remat():
     assert model.block.module.mean.count.tolist() == [2, 2, 2]
 
 
+def test_a_subclass_needs_init_only_for_arrays_of_its_own():
+    class Doubled(Mean):
+        def compute(self):
+            return 2 * super().compute()
+
+    class Seeded(Mean):
+        def rng_init(self):
+            self.total = jnp.ones(())
+
+    assert Doubled().update(3.0).compute() == 6
+    assert not Seeded().initialized
+    assert Seeded().init(0).total == 1
+
+
 def test_a_model_can_be_initialized_again_after_donation():
     template = Holder(mean=Mean())
     step = jax.jit(lambda model: model.mean.update(2.0), donate_argnums=0)

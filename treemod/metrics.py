@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from treemod.core.arrays import is_tracer
+from treemod.core.fields import schema_of
 from treemod.core.kinds import MetricState
 from treemod.core.spec import Stage
 from treemod.core.storage import storage
@@ -35,7 +36,9 @@ class _Average(Module):
     def __post_init__(self) -> None:
         for name in _FIELDS:
             setattr(self, name, np.zeros(()))  # which becomes no tracer, even under `jit`
-        if type(self) in (Mean, Accuracy):  # a subclass may have work for `init`
+        # The sums need no `init`. A subclass does if it has, or may make, other arrays.
+        schema = schema_of(type(self))
+        if schema.kinds.keys() == set(_FIELDS) and not schema.may_grow:
             draft = storage(self)[1]
             draft.flags = draft.flags._replace(stage=Stage.READY)
 

@@ -203,11 +203,11 @@ def test_cloudpickle_resumes_where_it_was(model):
     assert_same(*(each.update(model, model)[0].state_dict() for each in (copy, opt)))
 
 
-def test_pickle_says_what_to_do(model, tmp_path):
+def test_pickle_cannot_store_closures_but_save_needs_none(model, tmp_path):
     tx = optax.sgd(0.1, momentum=0.9)
     model, opt = tm.Optimizer(tx).init(model).update(model, model)
     for each in (opt, pickle.loads(cloudpickle.dumps(opt))):
-        with pytest.raises((AttributeError, pickle.PicklingError), match=r"cloudpickle.*tm.save"):
+        with pytest.raises((AttributeError, pickle.PicklingError), match="local"):
             pickle.dumps(each)
     tm.save(opt, path := tmp_path / "opt.safetensors")
     assert_same(tm.load(tm.Optimizer(tx).init(model), path).state_dict(), opt.state_dict())
@@ -318,13 +318,24 @@ def test_an_older_pickle_conjugates_once(tx):
 
 
 @pytest.mark.parametrize("name", ["value_fn", "obj_fn"])
-def test_a_function_for_optax_takes_the_model_or_the_dict(model, name):
+def test_a_function_for_optax_takes_the_model(model, name):
     def update(grads, state, params, **extra):
         return dict.fromkeys(params), extra[name](params | {"1.bias": params["1.bias"] + 1})
 
     opt = tm.Optimizer(optax.GradientTransformationExtraArgs(lambda _: 0.0, update)).init(model)
-    for f in (lambda model: model[1].bias[0], lambda params: params["1.bias"][0]):
-        assert opt.update(model, model, **{name: f})[1].state == 1
+
+    def state_after(f, grads=model):
+        return opt.update(grads, model, **{name: f})[1].state
+
+    def of_dict(params):
+        return params["1.bias"][0]
+
+    assert state_after(lambda model: model[1].bias[0]) == 1
+    with pytest.raises(KeyError, match=rf"`{name}` is called with the model.*state_dict"):
+        state_after(of_dict)
+    assert state_after(lambda model: of_dict(model.trainable_parameters().state_dict())) == 1
+    with pytest.raises(TypeError, match=rf"`{name}` is called with the model.*tm.grad"):
+        state_after(optax.tree.sum, model.state_dict())
 
 
 def test_a_batch_of_gradients_is_only_for_a_transformation_that_takes_one(model):

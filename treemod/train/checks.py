@@ -17,8 +17,8 @@ from treemod.core.storage import holds_modules
 from treemod.core.wording import listing
 from treemod.define.values import identity_of
 from treemod.placement.sharding import axis_names, explicit_spec, refuse_split
-from treemod.train.transformation import Transformation, is_complex
-from treemod.train.view import Arrays, OptaxView, Shapes, owner_of
+from treemod.train.transformation import Transformation, is_complex, is_instance_of
+from treemod.train.view import FUNCTIONS_OF_THE_MODEL, Arrays, OptaxView, Shapes, owner_of
 from treemod.transforms.grad import is_gradient
 
 
@@ -133,6 +133,21 @@ def check_extras(extra: dict[str, Any]) -> None:
         )
 
 
+def check_functions_take_the_model(extra: dict[str, Any], grads: Any, model: Any) -> None:
+    """Refuse a `value_fn` or the like beside gradients that were taken of a dict.
+
+    It is then likely to be written for that dict. Given the model instead, one that adds up all
+    leaves would count frozen weights and state too, without an error.
+    """
+    names = [name for name in FUNCTIONS_OF_THE_MODEL if callable(extra.get(name))]
+    if names and holds_modules(model) and not holds_modules(extra.get("grad", grads)):
+        raise TypeError(
+            f"`{names[0]}` is called with the model, but the gradients are a `{{path: array}}` "
+            "dict. Write the loss as a function of the model, and take its gradients with "
+            "`tm.grad` or `tm.value_and_grad`."
+        )
+
+
 def check_trainable(before: Shapes, now: Shapes) -> None:
     if before == now:
         return
@@ -194,7 +209,7 @@ def check_examples_are_not_needed(state: Any) -> None:
     """Differential privacy would take the first axis of each gradient for the examples."""
 
     def is_private(node: Any) -> bool:
-        return type(node).__name__ == "DifferentiallyPrivateAggregateState"
+        return is_instance_of(node, "optax.contrib", "DifferentiallyPrivateAggregateState")
 
     if any(map(is_private, jax.tree.leaves(state, is_private))):
         raise ValueError(

@@ -203,6 +203,7 @@ class Optimizer(Module):
         if self._shapes is None:
             raise RuntimeError("This Optimizer has no state. Use `tm.Optimizer(tx).init(model)`.")
         checks.check_extras(extra)
+        checks.check_functions_take_the_model(extra, grads, model)
         view = OptaxView(model).showing(self._tx.stacking)
         given = {path: site.value for path, site in by_path(walk(grads), "update from").items()}
         checks.check_order(grads, given, view.sites)

@@ -1,6 +1,6 @@
 """Hold an Optax transformation as a static value, and take one step with it."""
 
-import pickle
+import sys
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -108,11 +108,10 @@ class Transformation(Opaque):
         }
 
     def init(self, params: Arrays) -> Any:
-        # Lookahead alone wants two sets of weights, and has no other mark than its name.
-        home, name = (getattr(self.tx.init, key, None) for key in ("__module__", "__qualname__"))
-        if str(home).startswith("optax.") and str(name).startswith("lookahead."):
-            return Lookahead(self.tx.init(_FastAndSlow(params, params)), params)
-        return self.tx.init(params)
+        """Optax's first state. For `optax.lookahead`, the slow weights are kept beside it."""
+        state = self.tx.init(params)
+        is_lookahead = is_instance_of(state, "optax", "LookaheadState")
+        return Lookahead(state, params) if is_lookahead else state
 
     def update(
         self, grads: Arrays, state: Any, params: Arrays, extra: dict[str, Any]
@@ -151,21 +150,13 @@ class Transformation(Opaque):
         return f"<{type(self.tx).__name__}{options}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {"tx": self.tx, "is_old_pickle": self.is_old_pickle, **self._options()}
-        try:
-            pickle.dumps(self.tx)
-        except (AttributeError, TypeError, pickle.PicklingError):
-            # There is no telling which pickler this is. One that cannot store a closure fails on
-            # this one first, and its error quotes the name.
-            def advice() -> None: ...
+        """Leave out the cache of proofs."""
+        return {"tx": self.tx, "is_old_pickle": self.is_old_pickle, **self._options()}
 
-            advice.__qualname__ = (
-                "Optimizer.tx.<locals>.update: Optax makes closures, which pickle cannot store. "
-                "Use `cloudpickle.dumps(opt)`, or `tm.save(opt, path)` and then "
-                "`tm.load(tm.Optimizer(tx).init(model), path)`."
-            )
-            return {"_advice": advice, **state}
-        return state
+
+def is_instance_of(value: object, package: str, name: str) -> bool:
+    """`isinstance`, for a class of a package that treemod does not depend on or import."""
+    return isinstance(value, getattr(sys.modules.get(package), name, ()))
 
 
 def is_narrow(array: Any) -> bool:

@@ -12,7 +12,6 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from treemod.core.arrays import strongly_typed
 from treemod.core.paths import Site, by_path, leaves_by_path, rebuild, slices_of, walk
-from treemod.core.storage import holds_modules
 from treemod.edit.leaves import copy
 from treemod.placement.declared import constrain, declared_sharding, sharded_like
 from treemod.placement.devices import members
@@ -29,6 +28,9 @@ Shapes: TypeAlias = dict[str, tuple[int, ...]]
 Places: TypeAlias = dict[str, Sharding | None]
 # How Optax sees a stack: as one array, as a list of its copies, or with a path for each copy.
 Stacking: TypeAlias = Literal["whole", "lists", "paths"]
+
+# The keywords of `Optimizer.update` that take a function of the model.
+FUNCTIONS_OF_THE_MODEL = ("value_fn", "obj_fn", "grad_fn")
 
 
 class OptaxView:
@@ -126,27 +128,29 @@ class OptaxView:
         adapted = dict(extra)
         if "grad" in extra:
             adapted["grad"] = like_params(extra["grad"])
-        for name in ("value_fn", "obj_fn", "grad_fn"):
+        for name in FUNCTIONS_OF_THE_MODEL:
             if callable(extra.get(name)):
-                adapted[name] = self._of_params(extra[name], holds_modules(extra.get("grad")))
+                adapted[name] = self._as_function_of_params(name, extra[name])
         if callable(grad_fn := adapted.get("grad_fn")):
             adapted["grad_fn"] = functools.wraps(grad_fn, updated=())(
                 lambda *args, **kwargs: to_descend(like_params(grad_fn(*args, **kwargs)))
             )
         return adapted
 
-    def _of_params(self, f: Callable[..., Any], takes_model: bool) -> Callable[..., Any]:
-        """`f` as a function of `params`. Unless it is known to take the model, it may be one."""
+    def _as_function_of_params(self, name: str, f: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function of the model, so that Optax can call it with `params`."""
 
         @functools.wraps(f, updated=())  # Optax reads the signature
         def of_params(params: Arrays, /, *args: Any, **kwargs: Any) -> Any:
-            if takes_model:
-                return f(self.model_with(self.joined(params)), *args, **kwargs)
+            model = self.model_with(self.joined(params))
             try:
-                return f(params, *args, **kwargs)
-            except Exception as error:
-                error.add_note("That was with a {path: array} dict. The model is tried next.")
-                return f(self.model_with(self.joined(params)), *args, **kwargs)
+                return f(model, *args, **kwargs)
+            except (AttributeError, LookupError, TypeError) as error:
+                error.add_note(
+                    f"`{name}` is called with the model, not with Optax's `{{path: array}}` dict. "
+                    "For that dict, use `model.trainable_parameters().state_dict()` inside it."
+                )
+                raise
 
         return of_params
 
