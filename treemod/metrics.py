@@ -35,7 +35,7 @@ class _Average(Module):
 
     def __post_init__(self) -> None:
         for name in _FIELDS:
-            setattr(self, name, np.zeros(()))  # which becomes no tracer, even under `jit`
+            setattr(self, name, np.zeros(()))  # NumPy's, so that it is no tracer under `jit`
         # The sums need no `init`. A subclass does if it has, or may make, other arrays.
         schema = schema_of(type(self))
         if schema.kinds.keys() == set(_FIELDS) and not schema.may_grow:
@@ -48,10 +48,13 @@ class _Average(Module):
 
     def reset(self) -> Self:
         """An empty metric, with this one's mode and place."""
-        return self._after(_Average._clear)
+        return self._apply_change(_Average._clear)
 
-    def _after(self, change: Callable[..., None], *args: Any) -> Self:
-        """Through `apply`, so that `init` drops the change, and the state keeps its sharding."""
+    def _apply_change(self, change: Callable[..., None], *args: Any) -> Self:
+        """Run a method that assigns the sums, and return the new metric.
+
+        It goes through `apply`, so that `init` drops the change, and the sums keep their sharding.
+        """
         return self.apply(*args, call_method=change)[1]
 
     def _clear(self) -> None:
@@ -59,15 +62,15 @@ class _Average(Module):
             setattr(self, name, jnp.zeros_like(getattr(self, name)))
 
     def _add(self, values: Any, weights: Any) -> None:
-        values = self._real("values", values)
+        values = self._as_real_array("values", values)
         sums = (self.total, self.total_error), (self.count, self.count_error)
-        (self.total, self.total_error), (self.count, self.count_error) = _added(
+        (self.total, self.total_error), (self.count, self.count_error) = _add_batch(
             *sums, values, self._weights(weights, "values", values.shape)
         )
 
-    def _real(self, name: str, given: Any) -> jax.Array:
+    def _as_real_array(self, name: str, given: Any) -> jax.Array:
         try:
-            array = jnp.asarray(jax.tree.map(lambda leaf: self._unwrapped(name, leaf), given))
+            array = jnp.asarray(jax.tree.map(lambda leaf: self._avoid_overflow(name, leaf), given))
         except (TypeError, ValueError):
             array = None
         if array is None or not jnp.isdtype(array.dtype, ("bool", "integral", "real floating")):
@@ -76,14 +79,14 @@ class _Average(Module):
             )
         return array
 
-    def _unwrapped(self, name: str, given: Any) -> Any:
-        """A form of NumPy's or Python's integers that JAX will not wrap around in 32 bits."""
+    def _avoid_overflow(self, name: str, given: Any) -> Any:
+        """Convert NumPy's or Python's integers if they would wrap around in JAX's 32 bits."""
         if isinstance(given, jax.Array) or (array := np.asarray(given)).dtype.kind not in "iu":
             return given
         dtype = jax.dtypes.canonicalize_dtype(array.dtype)
         if np.array_equal(array.astype(dtype), array):
             return given
-        if name == "labels":  # one that is this large is no class, and stays none
+        if name == "labels":  # such a label is invalid, and is still so after clipping
             return np.asarray(array.clip(np.iinfo(dtype).min, np.iinfo(dtype).max))
         if name == "logits":  # as floats, two of them could become equal
             raise OverflowError(
@@ -93,7 +96,7 @@ class _Average(Module):
         return array.astype(float)
 
     def _weights(self, given: Any, of: str, shape: tuple[int, ...]) -> jax.Array:
-        weights = self._real("weights", 1 if given is None else given)
+        weights = self._as_real_array("weights", 1 if given is None else given)
         fits = weights.ndim == len(shape) and all(
             size in (1, full) for size, full in zip(weights.shape, shape, strict=True)
         )
@@ -110,14 +113,16 @@ class _Average(Module):
 
 
 @jax.jit
-def _added(total: _Sum, count: _Sum, values: jax.Array, weights: jax.Array) -> tuple[_Sum, _Sum]:
+def _add_batch(
+    total: _Sum, count: _Sum, values: jax.Array, weights: jax.Array
+) -> tuple[_Sum, _Sum]:
     values, weights = values.astype(total[0].dtype), weights.astype(total[0].dtype)
     values = jnp.where(weights == 0, 0, values)  # padding may hold NaN, which a product would keep
     each = weights * jnp.ones_like(values)
-    return _plus(total, (values * weights).sum()), _plus(count, each.sum())
+    return _add_term(total, (values * weights).sum()), _add_term(count, each.sum())
 
 
-def _plus(running: _Sum, term: jax.Array) -> _Sum:
+def _add_term(running: _Sum, term: jax.Array) -> _Sum:
     """Add with twice the dtype's precision. Alone, float32 stops counting at 2**24."""
     total, error = _exact_sum(running[0], term)
     return _exact_sum(total, error + running[1])
@@ -133,6 +138,19 @@ def _exact_sum(a: jax.Array, b: jax.Array) -> _Sum:
 
 class Mean(_Average):
     """The weighted mean of every element that `update` has been given. It needs no `init`.
+
+    `update` and `reset` return a new metric, so one can pass through `jit`, be the carry of a
+    `scan`, or be saved. A NaN that counts makes the result NaN until `reset`. For sharded inputs,
+    start from `metric.shard(mesh)`, or the step compiles twice.
+
+    The result is right for 16-bit values, and for more than `2**24` of them, because each batch is
+    summed in float32 and the totals keep their rounding errors. It is right for NumPy's 64-bit
+    integers, unless they are an argument of `jit`, which cuts them to 32 bits.
+
+    A metric may be a child of a model. Write `self.mean = self.mean.update(values)` under
+    `if self.applying:`. `init` and `tabulate` count nothing. Every leaf is a sum, so
+    `model.map(jnp.zeros_like, tm.MetricState)` resets all of a model's metrics, and `jax.lax.psum`
+    of a metric combines those of several shards.
 
     Attributes:
         total: The weighted sum of the values.
@@ -155,14 +173,15 @@ class Mean(_Average):
             weights: A mask or weights, with the axes of `values`, each of its size or of size 1.
                 One number is the weight of every element.
         """
-        return self._after(_Average._add, values, weights)
+        return self._apply_change(_Average._add, values, weights)
 
 
 class Accuracy(_Average):
     """The weighted share of examples whose largest logit is at their label. It needs no `init`.
 
     Of equal logits the first wins. An example that counts makes the result NaN if it has a NaN
-    logit. So does a label that is no class, under `jit`; outside, that is an error.
+    logit. So does a label that is out of range, under `jit`; outside, that is an error. All that
+    `Mean` says of precision, sharding and use in a model holds here too.
 
     Attributes:
         total: The sum of the weights of the right answers.
@@ -181,15 +200,18 @@ class Accuracy(_Average):
     ) -> Self:
         """The metric with one more batch.
 
+        One-hot labels, labels of shape `(n, 1)`, a single logit, and weights of another shape are
+        errors that give the fix.
+
         Args:
             logits: Scores or probabilities of shape `(..., classes)`.
             labels: Integers of shape `(...)`.
             weights: A mask or weights for the labels, as in `Mean.update`.
         """
-        return self._after(Accuracy._score, logits, labels, weights)
+        return self._apply_change(Accuracy._score, logits, labels, weights)
 
     def _score(self, logits: Any, given: Any, weights: Any) -> None:
-        logits, labels = self._real("logits", logits), self._real("labels", given)
+        logits, labels = self._as_real_array("logits", logits), self._as_real_array("labels", given)
         if fix := _fix_for(logits, labels):
             raise ValueError(
                 f"{describe(self)} needs logits of shape (..., classes), with at least 2 classes, "
@@ -197,8 +219,8 @@ class Accuracy(_Average):
                 + fix
             )
         weights = self._weights(weights, "labels", labels.shape)
-        scores, has_stray_label = _scores(logits, labels, weights)
-        if not is_tracer(has_stray_label) and has_stray_label:
+        scores, has_invalid_label = _scores(logits, labels, weights)
+        if not is_tracer(has_invalid_label) and has_invalid_label:
             raise ValueError(
                 f"{describe(self)} got labels from {np.min(given)} to {np.max(given)}, but the "
                 f"classes are 0 to {logits.shape[-1] - 1}. Leave padding out with a mask, such as "
@@ -229,9 +251,9 @@ def _fix_for(logits: jax.Array, labels: jax.Array) -> str | None:
 def _scores(
     logits: jax.Array, labels: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """1, 0 or NaN for each example; and whether one that counts has a label that is no class."""
+    """1, 0 or NaN for each example; and whether any with a weight has an invalid label."""
     labels = labels.astype(int)  # a narrow type may not hold the number of classes
-    is_stray = (labels < 0) | (labels >= logits.shape[-1])
+    is_invalid = (labels < 0) | (labels >= logits.shape[-1])
     is_right = (logits.argmax(-1) == labels).astype(float)
-    scores = jnp.where(is_stray | jnp.isnan(logits).any(-1), jnp.nan, is_right)
-    return scores, (is_stray & weights.astype(bool)).any()
+    scores = jnp.where(is_invalid | jnp.isnan(logits).any(-1), jnp.nan, is_right)
+    return scores, (is_invalid & weights.astype(bool)).any()

@@ -1,1 +1,1 @@
-"""Training: gradients, the optimizer, loss scaling, metrics and moving averages."""
+"""Training: the optimizer, loss scaling and moving averages. Start with optimizer.py."""

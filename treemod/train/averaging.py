@@ -16,13 +16,14 @@ from treemod.edit.leaves import copy
 from treemod.placement.declared import constrain, sharded_like
 from treemod.placement.dtypes import FLOAT32, cast, widened
 from treemod.placement.meta import is_meta
+from treemod.train.optimizer import fetch_to_device
 from treemod.train.transformation import is_narrow
-from treemod.train.view import fetched, place_of
+from treemod.train.view import place_of
 
 T = TypeVar("T")
 
 # These come from a model's own calls, so the average does not take the model's.
-_OWN = (Rng, Cache, Log, MetricState)
+_NOT_COPIED = (Rng, Cache, Log, MetricState)
 
 
 def moving_average(average: T, model: Any, decay: ArrayLike) -> T:
@@ -33,9 +34,19 @@ def moving_average(average: T, model: Any, decay: ArrayLike) -> T:
     copied from `model`. A leaf that is filtered out of either is left as it is in `average`.
     A 16-bit weight becomes float32, unless it is known that nothing would be rounded.
 
+    Floating arrays beside the modules are averaged, and integer parameters are copied. To copy no
+    statistics, give `model.parameters()`. A path that only one of the two has is an error, unless
+    it is filtered out or the average keeps its own. So is a difference in shape.
+
+    A frozen weight that is equal in both keeps its dtype, but `jit` cannot see that it is equal.
+    To hold no copy of frozen weights, start from
+    `model.trainable_parameters().to("float32").copy()`, and predict with `model.merge(average)`.
+
     Args:
-        average: A module, or a nest of modules and arrays. Start from `model.copy()`; for the
-            carry of a loop over a 16-bit model, from `model.to("float32").copy()`.
+        average: A module, or a nest of modules and arrays. Start from `model.copy()`: the copy
+            matters if a step donates both. For a 16-bit model, start from
+            `model.to("float32").copy()` wherever dtypes may not change: in the carry of a loop, a
+            donated argument, a child that `apply` updates, or the `like` of `tm.load`.
         model: The same, after the latest step.
         decay: A number from 0 to 1, which may be traced.
 
@@ -48,9 +59,9 @@ def moving_average(average: T, model: Any, decay: ArrayLike) -> T:
         ([2.0], False)
     """
     checked = _checked_decay(decay)
-    average, send_back = fetched(average, model)
+    average, send_back = fetch_to_device(average, model)
     sites = walk(average)
-    pairs = _pairs(sites, walk(model))
+    pairs = _pair_leaves(sites, walk(model))
     if is_meta(average):
         wide = [s for s, other in pairs if _is_averaged(s, other) and _may_round(s, other, checked)]
         return rebuild(sites, {site: cast(site.value, FLOAT32) for site in wide})
@@ -70,7 +81,7 @@ def moving_average(average: T, model: Any, decay: ArrayLike) -> T:
 
 
 def _may_round(site: Site, other: Site, decay: Any) -> bool:
-    """Whether a weight of the average is too narrow for its blend with the model's."""
+    """Whether a weight of the average must become float32, or its blend could be rounded."""
     old, new = site.value, other.value
     if not is_narrow(old):
         return False
@@ -80,7 +91,7 @@ def _may_round(site: Site, other: Site, decay: Any) -> bool:
         return False
     if not other.frozen or is_meta((old, new)):
         return True
-    # The two may have parted before the weight was frozen, which only their values can show.
+    # A frozen weight may differ from its average if it was trained earlier, so compare them.
     is_same = jnp.array_equal(old, new)
     return is_tracer(is_same) or not is_same
 
@@ -89,7 +100,7 @@ def _may_round(site: Site, other: Site, decay: Any) -> bool:
 def _blend(
     old: jax.Array, new: jax.Array, decay: jax.Array, rate: jax.Array, *, widen: bool
 ) -> jax.Array:
-    """A step from the nearer end, so that a weight that stands still is not moved by rounding."""
+    """Interpolate from the nearer end, so that rounding does not change a constant weight."""
     dtype = widened(old.dtype)
     start, end = old.astype(dtype), new.astype(dtype)
     gap = jnp.where(jnp.isinf(start) & (start == end), 0, end - start)
@@ -98,7 +109,7 @@ def _blend(
 
 
 def _checked_decay(decay: Any) -> Any:
-    """A Python float, in which `1 - decay` is exact enough; or a tracer."""
+    """Check `decay`. Unless it is traced, make it a Python float, so `1 - decay` is precise."""
     if not isinstance(decay, numbers.Real) and getattr(decay, "shape", None) != ():
         raise TypeError(
             f"`decay` is one number, not {brief(decay)}. Call "
@@ -113,15 +124,15 @@ def _checked_decay(decay: Any) -> Any:
     return decay if is_tracer(decay) else float(decay)
 
 
-def _pairs(ours: list[Site], theirs: list[Site]) -> list[tuple[Site, Site]]:
-    """Each leaf of the average that follows the model, with the model's."""
+def _pair_leaves(ours: list[Site], theirs: list[Site]) -> list[tuple[Site, Site]]:
+    """Pair each leaf of the average that is averaged or copied with the model's leaf."""
     _check_paths(ours, "average", theirs, "model")
     _check_paths(theirs, "model", ours, "average")
     others = by_path(theirs, "average")
     pairs = [
         (site, others[path])
         for path, site in by_path(ours, "average").items()
-        if path in others and not is_kind(site.kind or others[path].kind, _OWN)
+        if path in others and not is_kind(site.kind or others[path].kind, _NOT_COPIED)
     ]
     if not any(_is_averaged(site, other) for site, other in pairs):
         raise ValueError(
@@ -139,17 +150,20 @@ def _pairs(ours: list[Site], theirs: list[Site]) -> list[tuple[Site, Site]]:
 
 
 def _check_paths(sites: list[Site], name: str, others: list[Site], other_name: str) -> None:
+    """Refuse a leaf in `sites` that is not initialized, or whose path `others` lacks."""
     places = {site.path for site in others if site.role in (Role.LEAF, Role.HOLE)}
-    leaves = [site for site in sites if site.role is Role.LEAF and not is_kind(site.kind, _OWN)]
+    leaves = [
+        site for site in sites if site.role is Role.LEAF and not is_kind(site.kind, _NOT_COPIED)
+    ]
     if waiting := [repr(site.path) for site in leaves if site.is_waiting]:
         raise ValueError(
             f"`init` has yet to create {listing(waiting, 4)} in the {name}. Initialize the model "
             "first, and start from `average = model.copy()`."
         )
-    if strays := [site.path for site in leaves if site.path not in places]:
-        hint = nearest(strays[0], places - {site.path for site in sites})
+    if missing := [site.path for site in leaves if site.path not in places]:
+        hint = nearest(missing[0], places - {site.path for site in sites})
         raise ValueError(
-            f"The {name} has {listing(map(repr, strays), 4)}, which the {other_name} lacks.{hint} "
+            f"The {name} has {listing(map(repr, missing), 4)}, which the {other_name} lacks.{hint} "
             "After `init` or surgery, start again from `average = model.copy()`."
         )
 

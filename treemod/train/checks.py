@@ -1,4 +1,4 @@
-"""What an `Optimizer` refuses."""
+"""The checks that `Optimizer` makes on its arguments, and their errors."""
 
 import collections
 import contextlib
@@ -23,10 +23,10 @@ from treemod.transforms.grad import is_gradient
 
 
 def check_no_layer_is_shared(view: OptaxView) -> None:
-    """A constructor refuses one layer in two places, but a dict of models has no constructor.
+    """Refuse a trainable layer that is in two models of a nest, such as a dict.
 
-    `init` and edits make new modules around the same arrays, so a layer is also known by its class
-    and all of its weights.
+    Within one model, the constructor has refused it already. `init` and edits make new modules
+    around the same arrays, so two layers are also the same if their class and all their arrays are.
     """
     weights: dict[Site, list[Site]] = collections.defaultdict(list)
     for site in view.sites:
@@ -71,7 +71,10 @@ def check_masks_suit_lists(view: OptaxView, tx: Transformation) -> None:
 
 
 def check_state_stays_split(view: OptaxView, tx: Transformation, params: Arrays) -> None:
-    """Each copy's state is an array of its own, so a split over the copies cannot carry over."""
+    """Refuse to unstack a weight whose copies are on different devices, if it has state.
+
+    Each copy's state would be an array of its own, which every device would hold.
+    """
     split = [p for p, site in view.unstacked.items() if _splits_copies(view.places[p], site)]
     if not split:
         return
@@ -93,11 +96,11 @@ def _splits_copies(place: Any, site: Site) -> bool:
     return math.prod(sharding.mesh.shape[name] for name in names) > 1
 
 
-def check_proof_holds(
+def check_stacks_may_stay_whole(
     view: OptaxView, tx: Transformation, extra: dict[str, Any], batch_axes: int
 ) -> None:
-    """`init` keeps stacks whole on a proof that knew nothing of what else `update` is given."""
-    if tx.in_lists is False and (batch_axes or (extra and not tx.keeps_its_proof(view, extra))):
+    """Repeat `init`'s proof that stacks may stay whole, now that the extra arguments are known."""
+    if tx.in_lists is False and (batch_axes or (extra and not tx.is_proved_for(view, extra))):
         given = "a gradient for each example" if batch_axes else listing(f"`{n}=`" for n in extra)
         raise ValueError(
             f"`init` kept the stacks whole ({listing(view.stacked, 4)}), but given {given}, this "
@@ -107,8 +110,8 @@ def check_proof_holds(
 
 
 @contextlib.contextmanager
-def explaining(view: OptaxView, tx: Transformation) -> Iterator[None]:
-    """Give the fix if code cannot take the split arrays in `params`, or its lists."""
+def explain_errors(view: OptaxView, tx: Transformation) -> Iterator[None]:
+    """Add advice to an error that sharded arrays, or stacks in lists, may have caused."""
     try:
         yield
     except Exception as error:
@@ -125,6 +128,7 @@ def explaining(view: OptaxView, tx: Transformation) -> Iterator[None]:
 
 
 def check_extras(extra: dict[str, Any]) -> None:
+    """Refuse treex's `apply_updates=False`, which Optax would ignore."""
     if extra.get("apply_updates", True) is not True:
         raise TypeError(
             "`update` has no `apply_updates`: it always gives a new model, and leaves the old one "
@@ -149,6 +153,7 @@ def check_functions_take_the_model(extra: dict[str, Any], grads: Any, model: Any
 
 
 def check_trainable(before: Shapes, now: Shapes) -> None:
+    """Refuse a model whose trainable weights are not those that `Optimizer.init` saw."""
     if before == now:
         return
     both = [path for path in now if path in before]
@@ -166,7 +171,10 @@ def check_trainable(before: Shapes, now: Shapes) -> None:
 
 
 def check_order(grads: Any, given: Arrays, model: list[Site]) -> None:
-    """Refuse gradients in the model's place: they are stamped, and lack what is not trained."""
+    """Refuse `update(model, grads)`.
+
+    Gradients have `Nothing` in place of what is not trained, and those of `tm.grad` have a stamp.
+    """
     holes = [s.path for s in model if s.role is Role.HOLE and not s.trainable and s.path in given]
     if holes:
         raise ValueError(
@@ -193,10 +201,10 @@ def count_batch_axes(given: Arrays, shapes: Shapes) -> int:
     batch = next(iter(got.values()))[:1]
     if got == {path: batch + shape for path, shape in shapes.items()}:
         return 1
-    raise wrong_gradient(given, shapes)
+    raise gradient_shape_error(given, shapes)
 
 
-def wrong_gradient(given: Arrays, shapes: Shapes) -> ValueError:
+def gradient_shape_error(given: Arrays, shapes: Shapes) -> ValueError:
     path = next(path for path in shapes if jnp.shape(given[path]) != shapes[path])
     return ValueError(
         f"{path!r} has shape {shapes[path]}, but its gradient has shape {jnp.shape(given[path])}. "
@@ -206,7 +214,7 @@ def wrong_gradient(given: Arrays, shapes: Shapes) -> ValueError:
 
 
 def check_examples_are_not_needed(state: Any) -> None:
-    """Differential privacy would take the first axis of each gradient for the examples."""
+    """Refuse one gradient for a whole batch if DP-SGD would take its first axis for examples."""
 
     def is_private(node: Any) -> bool:
         return is_instance_of(node, "optax.contrib", "DifferentiallyPrivateAggregateState")

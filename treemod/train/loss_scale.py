@@ -12,21 +12,25 @@ from treemod.core.kinds import MetricState, OptState, Rng, State, is_kind
 from treemod.core.paths import Role, Site, leaf_sites, rebuild, relative, walk
 from treemod.core.storage import flags_of
 from treemod.module import Module
-from treemod.train.optimizer import Optimizer
+from treemod.train.optimizer import Optimizer, fetch_to_device
 from treemod.train.transformation import is_narrow
-from treemod.train.view import fetched
 from treemod.transforms.grad import grad
 
 T = TypeVar("T")
 
-_SMALLEST, _LARGEST = 2.0**-24, 2.0**64
+_SMALLEST, _LARGEST = 2.0**-24, 2.0**64  # the limits of the scale
 
 
 class LossScale(Module):
     """Multiplies the loss so that small gradients survive float16, and skips steps that overflow.
 
     Use `value_and_grad` and `update` in place of `tm.value_and_grad` and `Optimizer.update`.
-    It needs no `init`.
+    It needs no `init`. For a model that has been moved or sharded, write
+    `tm.LossScale(device=model.device)`, or the step compiles a second time.
+
+    A skipped step leaves the weights, the optimizer and all state but random keys as they were.
+    That includes a metric, if it is an argument of the loss. A few skips at the start are normal.
+    If `skipped` keeps rising, the forward pass is overflowing, which no scale can mend.
 
     Args:
         initial: The first scale.
@@ -73,7 +77,7 @@ class LossScale(Module):
 
         The gradients of 16-bit weights are float32, where they do not underflow once unscaled.
         If they overflow, the state of each module in `aux` is as it was in the arguments of `f`,
-        so that running statistics never absorb an infinity. Only random keys move on.
+        so that running statistics never absorb an infinity. Only random keys advance.
         """
 
         def scaled(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +93,7 @@ class LossScale(Module):
                 lambda g: (g.astype("f4") if is_narrow(g) else g) / self.scale, grads
             )
             if earlier:
-                value = value[0], _restored(value[1], earlier, _all_finite(grads))
+                value = value[0], _restore_state(value[1], earlier, _all_finite(grads))
             return value, grads
 
         return differentiated
@@ -99,7 +103,7 @@ class LossScale(Module):
     ) -> tuple[T, Optimizer, Self]:
         """`opt.update`, unless a gradient is not finite. Returns the model, `opt` and the scale."""
         finite = _all_finite(grads)
-        opt, send_back = fetched(opt._fitted_to(model), model)
+        opt, send_back = fetch_to_device(opt._match_dtypes_of(model), model)
         stepped = opt.update(grads, model, **extra)
         model, opt = jax.tree.map(functools.partial(_choose, finite), stepped, (model, opt))
         streak = jnp.where(finite, self.good_steps + 1, 0)
@@ -121,14 +125,15 @@ def _choose(finite: jax.Array, new: Any, old: Any) -> Any:
     return new if new is old else jnp.where(finite, new, old)
 
 
-def _restored(aux: Any, earlier: dict[str, Any], finite: jax.Array) -> Any:
+def _restore_state(aux: Any, earlier: dict[str, Any], finite: jax.Array) -> Any:
+    """`aux`, with its state put back to the `earlier` values unless the gradients are finite."""
     sites = walk(aux)
     state = [site for site in sites if site.role is Role.LEAF and site.path in earlier]
     return rebuild(sites, {s: _choose(finite, s.value, earlier[s.path]) for s in state})
 
 
 def _is_state(site: Site) -> bool:
-    """Whether a skipped step puts a leaf back. Keys move on, so that the next try has new noise."""
+    """Whether a skipped step restores a leaf. It leaves keys, so that the next has new noise."""
     is_held = site.role is Role.LEAF and site.owner is not None
     return is_held and is_kind(site.kind, State) and not is_kind(site.kind, Rng)
 
@@ -136,7 +141,11 @@ def _is_state(site: Site) -> bool:
 def _earlier_state(
     f: Callable[..., Any], aux: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    """What each piece of state in `aux` was before `f` ran, by its path in `aux`."""
+    """The value that each piece of state in `aux` had before `f` ran, by its path in `aux`.
+
+    A whole model is matched to the first argument by its weights. Other modules, and parts of a
+    model, are matched by tracing `f` again. The entries of a state dict are matched by path.
+    """
     before, after = leaf_sites(model), leaf_sites(aux)
     state = [site for site in after if _is_state(site)]
     old, new = _keys_by_weights(before), _keys_by_weights(after)
@@ -160,9 +169,10 @@ def _earlier_state(
 
 
 def _in_state_dicts(before: list[Site], after: list[Site], known: set[int]) -> dict[str, Any]:
-    """The earlier state for arrays of `aux` that are in no module, but have its path as a key.
+    """The earlier values for arrays of `aux` that are outside any module, as in a `state_dict()`.
 
-    `known` has the ids of the state that also comes back in a module.
+    Such an array is state if its key is the path of some state in the model. `known` has the ids of
+    the state that also comes back in a module.
     """
     state, earlier = [site for site in before if _is_state(site)], {}
     for site in (site for site in after if site.owner is None and isinstance(site.key, str)):
@@ -188,9 +198,10 @@ def _is_like(new: Any, old: Any) -> bool:
 
 
 def _keys_by_weights(leaves: list[Site]) -> dict[Site, Hashable]:
-    """A key for each piece of state in a whole model, which is the same after `apply`.
+    """Identify each piece of state in a whole model, in a way that is the same after `apply`.
 
-    The trainable weights are tracers of this one gradient, so no other model has them by chance.
+    The key holds the ids of the model's trainable weights. Those are tracers of the gradient that
+    is being taken, so no other model has them by chance.
     """
     models: dict[Site, list[Site]] = {}
     for site in leaves:

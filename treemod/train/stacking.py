@@ -4,6 +4,10 @@ It is traced on the shapes of both, so whatever it decides in Python shows in th
 in them gets a formula, and the two agree if their results have the same formulas. A stack may pass
 only through elementwise operations, and through sums that take in all of its copies. Anything
 else leaves a value without a formula, and then nothing is proved.
+
+A formula is stored as a number. `_FormulaReader._number` gives the same number to the same
+operation on the same operands, so two formulas are equal if their numbers are. A "reading" finds
+the formulas for one of the two forms: whole stacks, or lists.
 """
 
 import collections
@@ -47,14 +51,15 @@ Update: TypeAlias = Callable[[Arrays, Any, Arrays, Any], tuple[Arrays, Any]]
 def is_same_on_whole_stacks(
     init: Init, update: Update, shapes: Arrays, lengths: Shapes, extra: Any
 ) -> bool | None:
-    """Whether that is proved; None if `update` does not take these arguments at all.
+    """Whether whole stacks are proved to get the same updates and state as lists of their copies.
 
-    `lengths` has the leading axes of each weight that is in a stack.
+    None means that `update` cannot be called with these `extra` arguments at all. `lengths` has the
+    sizes of the leading axes of each weight that is in a stack.
     """
     numbers: dict[Hashable, int] = {}
 
     def results(lengths: Shapes, named: bool = False) -> dict[Hashable, int] | None:
-        return _Reading(shapes, lengths, numbers, named).results(init, update, extra)
+        return _FormulaReader(shapes, lengths, numbers, named).results(init, update, extra)
 
     expected = None
     try:
@@ -70,7 +75,10 @@ def is_same_on_whole_stacks(
 
 
 def depends_on_lists(init: Init, update: Update, shapes: Arrays, lengths: Shapes) -> bool:
-    """Whether one copy of each stack is treated otherwise for being in a list."""
+    """Whether the transformation traces differently for `{path: [w]}` than for `{path: w}`.
+
+    It does if a mask looks for the path in a leaf's last key, which in a list is the position.
+    """
 
     def traced(params: Arrays, extra: dict[str, Any]) -> str:
         def step(grads: Arrays, params: Arrays) -> Any:
@@ -98,14 +106,18 @@ class _Copy(NamedTuple):
 
 
 class _Formula(NamedTuple):
-    """A value, given its shape. With a `copy`, it is computed from that one, element by element."""
+    """How a value is computed. If `copy` is set, it is an elementwise function of that copy."""
 
     number: int
     copy: _Copy | None = None
 
 
 class _PartialSum(NamedTuple):
-    """`base`, joined with the scalar `term` of each of the copies from `start` to `stop`."""
+    """A reduction that has taken in only the copies from `start` to `stop`, out of `total`.
+
+    Each copy gives a scalar with the formula `term`. The operation `join`, such as "add", combines
+    these with each other, and with the formula `base` if there is one.
+    """
 
     join: str
     term: int
@@ -124,10 +136,11 @@ class _Scalars(NamedTuple):
 _Value: TypeAlias = _Formula | _PartialSum | _Scalars | None  # None: nothing is known of it
 
 
-class _Reading:
-    """The formulas of a transformation, given the stacks as lists of these lengths.
+class _FormulaReader:
+    """Finds the formulas of a transformation that is given the stacks as lists of these lengths.
 
-    If `named`, each copy is in a dict with its weight's path, for masks that read the last key.
+    Empty lengths give it whole stacks. If `named`, each copy is in a dict with its weight's path,
+    for masks that read the last key.
     """
 
     def __init__(
@@ -138,7 +151,7 @@ class _Reading:
         self.params = shapes | {p: in_lists(shapes[p], 0, len(lengths[p])) for p in lengths}
         for path in lengths if named else ():
             self.params[path] = jax.tree.map(lambda x, p=path: {p: x}, self.params[path])
-        self.numbers = numbers  # of the formulas, which two readings share
+        self.numbers = numbers  # the number of each formula; the readings share this dict
 
     def results(self, init: Init, update: Update, extra: Any) -> dict[Hashable, int] | None:
         """The formulas of the first state, the updates and the next state, if all are known.
@@ -246,7 +259,7 @@ class _Reading:
             settings = [(k, v) for k, v in eqn.params.items() if v is not None and k not in ignored]
             return self._elementwise(name, tuple(settings), inputs, result)
         if name in _REDUCTIONS and not result.shape:
-            return self._reduced(_REDUCTIONS[name], first, result)
+            return self._reduce(_REDUCTIONS[name], first, result)
         if name == "broadcast_in_dim" and not given[0].shape:
             if _is_free_of_stacks(first):
                 return first
@@ -264,7 +277,7 @@ class _Reading:
         self, name: str, settings: Hashable, inputs: Sequence[_Value], result: Any
     ) -> _Value:
         if isinstance(last := inputs[-1], _PartialSum) and name == last.join:
-            return self._joined(inputs[0], last, result)
+            return self._extend_sum(inputs[0], last, result)
         formulas = [value for value in inputs if isinstance(value, _Formula)]
         copies = {formula.copy for formula in formulas if formula.copy}
         if len(formulas) < len(inputs) or len(copies) > 1:
@@ -274,27 +287,27 @@ class _Reading:
         numbers = (formula.number for formula in formulas)
         return _Formula(self._number(name, settings, result.dtype, *numbers), copy)
 
-    def _reduced(self, join: str, value: _Value, result: Any) -> _Value:
+    def _reduce(self, join: str, value: _Value, result: Any) -> _Value:
         if isinstance(value, _Scalars):
             return functools.reduce(
                 lambda *pair: self._elementwise(join, (), pair, result), value.items
             )
         if isinstance(value, _Formula) and (copy := value.copy):
             term, start = self._number("reduce", join, value.number), copy.position
-            return self._completed(_PartialSum(join, term, start, start + 1, copy.total), result)
+            return self._complete_sum(_PartialSum(join, term, start, start + 1, copy.total), result)
         return None
 
-    def _joined(self, left: _Value, right: _PartialSum, result: Any) -> _Value:
-        """A sum that goes on to the next copy."""
+    def _extend_sum(self, left: _Value, right: _PartialSum, result: Any) -> _Value:
+        """Join the next copies' terms to a sum, or the first ones to a value that has no copy."""
         if right.base is not None or result.shape:
             return None
         if isinstance(left, _Formula) and left.copy is None:
             return right._replace(base=left.number)
         if isinstance(left, _PartialSum) and (left.term, left.stop) == (right.term, right.start):
-            return self._completed(left._replace(stop=right.stop), result)
+            return self._complete_sum(left._replace(stop=right.stop), result)
         return None
 
-    def _completed(self, partial: _PartialSum, result: Any) -> _Value:
+    def _complete_sum(self, partial: _PartialSum, result: Any) -> _Value:
         """Once a sum has taken in every copy, it is what the whole stack gives."""
         if (partial.start, partial.stop) != (0, partial.total):
             return partial

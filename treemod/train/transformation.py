@@ -1,4 +1,4 @@
-"""Hold an Optax transformation as a static value, and take one step with it."""
+"""`Transformation`: an Optax transformation and the `Optimizer`'s options, as one setting."""
 
 import sys
 from collections.abc import Hashable
@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from treemod.core.fingerprints import Opaque
+from treemod.core.jaxprs import nested_in, propagate
 from treemod.train.stacking import depends_on_lists, is_same_on_whole_stacks
 from treemod.train.view import Arrays, OptaxView, Shapes, Stacking, in_float32, owner_of
 
@@ -21,6 +23,8 @@ class Lookahead(NamedTuple):
 
 
 class _FastAndSlow(NamedTuple):
+    """Has the attributes of `optax.LookaheadParams`, which `optax.lookahead` reads."""
+
     fast: Arrays
     slow: Arrays
 
@@ -28,16 +32,17 @@ class _FastAndSlow(NamedTuple):
 class Transformation(Opaque):
     """An Optax transformation, equal to another with the same `update` and the same options.
 
-    A schedule or a mask may close over the model, which hides no weights from training.
+    It is `Opaque`, so it is not searched for hidden weights: a schedule or a mask may close over
+    the model.
     """
 
     # These are the defaults, and stand in for what older pickles lack.
     unstack: bool | None = None
     conjugate: bool | None = None
     allow_low_precision: bool | None = None
-    # What `init` decided for the stacks, if there are any and `unstack` is None.
+    # Whether Optax sees each stack as a list. None unless there are stacks and `unstack` is None.
     in_lists: bool | None = None
-    # Whether it is from before `conjugate` had to be given for complex weights.
+    # Whether it was stored before complex weights needed `conjugate`. `__init__` sets it to False.
     is_old_pickle = True
 
     def __init__(self, tx: Any, **options: bool | None) -> None:
@@ -48,26 +53,28 @@ class Transformation(Opaque):
     def stacking(self) -> Stacking:
         return "paths" if self.unstack else "lists" if self.in_lists else "whole"
 
-    def made_for(self, view: OptaxView) -> "Transformation":
-        """A copy that has decided how Optax sees this model's stacks."""
+    def choose_stacking(self, view: OptaxView) -> "Transformation":
+        """A copy that shows this model's stacks as lists, unless whole ones get the same update."""
         in_lists = None
         if self.unstack is None and view.stacked:
-            proved = self._proves(view, {})
-            if proved is None:  # extra arguments come only with `update`, but it may need a loss
-                proved = self._proves(view, {"value": np.float32(1)})
+            proved = self._try_proof(view, {})
+            if proved is None:  # it needs an extra argument, which is most often the loss
+                proved = self._try_proof(view, {"value": np.float32(1)})
             in_lists = not proved
         return Transformation(self.tx, **self._options() | {"in_lists": in_lists})
 
-    def keeps_its_proof(self, view: OptaxView, extra: dict[str, Any]) -> bool:
-        """Whether whole stacks are still the same as lists, given these extra arguments."""
+    def is_proved_for(self, view: OptaxView, extra: dict[str, Any]) -> bool:
+        """Whether whole stacks still get the same update as lists, given these extra arguments."""
         leaves, treedef = jax.tree.flatten(extra)
-        key = tuple(view.shapes.items()), treedef, *map(_kind_of_argument, leaves)
+        key = tuple(view.shapes.items()), treedef, *map(_proof_key, leaves)
         proofs = vars(self).setdefault("_proofs", {})  # an eager step would trace it each time
         if key not in proofs:
-            proofs[key] = bool(self._proves(view, extra))
+            proofs[key] = bool(self._try_proof(view, extra))
         return proofs[key]
 
-    def _proves(self, view: OptaxView, extra: dict[str, Any]) -> bool | None:
+    def _try_proof(self, view: OptaxView, extra: dict[str, Any]) -> bool | None:
+        """Run `is_same_on_whole_stacks` for this model and these extra arguments."""
+
         def refuse(*_args: Any, **_kwargs: Any) -> None:
             raise TypeError("Nothing is known of what a function does with the weights.")
 
@@ -92,9 +99,9 @@ class Transformation(Opaque):
         weights = {path: jax.typeof(weight) for path, weight in view.weights.items()}
         weights = {path: jax.ShapeDtypeStruct(t.shape, t.dtype) for path, t in weights.items()}
         lengths = {path: view.shapes[path][: len(s.stacks)] for path, s in view.stacked.items()}
-        return in_float32(weights, self.widened(weights, weights)), lengths
+        return in_float32(weights, self.paths_to_widen(weights, weights)), lengths
 
-    def widened(self, weights: Arrays, grads: Arrays) -> set[str]:
+    def paths_to_widen(self, weights: Arrays, grads: Arrays) -> set[str]:
         """The paths of the narrow weights that Optax sees in float32, with gradients and state."""
         narrow = {path for path, weight in weights.items() if is_narrow(weight)}
         if not self.allow_low_precision:
@@ -173,6 +180,49 @@ def _is_number(leaf: Any) -> bool:
     return type(leaf) in (int, float) or isinstance(leaf, np.number | np.ndarray | jax.Array)
 
 
-def _kind_of_argument(leaf: Any) -> Hashable:
-    """All that a proof knows of a leaf of the extra arguments."""
+def _proof_key(leaf: Any) -> Hashable:
+    """What the proof depends on in one leaf of the extra arguments, for a cache key."""
     return jax.typeof(leaf) if _is_number(leaf) else callable(leaf) or repr(leaf)
+
+
+# Only for old pickles, which were stored before complex weights needed `conjugate=`.
+
+
+def conjugates_by_itself(
+    tx: Transformation, grads: Arrays, state: Any, params: Arrays, extra: dict[str, Any]
+) -> bool:
+    """Whether `tx` conjugates complex gradients, so that `update` must not.
+
+    It does if the updates depend on those gradients, and only by way of a `conj` in its jaxpr.
+    """
+    leaves, treedef = jax.tree.flatten(grads)
+    paths = [path for path in grads if any(map(is_complex, jax.tree.leaves(grads[path])))]
+    stand_ins = {"grad": params, "grad_fn": lambda *_, **__: params}
+    stand_ins |= dict.fromkeys(["value_fn", "obj_fn"], lambda *_, **__: jnp.zeros(()))
+    extra = {name: stand_ins.get(name, value) for name, value in extra.items()}
+
+    def step(leaves: list[Any]) -> list[Any]:
+        updates, _ = tx.update(treedef.unflatten(leaves), state, params, extra)
+        return [updates.get(path) for path in paths]
+
+    try:
+        jaxpr = jax.make_jaxpr(step)(leaves).jaxpr
+    except (TypeError, ValueError):  # it needs concrete values, or the step will fail too
+        return False
+    starts = list(map(is_complex, leaves))
+    return any(_depends_on(jaxpr, starts, None)) and not any(_depends_on(jaxpr, starts, "conj"))
+
+
+def _depends_on(jaxpr: Jaxpr, starts: list[bool], without: str | None) -> list[bool]:
+    """Which outputs depend on the marked inputs, other than through the primitive `without`."""
+
+    def results(equation: JaxprEqn, given: list[bool]) -> list[bool]:
+        name, bodies, _ = nested_in(equation)
+        if name not in ("jit", "cond"):
+            return [name != without and any(given)] * len(equation.outvars)
+        ends = [
+            _depends_on(body, given[1:] if name == "cond" else given, without) for body in bodies
+        ]
+        return list(map(any, zip(*ends, strict=True)))
+
+    return propagate(jaxpr, starts, results, lambda _: False)

@@ -1,27 +1,24 @@
-"""Show a model to Optax as a `{path: array}` dict, and keep Optax's state in line with it."""
+"""Convert a model to the `{path: array}` dict that Optax sees, and back.
+
+In this folder, `weights` are the trainable arrays as the model stores them, and `params` are the
+same arrays as Optax sees them: a stack may be split into its copies, and a "narrow" weight, which
+has fewer than 32 bits, is cast to float32. A "place" is a sharding, or None if JAX may choose.
+"""
 
 import functools
 from collections.abc import Callable, Container, Iterable, Set
 from copy import copy as shallow_copy
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.core
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from treemod.core.arrays import strongly_typed
 from treemod.core.paths import Site, by_path, leaves_by_path, rebuild, slices_of, walk
-from treemod.edit.leaves import copy
 from treemod.placement.declared import constrain, declared_sharding, sharded_like
-from treemod.placement.devices import members
-from treemod.placement.dtypes import is_floating
-from treemod.placement.meta import is_meta, shape_of
 from treemod.placement.sharding import as_jit_spells, resplit
 from treemod.transforms.grad import trainable_sites
-
-# Show a model to Optax as a `{path: array}` dict, and make a model of such a dict.
-
 
 Arrays: TypeAlias = dict[str, Any]  # by path
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -34,7 +31,7 @@ FUNCTIONS_OF_THE_MODEL = ("value_fn", "obj_fn", "grad_fn")
 
 
 class OptaxView:
-    """The trainable weights of a model. `params` are these as Optax sees them."""
+    """The trainable weights of one model, with their shapes and places, by path."""
 
     def __init__(self, model: Any) -> None:
         self.sites = walk(model)
@@ -44,9 +41,9 @@ class OptaxView:
         self.places: Places = {path: place_of(site) for path, site in self.trainable.items()}
         self.stacked = {path: site for path, site in self.trainable.items() if site.stacks}
         self.unstacked: dict[str, Site] = {}  # the weights that Optax sees copy by copy
-        self._copies: dict[str, list[str]] = {}  # their paths, if they have their own
+        self._copies: dict[str, list[str]] = {}  # each copy's path, under `unstack=True`
 
-    def showing(self, stacking: Stacking) -> "OptaxView":
+    def with_stacking(self, stacking: Stacking) -> "OptaxView":
         """The same view, with stacks shown to Optax in this way."""
         if stacking == "whole":
             return self
@@ -65,11 +62,11 @@ class OptaxView:
         return view
 
     def keys_of(self, path: str) -> list[str]:
-        """Where a weight is in `params`."""
+        """The keys of `params` that hold this weight."""
         return self._copies.get(path, [path])
 
     def shapes_and_places(self) -> tuple[Shapes, Places]:
-        """Those of the arrays under each key of `params`."""
+        """The shape and the place of the arrays under each key of `params`."""
         shapes, places = dict(self.shapes), dict(self.places)
         for path, site in self.unstacked.items():
             depth = len(site.stacks)
@@ -82,7 +79,7 @@ class OptaxView:
         return shapes, places
 
     def split(self, arrays: Arrays, batch_axes: int = 0) -> Arrays:
-        """Arrays that are like the weights, in the form of `params`."""
+        """Convert weights, or their gradients, to the structure of `params`."""
         shown = {path: arrays[path] for path in self.weights if path not in self._copies}
         for path, site in self.unstacked.items():
             copies = in_lists(arrays[path], batch_axes, len(site.stacks))
@@ -92,8 +89,8 @@ class OptaxView:
                 shown[path] = copies
         return shown
 
-    def joined(self, params: Arrays) -> Arrays:
-        """The opposite of `split`."""
+    def join(self, params: Arrays) -> Arrays:
+        """Stack the copies in `params` again. This is the inverse of `split`."""
         arrays = {path: params[path] for path in self.weights if path not in self.unstacked}
         for path in self.unstacked:
             stack = jnp.stack(jax.tree.leaves([params[key] for key in self.keys_of(path)]))
@@ -109,14 +106,14 @@ class OptaxView:
                 values[site] = constrain(jnp.asarray(new, dtype), self.places[path])
         return rebuild(self.sites, values)
 
-    def extras(
-        self, extra: dict[str, Any], widened: Set[str], to_descend: Callable[[Any], Any]
+    def adapt_extras(
+        self, extra: dict[str, Any], widened: Set[str], maybe_conjugate: Callable[[Any], Any]
     ) -> dict[str, Any]:
-        """Optax's extra arguments, where those that are written for the model suit `params`.
+        """Convert the extra arguments of `update`, which are written for the model, for Optax.
 
-        `widened` has the weights that Optax sees in float32. `to_descend` is applied to what
-        `grad_fn` gives, since Optax descends along that. It is not applied to `grad`, because a
-        line search conjugates that by itself.
+        `widened` has the paths that Optax sees in float32. `maybe_conjugate` is applied to the
+        result of `grad_fn`, since Optax descends along that. It is not applied to `grad`, because
+        a line search conjugates that by itself.
         """
 
         def like_params(tree: Any) -> Any:
@@ -133,7 +130,7 @@ class OptaxView:
                 adapted[name] = self._as_function_of_params(name, extra[name])
         if callable(grad_fn := adapted.get("grad_fn")):
             adapted["grad_fn"] = functools.wraps(grad_fn, updated=())(
-                lambda *args, **kwargs: to_descend(like_params(grad_fn(*args, **kwargs)))
+                lambda *args, **kwargs: maybe_conjugate(like_params(grad_fn(*args, **kwargs)))
             )
         return adapted
 
@@ -142,7 +139,7 @@ class OptaxView:
 
         @functools.wraps(f, updated=())  # Optax reads the signature
         def of_params(params: Arrays, /, *args: Any, **kwargs: Any) -> Any:
-            model = self.model_with(self.joined(params))
+            model = self.model_with(self.join(params))
             try:
                 return f(model, *args, **kwargs)
             except (AttributeError, LookupError, TypeError) as error:
@@ -166,7 +163,7 @@ def _check_starts_with_copies(site: Site) -> None:
 
 
 def place_of(site: Site) -> Sharding | None:
-    """Where a weight is committed to be; under a trace, how it is declared to be sharded."""
+    """The sharding that a weight is committed to. For a tracer, the one its module declares."""
     value = site.value
     if isinstance(value, jax.core.Tracer):
         return declared_sharding(site)
@@ -175,6 +172,8 @@ def place_of(site: Site) -> Sharding | None:
 
 
 def in_float32(arrays: Arrays, paths: Iterable[str]) -> Arrays:
+    """`arrays`, with those at these paths cast to float32."""
+
     def cast(array: Any) -> Any:
         if type(array) is jax.ShapeDtypeStruct:
             return array.update(dtype=jnp.float32)
@@ -196,77 +195,43 @@ def in_lists(array: Any, axis: int, depth: int) -> Any:
     return [in_lists(part, axis, depth - 1) for part in parts]
 
 
-# Keep Optax's state in its own buffers, in its dtypes, and in its place.
-
-
-T = TypeVar("T")
-
-_DEVICE = jax.memory.Space.Device
-
-
-def new_state(init: Callable[[Arrays], Any], params: Arrays) -> Any:
-    """A copy that can be donated. Optax's may hold the weights, a user's key, or an array twice."""
-    if is_meta(params):
-        return jax.eval_shape(init, params)
-    leaves, treedef = jax.tree.flatten(init(params))
-    for index, leaf in enumerate(leaves):  # one at a time, so that the state is never held twice
-        leaves[index] = copy(strongly_typed(leaf))
-    return treedef.unflatten(leaves)
-
-
-def in_dtypes_of(wanted: Any, state: Any) -> Any:
-    """`state`, with each floating leaf in the dtype that it has in `wanted`."""
-
-    def cast(old: Any, new: Any) -> Any:
-        differs = getattr(new, "dtype", None) is not getattr(old, "dtype", None)
-        if differs and is_floating(old) and is_floating(new):
-            return jnp.asarray(new, old.dtype)
-        return strongly_typed(new)
-
-    same = jax.tree.structure(wanted) == jax.tree.structure(state)
-    return jax.tree.map(cast, wanted, state) if same else state
-
-
 def owner_of(keys: tuple[Any, ...], paths: Container[str]) -> str | None:
     """The path of the weight that a leaf of the state belongs to, given the leaf's key path."""
     return next((k.key for k in reversed(keys) if hasattr(k, "key") and k.key in paths), None)
 
 
-def following(state: Any, shapes: Shapes, places: Places) -> Any:
-    """State placed as the parameter it belongs to, and the rest of it beside them all."""
-    if not any(places.values()):
-        return state
-    first, *others = dict.fromkeys(places.values())
-    together = first and all(p and members(p) == members(first) for p in others)
-
-    def place(keys: tuple[Any, ...], leaf: Any) -> Any:
-        owner = owner_of(keys, shapes)
-        # State of no one parameter, such as a step count, is placed only if they share devices.
-        target = places[owner] if owner is not None else first if together else None
-        alike = owner is not None and shapes[owner] == jnp.shape(leaf)
-        if isinstance(target, NamedSharding) and not alike:
-            target = as_jit_spells(target.update(spec=PartitionSpec()), jnp.ndim(leaf))
-        is_shape = type(leaf) is jax.ShapeDtypeStruct
-        return shape_of(leaf, target) if is_shape else constrain(leaf, target)
-
-    return jax.tree.map_with_path(place, state)
-
-
-def fetched(state: T, model: Any) -> tuple[T, Callable[[T], T]]:
-    """State in device memory, and a function that sends the next state back to where this was."""
-    spaces = memory_spaces(state)
-    if all(space is _DEVICE for space in spaces) or _DEVICE not in memory_spaces(model):
-        return state, lambda after: after
-
-    def sent(tree: T, targets: list[Any]) -> T:
-        leaves, treedef = jax.tree.flatten(tree)
-        moves = zip(leaves, spaces, targets, strict=True)
-        return treedef.unflatten(
-            x if at is _DEVICE else jax.device_put(x, to) for x, at, to in moves
-        )
-
-    return sent(state, [_DEVICE] * len(spaces)), lambda after: sent(after, spaces)
-
-
 def memory_spaces(tree: Any) -> list[Any]:
     return [jax.typeof(leaf).memory_space for leaf in jax.tree.leaves(tree)]
+
+
+# Optax sees a 16-bit weight in float32. After a step, the new value is rounded to 16 bits, and
+# the difference, its "remainder", is kept for the next step. So small updates still add up.
+
+
+@jax.jit
+def add_remainder(weight: jax.Array, remainder: jax.Array) -> jax.Array:
+    """The exact value of a weight, in float32.
+
+    If the sum does not round to the weight, the user has changed it, so the remainder is dropped.
+    """
+    wide = weight.astype(jnp.float32)
+    return jnp.where(_round_to(wide + remainder, weight.dtype) == wide, wide + remainder, wide)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def split_off_remainder(exact: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """Round a weight to a narrow dtype, and return it with its remainder."""
+    exact = exact.astype(jnp.float32)
+    remainder = jax.lax.stop_gradient(exact - _round_to(exact, dtype))
+    remainder = jnp.where(jnp.isfinite(remainder), remainder, 0)
+    return (exact - remainder).astype(dtype), remainder
+
+
+def _round_to(x: jax.Array, dtype: Any) -> jax.Array:
+    """Round to the values of `dtype`, but stay in float32. XLA may skip a cast there and back."""
+    narrow, wide = jnp.finfo(dtype), jnp.finfo(jnp.float32)
+    normal = jax.lax.reduce_precision(x, wide.nexp, narrow.nmant)
+    if narrow.nexp == wide.nexp:
+        return normal
+    step = float(narrow.smallest_subnormal)
+    return jnp.where(jnp.abs(x) < float(narrow.smallest_normal), jnp.round(x / step) * step, normal)

@@ -1,4 +1,4 @@
-"""Differentiate with respect to a model's trainable parameters."""
+"""`grad` and `value_and_grad`: differentiate with respect to a model's trainable parameters."""
 
 import functools
 from collections.abc import Callable
@@ -16,33 +16,20 @@ from treemod.edit.modes import check_frozen_ties
 from treemod.placement.sharding import refuse_split
 from treemod.run.dropped import checked_loss
 
+# Marks the modules of a gradient, so that `Optimizer.update` can tell it from the model.
 _GRADIENT = Stamp("grad")
-
-
-def is_gradient(tree: Any) -> bool:
-    """Whether a tree was made from what `grad` gave. It has a model's treedef all the same."""
-    return any(flags_of(module).stamp == _GRADIENT for module in modules_in(tree))
-
-
-def trainable_sites(sites: list[Site]) -> list[Site]:
-    """The unfrozen parameters, and any arrays that are beside the modules rather than in one."""
-    trainable = [s for s in sites if s.trainable or (s.owner is None and s.role is Role.LEAF)]
-    check_frozen_ties(sites)
-    leaves = [site for site in trainable if site.role is Role.LEAF]
-    # Unset fields are an error only if there are no weights: a layer may simply never be called.
-    waiting = [site for site in leaves or trainable if site.is_waiting]
-    if waiting:
-        raise RuntimeError(
-            f"{waiting[0].path!r} is not initialized. Call `model = model.init(key, inputs)` first."
-        )
-    return leaves
 
 
 def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
     """Like `jax.value_and_grad`, for the trainable parameters of the first argument only.
 
-    That argument is a module or any nest of modules. The gradients have the structure of
-    `model.trainable_parameters()`: `Nothing` stands for state, buffers and frozen weights.
+    That argument is a module or any nest of modules. A bare array beside the modules counts as a
+    parameter. The gradients have the structure of `model.trainable_parameters()`: `Nothing` stands
+    for state, buffers and frozen weights.
+
+    JAX's own `grad` differentiates every leaf, so on a model with random keys it fails with
+    `grad requires real- or complex-valued inputs ... but got key<fry>`. For complex weights, this
+    gives what `jax.grad` gives, and Optax needs its conjugate: see `Optimizer`'s `conjugate`.
 
     Examples:
         With `has_aux`, the model that `apply` returns can come out beside the loss.
@@ -108,3 +95,22 @@ def grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
         return (grads, value[1]) if has_aux else grads
 
     return differentiated
+
+
+def is_gradient(tree: Any) -> bool:
+    """Whether a tree was made from what `grad` gave. Its treedef does not show this."""
+    return any(flags_of(module).stamp == _GRADIENT for module in modules_in(tree))
+
+
+def trainable_sites(sites: list[Site]) -> list[Site]:
+    """The unfrozen parameters, and any arrays that are beside the modules rather than in one."""
+    trainable = [s for s in sites if s.trainable or (s.owner is None and s.role is Role.LEAF)]
+    check_frozen_ties(sites)
+    leaves = [site for site in trainable if site.role is Role.LEAF]
+    # A layer that is never called has unset fields, so those are an error only if no weight exists.
+    waiting = [site for site in leaves or trainable if site.is_waiting]
+    if waiting:
+        raise RuntimeError(
+            f"{waiting[0].path!r} is not initialized. Call `model = model.init(key, inputs)` first."
+        )
+    return leaves

@@ -1,4 +1,8 @@
-"""What `Foreign` needs to know of a library, and how it stores that library's variables."""
+"""Split another library's module into an `Adapter` and variables, which a `Foreign` stores.
+
+The adapter is the module without its arrays, and each library has a subclass. The variables go
+into the fields of the `Foreign`, as nested dicts of bare arrays.
+"""
 
 import contextlib
 import functools
@@ -23,16 +27,14 @@ from treemod.core.wording import brief
 from treemod.placement.meta import split_arrays
 from treemod.run.runs import run_for
 
-# What `Foreign` needs to know of a library.
-
-
 # The names by which a module is told its mode, each with its value in training.
 MODE_FLAGS = {
     **dict.fromkeys(("train", "training", "is_training", "enable_dropout"), True),
     **dict.fromkeys(("deterministic", "use_running_average", "inference"), False),
 }
 
-# The names of random streams: the one that may not draw in eval mode, and one that has no name.
+# A stream is a named source of random keys, as in Flax. Drawing from `DROPOUT` is refused in eval
+# mode. `UNNAMED` is NNX's default stream, and also stands for Haiku's and Equinox's one key.
 DROPOUT, UNNAMED = "dropout", "default"
 
 # Flax's collection for the scales of its float8 layers.
@@ -55,19 +57,22 @@ class Request(NamedTuple):
     """One call of the wrapped module."""
 
     method: str
+    signature: inspect.Signature  # from `Adapter.signature`, which may be slow
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     training: bool
-    # Where dropout is off: the key again, as another tracer, so that a jaxpr shows if it is used.
+    # In eval mode, the key to use for dropout. It is a separate input of the call's jaxpr, which
+    # therefore shows whether the module dropped out.
     dropout_key: jax.Array | None = None
 
 
 class Adapter:
     """A module without its variables.
 
-    Each is a frozen dataclass of plain data, so that two equal builds are one setting, and so that
-    a pickle stores any JAX function in it by name. Its fields skip `==`, since a setting is
-    compared by what it holds anyway. Pickles name these classes and their fields.
+    Each subclass is a frozen dataclass of plain data. So two modules that were built alike are
+    equal as a setting, and a pickle stores any JAX function in one by name. Fields may have
+    `compare=False`, because treemod compares a setting by its contents and not by `==`. Pickles
+    name the subclasses and their fields, so do not rename them.
     """
 
     # Whether the library's norms compute in float32 from 16-bit inputs. If not, a module that has
@@ -75,6 +80,8 @@ class Adapter:
     widens_statistics = True
     # Whether the module draws from the call's key by the names of streams.
     names_streams = False
+    # Whether the library makes variables from example inputs, in `init`.
+    makes_variables = False
 
     def signature(self, method: str) -> inspect.Signature | None:
         """The arguments that a caller may give. None if there is no such method."""
@@ -112,11 +119,11 @@ def signature_of(function: object, skip: int = 0) -> inspect.Signature | None:
     return inspect.Signature(parameters[len(named) :])
 
 
-def left_out(signature: inspect.Signature | None, request: Request) -> dict[str, Any]:
-    """The default of each argument that the caller did not give, and that a keyword can."""
+def omitted_arguments(request: Request) -> dict[str, Any]:
+    """The default of each argument that the caller left out, and that can be given by keyword."""
     return {
         p.name: p.default
-        for position, p in enumerate(signature.parameters.values() if signature else ())
+        for position, p in enumerate(request.signature.parameters.values())
         if p.kind is p.KEYWORD_ONLY
         or (p.kind is p.POSITIONAL_OR_KEYWORD and position >= len(request.args))
         if p.name not in request.kwargs
@@ -127,10 +134,10 @@ def left_out(signature: inspect.Signature | None, request: Request) -> dict[str,
 def refusing_writes(
     module: Any, opened: type, key: Callable[[Any], Hashable], fix: str
 ) -> Iterator[None]:
-    """Raise if the block changes an attribute of a module that was built for one call.
+    """Raise if the block changes an attribute of `module`, which is thrown away after the call.
 
-    Objects of the class `opened` are looked into. Other values are compared by their `key`, which
-    is None for one that may come and go.
+    Instances of `opened`, lists, tuples and dicts are searched in turn. Any other value is compared
+    by `key(value)`, which is None for a value that the call may add or remove.
     """
     before = _attributes(module, opened, key)
     yield
@@ -152,6 +159,7 @@ def _is_derived(cls: type, name: str) -> bool:
 def _attributes(
     module: Any, opened: type, key: Callable[[Any], Hashable]
 ) -> dict[tuple[str, ...], Hashable]:
+    """Everything in a module that `refusing_writes` compares, by path."""
     found: dict[tuple[str, ...], Hashable] = {}
     seen: set[int] = set()
     queue: list[tuple[tuple[str, ...], Any]] = [((), module)]
@@ -170,14 +178,14 @@ def _attributes(
     return found
 
 
-# Keep a library's variables in the fields of a `Foreign`, as nested dicts of bare arrays.
+# Storing the variables. In the rest of this file, `module` is the `Foreign`.
 
 
 Path = tuple[str, ...]  # a field, and then the keys within it
 
 
 class Place(NamedTuple):
-    """Where one variable is kept."""
+    """Where a `Foreign` keeps one variable."""
 
     address: Address
     paths: tuple[Path, ...]  # one for each of its arrays
@@ -191,10 +199,10 @@ class Place(NamedTuple):
 
 
 def store_given(module: Any, variables: list[Variable] | None) -> None:
-    """Set the fields in the constructor. Without variables, `params` waits for `init`."""
+    """Set the fields in the constructor. Without variables, `params` is left for `init` to set."""
     module.key = Initializer(_itself)
     module._is_pretrained = variables is not None
-    module._places, leaves = _placed(variables or [], ())
+    module._places, leaves = _assign_places(variables or [], ())
     if variables is not None:
         module.params = None
     for field, value in nested(leaves).items():
@@ -202,7 +210,11 @@ def store_given(module: Any, variables: list[Variable] | None) -> None:
 
 
 def store_new(module: Any, request: Request) -> None:
-    """In `init`, add the variables that a call needs, and that no earlier call has made."""
+    """In `init`, add the variables that a call needs, and that no earlier call has made.
+
+    The library's `init` is only traced here. Each field gets an `Initializer` that evaluates its
+    part of that jaxpr, so nothing is allocated on the meta device.
+    """
     known = {place.address for place in module._places}
     # A name that is missing from pretrained weights is a mistake, which the call will report.
     given = ("params", "stats") if module._is_pretrained else ()
@@ -211,17 +223,18 @@ def store_new(module: Any, request: Request) -> None:
 
     def init(key: jax.Array, *arrays: Any) -> list[Any]:
         args, kwargs = rebuild(arrays)
-        # Calls use the first two parts of this key.
+        # A call uses the first two keys of this split, so take the third.
         made = module._adapter.init(
             jax.random.split(key, 3)[2], request._replace(args=args, kwargs=kwargs)
         )
         new = [v for v in made if v.address not in known and v.field not in given]
-        places[:], leaves = _placed(new, module._places)
+        places[:], leaves = _assign_places(new, module._places)
         return list(leaves.values())
 
     closed = jax.make_jaxpr(init)(module.key, *arrays)
     paths = paths_of(places)
-    # All fields need one seed. Made again and read as stored, it belongs to no inner transform.
+    # All the initializers must use the same key. It is created again, and read as `init` stored it,
+    # so that it is not a tracer of a transform inside the model's call.
     module.key = Initializer(_itself)
     inputs = [run_for(module).read(module, "key"), *arrays]
 
@@ -249,10 +262,11 @@ def store_new(module: Any, request: Request) -> None:
 
 
 def _itself(key: jax.Array) -> jax.Array:
+    """An initializer whose value is the key that it is given."""
     return key
 
 
-def _placed(
+def _assign_places(
     variables: list[Variable], earlier: Sequence[Place]
 ) -> tuple[tuple[Place, ...], dict[Path, Any]]:
     """A place for each variable, and all their arrays by path."""
@@ -263,7 +277,7 @@ def _placed(
     for variable in variables:
         start = (variable.field, *variable.path)
         parts = leaves_by_path(variable.value)
-        # A box around one array, as for partitioning, adds nothing to its path.
+        # A wrapper around one array, such as Flax's `Partitioned`, adds nothing to its path.
         own = {
             names.take(start if len(parts) == 1 else (*start, *inner.split("."))): leaf
             for inner, leaf in parts.items()
@@ -282,7 +296,7 @@ def _placed(
 
 
 class _PathMaker:
-    """Makes paths that have no dots in their keys, and that do not run into each other."""
+    """Makes unique paths whose keys have no dots. A key that is taken gains a "_"."""
 
     def __init__(self) -> None:
         self.leaves: set[Path] = set()
@@ -311,7 +325,7 @@ def read(module: Any, paths: list[Path], get: Callable[..., Any] = getattr) -> d
 
 
 def nested(leaves: dict[Path, Any]) -> dict[str, Any]:
-    """The value of each field that these paths are in."""
+    """Turn arrays by path into a nested dict for each field."""
     fields: dict[str, Any] = {}
     for (*above, last), leaf in leaves.items():
         functools.reduce(lambda branch, key: branch.setdefault(key, {}), above, fields)[last] = leaf

@@ -1,8 +1,12 @@
-"""Call the module that a `Foreign` wraps, and keep what the call changes."""
+"""Call the module that a `Foreign` wraps, and keep what the call changes.
+
+No library says whether a call used its key, and their transforms return new arrays for variables
+that did not change. So each call is traced, and its jaxpr answers both questions. Throughout,
+`module` is the `Foreign`.
+"""
 
 import contextlib
 import functools
-import inspect
 import itertools
 import operator
 import sys
@@ -35,8 +39,8 @@ from treemod.nn.foreign.adapter import (
     Place,
     Request,
     Variable,
-    left_out,
     nested,
+    omitted_arguments,
     paths_of,
     read,
     store_new,
@@ -49,168 +53,48 @@ from treemod.run.arguments import OnArrays
 from treemod.run.runs import is_dry_run, require_initialized
 from treemod.run.scope import describe
 
-# Read from the jaxpr of a call which variables it uses, and which it changes.
-
-
-# The paths of what is not a variable: the key, its copy for dropout, and the call's own arrays.
+# The jaxpr of a call has a path for each input and output. These stand in for those that are not
+# variables: the key, its copy for dropout, and the arrays in the call's arguments or result.
 KEY, DROPOUT_KEY, ARGUMENT = ("key",), ("dropout key",), ("",)
 
-# What a transform may do to a variable on its way through.
+# The operations that a library's transform may apply to a variable that it does not change.
 _ONLY_MOVE = frozenset({"copy", "transpose", "reshard", "sharding_constraint"})
 
-Sources = frozenset[Path]
-
-
-class Dependencies:
-    """Reads a jaxpr whose first inputs and first outputs are the arrays at these paths."""
-
-    def __init__(self, jaxpr: Any, inputs: list[Path], outputs: list[Path]) -> None:
-        self._jaxpr = jaxpr
-        self.inputs = inputs + [ARGUMENT] * (len(jaxpr.invars) - len(inputs))
-        self.outputs = outputs + [ARGUMENT] * (len(jaxpr.outvars) - len(outputs))
-        # The paths of the inputs that serve for more than advancing random streams.
-        _, self.used = self._behind(lambda field: field != "streams")
-        drew = any(path[0] == "streams" for path in self.used)
-        fields = {
-            field
-            for field in {path[0] for path in outputs}
-            if (drew if field == "streams" else not self._passes_through(field))
-        }
-        self.changed = [path for path in outputs if path[0] in fields]
-
-    def _behind(self, is_wanted: Callable[[str], bool]) -> tuple[Any, list[Path]]:
-        """The part that computes the outputs in some fields, and the inputs that it uses."""
-        jaxpr, used = dce_jaxpr(self._jaxpr, [is_wanted(path[0]) for path in self.outputs])
-        return jaxpr, list(itertools.compress(self.inputs, used))
-
-    def _passes_through(self, field: str) -> bool:
-        """Whether each new array of a field is only the old one, back from a transform."""
-        jaxpr, used = self._behind(lambda other: other == field)
-        own = [path for path in self.outputs if path[0] == field]
-        if set(used) != set(own) or not _only_moves(jaxpr):
-            return False
-        return _sources(jaxpr, [frozenset({path}) for path in used]) == [{path} for path in own]
-
-
-def _only_moves(jaxpr: Any) -> bool:
-    return all(
-        at.equation.primitive.name in _ONLY_MOVE or nested_in(at.equation).jaxprs
-        for at in walk_equations(jaxpr)
-    )
-
-
-def _sources(jaxpr: Any, given: Sequence[Sources]) -> list[Sources]:
-    """For each output, the paths of the inputs that it is computed from. A loop is read once."""
-
-    def results(equation: core.JaxprEqn, operands: list[Sources]) -> list[Sources]:
-        count = len(equation.outvars)
-        # The inputs of a branch or of a loop's body are the last of the operands.
-        bodies = [
-            _sources(inner, operands[len(operands) - len(inner.invars) :])
-            for inner in nested_in(equation).jaxprs
-            if len(inner.invars) <= len(operands) and len(inner.outvars) == count
-        ]
-        return [Sources().union(*([body[n] for body in bodies] or operands)) for n in range(count)]
-
-    return propagate(jaxpr, given, results, lambda _: Sources())
-
-
-# The random keys of a call: whether it may drop out, and a key for each row and shard.
-
-
-def _drawn(module: Any, call: Dependencies) -> dict[Path, str | None]:
-    """The keys that a call uses, each with its stream. That is None for a key of several."""
-    adapter = module._adapter
-    streams: dict[Path, str | None] = {DROPOUT_KEY: DROPOUT}
-    streams[KEY] = None if adapter.names_streams else UNNAMED
-    for place in module._places:
-        if place.is_in("streams") and (name := adapter.stream_at(place.address)):
-            streams |= dict.fromkeys(place.paths, name)
-    return {path: streams[path] for path in call.used if path in streams}
-
-
-def may_drop_out(module: Any, call: Dependencies, takes_mode: bool) -> bool:
-    """Whether a call draws from the stream for dropout, or from a key that may stand for it.
-
-    A key with no name serves for all noise, so only a module that is told its mode may use it.
-    """
-    streams = _drawn(module, call).values()
-    return DROPOUT in streams or (UNNAMED in streams and not takes_mode)
-
-
-def own_keys(module: Any, call: Dependencies, arrays: list[Any]) -> dict[int, jax.Array]:
-    """For each key that a call uses, by its place in `arrays`, that of this row and shard."""
-    drawn, is_sharded = _drawn(module, call), jax.sharding.get_abstract_mesh().manual_axes
-    if not drawn or not (is_sharded or any(map(is_tracer, arrays))):
-        return {}
-
-    def mapped_like(*fields: str) -> jax.Array:
-        pairs = zip(call.inputs, arrays, strict=True)
-        return _mapped_like([x for path, x in pairs if path[0] in fields and is_tracer(x)])
-
-    data, weights = mapped_like(*ARGUMENT, "cache", "state"), mapped_like("params", "constants")
-    seeded = is_seeded()
-    if (
-        is_sharded
-        and not seeded
-        and (ARGUMENT not in call.inputs or varying_axes(weights) - varying_axes(data))
-    ):
-        raise RuntimeError(
-            f"{describe(module)} draws random numbers under `shard_map` or `pmap`, and its inputs "
-            "do not show which shards need their own. Say which key each gets: `model.apply(x, "
-            "rng=jax.random.fold_in(key, jax.lax.axis_index(axes)))`, or `rng=key` for the same."
-        )
-    axes = shard_axes_of(module, data, seeded)
-    keys = {n: arrays[n] for n, path in enumerate(call.inputs) if path in drawn}
-    if axes:
-        keys = {n: folded(jax.lax.axis_index(axes), key) for n, key in keys.items()}
-    if seeded:
-        return keys if axes else {}
-    either = data | weights
-    return {n: key_for_rows(key, either) for n, key in keys.items()}
-
-
-@compiled
-def _mapped_like(arrays: list[jax.Array]) -> jax.Array:
-    """A scalar that is mapped, and varies, wherever one of the arrays does. Its value is unused."""
-    numbers = (jax.random.key_data(x) if is_typed_key(x) else x for x in arrays)
-    return functools.reduce(operator.or_, (x.any() for x in numbers), jnp.zeros((), bool))
-
-
-# Call the module that a `Foreign` wraps, and keep what the call changes.
-#
-# No library says whether a call used its key, and their transforms return new arrays for variables
-# that did not change. So each call is traced, and its jaxpr answers both questions.
+Sources = frozenset[Path]  # the inputs that a value is computed from
 
 
 def call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a method of the wrapped module, with its variables, mode and keys filled in."""
     adapter: Adapter = module._adapter
-    if adapter.signature(method) is None:
+    if (signature := adapter.signature(method)) is None:
         raise TypeError(
             f"{describe(module)} wraps a module that has no `{method}`. Call one of its methods "
             "by name: `foreign.encode(x)`, or `foreign.apply(x, call_method='encode')`."
         )
-    asked = Request(method, args, kwargs, module.training and not module.frozen)
+    asked = Request(method, signature, args, kwargs, module.training and not module.frozen)
     known = len(module._places)
-    if type(adapter).init is not Adapter.init:
+    if adapter.makes_variables:
         # Some variables are only made in training.
         in_training = _with_mode(adapter, asked._replace(training=True))
         add_fields(module, lambda: store_new(module, in_training))
     require_initialized(module)
-    # Each call's losses start from nothing. A call that has just made a cache does not use it.
+    # The module is not given earlier losses, so it returns those of this call alone. Nor is it
+    # given a cache that this call has just made, as it would not be in its library's own `init`.
     given = [
         place
         for n, place in enumerate(module._places)
         if not place.is_in("losses") and (n < known or not place.is_in("cache"))
     ]
-    is_eval = not asked.training and not _asks_for_training(adapter, asked)
+    is_eval = not asked.training and not _asks_for_training(asked)
     request = _with_mode(adapter, asked)
     traced = _trace(module, given, request, is_eval)
     if is_dry_run(module):
         return traced.run({})[0]
-    _refuse_changes(module, traced, is_eval, is_eval and _takes_mode(adapter, request))
-    output, changes = traced.run(own_keys(module, traced.dependencies, traced.arrays))
-    _keep(module, traced.stored, changes)
+    _refuse_changes(module, traced, is_eval, is_eval and _takes_mode(request))
+    output, changes = traced.run(
+        _keys_per_row_and_shard(module, traced.dependencies, traced.arrays)
+    )
+    _store_changes(module, traced.stored, changes)
     if KEY in traced.dependencies.used:
         module.key = jax.random.split(module.key)[0]
     return output
@@ -220,27 +104,28 @@ def _with_mode(adapter: Adapter, request: Request) -> Request:
     """The request with each mode flag that the method takes, and that the caller left out."""
     flags = {
         name: MODE_FLAGS[name] == request.training
-        for name, default in left_out(adapter.signature(request.method), request).items()
+        for name, default in omitted_arguments(request).items()
         if name in MODE_FLAGS and not (default is None and name in adapter.mode_attributes())
     }
     return request._replace(kwargs=request.kwargs | flags)
 
 
-def _passed(adapter: Adapter, request: Request) -> dict[str, Any]:
-    parameters = (adapter.signature(request.method) or inspect.Signature()).parameters.values()
+def _passed_arguments(request: Request) -> dict[str, Any]:
+    """The arguments of a call by name, including those that were given by position."""
+    parameters = request.signature.parameters.values()
     names = (p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
     return dict(zip(names, request.args, strict=False)) | request.kwargs
 
 
-def _takes_mode(adapter: Adapter, request: Request) -> bool:
+def _takes_mode(request: Request) -> bool:
     """Whether the method is given a flag by which it can turn its dropout off."""
-    passed = _passed(adapter, request)
+    passed = _passed_arguments(request)
     return any(passed.get(name) is not None for name in MODE_FLAGS.keys() - {"use_running_average"})
 
 
-def _asks_for_training(adapter: Adapter, request: Request) -> bool:
+def _asks_for_training(request: Request) -> bool:
     """Whether the caller has passed a mode flag that is an array, or has its value in training."""
-    passed = _passed(adapter, request)
+    passed = _passed_arguments(request)
     return any(
         is_array(passed[name]) or passed[name] == MODE_FLAGS[name]
         for name in passed.keys() & MODE_FLAGS.keys()
@@ -248,6 +133,7 @@ def _asks_for_training(adapter: Adapter, request: Request) -> bool:
 
 
 def _trace(module: Any, given: list[Place], request: Request, is_eval: bool) -> "_TracedCall":
+    """Trace the call. Under autocast, `is_wide` keeps it in float32 where 16 bits would not do."""
     is_wide = module.stats is not None and not module._adapter.widens_statistics
     if compute_dtype(module) is not None and not is_wide and _has_floating_state(module):
         # A module may refuse to write 16 bits into wider state, as Flax's attention does. To
@@ -305,17 +191,19 @@ class _TracedCall:
         self.dependencies = Dependencies(self.closed.jaxpr, [KEY, DROPOUT_KEY, *paths], replaced)
 
     def run(self, keys: dict[int, jax.Array]) -> tuple[Any, dict[Path, Any]]:
-        """The output and the arrays that changed, with other keys at these places in `arrays`."""
+        """The output and the changed variables. `keys` replaces inputs, by index in `arrays`."""
         module, closed = self.module, self.closed
         arrays = [keys.get(n, array) for n, array in enumerate(self.arrays)]
         if any(jax.typeof(key) != jax.typeof(self.arrays[n]) for n, key in keys.items()):
-            closed = jax.make_jaxpr(self.function)(*arrays)  # under `shard_map`, they now vary
+            closed = jax.make_jaxpr(self.function)(*arrays)  # the keys now vary over shards
         if compute_dtype(module) is None:
             results = jax.extend.core.jaxpr_as_fun(closed)(*arrays)
         else:
             results = evaluate(Context(describe(module)), closed, *arrays)
         if any(module._adapter.is_set_by_gradient(place.address) for place in module._places):
-            results = [_no_gradient(describe(module), x) if _is_floating(x) else x for x in results]
+            results = [
+                _refuse_gradient(describe(module), x) if _is_floating(x) else x for x in results
+            ]
         new, output, advanced = self.function.result(results, self.arguments)
         for n, variable in enumerate(_nnx_variables(self.arguments[2])):
             if n in advanced:
@@ -326,7 +214,7 @@ class _TracedCall:
         return output, {path: changes[path] for path in self.dependencies.changed}
 
     def _shared_streams(self) -> dict[Path, Any]:
-        """NNX's streams as they advance from the stored keys, alike in all rows and shards."""
+        """NNX's next streams. They come from the stored keys, so all rows and shards agree."""
         wanted = [path[0] == "streams" for path in self.dependencies.outputs]
         if not any(wanted):
             return {}
@@ -335,7 +223,9 @@ class _TracedCall:
         return dict(zip(itertools.compress(self.dependencies.outputs, wanted), values, strict=True))
 
 
-def _no_gradient(who: str, x: jax.Array) -> jax.Array:
+def _refuse_gradient(who: str, x: jax.Array) -> jax.Array:
+    """Return `x`, but raise if it is differentiated."""
+
     def refuse(*_: Any) -> NoReturn:
         raise TypeError(
             f"{who} wraps Flax's float8 layers, which can only predict here: their gradients "
@@ -358,7 +248,7 @@ def _refuse_changes(module: Any, traced: _TracedCall, is_eval: bool, takes_mode:
             "value would be lost. Make it an `nnx.Variable`. In place of NNX's `WeightNorm` or "
             "`SpectralNorm`, put treemod's around the Foreign."
         )
-    if is_eval and ("stats" in first or may_drop_out(module, traced.dependencies, takes_mode)):
+    if is_eval and ("stats" in first or _may_drop_out(module, traced.dependencies, takes_mode)):
         what, otherwise = f"updates {first.get('stats')!r}", ""
         if "stats" not in first:
             what = "drops out, or draws from a key that could be for dropout"
@@ -383,7 +273,7 @@ def _autocast(module: Any, inputs: Any, wide: bool) -> Any:
 
 
 def _nnx_variables(inputs: Any) -> list[Any]:
-    """Those among the arguments, as in `rngs=rngs`, which the caller expects the call to change."""
+    """The NNX variables in the arguments, as in `rngs=rngs`. The caller expects them to change."""
     if (nnx := sys.modules.get("flax.nnx")) is None:
         return []
     values = (site.value for site in walk_from(Site("", inputs)))
@@ -393,6 +283,7 @@ def _nnx_variables(inputs: Any) -> list[Any]:
 
 
 def _by_path(module: Any, variables: list[Variable]) -> Iterator[tuple[Path, Any]]:
+    """Each array of the variables that a call returned, with the path where it is stored."""
     places = {place.address: place for place in module._places}
     for variable in variables:
         name = ".".join(map(str, (variable.field, *variable.path)))
@@ -412,7 +303,7 @@ def _by_path(module: Any, variables: list[Variable]) -> Iterator[tuple[Path, Any
         yield from zip(place.paths, leaves, strict=True)
 
 
-def _keep(module: Any, stored: dict[Path, Any], changes: dict[Path, Any]) -> None:
+def _store_changes(module: Any, stored: dict[Path, Any], changes: dict[Path, Any]) -> None:
     """Assign each field that has changed, as any module assigns its state."""
     totals = {path: stored[path] + loss for path, loss in changes.items() if path[0] == "losses"}
     fields = nested(stored | changes | totals) if changes else {}
@@ -422,3 +313,130 @@ def _keep(module: Any, stored: dict[Path, Any], changes: dict[Path, Any]) -> Non
                 module.losses = fields[field]
         elif field != "stats" or not module.frozen:
             setattr(module, field, fields[field])
+
+
+# Reading the jaxpr of a call.
+
+
+class Dependencies:
+    """Which variables a call uses, and which it changes, according to its jaxpr.
+
+    The first inputs and outputs of the jaxpr are the arrays at the paths `inputs` and `outputs`.
+    """
+
+    def __init__(self, jaxpr: Any, inputs: list[Path], outputs: list[Path]) -> None:
+        self._jaxpr = jaxpr
+        self.inputs = inputs + [ARGUMENT] * (len(jaxpr.invars) - len(inputs))
+        self.outputs = outputs + [ARGUMENT] * (len(jaxpr.outvars) - len(outputs))
+        # An input is not counted as used if it only serves to advance NNX's random streams.
+        _, self.used = self._prune_to(lambda field: field != "streams")
+        drew = any(path[0] == "streams" for path in self.used)
+        fields = {
+            field
+            for field in {path[0] for path in outputs}
+            if (drew if field == "streams" else not self._passes_through(field))
+        }
+        self.changed = [path for path in outputs if path[0] in fields]
+
+    def _prune_to(self, is_wanted: Callable[[str], bool]) -> tuple[Any, list[Path]]:
+        """The part of the jaxpr that computes the wanted fields, and the inputs that it uses."""
+        jaxpr, used = dce_jaxpr(self._jaxpr, [is_wanted(path[0]) for path in self.outputs])
+        return jaxpr, list(itertools.compress(self.inputs, used))
+
+    def _passes_through(self, field: str) -> bool:
+        """Whether each new array of a field is only the old one, back from a transform."""
+        jaxpr, used = self._prune_to(lambda other: other == field)
+        own = [path for path in self.outputs if path[0] == field]
+        if set(used) != set(own) or not _only_moves(jaxpr):
+            return False
+        return _sources(jaxpr, [frozenset({path}) for path in used]) == [{path} for path in own]
+
+
+def _only_moves(jaxpr: Any) -> bool:
+    return all(
+        at.equation.primitive.name in _ONLY_MOVE or nested_in(at.equation).jaxprs
+        for at in walk_equations(jaxpr)
+    )
+
+
+def _sources(jaxpr: Any, given: Sequence[Sources]) -> list[Sources]:
+    """For each output, the paths of the inputs that it is computed from. A loop is read once."""
+
+    def results(equation: core.JaxprEqn, operands: list[Sources]) -> list[Sources]:
+        count = len(equation.outvars)
+        # The inputs of a branch or of a loop's body are the last of the operands.
+        bodies = [
+            _sources(inner, operands[len(operands) - len(inner.invars) :])
+            for inner in nested_in(equation).jaxprs
+            if len(inner.invars) <= len(operands) and len(inner.outvars) == count
+        ]
+        return [Sources().union(*([body[n] for body in bodies] or operands)) for n in range(count)]
+
+    return propagate(jaxpr, given, results, lambda _: Sources())
+
+
+# The random keys of a call: whether it may drop out, and a key for each row and shard.
+
+
+def _used_keys(module: Any, call: Dependencies) -> dict[Path, str | None]:
+    """The keys that a call uses, each with its stream's name, or None if it feeds several."""
+    adapter = module._adapter
+    streams: dict[Path, str | None] = {DROPOUT_KEY: DROPOUT}
+    streams[KEY] = None if adapter.names_streams else UNNAMED
+    for place in module._places:
+        if place.is_in("streams") and (name := adapter.stream_at(place.address)):
+            streams |= dict.fromkeys(place.paths, name)
+    return {path: streams[path] for path in call.used if path in streams}
+
+
+def _may_drop_out(module: Any, call: Dependencies, takes_mode: bool) -> bool:
+    """Whether a call draws from the stream for dropout, or from a key that may stand for it.
+
+    A key with no name serves for all noise, so only a module that is told its mode may use it.
+    """
+    streams = _used_keys(module, call).values()
+    return DROPOUT in streams or (UNNAMED in streams and not takes_mode)
+
+
+def _keys_per_row_and_shard(
+    module: Any, call: Dependencies, arrays: list[Any]
+) -> dict[int, jax.Array]:
+    """Replace the keys that a call uses, so that each row of a `vmap` and each shard has its own.
+
+    The result has the new keys, by their index in `arrays`.
+    """
+    drawn, is_sharded = _used_keys(module, call), jax.sharding.get_abstract_mesh().manual_axes
+    if not drawn or not (is_sharded or any(map(is_tracer, arrays))):
+        return {}
+
+    def mapped_like(*fields: str) -> jax.Array:
+        pairs = zip(call.inputs, arrays, strict=True)
+        return _mapped_like([x for path, x in pairs if path[0] in fields and is_tracer(x)])
+
+    data, weights = mapped_like(*ARGUMENT, "cache", "state"), mapped_like("params", "constants")
+    seeded = is_seeded()
+    if (
+        is_sharded
+        and not seeded
+        and (ARGUMENT not in call.inputs or varying_axes(weights) - varying_axes(data))
+    ):
+        raise RuntimeError(
+            f"{describe(module)} draws random numbers under `shard_map` or `pmap`, and its inputs "
+            "do not show which shards need their own. Say which key each gets: `model.apply(x, "
+            "rng=jax.random.fold_in(key, jax.lax.axis_index(axes)))`, or `rng=key` for the same."
+        )
+    axes = shard_axes_of(module, data, seeded)
+    keys = {n: arrays[n] for n, path in enumerate(call.inputs) if path in drawn}
+    if axes:
+        keys = {n: folded(jax.lax.axis_index(axes), key) for n, key in keys.items()}
+    if seeded:
+        return keys if axes else {}
+    either = data | weights
+    return {n: key_for_rows(key, either) for n, key in keys.items()}
+
+
+@compiled
+def _mapped_like(arrays: list[jax.Array]) -> jax.Array:
+    """A scalar that is batched, or varies by shard, wherever any array is. Its value is unused."""
+    numbers = (jax.random.key_data(x) if is_typed_key(x) else x for x in arrays)
+    return functools.reduce(operator.or_, (x.any() for x in numbers), jnp.zeros((), bool))

@@ -1,4 +1,4 @@
-"""Equinox: a module is a pytree of arrays and settings, and its state is in an `eqx.nn.State`."""
+"""Adapt Equinox, whose module is a pytree, with its state in an `eqx.nn.State`."""
 
 import contextlib
 import dataclasses
@@ -21,13 +21,14 @@ from treemod.nn.foreign.adapter import (
     Address,
     Request,
     Variable,
-    left_out,
+    omitted_arguments,
     refusing_writes,
     signature_of,
 )
 
 
-# A module is described by these classes, since its treedef does not survive pickling.
+# A module is stored as a tree of these classes, since its treedef does not survive pickling.
+# `_Array` and `_Index` mark where an array and an `eqx.nn.StateIndex` were.
 class _Array(NamedTuple):
     address: Address
 
@@ -37,7 +38,7 @@ class _Index(NamedTuple):
 
 
 class _Default(NamedTuple):
-    """A function that is its constructor's default. That of `MLP` would not pickle."""
+    """Stands for a function that is a constructor's default. Those of `MLP` would not pickle."""
 
     cls: type
     name: str
@@ -62,7 +63,7 @@ def adapt(module: Any, state: Any) -> tuple[Adapter, list[Variable]]:
     variables: list[Variable] = []
     indices: dict[object, _Index] = {}  # by marker, since layers may share one
 
-    def described(value: Any, path: Address, state_field: str = "state") -> Any:
+    def describe(value: Any, path: Address, state_field: str = "state") -> Any:
         if isinstance(value, eqx.nn.StateIndex):
             if value.marker not in indices:
                 indices[value.marker] = _Index(path)
@@ -75,9 +76,9 @@ def adapt(module: Any, state: Any) -> tuple[Adapter, list[Variable]]:
         if is_module(value) or (opened := open_node(value)) is None:
             return value
         if isinstance(value, eqx.nn.BatchNorm | eqx.nn.SpectralNorm):
-            state_field = "stats"  # other state, such as a cache, moves when frozen too
+            state_field = "stats"  # which freezing stops, unlike a cache or other state
         parts = {
-            key: described(child, (*path, key), state_field)
+            key: describe(child, (*path, key), state_field)
             for key, child in zip(*opened[:2], strict=True)
         }
         if isinstance(value, eqx.Module):
@@ -91,7 +92,7 @@ def adapt(module: Any, state: Any) -> tuple[Adapter, list[Variable]]:
     training, inference = (eqx.nn.inference_mode(module, mode) for mode in (False, True))
     pairs = zip(jax.tree.leaves(training), jax.tree.leaves(inference), strict=True)
     has_inference = any(one is False and other is True for one, other in pairs)
-    return Equinox(described(training, ()), has_inference), variables
+    return Equinox(describe(training, ()), has_inference), variables
 
 
 @functools.cache
@@ -114,18 +115,19 @@ def _state_at(index: Any, state: Any, path: Address) -> Any:
     )
 
 
-def _built(value: Any, fill: Callable[[Any], Any]) -> Any:
+def _build(value: Any, fill: Callable[[Any], Any]) -> Any:
+    """Build a module from its stored form. `fill` gives the value for each `_Array` or `_Index`."""
     if isinstance(value, _Array | _Index):
         return fill(value)
     if isinstance(value, _Default):
         return _default_functions(value.cls)[value.name]
     if isinstance(value, _Branch):
-        return value.treedef.unflatten([_built(child, fill) for child in value.children])
+        return value.treedef.unflatten([_build(child, fill) for child in value.children])
     if not isinstance(value, _Module):
         return value
     module = object.__new__(value.cls)
     for name, attribute in value.attributes.items():
-        object.__setattr__(module, name, _built(attribute, fill))
+        object.__setattr__(module, name, _build(attribute, fill))
     return module
 
 
@@ -138,7 +140,7 @@ class Equinox(Adapter):
     def _method(self, method: str) -> tuple[list[inspect.Parameter], int | None] | None:
         """A method's arguments, and the position of the one for the state, if there is any."""
         indices: list[Any] = []
-        module = _built(self.root, lambda x: indices.append(x) if type(x) is _Index else None)
+        module = _build(self.root, lambda x: indices.append(x) if type(x) is _Index else None)
         if (signature := signature_of(getattr(module, method, None))) is None:
             return None
         parameters = list(signature.parameters.values())
@@ -165,18 +167,18 @@ class Equinox(Adapter):
                 return value
             return indices.setdefault(slot.address, eqx.nn.StateIndex(value))
 
-        module = _built(self.root, fill)
+        module = _build(self.root, fill)
         module = module if request.training else eqx.nn.inference_mode(module)
         args, kwargs = list(request.args), dict(request.kwargs)
-        defaults = left_out(self.signature(request.method), request)
-        # To many a module, `key=None` means that it is not training.
+        defaults = omitted_arguments(request)
+        # Many modules take `key=None` to mean that they are not training.
         if "key" in defaults and (request.training or defaults["key"] is not None):
             kwargs["key"] = key
         parameters, position = self._method(request.method) or ([], None)
 
         def run() -> Any:
             fix = "Hold it in an `eqx.nn.StateIndex`, or use a local variable."
-            with refusing_writes(module, eqx.Module, _compared, fix):
+            with refusing_writes(module, eqx.Module, _comparison_key, fix):
                 return getattr(module, request.method)(*args, **kwargs)
 
         if position is None:
@@ -190,7 +192,7 @@ class Equinox(Adapter):
         return output, [Variable(a, "state", a, state.get(index)) for a, index in indices.items()]
 
 
-def _compared(value: Any) -> Hashable:
+def _comparison_key(value: Any) -> Hashable:
     return Identity(value) if is_array(value) else fingerprint(value)
 
 

@@ -1,4 +1,4 @@
-"""Haiku: a module is a function, and its variables are in dicts by module and name."""
+"""Adapt Haiku, whose module is a function, with its variables in dicts by module and name."""
 
 import dataclasses
 import inspect
@@ -16,7 +16,7 @@ _AVERAGE = {"average", "counter", "hidden"}  # the state of `hk.ExponentialMovin
 
 
 def adapt(module: Any, variables: Any) -> tuple[Adapter, list[Variable] | None]:
-    # Each `hk.transform` makes new closures, which neither pickle nor compare equal.
+    # Keep the user's function: the closures of `hk.transform` neither pickle nor compare equal.
     function = getattr(module.init, "_original_fn", None)
     if function is None or getattr(module.apply, "_original_fn", None) is not function:
         raise TypeError(
@@ -48,7 +48,7 @@ def _variables(params: Any, state: Any) -> list[Variable]:
 
 
 def _field(side: str, values: Mapping[str, Any]) -> str:
-    """Only a moving average is a statistic. Other state, such as a cache, moves when frozen too."""
+    """The field for a module's variables. Freezing stops `stats`, so only averages go there."""
     return "stats" if side == "state" and values.keys() == _AVERAGE else side
 
 
@@ -61,6 +61,7 @@ def _path(module: str) -> list[str]:
 class Haiku(Adapter):
     function: Callable[..., Any] = dataclasses.field(compare=False)
     widens_statistics = False
+    makes_variables = True
 
     def signature(self, method: str) -> inspect.Signature | None:
         return signature_of(self.function) if method == "__call__" else None

@@ -1,4 +1,4 @@
-"""Flax Linen: a module is a dataclass of settings, and its variables are in collections."""
+"""Adapt Flax Linen, whose module is a dataclass of settings, with its variables in collections."""
 
 import dataclasses
 import functools
@@ -30,14 +30,17 @@ _NOT_KEPT = ("intermediates", "perturbations")
 
 
 class _Recipe(NamedTuple):
-    """A module's class, and its arguments but for the defaults, many of which do not pickle."""
+    """A module's class and its arguments. Defaults are left out, since many do not pickle."""
 
     cls: type
     arguments: dict[str, Any]
 
 
 class _Earlier(NamedTuple):
-    """Stands for a module among the arguments of another. Linen shares one that is used twice."""
+    """Stands for a module among the arguments of another, by the index of its recipe.
+
+    A module that is used twice is built once, so that Linen still shares its variables.
+    """
 
     number: int
 
@@ -49,14 +52,17 @@ def adapt(module: Any, variables: Any) -> tuple[Adapter, list[Variable] | None]:
     recipes: list[_Recipe] = []
     _add_recipe(module, recipes, {})
     if variables is not None:
-        _check(variables)
+        _check_collections(variables)
     return Linen(tuple(recipes)), None if variables is None else list(_variables(variables))
 
 
 def _add_recipe(module: Any, recipes: list[_Recipe], seen: dict[int, _Earlier]) -> _Earlier:
+    """Append the recipes of the modules among a module's arguments, and then its own."""
     if id(module) not in seen:
         arguments = {
-            field.name: _swapped(linen.Module, lambda m: _add_recipe(m, recipes, seen), value)
+            field.name: _replace_instances(
+                linen.Module, lambda m: _add_recipe(m, recipes, seen), value
+            )
             for field in dataclasses.fields(module)
             if field.init and field.name != "parent"
             if (value := getattr(module, field.name)) is not field.default
@@ -67,7 +73,7 @@ def _add_recipe(module: Any, recipes: list[_Recipe], seen: dict[int, _Earlier]) 
     return seen[id(module)]
 
 
-def _swapped(cls: type, f: Callable[[Any], Any], value: Any) -> Any:
+def _replace_instances(cls: type, f: Callable[[Any], Any], value: Any) -> Any:
     """A value with `f(x)` in place of each `x` of this class."""
     leaves, treedef = jax.tree.flatten(value, is_leaf=lambda x: isinstance(x, cls))
     if not any(isinstance(x, cls) for x in leaves):
@@ -75,7 +81,7 @@ def _swapped(cls: type, f: Callable[[Any], Any], value: Any) -> Any:
     return treedef.unflatten([f(x) if isinstance(x, cls) else x for x in leaves])
 
 
-def _check(variables: Any) -> None:
+def _check_collections(variables: Any) -> None:
     if isinstance(variables, Mapping) and all(isinstance(v, Mapping) for v in variables.values()):
         names = {address[-1] for address in traverse_util.flatten_dict(dict(variables))}
         if "params" in variables or names.isdisjoint(("kernel", "embedding")):
@@ -106,10 +112,11 @@ def _is_loss(collection: str) -> bool:
 class Linen(Adapter):
     recipes: tuple[_Recipe, ...] = dataclasses.field(compare=False)  # the outermost is last
     names_streams = True
+    makes_variables = True
 
     def signature(self, method: str) -> inspect.Signature | None:
         cls = self.recipes[-1].cls
-        is_own = any(method in vars(base) for base in cls.__mro__ if not _is_linens(base))
+        is_own = any(method in vars(base) for base in cls.__mro__ if not _is_linen_base(base))
         return signature_of(getattr(cls, method), skip=1) if is_own else None
 
     def mode_attributes(self) -> frozenset[str]:
@@ -120,17 +127,17 @@ class Linen(Adapter):
         return address[0] == SET_BY_GRADIENT
 
     def _module(self, request: Request) -> Any:
-        taken = (self.signature(request.method) or inspect.Signature()).parameters
+        taken = request.signature.parameters
         # If the outermost module has no flag, it cannot pass one to those among its attributes.
         passes_none = MODE_FLAGS.keys().isdisjoint([*taken, *self.recipes[-1].arguments])
         modules: list[Any] = []
         for recipe in self.recipes:
             arguments = {
-                name: _swapped(_Earlier, lambda earlier: modules[earlier.number], value)
+                name: _replace_instances(_Earlier, lambda earlier: modules[earlier.number], value)
                 for name, value in recipe.arguments.items()
             }
             for name in MODE_FLAGS.keys() & arguments.keys():
-                # None waits for an argument of the call, and Linen refuses to be given both.
+                # A flag of None is to come from the call, and Linen refuses to be given both.
                 has_no_argument = name not in taken if recipe is self.recipes[-1] else passes_none
                 if type(arguments[name]) is bool or (arguments[name] is None and has_no_argument):
                     arguments[name] = MODE_FLAGS[name] == request.training
@@ -162,18 +169,19 @@ class Linen(Adapter):
 def _with_streams(
     run: Callable[[dict[str, jax.Array]], Any], key: jax.Array, dropout_key: jax.Array | None
 ) -> Any:
-    """`run(rngs)`, begun again with each stream that the module turns out to ask for.
+    """Call `run(rngs)`. Whenever it fails for lack of a random stream, add that and start again.
 
     Linen would draw any stream from "params", but its `scan` and `vmap` split streams by name.
     """
     training = dropout_key is None
     dropout_key = key if dropout_key is None else dropout_key
     rngs = {DROPOUT: jax.random.fold_in(dropout_key, 0)}
-    # Nothing draws from this. It keeps `linen.jit` from a trace in which `has_rng` said otherwise.
+    # Nothing draws from this stream. Its name makes `linen.jit` trace again for the other mode, in
+    # which `has_rng` gives other answers.
     mode = {"treemod_training" if training else "treemod_eval": key}
     while True:
         try:
-            with linen.intercept_methods(functools.partial(_watch, rngs, training)):
+            with linen.intercept_methods(functools.partial(_intercept, rngs, training)):
                 return run(rngs | mode)
         except errors.InvalidRngError as error:
             missed = [*re.findall(r'needs PRNG for "(.*?)"', str(error)), "params"]
@@ -183,17 +191,18 @@ def _with_streams(
             rngs[new[0]] = jax.random.fold_in(dropout_key if DROPOUT in missed else key, len(rngs))
 
 
-def _watch(
+def _intercept(
     rngs: Mapping[str, Any], training: bool, method: Any, args: Any, kwargs: Any, context: Any
 ) -> Any:
-    """Run a method of a bound module, and answer its requests for streams and variables.
+    """Run a method of a bound module, with its `has_rng`, `variable` and `put_variable` replaced.
 
-    The module is a copy that Linen made for this call, so nothing else sees its new attributes.
+    The first then answers by the mode, and the others refuse tuples. The module is a copy that
+    Linen made for this call, so nothing else sees its new attributes.
     """
     module, cls = weakref.proxy(context.module), type(context.module)
 
     def has_rng(name: str) -> bool:
-        # To many a module, having "params" means that it is being initialized.
+        # Many modules take a "params" stream to mean that they are being initialized.
         if training and name not in (*rngs, "params"):
             raise errors.InvalidRngError(f'{module.name} needs PRNG for "{name}"')
         return cls.has_rng(module, name) and (training or name != DROPOUT)
@@ -222,7 +231,7 @@ def _refuse_tuple(module: Any, collection: str, name: str) -> None:
         )
 
 
-def _is_linens(cls: type) -> bool:
+def _is_linen_base(cls: type) -> bool:
     return cls in linen.Module.__mro__
 
 

@@ -1,4 +1,4 @@
-"""Flax NNX: a module is a mutable graph of variables, which each call builds anew."""
+"""Adapt Flax NNX, whose module is a mutable graph of variables. Each call builds it anew."""
 
 import dataclasses
 import importlib
@@ -19,7 +19,7 @@ from treemod.nn.foreign.adapter import (
     Address,
     Request,
     Variable,
-    left_out,
+    omitted_arguments,
     refusing_writes,
     signature_of,
 )
@@ -29,7 +29,7 @@ _FIELDS = {"Param": "params", "BatchStat": "stats", "Cache": "cache", "RngState"
 
 
 def _nnx() -> Any:
-    """Not imported above, since Flax has releases in which NNX alone fails to import."""
+    """Import NNX on use, since Flax has releases in which NNX alone fails to import."""
     return importlib.import_module("flax.nnx")
 
 
@@ -42,7 +42,7 @@ def adapt(module: Any, variables: Any) -> tuple[Adapter, list[Variable]]:
     module = _nnx().clone(module)
     flags = _set_mode(module, True)  # so that a module given in either mode is the same setting
     graph, leaves = _split(module)
-    forms = {address: _form(leaf) for address, leaf in leaves.items()}
+    forms = {address: _describe_leaf(leaf) for address, leaf in leaves.items()}
     return Nnx(graph, forms, flags), _variables(leaves)
 
 
@@ -59,15 +59,15 @@ def _set_mode(module: Any, training: bool) -> frozenset[str]:
 
 
 def _split(module: Any) -> tuple[Any, dict[Address, Any]]:
-    """The graph and the leaves of a private module. What it has sown is left out."""
+    """The graph and the leaves of our own copy of a module. This removes what it has sown."""
     nnx = _nnx()
     nnx.pop(module, nnx.Intermediate)
     graph, state = nnx.split(module)
     return graph, dict(nnx.to_flat_state(state))
 
 
-def _form(leaf: Any) -> tuple[Any, Any]:
-    """A variable's class and metadata; or None, and a leaf that is a setting."""
+def _describe_leaf(leaf: Any) -> tuple[Any, Any]:
+    """`(class, metadata)` for a variable, `(None, None)` for an array, or else `(None, leaf)`."""
     if isinstance(leaf, _nnx().Variable):
         return type(leaf), dict(leaf.get_metadata())
     return None, None if is_array(leaf) else leaf
@@ -80,25 +80,25 @@ def _variables(leaves: dict[Address, Any]) -> list[Variable]:
             fields = (f for name, f in _FIELDS.items() if isinstance(leaf, getattr(nnx, name)))
             value = leaf.get_raw_value()
             if isinstance(leaf, nnx.RngCount):  # a stack of two uint32s would be taken for a key
-                value = _as(jnp.int32, value)
+                value = _cast(jnp.int32, value)
             variables.append(Variable(address, next(fields, "state"), address, value))
         elif is_array(leaf):
             variables.append(Variable(address, "constants", address, leaf))
     return variables
 
 
-def _compared(value: Any) -> Hashable:
-    """What a call must leave as it is in an attribute. The trace shows what happens to arrays."""
+def _comparison_key(value: Any) -> Hashable:
+    """The part of an attribute that a call may not change. Arrays are checked in the jaxpr."""
     nnx = _nnx()
     if isinstance(value, nnx.Variable):
-        return None if isinstance(value, nnx.Intermediate) else fingerprint(_form(value))
+        return None if isinstance(value, nnx.Intermediate) else fingerprint(_describe_leaf(value))
     leaves, treedef = jax.tree.flatten(value, is_leaf=lambda x: isinstance(x, nnx.Variable))
     if any(is_array(leaf) or isinstance(leaf, nnx.Variable) for leaf in leaves):
-        return treedef, *(None if is_array(leaf) else _compared(leaf) for leaf in leaves)
+        return treedef, *(None if is_array(leaf) else _comparison_key(leaf) for leaf in leaves)
     return fingerprint(value)
 
 
-def _as(dtype: Any, array: Any) -> Any:
+def _cast(dtype: Any, array: Any) -> Any:
     is_shape = isinstance(array, jax.ShapeDtypeStruct)
     return jax.ShapeDtypeStruct(array.shape, dtype) if is_shape else array.astype(dtype)
 
@@ -107,15 +107,18 @@ def _as(dtype: Any, array: Any) -> Any:
 class Nnx(Adapter):
     graph: Any = dataclasses.field(compare=False)
     forms: dict[Address, tuple[Any, Any]] = dataclasses.field(compare=False)
-    flags: frozenset[str]
+    flags: frozenset[str]  # the names of the attributes that hold the mode
 
     def _module(self, values: Mapping[Address, Any]) -> Any:
+        """Build a new NNX module that holds these values."""
         nnx, leaves = _nnx(), []
         for address, (cls, about) in self.forms.items():
             value = values.get(address, None if cls else about)
             if cls is not None:
                 is_count = value is not None and issubclass(cls, nnx.RngCount)
-                value = cls.from_metadata(_as(jnp.uint32, value) if is_count else value, {**about})
+                value = cls.from_metadata(
+                    _cast(jnp.uint32, value) if is_count else value, {**about}
+                )
             leaves.append((address, value))
         return nnx.merge(self.graph, nnx.from_flat_state(leaves))
 
@@ -141,13 +144,13 @@ class Nnx(Adapter):
         nnx, module, kwargs = _nnx(), self._module(values), request.kwargs
         _set_mode(module, request.training)
         method = getattr(module, request.method)
-        defaults = left_out(signature_of(method), request)
+        defaults = omitted_arguments(request)
         has_streams = any(map(self.stream_at, self.forms))
-        # To many a module, `rngs=None` means that it is not training.
+        # Many modules take `rngs=None` to mean that they are not training.
         is_wanted = request.training and not has_streams
         if "rngs" in defaults and (is_wanted or defaults["rngs"] is not None):
             kwargs = kwargs | {"rngs": nnx.Rngs(key)}
         fix = "Hold it in an `nnx.Variable`, made in the constructor, or use a local variable."
-        with refusing_writes(module, nnx.Pytree, _compared, fix):
+        with refusing_writes(module, nnx.Pytree, _comparison_key, fix):
             output = method(*request.args, **kwargs)
         return output, _variables(_split(module)[1])

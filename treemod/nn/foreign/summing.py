@@ -20,19 +20,22 @@ from treemod.core.jaxprs import CONTAINERS, nested_in
 from treemod.placement.dtypes import BFLOAT16, FLOAT32
 
 _NARROW = (BFLOAT16, jnp.dtype("float16"))
-_ALONE = frozenset({"broadcast_in_dim", "tile", "gather", "dynamic_slice", "reduce_sum"})
-# These repeat one of several arrays. Shapes do not tell: a `vmap` around the call may broadcast.
-_TOGETHER = frozenset(
+# These repeat the elements of their operand, or add them up.
+_ALWAYS_WIDENED = frozenset({"broadcast_in_dim", "tile", "gather", "dynamic_slice", "reduce_sum"})
+# These may broadcast one operand against another. The shapes do not show whether they will, since
+# a `vmap` around the call may batch only one of them.
+_WIDENED_IF_SEVERAL_ARRAYS = frozenset(
     """add atan2 clamp concatenate div dynamic_update_slice max min mul pad pow rem scatter
     scatter-add select_n stack sub""".split()  # noqa: SIM905
 )
-# Without it, each eager call would compile the module's own `jit`s again.
+# The results of `_retrace`. Without them, each eager call would compile the module's `jit`s again.
 _RETRACED: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 class Context(NamedTuple):
     who: str  # the module, for errors
-    in_jvp_rule: bool = False  # which JAX transposes, and cannot do so to every `checkpoint`
+    # JAX transposes a custom JVP rule, and that can fail if the rule has a `checkpoint` in it.
+    in_jvp_rule: bool = False
 
 
 def evaluate(context: Context, closed: Any, *args: Any) -> list[Any]:
@@ -42,20 +45,22 @@ def evaluate(context: Context, closed: Any, *args: Any) -> list[Any]:
 
     def stored(variables: Any, results: Any) -> list[Any]:
         """Each use of a value is a term of its gradient, so one with many uses is widened."""
-        return [_wide(x) if uses[var] > 2 else x for var, x in zip(variables, results, strict=True)]
+        return [
+            _widen(x) if uses[var] > 2 else x for var, x in zip(variables, results, strict=True)
+        ]
 
     def run(equation: Any, operands: list[Any]) -> list[Any]:
         source = equation.source_info
         names = source_info_util.current_name_stack() + source.name_stack
         with source_info_util.user_context(source.traceback, name_stack=names):
-            inputs = list(map(_as, operands, equation.invars))
+            inputs = list(map(_cast_back, operands, equation.invars))
             with equation.ctx.manager:
                 results = _run(context, equation, inputs)
-            return stored(equation.outvars, map(_as, results, equation.outvars))
+            return stored(equation.outvars, map(_cast_back, results, equation.outvars))
 
     consts, inputs = stored(jaxpr.constvars, consts), stored(jaxpr.invars, args)
     outputs = jaxprs.propagate(jaxpr, inputs, run, lambda literal: literal.val, consts=consts)
-    return list(map(_as, outputs, jaxpr.outvars))
+    return list(map(_cast_back, outputs, jaxpr.outvars))
 
 
 def _run(context: Context, equation: Any, inputs: list[Any]) -> Any:
@@ -65,33 +70,37 @@ def _run(context: Context, equation: Any, inputs: list[Any]) -> Any:
         return jaxprs.bind(equation, inputs, **changes)
 
     name, params = nested_in(equation).name, equation.params
-    if not any(_is_narrow(var.aval) for each in _within(equation) for var in _arrays(each)):
+    if not any(
+        _is_narrow(var.aval) for each in _nested_equations(equation) for var in _arrays(each)
+    ):
         return bind(*inputs)
-    if name in _ALONE or (name in _TOGETHER and len(_arrays(equation)) > 1):
+    if name in _ALWAYS_WIDENED or (
+        name in _WIDENED_IF_SEVERAL_ARRAYS and len(_arrays(equation)) > 1
+    ):
         if name == "scatter-add":
             add = jax.make_jaxpr(jax.lax.add)(FLOAT32.type(0), FLOAT32.type(0))
-            return bind(*map(_wide, inputs), update_jaxpr=add.jaxpr)
+            return bind(*map(_widen, inputs), update_jaxpr=add.jaxpr)
         if name in ("mul", "div") and not context.in_jvp_rule:
-            # The backward pass keeps their operands. This way it keeps the narrow ones.
-            return jax.checkpoint(lambda *xs: bind(*map(_wide, xs)), prevent_cse=False)(*inputs)
-        return bind(*map(_wide, inputs))
+            # The backward pass saves the operands. With `checkpoint`, it saves them in 16 bits.
+            return jax.checkpoint(lambda *xs: bind(*map(_widen, xs)), prevent_cse=False)(*inputs)
+        return bind(*map(_widen, inputs))
     if name == "cond":  # under `vmap`, it broadcasts its operands
         wide = frozenset(range(len(inputs) - 1))
-        branches = tuple(_retraced(context, branch, wide) for branch in params["branches"])
-        return bind(*map(_wide, inputs), branches=branches)
+        branches = tuple(_retrace(context, branch, wide) for branch in params["branches"])
+        return bind(*map(_widen, inputs), branches=branches)
     if name == "scan" and "jaxpr" in params:
         # Constants and carries have the same rank inside the loop. What is stacked stays narrow.
         body = params["jaxpr"]
         wide = _same_rank(equation.invars, body.in_avals)
-        body = _retraced(context, body, wide, _same_rank(equation.outvars, body.out_avals))
-        return bind(*(_wide(x) if n in wide else x for n, x in enumerate(inputs)), jaxpr=body)
+        body = _retrace(context, body, wide, _same_rank(equation.outvars, body.out_avals))
+        return bind(*(_widen(x) if n in wide else x for n, x in enumerate(inputs)), jaxpr=body)
     if name == "remat2" and "_prim" in params:
         old = params["_prim"]
         return bind(
-            *inputs, _prim=type(old)(**old.params | {"jaxpr": _retraced(context, old.jaxpr)})
+            *inputs, _prim=type(old)(**old.params | {"jaxpr": _retrace(context, old.jaxpr)})
         )
     if name in ("jit", "remat2"):
-        return bind(*inputs, jaxpr=_retraced(context, params["jaxpr"]))
+        return bind(*inputs, jaxpr=_retrace(context, params["jaxpr"]))
     if name == "shard_map":
         inner = functools.partial(evaluate, context, params["jaxpr"])
         options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
@@ -100,7 +109,9 @@ def _run(context: Context, equation: Any, inputs: list[Any]) -> Any:
     if name == "custom_jvp_call":
         custom = jax.custom_jvp(lambda *xs: bind(*xs))
         in_rule = context._replace(in_jvp_rule=True)
-        custom.defjvp(lambda *pair: _call(in_rule, functools.partial(jax.jvp, bind), *pair))
+        custom.defjvp(
+            lambda *pair: _trace_and_evaluate(in_rule, functools.partial(jax.jvp, bind), *pair)
+        )
         return custom(*inputs)
     if name in CONTAINERS:
         custom = jax.custom_vjp(lambda *xs: bind(*xs))
@@ -109,13 +120,13 @@ def _run(context: Context, equation: Any, inputs: list[Any]) -> Any:
     return bind(*inputs)
 
 
-def _call(context: Context, f: Callable[..., Any], *args: Any) -> Any:
+def _trace_and_evaluate(context: Context, f: Callable[..., Any], *args: Any) -> Any:
     closed, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
     return jax.tree.structure(shapes).unflatten(evaluate(context, closed, *jax.tree.leaves(args)))
 
 
 def _backward(context: Context, name: str, pull: Callable[..., Any], cotangents: Any) -> Any:
-    """A backward pass that is already written. Its sums can be widened, but not its loops."""
+    """Run a backward pass that the module wrote. Its sums are widened; 16-bit loops are refused."""
     equations = (
         at.equation for at in jaxprs.walk_equations(jax.make_jaxpr(pull)(cotangents).jaxpr)
     )
@@ -125,7 +136,7 @@ def _backward(context: Context, name: str, pull: Callable[..., Any], cotangents:
             "a sum can stop growing after 256 terms. Keep it out of autocast: "
             "`tm.nn.Foreign(module, dtype='float32')`."
         )
-    return _call(context, lambda cotangents: pull(cotangents), cotangents)
+    return _trace_and_evaluate(context, lambda cotangents: pull(cotangents), cotangents)
 
 
 def _is_narrow_loop(equation: Any) -> bool:
@@ -137,11 +148,11 @@ def _is_narrow_loop(equation: Any) -> bool:
     return any(_is_narrow(var.aval) for var in carried)
 
 
-def _retraced(context: Context, old: Any, ins: Any = frozenset(), outs: Any = frozenset()) -> Any:
-    """An inner jaxpr as `evaluate` runs it, with the inputs and outputs at these indices wide."""
+def _retrace(context: Context, old: Any, ins: Any = frozenset(), outs: Any = frozenset()) -> Any:
+    """Rewrite an inner jaxpr with `evaluate`, and widen the inputs `ins` and outputs `outs`."""
 
     def f(*args: Any) -> list[Any]:
-        return [_wide(x) if n in outs else x for n, x in enumerate(evaluate(context, old, *args))]
+        return [_widen(x) if n in outs else x for n, x in enumerate(evaluate(context, old, *args))]
 
     known = _RETRACED.setdefault(old, {})
     if (context, ins, outs) not in known:
@@ -153,7 +164,7 @@ def _retraced(context: Context, old: Any, ins: Any = frozenset(), outs: Any = fr
     return known[context, ins, outs]
 
 
-def _within(equation: Any) -> Iterator[Any]:
+def _nested_equations(equation: Any) -> Iterator[Any]:
     yield equation
     for jaxpr in nested_in(equation).jaxprs:
         yield from (at.equation for at in jaxprs.walk_equations(jaxpr))
@@ -172,10 +183,11 @@ def _is_narrow(aval: Any) -> bool:
     return isinstance(aval, jax.core.ShapedArray) and aval.dtype in _NARROW
 
 
-def _wide(x: Any) -> Any:
+def _widen(x: Any) -> Any:
     return jax.lax.convert_element_type(x, FLOAT32) if _is_narrow(jax.typeof(x)) else x
 
 
-def _as(x: Any, var: Any) -> Any:
+def _cast_back(x: Any, var: Any) -> Any:
+    """Undo `_widen`: cast `x` to the dtype of the jaxpr's variable `var`."""
     is_wide = _is_narrow(var.aval) and jax.typeof(x).dtype != var.aval.dtype
     return jax.lax.convert_element_type(x, var.aval.dtype) if is_wide else x
