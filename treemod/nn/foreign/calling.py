@@ -79,7 +79,7 @@ def call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
         add_fields(module, lambda: store_new(module, in_training))
     require_initialized(module)
     # The module is not given earlier losses, so it returns those of this call alone. Nor is it
-    # given a cache that this call has just made, as it would not be in its library's own `init`.
+    # given a cache that this call has just made, so it acts as in its library's own `init`.
     given = [
         place
         for n, place in enumerate(module._places)
@@ -91,9 +91,8 @@ def call(module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     if is_dry_run(module):
         return traced.run({})[0]
     _refuse_changes(module, traced, is_eval, is_eval and _takes_mode(request))
-    output, changes = traced.run(
-        _keys_per_row_and_shard(module, traced.dependencies, traced.arrays)
-    )
+    keys = _keys_per_row_and_shard(module, traced.dependencies, traced.arrays)
+    output, changes = traced.run(keys)
     _store_changes(module, traced.stored, changes)
     if KEY in traced.dependencies.used:
         module.key = jax.random.split(module.key)[0]

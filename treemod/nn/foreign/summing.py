@@ -24,7 +24,7 @@ _NARROW = (BFLOAT16, jnp.dtype("float16"))
 _ALWAYS_WIDENED = frozenset({"broadcast_in_dim", "tile", "gather", "dynamic_slice", "reduce_sum"})
 # These may broadcast one operand against another. The shapes do not show whether they will, since
 # a `vmap` around the call may batch only one of them.
-_WIDENED_IF_SEVERAL_ARRAYS = frozenset(
+_BROADCASTING = frozenset(
     """add atan2 clamp concatenate div dynamic_update_slice max min mul pad pow rem scatter
     scatter-add select_n stack sub""".split()  # noqa: SIM905
 )
@@ -41,7 +41,8 @@ class Context(NamedTuple):
 def evaluate(context: Context, closed: Any, *args: Any) -> list[Any]:
     """The outputs of a jaxpr, in their own dtypes. Its 16-bit arguments may be given widened."""
     jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-    uses = collections.Counter(var for equation in jaxpr.eqns for var in _arrays(equation))
+    equations = (at.equation for at in jaxprs.walk_equations(jaxpr) if not at.inside)
+    uses = collections.Counter(var for equation in equations for var in _arrays(equation))
 
     def stored(variables: Any, results: Any) -> list[Any]:
         """Each use of a value is a term of its gradient, so one with many uses is widened."""
@@ -70,13 +71,11 @@ def _run(context: Context, equation: Any, inputs: list[Any]) -> Any:
         return jaxprs.bind(equation, inputs, **changes)
 
     name, params = nested_in(equation).name, equation.params
-    if not any(
-        _is_narrow(var.aval) for each in _nested_equations(equation) for var in _arrays(each)
-    ):
+    operands = (var for each in _nested_equations(equation) for var in _arrays(each))
+    if not any(_is_narrow(var.aval) for var in operands):
         return bind(*inputs)
-    if name in _ALWAYS_WIDENED or (
-        name in _WIDENED_IF_SEVERAL_ARRAYS and len(_arrays(equation)) > 1
-    ):
+    may_broadcast = name in _BROADCASTING and len(_arrays(equation)) > 1
+    if name in _ALWAYS_WIDENED or may_broadcast:
         if name == "scatter-add":
             add = jax.make_jaxpr(jax.lax.add)(FLOAT32.type(0), FLOAT32.type(0))
             return bind(*map(_widen, inputs), update_jaxpr=add.jaxpr)
