@@ -194,9 +194,13 @@ def test_a_cube_of_pixels(torch):
 def test_a_model_that_moves_the_channels_itself(torch, length):
     x, swap = data(2, length, 4), function(torch, lambda x: x.mT)
     layers = swap, torch.nn.Conv1d(4, 4, 1)
-    ours, theirs = chains(torch, layers, (jnp.positive, nn.Conv(4, (1,))), x)
+    our_layers = jnp.positive, nn.Conv(4, (1,))
+    ours, theirs = chains(torch, layers, our_layers, x)
     result = tm.compare(ours, theirs, x)
     assert result.first is None and "was given" not in str(result)
+    ours, theirs = chains(torch, (*layers, torch.nn.Tanh()), (*our_layers, jnp.sin), x)
+    wrong = tm.compare(ours, theirs, x)
+    assert wrong.first == "0" and "look next at 2 (function)" in str(wrong)
 
 
 def test_flattening_has_another_order(torch):

@@ -4,6 +4,7 @@ import importlib
 
 import pytest
 
+import treemod as tm
 from tests.release import names
 from tests.release.recorded import SECOND_NAMES, unpickle
 
@@ -35,6 +36,7 @@ def test_a_summary():
 def test_a_comparison():
     comparison = unpickle("comparison", SECOND_NAMES)
     assert comparison.first == "1.0"
+    assert [row.agrees for row in comparison.rows] == [True, False, False, False, False]
     assert "Linear" in str(comparison) and "Linear" in comparison.to_html()
 
 
@@ -43,3 +45,7 @@ def test_a_plan():
     assert plan.weights == 4 * 3 * 12
     assert plan.rows == unpickle("plan's rows", SECOND_NAMES)
     assert "Linear" in str(plan) and "Linear" in plan.to_html()
+    exact = plan.peak - plan._estimate.parts.temporaries
+    least, most = (exact + int(margin * (plan.peak - exact)) for margin in (0.75, 1.5))
+    assert f"between {least} B and {most} B" in str(plan)  # by the margins of that release
+    assert plan.advice() == tm.plan(plan._step.model, names.X).advice()

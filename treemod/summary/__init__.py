@@ -1,1 +1,11 @@
-"""Summaries: calls, then rows, then text, HTML and data."""
+"""Show a model: `tabulate`, and the parts from which the other tools build their tables.
+
+A summary is made in three stages:
+
+1. `recording` runs the model and records its calls. `flops` and `stats` measure those calls.
+2. `survey` turns the model and its calls into the plain data of `rows`.
+3. `layout` and `cells` word that data as a table.
+
+`table`, `text`, `html` and `display` fit any table to a width and draw it. They know nothing of
+models. A new tool's result subclasses `display.Displayed`.
+"""

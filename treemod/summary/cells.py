@@ -1,5 +1,6 @@
-"""What each cell of a summary says, at each step of tightening."""
+"""Word each cell of a summary, at each step of tightening."""
 
+import enum
 import functools
 import itertools
 import re
@@ -7,14 +8,19 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from treemod.core.wording import printable, shape_text
-from treemod.summary.rows import FAILED, TIMES, Leaf, Report, Row, RowCall, Shown, Stats, View
-from treemod.summary.table import Cell, Line, Span, Tightening, bytes_text, cell, rounded
+from treemod.summary.rows import FAILED, Leaf, Report, Row, RowCall, Shown, Stats, View
+from treemod.summary.table import (
+    ARROW,
+    PLUS_MINUS,
+    TIMES,
+    Cell,
+    Line,
+    Span,
+    bytes_text,
+    cell,
+    rounded,
+)
 from treemod.summary.values import with_arrays_as
-
-ARROW = "\N{RIGHTWARDS ARROW}"
-ABOUT = "\N{ALMOST EQUAL TO}"
-BLOCK = "\N{FULL BLOCK}"
-PLUS_MINUS = "\N{PLUS-MINUS SIGN}"
 
 _MOST_LEAVES = 16
 _UNSPLIT = re.compile(r"P\((None(, )?)*\)")
@@ -22,12 +28,42 @@ _LONG_DTYPE = re.compile(r"^(bf|f|u|i|c)(?:loat|int|nt|omplex)(?=\d)")
 _SPACE: Span = (" ", "")
 
 
-class Cells:
-    """Writes the cells that hold text. `usual` is the dtype that the caption names, or empty."""
+class Tightening(enum.IntEnum):
+    """The steps by which a summary's table is made narrower until it fits.
 
-    def __init__(self, view: View, step: Tightening, usual: str, scattered: bool) -> None:
-        self.view, self.step, self.usual, self.scattered = view, step, usual, scattered
-        self._shapes = functools.cache(self._shortened)
+    Each step keeps those before it. Columns are left out only when rewording is not enough.
+    """
+
+    FULL = enum.auto()  # nothing is shortened
+    NO_BOX = enum.auto()  # also shapes without spaces, and leaves of one shape on one line
+    SHORT_DTYPES = enum.auto()
+    USUAL_DTYPE_ONCE = enum.auto()
+    TREE = enum.auto()  # a path is indented, and leaves out its parent's
+    ONE_CALL_COLUMN = enum.auto()
+    ROUNDED_FLOPS = enum.auto()
+    ONE_STATE_COLUMN = enum.auto()  # for all the kinds that are not parameters
+    WRAP_LONG_LINES = enum.auto()
+    NO_OUTPUT_BYTES = enum.auto()
+    NO_STATE_COLUMN = enum.auto()
+    ONE_STATS_COLUMN = enum.auto()
+    WRAP_ALL_LINES = enum.auto()
+    MODULE_UNDER_PATH = enum.auto()
+    NARROW_TREE = enum.auto()
+
+
+class Cells:
+    """Writes a row's cells at one step of tightening, but for those that count leaves.
+
+    Shapes are written without `usual_dtype`, which the caption names once. `show_devices` adds each
+    leaf's device.
+    """
+
+    def __init__(
+        self, view: View, step: Tightening, usual_dtype: str = "", show_devices: bool = False
+    ) -> None:
+        self.view, self.step = view, step
+        self.usual_dtype, self.show_devices = usual_dtype, show_devices
+        self._shapes = functools.cache(self._shorten_shapes)
 
     def path(self, row: Row, shown: Shown) -> Cell:
         as_tree = self.step >= Tightening.TREE
@@ -35,9 +71,9 @@ class Cells:
         line: Line = ((printable(row.path).removeprefix(prefix), "strong"),)
         if as_tree or prefix:
             line = ((indent, "indent") if as_tree else (prefix, "dim"), *line)
-        if shown.run == 1:
+        if shown.copies == 1:
             return (line,)
-        line += _SPACE, (f"{TIMES}{shown.run}", "mark")
+        line += _SPACE, (f"{TIMES}{shown.copies}", "mark")
         if as_tree and shown.is_unbroken:
             return (line,)
         last = printable(shown.last).removeprefix(prefix if as_tree else "")
@@ -83,14 +119,14 @@ class Cells:
             line += _SPACE, (printable(leaf.kind), "dim")
         if leaf.frozen and not all_frozen:
             line += _SPACE, ("frozen", "mark")
-        if self.scattered:
+        if self.show_devices:
             place = _UNSPLIT.sub("replicated", leaf.device.partition(" on mesh(")[0])
             line += _SPACE, (printable(place), "mark")
         return line
 
-    def _shortened(self, text: str) -> Span:
+    def _shorten_shapes(self, text: str) -> Span:
         def array(dtype: str, sizes: str) -> str:
-            if dtype == self.usual:
+            if dtype == self.usual_dtype:
                 dtype = ""
             elif self.step >= Tightening.SHORT_DTYPES:
                 dtype = _LONG_DTYPE.sub(r"\1", dtype)
@@ -99,11 +135,9 @@ class Cells:
         return text if self.step is Tightening.FULL else with_arrays_as(array, text), "shape"
 
     def calls(self, row: Row) -> tuple[Cell, ...]:
-        """The inputs and the outputs: two cells, or one."""
-        calls, one_column = (
-            _grouped(row.calls, self.view.fold),
-            self.step >= Tightening.ONE_CALL_COLUMN,
-        )
+        """Write the inputs and the outputs, in two cells or in one."""
+        calls = _group_calls(row.calls, self.view.fold)
+        one_column = self.step >= Tightening.ONE_CALL_COLUMN
         inputs: list[Line] = []
         outputs: list[Line] = []
         for number, (call, times) in enumerate(calls, 1):
@@ -133,8 +167,8 @@ class Cells:
         return (repeated(bytes_text(row.output_bytes), times),) if row.calls else ()
 
     def stats(self, row: Row) -> tuple[Cell, ...]:
-        """Each output's mean, deviation and count of non-finite elements: three cells, or one."""
-        stats = [each for call, _ in _grouped(row.calls, self.view.fold) for each in call.stats]
+        """Write each output's mean, deviation and non-finite count, in three cells or in one."""
+        stats = [each for call, _ in _group_calls(row.calls, self.view.fold) for each in call.stats]
         if self.step >= Tightening.ONE_STATS_COLUMN:
             return (tuple(line for each in stats for line in _stats_lines(each)),)
         return (
@@ -145,18 +179,19 @@ class Cells:
 
 
 def is_fault(mark: str) -> bool:
+    """Whether a row's mark says that it failed, or made the first NaN or infinity."""
     return mark == FAILED or mark.startswith("first")
 
 
-def _grouped(calls: tuple[RowCall, ...], fold: bool) -> list[tuple[RowCall, int]]:
-    """Calls, each with the number of times that it is made in a row."""
+def _group_calls(calls: tuple[RowCall, ...], fold: bool) -> list[tuple[RowCall, int]]:
+    """Merge equal calls that follow each other, and give each with its count."""
     if len(calls) == 1 or not fold:
         return [(call, call.repeats) for call in calls]
     return [(call, call.repeats * len(list(run))) for call, run in itertools.groupby(calls)]
 
 
 def repeated(text: str, times: int, style: str = "") -> Line:
-    """`12 × 590,592`."""  # noqa: RUF002
+    """Write a figure that stands for several rows, as in `12 × 590,592`."""  # noqa: RUF002
     return ((f"{times} {TIMES} ", "dim"), (text, style)) if times > 1 else ((text, style),)
 
 
@@ -171,7 +206,7 @@ def _stats_lines(stats: Stats) -> Iterable[Line]:
         yield from (((f"{stats.non_finite:,}", "alert"),), (("non-finite", "alert"),))
 
 
-# The columns that count leaves by kind, for one row or for a range of rows.
+# The columns that count leaves by kind.
 
 
 class Sums(NamedTuple):
@@ -181,8 +216,10 @@ class Sums(NamedTuple):
 
 
 class Amounts:
+    """Counts the leaves of some kinds, for one row or for a range of rows."""
+
     def __init__(self, report: Report, is_long: bool) -> None:
-        """A long table, once it is tightened, saves the line that gives each row's bytes."""
+        """To save lines, a long table leaves out each row's bytes once it is tightened."""
         self._is_long = is_long
         # For each kind, the leaves, elements and bytes that come before each row.
         self._before = {kind: [(0, 0, 0)] for kind in report.kinds}
@@ -211,6 +248,7 @@ class Amounts:
         return step is Tightening.FULL or not self._is_long
 
     def left_out(self, step: Tightening) -> list[str]:
+        """Name what has no column at this step, for the caption to say."""
         shown = {kind for _, kinds in self.columns(step) for kind in kinds}
         kinds = [kind for kind in self._before if kind not in shown]
         return kinds if self.shows_bytes(step) or not shown else [*kinds, "bytes"]

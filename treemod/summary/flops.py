@@ -55,13 +55,16 @@ class Cost(NamedTuple):
 FREE = Cost()
 
 
-def costs(jaxpr: core.Jaxpr, paths: Mapping[str, str]) -> dict[str, Cost]:
-    """The cost of all that is done at or beneath each path, given the path of each named scope."""
+def costs_by_path(jaxpr: core.Jaxpr, paths: Mapping[str, str]) -> dict[str, Cost]:
+    """Add up the work at or beneath each path. `paths` has the path for each named scope."""
     return tally(jaxpr, lambda names: _with_parents(paths[n] for n in names if n in paths))
 
 
 def tally(jaxpr: core.Jaxpr, accounts: Callable[[Names], set[K]]) -> dict[K, Cost]:
-    """The cost on each account, given the accounts that are charged for work under some names."""
+    """Add up a jaxpr's work under keys of the caller's choice.
+
+    `accounts(names)` gives the keys to charge for an equation whose name stack is `names`.
+    """
 
     @functools.cache  # all calls of a jitted function share one jaxpr
     def visit(jaxpr: core.Jaxpr, around: Names) -> dict[K, Cost]:
@@ -79,7 +82,7 @@ def tally(jaxpr: core.Jaxpr, accounts: Callable[[Names], set[K]]) -> dict[K, Cos
                 nested = nested_in(equation)
                 inner = [visit(each, names) for each in nested.jaxprs]
                 charges = {
-                    account: _combined(nested, [each.get(account, FREE) for each in inner])
+                    account: _combine(nested, [each.get(account, FREE) for each in inner])
                     for account in accounts(names).union(*inner)
                 }
             for account, cost in charges.items():
@@ -90,13 +93,13 @@ def tally(jaxpr: core.Jaxpr, accounts: Callable[[Names], set[K]]) -> dict[K, Cos
 
 
 def is_transparent(name: str) -> bool:
-    """Whether all that a primitive of this name does can be told from its equation."""
+    """Whether this primitive hides no work: it is a product, or is known to hold none."""
     return name in _free_primitives() or name in _PRODUCTS
 
 
 @functools.cache
 def _free_primitives() -> frozenset[str]:
-    """Those known to hold no product. Any other, such as a user's own, may hold anything."""
+    """Name the primitives known to hold no product. Any other, such as a user's, may hold one."""
     members = [*vars(jax.lax).values(), *vars(core.primitives).values()]
     exported = {member.name for member in members if isinstance(member, core.Primitive)}
     return frozenset((exported | _UNLISTED) - CONTAINERS - _OPAQUE - _PRODUCTS)
@@ -111,8 +114,8 @@ def _with_parents(paths: Iterable[str]) -> set[str]:
     return found
 
 
-def _combined(nested: Nested, inner: list[Cost]) -> Cost:
-    """The cost of an equation, given that of each of its jaxprs."""
+def _combine(nested: Nested, inner: list[Cost]) -> Cost:
+    """Work out an equation's cost from that of each jaxpr inside it."""
     if nested.times is None:
         return Cost(0, frozenset(["while_loop" if nested.name == "while" else nested.name]))
     flops = (max if nested.name == "cond" else sum)([cost.flops for cost in inner])
@@ -138,7 +141,7 @@ def _dot(equation: core.JaxprEqn) -> int:
 
 
 def _ragged_dot(equation: core.JaxprEqn) -> int:
-    """Each row meets one group's matrix, so the groups add no work."""
+    """Count as for one matrix, since each row is multiplied by only its own group's."""
     numbers = equation.params["ragged_dot_dimension_numbers"]
     (_, contracted), (_, batch) = numbers.dot_dimension_numbers
     left, right = (_shape(var) for var in equation.invars[:2])
@@ -147,7 +150,7 @@ def _ragged_dot(equation: core.JaxprEqn) -> int:
 
 
 def _convolution(equation: core.JaxprEqn, backward: bool) -> int:
-    """Padding counts, as is usual. The zeros that a transposed convolution adds do not.
+    """Count taps on padding, as is usual, but not on the zeros of a transposed convolution.
 
     With a stride of 1, a transposed convolution is the same equation as a padded one, and only its
     origin tells them apart: `jax.lax.conv_transpose`, or the gradient of an unpadded convolution.

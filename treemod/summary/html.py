@@ -1,20 +1,18 @@
-"""A table as HTML, which folds without scripts and takes its colours from the page."""
+"""Draw a table as HTML, which folds without scripts and takes its colours from the page.
+
+A notebook that is not trusted loses its style sheets. So indentation and alignment are in the
+elements themselves, and whatever needs the style sheet to be right stays hidden without it.
+"""
 
 import html
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from treemod.summary.cells import is_fault
-from treemod.summary.layout import Tables
-from treemod.summary.table import Cell, Line, Span, Tightening, first_fit
+from treemod.summary.table import Cell, Line, Span, Table
 
-# Styled text and tables as HTML, which takes its colours from the page.
-#
-# A notebook that is not trusted loses its style sheets. So indentation and alignment are in the
-# elements themselves, and whatever needs the style sheet to be right stays hidden without it.
-
-
-HIDDEN = ' hidden="hidden"'  # JupyterLab strips a bare `hidden`
+_HIDDEN = ' hidden="hidden"'  # JupyterLab strips a bare `hidden`
+_MOST_OPEN_ROWS = 60  # deeper levels start closed once the table would be longer
 
 # Notebooks choose a theme by setting colours, so every colour here is mixed from the text's own.
 # The CSS selectors are specific enough to override the styles that notebooks give every table.
@@ -58,18 +56,44 @@ _FONT = "font-family:ui-monospace,Menlo,Consolas,monospace;font-size:12px"
 
 
 def page(content: str, style: str = "") -> str:
+    """Wrap HTML in the one element that a notebook shows, with our style sheet and `style`."""
     return f'<div class="treemod" style="{_FONT}"><style>{_STYLE}{style}</style>{content}</div>'
 
 
-def table_html(header: str, rows: Iterable[str], footer: str, caption: Cell) -> str:
+def heading_html(content: str) -> str:
+    """Wrap the HTML that goes above a table."""
+    return f'<div class="tm-caption" style="margin-bottom:7px">{content}</div>'
+
+
+def table_html(table: Table, icons: Sequence[str] = ()) -> str:
+    """Draw a table and its caption, without its heading. `icons` is HTML to start each row with."""
+    rows = [list(map(cell_html, row)) for row in table.rows]
+    for row, icon in zip(rows, icons, strict=False):
+        row[0] = f"{icon}&nbsp;{row[0]}"
+    return _around_rows(table, (_row("td", row, table.text_columns) for row in rows))
+
+
+def _around_rows(table: Table, rows: Iterable[str], has_shares: bool = False) -> str:
+    """Put a table's header, footer and caption around rows that are already HTML."""
+
+    def edge(tag: str, cells: tuple[Cell, ...], share: str) -> str:
+        contents = list(map(cell_html, cells))
+        return _row(tag, contents, table.text_columns, share if has_shares else None)
+
+    header = edge("th", table.header, "share")
+    footer = f"<tfoot>{edge('td', table.footer, '')}</tfoot>" if table.footer else ""
     return (
         '<div class="tm-scroll"><table style="margin:0;font-family:inherit;font-size:12px">'
         f"<thead>{header}</thead><tbody>{''.join(rows)}</tbody>{footer}</table></div>"
-        f'<div class="tm-caption" style="margin-top:7px">{cell_html(caption)}</div>'
+        f'<div class="tm-caption" style="margin-top:7px">{cell_html(table.caption)}</div>'
     )
 
 
-def row_html(tag: str, contents: list[str], left: int, share: str | None, classes: str = "") -> str:
+def _row(
+    tag: str, contents: list[str], left: int, share: str | None = None, classes: str = ""
+) -> str:
+    """Make a `<tr>`. Its first `left` cells are aligned left, and any `share` is a last cell."""
+
     def element(content: str, side: str, more: str = "") -> str:
         style = f"text-align:{side};vertical-align:top;white-space:nowrap"
         attributes = f' align="{side}" style="{style}"' if content else ""
@@ -77,7 +101,7 @@ def row_html(tag: str, contents: list[str], left: int, share: str | None, classe
 
     cells = [element(text, "left" if at < left else "right") for at, text in enumerate(contents)]
     if share is not None:
-        cells.append(element(share, "right", f' class="tm-share"{HIDDEN}'))
+        cells.append(element(share, "right", f' class="tm-share"{_HIDDEN}'))
     start = f'<tr class="{classes}">' if classes else "<tr>"
     return f"{start}{''.join(cells)}</tr>\n"
 
@@ -101,57 +125,69 @@ def _span(span: Span) -> str:
     return f'<span class="tm-{style}">{text}</span>' if style else text
 
 
-# A summary's table as HTML that folds without scripts.
+# A table whose rows form a tree, in which a reader can close a row to hide those beneath it.
 
 
-_MOST_OPEN_ROWS = 60  # deeper levels start closed once the table would be longer
+class TreeRow(NamedTuple):
+    """What `tree_page` needs to know of a row, beside its cells.
+
+    Attributes:
+        depth: Its level in the tree, from 0. The deeper rows that follow it are beneath it.
+        indent: How many spaces to put before its first cell.
+        totals: By the number of a column, the cell to show instead while the row is closed.
+        share: A fraction of some whole, drawn as a bar in a last column. Give it for all or none.
+        is_fault: Whether to highlight the row.
+    """
+
+    depth: int
+    indent: int = 0
+    totals: Mapping[int, Cell] = {}
+    share: float | None = None
+    is_fault: bool = False
 
 
-def to_html(layout: Tables, width: float) -> str:
-    """Each row with rows beneath it holds a `<details>`, whose state a style rule passes on."""
-    table, position, _ = first_fit(layout.tables(), width)
-    step = list(Tightening)[position]
-    report, amounts, left = layout.report, layout.amounts, table.text_columns
-    total = amounts.sums(amounts.parameter_kinds, range(len(report.rows))).size
-    has_shares = total > 0 and not layout.is_sketch
-    open_above = _depth_to_open(layout)
+def tree_page(table: Table, tree: Sequence[TreeRow], all_open: bool = False) -> str:
+    """Draw a table that folds, as a whole page. `tree` has an entry for each of its rows.
+
+    A row with rows beneath it holds a `<details>`, and a style rule hides those rows while it is
+    closed. The deep levels of a long table start closed, unless `all_open` is set.
+    """
+    depths = [row.depth for row in tree]
+    open_above = max(depths) if all_open else _depth_to_open(depths)
     body, groups, above = [], [], []
-    for number, (shown, cells) in enumerate(zip(layout.shown, table.rows, strict=True)):
-        row, subtree = report.rows[shown.position], range(shown.position, shown.end)
+    for number, (row, cells) in enumerate(zip(tree, table.rows, strict=True)):
         del above[row.depth :]
         classes = [f"tm-in{group}" for group in above]
-        is_group = len(subtree) > 1
-        path = _path(cells[0], 0 if step >= Tightening.TREE else row.depth, is_group)
-        contents = [path, *map(cell_html, cells[1:])]
+        is_group = number + 1 < len(depths) and depths[number + 1] > row.depth
+        contents = [_first_cell(cells[0], row.indent, is_group), *map(cell_html, cells[1:])]
         if is_group:
             above.append(number)
             groups.append(number)
             classes += "tm-group", f"tm-g{number}"
             state = ' open="open"' if row.depth < open_above else ""
-            summary = f'<summary style="display:block">{path}</summary>'
+            summary = f'<summary style="display:block">{contents[0]}</summary>'
             contents[0] = f"<details{state}>{summary}</details>"
-            for at, (_, kinds) in enumerate(amounts.columns(step), left):
-                whole = () if layout.is_sketch else amounts.cell(kinds, subtree, shown.times, step)
-                contents[at] = _own_or_whole(contents[at], whole)
-        if any(map(is_fault, row.marks)):
+            for column, total in row.totals.items():
+                contents[column] = _own_or_whole(contents[column], total)
+        if row.is_fault:
             classes.append("tm-fault")
-        count = amounts.sums(amounts.parameter_kinds, subtree).size * shown.times
-        share = _share(count / total) if has_shares else None
-        body.append(row_html("td", contents, left, share, " ".join(classes)))
-    header = row_html(
-        "th", list(map(cell_html, table.header)), left, "share" if has_shares else None
+        share = None if row.share is None else _share_bar(row.share)
+        body.append(_row("td", contents, table.text_columns, share, " ".join(classes)))
+    heading = heading_html(cell_html(table.heading)) if table.heading else ""
+    return page(
+        heading + _around_rows(table, body, tree[0].share is not None), _folding_rules(groups)
     )
-    footer = ""
-    if table.footer:
-        totals = row_html(
-            "td", list(map(cell_html, table.footer)), left, "" if has_shares else None
-        )
-        footer = f"<tfoot>{totals}</tfoot>"
-    return page(table_html(header, body, footer, table.caption), _folding(groups))
 
 
-def _folding(groups: list[int]) -> str:
-    """The rules by which a closed row hides those beneath it, and shows their totals."""
+def _depth_to_open(depths: list[int]) -> int:
+    """Find the depth above which rows start open, so that not too many show."""
+    if len(depths) <= _MOST_OPEN_ROWS:
+        return max(depths)
+    return max(1, sorted(depths)[_MOST_OPEN_ROWS] - 1)
+
+
+def _folding_rules(groups: list[int]) -> str:
+    """Write the CSS by which a closed row hides those beneath it, and shows their totals."""
     if not groups:
         return ""
     closed = ":has(details:not([open]))"
@@ -160,16 +196,8 @@ def _folding(groups: list[int]) -> str:
     return f"{beneath},{row} .tm-own{{display:none}}{row} .tm-all{{display:block!important}}"
 
 
-def _depth_to_open(layout: Tables) -> int:
-    """Groups above this depth start open. Nothing that is marked as a fault starts hidden."""
-    depths = sorted(layout.report.rows[shown.position].depth for shown in layout.shown)
-    if len(depths) <= _MOST_OPEN_ROWS or layout.report.finding:
-        return depths[-1]
-    return max(1, depths[_MOST_OPEN_ROWS] - 1)
-
-
-def _path(cell: Cell, indent: int, is_group: bool) -> str:
-    """A path's lines, indented further, with a group's triangle where its name starts."""
+def _first_cell(cell: Cell, indent: int, is_group: bool) -> str:
+    """Indent a row's first cell, and put a group's triangle where its text starts."""
     lines = [((" " * indent, "indent"), *line) for line in cell]
     margin = tuple(itertools.takewhile(lambda span: span[1] == "indent", lines[0]))
     toggle = '<span class="tm-toggle"></span>' if is_group else ""
@@ -178,14 +206,17 @@ def _path(cell: Cell, indent: int, is_group: bool) -> str:
 
 
 def _own_or_whole(own: str, whole: Cell) -> str:
-    """The subtotal is labelled, for pages that strip even `hidden`."""
+    """Hold a row's own figure for when it is open, and its total for when it is closed.
+
+    A page that strips even `hidden` shows both, so the total has a label.
+    """
     if not whole:
         return own
     subtotal = f'{cell_html(whole)}<div class="tm-label">in all</div>'
-    return f'<div class="tm-own">{own}</div><div class="tm-all"{HIDDEN}>{subtotal}</div>'
+    return f'<div class="tm-own">{own}</div><div class="tm-all"{_HIDDEN}>{subtotal}</div>'
 
 
-def _share(share: float) -> str:
+def _share_bar(share: float) -> str:
     if not share:
         return ""
     text = "&lt;0.1%" if share < 0.001 else f"{share:.1%}"

@@ -8,7 +8,8 @@ from treemod.core.spec import Flags, Stage
 from treemod.core.storage import Draft, Node, fields_of, flags_of, storage
 from treemod.core.wording import printable
 from treemod.placement.devices import device_name
-from treemod.summary.rows import TIMES, follows
+from treemod.summary.rows import follows
+from treemod.summary.table import TIMES
 from treemod.summary.text import encodable, stdout_options
 from treemod.summary.values import ShownSettings, is_hidden, value_text
 
@@ -17,12 +18,12 @@ _Lines = list[str]
 
 
 def outline(module: Node, generic_repr: Callable[..., str]) -> str:
-    """A child whose `__repr__` is not `generic_repr` speaks for itself."""
+    """Write a module's `repr`. A child whose `__repr__` is not `generic_repr` gives its own."""
     if type(storage(module)[1]) is Draft:
         return f"{type(module).__name__}(<under construction>)"
     sites, settings = walk(module, statics=True), ShownSettings()
-    items: dict[Site, list[tuple[Any, _Lines]]] = {}  # last first
-    holders: set[Site] = set()  # the places with a module beneath them
+    items: dict[Site, list[tuple[Any, _Lines]]] = {}  # each site's children, the last first
+    holders: set[Site] = set()  # the sites with a module beneath them
     for site in reversed(sites):
         parent, value = site.parent, site.value
         inside = items.pop(site, [])[::-1]
@@ -55,7 +56,7 @@ def _is_shown(site: Site, parent: Site, settings: ShownSettings) -> bool:
 
 
 def _module(site: Site, inside: list[tuple[Any, _Lines]], has_children: bool) -> _Lines:
-    """Settings first, then arrays and children. Functions in a chain of children stay in place."""
+    """Write settings, then arrays and children. In a `Sequential`, functions keep their place."""
     statics = storage(site.value)[1].layout.statics
     is_chain = has_children and issubclass(type(site.value), Iterable)
     settings = [item for item in inside if item[0] in statics and not is_chain]
@@ -65,16 +66,14 @@ def _module(site: Site, inside: list[tuple[Any, _Lines]], has_children: bool) ->
     short += [f"{name}={value_text(value)}" for name, value in flags.items()]
     start = f"{type(site.value).__name__}("
     if has_children:
-        return _bracketed(start, [*_packed(short), *_folded(rest, "{}=")], ")")
+        return _bracket(start, [*_pack(short), *_fold(rest, "{}=")], ")")
     arrays = [f"{key}={lines[0]}" for key, lines in rest]
     line = f"{start}{', '.join(short + arrays)})"
-    return (
-        [line] if len(line) <= _WIDTH else _bracketed(start, _packed(short) + _packed(arrays), ")")
-    )
+    return [line] if len(line) <= _WIDTH else _bracket(start, _pack(short) + _pack(arrays), ")")
 
 
 def _flags(flags: Flags, above: Flags | None) -> dict[str, object]:
-    """Those that differ from the parent's, or for the root from a ready model's."""
+    """Pick the flags that differ from the parent's, or for the root from a ready model's."""
     above = above or Flags(stage=Stage.READY)
     shown: dict[str, object] = {} if flags.name is None else {"name": flags.name}
     if flags.device is not None and flags.device != above.device:
@@ -93,15 +92,15 @@ def _flags(flags: Flags, above: Flags | None) -> dict[str, object]:
 
 def _container(value: Any, inside: list[tuple[Any, _Lines]]) -> _Lines:
     if isinstance(value, dict):
-        return _bracketed("{", _folded(inside, "{!r}: "), "}")
+        return _bracket("{", _fold(inside, "{!r}: "), "}")
     if isinstance(value, list | tuple):
         brackets = "[]" if isinstance(value, list) else "()"
-        return _bracketed(brackets[0], _folded(inside, ""), brackets[1])
-    return _bracketed(f"{type(value).__name__}(", _folded(inside, "{}="), ")")
+        return _bracket(brackets[0], _fold(inside, ""), brackets[1])
+    return _bracket(f"{type(value).__name__}(", _fold(inside, "{}="), ")")
 
 
-def _folded(items: list[tuple[Any, _Lines]], label: str) -> list[_Lines]:
-    """Each item with its label; a run of identical, numbered modules once."""
+def _fold(items: list[tuple[Any, _Lines]], label: str) -> list[_Lines]:
+    """Label each item, and write a run of identical, numbered modules once."""
     runs: list[tuple[list[Any], _Lines]] = []
     for key, lines in items:
         alike = runs and lines == runs[-1][1] and lines[-1].endswith(")")
@@ -117,8 +116,8 @@ def _folded(items: list[tuple[Any, _Lines]], label: str) -> list[_Lines]:
     return parts
 
 
-def _packed(texts: list[str]) -> list[_Lines]:
-    """Short items, as many to a line as fit."""
+def _pack(texts: list[str]) -> list[_Lines]:
+    """Put as many short items on a line as fit."""
     lines: list[str] = []
     for text in texts:
         if lines and len(lines[-1]) + len(text) + 2 <= _WIDTH:
@@ -128,7 +127,7 @@ def _packed(texts: list[str]) -> list[_Lines]:
     return [[line] for line in lines]
 
 
-def _bracketed(start: str, parts: list[_Lines], end: str) -> _Lines:
+def _bracket(start: str, parts: list[_Lines], end: str) -> _Lines:
     lines = [start]
     for part in parts:
         lines += [f"  {line}" for line in part]
@@ -137,13 +136,14 @@ def _bracketed(start: str, parts: list[_Lines], end: str) -> _Lines:
 
 
 def _plain(value: Any) -> Any:
-    """Treescope knows lists and dicts by their exact type."""
+    """Convert to plain lists and dicts, which treescope knows only by their exact type."""
     if isinstance(value, list):
         return list(map(_plain, value))
     return {k: _plain(item) for k, item in value.items()} if isinstance(value, dict) else value
 
 
 def for_treescope(module: Node, path: Any, subtree_renderer: Any) -> Any:
+    """Give treescope a module's fields, leaving out the same ones as `outline`."""
     import treescope
 
     cls, settings = type(module), ShownSettings()
@@ -159,17 +159,4 @@ def for_treescope(module: Node, path: Any, subtree_renderer: Any) -> Any:
         path=path,
         subtree_renderer=subtree_renderer,
         color=treescope.formatting_util.color_from_string(cls.__qualname__),
-    )
-
-
-def lines_for_treescope(text: str, path: Any) -> Any:
-    """Treescope's own view of a `str` fails if its `repr` has several lines."""
-    from treescope import rendering_parts as parts
-
-    lines = [parts.text(line) for line in str(text).splitlines()]
-    return parts.build_custom_foldable_tree_node(
-        label=parts.text(f"<{type(text).__name__}>"),
-        contents=parts.fold_condition(expanded=parts.indented_children(lines)),
-        path=path,
-        expand_state=parts.ExpandState.EXPANDED,
     )

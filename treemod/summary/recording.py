@@ -1,6 +1,8 @@
 """Run a private copy of a model, abstractly or for real, and record its calls.
 
-Every tool that shows a model's calls gets them here: make a `Recorder`, and give it to `dry_run`.
+Every tool that shows a model's calls gets them here. Describe the call with a `Forward`, and give
+it to `trace_calls` or `run_for_real`. A tool that traces more than the forward pass, as `plan`
+does, makes a `Recorder` and calls `dry_run` itself.
 """
 
 import dataclasses
@@ -26,7 +28,7 @@ from treemod.run.dropped import tagged
 from treemod.run.keys import KeySource, Seed
 from treemod.run.runs import DryRun
 from treemod.run.scope import Call, Passes, current_scope, retire_traces, within
-from treemod.summary.values import Described, described, with_arrays_as
+from treemod.summary.values import Described, describe, with_arrays_as
 from treemod.transforms.through import Collector
 
 _numbers = itertools.count()
@@ -42,22 +44,22 @@ class Recorded:
     parent: "Recorded | None"
     inputs: Described
     repeats: int  # how often this one traced call runs, such as `n` times under `nn.Scan`
-    side_by_side: int  # the factor of that which no loop in the jaxpr shows, as under `tm.vmap`
+    side_by_side: int  # the part of `repeats` that comes from `tm.vmap` or a `Stack`, not a loop
     output: Described | None = None  # None until it returns
 
 
 class Recorder(Collector):
-    """Records every call, and collects `probe(inputs, output)` from those that it can."""
+    """A hook that records every call, and collects `probe(inputs, output)` where it can."""
 
     def __init__(self, tag: object, probe: Callable[[Any, Any], Any] | None = None) -> None:
         super().__init__()
-        self.tag = tag  # it sees the modules that are tagged for this
+        self.tag = tag  # only the calls of modules with this tag are recorded
         self.repeats = self.side_by_side = 1
         self.calls: list[Recorded] = []
-        self.transformed: list[Recorded] = []  # those made directly in the user's own transforms
-        self.unprobed: list[Recorded] = []  # those whose values could not leave such a transform
+        self.transformed: list[Recorded] = []  # calls made directly inside one of JAX's transforms
+        self.unprobed: list[Recorded] = []  # calls whose values could not leave such a transform
         self._probe = probe
-        # The call around the innermost transform that this recorder came through, and its trace.
+        # Inside a treemod transform: the call that began the transform, and the trace of its body.
         self._entry: tuple[Recorded | None, object] = None, self.trace
 
     def sees(self, call: Call) -> bool:
@@ -65,7 +67,7 @@ class Recorder(Collector):
         return tag is not None and tag.run == self.tag
 
     def _caller(self, call: Call | None) -> tuple[Recorded | None, object]:
-        """The innermost recorded call at or around `call`, and the trace that it is running in."""
+        """Find the innermost recorded call at or around `call`, and the trace that it runs in."""
         for outer in call.and_callers() if call else ():
             if (recorded := outer.notes.get(self.tag)) is not None:
                 return self._entry if recorded is self._entry[0] else (recorded, outer.trace)
@@ -74,7 +76,7 @@ class Recorder(Collector):
     def enter(self, call: Call) -> None:
         if not self.sees(call):
             return
-        call.label, inputs = f"call#{next(_numbers)}", described(call.args, call.kwargs)
+        call.label, inputs = f"call#{next(_numbers)}", describe(call.args, call.kwargs)
         caller = self._caller(call.parent)[0]
         times = self.repeats, self.side_by_side
         self.calls.append(Recorded(call.path, call.name, call.label, caller, inputs, *times))
@@ -84,17 +86,18 @@ class Recorder(Collector):
         if not self.sees(call):
             return output
         recorded = call.notes[self.tag]
-        recorded.output = described((output,), {})
+        recorded.output = describe((output,), {})
         if self._probe is not None and self.can_collect():
             self.values.append((recorded, self._probe((call.args, call.kwargs), output)))
         elif self._probe is not None:
             self.unprobed.append(recorded)
         if call.trace != self._caller(call.parent)[1]:
             self.transformed.append(recorded)
-            retire_traces()  # or the next such call might run no Python, and go unrecorded
+            retire_traces()  # or JAX might reuse this trace, and the next call go unrecorded
         return output
 
     def through(self, passes: Passes) -> Callable[[Any], Self]:
+        """Return a function that makes the recorder for the body of a treemod transform."""
         inside, count = super().through(passes), len(self.calls)
         caller, trace = self._caller(current_scope().call)
         is_direct = trace == trace_state()  # else a transform of the user's lies between
@@ -117,14 +120,15 @@ OnFailure = Callable[[Exception, Callable[[], Node], list[Recorded]], None]
 
 
 class Forward(NamedTuple):
-    """A call of a model that can be made more than once."""
+    """How to call a model: the method and its inputs."""
 
     method: Callable[..., Any]
     inputs: Inputs
-    is_plain: bool  # the method is itself a call, which is recorded like any other
+    is_plain: bool  # the method is `__call__` or a `tm.forward` method, so hooks already see it
     on_failure: OnFailure | None = None
 
-    def recorded(self, recorder: Recorder, root: Node, inputs: Inputs) -> Any:
+    def call(self, recorder: Recorder, root: Node, inputs: Inputs) -> Any:
+        """Call the model. If hooks would not see the method, record it as the model's own call."""
         call = current_scope().call
         if self.is_plain or call is None:
             return self.method(root, *inputs.args, **inputs.kwargs)
@@ -134,6 +138,7 @@ class Forward(NamedTuple):
             return recorder.exit(call, self.method(root, *inputs.args, **inputs.kwargs))
 
     def watch(self, recorder: Recorder, call: Callable[[], Any], model: Callable[[], Node]) -> Any:
+        """Run `call` with the recorder among the hooks, and tell `on_failure` if it raises."""
         try:
             return within(call, hooks=(*current_scope().hooks, recorder))
         except Exception as error:
@@ -143,8 +148,8 @@ class Forward(NamedTuple):
 
 
 @jax.disable_jit(False)  # or a scan would be traced step by step
-def built(model: N, forward: Forward | None) -> N:
-    """The model as `init` would leave it, with shapes for its new leaves."""
+def init_abstractly(model: N, forward: Forward | None) -> N:
+    """Return the model as `init` would leave it, with shapes for its new leaves."""
     if forward is None:
         return init(model, 0, MISSING, abstract=True)
     recorders: list[Recorder] = []
@@ -154,14 +159,14 @@ def built(model: N, forward: Forward | None) -> N:
         forward.watch(recorders[-1], call, so_far)
 
     def method(root: Node, /, *args: Any, **kwargs: Any) -> Any:
-        return forward.recorded(recorders[-1], root, Inputs(*args, **kwargs))
+        return forward.call(recorders[-1], root, Inputs(*args, **kwargs))
 
     return init(model, 0, forward.inputs, method, abstract=True, watcher=watcher)
 
 
 @jax.disable_jit(False)
-def traced(sites: list[Site], forward: Forward) -> tuple[list[Recorded], core.Jaxpr]:
-    """The calls that a forward pass makes, and its jaxpr."""
+def trace_calls(sites: list[Site], forward: Forward) -> tuple[list[Recorded], core.Jaxpr]:
+    """Trace a forward pass of the model with these sites, and return its calls and its jaxpr."""
     leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, ARRAYS)]
     arrays, rebuild_inputs = split_arrays(forward.inputs)
     recorders: list[Recorder] = []
@@ -173,16 +178,16 @@ def traced(sites: list[Site], forward: Forward) -> tuple[list[Recorded], core.Ja
 
     jaxpr = jax.make_jaxpr(run)([site.value for site in leaves], arrays).jaxpr
     recorder = recorders[-1]
-    return _as_run(recorder, jaxpr) if recorder.transformed else recorder.calls, jaxpr
+    return _correct_for_loops(recorder, jaxpr) if recorder.transformed else recorder.calls, jaxpr
 
 
-def _as_run(recorder: Recorder, jaxpr: core.Jaxpr) -> list[Recorded]:
-    """The calls, with the repeats of the scans around them, and without those of retracing.
+def _correct_for_loops(recorder: Recorder, jaxpr: core.Jaxpr) -> list[Recorded]:
+    """Count the repeats of calls inside JAX's own loops, and drop those that were traced twice.
 
-    JAX traces a loop's body again when the type of its carry settles. A call in the first trace
-    left no equation behind, though a later one like it did.
+    JAX traces a loop's body again when the type of its carry settles. A call from the first trace
+    is known by having no equation in the jaxpr, while a later call like it has.
     """
-    times = _repeats(jaxpr, {call.scope for call in recorder.calls})
+    times = _count_repeats(jaxpr, {call.scope for call in recorder.calls})
     kept: set[Hashable] = set()
     stale: set[Recorded | None] = set()
     for call in reversed(recorder.transformed):
@@ -202,8 +207,8 @@ def _as_run(recorder: Recorder, jaxpr: core.Jaxpr) -> list[Recorded]:
     return [call for call in recorder.calls if call not in stale]
 
 
-def _repeats(jaxpr: core.Jaxpr, scopes: Container[str]) -> dict[str, int]:
-    """How often each named scope that has an equation runs, given the `scan`s around it."""
+def _count_repeats(jaxpr: core.Jaxpr, scopes: Container[str]) -> dict[str, int]:
+    """Count how often each named scope with an equation runs, given the `scan`s around it."""
     found: dict[str, int] = {}
     for equation, inside in walk_equations(jaxpr):
         times = math.prod(n.times for n in inside if n.name == "scan" and n.times is not None)
@@ -213,8 +218,8 @@ def _repeats(jaxpr: core.Jaxpr, scopes: Container[str]) -> dict[str, int]:
     return found
 
 
-def measured(model: Node, forward: Forward, probe: Callable[[Any, Any], Any]) -> Recorder:
-    """The recorder of a real forward pass, with `probe(inputs, output)` for each call."""
+def run_for_real(model: Node, forward: Forward, probe: Callable[[Any, Any], Any]) -> Recorder:
+    """Run a forward pass, and return its recorder, with `probe(inputs, output)` for each call."""
     recorder = Recorder(object(), probe)
     arrays, rebuild_inputs = split_arrays(forward.inputs)
     # Convert NumPy inputs, so that the model computes as it would under `jit`.
@@ -225,13 +230,16 @@ def measured(model: Node, forward: Forward, probe: Callable[[Any, Any], Any]) ->
 def dry_run(
     model: Node, shown: Node, forward: Forward, inputs: Inputs, recorder: Recorder
 ) -> tuple[Any, Node]:
-    """The output of a tagged copy of `model`, and that copy. A failure tabulates `shown`."""
+    """Call a private copy of `model`, and return the output and that copy with its new state.
+
+    If the call raises, `shown` is the model that `forward.on_failure` gets.
+    """
     root = tagged(model, recorder.tag)
 
     def call() -> object:
         with UNCHANGED if forward.is_plain else precision_of(root):
             return within(
-                lambda: forward.recorded(recorder, root, inputs),
+                lambda: forward.call(recorder, root, inputs),
                 root=(root, ""),
                 keys=KeySource(Seed(0), "call"),
                 run=DryRun(Site("", root), recorder.tag),

@@ -1,13 +1,12 @@
-"""A summary as plain data, and which of its rows to show."""
+"""A summary as plain data, and which of its rows to show.
+
+A pickled `Summary` holds these named tuples, so a new field goes last and needs a default.
+"""
 
 import re
 from typing import NamedTuple
 
-# A summary as plain data.
-
-
-ROOT = "*"
-TIMES = "\N{MULTIPLICATION SIGN}"
+ROOT = "*"  # the path that is shown for the model itself
 NOT_CALLED, NOT_BUILT, FAILED = "not called", "not built", "failed"
 
 
@@ -55,8 +54,8 @@ class RowCall(NamedTuple):
         output: The output as text; None if the call raised.
         output_shapes: The shape of each array in the output.
         output_bytes: Their size together.
-        repeats: How often it runs for being traced once, as under `scan`.
-        stats: One for each output array, with `stats=True`, if values could be brought out.
+        repeats: How many times this one traced call runs, as under `scan`.
+        stats: One for each output array, with `stats=True`. Empty inside JAX's own transforms.
     """
 
     inputs: tuple[str, ...]
@@ -117,17 +116,17 @@ class Row(NamedTuple):
 
 
 class Report(NamedTuple):
-    """All that was found out about a model."""
+    """All that `survey` found out about a model."""
 
     rows: tuple[Row, ...]
-    likeness: tuple[int, ...]  # for each row, a number shared by the rows of identical subtrees
-    kinds: tuple[str, ...]  # those present, in the order of their columns
+    likeness: tuple[int, ...]  # a number for each row; rows whose subtrees are identical share one
+    kinds: tuple[str, ...]  # the names of the kinds present, in the order of their columns
     unbuilt: tuple[str, ...]  # paths whose size is not known
     home: str  # the default device, which needs no mention
     held: tuple[tuple[str, int], ...]  # bytes by device
     flops: int | None  # the FLOPs that could be counted
-    uncounted: tuple[str, ...]
-    finding: str  # where values first went wrong
+    uncounted: tuple[str, ...]  # the operations that could not
+    finding: str  # a sentence on where the first NaN or infinity was made, or empty
     lazy: tuple[str, ...] = ()  # the classes of the modules that the `unbuilt` paths belong to
 
 
@@ -144,7 +143,7 @@ class View(NamedTuple):
     before_init: bool = False  # say what `init` has yet to do
 
 
-# Choose the rows to show, with a run of identical blocks shown once.
+# Folding: identical neighbours, such as `blocks.0` to `blocks.11`, are shown once.
 
 
 _NUMBERED = re.compile(r"(.*?)([0-9]+)", re.DOTALL)
@@ -155,11 +154,45 @@ class Shown(NamedTuple):
 
     position: int  # in the report
     end: int  # the position after its last descendant
-    run: int  # the number of blocks in the run that it heads; 1 if it heads none
+    copies: int  # how many identical neighbours are folded into it, itself included
     last: str  # the path of the last of them
-    times: int  # how many rows it stands for, counting the runs that it is within
+    times: int  # how many rows it stands for: its `copies` times those of the rows above it
     prefix: str  # the start of its path that it shares with its parent
-    is_unbroken: bool  # whether the numbers of its run go up by one
+    is_unbroken: bool  # whether the numbers of its copies go up by one
+
+
+def shown_rows(report: Report, fold: bool) -> list[Shown]:
+    """Choose the rows to show. With `fold`, the first of identical neighbours stands for all."""
+    rows, likeness = report.rows, report.likeness
+    ends = [len(rows)] * len(rows)
+    above: list[int] = []
+    for position, row in enumerate(rows):
+        while len(above) > row.depth:
+            ends[above.pop()] = position
+        above.append(position)
+    shown: list[Shown] = []
+    within: list[tuple[Shown, int]] = []  # each row above, and the position after its last copy
+    position = 0
+    while position < len(rows) or within:
+        if within and position >= within[-1][0].end:
+            position = within.pop()[1]
+            continue
+        last, copies = position, 1
+        while fold and (after := ends[last]) < len(rows) and likeness[after] == likeness[last]:
+            if rows[after].depth != rows[last].depth:
+                break
+            if not follows(rows[last].path, rows[after].path):
+                break
+            last, copies = after, copies + 1
+        parent = within[-1][0] if within else None
+        times = copies * (parent.times if parent else 1)
+        prefix = f"{rows[parent.position].path}." if parent and parent.position else ""
+        is_unbroken = copies == 1 or _rise(rows[position].path, rows[last].path) == copies - 1
+        about = copies, rows[last].path, times, prefix, is_unbroken
+        shown.append(Shown(position, ends[position], *about))
+        within.append((shown[-1], ends[last]))
+        position += 1
+    return shown
 
 
 def follows(before: str, after: str) -> bool:
@@ -171,38 +204,6 @@ def follows(before: str, after: str) -> bool:
 
 
 def _rise(before: str, after: str) -> int:
+    """Return how much the final number goes up, or 0 if the names differ in another way."""
     first, second = _NUMBERED.fullmatch(before), _NUMBERED.fullmatch(after)
     return int(second[2]) - int(first[2]) if first and second and first[1] == second[1] else 0
-
-
-def shown_rows(report: Report, fold: bool) -> list[Shown]:
-    rows, likeness = report.rows, report.likeness
-    ends = [len(rows)] * len(rows)
-    above: list[int] = []
-    for position, row in enumerate(rows):
-        while len(above) > row.depth:
-            ends[above.pop()] = position
-        above.append(position)
-    shown: list[Shown] = []
-    within: list[tuple[Shown, int]] = []  # each open row, and the position after its whole run
-    position = 0
-    while position < len(rows) or within:
-        if within and position >= within[-1][0].end:
-            position = within.pop()[1]
-            continue
-        last, run = position, 1
-        while fold and (after := ends[last]) < len(rows) and likeness[after] == likeness[last]:
-            if rows[after].depth != rows[last].depth:
-                break
-            if not follows(rows[last].path, rows[after].path):
-                break
-            last, run = after, run + 1
-        parent = within[-1][0] if within else None
-        times = run * (parent.times if parent else 1)
-        prefix = f"{rows[parent.position].path}." if parent and parent.position else ""
-        is_unbroken = run == 1 or _rise(rows[position].path, rows[last].path) == run - 1
-        about = run, rows[last].path, times, prefix, is_unbroken
-        shown.append(Shown(position, ends[position], *about))
-        within.append((shown[-1], ends[last]))
-        position += 1
-    return shown

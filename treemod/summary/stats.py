@@ -10,13 +10,13 @@ from treemod.summary.recording import Recorded
 from treemod.summary.rows import Stats
 from treemod.summary.values import arrays_in
 
-Probed = list[tuple[Recorded, Any]]
+Probed = list[tuple[Recorded, Any]]  # each call with its `probe`, in the order of their returns
 
 
 class Moments(NamedTuple):
-    """Of one array. The mean and deviation are those of its finite elements."""
+    """The figures of one array. The mean and deviation are those of its finite elements."""
 
-    finite: Any
+    finite: Any  # how many elements are finite
     mean: Any
     std: Any
     nans: Any
@@ -26,16 +26,17 @@ class Moments(NamedTuple):
 class Fault(NamedTuple):
     """The first NaN, or failing that the first infinity."""
 
-    what: str
+    what: str  # "NaN" or "inf"
     call: Recorded | None  # None if it came in with the model's inputs
     step: int  # how many times that call had already returned, as under `nn.Scan`
 
 
 def probe(inputs: Any, output: Any) -> tuple[list[Moments], list[Moments]]:
-    return _measured(inputs), _measured(output)
+    """Reduce each array among a call's inputs and outputs to a few scalars, on its device."""
+    return _measure(inputs), _measure(output)
 
 
-def _measured(tree: Any) -> list[Moments]:
+def _measure(tree: Any) -> list[Moments]:
     return [
         _moments(array)
         for array in arrays_in(tree)
@@ -59,18 +60,18 @@ def _moments(x: jax.Array) -> Moments:
     return Moments(finite, mean * scale, jnp.sqrt(variance) * scale, nans, infinities)
 
 
-def gathered(probed: Probed) -> tuple[dict[Recorded, tuple[Stats, ...]], Fault | None]:
-    """Each call's statistics, pooled over the steps of a scan, and the first fault."""
+def gather_stats(probed: Probed) -> tuple[dict[Recorded, tuple[Stats, ...]], Fault | None]:
+    """Return each call's statistics, pooled over the steps of a scan, and the first fault."""
     values = jax.tree.map(lambda x: x.item(), jax.device_get([value for _, value in probed]))
     probed = [(call, value) for (call, _), value in zip(probed, values, strict=True)]
     steps: dict[Recorded, list[list[Moments]]] = {}
     for call, (_, outputs) in probed:
         steps.setdefault(call, []).append(outputs)
-    stats = {call: tuple(map(_pooled, zip(*each, strict=True))) for call, each in steps.items()}
-    return stats, _first(probed, "nans", "NaN") or _first(probed, "infinities", "inf")
+    stats = {call: tuple(map(_pool, zip(*each, strict=True))) for call, each in steps.items()}
+    return stats, _find_first(probed, "nans", "NaN") or _find_first(probed, "infinities", "inf")
 
 
-def _pooled(parts: tuple[Moments, ...]) -> Stats:
+def _pool(parts: tuple[Moments, ...]) -> Stats:
     bad = sum(part.nans + part.infinities for part in parts)
     finite = sum(part.finite for part in parts)
     if not finite:
@@ -80,9 +81,12 @@ def _pooled(parts: tuple[Moments, ...]) -> Stats:
     return Stats(mean, math.hypot(*spreads), bad)
 
 
-def _first(probed: Probed, field: str, what: str) -> Fault | None:
-    """The first call to return such a value; or its caller, if it was handed one."""
-    handed: Recorded | None = None
+def _find_first(probed: Probed, field: str, what: str) -> Fault | None:
+    """Find the first call to return a NaN or an infinity, as `field` says.
+
+    If that call was handed one, the blame passes to its caller, and so on up to the inputs.
+    """
+    handed: Recorded | None = None  # the latest call found to have got one as an input
     for position, (call, (inputs, outputs)) in enumerate(probed):
         came_in, went_out = (any(getattr(m, field) for m in side) for side in (inputs, outputs))
         if not (went_out if handed is None else call is handed.parent):

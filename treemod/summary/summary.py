@@ -20,26 +20,80 @@ from treemod.core.wording import brief
 from treemod.placement.meta import is_meta
 from treemod.run.arguments import Inputs, Method, as_inputs, resolve_method
 from treemod.run.call import is_call
-from treemod.summary.flops import costs
-from treemod.summary.html import to_html
-from treemod.summary.layout import Tables
-from treemod.summary.outline import lines_for_treescope
-from treemod.summary.recording import Forward, Recorded, built, measured, traced
+from treemod.summary.cells import Tightening
+from treemod.summary.display import Displayed
+from treemod.summary.flops import costs_by_path
+from treemod.summary.layout import SummaryTables
+from treemod.summary.recording import Forward, Recorded, init_abstractly, run_for_real, trace_calls
 from treemod.summary.rows import Report, Row, View
-from treemod.summary.stats import gathered, probe
+from treemod.summary.stats import gather_stats, probe
 from treemod.summary.survey import Evidence, survey
-from treemod.summary.table import DEFAULT_WIDTH, Tightening
-from treemod.summary.text import Colored, stdout_options, to_markdown, to_text
-
-# `Summary`: the result of `tabulate`, as text, HTML, Markdown and data.
+from treemod.summary.table import DEFAULT_WIDTH, Tables
+from treemod.summary.text import stdout_options, to_markdown, to_text
 
 
-class Summary(str):
+class Summary(Displayed, str):
     """A model's table, as `Module.tabulate` returns it: plain text that also holds its data.
 
     `print` shows the text, `rich.print` shows it in colour, and a notebook shows a table that
-    folds. It keeps no array alive, and can be pickled. Where standard output is not UTF-8, `print`
-    and `str` draw it in ASCII.
+    folds. It keeps no array alive, and can be pickled. `Total Parameters` counts the `Parameter`
+    kind alone, and `Total size` counts every leaf. A kB is 1,000 bytes.
+
+    **Marks.** The manual explains the common ones. These are the details, and the rest.
+
+    | mark | meaning |
+    |---|---|
+    | `0 ×12` | Twelve neighbours with the same settings, leaves and calls. |
+    | `to blocks.11` | The last of them. Indented paths omit it, unless the numbers have gaps. |
+    | `×3 calls` | Repeats of one call, in Python or by `scan`, `tm.vmap` or a `Stack`. |
+    | `not called` | No call, by `__call__` or by a `tm.forward` method, at or beneath it. |
+    | `not built` | A layer that has yet to infer its shapes. The caption says `at least`. |
+    | `tied to embed.embedding` | An alias made by `Tied`, which is counted at its source. |
+    | `frozen` | A frozen module or parameter. |
+    | `failed` | The layer that raised, in the table that is attached to the exception. |
+    | `cuda:1`, `P('data')` | A leaf's device or sharding, if the leaves differ. |
+
+    Only numbered names fold, such as `blocks.3` and `fc2`, so `query` and `key` keep their rows.
+    Before `init`, a leaf's device is where it will be. The caption names any device but the default
+    one, and gives the bytes on each.
+
+    **Width.** A narrow table is drawn in a box. A wider one is tightened a step at a time until it
+    fits. The box goes first. Then dtypes are shortened, paths become a tree, inputs stand above
+    outputs (once, if they are equal), FLOPs are rounded, kinds share columns, and lines wrap.
+    Output bytes, and the column for kinds other than parameters, may be left out, and the caption
+    then says so. Without its box, a table of over 60 rows also omits each row's bytes. If there is
+    still no room, each row becomes a short list. No shape, name or parameter count is ever cut, and
+    `rows` and `to_records()` are the same at any width.
+
+    **Terminals.** The text has no escape codes, and does not depend on the terminal. `rich.print`
+    tightens it further in a narrow one. Where standard output is not UTF-8, as when Windows pipes
+    it, `print` and `str` draw the table in ASCII, and escape any character of a name that the
+    output lacks. Use `str(summary)` there if you join it to other text or `write` it.
+
+    **FLOPs** come from one trace, with no compilation. Elementwise work, norms and softmax count as
+    zero.
+
+    | work | counted as |
+    |---|---|
+    | `scan`, `nn.Scan`, `fori_loop` with fixed bounds | the body, times the length |
+    | `vmap`, `shard_map` | the whole batch, on all devices |
+    | `cond`, `switch` | the dearest branch |
+    | a primitive of `jax.experimental.hijax` | what its `expand` does |
+    | a convolution | every tap at every output position, padding included |
+    | a transposed convolution | every tap at every input position |
+    | masked or causal attention | the whole product |
+    | `while_loop`, Pallas and FFI kernels, cuDNN attention, callbacks | `unknown` |
+    | your own primitives, FFTs, matrix decompositions and solvers | `unknown` |
+
+    Where any work is unknown, so is each row above it. The caption names the operation, and gives
+    what could be counted. The counts don't change under `jax.disable_jit`, or under JAX's upgrade
+    flags such as `jax_remat3`. Output bytes are not what training needs: for that, see `tm.plan`.
+
+    **Statistics.** The mean and deviation are those of the finite elements. The first module that
+    returned a NaN is marked. If that module was handed one, its caller is marked instead, or the
+    caption blames the inputs. With no NaN, the first infinity is marked. Under `nn.Scan` the
+    figures cover all steps, and the caption names the step. Rows inside JAX's own transforms are
+    blank, since values cannot leave them.
 
     Examples:
         >>> summary = tm.nn.Linear(3).tabulate(np.ones((8, 4)), flops=True)
@@ -47,7 +101,7 @@ class Summary(str):
         (15, 192)
         >>> "Total Parameters: 15" in summary
         True
-    """
+    """  # noqa: RUF002
 
     _report: Report
     _view: View
@@ -55,16 +109,19 @@ class Summary(str):
 
     @classmethod
     def _of(cls, report: Report, view: View, width: float | None) -> Self:
-        summary = cls(to_text(Tables(report, view).tables, width or DEFAULT_WIDTH))
+        summary = cls(to_text(SummaryTables(report, view).tables, width or DEFAULT_WIDTH))
         summary._report, summary._view, summary._width = report, view, width
         return summary
 
     @property
-    def _layout(self) -> Tables:
-        return Tables(self._report, self._view)
+    def _layout(self) -> SummaryTables:
+        return SummaryTables(self._report, self._view)
+
+    def _sections(self) -> list[Tables]:
+        return [self._layout.tables]
 
     @property
-    def _limit(self) -> float:
+    def _max_width(self) -> float:
         return self._width or DEFAULT_WIDTH
 
     @property
@@ -72,7 +129,10 @@ class Summary(str):
         """One named tuple for each module down to `depth`, in definition order, never folded.
 
         Each has `path`, `module`, `name`, `depth`, `arguments`, `leaves`, `calls`, `parameters`,
-        `trainable_parameters`, `nbytes`, `flops`, `output_bytes` and `marks`.
+        `trainable_parameters`, `nbytes`, `flops`, `output_bytes` and `marks`. Their parameters and
+        bytes add up to the totals. Each of `calls` has `inputs`, `output`, `output_shapes`,
+        `output_bytes`, `repeats` and `stats`. A call's output arrays are those in its pytrees and
+        plain dataclasses.
         """
         return self._report.rows
 
@@ -112,7 +172,7 @@ class Summary(str):
 
     def to_html(self) -> str:
         """What a notebook shows: one element with its own styles and no scripts."""
-        return to_html(self._layout, self._limit)
+        return self._layout.to_html(self._max_width)
 
     def to_records(self) -> list[dict[str, Any]]:
         """A dict for each of `rows`, with the same keys, fit for `pandas.DataFrame` or JSON."""
@@ -143,29 +203,8 @@ class Summary(str):
         return record
 
     def __str__(self) -> str:
-        options = stdout_options()
-        if options.ascii_only:
-            return to_text(self._layout.tables, self._limit, options)
-        return super().__str__()
-
-    def __repr__(self) -> str:
-        return str(self)
-
-    def _repr_html_(self) -> str:
-        return self.to_html()
-
-    def __treescope_repr__(self, path: Any, subtree_renderer: Any) -> Any:
-        return lines_for_treescope(self, path)
-
-    def __rich__(self) -> Colored:
-        # Not `__rich_console__`: rich would see a `str` first, and read names as markup.
-        return Colored(self._layout.tables, self._limit)
-
-
-# `tabulate`: check the arguments, run the model, and survey what happened.
-
-
-_SO_FAR = "The table so far:"
+        # The string itself is the table as drawn in Unicode, so that need not be drawn again.
+        return super().__str__() if stdout_options().ascii_only else str.__str__(self)
 
 
 def tabulate(
@@ -181,6 +220,7 @@ def tabulate(
     fold: bool = True,
     width: float | None = None,
 ) -> Summary:
+    """Check the arguments of `Module.tabulate`, which documents them, and make the summary."""
     _check_integer("depth", depth, -1, "-1 shows every level, and 0 only the model itself")
     if width is not None and not (isinstance(width, float) and width == math.inf):
         _check_integer("width", width, 1, "`math.inf` lets the table be as wide as it needs")
@@ -198,23 +238,26 @@ def tabulate(
             f"`{asked}` needs a forward pass. Give inputs: `model.tabulate(x, ...)`, or `()` for "
             "a method that takes none."
         )
-    return Summary._of(_report(model, depth, forward, bool(flops), bool(stats)), view, width)
+    return Summary._of(_make_report(model, depth, forward, bool(flops), bool(stats)), view, width)
 
 
 def notebook_html(model: Node) -> str:
-    """What a notebook shows for a bare model."""
+    """Draw the table that a notebook shows for a model that is the value of a cell."""
     view = View(signature=True, bare=True, before_init=flags_of(model).stage is Stage.NEW)
-    return to_html(Tables(_report(model, -1, None, False, False), view), DEFAULT_WIDTH)
+    return SummaryTables(_make_report(model, -1, None, False, False), view).to_html(DEFAULT_WIDTH)
 
 
-def _report(model: Node, depth: int, forward: Forward | None, flops: bool, stats: bool) -> Report:
+def _make_report(
+    model: Node, depth: int, forward: Forward | None, flops: bool, stats: bool
+) -> Report:
+    """Survey a model, after an abstract `init` if it needs one, and a forward pass if given."""
     sites, evidence = walk(model), Evidence()
     unfinished = {s.path for s in sites if s.role is Role.MODULE and is_unfinished(s.value)}
     if stats and forward:
         _check_real(model, forward.inputs, unfinished)
     if unfinished and not stats and _can_build(sites):
         existing = {site.path for site in sites if type(site.value) is jax.ShapeDtypeStruct}
-        sites, evidence = walk(built(model, forward)), Evidence(existing=existing)
+        sites, evidence = walk(init_abstractly(model, forward)), Evidence(existing=existing)
     if forward:
         evidence = _with_calls(evidence, sites, forward, flops, stats)
     return survey(sites, depth, evidence._replace(unfinished=unfinished))
@@ -223,19 +266,20 @@ def _report(model: Node, depth: int, forward: Forward | None, flops: bool, stats
 def _with_calls(
     evidence: Evidence, sites: list[Site], forward: Forward, flops: bool, stats: bool
 ) -> Evidence:
+    """Add what the forward pass shows. Statistics need a real run, and FLOPs need a trace."""
     if stats:
-        recorder = measured(sites[0].value, forward, probe)
-        found, fault = gathered(recorder.values)
+        recorder = run_for_real(sites[0].value, forward, probe)
+        found, fault = gather_stats(recorder.values)
         evidence = evidence._replace(calls=recorder.calls, stats=found, fault=fault)
         if not flops:
             return evidence
-    calls, jaxpr = traced(sites, forward)
-    by_path = costs(jaxpr, {call.scope: call.path for call in calls}) if flops else None
+    calls, jaxpr = trace_calls(sites, forward)
+    by_path = costs_by_path(jaxpr, {call.scope: call.path for call in calls}) if flops else None
     return evidence._replace(calls=evidence.calls if stats else calls, costs=by_path)
 
 
 def _can_build(sites: list[Site]) -> bool:
-    """False once a map has put labels or the like in place of leaves."""
+    """Whether `init` can run. It cannot once `tree.map` has put labels in place of leaves."""
     kinds = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, numbers.Number, np.generic)
     leaves = (site.value for site in sites if site.role is Role.LEAF)
     return all(isinstance(leaf, kinds) or not jax.tree.leaves(leaf) for leaf in leaves)
@@ -249,12 +293,13 @@ def add_table_so_far(
     model: Callable[[], Node],
     calls: list[Recorded],
 ) -> None:
+    """Attach to a forward pass's exception the table of the calls that it had made."""
     with contextlib.suppress(Exception):  # whatever happens here, the user's error comes first
         report = survey(walk(model()), depth, Evidence(calls, failed=True))
         table = Summary._of(
             report._replace(kinds=()), view._replace(stats=False, totals=False), width
         )
-        error.add_note(f"{_SO_FAR}\n{table}")
+        error.add_note(f"The table so far:\n{table}")
 
 
 def _check_integer(name: str, value: object, least: int, hint: str) -> None:
@@ -273,6 +318,7 @@ def _check_flags(**flags: object) -> None:
 
 
 def _check_real(model: Node, inputs: Inputs, unfinished: set[str]) -> None:
+    """Raise unless the model and the inputs have values, as `stats=True` needs."""
     start = "`stats=True` runs the model for real, but"
     if "" in unfinished and flags_of(model).stage is Stage.NEW:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Turn a model's leaves and calls into rows."""
+"""Turn a model's leaves and calls into the rows of a report."""
 
 import collections
 import functools
@@ -34,7 +34,6 @@ from treemod.summary.rows import (
     NOT_BUILT,
     NOT_CALLED,
     ROOT,
-    TIMES,
     Leaf,
     Report,
     Row,
@@ -42,63 +41,10 @@ from treemod.summary.rows import (
     Stats,
 )
 from treemod.summary.stats import Fault
+from treemod.summary.table import TIMES
 from treemod.summary.values import SHAPED, ShownSettings, array_bytes, value_text
 
-# Say where each leaf is, and add up the bytes on each device.
-
-
-class LeafPlaces:
-    """Looks at each leaf of a model once. Those not `existing` are where `init` would put them."""
-
-    def __init__(self, existing: Container[str] | None) -> None:
-        self._existing = existing
-        self._default = default_device()
-        self._name = functools.cache(device_name)
-        self._bytes: collections.Counter[Location] = collections.Counter()
-        self.home = self._name(self._default)
-
-    def note(self, site: Site, nbytes: int) -> str:
-        """The name of a leaf's place."""
-        value = site.value
-        place, meta = self._place(site)
-        if isinstance(place, Sharding):
-            nbytes = array_bytes(value.dtype, place.shard_shape(value.shape))
-        self._bytes[place] += nbytes
-        return f"{META} {self._name(place)}" if meta and place != META else self._name(place)
-
-    def _place(self, site: Site) -> tuple[Location, bool]:
-        value = site.value
-        if type(value) is not jax.ShapeDtypeStruct and (place := location(value)) is not None:
-            return place, False
-        declared = declared_device(site)
-        meta = type(value) is jax.ShapeDtypeStruct and (
-            self._existing is None or site.path in self._existing or is_meta_device(declared)
-        )
-        if meta:
-            return (value.sharding if isinstance(value.sharding, NamedSharding) else META), True
-        return destination(declared, site, getattr(value, "shape", ())) or self._default, False
-
-    def held(self) -> tuple[tuple[str, int], ...]:
-        """The bytes that each device holds, or would hold."""
-        held: collections.Counter[Device | str] = collections.Counter()
-        for place, nbytes in self._bytes.items():
-            for device in members(place):
-                held[device] += nbytes
-        order = sorted(held, key=_place_order)
-        with_host = len({device.process_index for device in held if isinstance(device, Device)}) > 1
-        return tuple((device_name(device, with_host), held[device]) for device in order)
-
-
-def _place_order(device: Device | str) -> tuple[str, int, str]:
-    """Real devices come first, and "device 9" before "device 10"."""
-    return (
-        ("~", len(device), device) if isinstance(device, str) else (device.platform, device.id, "")
-    )
-
-
-# Turn a model's sites and calls into rows.
-
-
+# The order of the columns.
 _KINDS = (
     *(kinds.Parameter, kinds.Buffer, kinds.BatchStat, kinds.Cache, kinds.ModelState, kinds.Rng),
     *(kinds.OptState, kinds.MetricState, kinds.State, kinds.LossLog, kinds.MetricLog, kinds.Log),
@@ -113,9 +59,14 @@ class Evidence(NamedTuple):
     costs: Mapping[str, Cost] | None = None
     stats: Mapping[Recorded, tuple[Stats, ...]] = {}
     fault: Fault | None = None
-    failed: bool = False
+    failed: bool = False  # whether the forward pass raised
     existing: Container[str] | None = None  # the leaves it had before an abstract `init`, if any
     unfinished: Container[str] = ()  # the modules that were uninitialized
+
+
+def survey(sites: list[Site], depth: int, evidence: Evidence) -> Report:
+    """Make a row for each module down to `depth`, from a model's sites and what its run showed."""
+    return _Survey(sites, depth, evidence).report()
 
 
 class _ModuleFacts:
@@ -125,20 +76,15 @@ class _ModuleFacts:
         self.site, self.parent = site, parent
         self.depth: int = 0 if parent is None else parent.depth + 1
         beyond = parent is not None and 0 <= limit <= parent.depth
-        self.shown: _ModuleFacts = (
-            parent.shown if parent and beyond else self
-        )  # the row that counts it
+        # The module whose row counts this one: itself, or beyond the depth limit an ancestor.
+        self.shown: _ModuleFacts = parent.shown if parent and beyond else self
         self.leaves: list[Leaf] = []
         self.calls: list[RowCall] = []
         self.marks: list[str] = []
         self.cost: Cost | None = None
-        self.reached = False
+        self.reached = False  # whether it, or a module beneath it, was called
         self.traits: list[Hashable] = []  # what else must match for two modules to be folded
-        self.likeness = 0
-
-
-def survey(sites: list[Site], depth: int, evidence: Evidence) -> Report:
-    return _Survey(sites, depth, evidence).report()
+        self.likeness = 0  # a number that modules share if they can be folded
 
 
 class _Survey:
@@ -161,6 +107,7 @@ class _Survey:
             self._add_call(call)
 
     def _number(self, key: Hashable) -> int:
+        """Return a small integer that is the same for equal keys."""
         return self.numbers.setdefault(key, len(self.numbers))
 
     def _add_module(self, site: Site, entry: _ModuleFacts) -> None:
@@ -197,7 +144,7 @@ class _Survey:
         else:
             return Leaf(name, kind, None, note=NOT_BUILT if site.is_waiting else value_text(value))
         nbytes, is_parameter = array_bytes(dtype, shape), kinds.is_kind(site.kind, kinds.Parameter)
-        device = "" if self.evidence.failed else self.places.note(site, nbytes)
+        device = "" if self.evidence.failed else self.places.add(site, nbytes)
         about = shape, self.dtype_name(dtype), math.prod(shape), nbytes
         return Leaf(name, kind, *about, is_parameter, is_parameter and site.frozen, device)
 
@@ -215,7 +162,7 @@ class _Survey:
             entry = entry.parent
 
     def _mark(self) -> str:
-        """Mark the modules that call for it, and say where values went wrong."""
+        """Add marks such as `not called`, and return the sentence on the first NaN or infinity."""
         evidence = self.evidence
         for path, entry in self.entries.items():
             schema = schema_of(type(entry.site.value))
@@ -226,7 +173,7 @@ class _Survey:
                 self.unbuilt[path or ROOT] = entry
             if evidence.calls is not None and not entry.reached and callable(entry.site.value):
                 entry.marks.append(NOT_CALLED)
-        if evidence.failed and (culprit := _culprit(evidence.calls or [], self.entries)):
+        if evidence.failed and (culprit := _find_failed(evidence.calls or [], self.entries)):
             culprit.shown.marks.append(FAILED)
         if evidence.fault is None:
             return ""
@@ -240,9 +187,10 @@ class _Survey:
             f"First {what}: made by {type(entry.site.value).__name__} at {call.path or ROOT}{when}"
         )
 
-    def _compare(self) -> None:
+    def _find_identical(self) -> None:
+        """Give identical subtrees the same `likeness`, working up from the innermost modules."""
         for entry in reversed(self.entries.values()):
-            leaves = (leaf if leaf.shape else _untied(leaf) for leaf in entry.leaves)
+            leaves = (leaf if leaf.shape else _without_source(leaf) for leaf in entry.leaves)
             key = *entry.traits, *leaves, *entry.calls, *entry.marks, entry.cost
             entry.likeness = self._number(key)
             if entry.parent is not None:
@@ -251,7 +199,7 @@ class _Survey:
     def report(self) -> Report:
         finding, settings = self._mark(), ShownSettings()
         cost = self.entries[""].cost
-        self._compare()
+        self._find_identical()
         shown = [entry for entry in self.entries.values() if entry.shown is entry]
         if self.evidence.failed:
             shown = [entry for entry in shown if entry.reached or entry.parent is None]
@@ -287,21 +235,24 @@ def _row(entry: _ModuleFacts, settings: ShownSettings) -> Row:
     )
 
 
-def _culprit(calls: list[Recorded], entries: dict[str, _ModuleFacts]) -> _ModuleFacts | None:
-    """The innermost call that was running when the pass failed."""
+def _find_failed(calls: list[Recorded], entries: dict[str, _ModuleFacts]) -> _ModuleFacts | None:
+    """Find the module of the innermost call that was running when the pass failed."""
     call = calls[-1] if calls else None
     while call is not None and (call.output is not None or call.path not in entries):
         call = call.parent
     return None if call is None else entries[call.path]
 
 
-def _untied(leaf: Leaf) -> Leaf:
-    """Each block's ties name paths of its own; the wrapper's settings compare them."""
+def _without_source(leaf: Leaf) -> Leaf:
+    """Drop the path from a tie's note, so that blocks with the same ties can be folded.
+
+    The path differs in each block. The settings of `Tied` are compared instead.
+    """
     return leaf._replace(note="tied") if leaf.note.startswith("tied to ") else leaf
 
 
 def _rank(kind: type | None) -> tuple[int, bool, str]:
-    """A user's kind follows the built-in one that it comes from."""
+    """Sort kinds for their columns. A user's kind follows the built-in one that it comes from."""
     if kind is None:
         return len(_KINDS), False, ""
     base = next(base for base in kind.__mro__ if base in _KINDS)
@@ -314,7 +265,7 @@ def _settings(layout: Layout) -> Hashable:
 
 
 def _setting(value: Any) -> Hashable:
-    """Equal for like settings, even for a function that each block defines afresh."""
+    """Return a key that is equal for equal settings, even for a lambda that each block defines."""
     if type(value) is tuple:
         return tuple(map(_setting, value))
     code = getattr(value, "__code__", None)
@@ -325,3 +276,57 @@ def _setting(value: Any) -> Hashable:
         return code, fingerprint([cells, value.__defaults__, value.__kwdefaults__])
     except (TypeError, ValueError):
         return id(value)
+
+
+class LeafPlaces:
+    """Names the device of each leaf, and adds up the bytes on each device.
+
+    After an abstract `init`, `existing` has the paths of the leaves that the model already had. The
+    others count as being where a real `init` would put them.
+    """
+
+    def __init__(self, existing: Container[str] | None) -> None:
+        self._existing = existing
+        self._default = default_device()
+        self._name = functools.cache(device_name)
+        self._bytes: collections.Counter[Location] = collections.Counter()
+        self.home = self._name(self._default)
+
+    def add(self, site: Site, nbytes: int) -> str:
+        """Count a leaf's bytes, and return the name of its device or sharding."""
+        value = site.value
+        place, meta = self._place(site)
+        if isinstance(place, Sharding):
+            nbytes = array_bytes(value.dtype, place.shard_shape(value.shape))
+        self._bytes[place] += nbytes
+        return f"{META} {self._name(place)}" if meta and place != META else self._name(place)
+
+    def _place(self, site: Site) -> tuple[Location, bool]:
+        """Find where a leaf is or will be, and whether it is a meta array, which has no values."""
+        value = site.value
+        if type(value) is not jax.ShapeDtypeStruct and (place := location(value)) is not None:
+            return place, False
+        declared = declared_device(site)
+        meta = type(value) is jax.ShapeDtypeStruct and (
+            self._existing is None or site.path in self._existing or is_meta_device(declared)
+        )
+        if meta:
+            return (value.sharding if isinstance(value.sharding, NamedSharding) else META), True
+        return destination(declared, site, getattr(value, "shape", ())) or self._default, False
+
+    def held(self) -> tuple[tuple[str, int], ...]:
+        """The bytes that each device holds, or would hold."""
+        held: collections.Counter[Device | str] = collections.Counter()
+        for place, nbytes in self._bytes.items():
+            for device in members(place):
+                held[device] += nbytes
+        order = sorted(held, key=_place_order)
+        with_host = len({device.process_index for device in held if isinstance(device, Device)}) > 1
+        return tuple((device_name(device, with_host), held[device]) for device in order)
+
+
+def _place_order(device: Device | str) -> tuple[str, int, str]:
+    """Real devices come first, and "device 9" before "device 10"."""
+    return (
+        ("~", len(device), device) if isinstance(device, str) else (device.platform, device.id, "")
+    )

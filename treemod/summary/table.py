@@ -1,8 +1,11 @@
-"""A table of styled text, and how it is fitted to a width."""
+"""A table of styled text, and how it is fitted to a width.
+
+A table is rows of cells, a cell is some lines, and a line is some spans. `text.py` and `html.py`
+draw it.
+"""
 
 import bisect
 import collections
-import enum
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -10,33 +13,16 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-# The steps by which a summary's table is tightened until it fits.
-
-
 DEFAULT_WIDTH = 100
+WIDEST_COLUMN = 64  # a longer line of a cell is wrapped, however much room there is
+GAP = 2  # between the columns of a table that is not boxed
 
-
-class Tightening(enum.IntEnum):
-    """Each step keeps those before it. Columns are left out only when rewording is not enough."""
-
-    FULL = enum.auto()
-    NO_BOX = enum.auto()  # also shapes without spaces, and leaves of one shape on one line
-    SHORT_DTYPES = enum.auto()
-    USUAL_DTYPE_ONCE = enum.auto()
-    TREE = enum.auto()
-    ONE_CALL_COLUMN = enum.auto()
-    ROUNDED_FLOPS = enum.auto()
-    ONE_STATE_COLUMN = enum.auto()  # for all the kinds that are not parameters
-    WRAP_LONG_LINES = enum.auto()
-    NO_OUTPUT_BYTES = enum.auto()
-    NO_STATE_COLUMN = enum.auto()
-    ONE_STATS_COLUMN = enum.auto()
-    WRAP_ALL_LINES = enum.auto()
-    MODULE_UNDER_PATH = enum.auto()
-    NARROW_TREE = enum.auto()
-
-
-# A table of styled text, which text, Markdown and HTML then each draw.
+# The symbols that tables use. `text.py` has an ASCII form for each.
+ABOUT = "\N{ALMOST EQUAL TO}"
+ARROW = "\N{RIGHTWARDS ARROW}"
+BLOCK = "\N{FULL BLOCK}"
+PLUS_MINUS = "\N{PLUS-MINUS SIGN}"
+TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 # A span is some text and its style: "", "strong", "type", "shape", "dim", "mark" or "alert";
@@ -45,43 +31,43 @@ Span = tuple[str, str]
 Line = tuple[Span, ...]
 Cell = tuple[Line, ...]
 
-ROOMY = 64  # a longer line of a cell is wrapped, however much room there is
-
 
 class Table(NamedTuple):
     header: tuple[Cell, ...]
-    text_columns: int  # those after them hold numbers
+    text_columns: int  # this many columns are aligned left; the rest hold numbers
     rows: list[tuple[Cell, ...]]
-    footer: tuple[Cell, ...] | None
-    caption: tuple[Line, ...]
-    boxed: bool  # with a line around every cell
-    wrap: int  # how narrow a column of text may be made by wrapping it
-    heading: tuple[Line, ...] = ()
+    footer: tuple[Cell, ...] | None = None
+    heading: tuple[Line, ...] = ()  # the lines above the table
+    caption: tuple[Line, ...] = ()  # the lines below it
+    boxed: bool = False  # with a line around every cell
+    wrap: int = WIDEST_COLUMN  # how narrow a column of text may be made by wrapping it
 
     def all_rows(self) -> list[tuple[Cell, ...]]:
         return [self.header, *self.rows, *([self.footer] if self.footer else [])]
 
     def map_cells(self, f: Callable[[Cell, int], Cell]) -> "Table":
-        """With `f(cell, column)` in place of each cell."""
+        """Return the table with `f(cell, column)` in place of each cell."""
         header, *rows = (tuple(map(f, row, range(len(row)))) for row in self.all_rows())
         footer = rows.pop() if self.footer else None
         return self._replace(header=header, rows=rows, footer=footer)
 
 
-# Gives the forms of one table, from the roomiest to the tightest.
+# Gives the forms of one table, from the widest to the narrowest. The first that fits is drawn.
 Tables = Callable[[], Iterator[Table]]
 
 
 def cell(text: str, style: str = "") -> Cell:
+    """Make a cell of one line, in one style."""
     return (((text, style),),)
 
 
 def plain(line: Line) -> str:
+    """Return a line's text without its styles."""
     return "".join([text for text, _ in line])
 
 
 def bytes_text(count: int) -> str:
-    """`96 B`, `4.9 kB`, `27.0 GB`."""
+    """Write a size as `96 B`, `4.9 kB` or `27.0 GB`."""
     if count < 1000:
         return f"{count} B"
     size, prefix = _scaled(count)
@@ -89,7 +75,7 @@ def bytes_text(count: int) -> str:
 
 
 def rounded(count: int) -> str:
-    """`96`, `1.9 G`, `654 M`."""
+    """Write a count as `96`, `1.9 G` or `654 M`."""
     if count < 1000:
         return str(count)
     size, prefix = _scaled(count, limit=999.5)
@@ -103,10 +89,8 @@ def _scaled(count: int, limit: float = 999.95) -> tuple[float, str]:
     return size, prefixes[0]
 
 
-# Share a width out among a table's columns, and wrap its cells between words.
+# Fitting: share a width out among the columns, and wrap the cells between words.
 
-
-GAP = 2  # between the columns of a table that is not boxed
 
 _SHAPE = r"(?<=[\w>])\[[\d, ]{,60}\]|[\[(][\d,]{,60}(?: \d+,?){,3}[\])]"  # or a short tuple
 _NUMBER = r"\d{1,20}(?:,\d{3}){,8}(?:\.\d{1,20})?(?: [kMGTPE]?B\b| calls\b)?"
@@ -117,30 +101,20 @@ _WORDS = re.compile(rf" *(?:{_SHAPE_OR_NUMBER}|(?:→|->) | [\xd7x]\d+$|[^ ])+ *
 _DOTTED = re.compile(r"(?:\d\.\d|[^.])+\.*|\.+")
 _CHARACTERS = re.compile(rf"(?:{_SHAPE_OR_NUMBER}|.) *")
 _BROKEN = 24  # the width to which a quoted string, or a word too long to be a name, may be broken
-_HANG = "  "
-
-
-def width_of(text: str) -> int:
-    """In the cells of a terminal."""
-    return len(text) if text.isascii() else cell_len(text)
-
-
-def column_widths(table: Table) -> list[int]:
-    columns = zip(*table.all_rows(), strict=True)
-    return [max(width_of(plain(line)) for cell in set(each) for line in cell) for each in columns]
+_HANG = "  "  # the indent of the later lines of a wrapped cell
 
 
 class Fit(NamedTuple):
     table: Table
-    position: int  # among those that were tried
+    position: int  # which of the table's forms this is
     fits: bool
 
 
 def first_fit(tables: Iterable[Table], width: float) -> Fit:
-    """The first of some tables that fits, or else the last; wrapped."""
+    """Wrap each form of a table in turn, and return the first that fits, or else the last."""
     fit = None
     for position, table in enumerate(tables):
-        table, fits = _fitted(table, width)
+        table, fits = _fit(table, width)
         fit = Fit(table, position, fits)
         if fits:
             break
@@ -148,8 +122,12 @@ def first_fit(tables: Iterable[Table], width: float) -> Fit:
     return fit
 
 
-def _fitted(table: Table, width: float) -> tuple[Table, bool]:
-    """The table wrapped as little as `width` needs, but for its header; and whether it fits."""
+def _fit(table: Table, width: float) -> tuple[Table, bool]:
+    """Wrap a table as little as `width` needs, and say whether it then fits.
+
+    The column in which the fewest lines would have to wrap is narrowed first. No column gets
+    narrower than the first line of its header.
+    """
     count, hang = len(table.header), "" if table.boxed else _HANG
     room = width - (3 * count + 1 if table.boxed else GAP * (count - 1))
     least, widths, lengths = [], [], []
@@ -160,7 +138,7 @@ def _fitted(table: Table, width: float) -> tuple[Table, bool]:
         if number < table.text_columns and whole > table.wrap:
             word = max(width_of(plain(column[0][0])), *(_narrowest(text, hang) for text in texts))
         least.append(max(word, min(whole, table.wrap)))
-        widths.append(max(word, min(whole, ROOMY)))
+        widths.append(max(word, min(whole, WIDEST_COLUMN)))
 
     def lines_to_wrap(column: int) -> int:
         return len(lengths[column]) - bisect.bisect_left(lengths[column], widths[column])
@@ -169,21 +147,31 @@ def _fitted(table: Table, width: float) -> tuple[Table, bool]:
         widths[min((at for at in range(count) if widths[at] > least[at]), key=lines_to_wrap)] -= 1
 
     @functools.cache
-    def wrapped_cell(cell: Cell, column: int) -> Cell:
-        return tuple(part for line in cell for part in wrapped(line, widths[column], hang))
+    def wrap_cell(cell: Cell, column: int) -> Cell:
+        return tuple(part for line in cell for part in wrap_line(line, widths[column], hang))
 
     if widths != [each[-1] for each in lengths]:
-        table = table.map_cells(wrapped_cell)
+        table = table.map_cells(wrap_cell)
         widths = column_widths(table)
     return table, sum(widths) <= room
 
 
+def width_of(text: str) -> int:
+    """Count the terminal columns that some text takes. A wide character takes two."""
+    return len(text) if text.isascii() else cell_len(text)
+
+
+def column_widths(table: Table) -> list[int]:
+    columns = zip(*table.all_rows(), strict=True)
+    return [max(width_of(plain(line)) for cell in set(each) for line in cell) for each in columns]
+
+
 def _narrowest(text: str, hang: str) -> int:
-    """The least width to which a line wraps with its names, shapes and numbers whole."""
+    """Find the least width to which a line wraps with its names, shapes and numbers whole."""
     widest, indent = 0, 0
     for word in _WORDS.findall(text):
         width = width_of(word.rstrip())
-        may_break = width > ROOMY or "'" in word or '"' in word
+        may_break = width > WIDEST_COLUMN or "'" in word or '"' in word
         widest = max(widest, indent + (min(width, _BROKEN) if may_break else width))
         indent = len(_indent(text) + hang)
     return widest
@@ -193,8 +181,11 @@ def _indent(text: str) -> str:
     return text[: len(text) - len(text.lstrip(" "))]
 
 
-def wrapped(line: Line, width: int, hang: str = "") -> list[Line]:
-    """A line as several, the later ones indented by `hang`. Shapes and numbers stay whole."""
+def wrap_line(line: Line, width: int, hang: str = "") -> list[Line]:
+    """Break a line into several, and indent the later ones by `hang`.
+
+    Shapes and numbers stay whole.
+    """
     text = plain(line)
     if width_of(text) <= width:
         return [line]
@@ -217,6 +208,7 @@ def wrapped(line: Line, width: int, hang: str = "") -> list[Line]:
 
 
 def _pieces(text: str, first_room: int, later_room: int) -> Iterator[str]:
+    """Split text at each place where a line may break."""
     for number, word in enumerate(_WORDS.findall(text)):
         if width_of(word.rstrip()) <= (later_room if number else first_room):
             yield word
@@ -227,6 +219,7 @@ def _pieces(text: str, first_room: int, later_room: int) -> Iterator[str]:
 
 
 def _slice(line: Line, start: int, end: int) -> Line:
+    """Take a range of a line's characters, with their styles."""
     spans: list[Span] = []
     for text, style in line:
         if piece := text[max(start, 0) : max(end, 0)]:

@@ -1,4 +1,4 @@
-"""A table as text, for a terminal or in Markdown."""
+"""Draw a table as text, for a terminal or in Markdown."""
 
 import io
 import math
@@ -11,11 +11,14 @@ from rich.console import Console, ConsoleOptions
 from rich.segment import Segment
 from rich.style import Style
 
-from treemod.summary.cells import ABOUT, ARROW, BLOCK, PLUS_MINUS
-from treemod.summary.rows import TIMES
 from treemod.summary.table import (
+    ABOUT,
+    ARROW,
+    BLOCK,
     DEFAULT_WIDTH,
     GAP,
+    PLUS_MINUS,
+    TIMES,
     Cell,
     Line,
     Table,
@@ -24,30 +27,10 @@ from treemod.summary.table import (
     first_fit,
     plain,
     width_of,
-    wrapped,
+    wrap_line,
 )
 
-# Rewrite text for an output that is not UTF-8. Rich says whether it is.
-
-
 _IN_ASCII = str.maketrans({TIMES: "x", ARROW: "->", PLUS_MINUS: "+/-", ABOUT: "~", BLOCK: "#"})
-
-
-def stdout_options() -> ConsoleOptions:
-    return Console().options
-
-
-def encodable(text: str, options: ConsoleOptions) -> str:
-    """Our symbols in ASCII, and an escape for any character of a name that cannot be written."""
-    if not options.ascii_only:
-        return text
-    encoded = text.translate(_IN_ASCII).encode(options.encoding, "backslashreplace")
-    return encoded.decode(options.encoding)
-
-
-# A table as text, drawn by rich.
-
-
 _STYLES = {
     "": None,
     "indent": None,
@@ -62,13 +45,13 @@ _BOXED = box.Box("┌─┬┐\n│ ││\n╞═╪╡\n│ ││\n├─┼�
 _RULED = box.Box("    \n    \n ── \n" + "    \n" * 5)
 _RULED_IN_ASCII = box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)
 
-_Paint = Callable[[Line], list[Segment]]
+_Paint = Callable[[Line], list[Segment]]  # gives a line to rich, with or without its colours
 
 
 def to_text(tables: Tables, width: float, options: ConsoleOptions | None = None) -> str:
-    """For the output that `options` describe; by default, for any that takes Unicode."""
+    """Draw a table for the output that `options` describe, by default any that takes Unicode."""
     console = Console(file=io.StringIO(), legacy_windows=False, force_jupyter=False)
-    lines = _lines(tables, width, console, options or console.options, _uncolored)
+    lines = _draw(tables, width, console, options or console.options, _uncolored)
     return "\n".join("".join([segment.text for segment in line]) for line in lines)
 
 
@@ -80,8 +63,24 @@ class Colored:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
         width = min(self._width, options.max_width)
-        for line in _lines(self._tables, width, console, options, _colored):
+        for line in _draw(self._tables, width, console, options, _colored):
             yield from (*line, Segment.line())
+
+
+def stdout_options() -> ConsoleOptions:
+    """Ask rich about standard output, and in particular whether it takes Unicode."""
+    return Console().options
+
+
+def encodable(text: str, options: ConsoleOptions) -> str:
+    """Rewrite text for an output that is not UTF-8.
+
+    Our symbols become ASCII, and any other character that the output lacks is escaped.
+    """
+    if not options.ascii_only:
+        return text
+    encoded = text.translate(_IN_ASCII).encode(options.encoding, "backslashreplace")
+    return encoded.decode(options.encoding)
 
 
 def _uncolored(line: Line) -> list[Segment]:
@@ -92,24 +91,30 @@ def _colored(line: Line) -> list[Segment]:
     return [Segment(text, _STYLES[style]) for text, style in line]
 
 
-def _lines(
+def _draw(
     tables: Tables, width: float, console: Console, options: ConsoleOptions, paint: _Paint
 ) -> Iterator[list[Segment]]:
+    """Draw the heading, the first form of the table that fits, and the caption."""
+
     def prose(lines: Cell) -> Iterator[list[Segment]]:
         for line in lines:
-            yield from map(paint, wrapped(line, DEFAULT_WIDTH if width == math.inf else int(width)))
+            yield from map(
+                paint, wrap_line(line, DEFAULT_WIDTH if width == math.inf else int(width))
+            )
 
     table, _, fits = first_fit((_for_output(table, options) for table in tables()), width)
     yield from prose(table.heading)
     if fits:
-        yield from _drawn(table, console, options, paint)
+        yield from _draw_columns(table, console, options, paint)
     else:
         table = _for_output(next(tables()), options)
-        yield from map(paint, _listed(table, int(width)))
+        yield from map(paint, _draw_lists(table, int(width)))
     yield from prose(table.caption)
 
 
 def _for_output(table: Table, options: ConsoleOptions) -> Table:
+    """Make a table encodable. That changes its widths, so it comes before fitting."""
+
     def rewritten(lines: Cell, _column: int = 0) -> Cell:
         return tuple(tuple((encodable(t, options), style) for t, style in line) for line in lines)
 
@@ -133,7 +138,7 @@ class _RichCell(NamedTuple):
             yield from (*self.paint(line), Segment.line())
 
 
-def _drawn(
+def _draw_columns(
     table: Table, console: Console, options: ConsoleOptions, paint: _Paint
 ) -> Iterator[list[Segment]]:
     import rich.table
@@ -168,23 +173,23 @@ def _drawn(
         yield paint(((ruled.head_row_horizontal * length, "dim"),))
 
 
-def _listed(table: Table, width: int) -> Iterator[Line]:
-    """Each row as a short list, where there is no room for columns side by side."""
+def _draw_lists(table: Table, width: int) -> Iterator[Line]:
+    """Draw each row as a short list, for when there is no room for columns side by side."""
     for row in table.all_rows()[1:]:
-        yield from wrapped(_joined(row[0] + row[1], "  "), width)
+        yield from wrap_line(_join(row[0] + row[1], "  "), width)
         for at in range(2, len(row)):
             label = (f"  {plain(table.header[at][0])}: ", "dim")
-            lines = row[at] if at < table.text_columns else [_joined(row[at], ", ")]
+            lines = row[at] if at < table.text_columns else [_join(row[at], ", ")]
             for line in filter(None, lines):
-                yield from wrapped((label, *line), width, "  ")
+                yield from wrap_line((label, *line), width, "  ")
         yield ()
 
 
-def _joined(lines: Cell, separator: str) -> Line:
+def _join(lines: Cell, separator: str) -> Line:
     return tuple(span for line in lines for span in ((separator, "dim"), *line))[1:]
 
 
-# A table as GitHub-flavoured Markdown.
+# Markdown, as GitHub reads it.
 
 
 # An underscore within a word and the brackets of a shape mean nothing, so they stay readable.
@@ -193,7 +198,7 @@ _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;", "$": "&#36;", "~": "&#126;"
 
 
 def to_markdown(table: Table) -> str:
-    rows = [list(map(_cell, row)) for row in table.all_rows()]
+    rows = [list(map(_markdown_cell, row)) for row in table.all_rows()]
     widths = [max(3, *map(width_of, column)) for column in zip(*rows, strict=True)]
     left = table.text_columns
     rows.insert(1, ["-" * (w - 1) + (":" if at >= left else "-") for at, w in enumerate(widths)])
@@ -202,16 +207,16 @@ def to_markdown(table: Table) -> str:
         gaps = [" " * (width - width_of(text)) for text, width in zip(row, widths, strict=True)]
         cells = (text + gaps[at] if at < left else gaps[at] + text for at, text in enumerate(row))
         lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join([*lines, "", *(f"- {_text(line)}" for line in table.caption), ""])
+    return "\n".join([*lines, "", *(f"- {_markdown_line(line)}" for line in table.caption), ""])
 
 
-def _cell(cell: Cell) -> str:
-    return "<br>".join(map(_text, cell))
+def _markdown_cell(cell: Cell) -> str:
+    return "<br>".join(map(_markdown_line, cell))
 
 
-def _text(line: Line) -> str:
-    return _escaped(plain(line))
+def _markdown_line(line: Line) -> str:
+    return _escape(plain(line))
 
 
-def _escaped(text: str) -> str:
+def _escape(text: str) -> str:
     return _SPECIAL.sub(lambda found: found[1] or _ENTITIES.get(found[0], f"\\{found[0]}"), text)

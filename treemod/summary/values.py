@@ -1,4 +1,4 @@
-"""Values, settings and a call's arguments as one line of text, the same in every process."""
+"""Write values, settings and a call's arguments as text that is the same in every process."""
 
 import dataclasses
 import enum
@@ -22,9 +22,6 @@ from treemod.core.storage import Node
 from treemod.core.wording import listing, printable, shape_text
 from treemod.placement.meta import is_traceable, shape_of, split_arrays
 
-# Values and settings as one line of text, the same in every process.
-
-
 SHAPED = (jax.core.ShapedArray, jax.ShapeDtypeStruct, jax.core.Tracer, np.ndarray, jax.Array)
 
 _MOST_ITEMS = 16
@@ -36,29 +33,8 @@ _DTYPE = r"bool|b?float\d\w*|u?int\d+|complex\d+|key<\w+>"
 _STRING_OR_SHAPE = re.compile(rf"{_STRING}|(?<![\w\]])({_DTYPE}|)\[([\d, ]*)\]")
 
 
-def with_arrays_as(write: Callable[[str, str], str], text: str) -> str:
-    """A value's text with `write(dtype, sizes)` in place of each `dtype[sizes]`."""
-    return _STRING_OR_SHAPE.sub(lambda m: write(m[1], m[2]) if m[1] else m[0], text)
-
-
-def dtypes_in(text: str) -> list[str]:
-    """Those of the arrays in a value's text, and `""` for each list that looks like a shape."""
-    return [found[1] for found in _STRING_OR_SHAPE.finditer(text) if found[1] is not None]
-
-
-def array_bytes(dtype: DType, shape: tuple[int, ...]) -> int:
-    return (math.prod(shape) * _bits(dtype) + 7) // 8
-
-
-@functools.lru_cache(maxsize=64)
-def _bits(dtype: DType) -> int:
-    if isinstance(dtype, np.dtype) and dtype.kind == "V" and dtype.itemsize == 1:
-        return jax.dtypes.itemsize_bits(dtype)  # devices pack int4 and its like
-    return 8 * dtype.itemsize
-
-
 def value_text(value: Any) -> str:
-    """Arrays as their shapes, functions by name, and containers item by item."""
+    """Write a value on one line: arrays as shapes, functions by name, containers item by item."""
     if isinstance(value, SHAPED):
         return shape_text(value.dtype, value.shape)
     try:
@@ -122,8 +98,29 @@ def argument_texts(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[st
     return (*map(value_text, args), *named)
 
 
+def with_arrays_as(write: Callable[[str, str], str], text: str) -> str:
+    """Rewrite a value's text, with `write(dtype, sizes)` in place of each `dtype[sizes]`."""
+    return _STRING_OR_SHAPE.sub(lambda m: write(m[1], m[2]) if m[1] else m[0], text)
+
+
+def dtypes_in(text: str) -> list[str]:
+    """List the dtypes in a value's text, with `""` for each list that looks like a shape."""
+    return [found[1] for found in _STRING_OR_SHAPE.finditer(text) if found[1] is not None]
+
+
+def array_bytes(dtype: DType, shape: tuple[int, ...]) -> int:
+    return (math.prod(shape) * _bits(dtype) + 7) // 8
+
+
+@functools.lru_cache(maxsize=64)
+def _bits(dtype: DType) -> int:
+    if isinstance(dtype, np.dtype) and dtype.kind == "V" and dtype.itemsize == 1:
+        return jax.dtypes.itemsize_bits(dtype)  # devices pack int4 and its like
+    return 8 * dtype.itemsize
+
+
 class ShownSettings:
-    """Which of a module's fields are worth showing. Each layout is looked at once."""
+    """Chooses which of a module's settings to show, and caches that for each layout."""
 
     def __init__(self) -> None:
         self._parameters = functools.cache(lambda cls: read_signature(cls).parameters)
@@ -131,7 +128,7 @@ class ShownSettings:
         self.arguments = functools.cache(self._arguments)
 
     def _shown(self, layout: Layout) -> dict[str, str]:
-        """Static fields as text, but for private ones and keyword-only options left as they are."""
+        """Write the settings, but for private ones and keyword-only ones at their default."""
         parameters = self._parameters(layout.cls)
         shown = {}
         for name, value in layout.statics.items():
@@ -144,12 +141,13 @@ class ShownSettings:
         return shown
 
     def _arguments(self, layout: Layout) -> tuple[str, ...]:
+        """Write those that the constructor takes as `name=value`, in its order."""
         shown = self.shown(layout)
         return tuple(f"{n}={shown[n]}" for n in self._parameters(layout.cls) if n in shown)
 
 
 def _is_default(value: Any, default: Any) -> bool:
-    """A constructor may have repeated the default for each axis, as with `strides=1`."""
+    """Whether a setting is at its default, perhaps repeated for each axis as `strides=1` is."""
     per_axis = type(default) is int and type(value) is tuple and len(value) > 0
     return all(value_text(v) == value_text(default) for v in (value if per_axis else (value,)))
 
@@ -169,7 +167,7 @@ class Described(NamedTuple):
     nbytes: int
 
 
-def described(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Described:
+def describe(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Described:
     arrays = arrays_in((*args, *kwargs.values()))
     if any(isinstance(array, np.ndarray) for array in arrays):  # JAX would narrow its dtype
         found, rebuild = split_arrays((args, kwargs))

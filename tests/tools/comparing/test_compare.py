@@ -200,11 +200,14 @@ def test_a_sibling_excuses_neither_an_order_nor_a_swap():
     assert tm.compare(model.replace(query=model.key, key=model.query), model, X).first == "query"
 
 
-def test_an_order_that_is_put_back_is_not_blamed():
+def test_an_order_that_is_put_back_has_a_note_that_names_the_next_difference():
     model = calls(lambda layers, x: layers[1](layers[0](x)), nn.Lambda(jnp.tanh), dense(0))
     turned = nn.Lambda(lambda x: jnp.tanh(x).T)
     other = calls(lambda layers, x: layers[1](layers[0](x).T), turned, dense(1))
-    assert tm.compare(model, other, X).first == "layers.1"
+    result = tm.compare(model, other, X)
+    assert (result.first, result.rows[0].note) == ("layers.0", "reordered")
+    assert "harmless: look next at layers.1 (Linear)." in str(result)
+    assert tm.compare(model, other.at["layers.1"].set(dense(0)), X).first is None
 
 
 def test_outputs_that_found_no_partner_are_a_warning():

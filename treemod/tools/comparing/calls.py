@@ -1,4 +1,4 @@
-"""What is kept of each call in either model, and how it is taken from a treemod model."""
+"""Record the calls of a treemod model, in the form that `compare` uses for both models."""
 
 import collections
 import dataclasses
@@ -18,11 +18,8 @@ from treemod.placement.meta import is_traceable
 from treemod.run.arguments import Inputs, Method, resolve_method
 from treemod.run.call import is_call
 from treemod.run.scope import within
-from treemod.summary.recording import Forward, measured
+from treemod.summary.recording import Forward, run_for_real
 from treemod.tools.pytorch.entries import places_of
-
-# What is kept of each call in either model, whichever library ran it.
-
 
 LAST = -1  # the axis of the features in PyTorch's dense layers
 
@@ -83,26 +80,27 @@ def first_array(arguments: Any, is_array: Callable[[Any], bool]) -> Any:
     return next(iter(named_arrays(arguments, is_array).values()), None)
 
 
-# Run a private copy of a treemod model, and record its calls.
+# Recording a treemod model. `pytorch.py` does the same for PyTorch.
 
 
 _SPATIAL = (nn.Conv, nn.ConvTranspose, nn.BatchNorm, nn.GroupNorm, nn.MaxPool, nn.AvgPool)
 
 
 def record(model: Node, method: Method, inputs: Inputs) -> Recording:
-    recording = _recorded(model, method, inputs)
+    """Run a model and record its calls. If JAX's transforms hide some, run it again without."""
+    recording = _record_once(model, method, inputs)
     if not recording.hidden:
         return recording
     with jax.disable_jit():  # which makes plain Python of `jit`, `scan` and `cond`
-        return _recorded(model, method, inputs)
+        return _record_once(model, method, inputs)
 
 
-def _recorded(model: Node, method: Method, inputs: Inputs) -> Recording:
+def _record_once(model: Node, method: Method, inputs: Inputs) -> Recording:
     model = _with_functions_as_layers(model)
     forward = Forward(resolve_method(model, method), inputs, is_call(model, method))
     # By default, accelerators round the factors of a float32 product.
     with jax.default_matmul_precision("highest"):
-        recorder = within(lambda: measured(model, forward, _kept), hooks=())
+        recorder = within(lambda: run_for_real(model, forward, _probe), hooks=())
     *inner, (_, whole) = recorder.values
     values = [
         ((call.path, "" if call.method == "__call__" else call.method), x) for call, x in inner
@@ -112,7 +110,10 @@ def _recorded(model: Node, method: Method, inputs: Inputs) -> Recording:
 
 
 def _with_functions_as_layers(model: Node) -> Node:
-    """A copy in which the functions of each `Sequential` make calls, as PyTorch's layers do."""
+    """Copy a model, and wrap each function of a `Sequential` so that its calls are recorded.
+
+    In PyTorch such functions are layers, so they have partners.
+    """
     model = clone(model)
     for site in module_sites(Site("", model)):
         if isinstance(chain := site.value, nn.Sequential):
@@ -125,7 +126,8 @@ def _with_functions_as_layers(model: Node) -> Node:
     return model
 
 
-def _kept(arguments: Any, output: Any) -> tuple[Any, dict[str, Any]]:
+def _probe(arguments: Any, output: Any) -> tuple[Any, dict[str, Any]]:
+    """Keep a call's first input array and all of its output arrays."""
     outputs = collections.OrderedDict(named_arrays(output, _is_array))  # JAX sorts a plain dict
     return first_array(arguments, _is_array), outputs
 
@@ -135,6 +137,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _calls(sites: list[Site], values: list[Any]) -> list[ComparedCall]:
+    """Name each recorded call as its layer would be named in a list, outside any stack."""
     modules = {site.path: site for site in sites if site.role is Role.MODULE}
     entries = collections.defaultdict(list)
     for site in sites:
@@ -148,7 +151,7 @@ def _calls(sites: list[Site], values: list[Any]) -> list[ComparedCall]:
     calls, returned = [], collections.Counter[str]()
     for (path, method), (given, outputs) in values:
         site = modules[path]
-        # A stack is at the copy after those that have returned.
+        # The copy of a stack that is running is the one after those that have returned.
         place = copies[site, tuple(returned[stack.path] % stack.length for stack in site.stacks)]
         returned[path] += not method
         layer = ComparedLayer(

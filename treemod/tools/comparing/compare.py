@@ -23,7 +23,7 @@ from treemod.tools.comparing import pytorch
 from treemod.tools.comparing.calls import Recording, named_arrays, record
 from treemod.tools.comparing.comparison import Comparison, caption, doubts, heading, line
 from treemod.tools.comparing.pairing import Pairing
-from treemod.tools.comparing.rows import measured, rows_of
+from treemod.tools.comparing.rows import REORDERED, measure_pairs, rows_of
 from treemod.transforms.through import unbound
 
 
@@ -45,8 +45,12 @@ def compare(
     name the layers that found no partner. Neither model is changed.
 
     Two arrays agree where `abs(ours - theirs) <= atol + rtol * abs(theirs)`. A NaN never agrees.
-    A layer also agrees if its values are only "reordered" and a later layer allows for that, or if
-    they turn up "a step later", as when one model has an activation outside the layer.
+    A layer also agrees if its values turn up "a step later", as when one model has an activation
+    outside the layer. One whose values are only "reordered" agrees if nothing else differs and the
+    models' outputs agree. Otherwise it counts as a difference, and its row has that note.
+
+    During the comparison, PyTorch's `TransformerEncoderLayer` leaves its fused path, which would
+    skip an adapter.
 
     Args:
         model: A treemod model, or a method of one.
@@ -84,14 +88,14 @@ def compare(
         )
     inputs = pytorch.as_arrays(as_inputs(inputs)) if is_torch else as_inputs(inputs)
     mine = _record("model", model, inputs)
-    judged = functools.partial(_comparison, mine, rename=rename, atol=atol, rtol=rtol)
+    judge = functools.partial(_comparison, mine, rename=rename, atol=atol, rtol=rtol)
     given = inputs if other_inputs is MISSING else as_inputs(other_inputs)
     if not is_torch:
-        result = judged(_record("other", other, given))
+        result = judge(_record("other", other, given))
     elif other_inputs is MISSING:
-        result = _with_best_layout(other, _layouts(inputs, mine), judged)
+        result = _with_best_layout(other, _layouts(inputs, mine), judge)
     else:
-        result = judged(pytorch.record(other, given))
+        result = judge(pytorch.record(other, given))
     if result.first is None and result._doubts:
         warn(" ".join(result._doubts))
     return result
@@ -116,7 +120,10 @@ def _record(name: str, model: Any, inputs: Inputs) -> Recording:
 
 
 def _layouts(inputs: Inputs, mine: Recording) -> list[tuple[Inputs, bool]]:
-    """The inputs as PyTorch may want them, the likelier first, and whether their channels moved."""
+    """List the layouts of the inputs that PyTorch may want, the likelier first.
+
+    Each comes with whether its channels were moved first.
+    """
     spatial = next((call for call in mine.calls if call.is_spatial), None)
     rank = np.ndim(spatial.given) if spatial and spatial.given is not None else 0
     arrays = named_arrays((inputs.args, inputs.kwargs), is_traceable).values()
@@ -132,9 +139,12 @@ def _layouts(inputs: Inputs, mine: Recording) -> list[tuple[Inputs, bool]]:
 
 
 def _with_best_layout(
-    other: Any, layouts: list[tuple[Inputs, bool]], judged: Callable[[Recording], Comparison]
+    other: Any, layouts: list[tuple[Inputs, bool]], judge: Callable[[Recording], Comparison]
 ) -> Comparison:
-    """A shape may fit either way, so the layout is that with which the models agree longest."""
+    """Run PyTorch on each layout, and keep the one with which the models agree the longest.
+
+    An input's shape may fit either way.
+    """
     results, errors = [], []
     for inputs, is_moved in layouts:
         shapes = arguments_text(inputs.args, inputs.kwargs)
@@ -144,7 +154,7 @@ def _with_best_layout(
             error.add_note(f"PyTorch was given {shapes}. For other inputs, pass `other_inputs=`.")
             errors.append(error)
             continue
-        result = judged(theirs)
+        result = judge(theirs)
         if is_moved:
             note = line(f"PyTorch was given channels first: {shapes}.")
             result = dataclasses.replace(result, _caption=(note, *result._caption))
@@ -153,7 +163,13 @@ def _with_best_layout(
         results.append(result)
     if not results:
         raise errors[0]
-    return max(results, key=lambda result: [row.agrees for row in result.rows].index(False))
+    return max(results, key=_rows_alike)
+
+
+def _rows_alike(result: Comparison) -> tuple[int, int]:
+    """Count the leading rows that agree or are only reordered, and then those that agree."""
+    alike = [row.agrees or row.note == REORDERED for row in result.rows]
+    return [*alike, False].index(False), [row.agrees for row in result.rows].index(False)
 
 
 def _comparison(
@@ -170,7 +186,7 @@ def _comparison(
                 "tuples, lists, dicts or dataclasses."
             )
     pairing = Pairing(mine, theirs, rename)
-    matchings = measured(mine, theirs, pairing.pairs, atol, rtol)
+    matchings = measure_pairs(mine, theirs, pairing.pairs, atol, rtol)
     rows = rows_of(mine, theirs, matchings)
     return Comparison(
         tuple(rows),

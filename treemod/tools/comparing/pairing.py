@@ -21,6 +21,11 @@ class Pair(NamedTuple):
 
 
 class Pairing:
+    """Pairs the calls of two recordings, and lists the layers that found no partner.
+
+    `is_sparse` says that, in both models, fewer than half of the innermost layers have a partner.
+    """
+
     def __init__(self, ours: Recording, theirs: Recording, rename: Rename | None) -> None:
         self._our_calls, self._their_calls = ours.calls, theirs.calls
         self._mine, others = _positions(ours.calls), _positions(theirs.calls)
@@ -43,6 +48,7 @@ class Pairing:
         self.is_sparse = max(shares) < 0.5
 
     def _pairs(self, layer: ComparedLayer, positions: list[int]) -> list[Pair]:
+        """Pair the calls of one of their layers, under the first name for it that works."""
         for names in self._renamer.answers(layer):
             found = dict.fromkeys(self._named[name] for name in names if name in self._named)
             if not (targets := [target for target in found if target not in self._paired]):
@@ -65,6 +71,7 @@ class Pairing:
         return bool(self._our_calls[pair.ours].outputs and self._their_calls[pair.theirs].outputs)
 
     def _fused(self, targets: list[ComparedLayer], positions: list[int]) -> list[Pair]:
+        """Pair a fused layer of theirs with several of ours, which each get a slice of it."""
         widths = [_width(self._our_calls[self._mine[target][0]]) for target in targets]
         if sum(widths) != _width(self._their_calls[positions[0]]):
             return []
@@ -77,7 +84,7 @@ class Pairing:
 
 
 class _Renamer:
-    """Asks a function that was written for the names of weights, or for those of modules."""
+    """Renames layers by the user's `rename`, which may be for weights' names or for modules'."""
 
     def __init__(self, rename: Rename | None, layers: Iterable[ComparedLayer]) -> None:
         self._rename, self._parents = rename, _parents(layer.path for layer in layers)
@@ -112,7 +119,7 @@ class _Renamer:
         return tuple(path.rpartition(".")[0] if entry else path for path in paths)
 
     def _ask(self, name: str) -> tuple[str, ...] | None:
-        """None if the function fails, as it may on a name that it was not written for."""
+        """Rename one name. Return None if `rename` raises, as it may on the wrong sort of name."""
         try:
             return renamed(self._rename, name)
         except Exception as error:
@@ -128,7 +135,10 @@ def _positions(calls: list[ComparedCall]) -> Positions:
 
 
 def _outermost_first(layers: Iterable[ComparedLayer]) -> list[ComparedLayer]:
-    """Where a level is left out of the names, a module and its child get the same one."""
+    """Sort layers by depth, to decide between a module and its child that share a name.
+
+    They share one where `rename` or a wrapper leaves a level out of the names.
+    """
     return sorted(layers, key=lambda layer: layer.path.count("."))
 
 
@@ -137,7 +147,7 @@ def _parents(paths: Iterable[str]) -> set[str]:
 
 
 def _alone(layers: Iterable[ComparedLayer], paired: set[ComparedLayer]) -> list[str]:
-    """A wrapper that has a partner stands for what it wraps."""
+    """List the layers without a partner. A wrapper's partner counts for what it wraps too."""
     taken = {name for layer in paired for name in layer.names}
     return [layer.path for layer in layers if taken.isdisjoint(layer.names)]
 

@@ -48,12 +48,12 @@ def as_arrays(inputs: Inputs) -> Inputs:
 
 
 def _to_numpy(tensor: Any) -> np.ndarray:
-    """A copy, since a later layer may overwrite the tensor."""
+    """Copy a tensor, since a later layer may overwrite it."""
     return in_numpy(tensor).copy(order="K")
 
 
 def _to_tensor(model: Any, value: Any) -> Any:
-    """An array gets the device and the dtype that the model expects."""
+    """Convert an array to a tensor, on the device and in the dtype that the model expects."""
     torch = _torch()
     if _is_dense(value):
         return value.detach().clone()
@@ -85,6 +85,7 @@ def _state(model: Any) -> dict[str, Any]:
 
 
 def record(model: Any, inputs: Inputs) -> Recording:
+    """Run a PyTorch model with hooks on its layers, then restore its state and the random seed."""
     torch, state = _torch(), _state(model)
     names: dict[Any, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -111,6 +112,7 @@ def record(model: Any, inputs: Inputs) -> Recording:
 
 
 def _renormalizes(module: Any) -> bool:
+    """Whether a layer rewrites its weight in a call, as `Embedding` with `max_norm` does."""
     return getattr(module, "max_norm", None) is not None
 
 
@@ -144,7 +146,7 @@ class _Hooks:
         )
 
     def _copy(self, tensor: Any) -> np.ndarray:
-        """A value that is only passed on, from a layer to its parent or the next, is kept once."""
+        """Copy a tensor, or reuse the last copy if a layer only passed that value on."""
         array, latest = _to_numpy(tensor), self.latest
         if latest is None or latest.dtype != array.dtype or not np.array_equal(latest, array):
             self.latest = latest = array
@@ -152,6 +154,7 @@ class _Hooks:
 
 
 def _padded(module: Any, value: Any) -> Any:
+    """Turn a `PackedSequence` into a padded tensor, as our recurrent layers return."""
     rnn = _torch().nn.utils.rnn
     if not isinstance(value, rnn.PackedSequence):
         return value
@@ -159,6 +162,7 @@ def _padded(module: Any, value: Any) -> Any:
 
 
 def _axis(module: Any, rank: int) -> int | None:
+    """Return the axis of a layer's channels or features, if its class settles that."""
     for cls in type(module).__mro__:
         if cls.__module__.startswith("torch.nn."):
             if cls.__name__ in _FEATURES_LAST:

@@ -15,58 +15,13 @@ from treemod.edit.selectors import all_of, not_
 from treemod.module import Module
 from treemod.nn.remat import Remat
 from treemod.placement.declared import declared_sharding
-from treemod.summary.cells import ABOUT
-from treemod.summary.outline import lines_for_treescope
-from treemod.summary.table import DEFAULT_WIDTH, bytes_text
+from treemod.summary.display import lines_for_treescope
+from treemod.summary.table import ABOUT, DEFAULT_WIDTH, bytes_text
 from treemod.summary.text import encodable, stdout_options
 from treemod.tools.planning.display import verdict
 from treemod.tools.planning.estimate import Estimate, estimate
 from treemod.tools.planning.request import cached_batches
 from treemod.tools.planning.step import PlannedStep
-
-# Search for the largest batch that fits.
-
-
-def estimate_for_batch(step: PlannedStep, size: int) -> Estimate:
-    try:
-        return estimate(step.with_batch(size))
-    except Exception as error:
-        error.add_note(f"That was while planning for a batch of {size}, which the step must take.")
-        raise
-
-
-def largest_batch(step: PlannedStep, known: Estimate, memory: int) -> int:
-    """If the step refuses some sizes, as one with microbatches does, it tries coarser multiples."""
-    assert step.batch is not None
-    size, parts = step.batch.size, step.batch.parts
-    *finer, coarsest = [unit for unit in range(parts, size + 1, parts) if size % unit == 0]
-    for unit in finer:
-        with contextlib.suppress(Exception):
-            return _largest_multiple(step, unit, known, memory)
-    return _largest_multiple(step, coarsest, known, memory)
-
-
-def _largest_multiple(step: PlannedStep, unit: int, known: Estimate, memory: int) -> int:
-    """The peak is nearly linear in the batch, so each try is on the line through the last two."""
-    assert step.batch is not None
-    fits, fails = 0, math.inf
-    before = 0, known.parts.optimizer_state
-    count, need = step.batch.size // unit, known.bounds[1]
-    while True:
-        fits, fails = (count, fails) if need <= memory else (fits, count)
-        if fails - fits == 1:
-            return fits * unit
-        slope = (need - before[1]) / (count - before[0])
-        guess = count + (memory - need) / slope if slope > 0 else math.inf
-        if not fits <= guess <= fails:
-            guess = (fits + fails) / 2
-        before = count, need
-        count = max(fits + 1, int(min(guess, fails - 1, 64 * count)))
-        need = estimate_for_batch(step, count * unit).bounds[1]
-
-
-# Find what would save memory, by editing the step and planning it again.
-
 
 _NUMBER = re.compile(r"[0-9]+(?=\.|$)")  # at the end of a name in a path
 
@@ -117,12 +72,13 @@ class _Change(NamedTuple):
 
 
 def advise(step: PlannedStep, now: Estimate, memory: int | None) -> Advice:
+    """Try each sort of change, and suggest the best of each that saves at least 1%."""
     worthwhile: list[_Change] = []
     remarks: list[str] = []
     for what, changes in {
-        "Remat on the repeated blocks": _remats(step),
-        "16-bit floats": _precisions(step),
-        "A smaller batch": _batches(step, now, memory),
+        "Remat on the repeated blocks": _try_remats(step),
+        "16-bit floats": _try_precisions(step),
+        "A smaller batch": _try_batches(step, now, memory),
     }.items():
         try:
             best = min(changes, key=lambda change: change.estimate.peak, default=None)
@@ -140,7 +96,7 @@ def advise(step: PlannedStep, now: Estimate, memory: int | None) -> Advice:
     for what, code, after in sorted(worthwhile, key=lambda change: change.estimate.peak):
         suggestion = Suggestion(what, code, now.peak - after.peak, after.peak, after.fits(memory))
         suggestions.append(suggestion)
-        lines += *_comment(_promise(suggestion, now, after, memory)), code
+        lines += *_comment(_describe(suggestion, now, after, memory)), code
     lines += (line for remark in remarks for line in _comment(remark))
     return Advice._of(lines or ["# There is nothing to suggest."], suggestions)
 
@@ -149,7 +105,7 @@ def _comment(text: str) -> list[str]:
     return textwrap.wrap(text, DEFAULT_WIDTH, initial_indent="# ", subsequent_indent="#   ")
 
 
-def _promise(suggestion: Suggestion, now: Estimate, after: Estimate, memory: int | None) -> str:
+def _describe(suggestion: Suggestion, now: Estimate, after: Estimate, memory: int | None) -> str:
     text = f"{suggestion.what}: saves {ABOUT} {bytes_text(suggestion.saving)}"
     if now.flops and after.flops and after.flops > now.flops:
         text += f" for {after.flops / now.flops - 1:.0%} more FLOPs"
@@ -157,8 +113,8 @@ def _promise(suggestion: Suggestion, now: Estimate, after: Estimate, memory: int
     return f"{text}." if memory is None else f"{text}: {verdict(suggestion.fits)}."
 
 
-def _edited(step: PlannedStep, edit: Callable[[Module], Module]) -> Estimate:
-    """The edit is made to the model as the user has it, which may be uninitialized."""
+def _estimate_edited(step: PlannedStep, edit: Callable[[Module], Module]) -> Estimate:
+    """Estimate the step after an edit to the model as the user gave it, perhaps uninitialized."""
     after = PlannedStep.of(step.request._replace(model=edit(step.request.model)))
     if _declared_shardings(after.model) != _declared_shardings(step.model):
         raise ValueError("The rules of `shard` would no longer match.")
@@ -171,25 +127,27 @@ def _declared_shardings(model: Module) -> list[object]:
 
 def _has_blocks(model: Module) -> bool:
     sites = module_sites(Site("", model))
-    return any(isinstance(site.value, Remat) for site in sites) or bool(_repeated(sites, set()))
+    return any(isinstance(site.value, Remat) for site in sites) or bool(
+        _repeated_blocks(sites, set())
+    )
 
 
-def _remats(step: PlannedStep) -> Iterator[_Change]:
-    """For the outermost repeated blocks, then for those repeated inside them, and so on."""
+def _try_remats(step: PlannedStep) -> Iterator[_Change]:
+    """Try `Remat` on the outermost repeated blocks, then on those inside them, and so on."""
     sites, opened = module_sites(Site("", step.model)), set[Site]()
-    while step.optimizer is not None and (blocks := _repeated(sites, opened)):
+    while step.optimizer is not None and (blocks := _repeated_blocks(sites, opened)):
         try:
-            yield _remat(step, blocks)
+            yield _try_remat(step, blocks)
         except Exception:
             if not opened:  # else the blocks around these will do
                 raise
         opened.update(blocks)
 
 
-def _remat(step: PlannedStep, blocks: list[Site]) -> _Change:
+def _try_remat(step: PlannedStep, blocks: list[Site]) -> _Change:
     def wrapping(blocks: list[Site], what: str) -> _Change:
         selector, code = _selector(step.model, [site.path for site in blocks])
-        after = _edited(step, lambda model: model.at[selector].apply(Remat))
+        after = _estimate_edited(step, lambda model: model.at[selector].apply(Remat))
         return _Change(what, f"model = model.at[{code}].apply(tm.nn.Remat)", after)
 
     classes = dict.fromkeys(type(site.value).__name__ for site in blocks)
@@ -204,7 +162,7 @@ def _remat(step: PlannedStep, blocks: list[Site]) -> _Change:
         raise ValueError(f"Remat adds `.module` to paths. {error}") from error
 
 
-def _repeated(sites: list[Site], opened: set[Site]) -> list[Site]:
+def _repeated_blocks(sites: list[Site], opened: set[Site]) -> list[Site]:
     """The outermost modules that are stacked, or have children and a sibling of their class.
 
     Those that are `opened` give way to any such modules inside them.
@@ -223,7 +181,7 @@ def _repeated(sites: list[Site], opened: set[Site]) -> list[Site]:
 
 
 def _selector(model: Module, paths: list[str]) -> tuple[Any, str]:
-    """A selector for exactly these paths, and the shortest way to write one."""
+    """Return a selector for exactly these paths, and its code. The shortest one is chosen."""
 
     def listed(items: tuple[str, ...]) -> str:
         return ", ".join(map(ascii, items))
@@ -243,19 +201,19 @@ def _selector(model: Module, paths: list[str]) -> tuple[Any, str]:
     return min(ways, key=lambda way: len(way[1]))
 
 
-def _precisions(step: PlannedStep) -> Iterator[_Change]:
+def _try_precisions(step: PlannedStep) -> Iterator[_Change]:
     if step.model.dtype.itemsize <= 2:
         return
     if step.optimizer is None:
         what, code = "Store the weights in bfloat16", "model = model.to('bfloat16')"
-        yield _Change(what, code, _edited(step, lambda model: model.to("bfloat16")))
+        yield _Change(what, code, _estimate_edited(step, lambda model: model.to("bfloat16")))
     elif not step.model.use_mixed_precision:
         what, code = "Compute in bfloat16", "model = model.setup_mixed_precision(True)"
-        yield _Change(what, code, _edited(step, Module.setup_mixed_precision))
+        yield _Change(what, code, _estimate_edited(step, Module.setup_mixed_precision))
 
 
-def _batches(step: PlannedStep, now: Estimate, memory: int | None) -> Iterator[_Change]:
-    """The largest batch that fits if this one may not, or else half of it."""
+def _try_batches(step: PlannedStep, now: Estimate, memory: int | None) -> Iterator[_Change]:
+    """Try the largest batch that fits if this one may not, and otherwise half of this one."""
     batch = step.batch
     if batch is None or cached_batches(walk(step.model), batch.size):
         return  # a cache is made for its batch, by code that only the user knows
@@ -264,4 +222,48 @@ def _batches(step: PlannedStep, now: Estimate, memory: int | None) -> Iterator[_
         size = largest_batch(step, now, memory) or size
     if size:
         code = step.request.code_to_resize.format(size=size)
-        yield _Change(f"Use a batch of {size}", code, estimate_for_batch(step, size))
+        yield _Change(f"Use a batch of {size}", code, _estimate_for_batch(step, size))
+
+
+def largest_batch(step: PlannedStep, known: Estimate, memory: int) -> int:
+    """Search for the largest batch that fits, given the estimate for the step's own batch.
+
+    If the step refuses some sizes, as one with microbatches does, try coarser multiples.
+    """
+    assert step.batch is not None
+    size, parts = step.batch.size, step.batch.parts
+    *finer, coarsest = [unit for unit in range(parts, size + 1, parts) if size % unit == 0]
+    for unit in finer:
+        with contextlib.suppress(Exception):
+            return _largest_multiple(step, unit, known, memory)
+    return _largest_multiple(step, coarsest, known, memory)
+
+
+def _largest_multiple(step: PlannedStep, unit: int, known: Estimate, memory: int) -> int:
+    """Search among the multiples of `unit`.
+
+    The peak is nearly linear in the batch, so each guess is on the line through the last two.
+    """
+    assert step.batch is not None
+    fits, fails = 0, math.inf  # in units: the most that is known to fit, and the least known not to
+    before = 0, known.parts.optimizer_state
+    count, need = step.batch.size // unit, known.bounds[1]
+    while True:
+        fits, fails = (count, fails) if need <= memory else (fits, count)
+        if fails - fits == 1:
+            return fits * unit
+        slope = (need - before[1]) / (count - before[0])
+        guess = count + (memory - need) / slope if slope > 0 else math.inf
+        if not fits <= guess <= fails:
+            guess = (fits + fails) / 2
+        before = count, need
+        count = max(fits + 1, int(min(guess, fails - 1, 64 * count)))
+        need = _estimate_for_batch(step, count * unit).bounds[1]
+
+
+def _estimate_for_batch(step: PlannedStep, size: int) -> Estimate:
+    try:
+        return estimate(step.with_batch(size))
+    except Exception as error:
+        error.add_note(f"That was while planning for a batch of {size}, which the step must take.")
+        raise

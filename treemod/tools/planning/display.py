@@ -1,4 +1,4 @@
-"""What a plan shows: the peak, whether it fits, its parts, and the modules that hold the most."""
+"""Word a plan as two tables: the parts of the peak, and the modules that hold the most."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -7,17 +7,18 @@ from treemod.core.kinds import Cache, is_kind
 from treemod.core.paths import leaf_sites
 from treemod.core.wording import listing, printable
 from treemod.placement.devices import axes_text
-from treemod.summary.cells import ABOUT, BLOCK, Cells
+from treemod.summary.cells import Cells, Tightening
 from treemod.summary.flops import FREE
-from treemod.summary.html import cell_html, line_html, page, row_html, table_html
+from treemod.summary.html import heading_html, line_html, page, table_html
 from treemod.summary.rows import ROOT, Report, Shown, View, shown_rows
 from treemod.summary.table import (
+    ABOUT,
+    BLOCK,
     DEFAULT_WIDTH,
-    ROOMY,
+    WIDEST_COLUMN,
     Cell,
     Line,
     Table,
-    Tightening,
     bytes_text,
     cell,
     first_fit,
@@ -25,9 +26,6 @@ from treemod.summary.table import (
 )
 from treemod.tools.planning.estimate import EXACT_PARTS, Estimate, PlanRow
 from treemod.tools.planning.step import PlannedStep
-
-# The top of a plan: the peak, whether it fits, and its parts.
-
 
 _BAR = 40  # characters
 
@@ -49,11 +47,11 @@ class Part(NamedTuple):
     name: str
     nbytes: int  # at the peak
     is_exact: bool
-    in_all: Cell
+    in_all: Cell  # over the whole step, for a part that comes and goes
 
 
-class Answer:
-    """The peak, whether it fits, and its parts."""
+class PeakTable:
+    """The first table: the peak, whether it fits, and its parts."""
 
     def __init__(self, step: PlannedStep, estimate: Estimate, memory: int | None) -> None:
         self.step, self.estimate, self.memory = step, estimate, memory
@@ -94,9 +92,7 @@ class Answer:
             del columns["in all"]
         header = tuple(cell(name, "strong") for name in columns)
         rows = list(zip(*columns.values(), strict=True))
-        return Table(
-            header, 1 + with_bars, rows, None, self._notes(), False, ROOMY, self._heading()
-        )
+        return Table(header, 1 + with_bars, rows, heading=self._heading(), caption=self._notes())
 
     def tables(self) -> Iterator[Table]:
         return map(self.table, (True, False))
@@ -127,7 +123,7 @@ class Answer:
         return ((legend, "dim"),), *(((caution, "mark"),) for caution in self._cautions())
 
     def _cautions(self) -> Iterator[str]:
-        estimate = self.estimate
+        estimate, readings = self.estimate, self.estimate.readings
         if estimate.unknown:
             places = listing(f"{name} at {path or ROOT}" for name, path in estimate.unknown)
             yield f"Not estimated: the scratch space of {printable(places)}."
@@ -141,22 +137,21 @@ class Answer:
                 f"The upper figure has {bytes_text(estimate.for_sums)} for summing all gradients "
                 "over the devices at once. A Scan sums each copy's in turn."
             )
-        if estimate.is_remat_in_doubt:
+        if readings is not None and readings.is_remat_in_doubt:
             yield (
                 "The upper figure is for XLA leaving the weights' gradients until last, which "
                 "undoes much of a Remat. In a Scan it cannot."
             )
-        if estimate.highest > 1.1 * estimate.on_accelerator:
-            most = bytes_text(estimate.most(estimate.on_accelerator))
+        if readings is None and estimate.is_narrow:
+            yield "This is for a device with 16-bit arithmetic. A CPU lacks it, and needs more."
+        if readings is not None and readings.highest > 1.1 * readings.on_accelerator:
+            most = bytes_text(estimate.most(readings.on_accelerator))
             yield (
                 "The upper figure is for a CPU, which computes 16-bit floats in float32. With "
                 f"16-bit arithmetic it is {most}."
             )
         if self.step.request.is_offloaded:
             yield "The optimizer's state is offloaded, but counts: `update` fetches it."
-
-
-# The rest of a plan: the modules that hold the most, each with all that is beneath it.
 
 
 _MOST_ROWS = 16
@@ -182,12 +177,14 @@ class _RowSum(NamedTuple):
         return cell(rounded(figure)) if figure else ()
 
 
-class Layers:
+class ModuleTable:
+    """The second table: the modules that hold the most, each with all that is beneath it."""
+
     def __init__(self, report: Report, rows: Sequence[PlanRow], estimate: Estimate) -> None:
         self._report, self._whole, self._estimate = report, _RowSum(list(rows)), estimate
         sums = dict(_sums(shown_rows(report, fold=True), rows))
         held = {shown: each.of(*_BYTES) or 0 for shown, each in sums.items()}
-        # A row holds at least as much as any beneath it, so these make a tree.
+        # A row holds at least as much as any beneath it, so the largest include their parents.
         largest = sorted(held, key=lambda shown: -held[shown])[:_MOST_ROWS]
         self._shown = [s for s in sums if s in largest and (held[s] or not s.position)]
         self._left_out = sum(1 for shown in sums if held[shown] and shown not in largest)
@@ -201,7 +198,7 @@ class Layers:
             yield self._table(step, splits_flops=False)
 
     def _table(self, step: Tightening, splits_flops: bool) -> Table:
-        cells, rows = Cells(View(), step, "", False), self._report.rows
+        cells, rows = Cells(View(), step), self._report.rows
         paths = [cells.path(rows[shown.position], shown) for shown in self._shown]
         modules = [cells.module(rows[shown.position]) for shown in self._shown]
         for other in self._sums[len(paths) :]:
@@ -220,11 +217,9 @@ class Layers:
             header=tuple(tuple(((word, "strong"),) for word in name.split()) for name in columns),
             text_columns=text_columns,
             rows=list(zip(*columns.values(), strict=True)),
-            footer=None,
             caption=self._caption(),
-            boxed=False,
-            wrap=0 if step is Tightening.NARROW_TREE else ROOMY,
-            heading=((),),
+            wrap=0 if step is Tightening.NARROW_TREE else WIDEST_COLUMN,
+            heading=((),),  # a blank line
         )
 
     def _caption(self) -> tuple[Line, ...]:
@@ -244,13 +239,16 @@ class Layers:
 
 
 def _sums(shown: list[Shown], rows: Sequence[PlanRow]) -> Iterator[tuple[Shown, _RowSum]]:
-    """The copies of a folded block follow it, and each has as many rows."""
-    above: list[tuple[Shown, list[int]]] = []  # each open row, and how far on its copies are
+    """Gather the rows that each shown line stands for: its subtree, in every folded copy.
+
+    The copies of a folded block follow it in `rows`, and all have the same number of rows.
+    """
+    above: list[tuple[Shown, list[int]]] = []  # each row above, and the offsets of its copies
     for each in shown:
         while above and each.position >= above[-1][0].end:
             above.pop()
         outer, length = above[-1][1] if above else [0], each.end - each.position
-        offsets = [offset + copy * length for offset in outer for copy in range(each.run)]
+        offsets = [offset + copy * length for offset in outer for copy in range(each.copies)]
         above.append((each, offsets))
         yield (
             each,
@@ -258,9 +256,8 @@ def _sums(shown: list[Shown], rows: Sequence[PlanRow]) -> Iterator[tuple[Shown, 
         )
 
 
-# A plan as HTML, with a bar of the parts of the peak against the limit.
-#
-# The bar's styles are inline, so that it shows in a notebook that is not trusted too.
+# HTML adds a bar of the parts of the peak against the limit. The bar's styles are inline, so that
+# it also shows in a notebook that is not trusted.
 
 
 # Each has a contrast of at least 3 to 1 with white and with black.
@@ -278,37 +275,25 @@ _STYLE = (
 )
 
 
-def to_html(answer: Answer, layers: Layers) -> str:
+def plan_html(answer: PeakTable, layers: ModuleTable) -> str:
     parts = answer.table()
     swatches = [_block(part, "width:11px;height:11px") for part in answer.parts]
     verdict, about, _ = map(line_html, parts.heading)
-    return page(
-        '<div class="tm-caption" style="margin-bottom:7px">'
-        f'<div style="font-size:15px">{verdict}</div>{about}{_bar(answer)}</div>'
-        f'{_table(parts, swatches)}<div style="height:14px"></div>'
-        f"{_table(first_fit(layers.tables(), DEFAULT_WIDTH).table, [])}",
-        _STYLE,
-    )
-
-
-def _table(table: Table, swatches: list[str]) -> str:
-    rows = [list(map(cell_html, row)) for row in table.rows]
-    for row, swatch in zip(rows, swatches, strict=False):
-        row[0] = f"{swatch}&nbsp;{row[0]}"
-    header = row_html("th", list(map(cell_html, table.header)), table.text_columns, None)
-    body = (row_html("td", row, table.text_columns, None) for row in rows)
-    return table_html(header, body, "", table.caption)
+    heading = heading_html(f'<div style="font-size:15px">{verdict}</div>{about}{_bar(answer)}')
+    by_module = table_html(first_fit(layers.tables(), DEFAULT_WIDTH).table)
+    gap = '<div style="height:14px"></div>'
+    return page(heading + table_html(parts, swatches) + gap + by_module, _STYLE)
 
 
 def _block(part: Part, size: str) -> str:
-    """An estimate is hatched."""
+    """Draw a block in a part's colour, hatched if the part is an estimate."""
     kind, about = ("", "") if part.is_exact else (' class="tm-estimated"', "about ")
     style = f"display:inline-block;vertical-align:middle;background-color:{_COLOURS[part.field]}"
     title = f"{part.name}: {about}{bytes_text(part.nbytes)}"
     return f'<span{kind} style="{style};{size}" title="{title}"></span>'
 
 
-def _bar(answer: Answer) -> str:
+def _bar(answer: PeakTable) -> str:
     def width(nbytes: int) -> str:
         return f"width:{nbytes / answer.scale:.2%}"
 

@@ -1,4 +1,4 @@
-"""The figures of one step, in all and by module."""
+"""Work out the figures of one step, in all and by module."""
 
 import collections
 from collections.abc import Iterable
@@ -20,17 +20,14 @@ from treemod.tools.planning.graph import (
     Origin,
     Pass,
     Value,
-    flattened,
+    build_graph,
     split_of,
 )
 from treemod.tools.planning.request import device_bytes
-from treemod.tools.planning.schedule import Timeline, as_traced, gradients_last, likely
+from treemod.tools.planning.schedule import Timeline, as_traced, gradients_last, likely_order
 from treemod.tools.planning.splits import propagate_splits
 from treemod.tools.planning.step import PlannedStep
 from treemod.train.view import owner_of
-
-# The figures of one step: what is known from shapes, and what a walk of its graph suggests.
-
 
 # The margins below the lowest reading of a step, and above the highest. See docs/benchmarks.md.
 _LEAST, _MOST = 0.65, 1.25
@@ -53,21 +50,29 @@ class Parts(NamedTuple):
 EXACT_PARTS = "weights", "optimizer_state", "inputs"
 
 
+class Readings(NamedTuple):
+    """The bytes of the estimated parts, under the best and the worst that XLA may do."""
+
+    lowest: int  # with each gradient used at once, and none of the CPU's scratch space
+    highest: int  # with the gradients last, a gap in memory, and 16-bit floats held in float32
+    on_accelerator: int  # the highest, but with 16-bit floats as they are
+    is_remat_in_doubt: bool  # whether the highest undoes much of a `Remat` that is outside a loop
+
+
 class Estimate(NamedTuple):
+    """All of a step's figures. Pickles hold it, so a new field goes last and needs a default."""
+
     weights: Bytes
     gradients: Bytes
     optimizer_state: Bytes
     activations: Bytes
     parts: Parts
-    # Other readings of the estimated parts.
-    lowest: int  # with each gradient used at once, and none of the CPU's scratch space
-    highest: int  # with the gradients last, a gap in memory, and narrow floats in float32
-    on_accelerator: int  # the highest, with narrow floats as they are
     unknown: tuple[tuple[str, str], ...]  # each operation of unknown scratch space, and its path
     compiler_chooses: bool  # on `Auto` axes, between gathering weights and gathering the batch
     for_sums: int  # the bytes that it takes to sum all gradients over the devices at once
-    is_remat_in_doubt: bool  # whether a block outside a loop is recomputed, and order matters
+    is_narrow: bool  # whether a CPU would hold some of the step's floats in a wider dtype
     costs: dict[Origin | None, Cost]  # None has the whole step's
+    readings: Readings | None = None  # None in a plan that the second release pickled
 
     @property
     def peak(self) -> int:
@@ -76,7 +81,11 @@ class Estimate(NamedTuple):
     @property
     def bounds(self) -> tuple[int, int]:
         """The least and the most that the peak is likely to be."""
-        return self._exact + int(_LEAST * self.lowest), self.most(self.highest)
+        if self.readings is None:  # the second release put its margins around the peak itself
+            estimated = self.peak - self._exact
+            most = int((4 if self.compiler_chooses else 1.5) * estimated) + self.for_sums
+            return self._exact + int(0.75 * estimated), self._exact + most
+        return self._exact + int(_LEAST * self.readings.lowest), self.most(self.readings.highest)
 
     def most(self, reading: int) -> int:
         """The peak for this reading of the estimated parts, with the margin above it."""
@@ -100,8 +109,13 @@ class Estimate(NamedTuple):
 
 
 def estimate(step: PlannedStep) -> Estimate:
+    """Trace a step, and follow its memory in several orders that XLA may run it in.
+
+    `rewrite`, `add_cpu_scratch` and `widen` change the graph in place, so each reading is taken
+    before the changes that it leaves out.
+    """
     traced = step.traced()
-    graph = flattened(traced.jaxpr, traced.origins)
+    graph = build_graph(traced.jaxpr, traced.origins)
     for value, argument in zip(graph.inputs, traced.arguments, strict=True):
         value.split = {} if argument.sharding is None else split_of(argument.sharding)
     batch_first = graph.inputs[traced.donated :] + graph.inputs[: traced.donated]
@@ -109,8 +123,9 @@ def estimate(step: PlannedStep) -> Estimate:
     rewrite(graph)
     lowest = Timeline(graph, as_traced, traced.donated).peak().nbytes
     add_cpu_scratch(graph)
-    timeline = Timeline(graph, likely, traced.donated)
+    timeline = Timeline(graph, likely_order, traced.donated)
 
+    # Sort the arrays at the peak into activations, gradients and the rest.
     needed = timeline.read_in(Pass.BACKWARD, Pass.RECOMPUTED, Pass.UPDATE)
     saved = _made_in(Pass.FORWARD, needed.intersection(timeline.at_start_of_backward()))
     grads = _made_in(Pass.BACKWARD, timeline.read_in(Pass.UPDATE))
@@ -118,14 +133,18 @@ def estimate(step: PlannedStep) -> Estimate:
     live_grads = sum(value.nbytes for value in peak.arrays if value in grads)
     live_saved = sum(value.nbytes for value in peak.arrays if value in saved)
     others = peak.nbytes - live_grads - live_saved
-    activations = _summed((_origin(value).path, value.nbytes) for value in saved)
+    activations = _sum_by_path((_origin(value).path, value.nbytes) for value in saved)
     for_sums = 2 * _partial_gradients(graph, step)  # the sums need as much again
 
     highest = on_accelerator = max(peak.nbytes, _highest(graph, traced.donated))
     names = {operation.name for operation in graph.all_operations()}
-    if names.isdisjoint(KERNELS) and widen(graph):  # a CPU cannot run cuDNN
+    is_narrow = names.isdisjoint(KERNELS) and widen(graph)  # a CPU cannot run cuDNN
+    if is_narrow:
         highest = max(highest, _highest(graph, traced.donated))
+    recomputes = any(operation.origin.phase is Pass.RECOMPUTED for operation in graph.operations)
+    is_remat_in_doubt = recomputes and on_accelerator > 2 * peak.nbytes
 
+    # The exact parts follow from shapes alone.
     leaves = leaf_sites(step.model)
     trained = [site for site in leaves if site.trainable and step.optimizer is not None]
     weights, state = _by_module(leaves), _state_by_module(step, trained)
@@ -137,20 +156,20 @@ def estimate(step: PlannedStep) -> Estimate:
         optimizer_state=state,
         activations=activations,
         parts=Parts(weights.total(), state.total(), inputs, live_grads, live_saved, others),
-        lowest=min(lowest, peak.nbytes),
-        highest=highest,
-        on_accelerator=on_accelerator,
         unknown=tuple(dict.fromkeys(unknown)),
         compiler_chooses=gathers and bool(step.mesh.auto_axes),
         for_sums=for_sums,
-        is_remat_in_doubt=on_accelerator > 2 * peak.nbytes
-        and any(operation.origin.phase is Pass.RECOMPUTED for operation in graph.operations),
+        is_narrow=is_narrow,
         costs=tally(traced.jaxpr, lambda names: {traced.origins.of(names), None}),
+        readings=Readings(min(lowest, peak.nbytes), highest, on_accelerator, is_remat_in_doubt),
     )
 
 
 def _highest(graph: Graph, donated: int) -> int:
-    """XLA gives each array a fixed place, which can leave a gap as large as any of them."""
+    """Find the peak in the worst order, with room for a gap as large as the largest array.
+
+    XLA gives each array a fixed place in memory, which can leave such a gap.
+    """
     worst = Timeline(graph, gradients_last, donated).peak()
     return worst.nbytes + worst.largest
 
@@ -184,7 +203,7 @@ def _origin(value: Value) -> Origin:
     return maker.origin
 
 
-def _summed(amounts: Iterable[tuple[str, int]]) -> Bytes:
+def _sum_by_path(amounts: Iterable[tuple[str, int]]) -> Bytes:
     totals = Bytes()
     for path, nbytes in amounts:
         totals[path] += nbytes
@@ -196,17 +215,20 @@ def _owner(site: Site) -> str:
 
 
 def _by_module(leaves: list[Site]) -> Bytes:
-    return _summed((_owner(site), device_bytes(site.value)) for site in leaves)
+    return _sum_by_path((_owner(site), device_bytes(site.value)) for site in leaves)
 
 
 def _state_by_module(step: PlannedStep, trained: list[Site]) -> Bytes:
-    """Optax knows a weight by its path, or under `unstack` by those of its copies."""
+    """Charge each array of the optimizer's state to the module whose weight it belongs to.
+
+    Optax knows a weight by its path, or under `unstack` by the paths of its copies.
+    """
     owners = {
         path: _owner(site)
         for site in trained
         for path in (site.path, *(slices_of(site) if site.stacks else ()))
     }
-    return _summed(
+    return _sum_by_path(
         (owners.get(owner_of(keys, owners) or "", OPTIMIZER), device_bytes(leaf))
         for keys, leaf in jax.tree.leaves_with_path(step.optimizer)
     )
@@ -244,7 +266,7 @@ class PlanRow(NamedTuple):
 
 
 def rows_of(report: Report, estimate: Estimate) -> tuple[PlanRow, ...]:
-    """A row for each of a summary's, then the loss's and the optimizer's."""
+    """Make a row for each module of the report, then one for the loss and one for the optimizer."""
 
     def flops(path: str, phase: Pass) -> int | None:
         cost = estimate.costs.get(Origin(path, phase), FREE)

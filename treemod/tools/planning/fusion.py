@@ -18,18 +18,18 @@ from treemod.tools.planning.graph import (
     Value,
 )
 
-# Rewrite a graph's operations as XLA's CPU compiler does, where that changes their memory.
+# Rewriting: what XLA's CPU compiler does to single operations, where that changes their memory.
 
 
 def rewrite(graph: Graph) -> None:
-    """Give products their operands in the form that they need, and let sums multiply."""
+    """Add the copies and reshapes that XLA makes, and merge multiplications into sums."""
     for each in graph.and_bodies():
         edit = _Rewriter()
         readers = collections.Counter(value for op in each.operations for value in op.inputs)
         for operation in each.operations:
-            for position, order in _orders(operation):
+            for position, order in _reordered_operands(operation):
                 edit.put_before(operation, position, REORDER, order)
-            for position in _flattened(operation):
+            for position in _reshaped_operands(operation):
                 edit.put_before(operation, position, "reshape")
             if operation.name == "reduce_sum" and readers[operation.inputs[0]] == 1:
                 _multiply_in_sum(operation)
@@ -88,7 +88,7 @@ class _Rewriter:
         operation.inputs[position] = self._made[key]
 
 
-def _flattened(operation: Operation) -> list[int]:
+def _reshaped_operands(operation: Operation) -> list[int]:
     """The operands that a product reshapes to matrices.
 
     A reshape can be fused, so what makes such an operand may be computed again for another reader.
@@ -99,7 +99,7 @@ def _flattened(operation: Operation) -> list[int]:
     return [at for at, value in enumerate(operation.inputs) if len(value.shape) > len(batch) + 2]
 
 
-def _orders(operation: Operation) -> list[tuple[int, tuple[int, ...]]]:
+def _reordered_operands(operation: Operation) -> list[tuple[int, tuple[int, ...]]]:
     """The operands that a product copies, each with the order that it needs their axes in.
 
     So the gradient of a convolution's kernel copies both, and attention copies its weights.
@@ -125,14 +125,17 @@ def _orders(operation: Operation) -> list[tuple[int, tuple[int, ...]]]:
 
 
 def _store_transposes(scan: Operation) -> None:
-    """A scan steps along the first axis in memory, so moving another one there makes a copy."""
+    """Make a copy of each transpose that moves another axis first for a scan to step along."""
     for value in scan.inputs:
         if (made := value.made_by) and made.name == "transpose" and made.params["permutation"][0]:
             made.name = REORDER
 
 
 def _multiply_in_sum(operation: Operation) -> None:
-    """A sum of products that nothing else reads multiplies as it sums, and fuses no more."""
+    """Let a sum read the factors of a product that nothing else reads.
+
+    XLA multiplies as it sums, so the product is never stored. It fuses nothing further back.
+    """
     product = operation.inputs[0].made_by
     if product is not None and product.name in ("mul", "square", "integer_pow"):
         operation.inputs = list(map(_before_broadcast, product.inputs))
@@ -156,7 +159,7 @@ def _before_broadcast(value: Value) -> Value:
     return maker.inputs[0] if maker is not None and maker.name == "broadcast_in_dim" else value
 
 
-# Group operations into kernels as XLA does, to find which arrays are ever in memory.
+# Fusing: group operations into kernels, each of which XLA runs as one.
 #
 # An elementwise operation is computed inside the kernels that read it, and stores nothing. A cheap
 # one is computed again in each of them, so its own inputs stay in memory in its place.
@@ -168,6 +171,7 @@ _VIEWS = frozenset(
     reshard shard_map sharding_constraint squeeze stage stop_gradient transpose xla_metadata_value
     """.split()  # noqa: SIM905
 ) | {BARRIER, READ_STEP}
+# These are fused, and XLA will compute one again for each kernel that reads it.
 _CHEAP = frozenset(
     """abs add add_any and bitcast_convert_type broadcast_in_dim ceil clamp clz complex concatenate
     conj convert_element_type cos dynamic_slice empty empty2 eq eq_to floor fma fmuladd ge gt imag
@@ -177,6 +181,7 @@ _CHEAP = frozenset(
     unstack xor
     """.split()  # noqa: SIM905
 ) | {REORDER, READ_STEP, WRITE_STEP}
+# These are fused too, but the result is stored if several kernels read it.
 _DEAR = frozenset(
     """acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
     cbrt cosh cospi digamma div erf erf_inv erfc exp exp2 exp2m1 expm1 gather lgamma log log1p log2
@@ -191,9 +196,9 @@ class Kernel(NamedTuple):
     is_fusion: bool
 
 
-def fused(graph: Graph) -> tuple[list[Kernel], list[Value]]:
-    """A graph's kernels, and for each of its outputs, the array in memory that it is a view of."""
-    stored, inlined = _decided(graph)
+def fuse(graph: Graph) -> tuple[list[Kernel], list[Value]]:
+    """Return a graph's kernels, and the array in memory behind each of its outputs."""
+    stored, inlined = _choose_stored(graph)
     bases: dict[Value, Value] = {}  # of views
     sources: dict[Value, dict[Value, None]] = {}  # what a fusion reads to compute an inlined value
     kernels = []
@@ -215,8 +220,11 @@ def fused(graph: Graph) -> tuple[list[Kernel], list[Value]]:
     return kernels, [bases.get(value, value) for value in graph.outputs]
 
 
-def _decided(graph: Graph) -> tuple[set[Value], set[Operation]]:
-    """The values that are stored, and the operations that their readers compute. Some are both."""
+def _choose_stored(graph: Graph) -> tuple[set[Value], set[Operation]]:
+    """Choose the values that are stored, and the operations computed inside their readers.
+
+    An operation can be computed inside one reader and have its value stored for another.
+    """
     stored, inlined, crossing = set(graph.outputs), set[Operation](), _read_across_kernels(graph)
     readers: dict[Value, set[Operation]] = collections.defaultdict(set)  # the fusions that read it
     # What is sliced in several ways would be computed once for each, as in an associative scan.
@@ -259,23 +267,23 @@ def _is_fusible(operation: Operation) -> bool:
 def _is_repeatable(operation: Operation, crossing: set[Value]) -> bool:
     """Whether computing it again for each reader is cheaper than storing it."""
     size = operation.outputs[0].size
-    large = {value for value in operation.inputs if value.size >= size and not _is_spread(value)}
+    large = {value for value in operation.inputs if value.size >= size and not _is_broadcast(value)}
     is_scaling = operation.name == "div" and operation.inputs[1] not in large
     is_cheap = operation.name in _CHEAP or is_scaling
     return is_cheap and (len(large) < 2 or operation.outputs[0] not in crossing)
 
 
 def _joins_pads(operation: Operation) -> bool:
-    """XLA stores the two padded halves that are interleaved, and not their sum."""
+    """Whether this interleaves two padded halves. XLA stores those, and not their sum."""
     return all(each.made_by is not None and each.made_by.name == "pad" for each in operation.inputs)
 
 
-def _is_spread(value: Value) -> bool:
+def _is_broadcast(value: Value) -> bool:
     return value.made_by is not None and value.made_by.name in ("broadcast_in_dim", "iota")
 
 
 def _read_across_kernels(graph: Graph) -> set[Value]:
-    """The outputs, and the values that an unfusible operation reads or that outlast one."""
+    """Find the outputs, and the values that an unfusible operation reads or that outlast one."""
     depths: dict[Value, int] = collections.defaultdict(int)  # unfusible operations on the way here
     found = set(graph.outputs)
     for operation in graph.operations:

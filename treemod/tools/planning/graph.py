@@ -18,10 +18,7 @@ from treemod.summary.flops import is_transparent
 from treemod.summary.values import array_bytes
 from treemod.tools.planning.cudnn import BACKWARD_WITH_BIAS, KERNELS
 
-# Tell from an equation's name stack which module made it, and in which pass.
-
-
-UPDATE_SCOPE = "treemod_update"
+UPDATE_SCOPE = "treemod_update"  # the named scope around the optimizer's update
 
 # The paths of the rows for what no module does.
 LOSS, OPTIMIZER = "(loss)", "(optimizer)"
@@ -40,6 +37,8 @@ class Origin(NamedTuple):
 
 
 class Origins:
+    """Tells from an equation's name stack which module made it, and in which pass."""
+
     def __init__(self, paths: Mapping[str, str]) -> None:
         """`paths` has the path of the module for each named scope of a call."""
         self._paths = paths
@@ -51,9 +50,6 @@ class Origins:
         if names[:1] != (TRANSPOSED,):  # a gradient that the model takes is part of its own work
             return Origin(path, Pass.FORWARD)
         return Origin(path, Pass.RECOMPUTED if RECOMPUTED in names else Pass.BACKWARD)
-
-
-# A step as arrays, and the operations that make them.
 
 
 PRODUCTS = "conv_general_dilated", "dot_general"
@@ -79,10 +75,14 @@ def split_of(sharding: NamedSharding) -> Split:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
+    """One array of the step."""
+
     shape: tuple[int, ...]
     dtype: DType
     split: Split
-    typed_axes: tuple[Hashable, ...] = ()  # the mesh axes on which its type settles the split
+    typed_axes: tuple[
+        Hashable, ...
+    ] = ()  # `Explicit` and `Manual` axes, whose split its type gives
     is_on_host: bool = False
     made_by: "Operation | None" = None
 
@@ -106,6 +106,8 @@ class Value:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Operation:
+    """One equation of the step, or one of our own operations above."""
+
     name: str
     inputs: list[Value]
     outputs: list[Value]
@@ -119,10 +121,10 @@ class Operation:
             output.made_by = output.made_by or self
 
     def carried(self) -> list[tuple[Value, Value]]:
-        """For each array that a loop carries, its first value and its last.
+        """Return the first and the last value of each array that a loop carries.
 
-        They are the last that its body reads and writes whole. JAX's versions count them in
-        different parameters.
+        The carried arrays are the last ones that the body reads and writes whole. They are found
+        that way because JAX's versions count them in different parameters.
         """
         if self.name == "cond" or not self.bodies:
             return []
@@ -154,10 +156,8 @@ class Graph(NamedTuple):
         return (operation for graph in self.and_bodies() for operation in graph.operations)
 
 
-# Make a graph of a jaxpr, with its calls inlined and equal operations merged.
-
-
-def flattened(jaxpr: core.Jaxpr, origins: Origins) -> Graph:
+def build_graph(jaxpr: core.Jaxpr, origins: Origins) -> Graph:
+    """Make a graph of a jaxpr, with its calls inlined and equal operations merged."""
     builder, inputs = _Builder(origins), _values(jaxpr.invars)
     return Graph(inputs, builder.operations, builder.inline(jaxpr, inputs, ()))
 
@@ -193,7 +193,7 @@ class _Builder:
         name, params, origin = equation.primitive.name, equation.params, self.origins.of(names)
         if name in ("optimization_barrier", "device_put"):
             name = name if name == "device_put" else BARRIER
-            return self.each(name, inputs, _values(equation.outvars), origin)
+            return self.add_each(name, inputs, _values(equation.outvars), origin)
         operation = Operation(name, inputs, _values(equation.outvars), origin, params)
         if is_transparent(name):
             key = name, tuple(params.items()), tuple(inputs)
@@ -217,17 +217,20 @@ class _Builder:
         return operation.outputs
 
     def _call(self, call: Operation, jaxpr: core.Jaxpr, names: Names) -> list[Value]:
+        """Inline a call, such as a `jit`, a `checkpoint` or a `shard_map`."""
         inputs, params = call.inputs, call.params
         if params.get("differentiated") and params.get("prevent_cse"):
-            inputs = self.each(BARRIER, inputs, _values(jaxpr.invars), call.origin)
+            inputs = self.add_each(BARRIER, inputs, _values(jaxpr.invars), call.origin)
         if call.name != "shard_map":
             return self.inline(jaxpr, inputs, names)
-        inputs = self.each(call.name, inputs, _values(jaxpr.invars), call.origin)
+        inputs = self.add_each(call.name, inputs, _values(jaxpr.invars), call.origin)
         for output, spec in zip(call.outputs, params["out_specs"], strict=True):
             output.split, output.made_by = split_of(NamedSharding(params["mesh"], spec)), None
-        return self.each(call.name, self.inline(jaxpr, inputs, names), call.outputs, call.origin)
+        return self.add_each(
+            call.name, self.inline(jaxpr, inputs, names), call.outputs, call.origin
+        )
 
-    def each(
+    def add_each(
         self, name: str, inputs: list[Value], outputs: list[Value], origin: Origin
     ) -> list[Value]:
         """Add an operation from each input to its output."""
@@ -236,15 +239,18 @@ class _Builder:
         return outputs
 
     def _body(self, outer: Operation, jaxpr: core.Jaxpr, names: Names) -> Graph:
+        """Make the graph of a loop's body or of a branch, joined to the arrays outside it."""
         builder, given = (
             _Builder(self.origins),
             outer.inputs[len(outer.inputs) - len(jaxpr.invars) :],
         )
-        inputs = builder.each(READ_STEP, given, _values(jaxpr.invars), outer.origin)
-        builder.each(WRITE_STEP, builder.inline(jaxpr, inputs, names), outer.outputs, outer.origin)
+        inputs = builder.add_each(READ_STEP, given, _values(jaxpr.invars), outer.origin)
+        builder.add_each(
+            WRITE_STEP, builder.inline(jaxpr, inputs, names), outer.outputs, outer.origin
+        )
         return Graph(given, builder.operations, outer.outputs)
 
 
 def _bodies(operation: Operation, jaxprs: list[core.Jaxpr]) -> list[core.Jaxpr]:
-    """A `while_loop`'s condition is left out."""
+    """Return the jaxprs of a loop or a `cond`, but for the condition of a `while_loop`."""
     return [operation.params["body_jaxpr"].jaxpr] if operation.name == "while" else jaxprs

@@ -6,17 +6,14 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 from treemod.tools.planning.cudnn import KERNELS
-from treemod.tools.planning.fusion import Kernel, fused
+from treemod.tools.planning.fusion import Kernel, fuse
 from treemod.tools.planning.graph import PRODUCTS, WRITE_STEP, Graph, Pass, Value
-
-# Put kernels in order: as XLA's CPU compiler does to save memory, or as they were traced.
-
 
 # Given a graph's kernels and its outputs, the kernels in the order in which they run.
 Order: TypeAlias = Callable[[list[Kernel], list[Value]], list[Kernel]]
 
 
-def depth_first(
+def _depth_first(
     kernels: list[Kernel], outputs: list[Value], first: Iterable[int] = ()
 ) -> list[Kernel]:
     """XLA's order: each output in turn, with all that it still needs.
@@ -43,7 +40,7 @@ def depth_first(
     return [kernels[at] for at in _after_operands([*first, *ends], operands)]
 
 
-def likely(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:
+def likely_order(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:
     """XLA's order, but a recomputed block ends with its weights' gradients, as it is meant to."""
     blocks, count, last = [], 0, Pass.BACKWARD
     for phase in (kernel.operation.origin.phase for kernel in kernels):
@@ -55,17 +52,20 @@ def likely(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:
         for at, (operation, _, is_fusion) in enumerate(kernels)
         if not is_fusion and operation.origin.phase is Pass.BACKWARD
     ]
-    first = sorted([*_onward(kernels), *backward], key=blocks.__getitem__) if count else []
-    return depth_first(kernels, outputs, first)
+    first = sorted([*_main_chain(kernels), *backward], key=blocks.__getitem__) if count else []
+    return _depth_first(kernels, outputs, first)
 
 
 def gradients_last(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:
     """The worst that XLA's order comes to: every weight's gradient waits as long as it can."""
-    return depth_first(kernels, outputs, _onward(kernels))
+    return _depth_first(kernels, outputs, _main_chain(kernels))
 
 
-def _onward(kernels: list[Kernel]) -> list[int]:
-    """The positions of the loops, and of the backward products that others need."""
+def _main_chain(kernels: list[Kernel]) -> list[int]:
+    """Find the loops, and the backward products that a later loop or such product needs.
+
+    These carry the gradient from layer to layer. The other products make weights' gradients.
+    """
     operands = _operands(kernels)
     heavy = [
         at
@@ -78,7 +78,7 @@ def _onward(kernels: list[Kernel]) -> list[int]:
 
 
 def as_traced(kernels: list[Kernel], outputs: list[Value]) -> list[Kernel]:
-    """Products keep their order, and a fusion waits until one of them needs it.
+    """The best order: products stay as traced, and a fusion waits until one of them needs it.
 
     What is left, such as a weight's update, runs as soon as it can.
     """
@@ -101,7 +101,7 @@ def _operands(kernels: list[Kernel]) -> list[list[int]]:
 
 
 def _after_operands(ends: Iterable[int], operands: list[list[int]]) -> list[int]:
-    """A walk in depth from each of `ends`, which lists a kernel when its operands are done."""
+    """List the kernels that `ends` need, depth first, each after all of its operands."""
     seen: set[int] = set()
     done: list[int] = []
     waiting = [(end, False) for end in ends][::-1]
@@ -115,10 +115,8 @@ def _after_operands(ends: Iterable[int], operands: list[list[int]]) -> list[int]
     return done
 
 
-# Follow what is in memory as a graph's kernels run.
-
-
-_UPDATES = "scatter", "dynamic_update_slice"  # the starts of their names
+# How the names start of the operations that can write into their input.
+_UPDATES = "scatter", "dynamic_update_slice"
 
 
 class Moment(NamedTuple):
@@ -126,21 +124,29 @@ class Moment(NamedTuple):
 
     arrays: list[Value]
     nbytes: int  # theirs, and the kernel's scratch space
-    largest: int  # the bytes of the largest array at any moment, but for loops' results held now
+    largest: int  # the bytes of the step's largest array, leaving out live results of loops
 
 
 class Timeline:
+    """Follows what is in memory as a graph's kernels run in some order."""
+
     def __init__(self, graph: Graph, order: Order, donated: int | None = None) -> None:
-        """The first `donated` outputs overwrite inputs. None is for the body of a loop or a `cond`,
-        whose outputs are counted in the graph around it.
+        """The first `donated` outputs overwrite inputs, and so take no memory of their own.
+
+        `donated` is None for the body of a loop or a `cond`, whose outputs are counted in the graph
+        around it.
         """
-        kernels, outputs = fused(graph)
+        kernels, outputs = fuse(graph)
         self.kernels = kernels = order(kernels, outputs)
         # The order of a loop's outputs, which decides XLA's order within it, cannot be foreseen.
-        self._order_in_bodies = gradients_last if order is likely else order
+        self._order_in_bodies = gradients_last if order is likely_order else order
         self._born = {v: at for at, each in enumerate(kernels) for v in each.operation.outputs}
         self._dies = self._born | {v: at for at, each in enumerate(kernels) for v in each.reads}
-        placed = {*outputs, *_updated(kernels)} if donated is None else _in_place(outputs[:donated])
+        placed = (
+            {*outputs, *_updated_in_outer(kernels)}
+            if donated is None
+            else _in_place(outputs[:donated])
+        )
         self._dies |= dict.fromkeys(outputs[donated:], len(kernels))
         self._bytes = {value: value.nbytes for value in self._born if value not in placed}
 
@@ -193,7 +199,7 @@ class Timeline:
         return taken
 
 
-def _updated(kernels: list[Kernel]) -> list[Value]:
+def _updated_in_outer(kernels: list[Kernel]) -> list[Value]:
     """The updates that a body makes straight in an outer array, as a Scan does to its caches."""
     return [
         value

@@ -74,6 +74,7 @@ def propagate_splits(graph: Graph, sources: list[Value]) -> bool:
 def _spread(
     name: _MeshAxis, source: Value, around: dict[Value, list[_Link]], fixed: set[Value]
 ) -> None:
+    """Pass the split along one mesh axis from `source` to every array that its label reaches."""
     waiting = collections.deque([source])
     while waiting:
         value = waiting.popleft()
@@ -92,7 +93,10 @@ def _spread(
 
 
 def _with_gathers(operations: list[Operation], links: dict[Operation, _Link]) -> list[Operation]:
-    """A product gathers a weight that is split along the batch's mesh axis, as in FSDP."""
+    """Add the operations that gather a split operand before a product or a scan.
+
+    A product gathers a weight that is split along the batch's mesh axis, as in FSDP.
+    """
     result: list[Operation] = []
     gathered: dict[Hashable, Value] = {}
     for operation in operations:
@@ -123,6 +127,7 @@ def _gathered_steps(scan: Operation) -> Iterator[Operation]:
 
 
 def _links(operation: Operation) -> Iterator[_Link]:
+    """Yield the groups of arrays whose splits an operation ties together."""
     for first, last in operation.carried():
         yield _Link([(value, range(len(value.shape))) for value in (first, last)])
     if operation.bodies or operation.name == "shard_map":
@@ -156,7 +161,7 @@ def _labels(name: str, params: Any, shapes: list[tuple[int, ...]]) -> list[_Labe
         return [params["broadcast_dimensions"], range(ranks[-1])]
     if name == "transpose":
         return [range(ranks[0]), params["permutation"]]
-    if name in ("reshape", "squeeze"):  # those that start at the same element
+    if name in ("reshape", "squeeze"):  # axes match if the sizes before them have one product
         return [[math.prod(shape[:axis]) for axis in range(len(shape))] for shape in shapes]
     if name.startswith(("reduce_", "argm")) and "axes" in params:
         return [range(ranks[0]), [axis for axis in range(ranks[0]) if axis not in params["axes"]]]

@@ -24,7 +24,7 @@ from treemod.placement.dtypes import is_floating, widened
 from treemod.placement.meta import is_traceable, split_arrays
 from treemod.placement.sharding import Partitioning
 from treemod.run.arguments import Inputs
-from treemod.summary.recording import Recorder, built, dry_run
+from treemod.summary.recording import Recorder, dry_run, init_abstractly
 from treemod.tools.planning import cudnn
 from treemod.tools.planning.graph import UPDATE_SCOPE, Origins
 from treemod.tools.planning.request import (
@@ -43,8 +43,6 @@ from treemod.tools.planning.request import (
 )
 from treemod.train.optimizer import Optimizer
 from treemod.transforms.grad import value_and_grad
-
-# Trace one step of training or of inference, on shapes.
 
 
 class TracedStep(NamedTuple):
@@ -78,10 +76,11 @@ class PlannedStep:
             inputs = with_batch(inputs, batch, mesh)
         with on_mesh(mesh):
             if not model.initialized:
-                model = as_shapes(built(model, request.forward(inputs)))
+                model = as_shapes(init_abstractly(model, request.forward(inputs)))
             optimizer = request.optimizer and request.optimizer.init(model)
             if optimizer and optimizer._tx.in_lists is False:
-                # The proof that stacks may stay whole is slow, so the plan's edits reuse it.
+                # `init` has found that this optimizer need not unstack. That check is slow, so
+                # record the answer for the edited steps that `advice` plans.
                 whole = for_planning(optimizer, unstack=False)
                 request, optimizer = request._replace(optimizer=whole), whole.init(model)
         return cls(request, model, optimizer, inputs, mesh, batch)
@@ -94,7 +93,7 @@ class PlannedStep:
         return dataclasses.replace(self, model=model, inputs=inputs, batch=batch)
 
     def arguments(self) -> tuple[list[Shape], list[Shape]]:
-        """What `run` takes: the leaves that it replaces, and the arrays of the inputs."""
+        """Return what `run` takes: the leaves of the model and optimizer, and the input arrays."""
         return jax.tree.leaves((self.model, self.optimizer)), split_arrays(self.inputs)[0]
 
     @jax.disable_jit(False)  # or a scan would be traced step by step
@@ -111,7 +110,7 @@ class PlannedStep:
     def run(
         self, recorders: list[Recorder], donated: list[Any], given: list[Any]
     ) -> tuple[list[Any], list[Any]]:
-        """The step, from the leaves that it replaces and the inputs, to those and its results."""
+        """Take one step, and return the new leaves of the model and optimizer, and the results."""
         model, optimizer = jax.tree.structure((self.model, self.optimizer)).unflatten(donated)
         forward = self.request.forward(split_arrays(self.inputs)[1](given))
 
@@ -131,19 +130,20 @@ class PlannedStep:
         else:
             (value, (model, results)), grads = value_and_grad(evaluate, has_aux=True)(model)
             with jax.named_scope(UPDATE_SCOPE):
-                extras = _extras(optimizer, value, grads, lambda model: evaluate(model)[0])
+                extras = _extra_arguments(optimizer, value, grads, lambda model: evaluate(model)[0])
                 model, optimizer = optimizer.update(grads, model, **extras)
         return jax.tree.leaves((model, optimizer)), jax.tree.leaves((value, results))
 
 
 def _is_like(value: object, model: Module) -> bool:
+    """Whether a value that the loss returned is the model with its new state."""
     return type(value) is type(model) and leaf_shapes(value) == leaf_shapes(model)
 
 
-def _extras(
+def _extra_arguments(
     optimizer: Optimizer, value: Any, grads: Module, loss: Callable[[Module], Any]
 ) -> dict[str, Any]:
-    """Of the further arguments that `Optimizer.update` supports, those that Optax may take."""
+    """Make the further arguments, such as `value`, that this optimizer's `update` may take."""
 
     # A line search refuses any further argument that its `value_fn` does not name.
     def value_fn(model: Module, obj_fn: Any = None, grad_fn: Any = None) -> Any:
@@ -170,6 +170,7 @@ def _value_and_aux(output: Any) -> tuple[Any, Any]:
 
 
 def _sum(output: Any) -> Any:
+    """Sum the floating outputs, which is the default loss."""
     arrays = [array for array in split_arrays(output)[0] if is_floating(array)]
     if not arrays:
         raise TypeError(
@@ -193,7 +194,8 @@ class Compiled(NamedTuple):
     backend: str
 
 
-def compiled(step: PlannedStep, options: Mapping[str, Any] | None) -> Compiled:
+def compile_step(step: PlannedStep, options: Mapping[str, Any] | None) -> Compiled:
+    """Compile the step for this machine's devices, and read XLA's analysis of its memory."""
     mesh, device = _with_devices(step.mesh), default_device()
 
     def placed(array: Shape) -> Shape:
@@ -224,6 +226,7 @@ def compiled(step: PlannedStep, options: Mapping[str, Any] | None) -> Compiled:
 
 
 def _with_devices(mesh: AbstractMesh) -> Mesh | None:
+    """Fill an abstract mesh with this machine's devices."""
     if mesh.empty:
         return None
     devices = jax.devices(default_device().platform)
