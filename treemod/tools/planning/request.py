@@ -273,9 +273,7 @@ def with_batch(inputs: Inputs, batch: Batch, mesh: AbstractMesh) -> Inputs:
     split = NamedSharding(mesh, PartitionSpec(batch.axes)) if batch.axes else None
     arrays, rebuild_inputs = split_arrays(inputs)
     return rebuild_inputs(
-        array.update(shape=(batch.size, *array.shape[1:]), sharding=array.sharding or split)
-        if any(array is each for each in rows)
-        else array
+        _resized(array, 0, batch.size, split) if any(array is each for each in rows) else array
         for array in arrays
     )
 
@@ -290,6 +288,11 @@ def with_cached_batch(model: T, old: int, new: int) -> T:
     """Resize the caches of a model of shapes, for a batch of another size."""
     sites, resized = walk(model), {}
     for site in cached_batches(sites, old):
-        shape, axis = site.value.shape, len(site.stacks)
-        resized[site] = site.value.update(shape=(*shape[:axis], new, *shape[axis + 1 :]))
+        resized[site] = _resized(site.value, len(site.stacks), new)
     return rebuild(sites, resized)
+
+
+def _resized(array: Shape, axis: int, size: int, default: NamedSharding | None = None) -> Shape:
+    # Not `array.update`, which fails on a shape that an older JAX pickled.
+    shape = *array.shape[:axis], size, *array.shape[axis + 1 :]
+    return Shape(shape, array.dtype, sharding=array.sharding or default)
