@@ -1,4 +1,16 @@
-"""Pickle a module as a flat, versioned list of plain records, however deep it is."""
+"""Pickle a module as a flat, versioned list of plain records, however deep it is.
+
+After the header, each record is `(form, details, count)`, and makes one value from the `count`
+values that were made last. Later releases must open what this one wrote, so no form is ever changed
+or removed. Pickles also call `restore_module` and the `find_` functions by name, with plain data,
+so their names and arguments must not change.
+
+A class whose fields have changed since a release says so in three attributes:
+
+- `_added_fields` pairs each new field with the field before it. It is None in an older pickle.
+- `_removed_fields` names the fields to drop from a pickle of format 1.
+- `_upgraded()` returns the module with anything else mended, if it lacked a field.
+"""
 
 import dataclasses
 import functools
@@ -29,16 +41,16 @@ from treemod.placement.moving import put
 from treemod.placement.sharding import Partitioning
 from treemod.placement.transfers import require_whole
 
-# The pickled form of a module: a flat, versioned list of plain records, however deep it is.
-#
-# Later releases must open what this one wrote, so records are only ever added to. After the header,
-# each record is `(form, details, count)`, and makes one value from the `count` values made last.
+VERSION = 2
 
+# Format 1 stored these settings only if they were given, and then listed them in `_options`.
+_ONCE_OPTIONAL = frozenset(
+    {"axis_name", "reduction_axes", "feature_axes", "group_size", "feature_group_count"}
+    | {"window", "scale", "rotary_frequencies", "query_norm", "key_norm", "cross"}
+)
 
-VERSION = 1
-
-# What these export is stored by its public name. JAX's functions are often wrappers that pickle
-# cannot find again by itself, and a layer may move to another file.
+# A class or function that one of these exports is stored by its public name. JAX's functions are
+# often wrappers that pickle cannot find again by itself, and a layer may move to another file.
 _HOMES = (
     *("treemod", "treemod.nn", "treemod.initializers"),
     *("jax.nn", "jax.numpy", "jax.lax", "jax.scipy.special", "jax.nn.initializers"),
@@ -48,6 +60,28 @@ _DTYPE_FLAGS = ("dtype", "mixed_dtype")
 
 PickleRecord = tuple[Any, ...]
 _Parts = tuple[str, Any, Sequence[Any]]  # a form, its details, and the values that it is made from
+_Entries = tuple[Hashable, ...]  # a `PartitionSpec` as plain data
+
+
+def reduce_module(module: Node) -> tuple[object, ...]:
+    """What `Module.__reduce__` returns."""
+    if jax.process_count() > 1:
+        for site in leaf_sites(module):
+            require_whole(site.value, "pickle", site.path)
+    made: dict[object, object] = {}  # one object for each device, which pickle then writes once
+    return restore_module, (to_records(module, lambda d: made.setdefault(d, _portable(d))),)
+
+
+def restore_module(records: list[PickleRecord]) -> Node:
+    """The module, with its arrays back on their declared devices."""
+    module = from_records(records)
+    mark_holders(module)
+    sites = walk(module if jax.process_count() == 1 else _declared_on_this_host(module))
+    leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, jax.Array)]
+    devices: list[Declared | None] = [declared_device(site) for site in leaves]
+    # One host may open a pickle alone, so it cannot wait to compare with the others.
+    placed = put(leaves, [site.value for site in leaves], devices, compare=False)
+    return rebuild(sites, dict(zip(leaves, placed, strict=True)))
 
 
 class Rebuilt:
@@ -80,12 +114,11 @@ def from_records(records: list[PickleRecord]) -> Any:
             f"formats up to {VERSION}. Upgrade it: `pip install --upgrade treemod`."
         )
     arrays = iter(jax.device_put([details for form, details, _ in records if form == "array"]))
+    readers = _READERS | {"module": functools.partial(_read_module, version=version)}
     stack: list[Any] = []
     for form, details, count in records:
         start = len(stack) - count
-        stack[start:] = [
-            next(arrays) if form == "array" else _READERS[form](details, stack[start:])
-        ]
+        stack[start:] = [next(arrays) if form == "array" else readers[form](details, stack[start:])]
     return stack.pop()
 
 
@@ -193,9 +226,14 @@ def added_fields(cls: type) -> dict[str, str]:
     return dict(getattr(cls, "_added_fields", ()))
 
 
-def _read_module(details: Any, parts: list[Any]) -> Node:
+def _read_module(details: Any, parts: list[Any], version: int) -> Node:
     (keys, static_keys, settings), (cls, *values) = details, parts
     fields = dict(zip(keys, values, strict=True))
+    if version == 1 and (removed := getattr(cls, "_removed_fields", ())):
+        _warn_of_taken_names(cls, fields)
+        keys = tuple(key for key in keys if key not in removed)
+        static_keys = [key for key in static_keys if key not in removed]
+    is_older = not added_fields(cls).keys() <= fields.keys()
     for name, before in added_fields(cls).items():
         if name not in fields:
             place = keys.index(before) + 1 if before in keys else len(keys)
@@ -210,8 +248,20 @@ def _read_module(details: Any, parts: list[Any]) -> Node:
         **{name: jnp.dtype(settings[name]) for name in _DTYPE_FLAGS if name in settings},
     )
     module = make(tuple(fields[key] for key in layout.dynamic), spec_of(layout, flags))
-    is_older = len(keys) > len(values)
     return cls._upgraded(module) if is_older and hasattr(cls, "_upgraded") else module
+
+
+def _warn_of_taken_names(cls: type, fields: dict[str, Any]) -> None:
+    """In format 1, a layer ignored a subclass's own field that had the name of an option."""
+    for name in sorted(_ONCE_OPTIONAL.intersection(added_fields(cls))):
+        if fields.get(name) is not None and name not in fields.get("_options", ()):
+            # Refusing would leave no way to reach the weights.
+            warnings.warn(
+                f"This {cls.__name__} was pickled with a field {name!r} of its own. Its base class "
+                "now reads that field as a setting, so its outputs may change. Rename the field in "
+                "the class, construct the model again, and `merge` this one's `state_dict()` in.",
+                stacklevel=2,
+            )
 
 
 def _read_read_only(details: Any, parts: list[Any]) -> Any:
@@ -243,7 +293,6 @@ _READERS: dict[str, Callable[[Any, list[Any]], Any]] = {
     "value": lambda value, _: value,
     "nothing": lambda _details, _: NOTHING,
     "public": lambda name, _: pkgutil.resolve_name(name),
-    "module": _read_module,
     "read-only": _read_read_only,
     "container": lambda details, parts: plain_of(
         details[0], dict(zip(details[1], parts, strict=True))
@@ -257,33 +306,7 @@ _READERS: dict[str, Callable[[Any, list[Any]], Any]] = {
 }
 
 
-# Carry a declared device through pickle, which cannot store devices.
-#
-# Pickles call `restore_module` and the `find_` functions by name, with plain data. So their names,
-# their arguments and this file's place are a saved format, and must not change.
-
-
-_Entries = tuple[Hashable, ...]  # a `PartitionSpec` as plain data
-
-
-def reduce_module(module: Node) -> tuple[object, ...]:
-    if jax.process_count() > 1:
-        for site in leaf_sites(module):
-            require_whole(site.value, "pickle", site.path)
-    made: dict[object, object] = {}  # one object for each device, which pickle then writes once
-    return restore_module, (to_records(module, lambda d: made.setdefault(d, _portable(d))),)
-
-
-def restore_module(records: list[PickleRecord]) -> Node:
-    """The module, with its arrays back on their declared devices."""
-    module = from_records(records)
-    mark_holders(module)
-    sites = walk(module if jax.process_count() == 1 else _declared_on_this_host(module))
-    leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, jax.Array)]
-    devices: list[Declared | None] = [declared_device(site) for site in leaves]
-    # One host may open a pickle alone, so it cannot wait to compare with the others.
-    placed = put(leaves, [site.value for site in leaves], devices, compare=False)
-    return rebuild(sites, dict(zip(leaves, placed, strict=True)))
+# Pickle cannot store devices, so it stores their names, and finds them again when it is opened.
 
 
 def _declared_on_this_host(module: Node) -> Node:

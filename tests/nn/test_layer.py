@@ -1,6 +1,7 @@
 """`replace` of a layer's setting gives what the constructor would, or is refused."""
 
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 import treemod as tm
 from tests.nn.reference import assert_close, data
 from treemod import nn
+from treemod.nn.layer import Weighted
 
 X, IDS = data(2, 5, 4), np.array([0, 1, 2])
 ONES = tm.initializers.ones
@@ -359,3 +361,63 @@ def test_a_subclass_may_give_a_setting_its_own_meaning():
     assert Scheduled("cosine").replace(rate="linear").rate == "linear"
     layer = Learned().init(0, X).replace(use_bias=False)
     assert_close(layer(X), nn.LayerNorm(epsilon=1).init(0, X)(X))
+
+
+def test_a_copy_of_a_layer_in_another_file_behaves_as_the_original():
+    class Copy(Weighted):
+        kernel: jax.Array = tm.Parameter.node(init=False)
+        bias: jax.Array | None = tm.Parameter.node(init=False)
+
+        def __init__(self, features_out, features_in=None, use_bias=True):
+            self.features_out, self.use_bias = features_out, bool(use_bias)
+            self._declare(features_in, kernel=ONES, bias=ONES)
+
+        _shapes = nn.Linear._shapes
+
+        def __call__(self, x):
+            return x @ self._weights(x)[0]
+
+    layer = Copy(3).init(0, X)
+    assert layer.replace(use_bias=0).bias is None
+    with pytest.raises(TypeError, match="no scale to read it by"):
+        layer.map(lambda weight: weight.astype("int8"), "kernel")(X)
+
+
+def test_a_lost_initializer_leaves_the_fields_in_the_constructors_order():
+    changed = nn.LayerNorm(bias_init=ONES).replace(use_bias=False)
+    expected = nn.LayerNorm(bias_init=ONES, use_bias=False)
+    assert jax.tree.structure(changed) == jax.tree.structure(expected)
+
+
+def attention(**options):
+    return nn.MultiHeadAttention(4, 2, **options)
+
+
+@pytest.mark.parametrize(
+    ("given", "not_given", "name", "value"),
+    [
+        (attention(window=2), attention(), "window", 3),
+        (attention(scale=1), attention(), "scale", 0.5),
+        (nn.GroupNorm(2), nn.RMSNorm(), "reduction_axes", (-2, -1)),
+        (nn.Conv(4, (3,)), nn.ConvTranspose(4, (3,)), "feature_group_count", 2),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_glob_cannot_mix_settings_with_options_that_were_not_given(given, not_given, name, value):
+    model = nn.Sequential(*(nn.Sequential(a=given.copy(), b=not_given.copy()) for _ in range(2)))
+    with pytest.raises(ValueError, match=rf"write `model.at\['\*.a.{name}'\]`") as error:
+        model.at[f"**.{name}"]
+    lines = re.findall(r"`(model\.at\[.*?\])`", str(error.value))
+    for line, part in zip(lines, "ab", strict=True):
+        changed = eval(line, {"model": model}).set(value)
+        expected = model.at[f"*.{part}"].apply(lambda layer: layer.replace(**{name: value}))
+        assert tm.diff(changed, expected) == [] != tm.diff(changed, model)
+
+
+def test_a_glob_that_can_mean_only_one_thing_is_not_refused():
+    model = nn.Sequential(attention(), nn.LayerNorm(4), nn.RMSNorm(4), nn.Conv(4, (3,)))
+    assert list(model.at["**.scale"].get()) == ["1.scale", "2.scale"]
+    assert list(model.at["**.axis_name"].get()) == ["1.axis_name", "2.axis_name"]
+    assert list(model.at["0.window", "1.epsilon"].get()) == ["0.window", "1.epsilon"]
+    dense = nn.Sequential(nn.Linear(4), nn.Conv(4, (3,), precision="high"))
+    assert [part.precision for part in dense.at["**.precision"].set("highest")] == ["highest"] * 2

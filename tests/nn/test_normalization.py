@@ -1,5 +1,7 @@
 """BatchNorm, LayerNorm, RMSNorm and GroupNorm."""
 
+import re
+
 import flax.linen as fnn
 import jax
 import jax.numpy as jnp
@@ -58,10 +60,18 @@ def test_axis_name_matches_flax(name, options):
         layer(X)
 
 
-def test_naming_the_axis_of_every_batch_norm_leaves_other_norms_alone():
-    model = tm.nn.Sequential(tm.nn.BatchNorm(), tm.nn.LayerNorm(), tm.nn.GroupNorm(2))
-    assert [n.axis_name for n in model.at["**.axis_name"].set("i")] == ["i", None, None]
-    assert [n.axis_name for n in model.at["1.axis_name"].set("i")] == [None, "i", None]
+@pytest.mark.parametrize("other", [tm.nn.LayerNorm, tm.nn.RMSNorm, tm.nn.GroupNorm])
+def test_a_glob_for_the_axis_of_every_batch_norm_does_not_reach_other_norms(other):
+    model = tm.nn.Sequential(tm.nn.BatchNorm(), other(), tm.nn.BatchNorm(axis_name="j"))
+    with pytest.raises(ValueError, match=rf"'1.axis_name', an option .* {other.__name__}") as error:
+        model.at["**.axis_name"].set("i")
+    alone, turned_on = (eval(line, {"model": model}) for line in advice(error))
+    assert [n.axis_name for n in alone.set("i")] == ["i", None, "i"]
+    assert [n.axis_name for n in turned_on.set("i")] == [None, "i", "j"]
+
+
+def advice(error):
+    return re.findall(r"`(model\.at\[.*?\])`", str(error.value))
 
 
 def test_group_size_stands_in_for_the_number_of_groups():
@@ -215,16 +225,13 @@ def test_tabulate_needs_no_batch_or_named_axis():
     )
 
 
-@pytest.mark.parametrize("base", [tm.nn.LayerNorm, tm.nn.RMSNorm, tm.nn.GroupNorm])
-def test_a_subclass_keeps_its_own_field_that_is_named_like_an_option(base):
-    class Own(base):
+def test_a_subclass_may_assign_an_option_as_it_may_any_setting():
+    class Wide(tm.nn.LayerNorm):
         def __init__(self):
             super().__init__()
-            self.axis_name, self.feature_axes, self.group_size = "unbound", 1, 4
+            self.reduction_axes = (1, 2)
 
-    x = data(2, 3, 32)
-    own = Own().init(0, x).replace(epsilon=0.5).replace(axis_name="other")
-    assert_close(own(x), base(epsilon=0.5).init(0, x)(x))
+    assert_close(Wide().init(0, X)(X), tm.nn.LayerNorm(reduction_axes=(1, 2)).init(0, X)(X))
 
 
 IMAGES = data(2, 3, 3, 4)

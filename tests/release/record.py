@@ -126,7 +126,7 @@ def first_writers():
 
 
 def second_writers():
-    from tests.release import names, recorded
+    from tests.release import names, options, recorded
     from tests.release.second_cases import CASES, FROZEN, finish_init, leaves
 
     @functools.cache
@@ -153,8 +153,12 @@ def second_writers():
         values = {"files": files, "public names": names.public(), **names.results()}
         write_pickles(path, values, by_reference)
 
+    def write_options(path):
+        write_pickles(path, options.layers() | {"subclass": options.Tempered()}, by_reference)
+
     writers = {recorded.SECOND_PICKLES: write_states, recorded.SECOND_VALUES: write_results}
     writers[recorded.SECOND_NAMES] = write_names
+    writers[recorded.SECOND_OPTIONS] = write_options
     for name in CASES:
         writers[recorded.second_checkpoint(name)] = functools.partial(write_checkpoint, name)
     return writers | cache_writers("second")

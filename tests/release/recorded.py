@@ -22,6 +22,7 @@ VALUES = FIXTURES / "values.json"
 SECOND = FIXTURES / "second"
 SECOND_PICKLES = SECOND / "pickles.pickle"
 SECOND_NAMES = SECOND / "names.pickle"
+SECOND_OPTIONS = SECOND / "options.pickle"
 SECOND_VALUES = SECOND / "values.json"
 
 DECODING = FIXTURES / "decoding"

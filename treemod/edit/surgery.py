@@ -1,5 +1,6 @@
 """Edits that may change a tree's structure: `replace` and `at`."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -40,7 +41,7 @@ from treemod.core.wording import brief, listing, nearest
 from treemod.define.values import MAX_DEPTH, check_tree, identity_of, seal, with_identities
 from treemod.edit.leaves import check_shape, copy, like_array, refuse_unmade
 from treemod.edit.modes import frozen_by_leaf
-from treemod.edit.selectors import Selector, any_of, select, unmatched_glob
+from treemod.edit.selectors import Selector, any_of, select, select_any, unmatched_glob
 from treemod.edit.stacks import Edit, fitted_to_stack, with_distinct_keys
 
 N = TypeVar("N", bound=Node)
@@ -57,6 +58,7 @@ SET_BY = {
 
 
 def replace(module: N, changes: dict[str, Any]) -> N:
+    """A copy of a module with these fields changed, and checked as `Module.replace` describes."""
     changes = dict(changes)
     if "name" in changes:
         name = checked_name(changes.pop("name"))
@@ -73,7 +75,7 @@ def replace(module: N, changes: dict[str, Any]) -> N:
 
 
 def _fitted(old: Site, new: Any, edit: Edit | None = None) -> Any:
-    """A new value in the form that its place needs."""
+    """A new value with the mode, the stack axes and the kind of array that its place needs."""
     return like_array(old.value, fitted_to_stack(old, _in_mode_of_parent(old, new), edit))
 
 
@@ -82,7 +84,7 @@ def _in_mode_of_parent(old: Site, new: Any) -> Any:
     parent = (old.owner or old).value
     if not holds_modules(new) or flags_of(parent).training:
         return new
-    # What was here, or an edited copy of it, is not new: `train` may have chosen its mode.
+    # A module that was here already, or an edited copy of it, keeps the mode that `train` gave it.
     before = [s for s in module_sites(old.holding(old.value)) if not is_initialized(s.value)]
     moved = {identity_of(site.value) for site in before}
     classes = {site.path: type(site.value) for site in before if site.owner is old.owner}
@@ -116,26 +118,6 @@ def _check_exists(module: Node, name: str) -> None:
             f"{cls.__name__} has no field {name!r}.{nearest(name, known)} "
             f"Its fields are: {listing(known, 20) or 'none'}."
         )
-
-
-def _is_placeholder(cls: type, name: str) -> bool:
-    """A class attribute such as `head = None` counts as a field, even if it was never assigned."""
-    return getattr(cls, name, MISSING) is None and name not in schema_of(cls).entries
-
-
-def _placeholders(sites: list[Site]) -> list[Site]:
-    """A site for each placeholder that these modules have not assigned."""
-    modules = [site for site in sites if site.role is Role.MODULE]
-    names = {
-        cls: [name for name in dir(cls) if name[0] != "_" and _is_placeholder(cls, name)]
-        for cls in {type(site.value) for site in modules}
-    }
-    return [
-        site.child(name, None, Role.STATIC)
-        for site in modules
-        for name in names[type(site.value)]
-        if name not in fields_of(site.value)
-    ]
 
 
 def checked_name(name: object) -> str | None:
@@ -176,7 +158,7 @@ def _check_shapes(path: str, old: Any, new: Any) -> None:
 def _check_not_stale(module: Node, name: str, old: Any, new: Sealed) -> None:
     """Refuse a new setting that a constructor may have built children from.
 
-    A built-in class lists in `_replaceable` the arguments that its own constructor only stores.
+    A class may list in `_replaceable` the arguments that its own constructor only stores.
     """
     cls, (dynamic, value) = type(module), new
     declared = schema_of(cls).declared.get(name)
@@ -246,14 +228,11 @@ class Selection(Generic[N]):
         self._finish = finish
         self._selector = any_of([selector])
         self._sites = walk(module)
-        # Search static values and None only if a glob matches nothing else, so that "**.bias"
-        # skips the layers whose bias is None.
+        # Search settings and None only if a glob matches nothing else, so that "**.bias" skips the
+        # layers whose bias is None.
         if unmatched_glob(self._selector, self._sites) is not None:
-            self._sites = walk(module, statics=True)
-            if unmatched_glob(self._selector, self._sites) is not None:
-                self._sites += _placeholders(self._sites)
-        chosen = select([self._selector], self._sites)
-        self._matches = [s for s in self._sites if s in chosen and s.parent not in chosen]
+            self._sites = _sites_with_settings(module, self._selector)
+        self._matches = _outermost_matches(self._selector, self._sites)
 
     def get(self) -> dict[str, Any]:
         """The selected modules or leaves, by path."""
@@ -318,3 +297,70 @@ class At(Generic[N]):
         return Selection(self._module, selector, self._finish)
 
     __iter__ = None  # else Python would try to iterate by index
+
+
+def _outermost_matches(selector: Selector, sites: list[Site]) -> list[Site]:
+    chosen = select([selector], sites)
+    return [site for site in sites if site in chosen and site.parent not in chosen]
+
+
+def _sites_with_settings(module: Node, selector: Selector) -> list[Site]:
+    """The sites to search when a glob matches no module or leaf.
+
+    A field whose class declares it as `name = None`, and that still holds None, is an option that
+    is turned off. A glob may not match both such options and other settings, since it could be
+    meant either to turn them on or to leave them alone.
+    """
+    sites = walk(module, statics=True)
+    others = [site for site in sites if not _is_turned_off(site)]
+    if unmatched_glob(selector, others) is not None:  # so it can only mean the options
+        return sites + _unassigned_placeholders(sites)
+    matches = _outermost_matches(selector, sites)
+    off = [site for site in matches if _is_turned_off(site)]
+    rest = [site for site in matches if not _is_turned_off(site)]
+    if off and rest:
+        owner = type(off[0].owner and off[0].owner.value).__name__
+        raise ValueError(
+            f"{brief(selector)} matches {rest[0].path!r}, but also {off[0].path!r}, an option that "
+            f"its {owner} was not given. To leave such options alone, write "
+            f"`model.at[{_globs_for(rest, sites)}]`. To turn them on, select them by themselves: "
+            f"`model.at[{_globs_for(off, sites)}]`."
+        )
+    return sites
+
+
+def _is_placeholder(cls: type, name: str) -> bool:
+    """A class attribute such as `head = None` counts as a field, even if it was never assigned."""
+    return getattr(cls, name, MISSING) is None and name not in schema_of(cls).entries
+
+
+def _is_turned_off(site: Site) -> bool:
+    if site.value is not None or site.owner is None or site.owner is not site.parent:
+        return False
+    return _is_placeholder(type(site.owner.value), site.field)
+
+
+def _unassigned_placeholders(sites: list[Site]) -> list[Site]:
+    """A site for each placeholder that these modules have not assigned."""
+    modules = [site for site in sites if site.role is Role.MODULE]
+    names = {
+        cls: [name for name in dir(cls) if name[0] != "_" and _is_placeholder(cls, name)]
+        for cls in {type(site.value) for site in modules}
+    }
+    return [
+        site.child(name, None, Role.STATIC)
+        for site in modules
+        for name in names[type(site.value)]
+        if name not in fields_of(site.value)
+    ]
+
+
+def _globs_for(wanted: list[Site], sites: list[Site]) -> str:
+    """The text of a selector for just these sites, with `*` for numbers where that adds no site."""
+    allowed = set(wanted)
+    is_exact = functools.cache(lambda glob: select_any(glob, sites) <= allowed)
+    globs = []
+    for site in wanted:
+        glob = ".".join("*" if part.isdigit() else part for part in site.path.split("."))
+        globs.append(glob if is_exact(glob) else site.path)
+    return ", ".join(map(repr, dict.fromkeys(globs)))

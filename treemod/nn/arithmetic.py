@@ -1,4 +1,12 @@
-"""How layers compute: in one compiled function, in the right precision and in the right place."""
+"""Helpers for the arithmetic of layers: compile it, and give its arrays their dtypes and shardings.
+
+A layer's `__call__` checks its input and reads its weights in plain Python, where an error can name
+the layer. It hands the arrays to a `compiled` function, which never sees the layer.
+
+Products run in the dtype of autocast, and sums and statistics in float32. Whatever repeats a value,
+such as a broadcast or a lookup, is a sum in the backward pass. In bfloat16 a sum stops growing
+after 256 equal terms, so a value is cast to float32 before it is repeated.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -17,12 +25,6 @@ from treemod.placement.devices import location
 from treemod.placement.dtypes import widened
 from treemod.placement.sharding import explicit_spec
 from treemod.run.attributes import read
-
-# Run a layer's arithmetic as one compiled function.
-#
-# A layer's `__call__` checks its input and reads its weights in plain Python, where an error can
-# name the layer. It hands the arrays to a `compiled` function, which never sees the layer.
-
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,12 +48,6 @@ def compiled(f: Callable[P, R], *, inline: bool = True) -> Callable[P, R]:
             inline=inline and _WHILE_TRACING,
         ),
     )
-
-
-# Do products in the dtype of autocast, and sums and statistics in float32.
-#
-# Whatever repeats a value, such as a broadcast or a lookup, is a sum in the backward pass. In
-# bfloat16 a sum stops growing after 256 equal terms, so a value is widened before it is repeated.
 
 
 def read_operand(layer: Module, name: str) -> Any:
@@ -86,18 +82,15 @@ def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
     return total.astype(jnp.result_type(y, bias))
 
 
-# Place one array as another is placed, where JAX will not do so itself.
-
-
 def on_mesh_of(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """The weight, copied over the mesh of a split input. JAX needs that to find its gradient."""
+    """The weight, replicated over the mesh of a sharded input. JAX needs that for its gradient."""
     if any(explicit_spec(x)) and not any(explicit_spec(weight)):
         return jax.sharding.reshard(weight, jax.typeof(x).sharding.update(spec=PartitionSpec()))
     return weight
 
 
 def convert_like(like: jax.Array, x: jax.Array) -> jax.Array:
-    """`x` in the dtype of an array of its rank, and split as that is."""
+    """`x` with the dtype and the `Explicit` sharding of `like`, which has the same rank."""
     if (spec := explicit_spec(like)) != explicit_spec(x):
         mesh = jax.typeof(like if any(spec) else x).sharding.mesh
         x = jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
@@ -105,7 +98,7 @@ def convert_like(like: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def zeros_in_place_of(old: Any, dtype: jax.typing.DTypeLike) -> jax.Array | jax.ShapeDtypeStruct:
-    """Zeros of an array's shape, placed and split as it is."""
+    """Zeros of an array's shape, with the same device or sharding."""
     if isinstance(old, jax.ShapeDtypeStruct):
         return old.update(dtype=dtype)
     if is_tracer(old):  # on `Auto` axes, only an operation on the array passes its sharding on

@@ -1,4 +1,7 @@
-"""Multi-head attention."""
+"""The multi-head attention layer.
+
+Its arithmetic is in `dot_product.py`, its masks in `masks.py`, and its cache in `cache.py`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar, cast
@@ -9,13 +12,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from treemod import initializers
-from treemod.core.arrays import is_tracer
 from treemod.core.kinds import Cache
 from treemod.core.storage import fields_of, flags_of
-from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.nn import cache
-from treemod.nn.checks import ArrayInput, as_array, number_between, positive
+from treemod.nn.attention_checks import (
+    check_cross,
+    check_settings,
+    checked_frequencies,
+    checked_inputs,
+    checked_norm,
+    checked_positions,
+)
+from treemod.nn.checks import ArrayInput, number_between, positive
 from treemod.nn.dot_product import (
     CUDNN_KERNEL,
     attend,
@@ -51,6 +60,26 @@ class MultiHeadAttention(Layer):
     Its projections are the `Linear` children `query`, `key`, `value` and `out`, with the heads
     side by side on their last axis, as in PyTorch.
 
+    It differs from Flax's in four ways. A mask must be boolean and have every axis. A query that
+    may see no key gets zeros, not the mean of all values. Dropout draws a mask for each example and
+    head. Kernels have the shape `(in, heads * depth)`, not `(in, heads, depth)`.
+
+    `replace` can change `implementation` and `scale`. It can change `causal`, `cross`, `window` and
+    the rotary settings while the layer has no cache. Any other setting is refused, since the
+    projections were built from it.
+
+    **cuDNN.** The kernel needs a head width that is a multiple of 8 and at most 128, or 256 on
+    Hopper and later GPUs. It has not been run on a GPU: the tests lower it for CUDA, and compare
+    numbers with a stand-in.
+
+    - A mask or a bias is expanded to `(queries, keys)`, so it costs memory that `causal=True` and
+      its `window` do not. A window with `positions` costs the same, and without `causal` so does a
+      window or an odd length.
+    - The kernel hides a key by adding to its logit, so a NaN stays out only if no query sees its
+      token.
+    - Under `Stack` or `jax.vmap`, the backward pass of a call with a mask or a bias repeats the
+      forward pass.
+
     Args:
         features_out: The width of the output.
         num_heads: The number of query heads.
@@ -61,9 +90,9 @@ class MultiHeadAttention(Layer):
         cross: Whether this is cross-attention, which needs a context or a cache that holds one.
         window: Each position sees only those that are less than this far from it. With `causal`,
             that is itself and the `window - 1` before it, as in Mistral.
-        scale: Multiplies the logits; by default `1 / sqrt(head_dim)`.
+        scale: Multiplies the logits; by default `1 / sqrt(head_dim)`. T5 has 1.
         query_norm: A module, such as `RMSNorm()`, for each head of queries, before any rotation.
-        key_norm: Likewise for the keys.
+        key_norm: Likewise for the keys. Qwen3 has both norms.
         rotary: Whether to rotate queries and keys by their positions. The two halves of a head
             are paired, as in Hugging Face's Llama.
         rotary_base: The base of the rotations' wavelengths, also known as `rope_theta`.
@@ -97,26 +126,26 @@ class MultiHeadAttention(Layer):
     cached_padding: jax.Array | None = Cache.node(init=False)
     cached_shift: jax.Array | None = Cache.node(init=False)
 
+    # None on the class marks an option, which a glob of `at` may not match along with others.
     cross = cast(bool | None, None)
     window = cast(int | None, None)
     scale = cast(float | None, None)
     rotary_frequencies = cast(tuple[float, ...] | None, None)
     query_norm = key_norm = cast(Any, None)
-    _optional_settings = (
-        "window",
-        "scale",
-        "rotary_frequencies",
-        "query_norm",
-        "key_norm",
-        "cross",
-    )
     _added_fields = (
         ("precision", "implementation"),
         ("cached_shift", "cache_index"),
         ("cached_padding", "cache_index"),
+        ("window", "out"),
+        ("scale", "window"),
+        ("rotary_frequencies", "scale"),
+        ("query_norm", "rotary_frequencies"),
+        ("key_norm", "query_norm"),
+        ("cross", "key_norm"),
     )
+    _removed_fields = ("_options",)
     _replaceable = (*_CACHED_FOR, "scale", "implementation")
-    _copy_counter = "cache_index"  # `fitted_to_stack` reads this
+    _copy_counter = "cache_index"  # its shape tells surgery which leading axes a stack added
 
     def __init__(
         self,
@@ -126,7 +155,7 @@ class MultiHeadAttention(Layer):
         num_kv_heads: int | None = None,
         qkv_features: int | None = None,
         causal: bool = False,
-        cross: bool = False,
+        cross: bool | None = None,
         window: int | None = None,
         scale: float | None = None,
         query_norm: Callable[[jax.Array], jax.Array] | None = None,
@@ -155,7 +184,7 @@ class MultiHeadAttention(Layer):
         self.causal, self.rotary = bool(causal), bool(rotary) or rotary_frequencies is not None
         self.rotary_base = number_between(self, "rotary_base", rotary_base, 1)
         self.implementation, self.precision = implementation, precision
-        self._check_settings()
+        check_settings(self)
 
         def linear(width: int, width_in: int | None, init: Init = kernel_init) -> Linear:
             return Linear(
@@ -177,16 +206,14 @@ class MultiHeadAttention(Layer):
         self.out = linear(features_out, self.qkv_features, out_init)
         for field in cache.FIELDS:
             setattr(self, field, None)
-        self._store_optional(
-            window=None if window is None else positive(self, "window", window),
-            scale=None if scale is None else number_between(self, "scale", scale, 0),
-            rotary_frequencies=self._checked_frequencies(rotary_frequencies),
-            query_norm=_checked_norm("query_norm", query_norm),
-            key_norm=_checked_norm("key_norm", key_norm),
-            cross=bool(cross) or None,
-        )
+        self.window = None if window is None else positive(self, "window", window)
+        self.scale = None if scale is None else number_between(self, "scale", scale, 0)
+        self.rotary_frequencies = checked_frequencies(self, rotary_frequencies)
+        self.query_norm = checked_norm("query_norm", query_norm)
+        self.key_norm = checked_norm("key_norm", key_norm)
+        self.cross = True if cross else None
         if cross:
-            self._check_cross()
+            check_cross(self)
 
     @property
     def head_dim(self) -> int:
@@ -195,61 +222,23 @@ class MultiHeadAttention(Layer):
 
     @property
     def cache_lengths(self) -> jax.Array | None:
-        """Each row's number of tokens in the cache, without its padding; None with no cache."""
+        """Each row's number of tokens in the cache, without its padding; None with no cache.
+
+        Learned positions need it. Read from outside a `Scan`, it has a first axis for the copies,
+        as `cache_index` has.
+        """
         return None if self.cached_key is None else cache.lengths(self)
 
     @property
     def _has_positions(self) -> bool:
-        return self.rotary or self._option("window") is not None
-
-    def _checked_frequencies(self, given: Any) -> tuple[float, ...] | None:
-        if given is None:
-            return None
-        if not is_tracer(given) and np.shape(given) == (self.head_dim // 2,):
-            array = np.asarray(given)
-            if jnp.issubdtype(array.dtype, jnp.number) and np.isfinite(array).all():
-                return tuple(map(float, array))
-        raise ValueError(
-            f"MultiHeadAttention needs {self.head_dim // 2} finite numbers for "
-            f"`rotary_frequencies`, one for each pair of a head's features, not {brief(given)}. "
-            "They are a setting, so compute them with NumPy."
-        )
-
-    def _check_settings(self) -> None:
-        if self.implementation not in (None, "xla", "cudnn"):
-            raise ValueError(
-                f"MultiHeadAttention has no `implementation` {brief(self.implementation)}. Use "
-                "'cudnn' for flash attention on an NVIDIA GPU, or leave it out."
-            )
-        if self.qkv_features % self.num_heads:
-            raise ValueError(
-                f"MultiHeadAttention cannot split {self.qkv_features} features into "
-                f"{self.num_heads} heads. The width comes first, then `num_heads`, which must "
-                "divide it (or `qkv_features`, if given)."
-            )
-        if self.num_heads % self.num_kv_heads:
-            raise ValueError(
-                f"MultiHeadAttention cannot share {self.num_kv_heads} key heads among "
-                f"{self.num_heads} query heads. `num_kv_heads` must divide `num_heads`."
-            )
-        if self.rotary and self.head_dim % 2:
-            raise ValueError(
-                "MultiHeadAttention rotates features in pairs, so `rotary` needs heads of even "
-                f"width, not {self.head_dim}. Change `num_heads` or `qkv_features`."
-            )
-
-    def _check_cross(self) -> None:
-        if self.causal or self._has_positions:
-            raise ValueError(
-                "`cross=True` is for cross-attention, but this MultiHeadAttention is causal, is "
-                "rotary or has a window. Leave out `cross`, or give it only to cross-attention."
-            )
+        return self.rotary or self.window is not None
 
     def _as_arguments(self, settings: Settings, changed: frozenset[str]) -> Settings:
         if "cross" in settings:
             settings = settings | {"cross": settings["cross"] or None}
+        # A new `rotary_base`, or `rotary=False`, ends the use of the old `rotary_frequencies`.
         drops = "rotary_base" in changed or ("rotary" in changed and not settings["rotary"])
-        drops = drops and "rotary_frequencies" in self._options
+        drops = drops and "rotary_frequencies" not in changed
         return settings | {"rotary_frequencies": None} if drops else settings
 
     def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
@@ -260,7 +249,7 @@ class MultiHeadAttention(Layer):
         cache.check_edit(self, changes, path)
 
     def _after_update(self, before: Mapping[str, Any]) -> None:
-        cache.check_visit(self, before.get("cache_index"))
+        cache.check_runs_once(self, before.get("cache_index"))
 
     def _upgraded(self) -> Self:
         records = cache.missing_records(self)
@@ -288,6 +277,10 @@ class MultiHeadAttention(Layer):
     ) -> jax.Array:
         """Attend from `inputs_q` to itself, or to `inputs_k`.
 
+        A hidden key has no effect on an output, even if it holds NaN. NaN or infinity in padding
+        that no query sees has no effect on the gradients either, provided that self-attention is
+        called with one input and not three.
+
         Args:
             inputs_q: The queries' input.
             inputs_k: The keys' input, for cross-attention; by default `inputs_q`.
@@ -295,14 +288,17 @@ class MultiHeadAttention(Layer):
             mask: Booleans, True where a query may see a key, with the axes
                 `(*batch, heads, queries, keys)`, any of which may be 1, or `(queries, keys)`.
                 With a cache, `keys` is all `max_length`; a mask of padding, with one row for each
-                example, may cover just this call's tokens. A query that sees nothing gets zeros.
+                example, may cover just this call's tokens. It is combined with `causal`. The shape
+                `(queries, keys)` is refused if the batch has as many examples as there are queries,
+                since it could then be a row of padding for each example.
             bias: Added to the logits; shaped like `mask`, but with a cache always for all of it.
                 `-inf`, or the lowest float, hides a key just as `mask` does.
             positions: For `rotary` and `window`, of shape `(length,)` or `(*batch, length)`. By
                 default they count from 0, or on from each row's last token in the cache.
         """
-        inputs = x_q, x_k, x_v = self._checked_inputs(inputs_q, inputs_k, inputs_v)
+        inputs = x_q, x_k, x_v = checked_inputs(self, inputs_q, inputs_k, inputs_v)
         has_cache, length = self.cached_key is not None, x_q.shape[-2]
+        # A causal layer appends each call's tokens to its cache. Any other stores one context.
         appends, is_stored = has_cache and self.causal, has_cache and not self.causal
         keys = x_k.shape[-2]
         if has_cache:
@@ -311,7 +307,7 @@ class MultiHeadAttention(Layer):
         view = KeyView(
             checked_pairwise(self, "mask", mask, pairs, own),
             checked_pairwise(self, "bias", bias, pairs, own),
-            self._checked_positions(x_q, positions),
+            checked_positions(self, x_q, positions),
         )
         is_masked = mask is not None or bias is not None
         if has_cache:
@@ -324,20 +320,20 @@ class MultiHeadAttention(Layer):
             slots, view = cache.reserve(self, length, view)
         elif self._has_positions:
             places = jnp.arange(length) if positions is None else view.positions
-            is_banded = causal and positions is None  # so a window needs no mask
+            is_banded = causal and positions is None  # then a window needs no mask of its own
             view = view._replace(positions=places, key_positions=None if is_banded else places)
 
-        query = self._heads(self.query(x_q), "query_norm", self.num_heads, view.positions)
+        query = self._heads(self.query(x_q), self.query_norm, self.num_heads, view.positions)
         if is_stored and inputs_k is None:
             key, value, view = cache.stored_context(self, query, view)
         else:
-            key = self._heads(self.key(x_k), "key_norm", self.num_kv_heads, view.positions)
+            key = self._heads(self.key(x_k), self.key_norm, self.num_kv_heads, view.positions)
             value = self.value(x_v).reshape(key.shape)
             if slots is not None:
                 key, value = cache.append(self, slots, key, value)
             elif is_stored:
                 key, value, view = cache.store_context(self, key, value, view)
-            elif is_masked or causal or self._option("window"):
+            elif is_masked or causal or self.window:
                 key, value = with_finite_values(key, value)
         y = self._attend(query, key, value, view, causal)
         if has_cache:  # under a transform, a cache that is full or empty cannot raise
@@ -345,23 +341,23 @@ class MultiHeadAttention(Layer):
             y = jnp.where(jax.lax.broadcast_to_rank(fits, y.ndim), y, jnp.nan)
         return self.out(y)
 
-    def _heads(self, x: jax.Array, norm_name: str, count: int, positions: Any) -> jax.Array:
+    def _heads(self, x: jax.Array, norm: Any, count: int, positions: Any) -> jax.Array:
         """Projected queries or keys, with an axis for the heads, normalized and rotated."""
         x = x.reshape(*x.shape[:-1], count, self.head_dim)
-        if (norm := self._option(norm_name)) is not None:
+        if norm is not None:
             # A norm of the user's own may promote the heads to the dtype of its weights.
             is_cast = isinstance(norm, Module) and compute_dtype(norm) is not None
             x = norm(x).astype(x.dtype) if is_cast else norm(x)
         if not self.rotary:
             return x
-        own = self._option("rotary_frequencies")
+        own = self.rotary_frequencies
         speeds = np.array(own) if own else usual_frequencies(self.head_dim, self.rotary_base)
         return rotate_by_position(x, positions, speeds)
 
     def _attend(
         self, query: jax.Array, key: jax.Array, value: jax.Array, view: KeyView, causal: bool
     ) -> jax.Array:
-        mask, dropout, window = view.mask, self.dropout, self._option("window")
+        mask, dropout, window = view.mask, self.dropout, self.window
         if window and view.key_positions is not None:
             places = view.positions, view.key_positions
             mask, window = within_window(mask, *places, window=window, rank=query.ndim), None
@@ -374,7 +370,7 @@ class MultiHeadAttention(Layer):
             view.bias,
             causal=causal,
             window=window,
-            scale=self._option("scale"),
+            scale=self.scale,
             dropout=dropout if dropping else None,
             fused=not dropping and self._uses_cudnn(query, key, value),
             precision=self.precision,
@@ -394,61 +390,6 @@ class MultiHeadAttention(Layer):
             )
         return True
 
-    def _checked_inputs(
-        self, inputs_q: ArrayInput, inputs_k: ArrayInput | None, inputs_v: ArrayInput | None
-    ) -> list[jax.Array]:
-        if inputs_k is None and inputs_v is not None:
-            raise TypeError(
-                f"{describe(self)} got `inputs_v` without `inputs_k`. For cross-attention, call "
-                "`attention(x, context)`."
-            )
-        if inputs_k is None and self._option("cross") and self.cached_key is None:
-            raise TypeError(
-                f"{describe(self)} is cross-attention, so it needs a context: `attention(x, "
-                "context)`. To pass that only in the first call, use `with_cache`."
-            )
-        if inputs_k is not None and as_array(self, inputs_k).dtype == bool:
-            raise TypeError(
-                f"{describe(self)} got booleans for `inputs_k`. Pass a mask by name: `mask=...`."
-            )
-        inputs_k = _or_default(inputs_k, inputs_q)
-        inputs_v = _or_default(inputs_v, inputs_k)
-        arrays = {id(x): as_array(self, x, min_rank=2) for x in (inputs_q, inputs_k, inputs_v)}
-        q, k, v = (arrays[id(x)] for x in (inputs_q, inputs_k, inputs_v))  # one input stays one
-        if q.shape[:-2] != k.shape[:-2] or k.shape[:-1] != v.shape[:-1]:
-            raise ValueError(
-                f"{describe(self)} needs the same batch axes in all its inputs, and as many values "
-                f"as keys, but got the shapes {q.shape}, {k.shape} and {v.shape}."
-            )
-        if (self.causal or self._has_positions) and q.shape[-2] != k.shape[-2]:
-            what = "is causal" if self.causal else "is rotary" if self.rotary else "has a window"
-            raise ValueError(
-                f"{describe(self)} {what}, so its queries and keys share positions, but got "
-                f"{q.shape[-2]} and {k.shape[-2]} of them. To decode step by step, use "
-                "`with_cache`; for cross-attention, a layer without that setting."
-            )
-        return [q, k, v]
-
-    def _checked_positions(self, x: jax.Array, given: ArrayInput | None) -> jax.Array | None:
-        if given is None:
-            return None
-        if not self._has_positions:
-            raise TypeError(
-                f"{describe(self)} got `positions`, which only `rotary=True` and `window` use."
-            )
-        positions, each = as_array(self, given), x.shape[:-1]
-        if positions.shape not in (each, each[-1:], (1,) * (len(each) - 1) + each[-1:]):
-            raise ValueError(
-                f"{describe(self)} expected `positions` of shape {each} or {each[-1:]}, but got "
-                f"{positions.shape}."
-            )
-        if self._option("window") and not jnp.issubdtype(positions.dtype, jnp.integer):
-            raise TypeError(
-                f"{describe(self)} measures its window in `positions`, so it needs integers, not "
-                f"{brief(positions)}. To stretch the rotations, use `rotary_frequencies`."
-            )
-        return positions
-
     def with_cache(
         self,
         batch: int | Sequence[int],
@@ -463,13 +404,36 @@ class MultiHeadAttention(Layer):
         `cache_index`. Going past `max_length` raises. Under `jit` or in a `Scan`, where the count
         cannot be seen, a call that doesn't fit gives NaN, and the cache stays as it was.
 
-        A token that is hidden as it is added is padding, and stays hidden in later calls. Each
-        row's positions go on from its last token that is not padding.
+        Size the cache for the prompt and all that you will generate, even with a `window`. A
+        donated cache is updated in place, in a `Scan` as in a list. The projections may be tied,
+        adapted by `LoRA`, or layers of your own.
+
+        **Padding and positions.**
+
+        - A token is padding if the call that adds it hides it from all its queries, by a mask or by
+          a bias of -9,500 or less, such as `-1e4`. It stays hidden. Later masks make no padding.
+        - Each row's positions go on from its last token that is not padding, so a row that is
+          padded on either side goes on as it would alone. But padding that was hidden by a mask or
+          a bias for the whole cache takes up positions in the calls that give that argument again,
+          as it would in one pass. If a call gives `positions`, those are used instead, and are
+          stored as whole numbers.
+        - A strictly causal mask hides each call's last token. So a later query that is hidden from
+          itself in the same way may still see that token.
+        - Build a relative bias, such as T5's or ALiBi, for the call's queries and all the keys of
+          the cache.
+
+        **Cross-attention.** A call with a context stores its padding too. Later calls project only
+        their queries. A later `mask` or `bias` takes the place of the stored one, so it may show
+        more of the context. Reading an empty cache raises, or under `jit` gives NaN.
+
+        On a mesh, a new cache is replicated. Split its batch or heads with a rule for
+        `"**.cached_*"` in `shard`. A length that `Explicit` axes split is gathered in each call.
 
         Args:
             batch: The size of the batch axis, or the shape of all of them; `()` for none.
             max_length: The number of tokens to make room for.
-            dtype: By default that of mixed precision if it is set up, else of the weights.
+            dtype: By default that of mixed precision if it is set up, else of the projections'
+                kernels. If none has a `kernel`, it is the layer's dtype, or else float32.
             cross: Make a cache for cross-attention instead. A call with a context, of `max_length`
                 tokens, stores its keys and values; a call without one attends to those. A layer
                 that was constructed with `cross=True` always makes this kind.
@@ -480,8 +444,8 @@ class MultiHeadAttention(Layer):
             >>> int(attention.cache_index)
             3
         """
-        if cross or self._option("cross"):
-            self._check_cross()
+        if cross or self.cross:
+            check_cross(self)
         elif not self.causal:
             raise ValueError(
                 "Only a causal MultiHeadAttention can add tokens to a cache: in this one, earlier "
@@ -499,21 +463,11 @@ class MultiHeadAttention(Layer):
         if keys is None or index is None:
             return self
         *batch, room = keys.shape[index.ndim : -2]
-        cross = {} if self.causal else {"cross": True}  # a subclass's method may not take it
-        return self.with_cache(batch, room, keys.dtype, **cross)
+        return self.with_cache(batch, room, keys.dtype, cross=not self.causal)
 
     def without_cache(self) -> Self:
         """A copy with no cache, for training, saving or whole sequences."""
         return self.replace(**dict.fromkeys(cache.FIELDS))
-
-
-def _checked_norm(name: str, norm: T) -> T:
-    if isinstance(norm, type) or not (norm is None or callable(norm)):
-        raise TypeError(
-            f"MultiHeadAttention needs a module for `{name}`, such as `tm.nn.RMSNorm()`, not "
-            f"{brief(norm)}."
-        )
-    return norm
 
 
 def _or_default(value: T | None, default: T) -> T:

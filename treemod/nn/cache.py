@@ -1,7 +1,8 @@
 """An attention layer's cache: make it, and add a call's keys and values to it.
 
-Keys and values have the axes `(*batch, max_length, heads, depth)`. The records of padding and
-positions have the same axes with a depth of 1, so that what splits or reorders the keys suits them.
+Keys and values have the axes `(*batch, max_length, heads, depth)`. A slot is one index along
+`max_length`. Two more arrays, the records, hold each slot's padding and position. They have the
+same axes with a depth of 1, so that whatever shards or reorders the keys works on them too.
 """
 
 import functools
@@ -29,7 +30,7 @@ from treemod.nn.masks import (
     with_finite_values,
     write_slots,
 )
-from treemod.nn.stacks import written
+from treemod.nn.stacks import write_in_place
 from treemod.placement.declared import is_meta_device
 from treemod.placement.dtypes import FLOAT32, resolve_dtype
 from treemod.placement.sharding import resplit
@@ -45,7 +46,7 @@ def _records(layer: Any) -> dict[str, str]:
 
 
 def empty_cache(layer: Any, sizes: Sequence[int], dtype: DTypeLike | None) -> dict[str, Any]:
-    """`sizes` are those of the batch axes, and `max_length`.
+    """The fields of an empty cache. `sizes` are those of the batch axes, and `max_length`.
 
     Inside `Scan`, every leaf has a leading axis. If nothing in the layer shows that, the cache is
     made for one copy, and is repeated as it goes into the stack.
@@ -167,7 +168,7 @@ def check_view(layer: Any, length: int, view: KeyView) -> None:
             )
 
 
-def check_visit(layer: Any, old_index: Any) -> None:
+def check_runs_once(layer: Any, old_index: Any) -> None:
     """Refuse a second update of a layer's cache in one `__call__` of the applied module.
 
     An update may be reported more than once, with the same index before it or the same one after.
@@ -194,6 +195,7 @@ def check_visit(layer: Any, old_index: Any) -> None:
 
 
 def lengths(layer: Any) -> Any:
+    """The number of used slots in each row that are not padding."""
     keys, index = layer.cached_key, layer.cache_index
     if isinstance(keys, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(keys.shape[:-3], index.dtype)
@@ -231,7 +233,7 @@ def reserve(layer: Any, length: int, view: KeyView) -> tuple[jax.Array, KeyView]
     if shift is not None:
         layer.cached_shift = shift
     layer.cache_index = jnp.where(fits, index + jnp.asarray(length), index)
-    check_visit(layer, index)
+    check_runs_once(layer, index)
     return slots, view
 
 
@@ -239,7 +241,7 @@ def append(layer: Any, slots: jax.Array, key: jax.Array, value: jax.Array) -> li
     """Add keys and values, and give all that the cache then holds."""
     old = _read(layer, "cached_key"), _read(layer, "cached_value")
     keys, values = (
-        written(whole, functools.partial(write_slots, new, slots))
+        write_in_place(whole, functools.partial(write_slots, new, slots))
         for whole, new in zip(old, _as_stored(*old, key, value), strict=True)
     )
     layer.cached_key, layer.cached_value = keys, values
@@ -255,7 +257,7 @@ def store_context(
     layer.cached_key, layer.cached_value = keys, values
     layer.cached_padding = padding = context_padding(_read(layer, "cached_padding"), view)
     layer.cache_index = jnp.asarray(key.shape[-3])
-    check_visit(layer, index)
+    check_runs_once(layer, index)
     if view.bias is not None:  # adding a low bias to a NaN would not hide it
         view = view._replace(mask=context_mask(padding, view))
     return convert_like(key, keys), convert_like(value, values), view
@@ -264,6 +266,7 @@ def store_context(
 def stored_context(
     layer: Any, query: jax.Array, view: KeyView
 ) -> tuple[jax.Array, jax.Array, KeyView]:
+    """The stored keys and values, and what the call sees of them."""
     if concrete_values(layer.cache_index) == 0 and not is_dry_run(layer):
         raise ValueError(
             f"{describe(layer)} has a cache for a context, and it is empty. Pass the context in "

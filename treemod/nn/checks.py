@@ -1,4 +1,4 @@
-"""Checks that layers share, with errors that name the layer."""
+"""Check the settings, inputs and weights of layers, with errors that name the layer."""
 
 import math
 import numbers
@@ -18,12 +18,15 @@ from treemod.placement.dtypes import is_floating
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
 
-# What a layer takes. One on meta also takes a shape without values.
+# A layer's input. A layer on the meta device also takes a shape without values.
 ArrayInput = jax.typing.ArrayLike | jax.ShapeDtypeStruct
 
 Axes = int | Sequence[int]
+Steps = int | Sequence[int] | None
+PaddingLike = str | int | Sequence[int | Sequence[int]]
+Pairs = tuple[tuple[int, int], ...]
 
-# Those that layers compute in.
+# The dtypes that layers compute in.
 USUAL_DTYPES = frozenset(map(np.dtype, (jnp.bfloat16, "f2", "f4", "f8", "c8", "c16")))
 
 
@@ -125,7 +128,10 @@ def check_width(layer: Module, x: jax.Array, expected: int | None, axis: int = -
 def checked_weight(
     layer: Module, name: str, weight: Any, shape: tuple[int, ...], x: jax.Array | None = None
 ) -> Any:
-    """A weight, after any `map` or `replace`. One in 8 bits is widened to meet the input `x`."""
+    """A weight that is fit to compute with, which a `map` or a `replace` may have changed.
+
+    A float8 weight is cast to the dtype of the input `x`.
+    """
     if getattr(weight, "shape", None) != shape:  # broadcasting might let it through
         fix = (
             "To change its size, make a new layer. Call a stack of layers under `jax.vmap`; of a "
@@ -141,7 +147,7 @@ def checked_weight(
     if is_float8(weight):
         return weight if x is None else weight.astype(x.dtype if is_floating(x) else np.float32)
     # A subclass with its own call may apply the scales that such weights need.
-    if len(shape) == 1 or has_own_call(layer):
+    if len(shape) == 1 or _overrides_call(layer):
         return weight
     if is_dry_run(layer):  # `init` and `tabulate` only want shapes
         return weight.astype(np.float32)
@@ -157,10 +163,10 @@ def is_float8(weight: Any) -> bool:
     return weight.dtype.name.startswith("float8") and jnp.finfo(weight.dtype).nmant > 0
 
 
-def has_own_call(layer: Module) -> bool:
-    """Whether a user's subclass of a layer overrides `__call__`."""
+def _overrides_call(layer: Module) -> bool:
+    """Whether a layer's `__call__` takes the place of one that its class inherited."""
     owner = next(cls for cls in type(layer).__mro__ if "__call__" in vars(cls))
-    return not owner.__module__.startswith("treemod.nn.")
+    return any(issubclass(base, Module) and "__call__" in vars(base) for base in owner.__mro__[1:])
 
 
 def concrete_values(array: Any) -> np.ndarray | None:
@@ -168,3 +174,72 @@ def concrete_values(array: Any) -> np.ndarray | None:
     if is_tracer(array) or not getattr(array, "is_fully_addressable", True):
         return None
     return np.asarray(array)
+
+
+# The windows that convolutions and pools slide over their inputs.
+
+
+def as_window(layer: Module, name: str, value: object) -> tuple[int, ...]:
+    """A size for each spatial axis. Their number says how many of the input's axes are spatial."""
+    if not isinstance(value, tuple | list) or not value:
+        size = value if isinstance(value, numbers.Integral) else 3
+        raise TypeError(
+            f"{type(layer).__name__} needs one size for each spatial axis in `{name}`, not "
+            f"{brief(value)}. Write `({size}, {size})` for images, or `({size},)` for sequences."
+        )
+    return tuple(positive(layer, name, size) for size in value)
+
+
+def as_steps(layer: Module, name: str, value: object, rank: int) -> tuple[int, ...]:
+    """A stride or a dilation for each spatial axis."""
+    if not isinstance(value, tuple | list):
+        return (1 if value is None else positive(layer, name, value),) * rank
+    if len(value) != rank:
+        raise ValueError(
+            f"{type(layer).__name__} has a {rank}-D window, so `{name}` is one integer or a tuple "
+            f"of {rank}, not {brief(value)}."
+        )
+    return tuple(positive(layer, name, step) for step in value)
+
+
+def as_padding(layer: Module, value: object, rank: int, modes: tuple[str, ...]) -> str | Pairs:
+    """One of `modes`, or a `(before, after)` pair for each spatial axis."""
+    if isinstance(value, str) and value.upper() in modes:
+        return value.upper()
+    entries = value if isinstance(value, tuple | list) else [value] * rank
+    pairs = tuple(pair for entry in entries if (pair := _as_pair(entry)))
+    if not len(pairs) == len(entries) == rank:
+        raise ValueError(
+            f"{type(layer).__name__} cannot pad with {brief(value)}. `padding` is one of "
+            f"{', '.join(map(repr, modes))}; or an integer; or, for each axis of the {rank}-D "
+            "window, an integer or a `(before, after)` pair."
+        )
+    return pairs
+
+
+def _as_pair(entry: object) -> tuple[int, int] | None:
+    """The padding before and after one axis; None unless `entry` is one or two integers."""
+    match entry if isinstance(entry, tuple | list) else (entry, entry):
+        case numbers.Integral() as before, numbers.Integral() as after:
+            return None if bool in (type(before), type(after)) else (int(before), int(after))
+    return None
+
+
+def collapse_equal_axes(settings: dict[str, object], changed: frozenset[str]) -> dict[str, object]:
+    """Write each unchanged setting that is alike on all axes as one number, to fit a new window."""
+    result = dict(settings)
+    for name in {"strides", "input_dilation", "kernel_dilation", "padding"} - changed:
+        values = set(jax.tree.leaves(settings.get(name)))
+        if len(values) == 1:
+            result[name] = values.pop()
+    return result
+
+
+def check_fits(layer: Module, x: jax.Array, y: jax.Array, size: Sequence[int]) -> None:
+    """Refuse the empty output that JAX gives when a window is larger than its input."""
+    if 0 in y.shape[-len(size) - 1 : -1]:
+        raise ValueError(
+            f"{describe(layer)} has a window of {tuple(size)}, which does not fit in the spatial "
+            f"axes {x.shape[-len(size) - 1 : -1]} of an input of shape {x.shape}. Channels go on "
+            "the last axis. Use a larger input, or `padding='SAME'`."
+        )

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Sequence
 from typing import cast
 
@@ -15,9 +14,20 @@ from treemod import initializers
 from treemod.core.arrays import is_array
 from treemod.core.kinds import Buffer, Parameter
 from treemod.core.wording import brief
-from treemod.module import Module
 from treemod.nn.arithmetic import add_bias, compiled, on_mesh_of, widen
-from treemod.nn.checks import ArrayInput, as_array, positive
+from treemod.nn.checks import (
+    ArrayInput,
+    PaddingLike,
+    Pairs,
+    Steps,
+    as_array,
+    as_padding,
+    as_steps,
+    as_window,
+    check_fits,
+    collapse_equal_axes,
+    positive,
+)
 from treemod.nn.layer import Init, Settings, Shapes, Weighted
 from treemod.nn.linear import KERNEL_INIT
 from treemod.placement.autocast import autocast_input
@@ -25,90 +35,20 @@ from treemod.placement.devices import DeviceLike
 from treemod.placement.sharding import explicit_spec, product_sharding, whole
 from treemod.run.scope import describe
 
-# Sizes, strides and padding of the windows that convolutions and pools slide.
-
-
-Steps = int | Sequence[int] | None
-PaddingLike = str | int | Sequence[int | Sequence[int]]
-Pairs = tuple[tuple[int, int], ...]
-
-
-def as_window(layer: Module, name: str, value: object) -> tuple[int, ...]:
-    """A size for each spatial axis. Their number says how many of the input's axes are spatial."""
-    if not isinstance(value, tuple | list) or not value:
-        size = value if isinstance(value, numbers.Integral) else 3
-        raise TypeError(
-            f"{type(layer).__name__} needs one size for each spatial axis in `{name}`, not "
-            f"{brief(value)}. Write `({size}, {size})` for images, or `({size},)` for sequences."
-        )
-    return tuple(positive(layer, name, size) for size in value)
-
-
-def as_steps(layer: Module, name: str, value: object, rank: int) -> tuple[int, ...]:
-    """A stride or a dilation for each spatial axis."""
-    if not isinstance(value, tuple | list):
-        return (1 if value is None else positive(layer, name, value),) * rank
-    if len(value) != rank:
-        raise ValueError(
-            f"{type(layer).__name__} has a {rank}-D window, so `{name}` is one integer or a tuple "
-            f"of {rank}, not {brief(value)}."
-        )
-    return tuple(positive(layer, name, step) for step in value)
-
-
-def as_padding(layer: Module, value: object, rank: int, modes: tuple[str, ...]) -> str | Pairs:
-    """One of `modes`, or a `(before, after)` pair for each spatial axis."""
-    if isinstance(value, str) and value.upper() in modes:
-        return value.upper()
-    entries = value if isinstance(value, tuple | list) else [value] * rank
-    pairs = tuple(pair for entry in entries if (pair := _as_pair(entry)))
-    if not len(pairs) == len(entries) == rank:
-        raise ValueError(
-            f"{type(layer).__name__} cannot pad with {brief(value)}. `padding` is one of "
-            f"{', '.join(map(repr, modes))}; or an integer; or, for each axis of the {rank}-D "
-            "window, an integer or a `(before, after)` pair."
-        )
-    return pairs
-
-
-def _as_pair(entry: object) -> tuple[int, int] | None:
-    """The padding before and after one axis; None unless `entry` is one or two integers."""
-    match entry if isinstance(entry, tuple | list) else (entry, entry):
-        case numbers.Integral() as before, numbers.Integral() as after:
-            return None if bool in (type(before), type(after)) else (int(before), int(after))
-    return None
-
-
-def collapse_equal_axes(settings: Settings, changed: frozenset[str]) -> Settings:
-    """Write each unchanged setting that is alike on all axes as one number, to fit a new window."""
-    result = dict(settings)
-    for name in {"strides", "input_dilation", "kernel_dilation", "padding"} - changed:
-        values = set(jax.tree.leaves(settings.get(name)))
-        if len(values) == 1:
-            result[name] = values.pop()
-    return result
-
-
-def check_fits(layer: Module, x: jax.Array, y: jax.Array, size: Sequence[int]) -> None:
-    """Refuse the empty output that JAX gives when a window is larger than its input."""
-    if 0 in y.shape[-len(size) - 1 : -1]:
-        raise ValueError(
-            f"{describe(layer)} has a window of {tuple(size)}, which does not fit in the spatial "
-            f"axes {x.shape[-len(size) - 1 : -1]} of an input of shape {x.shape}. Channels go on "
-            "the last axis. Use a larger input, or `padding='SAME'`."
-        )
-
-
 _PADDING_MODES = ("SAME", "VALID", "CIRCULAR", "REFLECT")
 
 
 class _Convolution(Weighted):
+    """The weights and the mask that both kinds of convolution have."""
+
+    _is_base = True
+
     kernel: jax.Array = Parameter.node(init=False)
     bias: jax.Array | None = Parameter.node(init=False)
     # Not named `mask`, which subclasses use for masks of their own.
     kernel_multiplier: jax.Array | None = Buffer.node(None, init=False, repr=False)
 
-    _added_fields = (("kernel_multiplier", "bias"),)
+    _added_fields = cast("tuple[tuple[str, str], ...]", (("kernel_multiplier", "bias"),))
 
     def _set_mask(self, mask: jax.Array | np.ndarray | None) -> None:
         if mask is not None and not is_array(mask):
@@ -135,18 +75,25 @@ class _Convolution(Weighted):
 class Conv(_Convolution):
     """A convolution of an input of shape `(*batch, *spatial, features_in)`.
 
+    A window that is larger than its input is an error, where Flax gives an empty output.
+
     Args:
         features_out: The number of output channels.
         kernel_size: One size for each spatial axis: `(3, 3)` for images, `(3,)` for sequences.
-            A bare integer is refused, since it would not say which axes are spatial.
+            A bare integer is refused, since it would not say which axes are spatial. Flax would
+            read `3` as a 1-D convolution along each row of an image.
         strides: The step between windows, for all axes or for each.
-        padding: `"SAME"`, `"VALID"`, `"CIRCULAR"`, `"REFLECT"`, `"CAUSAL"` (1-D only), an
-            integer, or for each axis an integer or a `(before, after)` pair.
-        input_dilation: The spacing of the input's elements. It needs numbers for `padding`.
-        kernel_dilation: The spacing of the kernel's elements.
-        feature_group_count: Splits the channels into this many independent groups.
-        mask: Multiplies the kernel in each call. It has the kernel's axes, any of which may be 1,
-            and is kept as the buffer `kernel_multiplier`.
+        padding: `"SAME"` pads with zeros, so that only the stride changes the size. `"VALID"` does
+            not pad, `"CIRCULAR"` wraps around, `"REFLECT"` mirrors the edge, and `"CAUSAL"` (1-D
+            only) puts zeros only before the start. One integer pads every side. Or give, for each
+            axis, an integer or a `(before, after)` pair.
+        input_dilation: The spacing of the input's elements, for all axes or for each. It needs
+            numbers for `padding`.
+        kernel_dilation: The spacing of the kernel's elements, for all axes or for each.
+        feature_group_count: Splits the channels into this many independent groups, as PyTorch's
+            `groups` does.
+        mask: Multiplies the kernel in each call, so the weights that it zeroes get no gradient. It
+            has the kernel's axes, any of which may be 1, and is the buffer `kernel_multiplier`.
         features_in: The number of input channels; by default `init` infers it.
         use_bias: Whether to add a bias.
         kernel_init: Draws the kernel, of shape
@@ -259,7 +206,8 @@ class ConvTranspose(_Convolution):
     """
 
     feature_group_count = cast("int | None", None)
-    _optional_settings = ("feature_group_count",)
+    _added_fields = (*_Convolution._added_fields, ("feature_group_count", "_inits"))
+    _removed_fields = ("_options",)
 
     def __init__(
         self,
@@ -296,12 +244,12 @@ class ConvTranspose(_Convolution):
         if groups is not None:
             groups = positive(self, "feature_group_count", groups)
             _per_group(self, "output", self.features_out, groups)
-            self._store_optional(feature_group_count=groups)  # `_declare` reads it
+        self.feature_group_count = groups
         self._declare(features_in, kernel=kernel_init, bias=bias_init)
-        self._store_optional(feature_group_count=groups)
+        self.feature_group_count = groups  # again, to put it last, where pickles have it
 
     def _groups(self) -> int:
-        return self._option("feature_group_count") or 1
+        return self.feature_group_count or 1
 
     def _shapes(self, features_in: int) -> Shapes:
         out, groups = self.features_out, self._groups()
@@ -382,7 +330,7 @@ def _convolve(
     return add_bias(y.reshape(x.shape[: -rank - 1] + y.shape[1:]), bias)
 
 
-# Inlining would replace the equation's traceback, by which summaries know it as transposed.
+# A summary tells a transposed convolution by its equation's traceback, which inlining replaces.
 @functools.partial(compiled, inline=False)
 def _convolve_transposed(
     x: jax.Array,

@@ -1,4 +1,4 @@
-"""Dropout."""
+"""Dropout, and the keys that give each row of `vmap` and each shard a mask of its own."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -25,6 +25,11 @@ class Dropout(Layer):
     In training it advances its key, so call it through `apply`. In `eval()` mode, or frozen, it
     does nothing. Under `jax.vmap`, `jax.pmap` and `jax.shard_map`, each row or shard of the input
     gets a mask of its own, unless `apply(rng=...)` says otherwise.
+
+    Under `jax.vmap` the masks differ only if the input is mapped, and under `jax.shard_map` along
+    the axes where the input varies. They differ even along `broadcast_dims`. Under `jax.pmap`, or
+    `shard_map` with `check_vma=False`, a map over several axes is an error without `rng`.
+    `jax.linear_transpose` needs `rng` too.
 
     Args:
         rate: The probability of dropping an element.
@@ -76,7 +81,7 @@ def shard_axes_of(layer: Any, x: jax.Array, seeded: bool) -> tuple[Hashable, ...
     mesh = jax.sharding.get_abstract_mesh()
     if not (axes := mesh.manual_axes):
         return ()
-    if not varying_axes(jax.lax.axis_index(axes)):  # no type tells, as under `pmap`
+    if not varying_axes(jax.lax.axis_index(axes)):  # JAX is not tracking this, as under `pmap`
         if not seeded and sum(mesh.shape[axis] > 1 for axis in axes) > 1 and not is_dry_run(layer):
             raise RuntimeError(
                 f"{describe(layer)} cannot tell along which of {axes} its input differs, under "
@@ -85,7 +90,7 @@ def shard_axes_of(layer: Any, x: jax.Array, seeded: bool) -> tuple[Hashable, ...
                 "rng=jax.random.fold_in(key, jax.lax.axis_index(axes)))`."
             )
         return () if seeded else axes
-    # A stored key may only be typed as varying, by a `pcast` of the whole model.
+    # Without `rng=`, the key's type is no guide: a `pcast` of the whole model marks it as varying.
     differing = varying_axes(x) - varying_axes(layer.key) if seeded else varying_axes(x)
     return tuple(axis for axis in axes if axis in differing)
 
@@ -120,11 +125,12 @@ def key_for_rows(key: jax.Array, x: jax.Array) -> jax.Array:
     if (mesh := jax.typeof(x).sharding.mesh).explicit_axes:  # the rows may be split over it
         key = jax.sharding.reshard(key, jax.NamedSharding(mesh, jax.P()))
     key = _same_key(key, jax.lax.stop_gradient(x))  # `jacfwd` maps only the tangent of `x`
-    return jax.random.clone(key)  # or `jax_debug_key_reuse` takes it for used
+    return jax.random.clone(key)  # or `jax_debug_key_reuse` would report it as used twice
 
 
 @custom_vmap
 def _same_key(key: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns `key`. Under `jax.vmap`, JAX calls `_key_of_each_row` in its place."""
     return key
 
 
@@ -145,7 +151,7 @@ def _key_of_each_row(
         return folded, True
     # JAX maps one key by repeating it, for `out_axes=0` and in a `cond` that differs by row.
     given = jax.random.key_data(jax.random.clone(key))
-    is_shared = (given.min(0) == given.max(0)).all() & (jnp.asarray(size) > 1)  # if symbolic
+    is_shared = (given.min(0) == given.max(0)).all() & (jnp.asarray(size) > 1)  # may be symbolic
     words = jnp.where(is_shared, jax.random.key_data(folded), given)
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key)), True
 

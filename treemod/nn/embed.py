@@ -1,4 +1,4 @@
-"""The embedding table."""
+"""The embedding layer, which looks up a vector for each id."""
 
 from collections.abc import Sequence
 from typing import Any, Self, cast
@@ -37,8 +37,9 @@ class Embed(Layer):
     """Looks up a vector for each integer id.
 
     An id outside `range(num_embeddings)`, a negative one too, raises `IndexError`. Under a JAX
-    transform its value cannot be seen, and its vector is NaN. Under autocast, the vectors keep the
-    table's dtype.
+    transform its value cannot be seen, and its vector is NaN. Flax gives NaN for an id that is too
+    large, and a row from the end for a negative one. Under autocast, the vectors keep the table's
+    dtype.
 
     Args:
         num_embeddings: The number of ids.

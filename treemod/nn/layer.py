@@ -1,4 +1,8 @@
-"""The bases of the built-in layers."""
+"""The base classes of layers, which keep a layer's settings and weights in agreement.
+
+`Layer` checks the settings that `replace` changes. `Weighted` also makes weights once it knows the
+width of its input, and adds or removes them when a setting changes.
+"""
 
 import enum
 from collections.abc import Callable, Container, Mapping
@@ -21,63 +25,32 @@ from treemod.module import Module
 from treemod.nn.arithmetic import full_beside, read_operand
 from treemod.nn.checks import check_width, checked_weight, positive
 
-# The base of layers whose settings `replace` checks as their constructor does.
-
-
 M = TypeVar("M", bound=Module)
+W = TypeVar("W", bound="Weighted")
 Settings = dict[str, object]
+Init = Callable[..., Any]
+Shapes = dict[str, tuple[int, ...]]
 
 
 class Layer(Module):
-    """A built-in layer, which stores each setting under the name of its constructor argument.
+    """A module that stores each setting under the name of its constructor argument.
 
     The constructor is the only place that checks and normalizes settings. After a `replace`, the
     layer constructs a throwaway layer with the new settings, and copies what that one stored.
     """
 
-    # Settings that are stored last, and only if they are not None. The class holds that default.
-    # So a glob such as "**.axis_name" passes over the layers that make no use of one.
-    _optional_settings = cast(tuple[str, ...], ())
-
-    # Those that are stored. A subclass may have a field of such a name, for a purpose of its own.
-    _options = cast(tuple[str, ...], ())
-
-    def _store_optional(self, **settings: object) -> None:
-        """Call this last in the constructor."""
-        for name, value in _with_options(settings).items():
-            setattr(self, name, value)
-
-    def _option(self, name: str) -> Any:
-        return getattr(self, name) if name in self._options else None
+    # A class that only holds what several layers share says so in its own body.
+    _is_base = True
 
     def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
-        # A user's subclass may have any constructor, so the built-in one is asked.
-        cls = next(base for base in type(self).__mro__ if base.__module__.startswith("treemod.nn."))
-        theirs = fields_of(old).keys() & set(self._optional_settings) - set(self._options)
-        before, settings = (
-            {
-                name: value
-                for name, value in _stored_settings(each, cls).items()
-                if name not in theirs
-            }
-            for each in (old, self)
-        )
-        # An optional setting may be a child, which is kept as it is.
-        children = {
-            name: fields_of(self)[name]
-            for name in set(self._optional_settings) - theirs
-            if name in storage(self)[1].layout.index
-        }
-        if names.isdisjoint(settings) and children.keys() <= set(self._options):
+        cls = _layer_class(type(self))
+        before, settings = _stored_settings(old, cls), _stored_settings(self, cls)
+        if names.isdisjoint(settings):
             return self
         if cls is not type(self) and not _are_normalized(cls, before):
             return self  # the subclass gives the settings a meaning of its own
         checked = _normalize(cls, self._as_arguments(settings, names))
-        checked |= children
-        optional = {name: checked.pop(name) for name in self._optional_settings if name in checked}
-        layer = without(self, {*optional, "_options"}) if optional else self
-        layer = with_values(layer, checked | _with_options(optional))
-        return layer._with_matching_weights(old, names)
+        return with_values(self, checked)._with_matching_weights(old, names)
 
     def _as_arguments(self, settings: Settings, changed: frozenset[str]) -> Settings:
         """The constructor's arguments for these stored settings."""
@@ -88,10 +61,14 @@ class Layer(Module):
         return self
 
 
-def _with_options(settings: Settings) -> Settings:
-    """The fields that store these optional settings."""
-    given = {name: value for name, value in settings.items() if value is not None}
-    return given | {"_options": tuple(given)} if given else {}
+def _layer_class(cls: type) -> type:
+    """The class whose constructor checks the settings: the one that derives directly from a base.
+
+    A subclass of that one may have any constructor, so it cannot be called with the settings.
+    """
+    bases = {each for each in cls.__mro__ if vars(each).get("_is_base")}
+    layers = (each for each in cls.__mro__ if each not in bases and bases & set(each.__bases__))
+    return next(layers, cls)
 
 
 def with_values(module: M, values: Mapping[str, object]) -> M:
@@ -100,10 +77,15 @@ def with_values(module: M, values: Mapping[str, object]) -> M:
     return with_fields(module, {name: seal(cls, name, value) for name, value in values.items()})
 
 
-def without(module: M, names: Container[str]) -> M:
+def _without(module: M, names: Container[str]) -> M:
     """A module with these fields unset."""
-    dynamic = storage(module)[1].layout.index
-    fields = {k: Sealed(k in dynamic, v) for k, v in fields_of(module).items() if k not in names}
+    return _with_only(module, [name for name in fields_of(module) if name not in names])
+
+
+def _with_only(module: M, names: list[str]) -> M:
+    """A module with just these of its fields, in this order."""
+    dynamic, values = storage(module)[1].layout.index, fields_of(module)
+    fields = {name: Sealed(name in dynamic, values[name]) for name in names}
     return make(*pack(type(module), fields, flags_of(module)))
 
 
@@ -128,14 +110,6 @@ def _are_normalized(cls: type, settings: Settings) -> bool:
         return False
 
 
-# The base of layers whose weights depend on the width of their input.
-
-
-W = TypeVar("W", bound="Weighted")
-Init = Callable[..., Any]
-Shapes = dict[str, tuple[int, ...]]
-
-
 class _Missing(enum.Enum):
     ABSENT = enum.auto()
 
@@ -146,7 +120,7 @@ ABSENT: Final = _Missing.ABSENT
 
 
 class _OptionalWeight(NamedTuple):
-    """A weight that a setting turns on, its default initializer, and the constant that draws."""
+    """A weight that a setting turns on, its default initializer, and the value that this gives."""
 
     name: str
     init: Init
@@ -164,7 +138,12 @@ _OPTIONAL = {
 
 
 class Weighted(Layer):
-    """Makes its weights once the input's width is known, from `features_in` or the first call."""
+    """Makes its weights once the input's width is known, from `features_in` or the first call.
+
+    Until then, `_inits` holds the initializer of each weight, by name.
+    """
+
+    _is_base = True
 
     # The weights that are turned off, and were given an initializer other than their default. The
     # function is not kept, since it would stay in the treedef and in pickles. Stored only if any.
@@ -175,7 +154,10 @@ class Weighted(Layer):
         raise NotImplementedError
 
     def _declare(self, features_in: int | None, **inits: Init | _Missing) -> None:
-        """End the constructor with this. A weight that is ABSENT or turned off is left out."""
+        """Give each weight its initializer. One that is ABSENT or turned off is set to None.
+
+        The constructor calls this once it has stored the settings that `_shapes` reads.
+        """
         off = [
             weight
             for setting, weight in _OPTIONAL.items()
@@ -213,8 +195,8 @@ class Weighted(Layer):
         """The weights for this input, in the order of `_shapes`, and in the dtype of autocast."""
         if self._inits:
             create_fields(self, lambda: self._build(x.shape[axis]))
-        if self.features_in is not None:
-            check_width(self, x, self.features_in, axis)
+        if (width := self.features_in) is not None:
+            check_width(self, x, width, axis)
         weights = []
         for name, shape in self._shapes(x.shape[axis]).items():
             weight = read_operand(self, name)
@@ -243,7 +225,13 @@ def _weight_names(layer: Weighted) -> list[str]:
 
 def _with_lost_inits(layer: W, names: set[str]) -> W:
     lost = tuple(weight.name for weight in _OPTIONAL.values() if weight.name in names)
-    return with_values(layer, {"_lost_inits": lost}) if lost else without(layer, ["_lost_inits"])
+    layer = _without(layer, ["_lost_inits"])
+    if not lost:
+        return layer
+    # The order of fields is part of the treedef, so this one goes where the constructor puts it.
+    order = list(fields_of(layer))
+    order.insert(order.index("_inits") + 1, "_lost_inits")
+    return _with_only(with_values(layer, {"_lost_inits": lost}), order)
 
 
 def _turn_off(layer: W, weight: _OptionalWeight) -> W:
@@ -276,7 +264,7 @@ def _turn_on(layer: W, weight: _OptionalWeight) -> W:
     if layer._inits or layer.features_in is None:
         inits = dict(layer._inits) | {weight.name: weight.init}
         ordered = tuple((name, inits[name]) for name in _weight_names(layer) if name in inits)
-        return with_values(without(layer, [weight.name]), {"_inits": ordered})
+        return with_values(_without(layer, [weight.name]), {"_inits": ordered})
     shapes = layer._shapes(layer.features_in)
     name = next((name for name in shapes if is_array(fields.get(name))), None)
     if name is None:
@@ -299,7 +287,7 @@ def _declare_again(layer: W, old: Weighted) -> W:
     }
     if width is None:
         inits = tuple((name, initializer.f) for name, initializer in pending.items())
-        return with_values(without(layer, pending), {"_inits": inits})
+        return with_values(_without(layer, pending), {"_inits": inits})
     shapes = layer._shapes(width)
     shaped = {name: Initializer(each.f, shapes[name], each.dtype) for name, each in pending.items()}
     return with_values(layer, {**shaped, "_inits": ()})

@@ -19,9 +19,6 @@ from treemod.placement.devices import DeviceLike
 from treemod.placement.sharding import product
 from treemod.run.attributes import reads_as_stored
 
-# The dense layer.
-
-
 KERNEL_INIT = initializers.lecun_normal()
 
 
@@ -72,8 +69,8 @@ class Linear(Weighted):
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
-        # The general checks would make an eager call a third slower, so a layer that plainly
-        # passes them skips them. A subclass may have changed them.
+        # The checks in `_weights` would make an eager call a third slower, so the usual case is
+        # checked here instead. A subclass may have overridden them, so it takes the long way.
         weights, spec = storage(self)
         is_plain = type(self) is Linear and len(weights) == 2
         if is_plain and CONTEXT.value is None and reads_as_stored(spec):
@@ -100,11 +97,11 @@ def _dense(
     return add_bias(product(x, kernel, precision), bias)
 
 
-# The multilayer perceptron.
-
-
 class MLP(Module):
     """`Linear` layers, in the list `layers`, with an activation after each but the last.
+
+    `replace` can change `activation`. Any other setting is refused, since the layers were built
+    from it.
 
     Args:
         features: The output width of each layer.

@@ -48,6 +48,12 @@ class LoRA(Weighted):
     The adapters are float32 even in a 16-bit model, unless this layer is given its own `dtype`.
     The output has the dtype of the base's.
 
+    `replace` can change `alpha`, and refuses other settings. A tie follows a kernel into its
+    `LoRA`, and layers that are tied whole share their adapters.
+
+    The glob `"**.key"` matches the random key of each `Dropout` as well as attention's `key`
+    projection. So name the parent too, as in `"**.attention.key"`.
+
     Args:
         base: The layer to adapt: a `Linear`, or a dense layer of your own, such as a quantized one.
             It stays frozen or trainable, as it was. Unless it has the attributes `features_in` and
@@ -68,7 +74,7 @@ class LoRA(Weighted):
     lora_a: jax.Array = Parameter.node(init=False)
     lora_b: jax.Array = Parameter.node(init=False)
 
-    _has_wide_weights = True  # `init` reads this
+    _has_wide_weights = True  # so `init` makes them float32 even in a 16-bit model
     _replaceable = ("alpha",)
 
     def __init__(
@@ -135,7 +141,7 @@ class LoRA(Weighted):
         return _add_update(y, autocast_input(self, x), a, b, scale, precision=precision)
 
     def _check_dense(self, x: jax.Array, y: Any) -> None:
-        """A base of the user's own may only show its width now."""
+        """Check the output of a base that is not a `Linear`, and take its width if unknown."""
         is_dense = is_array(y) and y.ndim == x.ndim and y.shape[:-1] == x.shape[:-1]
         if is_dense and self.features_out is None:
             create_fields(self, lambda: setattr(self, "features_out", y.shape[-1]))
@@ -150,6 +156,9 @@ class LoRA(Weighted):
         """The base with the update added to its kernel: the same outputs, at the base's cost.
 
         The new kernel is at least float32, since fewer bits would round much of the update away.
+        So a 16-bit model computes in float32 from this layer on, and is saved and exported so,
+        until you round it with `to("bf16")`. Layers that share only a kernel through a tie cannot
+        be merged before `Tied.resolved()`.
 
         Raises:
             TypeError: If the kernel holds integers, or the base or a subclass has its own call.
@@ -160,7 +169,7 @@ class LoRA(Weighted):
         if not (isinstance(kernel, Nothing) and isinstance(fields_of(self)["lora_a"], Nothing)):
             self._check_mergeable(kernel)
             merged = merged.replace(kernel=self._merged_kernel())
-        if flags_of(self).keeps_precision or is_exempt(type(self)):  # it kept its base out too
+        if flags_of(self).keeps_precision or is_exempt(type(self)):  # autocast skipped the base too
             merged = with_flags(merged, flags_of(merged)._replace(keeps_precision=True))
         return merged
 

@@ -1,4 +1,7 @@
-"""Work out which keys each query of an attention layer sees, and keep the others out."""
+"""Work out which keys each query of an attention layer sees, and keep the others out.
+
+A mask or a bias has the axes `(*batch, heads, queries, keys)`, any of which may be 1.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,10 +14,6 @@ from treemod.module import Module
 from treemod.nn.arithmetic import compiled, convert_like
 from treemod.nn.checks import ArrayInput, as_array
 from treemod.run.scope import describe
-
-# Work out which keys each query of an attention layer sees, and keep the others out.
-#
-# A mask or a bias has the axes `(*batch, heads, queries, keys)`, any of which may be 1.
 
 
 def checked_pairwise(
@@ -55,11 +54,11 @@ def both(one: jax.Array | None, other: jax.Array | None) -> Any:
 def shown_by(bias: jax.Array | None, above: float = -1e38) -> jax.Array | None:
     """The mask that shows a key whose bias is above a bound, and above the lowest float.
 
-    The usual bound takes in the lowest bfloat16 and float32, also after a cast to a wider dtype.
+    The default bound hides the lowest bfloat16 and float32, also after a cast to a wider dtype.
     """
     if bias is None or not jnp.issubdtype(bias.dtype, jnp.floating):
         return None
-    return ~(bias <= max(float(jnp.finfo(bias.dtype).min), above))  # a NaN stays in sight
+    return ~(bias <= max(float(jnp.finfo(bias.dtype).min), above))  # a NaN hides nothing
 
 
 def earlier_keys(length: int, window: int | None = None) -> jax.Array:
@@ -104,12 +103,13 @@ def with_finite_values(key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax
 # not padding. That of shifts gives each token's position, less the number of its slot.
 
 
-# The record of padding is a stored format. It adds up the arguments that hid a token while spanning
-# the whole cache, and `_ALWAYS_HIDDEN` unless a strictly causal mask could have done that. Older
-# caches have 8 for a mask of the call's own tokens, which is read as `_ALWAYS_HIDDEN` alone.
+# The bits in the record of padding, which is a stored format. `_MASK` and `_BIAS` say which
+# arguments hid the token while covering the whole cache. `_ALWAYS_HIDDEN` is set too, unless a
+# strictly causal mask could be what hid it. Older caches have 8 for a mask of the call's own
+# tokens, which is read as `_ALWAYS_HIDDEN` alone.
 _MASK, _BIAS, _ALWAYS_HIDDEN = 1, 2, 4
 
-_PADDING_BIAS = -9500  # takes in -1e4 after rounding, or with a relative bias added
+_PADDING_BIAS = -9500  # so -1e4 counts even after rounding, or with a relative bias added
 
 
 class KeyView(NamedTuple):
@@ -142,6 +142,7 @@ def record_call(
     view = given if own is None else given._replace(mask=None)
     spanning = _shown(view)
 
+    # Mark the new tokens that the call hides from all its queries.
     marks = jnp.zeros(every.shape, padding.dtype)
     for bit, shown in spanning.items():
         # A row for each query says nothing of how later queries see the last token.
@@ -154,6 +155,7 @@ def record_call(
     is_new = (every >= start) & (every < start + jnp.asarray(length))
     padding = jnp.where(is_new[..., None, None], marks[..., None, None], padding)
 
+    # A query sees the slots up to its own that are not padding.
     marks = padding.max((-2, -1))
     hidden_by = marks - (marks & _ALWAYS_HIDDEN)
     is_given_again = (hidden_by != 0) & (hidden_by & sum(spanning) == hidden_by)
@@ -167,6 +169,7 @@ def record_call(
     if shift is None:
         return padding, None, view
 
+    # Unless positions are given, each row goes on from its last token that has one.
     positions = given.positions
     if positions is None:
         has_position = (every < start) & ((marks == 0) | is_given_again)

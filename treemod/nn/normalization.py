@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 from numpy.typing import DTypeLike
 
 from treemod import initializers
@@ -14,7 +13,6 @@ from treemod.core.arrays import is_tracer
 from treemod.core.kinds import BatchStat, Parameter
 from treemod.core.storage import flags_of, storage
 from treemod.core.wording import brief
-from treemod.nn.arithmetic import at_least_float32, compiled, to_input_dtype
 from treemod.nn.checks import (
     ArrayInput,
     Axes,
@@ -26,11 +24,17 @@ from treemod.nn.checks import (
     positive,
 )
 from treemod.nn.layer import Init, Shapes, Weighted
+from treemod.nn.norm_arithmetic import (
+    batch_norm,
+    batch_statistics,
+    group_norm,
+    layer_norm,
+    moving_averages,
+    rms_norm,
+)
 from treemod.placement.devices import DeviceLike
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
-
-_Statistics = tuple[jax.Array, jax.Array]  # the mean and the variance
 
 
 class BatchNorm(Weighted):
@@ -38,7 +42,12 @@ class BatchNorm(Weighted):
 
     In training it uses the batch's statistics and updates the running `mean` and `var`, so call it
     through `apply`. In `eval()` mode, frozen, or with its statistics frozen, it uses the running
-    ones. `var` is the biased variance, as in Flax.
+    ones. So `freeze(tm.BatchStat)` fixes the statistics while `scale` and `bias` still train.
+    Training on only one value of each feature is an error, where Flax returns `bias`.
+
+    Like the other norms, it computes in float32 and returns its input's dtype. `var` is the biased
+    variance, as in Flax. The mean is subtracted before the variance is taken, so unlike Flax's
+    `E[x²] - E[x]²`, it is accurate for values with a large mean.
 
     Args:
         features_in: The number of features; by default `init` infers it.
@@ -59,6 +68,13 @@ class BatchNorm(Weighted):
         >>> y, norm = tm.nn.BatchNorm(momentum=0.75).init(0, x).apply(x)
         >>> print(norm.mean)
         [1.]
+
+        Under `jax.vmap`, name the axis that the batch is spread over.
+
+        >>> norm = tm.nn.BatchNorm(momentum=0, axis_name="batch").init(0, x)
+        >>> y, norm = jax.vmap(norm.apply, out_axes=(0, None), axis_name="batch")(x)
+        >>> norm.mean.tolist()
+        [4.0]
     """
 
     autocast = False
@@ -107,9 +123,9 @@ class BatchNorm(Weighted):
         others = tuple(other for other in range(x.ndim) if other != axis)
         if self.training and not self.frozen and not flags_of(self).frozen_leaves & {"mean", "var"}:
             old, kept = (mean, var), self.momentum
-            mean, var = _batch_statistics(x, axes=others, axis_name=self._bound_axis(x, others))
-            self.mean, self.var = _moving_averages(old, (mean, var), kept, 1 - kept)
-        return _batch_norm(x, mean, var, scale, bias, self.epsilon, axes=others)
+            mean, var = batch_statistics(x, axes=others, axis_name=self._bound_axis(x, others))
+            self.mean, self.var = moving_averages(old, (mean, var), kept, 1 - kept)
+        return batch_norm(x, mean, var, scale, bias, self.epsilon, axes=others)
 
     def _bound_axis(self, x: jax.Array, axes: tuple[int, ...]) -> Hashable:
         """The named axis to average over as well, if any. Refuses a batch that is too small."""
@@ -129,22 +145,28 @@ class BatchNorm(Weighted):
 class _AxesNorm(Weighted):
     """A norm over the last axis, or over those that it is given."""
 
+    _is_base = True
+
+    # None on the class marks an option, which a glob of `at` may not match along with others.
     reduction_axes = feature_axes = cast("tuple[int, ...] | None", None)
     axis_name = cast(Hashable, None)
-    _optional_settings = ("reduction_axes", "feature_axes", "axis_name")
+    _added_fields = (
+        ("reduction_axes", "_inits"),
+        ("feature_axes", "reduction_axes"),
+        ("axis_name", "feature_axes"),
+    )
+    _removed_fields = ("_options",)
 
     def _store_axes(self, reduced: Axes | None, features: Axes | None, axis_name: object) -> None:
-        self._store_optional(
-            reduction_axes=as_axes(self, "reduction_axes", reduced),
-            feature_axes=as_axes(self, "feature_axes", features),
-            axis_name=_as_axis_name(axis_name),
-        )
+        self.reduction_axes = as_axes(self, "reduction_axes", reduced)
+        self.feature_axes = as_axes(self, "feature_axes", features)
+        self.axis_name = _as_axis_name(axis_name)
 
     def _weights_and_axes(self, x: jax.Array) -> tuple[list[Any], dict[str, Any]]:
         """The weights, and the arguments that say where they and the statistics go."""
-        reduced = axes_of(self, x, self._option("reduction_axes") or (-1,))
-        features = axes_of(self, x, self._option("feature_axes") or (-1,))
-        axis_name = _if_bound(self, self._option("axis_name"))
+        reduced = axes_of(self, x, self.reduction_axes or (-1,))
+        features = axes_of(self, x, self.feature_axes or (-1,))
+        axis_name = _if_bound(self, self.axis_name)
         width = math.prod(x.shape[axis] for axis in features)
         if self.features_in not in (None, width):
             raise ValueError(
@@ -158,12 +180,16 @@ class _AxesNorm(Weighted):
 class LayerNorm(_AxesNorm):
     """`(x - mean) / sqrt(var + epsilon) * scale + bias`, with statistics over the last axis.
 
+    It computes in float32, and returns its input's dtype. It subtracts the mean before it takes the
+    variance, as `BatchNorm` does.
+
     Args:
         features_in: The width of the input; by default `init` infers it.
         epsilon: Added to the variance. PyTorch's default is 1e-5.
         reduction_axes: The axis or axes of the statistics; by default the last.
         feature_axes: The axis or axes along which the scale and bias vary; by default the last.
-            The weights are vectors: `features_in` is the product of these axes' lengths.
+            The weights are vectors: `features_in` is the product of these axes' lengths. As in
+            Flax NNX, only that product is checked.
         axis_name: An axis or axes of `jax.vmap` or `jax.shard_map` to take statistics over too.
         use_scale: Whether to multiply by a learned scale.
         use_bias: Whether to add a learned bias.
@@ -211,22 +237,25 @@ class LayerNorm(_AxesNorm):
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
-        if "_options" not in storage(self)[1].layout.statics:
+        if _has_default_axes(self):
             scale, bias = self._weights(x)
-            return _layer_norm(x, scale, bias, self.epsilon)
+            return layer_norm(x, scale, bias, self.epsilon)
         (scale, bias), axes = self._weights_and_axes(x)
-        return _layer_norm(x, scale, bias, self.epsilon, **axes)
+        return layer_norm(x, scale, bias, self.epsilon, **axes)
 
 
 class RMSNorm(_AxesNorm):
     """`x / sqrt(mean(x ** 2) + epsilon) * scale`, over the last axis.
+
+    It computes in float32, and returns its input's dtype.
 
     Args:
         features_in: The width of the input; by default `init` infers it.
         epsilon: Added to the mean square.
         reduction_axes: The axis or axes of the statistics; by default the last.
         feature_axes: The axis or axes along which the scale varies; by default the last.
-            The weights are vectors: `features_in` is the product of these axes' lengths.
+            The weights are vectors: `features_in` is the product of these axes' lengths. As in
+            Flax NNX, only that product is checked.
         axis_name: An axis or axes of `jax.vmap` or `jax.shard_map` to take statistics over too.
         use_scale: Whether to multiply by a learned scale.
         scale_init: Draws the scale.
@@ -268,22 +297,27 @@ class RMSNorm(_AxesNorm):
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         x = as_array(self, x)
-        if "_options" not in storage(self)[1].layout.statics:
+        if _has_default_axes(self):
             (scale,) = self._weights(x)
-            return _rms_norm(x, scale, self.epsilon)
+            return rms_norm(x, scale, self.epsilon)
         (scale,), axes = self._weights_and_axes(x)
-        return _rms_norm(x, scale, self.epsilon, **axes)
+        return rms_norm(x, scale, self.epsilon, **axes)
 
 
 class GroupNorm(Weighted):
     """Normalizes each example over its spatial axes and each group of channels.
+
+    It computes in float32, and returns its input's dtype. It subtracts the mean before it takes the
+    variance, as `BatchNorm` does.
 
     Args:
         num_groups: The number of groups, which must divide the number of channels; by default 32.
         group_size: The number of channels in each group, in place of `num_groups`.
         reduction_axes: The spatial axes and the last. By default all but the first, which suits
             exactly one batch axis. For images with any number, or none, give `(-3, -2, -1)`. It
-            must be given if `vmap` maps the input and not the weights.
+            must be given if `vmap` maps the input and not the weights, and for JAX's `jet`. Where
+            `vmap` maps both, as in an ensemble or a `cond` that differs by row, the default takes
+            the first axis for the batch.
         axis_name: An axis or axes of `jax.vmap` or `jax.shard_map` to take statistics over too.
         features_in: The number of channels; by default `init` infers it.
         epsilon: Added to the variance. PyTorch's default is 1e-5.
@@ -307,7 +341,8 @@ class GroupNorm(Weighted):
 
     group_size = cast("int | None", None)
     axis_name = cast(Hashable, None)
-    _optional_settings = ("group_size", "axis_name")
+    _added_fields = (("group_size", "_inits"), ("axis_name", "group_size"))
+    _removed_fields = ("_options",)
 
     def __init__(
         self,
@@ -334,14 +369,15 @@ class GroupNorm(Weighted):
                 f"GroupNorm takes `num_groups` or `group_size`, but got both: {brief(num_groups)} "
                 f"and {brief(group_size)}. Give None for one of them."
             )
-        else:  # `_declare` reads it
-            self.group_size = group_size = positive(self, "group_size", group_size)
-        self.num_groups = num_groups
+        else:
+            group_size = positive(self, "group_size", group_size)
+        self.num_groups, self.group_size = num_groups, group_size
         self.reduction_axes = as_axes(self, "reduction_axes", reduction_axes)
         self.epsilon = number_between(self, "epsilon", epsilon, 0)
         self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
         self._declare(features_in, scale=scale_init, bias=bias_init)
-        self._store_optional(group_size=group_size, axis_name=_as_axis_name(axis_name))
+        self.group_size = group_size  # again, to put it where pickles have it
+        self.axis_name = _as_axis_name(axis_name)
 
     def _shapes(self, features_in: int) -> Shapes:
         count = self.num_groups
@@ -368,20 +404,26 @@ class GroupNorm(Weighted):
             )
         spatial = tuple(sorted(axes - {last}))
         groups = self.num_groups or x.shape[-1] // (self.group_size or 1)
-        if "_options" not in storage(self)[1].layout.statics and not is_tracer(x):
-            return _group_norm(x, scale, bias, self.epsilon, groups=groups, spatial=spatial)
+        if storage(self)[1].layout.statics.get("axis_name") is None and not is_tracer(x):
+            return group_norm(x, scale, bias, self.epsilon, groups=groups, spatial=spatial)
         # A first axis of length 1 gives the same result as a batch axis and as a spatial one.
         assumes_batch = self.reduction_axes is None and last > 0 and x.shape[0] != 1
-        return _group_norm(
+        return group_norm(
             x,
             scale,
             bias,
             self.epsilon,
             groups=groups,
             spatial=spatial,
-            axis_name=_if_bound(self, self._option("axis_name")),
+            axis_name=_if_bound(self, self.axis_name),
             assumes_batch=assumes_batch and not is_dry_run(self),
         )
+
+
+def _has_default_axes(norm: _AxesNorm) -> bool:
+    """Each eager call asks this, so it reads the storage, which is faster than attributes."""
+    get = storage(norm)[1].layout.statics.get
+    return get("reduction_axes") is get("feature_axes") is get("axis_name") is None
 
 
 def _as_axis_name(axis_name: object) -> Hashable:
@@ -389,7 +431,7 @@ def _as_axis_name(axis_name: object) -> Hashable:
 
 
 def _if_bound(layer: Weighted, axis_name: Hashable, other_fix: str = "") -> Hashable:
-    """The named axis to average over. `init` and `tabulate` only want shapes, so need none."""
+    """The named axis to average over, which must be bound, except in `init` and `tabulate`."""
     try:
         if axis_name is not None:
             jax.lax.axis_size(axis_name)
@@ -402,152 +444,3 @@ def _if_bound(layer: Weighted, axis_name: Hashable, other_fix: str = "") -> Hash
             f"{other_fix}. Under plain `jax.jit`, a sharded batch needs no `axis_name`."
         ) from None
     return axis_name
-
-
-@compiled
-def _batch_statistics(x: jax.Array, *, axes: tuple[int, ...], axis_name: Hashable) -> _Statistics:
-    def average(values: jax.Array) -> jax.Array:
-        local = values.mean(axes)
-        return local if axis_name is None else jax.lax.pmean(local, axis_name)
-
-    wide = at_least_float32(x)
-    mean = average(wide)
-    return mean, average(_abs_square(wide - jnp.expand_dims(mean, axes)))
-
-
-@compiled
-def _moving_averages(old: _Statistics, new: _Statistics, kept: float, added: float) -> _Statistics:
-    return jax.tree.map(lambda a, b: kept * a + added * jax.lax.stop_gradient(b), old, new)
-
-
-@compiled
-def _batch_norm(
-    x: jax.Array,
-    mean: jax.Array,
-    var: jax.Array,
-    scale: jax.Array | None,
-    bias: jax.Array | None,
-    epsilon: float,
-    *,
-    axes: tuple[int, ...],
-) -> jax.Array:
-    mean, var = jnp.expand_dims(mean, axes), jnp.expand_dims(var, axes)
-    y = (at_least_float32(x) - mean) * jax.lax.rsqrt(var + epsilon)
-    features = [axis for axis in range(x.ndim) if axis not in axes]
-    return to_input_dtype(_scale_and_shift(y, scale, bias, features), x)
-
-
-@compiled
-def _layer_norm(
-    x: jax.Array,
-    scale: jax.Array | None,
-    bias: jax.Array | None,
-    epsilon: float,
-    *,
-    reduced: tuple[int, ...] = (-1,),
-    features: tuple[int, ...] = (-1,),
-    axis_name: Hashable = None,
-) -> jax.Array:
-    y = _standardize(at_least_float32(x), reduced, epsilon, axis_name)
-    return to_input_dtype(_scale_and_shift(y, scale, bias, features), x)
-
-
-@compiled
-def _rms_norm(
-    x: jax.Array,
-    scale: jax.Array | None,
-    epsilon: float,
-    *,
-    reduced: tuple[int, ...] = (-1,),
-    features: tuple[int, ...] = (-1,),
-    axis_name: Hashable = None,
-) -> jax.Array:
-    y = _divide_by_rms(at_least_float32(x), reduced, epsilon, axis_name)
-    return to_input_dtype(_scale_and_shift(y, scale, None, features), x)
-
-
-@compiled
-def _group_norm(
-    x: jax.Array,
-    scale: jax.Array | None,
-    bias: jax.Array | None,
-    epsilon: float,
-    *,
-    groups: int,
-    spatial: tuple[int, ...],
-    axis_name: Hashable = None,
-    assumes_batch: bool = False,
-) -> jax.Array:
-    if assumes_batch:
-        epsilon = epsilon + _zero_unless_mapped(x, (scale, bias), axis_name)
-    grouped = at_least_float32(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    y = _standardize(grouped, (*spatial, -1), epsilon, axis_name)
-    return to_input_dtype(_scale_and_shift(y.reshape(x.shape), scale, bias), x)
-
-
-def _zero_unless_mapped(
-    x: jax.Array, weights: Sequence[jax.Array | None], axis_name: Hashable
-) -> Any:
-    """Zero, from an equation that raises if `vmap` maps `x` and none of the weights.
-
-    Such a `vmap` may have taken the batch axis away, or some other axis. The equation stays in the
-    jaxpr as long as its result is used, so a `vmap` outside a `jit` meets it too.
-    """
-    shape, axes = x.shape, tuple(range(-x.ndim, 0))
-
-    @jax.custom_batching.custom_vmap
-    def check(*_: Any) -> jax.Array:
-        return jnp.zeros((), bool)
-
-    @check.def_vmap
-    def _(_size: int, is_mapped: Sequence[bool], *flags: Any) -> tuple[jax.Array, bool]:
-        if not any(is_mapped[1:]):
-            raise ValueError(
-                "GroupNorm is under `vmap`, so it cannot tell whether the first axis of its "
-                f"input, of shape {shape}, is a batch. Give it `reduction_axes={axes}` if that is "
-                f"one example, or `reduction_axes={axes[1:]}` if it is a batch. For a model that "
-                "exists: `model.at[tm.nn.GroupNorm].apply(lambda norm: "
-                "norm.replace(reduction_axes=...))`."
-            )
-        return check(*flags), False  # for the next `vmap` out
-
-    # Booleans are mapped as their arrays are, but have no derivatives. XLA never computes them.
-    # A named axis is part of the statistics, so it is not the batch, and the sum unmaps it.
-    of_x = x.any() if axis_name is None else jax.lax.psum(x.any(), axis_name)
-    return check(of_x, *(weight.any() for weight in weights if weight is not None))
-
-
-def _abs_square(x: jax.Array) -> jax.Array:
-    return jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else x)
-
-
-def _mean(x: jax.Array, axes: tuple[int, ...], axis_name: Hashable) -> jax.Array:
-    local = x.mean(axes, keepdims=True)
-    return local if axis_name is None else jax.lax.pmean(local, axis_name)
-
-
-def _divide_by_rms(
-    x: jax.Array, axes: tuple[int, ...], epsilon: float, axis_name: Hashable
-) -> jax.Array:
-    return x * jax.lax.rsqrt(_mean(_abs_square(x), axes, axis_name) + epsilon)
-
-
-def _standardize(
-    x: jax.Array, axes: tuple[int, ...], epsilon: float, axis_name: Hashable
-) -> jax.Array:
-    # Centred first: E[x²] - E[x]² loses every digit when the mean is large.
-    return _divide_by_rms(x - _mean(x, axes, axis_name), axes, epsilon, axis_name)
-
-
-def _scale_and_shift(
-    y: jax.Array, scale: jax.Array | None, bias: jax.Array | None, features: Sequence[int] = (-1,)
-) -> jax.Array:
-    """Scale and shift by vectors, which run over the `features` axes."""
-    kept = [axis % y.ndim for axis in features]
-    others = [axis for axis in range(y.ndim) if axis not in kept]
-
-    def spread(vector: jax.Array) -> jax.Array:
-        return jnp.expand_dims(vector.reshape([y.shape[axis] for axis in kept]), others)
-
-    y = y if scale is None else y * spread(scale)
-    return y if bias is None else y + spread(bias)

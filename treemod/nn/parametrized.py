@@ -34,6 +34,11 @@ class Parametrized(Module):
     The layer keeps the raw weights, and those are what is trained and saved. Each function is
     kept in a field named after its path: `kernel_fn`, or `query_kernel_fn` for `"query.kernel"`.
 
+    A function may be a module with parameters and state of its own. The layer stays frozen or
+    trainable, as it was. Inside a `Scan`, wrap the layers and not the stack. `init` calls an
+    uninitialized layer twice: first to make its weights, and then with the functions' results. All
+    of this holds for `WeightNorm` and `SpectralNorm` too.
+
     Args:
         layer: Any module.
         **functions: For the path of each weight in `layer`, a function or a module that keeps the
@@ -144,7 +149,9 @@ class Parametrized(Module):
                 f"have {ranks}. Call a stack of layers under `jax.vmap`; wrap a new layer anew."
             )
         new = {s: self._call_function(getattr(self, function_field(s.path)), s) for s in weights}
-        for site in filter(lambda site: is_float8(site.value), weights):  # it meets the input
+        for site in filter(
+            lambda site: is_float8(site.value), weights
+        ):  # cast to the input's dtype
             x = next(filter(is_floating, leaves_of((args, kwargs))), None)
             new[site] = cast(new[site], None if x is None else jnp.result_type(x))
         return edited(layer, rebuild(sites, new))(*args, **kwargs)
@@ -192,12 +199,16 @@ class Parametrized(Module):
         if self._ranks is None and not run_for(self).creates:
             raise not_initialized_error(self)
         ranks = self._ranks or [site.value.ndim for site in weights]
-        merged = rebuild(sites, dict(zip(weights, map(self._final, weights, ranks), strict=True)))
-        if flags_of(self).keeps_precision or is_exempt(type(self)):  # it kept its layer out too
+        merged = rebuild(
+            sites, dict(zip(weights, map(self._merged_weight, weights, ranks), strict=True))
+        )
+        if flags_of(self).keeps_precision or is_exempt(
+            type(self)
+        ):  # autocast skipped the layer too
             merged = with_flags(merged, flags_of(merged)._replace(keeps_precision=True))
         return edited(self.layer, merged)
 
-    def _final(self, site: Site, rank: int) -> Any:
+    def _merged_weight(self, site: Site, rank: int) -> Any:
         f, weight = getattr(self, function_field(site.path)), site.value
         module = f.eval().setup_mixed_precision(False) if isinstance(f, Module) else None
 
@@ -224,5 +235,5 @@ def _by_path(sites: list[Site]) -> dict[str, Site]:
 
 
 def function_field(path: str) -> str:
-    """Where a weight's function is kept. Not as "kernel", which "**.kernel" would select."""
+    """The field that holds a weight's function. Its suffix keeps "**.kernel" from matching it."""
     return f"{path.replace('.', '_')}_fn"

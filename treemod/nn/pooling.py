@@ -10,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from treemod.nn.arithmetic import at_least_float32, compiled, to_input_dtype, widen
-from treemod.nn.checks import ArrayInput, as_array, axis_of
-from treemod.nn.conv import (
+from treemod.nn.checks import (
+    ArrayInput,
     PaddingLike,
     Pairs,
     Steps,
+    as_array,
     as_padding,
     as_steps,
     as_window,
+    axis_of,
     check_fits,
     collapse_equal_axes,
 )
@@ -33,6 +35,10 @@ class _Window(NamedTuple):
 
 
 class _Pool(Layer):
+    """The window that both kinds of pool have."""
+
+    _is_base = True
+
     window_shape: Sequence[int]
     strides: Steps = None
     padding: PaddingLike = "VALID"
@@ -70,6 +76,8 @@ class _Pool(Layer):
 class MaxPool(_Pool):
     """The maximum of each window of an input of shape `(*batch, *spatial, features)`.
 
+    A window that is larger than its input is an error, and so is one that holds only padding.
+
     Args:
         window_shape: One size for each spatial axis, such as `(2, 2)`.
         strides: The step between windows. It is 1 by default, as in Flax and unlike PyTorch:
@@ -95,6 +103,9 @@ class MaxPool(_Pool):
 
 class AvgPool(_Pool):
     """The mean of each window of an input of shape `(*batch, *spatial, features)`.
+
+    A window that is larger than its input is an error. So is one that holds only padding, unless
+    padding counts.
 
     Args:
         window_shape: One size for each spatial axis, such as `(2, 2)`.

@@ -22,13 +22,16 @@ from treemod.run.scope import describe
 
 RECURRENT_KERNEL_INIT = initializers.orthogonal()
 
-_Carry = tuple[jax.Array, ...]  # the last of which is the output
+_Carry = tuple[jax.Array, ...]  # the last array is also the step's output
 _CarryInput = ArrayInput | Sequence[ArrayInput]
 
 
 class _Recurrent(Weighted):
-    _gates: ClassVar[int]
-    _carried: ClassVar[tuple[str, ...]]
+    """Runs a subclass's `_cell` over the steps of a sequence."""
+
+    _is_base = True
+    _gates: ClassVar[int]  # how many gates lie side by side in each weight
+    _carried: ClassVar[tuple[str, ...]]  # the names of the parts of the carry
     _added_fields = (("precision", "reverse"),)
 
     kernel: jax.Array = Parameter.node(init=False)
@@ -191,6 +194,10 @@ class GRU(_Recurrent):
         n = tanh(a_n + r * (b_n + recurrent_bias))
         h = (1 - z) * n + z * h
 
+    For a bidirectional layer, concatenate the outputs of two layers, one with `reverse=True`. Flax
+    would reverse that one's outputs unless given `keep_order`, and computes the outputs past
+    `seq_lengths` from the padding.
+
     Args:
         features_out: The width of the carry and the output.
         reverse: Run from the last step to the first. Outputs stay in the order of the inputs.
@@ -238,6 +245,8 @@ class LSTM(_Recurrent):
         c = sigmoid(f) * c + sigmoid(i) * tanh(g)
         h = sigmoid(o) * tanh(c)
 
+    `GRU` says how to make a bidirectional layer, and how both differ from Flax's.
+
     Args:
         features_out: The width of the carry and the output.
         reverse: Run from the last step to the first. Outputs stay in the order of the inputs.
@@ -265,3 +274,48 @@ class LSTM(_Recurrent):
         i, f, g, o = jnp.split(from_x + from_h, 4, axis=-1)
         c = jax.nn.sigmoid(f) * carry[0] + jax.nn.sigmoid(i) * jnp.tanh(g)
         return c, jax.nn.sigmoid(o) * jnp.tanh(c)
+
+
+# Inlined, the loop of an eager gradient would be compiled again at each call.
+@functools.partial(compiled, inline=False)
+def _run_sequence(
+    x: jax.Array,
+    weights: list[jax.Array],
+    lengths: jax.Array | None,
+    initial_carry: tuple[jax.Array | None, ...],
+    *,
+    cell: Callable[..., _Carry],
+    reverse: bool,
+    precision: jax.lax.PrecisionLike,
+) -> tuple[_Carry, jax.Array]:
+    """The last carry, and the output at every step."""
+    kernel, recurrent_kernel, bias, *cell_weights = jax.tree.map(whole, weights)
+    x = whole(x, keep=x.ndim - 2)
+    live = None  # or booleans of shape `(*batch, time, 1)`, False for padding
+    if lengths is not None:
+        steps = jax.lax.broadcast_to_rank(jnp.arange(x.shape[-2])[:, None], x.ndim)
+        live = steps < lengths[..., None, None]
+        x = jnp.where(live, x, 0)  # padding may hold anything, and a NaN would reach the gradients
+    from_x = add_bias(jnp.matmul(x, kernel, precision=precision), bias)
+    dtype, from_x = from_x.dtype, at_least_float32(from_x)
+    # The loop works in float32, so that it sums the weights' gradients over the steps in float32.
+    # A cast back inside it would not do: under a second derivative, JAX lifts that out of the loop.
+    recurrent_kernel, *cell_weights = jax.tree.map(widen, (recurrent_kernel, *cell_weights))
+
+    def step(carry: _Carry, inputs: tuple[jax.Array, jax.Array | None]) -> tuple[_Carry, jax.Array]:
+        from_x, live = inputs
+        from_h = jnp.matmul(carry[-1], recurrent_kernel, precision=precision)
+        new = cell(carry, from_x, from_h, *cell_weights)
+        if live is None:
+            return new, new[-1]
+        kept = tuple(jnp.where(live, a, b) for a, b in zip(new, carry, strict=True))
+        return kept, jnp.where(live, new[-1], 0)
+
+    # Made like the input, so that it is split over a mesh as the input is.
+    zeros = jnp.zeros_like(from_x.sum(-2)[..., : recurrent_kernel.shape[0]])
+    start = tuple(
+        zeros if part is None else zeros + part.astype(zeros.dtype) for part in initial_carry
+    )
+    by_time = jax.tree.map(lambda array: jnp.moveaxis(array, -2, 0), (from_x, live))
+    carry, outputs = jax.lax.scan(step, start, by_time, reverse=reverse)
+    return carry, jnp.moveaxis(outputs, 0, -2).astype(dtype)

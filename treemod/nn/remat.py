@@ -15,6 +15,8 @@ from treemod.transforms.through import through
 class Remat(Module):
     """Recomputes a module's activations in the backward pass, to save memory.
 
+    Unlike under `Scan` and `Stack`, the module may change its arguments.
+
     Args:
         module: The module to wrap.
         policy: What may be saved after all, as in `jax.checkpoint`.

@@ -31,111 +31,11 @@ from treemod.transforms.scan import carry_misfit, loop, loop_inputs
 from treemod.transforms.through import Effects, InnerCall, call_through
 from treemod.transforms.vmap import Mapped
 
-# Loop over the copies in a stack, and update their caches in place.
-#
-# What a compiled loop stacks is a new array, which for a cache would be a copy of all of it at
-# every token. So the loop carries each cache whole, and each step writes only to its own slice.
-
-
 # `body(x, copy, key, index)` calls one copy.
 CopyBody = Callable[[Any, Any, Any, Any], tuple[Any, Effects]]
 
 # `write(array, *leading_index)` gives the array with something written at that index.
 Write = Callable[..., jax.Array]
-
-
-def loop_over_copies(
-    body: CopyBody, x: Any, stack: Node, step: InnerCall, key: Any, length: int, unroll: int | bool
-) -> tuple[Any, Effects]:
-    """The last copy's output, and the effects of all, stacked."""
-    sites = walk(stack) if step.applying and is_staged() else []
-    caches = [site for site in sites if site.role is Role.LEAF and is_kind(site.kind, Cache)]
-    extras = loop_inputs(step, key, length)
-    if not caches:
-        return loop(lambda x, each: body(x, *each), x, (stack, *extras), length, unroll=unroll)
-    changed: set[str] = set()
-
-    def carrying(carry: tuple[Any, dict[str, Any]], each: Any) -> tuple[Any, Effects]:
-        (x, wholes), (place, rest, *extras) = carry, each
-        sites = walk(rest)
-        with _Slices(place) as slices:
-            parts = {site: slices.take(wholes[site.path]) for site in sites if site.path in wholes}
-            y, effects = body(x, rebuild(sites, parts), *extras)
-            paths = [path for path in wholes if path in effects.updates]
-            new = {path: slices.put(wholes[path], effects.updates.pop(path)) for path in paths}
-        changed.update(new)
-        return (y, wholes | new), effects
-
-    wholes = {site.path: resplit(jnp.asarray(site.value), 0, None) for site in caches}
-    rest = rebuild(sites, dict.fromkeys(caches, NOTHING))
-    each = jnp.arange(length, dtype=jnp.int32), rest, *extras
-    (y, wholes), effects = loop(carrying, (x, wholes), each, length, unroll=unroll)
-    return y, effects._replace(updates=effects.updates | {path: wholes[path] for path in changed})
-
-
-def written(array: jax.Array, write: Write) -> jax.Array:
-    """`write(array)`. For a slice of a carried cache, the write goes straight to the whole.
-
-    Otherwise XLA would copy the slice out, write to that, and copy it back.
-    """
-    origin = _ORIGINS.get(id(array))
-    if origin is None or origin.slices.trace != trace_state():
-        return write(array)
-    slices = origin.slices
-    whole = write(origin.whole, slices.place)
-    part = jax.lax.platform_dependent(whole, slices.place, cpu=_unfused_slice, default=_copy_at)
-    return slices.noted(part, whole, origin.first)
-
-
-def _copy_at(whole: jax.Array, place: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(whole, place, keepdims=False)
-
-
-def _unfused_slice(whole: jax.Array, place: jax.Array) -> jax.Array:
-    """XLA's CPU compiler would fuse the slice into attention's transposition, at half the speed.
-
-    It fuses nothing across a condition. In JAX 0.10, it does across an `optimization_barrier`.
-    """
-    return jax.lax.cond(place >= 0, _copy_at, lambda x, _: x[0], whole, place)
-
-
-class _CacheOrigin(NamedTuple):
-    part: jax.Array  # kept, so that its id stays its own
-    whole: jax.Array
-    first: jax.Array  # the whole as the step got it
-    slices: "_Slices"
-
-
-_ORIGINS: dict[int, _CacheOrigin] = {}  # by the id of each slice, while its step is being traced
-
-
-class _Slices:
-    """The slices of the carried caches in one step of the loop."""
-
-    def __init__(self, place: jax.Array) -> None:
-        self.place, self.trace = place, trace_state()
-        self.taken: list[int] = []
-
-    def __enter__(self) -> "_Slices":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for key in self.taken:
-            del _ORIGINS[key]
-
-    def take(self, whole: jax.Array) -> jax.Array:
-        return self.noted(_copy_at(whole, self.place), whole, whole)
-
-    def noted(self, part: jax.Array, whole: jax.Array, first: jax.Array) -> jax.Array:
-        _ORIGINS[id(part)] = _CacheOrigin(part, whole, first, self)
-        self.taken.append(id(part))
-        return part
-
-    def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
-        origin = _ORIGINS.get(id(part))
-        if origin is not None and origin.first is whole:
-            return origin.whole
-        return jax.lax.dynamic_update_index_in_dim(whole, part, self.place, 0)
 
 
 class Copies(Module):
@@ -144,12 +44,12 @@ class Copies(Module):
     _field: ClassVar[str]
 
     def _stacked(self, module: Module, has_device: bool) -> Any:
-        """The value for that field. The constructor sets `n` first."""
+        """The stacked copies of `module`. The constructor must have set `n`."""
         flags = flags_of(wrapped_module(self, module))
         if not has_device and (isinstance(flags.device, jax.Device) or flags.device == META):
-            self.device = flags.device  # the stack is placed whole, so this is its owner's to say
+            self.device = flags.device  # the copies share arrays, so the stack declares the device
             module = with_flags(module, flags._replace(own_device=False))
-        return stacked(_with_specs(module, _longer), len(self))
+        return stacked(_with_specs(module, _with_leading_axis), len(self))
 
     @classmethod
     def __treemod_fields__(cls, settings: Mapping[str, Any], /) -> Mapping[str, Stacked]:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -158,6 +58,8 @@ class Copies(Module):
     @classmethod
     def from_list(cls, modules: Iterable[Module], **options: Any) -> Self:
         """A stack of existing modules, which differ in nothing but the values of their arrays.
+
+        A random key that repeats an earlier member's is replaced.
 
         Args:
             modules: The members, in order.
@@ -182,7 +84,7 @@ class Copies(Module):
         device, dtype = options.pop("device", None), options.pop("dtype", None)
         empty = keep(modules[0], wanted=lambda _: False)  # so that no array is repeated
         made = cls(empty, len(modules), **options)  # pyright: ignore[reportCallIssue]
-        members = _with_specs(stacked_from(modules), _longer)
+        members = _with_specs(stacked_from(modules), _with_leading_axis)
         members = with_flags(members, flags_of(getattr(made, cls._field)))
         made = with_values(made, {cls._field: members})
         first = flags_of(modules[0])
@@ -211,42 +113,27 @@ class Copies(Module):
         return _with_specs(member, lambda spec: jax.P(*spec[1:]))
 
 
-def _with_specs(member: Module, f: Callable[[jax.P], jax.P]) -> Module:
-    """A member, with `f` of each spec that was declared on it or inside it."""
-    sites = walk(member)
-    flags: dict[Site, Flags] = {}
-    for site in (site for site in sites if site.role is Role.MODULE):
-        if (old := flags_of(site.value)).own_device or site.owner in flags:
-            device = old.device
-            if isinstance(device, jax.NamedSharding):
-                device = device.update(spec=f(device.spec))
-            elif isinstance(device, Partitioning) and device.rules:
-                rules = tuple((selector, f(spec)) for selector, spec in device.rules)
-                device = dataclasses.replace(device, rules=rules)
-            flags[site] = old._replace(device=device)
-    return rebuild(sites, flags=flags)
-
-
-def _longer(spec: jax.P) -> jax.P:
-    return jax.P(None, *spec) if len(spec) else spec
-
-
-def _slice(leaf: Any, index: int) -> Any:
-    if not isinstance(leaf, jax.ShapeDtypeStruct):
-        return resplit(leaf, 0, None)[index]
-    sharding = leaf.sharding
-    if isinstance(sharding, jax.NamedSharding):
-        sharding = sharding.update(spec=jax.P(*sharding.spec[1:]))
-    return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=sharding)
-
-
 class Scan(Copies):
     """`n` copies of a block, called in turn, but stacked and traced once.
 
     Each leaf of `block` gains a leading axis, and `init` gives each copy its own weights. (Arrays
     that the block already has are repeated.) The block's output must be like its first input; any
     further arguments go to every copy. `scan[i]` is a copy of one block, and `Scan.from_list`
-    stacks existing ones.
+    stacks existing ones. `len` and iteration work as on a list.
+
+    The carry and the loop behave as in `tm.scan`, so outside `jit` up to 128 copies run as a Python
+    loop. These rules hold for `Stack` too:
+
+    - `scan[i]` is a copy, so inside `apply` it raises if it would update state or a log. So does a
+      stack that `from_list` makes there. In `init`, call the whole stack before any member.
+    - A block may not change its arguments, whether a list, a dict, or another module's state and
+      logs.
+    - Surgery inside a stack repeats an array that is made for one copy. An array whose first axis
+      has length `n` could be meant for all the copies, and is refused unless it is clear which. It
+      is clear if a layer's settings show one copy's shape, if the array takes the place of the same
+      array of the same class, or if the function given to `apply` makes it without that axis when
+      tried on a single copy. If it is refused, edit each copy:
+      `Scan.from_list([edit(block) for block in stack])`.
 
     Args:
         block: The module to repeat.
@@ -293,7 +180,7 @@ class Scan(Copies):
                 check_unchanged(shared, f"The block of {describe(self)}")
                 return y, effects
 
-            return loop_over_copies(body, x, block, step, key, self.n, self.unroll)
+            return _loop_over_copies(body, x, block, step, key, self.n, self.unroll)
 
         passes = Passes(self.n, is_loop=True)
         return call_through(scanned, self.block, passes=passes, inputs=inputs)
@@ -353,3 +240,134 @@ class Stack(Copies):
             return mapped.vmap(one, (module, jnp.arange(self.n, dtype=jnp.uint32)), 0)
 
         return call_through(side_by_side, self.module, passes=Passes(self.n), inputs=inputs)
+
+
+def _with_specs(member: Module, f: Callable[[jax.P], jax.P]) -> Module:
+    """A member, with `f` applied to each `PartitionSpec` that was declared on it or inside it."""
+    sites = walk(member)
+    flags: dict[Site, Flags] = {}
+    for site in (site for site in sites if site.role is Role.MODULE):
+        if (old := flags_of(site.value)).own_device or site.owner in flags:
+            device = old.device
+            if isinstance(device, jax.NamedSharding):
+                device = device.update(spec=f(device.spec))
+            elif isinstance(device, Partitioning) and device.rules:
+                rules = tuple((selector, f(spec)) for selector, spec in device.rules)
+                device = dataclasses.replace(device, rules=rules)
+            flags[site] = old._replace(device=device)
+    return rebuild(sites, flags=flags)
+
+
+def _with_leading_axis(spec: jax.P) -> jax.P:
+    return jax.P(None, *spec) if len(spec) else spec
+
+
+def _slice(leaf: Any, index: int) -> Any:
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return resplit(leaf, 0, None)[index]
+    sharding = leaf.sharding
+    if isinstance(sharding, jax.NamedSharding):
+        sharding = sharding.update(spec=jax.P(*sharding.spec[1:]))
+    return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype, sharding=sharding)
+
+
+# The loop of `Scan`, which updates caches in place.
+#
+# `jax.lax.scan` stacks its outputs in a new array, which for a cache would mean a copy of all of it
+# at every token. So the loop carries each cache whole, and each step writes only to its own slice.
+
+
+def _loop_over_copies(
+    body: CopyBody, x: Any, stack: Node, step: InnerCall, key: Any, length: int, unroll: int | bool
+) -> tuple[Any, Effects]:
+    """The last copy's output, and the effects of all, stacked."""
+    sites = walk(stack) if step.applying and is_staged() else []
+    caches = [site for site in sites if site.role is Role.LEAF and is_kind(site.kind, Cache)]
+    extras = loop_inputs(step, key, length)
+    if not caches:
+        return loop(lambda x, each: body(x, *each), x, (stack, *extras), length, unroll=unroll)
+    changed: set[str] = set()
+
+    def carrying(carry: tuple[Any, dict[str, Any]], each: Any) -> tuple[Any, Effects]:
+        (x, wholes), (place, rest, *extras) = carry, each
+        sites = walk(rest)
+        with _Slices(place) as slices:
+            parts = {site: slices.take(wholes[site.path]) for site in sites if site.path in wholes}
+            y, effects = body(x, rebuild(sites, parts), *extras)
+            paths = [path for path in wholes if path in effects.updates]
+            new = {path: slices.put(wholes[path], effects.updates.pop(path)) for path in paths}
+        changed.update(new)
+        return (y, wholes | new), effects
+
+    wholes = {site.path: resplit(jnp.asarray(site.value), 0, None) for site in caches}
+    rest = rebuild(sites, dict.fromkeys(caches, NOTHING))
+    each = jnp.arange(length, dtype=jnp.int32), rest, *extras
+    (y, wholes), effects = loop(carrying, (x, wholes), each, length, unroll=unroll)
+    return y, effects._replace(updates=effects.updates | {path: wholes[path] for path in changed})
+
+
+def write_in_place(array: jax.Array, write: Write) -> jax.Array:
+    """`write(array)`. For a slice of a carried cache, the write goes straight to the whole.
+
+    Otherwise XLA would copy the slice out, write to that, and copy it back.
+    """
+    origin = _ORIGINS.get(id(array))
+    if origin is None or origin.slices.trace != trace_state():
+        return write(array)
+    slices = origin.slices
+    whole = write(origin.whole, slices.place)
+    part = jax.lax.platform_dependent(whole, slices.place, cpu=_unfused_slice, default=_copy_at)
+    return slices.record(part, whole, origin.first)
+
+
+def _copy_at(whole: jax.Array, place: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(whole, place, keepdims=False)
+
+
+def _unfused_slice(whole: jax.Array, place: jax.Array) -> jax.Array:
+    """XLA's CPU compiler would fuse the slice into attention's transposition, at half the speed.
+
+    It fuses nothing across a condition. In JAX 0.10, it does across an `optimization_barrier`.
+    """
+    return jax.lax.cond(place >= 0, _copy_at, lambda x, _: x[0], whole, place)
+
+
+class _CacheOrigin(NamedTuple):
+    """The carried cache that a slice was taken from."""
+
+    part: jax.Array  # the slice, which is kept so that no other array gets its id
+    whole: jax.Array
+    first: jax.Array  # the whole cache as it was when this step began
+    slices: "_Slices"
+
+
+_ORIGINS: dict[int, _CacheOrigin] = {}  # by the id of each slice, while its step is being traced
+
+
+class _Slices:
+    """The slices of the carried caches in one step of the loop."""
+
+    def __init__(self, place: jax.Array) -> None:
+        self.place, self.trace = place, trace_state()
+        self.taken: list[int] = []
+
+    def __enter__(self) -> "_Slices":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for key in self.taken:
+            del _ORIGINS[key]
+
+    def take(self, whole: jax.Array) -> jax.Array:
+        return self.record(_copy_at(whole, self.place), whole, whole)
+
+    def record(self, part: jax.Array, whole: jax.Array, first: jax.Array) -> jax.Array:
+        _ORIGINS[id(part)] = _CacheOrigin(part, whole, first, self)
+        self.taken.append(id(part))
+        return part
+
+    def put(self, whole: jax.Array, part: jax.Array) -> jax.Array:
+        origin = _ORIGINS.get(id(part))
+        if origin is not None and origin.first is whole:
+            return origin.whole
+        return jax.lax.dynamic_update_index_in_dim(whole, part, self.place, 0)

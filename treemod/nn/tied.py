@@ -31,6 +31,9 @@ class Tied(Module):
     A tie follows its leaves when surgery wraps or unwraps their layers, as `LoRA` does. After any
     other move, make a new `Tied` of `model.module` with the new paths.
 
+    `at` passes over an alias. To share a key or statistics too, store one layer and call it twice.
+    An output head that shares an embedding needs no tie: use `Embed.attend`.
+
     Args:
         module: The module to wrap. It holds `Nothing` at each alias.
         ties: `{alias: source}`, as paths within `module`, of two leaves of one shape or of two
@@ -95,9 +98,9 @@ class Tied(Module):
 
         output = call_through(filled, self.module, method, new_trace=False)
         is_edit = method != "__call__" and type(output) is type(self.module)
-        return self._around(output, method) if is_edit else output
+        return self._tie_again(output, method) if is_edit else output
 
-    def _around(self, module: Module, method: str) -> Self:
+    def _tie_again(self, module: Module, method: str) -> Self:
         """The result of an edit such as `with_cache`, tied again."""
         for alias, source in tied_sites(walk(module), self.ties):
             if alias.value is not source.value and not alias.is_waiting:

@@ -27,13 +27,16 @@ from treemod.run.errors import not_initialized_error
 from treemod.run.runs import run_for
 from treemod.run.scope import describe
 
-_NAMES = frozenset({"kernel", "recurrent_kernel", "embedding"})
+_KERNEL_NAMES = frozenset({"kernel", "recurrent_kernel", "embedding"})
 _FIRST_STEPS = 15  # of power iteration, in `init`
 _LANCZOS_STEPS = 32
 
 
 class _Normalized(Parametrized):
-    """Its settings are those of its functions, which it also makes for the kernels of an `init`."""
+    """A `Parametrized` that gives each kernel a function of one class, with the same settings.
+
+    Unless the weights were named, it also does so for the kernels that `init` makes.
+    """
 
     _replaceable: ClassVar[tuple[str, ...]]
 
@@ -110,22 +113,29 @@ class _Normalized(Parametrized):
         )
 
     def _read(self, site: Site) -> jax.Array:
-        """The norms can work on a weight that is split, so the layer gathers it after any cast."""
+        """The weight as it is stored. A norm can work on a sharded one, so it is not gathered."""
         return checked_weight(self, site.field, site.value, site.value.shape)
 
 
 class WeightNorm(_Normalized):
     """Calls `layer` with `scale * kernel / norm(kernel)`, with a learned scale for each feature.
 
-    The scale starts as the norm, so a layer that is wrapped computes what it did before. It is
-    float32 even in a 16-bit model, unless this layer is given its own `dtype`.
+    The scale is the leaf `kernel_fn.scale`. As in PyTorch, it starts as the norm, so a layer that
+    is wrapped computes what it did before; Flax's starts at ones. A new scale is trainable even if
+    the layer is frozen. It is float32 even in a 16-bit model, unless this layer is given its own
+    `dtype`. A plain call works in training, and `merged()` gives the plain layer.
+
+    The norm is computed in float32 from the stored weight, and autocast casts the result. A
+    convolution's `mask` comes after the norm, which counts the masked weights too.
 
     Args:
         layer: Any module.
         weights: The path or paths of the weights in `layer`. By default, every parameter named
-            `kernel`, `recurrent_kernel` or `embedding`.
+            `kernel`, `recurrent_kernel` or `embedding`, including those that `init` makes. A kernel
+            that surgery adds after `init` is an error, until you wrap the layer anew.
         feature_axes: The axis or axes of a weight along which the scale varies. The norm is over
-            the others. None gives one scale for the whole weight.
+            the others. None gives one scale for the whole weight. The default is the output
+            features; for a `ConvTranspose` with `transpose_kernel`, give -2.
         epsilon: Added to the squared norm.
 
     Examples:
@@ -162,15 +172,21 @@ class SpectralNorm(_Normalized):
     """Calls `layer` with each kernel divided by its largest singular value.
 
     A kernel counts as a matrix with one column for each entry of its last axis. In training, each
-    call refines an estimate `u` of the singular vector by power iteration, so call it through
-    `apply`. `init` takes the first 15 steps. In `eval()` mode, or with `u` frozen, each call finds
-    the norm of the kernel as it is now, whatever `u` holds; `merged()` does that only once.
+    call refines an estimate of the singular vector, the statistic `kernel_fn.u`, by power
+    iteration, so call it through `apply`. `init` takes the first 15 steps.
+
+    In `eval()` mode, or with `u` frozen, each call finds the norm of the kernel as it is now,
+    whatever `u` holds. So it is right after averaging or loading too, but takes up to 32 steps:
+    serve `merged()`, which does that only once. As in `WeightNorm`, the norm is computed in float32
+    from the stored weight, and before a convolution's `mask`.
+
+    Flax's differs: its `u` starts random, its evaluation takes one step from the stored `u`, and it
+    takes every parameter with two or more axes.
 
     Args:
         layer: Any module.
         weights: The path or paths of the weights in `layer`, as in `WeightNorm`.
         n_steps: The number of steps of power iteration in each call.
-        epsilon: Has no effect, since the result does not depend on the kernel's scale.
 
     Examples:
         >>> x = jnp.ones(2)
@@ -180,7 +196,8 @@ class SpectralNorm(_Normalized):
         [1.   0.25]
     """
 
-    _replaceable = ("n_steps", "epsilon")
+    _replaceable = ("n_steps",)
+    _removed_fields = ("epsilon",)
 
     def __init__(
         self,
@@ -188,12 +205,11 @@ class SpectralNorm(_Normalized):
         weights: str | Sequence[str] | None = None,
         *,
         n_steps: int = 1,
-        epsilon: float = 1e-12,
         name: str | None = None,
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        settings = {"n_steps": n_steps, "epsilon": epsilon}
+        settings = {"n_steps": n_steps}
         super().__init__(layer, weights, settings, name=name, device=device, dtype=dtype)
 
     @staticmethod
@@ -217,7 +233,7 @@ def _parameters(sites: Iterable[Site]) -> list[Site]:
 
 
 def _kernels(sites: Iterable[Site]) -> list[str]:
-    return [s.path for s in _parameters(sites) if not _NAMES.isdisjoint((s.field, s.key))]
+    return [s.path for s in _parameters(sites) if not _KERNEL_NAMES.isdisjoint((s.field, s.key))]
 
 
 class LearnedNorm(Layer):
@@ -228,7 +244,7 @@ class LearnedNorm(Layer):
     epsilon: float
     scale: jax.Array = Parameter.node(init=False)
 
-    _has_wide_weights = True  # `init` reads this
+    _has_wide_weights = True  # so `init` makes them float32 even in a 16-bit model
 
     def __post_init__(self) -> None:
         self.feature_axes = as_axes(self, "feature_axes", self.feature_axes)
@@ -252,12 +268,12 @@ class PowerIteration(Layer):
 
     autocast = False
     n_steps: int
-    epsilon: float
     u: jax.Array = BatchStat.node(init=False)
+
+    _removed_fields = ("epsilon",)
 
     def __post_init__(self) -> None:
         self.n_steps = positive(self, "n_steps", self.n_steps)
-        self.epsilon = number_between(self, "epsilon", self.epsilon, 0)
 
     def __call__(self, weight: jax.Array) -> jax.Array:
         _check_weight(self, weight, min_rank=2)
@@ -369,7 +385,7 @@ def _top_eigenvector(lower: jax.Array) -> jax.Array:
     return _times_left(power, row[:, None])
 
 
-# Sums stand for the matrix products: they keep full precision, and suit a weight that is split.
+# These matrix products are written as sums, which keep full precision and work on a sharded weight.
 
 
 def _times_right(weight: jax.Array, u: jax.Array) -> jax.Array:

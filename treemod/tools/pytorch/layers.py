@@ -43,7 +43,7 @@ ATTENTION_PARTS = _WEIGHTS | _WEIGHTS_APART | _OUT | _BIASES
 
 def attention_names(layer: nn.MultiHeadAttention, owners: Mapping[str, object]) -> dict[str, str]:
     """What PyTorch's layer calls each entry, given with its layer; nothing if it has no such."""
-    is_plain = not layer.rotary and layer._option("scale") is None
+    is_plain = not layer.rotary and layer.scale is None
     if not is_plain or layer.num_kv_heads != layer.num_heads:
         return {}
     query, key, value, out = (
@@ -257,7 +257,7 @@ def _entries(
 
 
 def _has_several_axes(norm: nn.LayerNorm | nn.RMSNorm) -> bool:
-    return len(norm._option("feature_axes") or ()) > 1
+    return len(norm.feature_axes or ()) > 1
 
 
 def _masked(weight: TorchEntry) -> TorchEntry:

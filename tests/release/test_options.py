@@ -1,0 +1,19 @@
+"""A layer that the second release pickled, with options or without, is the layer of today."""
+
+import jax
+import pytest
+
+from tests.release.options import layers
+from tests.release.recorded import SECOND_OPTIONS, unpickle
+
+LAYERS = layers()
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_it_has_the_structure_of_today(name):
+    assert jax.tree.structure(unpickle(name, SECOND_OPTIONS)) == jax.tree.structure(LAYERS[name])
+
+
+def test_a_subclass_with_a_field_named_as_an_option_opens_with_a_warning():
+    with pytest.warns(UserWarning, match="Tempered was pickled with a field 'scale' of its own"):
+        assert unpickle("subclass", SECOND_OPTIONS).scale == 2
