@@ -259,7 +259,7 @@ def _warn_of_taken_names(cls: type, fields: dict[str, Any]) -> None:
             warnings.warn(
                 f"This {cls.__name__} was pickled with a field {name!r} of its own. Its base class "
                 "now reads that field as a setting, so its outputs may change. Rename the field in "
-                "the class, construct the model again, and `merge` this one's `state_dict()` in.",
+                "the class, build a new model, and write `new.merge(old.state_dict())`.",
                 stacklevel=2,
             )
 

@@ -62,17 +62,6 @@ def test_options_are_replaced_and_pickled():
         layer.init(0, X).with_cache(2, 6).replace(window=2)
 
 
-def test_a_subclass_keeps_its_own_fields_of_the_same_names():
-    class Mine(MultiHeadAttention):
-        def __init__(self):
-            super().__init__(8, 2)
-            self.scale, self.window, self.query_norm = 5.0, "hann", tm.nn.Linear(3, features_in=7)
-
-    mine = Mine().replace(causal=True).init(0, X)
-    assert (mine.scale, mine.window) == (5.0, "hann")
-    assert_close(mine(X), MultiHeadAttention(8, 2, causal=True).init(0, X)(X))
-
-
 @pytest.fixture(scope="module")
 def stack():
     return randomized(tm.nn.Scan(modern(), 2), X)  # as deep as the batch is long

@@ -7,7 +7,7 @@ class Tempered(nn.MultiHeadAttention):
     """Has a field of its own, with the name of an option."""
 
     def __init__(self):
-        super().__init__(4, 2)
+        super().__init__(4, 2, features_in=4)
         self.scale = 2.0
 
 

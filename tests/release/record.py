@@ -154,7 +154,8 @@ def second_writers():
         write_pickles(path, values, by_reference)
 
     def write_options(path):
-        write_pickles(path, options.layers() | {"subclass": options.Tempered()}, by_reference)
+        subclass = options.Tempered().init(0)
+        write_pickles(path, options.layers() | {"subclass": subclass}, by_reference)
 
     writers = {recorded.SECOND_PICKLES: write_states, recorded.SECOND_VALUES: write_results}
     writers[recorded.SECOND_NAMES] = write_names

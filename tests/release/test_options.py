@@ -5,6 +5,8 @@ import pytest
 
 from tests.release.options import layers
 from tests.release.recorded import SECOND_OPTIONS, unpickle
+from tests.trees import assert_close
+from treemod import nn
 
 LAYERS = layers()
 
@@ -16,4 +18,7 @@ def test_it_has_the_structure_of_today(name):
 
 def test_a_subclass_with_a_field_named_as_an_option_opens_with_a_warning():
     with pytest.warns(UserWarning, match="Tempered was pickled with a field 'scale' of its own"):
-        assert unpickle("subclass", SECOND_OPTIONS).scale == 2
+        old = unpickle("subclass", SECOND_OPTIONS)
+    new = nn.MultiHeadAttention(4, 2, features_in=4, device="meta").init(1).merge(old.state_dict())
+    assert (old.scale, new.scale) == (2, None)
+    assert_close(new.state_dict(), old.state_dict())

@@ -139,51 +139,6 @@ class _Recurrent(Weighted):
         return lengths
 
 
-# Inlined, the loop of an eager gradient would be compiled again at each call.
-@functools.partial(compiled, inline=False)
-def _run_sequence(
-    x: jax.Array,
-    weights: list[jax.Array],
-    lengths: jax.Array | None,
-    initial_carry: tuple[jax.Array | None, ...],
-    *,
-    cell: Callable[..., _Carry],
-    reverse: bool,
-    precision: jax.lax.PrecisionLike,
-) -> tuple[_Carry, jax.Array]:
-    """The last carry, and the output at every step."""
-    kernel, recurrent_kernel, bias, *cell_weights = jax.tree.map(whole, weights)
-    x = whole(x, keep=x.ndim - 2)
-    live = None  # or booleans of shape `(*batch, time, 1)`, False for padding
-    if lengths is not None:
-        steps = jax.lax.broadcast_to_rank(jnp.arange(x.shape[-2])[:, None], x.ndim)
-        live = steps < lengths[..., None, None]
-        x = jnp.where(live, x, 0)  # padding may hold anything, and a NaN would reach the gradients
-    from_x = add_bias(jnp.matmul(x, kernel, precision=precision), bias)
-    dtype, from_x = from_x.dtype, at_least_float32(from_x)
-    # The loop works in float32, so that it sums the weights' gradients over the steps in float32.
-    # A cast back inside it would not do: under a second derivative, JAX lifts that out of the loop.
-    recurrent_kernel, *cell_weights = jax.tree.map(widen, (recurrent_kernel, *cell_weights))
-
-    def step(carry: _Carry, inputs: tuple[jax.Array, jax.Array | None]) -> tuple[_Carry, jax.Array]:
-        from_x, live = inputs
-        from_h = jnp.matmul(carry[-1], recurrent_kernel, precision=precision)
-        new = cell(carry, from_x, from_h, *cell_weights)
-        if live is None:
-            return new, new[-1]
-        kept = tuple(jnp.where(live, a, b) for a, b in zip(new, carry, strict=True))
-        return kept, jnp.where(live, new[-1], 0)
-
-    # Made like the input, so that it is split over a mesh as the input is.
-    zeros = jnp.zeros_like(from_x.sum(-2)[..., : recurrent_kernel.shape[0]])
-    start = tuple(
-        zeros if part is None else zeros + part.astype(zeros.dtype) for part in initial_carry
-    )
-    by_time = jax.tree.map(lambda array: jnp.moveaxis(array, -2, 0), (from_x, live))
-    carry, outputs = jax.lax.scan(step, start, by_time, reverse=reverse)
-    return carry, jnp.moveaxis(outputs, 0, -2).astype(dtype)
-
-
 class GRU(_Recurrent):
     """A gated recurrent unit, over inputs of shape `(*batch, time, features_in)`.
 
