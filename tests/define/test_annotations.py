@@ -70,11 +70,3 @@ def test_in_methods():
     assert "Net" in str(model.tabulate(X)) and "Net" in repr(model)
     with pytest.raises(ValueError, match="Construct a new Net"):
         model.replace(rate=0.5)
-
-
-def test_in_what_safe_to_moves():
-    class Batch:
-        def to(self, device: Device):
-            return device
-
-    assert tm.safe_to(Batch(), "cpu") == "cpu"

@@ -36,33 +36,23 @@ def test_it_is_a_method_too_and_takes_what_a_module_reports():
         tm.safe_to([X], "cuda")
 
 
-def got(self, *args, **kwargs):
-    self.calls.append((*args, *kwargs.values()))
-    return self
+@pytest.mark.parametrize("given", [{"device": "D", "dtype": "T"}, {"device": "D"}, {"dtype": "T"}])
+def test_a_foreign_to_gets_the_keywords_that_were_given(given):
+    class Foreign:
+        def to(self, **keywords):
+            return keywords
+
+    assert tm.safe_to([Foreign()], **given) == [given]
 
 
-@pytest.mark.parametrize(
-    ("to", "both", "device_only"),
-    [
-        (lambda s, device=None, dtype=None: got(s, device, dtype), [("D", "T")], [("D", None)]),
-        (lambda s, dtype, device: got(s, device, dtype), [("D", "T")], [("D", None)]),
-        (lambda s, dev, dt: got(s, dev, dt), [("D", "T")], [("D", None)]),
-        (lambda s, *, device, dtype=None: got(s, device, dtype), [("D", "T")], [("D", None)]),
-        (lambda s, device, /, dtype=None: got(s, device, dtype), [("D", "T")], [("D", None)]),
-        (lambda s, device, wait=False: got(s, device, wait), [("D", False)], [("D", False)]),
-        (lambda s, dtype: got(s, dtype), [("T",)], []),
-        (lambda s, target: got(s, target), [("D",), ("T",)], [("D",)]),
-        (lambda s, target, **kw: got(s, target, **kw), [("D",), ("T",)], [("D",)]),
-        (lambda s, *args: got(s, *args), [("D",), ("T",)], [("D",)]),
-        (got, [("D", "T")], [("D",)]),
-        (lambda s, device: got(s, device) and None, [("D",)], [("D",)]),
-    ],
-)
-def test_foreign_signatures(to, both, device_only):
-    for targets, expected in ((("D", "T"), both), (("D",), device_only), ((), [])):
-        foreign = type("Foreign", (), {"to": to, "calls": []})()
-        assert tm.safe_to([foreign], *targets)[0] is foreign
-        assert foreign.calls == expected
+def test_a_foreign_to_may_work_in_place():
+    class Foreign:
+        def to(self, device):
+            self.device = device
+
+    foreign = Foreign()
+    assert tm.safe_to(foreign) is foreign and not hasattr(foreign, "device")
+    assert tm.safe_to(foreign, "D") is foreign and foreign.device == "D"
 
 
 def test_a_foreign_error_is_not_swallowed():

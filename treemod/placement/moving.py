@@ -2,8 +2,7 @@
 
 import copy
 import dataclasses
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,7 +13,6 @@ from numpy.typing import DTypeLike
 
 from treemod.core.arrays import ARRAYS, DType
 from treemod.core.containers import Container
-from treemod.core.fields import read_signature
 from treemod.core.paths import Role, Site, join, pass_down, rebuild, walk
 from treemod.core.spec import Flags
 from treemod.core.storage import Node, flags_of, is_initialized, map_flags, with_flags
@@ -201,9 +199,11 @@ def put(
 def safe_to(obj: Any, device: Any = None, dtype: Any = None) -> Any:
     """Move and cast whatever can be, and pass the rest through.
 
-    `obj` may be a module, an array, any nest of them, or a foreign object with a `to` method,
-    which is given `device` and `dtype` as they were spelt. Only floating arrays are cast, and a
-    cast that overflows is refused, as in `Module.to`.
+    `obj` may be a module, an array or any nest of them. Only floating arrays are cast, and a cast
+    that overflows is refused, as in `Module.to`. This is also a method of every module.
+
+    Another library's object that has a `to` method is called as `obj.to(device=device,
+    dtype=dtype)`, with those of the two that you gave, spelt as you gave them.
 
     Examples:
         >>> batch = {"x": np.ones(2, "float32"), "y": np.array([0, 1], "int32"), "split": "train"}
@@ -224,7 +224,9 @@ def _safe_to(obj: Any, device: Any, dtype: Any, path: str) -> Any:
             return obj
         return put([Site(path, obj)], [cast_array(obj, to_dtype, path)], [to_device])[0]
     if callable(getattr(obj, "to", None)) and not isinstance(obj, type):
-        return _foreign_to(obj, {"device": device, "dtype": dtype})
+        given = {k: v for k, v in {"device": device, "dtype": dtype}.items() if v is not None}
+        moved = obj.to(**given) if given else None
+        return obj if moved is None else moved  # a `to` that works in place returns None
     if isinstance(obj, dict) and not isinstance(obj, Container):  # JAX would sort its keys
         moved = obj.copy()
         moved.update({k: _safe_to(item, device, dtype, join(path, k)) for k, item in obj.items()})
@@ -236,43 +238,3 @@ def _safe_to(obj: Any, device: Any, dtype: Any, path: str) -> Any:
         return _safe_to(child, device, dtype, join(path, jax.tree_util.keystr(keys, simple=True)))
 
     return jax.tree.map_with_path(move_child, obj, is_leaf=lambda x: x is not obj)
-
-
-def _foreign_to(obj: Any, targets: dict[str, Any]) -> Any:
-    if any(target is not None for target in targets.values()):
-        for args, kwargs in _calls(obj.to, targets):
-            moved = obj.to(*args, **kwargs)
-            obj = obj if moved is None else moved  # a `to` that works in place returns None
-    return obj
-
-
-def _calls(
-    to: Callable[..., object], targets: dict[str, Any]
-) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
-    """The arguments of the calls that give a `to` method as much of `targets` as it takes."""
-    given = {name: target for name, target in targets.items() if target is not None}
-    try:
-        parameters = read_signature(to).parameters
-    except ValueError:  # written in C, as torch.Tensor.to is
-        return [((), given)]
-    positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    if len(positional) > 1 and positional[1].default is inspect.Parameter.empty:
-        order = ["dtype", "device"] if positional[0].name == "dtype" else ["device", "dtype"]
-        return [(tuple(targets[name] for name in order), {})]
-    keywords = [p.name for p in parameters.values() if p.kind > p.POSITIONAL_ONLY]
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    first = next((p.name for p in parameters.values() if p.kind <= p.VAR_POSITIONAL), None)
-    takes_either = bool(positional) and first not in targets  # such as `to(target)`
-    named = {
-        name: target
-        for name, target in given.items()
-        if name in keywords or (takes_any and name != first and not takes_either)
-    }
-    in_turn = [
-        ((target,), {})
-        for name, target in given.items()
-        if name not in named and first is not None and (first == name or first not in targets)
-    ]
-    if first in targets and first not in named and in_turn:  # positional only
-        return [(in_turn[0][0], named)]
-    return [((), named), *in_turn] if named else in_turn
