@@ -1,4 +1,4 @@
-"""`Module`: a thin, documented front for the functions over trees."""
+"""`Module`, the base class. Each method is a line or two that calls into the kernel."""
 
 import contextlib
 import dataclasses
@@ -46,14 +46,17 @@ class _ModuleMeta(classes.NodeMeta):
             call.wrap_call(cls)
 
 
-# It has no `__slots__`, since Python 3.14's `dataclass(slots=True)` would take away the `__dict__`
-# of a subclass that was the first to have one.
+# `Module` has no `__slots__`, so that it provides the `__dict__`. If a subclass provided it, Python
+# 3.14's `dataclass(slots=True)` would take it away.
 class Module(storage.Node, metaclass=_ModuleMeta):
     """An immutable pytree of arrays, settings and other modules.
 
     Annotate fields to get a dataclass's constructor, or write `__init__`. Declare the fields that
     hold arrays with a kind, such as `tm.Parameter.node()`. Every constructor also takes the
-    keywords `name`, `device` and `dtype`.
+    keywords `name`, `device` and `dtype`, and a field of such a name sets the same thing.
+
+    An unpickled model goes back to its declared device, or with a warning to the default one. A
+    device of another host, or a mesh within one, gives this host's with the same indices.
 
     Attributes:
         name: A label for profiles and summaries; by default the class name in snake case.
@@ -132,6 +135,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         """A copy with `training` set to `mode` in the selected modules and beneath, or in all.
 
         Selectors are module classes and globs, alone or combined. `train(False)` is `eval()`.
+        A kind, a predicate, or a selection with no module in it is an error.
 
         Examples:
             Predict with dropout on, and with the running statistics.
@@ -152,7 +156,9 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     def freeze(self, *selectors: Selector) -> Self:
         """A copy in which the selected leaves, or all, are left out of gradients and updates.
 
-        Inside a loss it stops their gradients, so `self.critic.freeze()(x)` trains no critic.
+        Inside a loss it stops the gradients of the arrays that are there now, but not of any put in
+        later. Before `init` it reaches all that `init` makes, but a predicate cannot read a value
+        that does not exist yet. To freeze a tied weight, select its source.
 
         Examples:
             >>> layer = tm.nn.Linear(3, features_in=4).init(0).freeze("kernel")
@@ -178,10 +184,18 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         """An initialized copy. What is already initialized stays as it is.
 
         Runs every `Initializer`, then each `rng_init` (children first), then traces the method on
-        `inputs`, if given, so that layers can infer their shapes.
+        `inputs`, if given, so that layers can infer their shapes. Freezing, mode, dtype, device and
+        mixed precision reach all that it creates. `init(k).init(k, x)` equals `init(k, x)`.
+
+        Each new leaf has its own buffer, even if you passed the array in, so it can be donated. A
+        random key that repeats another, as that of a copied `Dropout` does, is replaced.
+
+        `jax.vmap` over keys makes an ensemble. Under `jit` it is slow, as it compiles a sampler for
+        each weight. A meta model initializes only eagerly or under `jax.eval_shape`.
 
         Args:
-            key: An integer seed or a JAX key. A weight's key comes from it and the weight's path.
+            key: An integer, a typed key or a legacy `PRNGKey`. All give the same weights for one
+                seed, on any number of devices. A weight's key comes from it and the weight's path.
             inputs: A plain tuple is `*args`, a dict is `**kwargs`, `tm.Inputs` is both, and
                 anything else is one argument. A `jax.ShapeDtypeStruct` can stand for any array.
             call_method: A method's name, or a function of the module and the inputs.
@@ -200,16 +214,32 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         return (init_in_place if inplace else init)(self, key, inputs, call_method)
 
     def rng_init(self) -> None:
-        """Override this to assign fields from `tm.next_key()`. `init` calls it once."""
+        """Override this to assign fields from `tm.next_key()`. `init` calls it once.
 
-    # The mark is the function itself, not True, since `functools.wraps` copies it to an override.
+        The module's children are seeded by then, so it can edit them too.
+        """
+
+    # Lets `init` skip this default. True would not do, as `functools.wraps` copies it to overrides.
     rng_init.does_nothing = rng_init  # pyright: ignore[reportFunctionMemberAccess]
 
     def initializing(self) -> bool:
         """True inside `init`, until this module's first `__call__` has returned.
 
-        Once told True, a module may assign any field, and `init` keeps it. It drops the updates
-        to `State` that every call makes.
+        Once told True, a module may assign `Initializer`s, arrays, settings and children, and
+        `init` keeps them. Only what they depend on is computed. Inputs other than numeric arrays,
+        such as flags and Python numbers, are not traced.
+
+        The first assignment to an unset `State` field creates it, so declare state that is made
+        from the inputs with `init=False`. A default is replaced only if it is assigned before it is
+        read, and not by an update that every call makes, which `init` drops.
+
+        A module stays uninitialized while a declared field is unset. So if it makes only children
+        from its inputs, declare one with `tm.node(init=False)`, or an `init` without inputs marks
+        it as finished, and no later `init` makes them.
+
+        Inside JAX's `vmap`, `scan`, `cond`, `jit` or `checkpoint`, assigning an array raises. Under
+        `tm.scan`, `tm.vmap` and `tm.through` it works, from the inputs of the first call. `tm.grad`
+        of a child that infers its shapes raises until that child has been called.
 
         Raises:
             RuntimeError: If the module is uninitialized, and this is not inside `init`.
@@ -226,9 +256,19 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     ) -> tuple[Any, Self]:
         """Call a private copy that may update its state; return the output and that copy.
 
+        The original never changes, even if the call raises, and threads or tasks may initialize and
+        apply models at once. A module may edit a child for one call, as in `self.child.eval()(x)`
+        or with `replace`: its state and logs are kept, and the edit is not. But what `copy()` or
+        `jax.tree.map` made is another module, whose plain call raises if it has any to keep.
+
+        A loss that applies a model several times need return only one new model, or its `states()`.
+        A module may assign the new child back. [Limits](limits.md) lists what may be dropped.
+
         Args:
             *args: Passed to the method.
-            rng: A seed or key that reseeds every `Rng` leaf, and feeds `tm.next_key()`.
+            rng: A seed or key that reseeds every `Rng` leaf by its path, and feeds `tm.next_key()`.
+                Rows or shards with equal keys get equal noise, except that Dropout's masks still
+                differ where `shard_map` knows that its input varies.
             call_method: A method's name, or a function of the module and the arguments.
             **kwargs: Passed to the method.
 
@@ -256,7 +296,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         """A copy with these fields changed. The constructor does not run.
 
         So a module with children refuses a static constructor argument, unless that is declared
-        `tm.static(replaceable=True)`. An array keeps its shape.
+        `tm.static(replaceable=True)`. An array keeps its shape, and the rules for fields hold.
         """
         return edited(self, surgery.replace(self, fields))
 
@@ -305,15 +345,20 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         return edited(self, leaves.merge(self, others))
 
     def map(self, f: Callable[[Any], Any], *selectors: Selector) -> Self:
-        """A copy with `f(leaf)` in place of the selected leaves, or of all."""
+        """A copy with `f(leaf)` in place of the selected leaves, or of all.
+
+        Like `jax.tree.map`, it does not check the results. It skips what `init` has yet to create.
+        On a meta model, `f` gets `jax.ShapeDtypeStruct`s.
+        """
         return edited(self, leaves.map_leaves(self, f, selectors))
 
     @property
     def at(self) -> surgery.At[Self]:
-        """Surgery: `model.at[selector].get()`, `.set(value)` and `.apply(f)`.
+        """Read or replace parts: `model.at[selector].get()`, `.set(value)` and `.apply(f)`.
 
-        `get` gives a dict by path. `set` copies its value for each match. A later `init` fills
-        only what is new.
+        `get` gives a dict by path. `set` copies its value for each match. Setting or applying with
+        no match is an error. The result must keep the rules for fields. A later `init` fills only
+        what is new.
 
         Examples:
             Give a model a new head, and keep the other weights.
@@ -349,10 +394,15 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         A target is a device (`"cpu"`, `"cuda:1"`, `"meta"`, a `jax.Device`), a sharding, a floating
         dtype (`"bf16"`, `jnp.float16`), or an array whose device and dtype to take. Before `init`,
         this says where and how arrays will be created, for all children that name no device or
-        dtype themselves.
+        dtype themselves. Arrays that need no change are shared, so donation deletes them in both.
 
         A cast narrows only `Parameter`, `Cache` and `Buffer` leaves, and no `Constant`. It raises
         `OverflowError` for a value that float16 or float8 cannot hold, unless the value is traced.
+
+        With `"float8_e4m3fn"`, each layer of `tm.nn` casts its weights to its input's dtype, and
+        `Embed` returns float32. No scale is applied, so a weight under about 0.001 becomes 0, and
+        one over 464 is refused. Calling a layer with an integer or 4-bit kernel is an error, unless
+        it is a subclass with its own `__call__`.
         """
         return edited(self, moving.move(self, *moving.parse_targets(targets, device, dtype)))
 
@@ -363,12 +413,18 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh,
         rules: Rules | None = None,
     ) -> Self:
-        """A copy split over a mesh. Before `init` or `tm.load`, its arrays are born split.
+        """A copy split over a mesh. Before `init` or `tm.load`, its arrays are created in parts.
+
+        As in `to`, an array that is already split as asked is shared with the original.
 
         Args:
-            mesh: The devices. An abstract mesh has none, and gives a meta model to look at.
+            mesh: The devices. An abstract mesh has none, and gives a meta model for `init`,
+                `tabulate`, `Optimizer.init` and `tm.plan`. To load it, shard it over a real mesh.
             rules: `{selector: PartitionSpec}`. The first match wins, and other leaves are
-                replicated. By default each large array is split along its longest axis (FSDP).
+                replicated. Paths start at this module. Beneath a `Scan`, a spec starts with `None`
+                for the stacked axis. Before `init`, a predicate sees shapes but no values. By
+                default, each array of 1,024 elements or more is split along its longest axis that
+                the mesh divides (FSDP).
         """
         return edited(self, moving.shard(self, mesh, rules))
 
@@ -381,9 +437,10 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     ) -> Self:
         """A copy whose products run in `dtype` (bfloat16 by default), from float32 weights.
 
-        That is those of `tm.nn`'s layers, and your own that use `tm.cast_operands`.
-        If its device cannot compute in `dtype`, this warns and leaves mixed precision off.
-        `use_mixed_precision` is another name for `enabled`: False for either turns it off.
+        [`tm.autocast`](#treemod.autocast) says what is cast. Move the model first: if its device
+        cannot compute in `dtype`, this warns and leaves mixed precision off. That is so for float16
+        on a TPU, and for bfloat16 on an NVIDIA GPU before Ampere. `use_mixed_precision` is another
+        name for `enabled`: False for either turns it off.
         """
         switches = {"enabled": enabled, "use_mixed_precision": use_mixed_precision}
         return edited(self, autocast.set_mixed_precision(self, switches, dtype))

@@ -1,4 +1,8 @@
-"""Find modules that training would miss: those in static values, and those of other libraries."""
+"""Find modules that training would miss: those inside settings, and those of other libraries.
+
+JAX does not look inside a setting. So a layer that is held by a closure, a `partial` or a config
+object would never get a gradient, and `values.py` refuses the setting.
+"""
 
 import contextlib
 import dataclasses
@@ -19,25 +23,22 @@ from treemod.core import Hashable, Tree
 from treemod.core.fingerprints import Opaque, attributes_of
 from treemod.core.storage import Node, fields_of
 
-# Find modules that a static value would hide from training.
-
-
 # Types that are not searched. A logger refers to every other logger and handler in the program.
 _NOT_SEARCHED = (int, float, str, bytes, types.NoneType, type, types.ModuleType, enum.Enum)
 _NOT_SEARCHED += (Opaque, complex, np.generic, np.ndarray, np.dtype, logging.Logger)
 _COLLECTIONS = (tuple, list, set, frozenset, deque)
 
-# How many nested objects to search. Functions, containers and dataclasses don't count.
+# How many objects deep to follow attributes. Functions, containers and dataclasses don't count.
 _MAX_OBJECTS = 3
 
 
 def hidden_modules(value: Any) -> Iterator[Node | Tree]:
-    """The modules held by a closure, a default, a bound method, a wrapper or an attribute."""
-    return hidden(value, (Node, Tree))
+    """The modules that a value reaches by a closure, default, global, wrapper or attribute."""
+    return _find_instances(value, (Node, Tree))
 
 
-def hidden(value: Any, classes: tuple[type, ...]) -> Iterator[Any]:
-    """`hidden_modules`, for instances of any classes."""
+def _find_instances(value: Any, classes: tuple[type, ...]) -> Iterator[Any]:
+    """The instances of `classes` that a value refers to, nearest first. They are not entered."""
     wanted = frozenset(classes)
     seen: dict[int, object] = {}  # holds each value, so that its id is not reused
     queue = deque([(value, _MAX_OBJECTS)])
@@ -50,7 +51,7 @@ def hidden(value: Any, classes: tuple[type, ...]) -> Iterator[Any]:
         if not wanted.isdisjoint(cls.__mro__):
             yield value
             continue
-        parts = _parts(value, wanted - {Tree})
+        parts = _referents(value, wanted - {Tree})
         if cls not in (tuple, list, dict):
             if not (callable(value) or cls is Hashable or dataclasses.is_dataclass(cls)):
                 objects_left -= 1
@@ -72,7 +73,8 @@ def _belongs_to_jax(value: Any) -> bool:
     )
 
 
-def _parts(value: Any, wanted: frozenset[type]) -> list[Any]:
+def _referents(value: Any, wanted: frozenset[type]) -> list[Any]:
+    """What a container, function, method or weak reference refers to, apart from its attributes."""
     if isinstance(value, _COLLECTIONS):
         return list(value)
     if isinstance(value, dict | types.MappingProxyType):
@@ -91,7 +93,7 @@ def _parts(value: Any, wanted: frozenset[type]) -> list[Any]:
 
 
 def _variables(function: types.FunctionType, wanted: frozenset[type]) -> Iterator[Any]:
-    """A function's closure, and any module that it reads as a global, as it would in a notebook."""
+    """The values in a function's closure, and the globals of a `wanted` class that it reads."""
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # a variable that is not assigned yet
             yield cell.cell_contents
@@ -107,7 +109,7 @@ def _variables(function: types.FunctionType, wanted: frozenset[type]) -> Iterato
 
 # Recognize the modules of other libraries, and find the NNX state that a call would change.
 #
-# No library is imported here: if it has not been, no value is one of its objects.
+# No library is imported here. If the user has not imported it, no value can be one of its objects.
 
 
 # Each library's package, and those of its classes that `tm.nn.Foreign` wraps.
@@ -122,7 +124,7 @@ USE_FOREIGN = "Store `tm.nn.Foreign(module)` instead, in a field with no declara
 
 
 def library_of(value: object) -> str | None:
-    """The package of which a value is a module."""
+    """The name of the library, such as "equinox", if a value is one of its modules; else None."""
     for package, names in _LIBRARIES.items():
         library = sys.modules.get(package)
         if library and isinstance(value, tuple(getattr(library, name) for name in names)):
@@ -131,14 +133,14 @@ def library_of(value: object) -> str | None:
 
 
 def wrapping_fix(value: object, otherwise: str) -> str:
-    """What to do about a value that stands where a treemod module is needed."""
+    """Advice for an error: to wrap the value if it is another library's module, or `otherwise`."""
     if (library := library_of(value)) is None:
         return otherwise
     return f"It is a module of {library}: wrap it in `tm.nn.Foreign` first."
 
 
 def unbound_linen_note(module: Node) -> str:
-    """For an error in a module's call: a field of its own that could not have been called."""
+    """A sentence for the error of a failed call, if a field holds an unwrapped Linen module."""
     for name, value in fields_of(module).items():
         if library_of(value) == "flax.linen" and value.scope is None:
             return f" Its field {name!r} is a Linen module: to call it, use `tm.nn.Foreign`."
@@ -151,7 +153,7 @@ def nnx_state(value: object) -> list[str]:
         return []
     return [
         ".".join(map(str, path)) or type(part).__name__
-        for graph in hidden(value, (nnx.Pytree, nnx.Variable, Node))
+        for graph in _find_instances(value, (nnx.Pytree, nnx.Variable, Node))
         if not isinstance(graph, Node)
         for path, part in nnx.iter_graph(graph)
         if isinstance(part, nnx.Variable) and not isinstance(part, nnx.Param)

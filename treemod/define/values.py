@@ -1,4 +1,8 @@
-"""The rules for what a field may hold: class each value, make it read-only, or refuse it."""
+"""The rules for what a module may hold.
+
+`seal` takes the value of one field. It decides whether JAX sees the value or it is a setting, makes
+it read-only, and refuses what would train wrongly. `check_tree` then checks the whole model.
+"""
 
 import contextlib
 import copy
@@ -49,67 +53,6 @@ from treemod.core.storage import (
 from treemod.core.wording import brief, listing
 from treemod.define.hidden_modules import USE_FOREIGN, hidden_modules, library_of, nnx_state
 
-# Copy a setting, so that a later change to the user's object reaches no module.
-
-
-_IMMUTABLE = (tuple, functools.partial, types.MethodType, slice)  # but their parts may change
-_READ_ONLY = (Container, frozenset, types.MappingProxyType)
-
-# By their contents, so that the many layers that are given one config share one copy of it.
-_copies: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-
-
-def own_copy(setting: Any) -> Any:
-    """A copy of all that a setting is compared by. One that cannot change is given as it is."""
-    opened: dict[int, list[Any]] = {}
-    contents = contents_of(setting, opened=opened)
-    if (made := _copies.get(contents)) is not None and contents_of(made) == contents:
-        return made
-    parts = [setting, *itertools.chain(*opened.values())]
-    own = {id(x): x for x in parts if _is_copied(x, id(x) in opened)}
-    if id(setting) not in own or not any(map(_can_change, own.values())):
-        return setting
-    made = _copied(setting, own, parts)
-    if contents_of(made) != contents:
-        raise ValueError("its copy holds something else")
-    with contextlib.suppress(TypeError):  # not every object has weak references
-        _copies[contents] = made
-    return made
-
-
-def _is_copied(value: Any, is_opened: bool) -> bool:
-    if type(value) is np.ndarray:
-        return value.nbytes <= MAX_ARRAY_BYTES and not value.dtype.hasobject
-    return is_opened and not isinstance(value, _READ_ONLY)
-
-
-def _can_change(value: Any) -> bool:
-    is_frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
-    return not is_frozen and not isinstance(value, _IMMUTABLE)
-
-
-def _copied(setting: Any, own: dict[int, Any], parts: list[Any]) -> Any:
-    """`copy.deepcopy` of the objects in `own` alone, without the copying methods of plain ones."""
-    plain = [value for value in own.values() if is_plain_object(value)]
-    cached = [part for value in plain for part in attributes_of(value).values()]
-    memo = {id(part): part for part in (*parts, *cached) if id(part) not in own}
-    memo |= {id(value): object.__new__(type(value)) for value in plain}
-    # A key is hashed as it is put in its container, perhaps before its own copy has been filled.
-    memo |= {id(key): key for x in own.values() if isinstance(x, dict | set) for key in x}
-    for value in (value for value in plain if memo[id(value)] is not value):
-        made = memo[id(value)]
-        for name, part in attributes_of(value).items():
-            set_attribute(made, name, copy.deepcopy(part, memo))
-        if type(made).__weakrefoffset__:
-            ORIGINALS[id(made)] = ORIGINALS.get(id(value), value)
-            weakref.finalize(made, ORIGINALS.pop, id(made))
-    for value in own.values():
-        if isinstance(value, dict) and getattr(value, "__dict__", None) is value:
-            made = copy.deepcopy(value, memo)  # a dict whose items are its attributes
-            made.__dict__ = made
-    return copy.deepcopy(setting, memo)
-
-
 T = TypeVar("T")
 
 # Both leave room under Python's default recursion limit for a call through every level.
@@ -118,12 +61,15 @@ MAX_NESTING = 256  # modules and containers together
 
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 
-# By the id of a living module: its identity, and the weak reference that deletes the entry.
-_IDENTITIES: dict[int, tuple[object, weakref.ref[Node]]] = {}
-
 
 def seal(cls: type, name: str, value: Any) -> Sealed:
-    """Whether JAX sees this value of the field `name`, and its read-only form."""
+    """Check a value for the field `name`. Return whether JAX sees it, and its read-only form.
+
+    JAX sees modules, the contents of declared fields, and the containers that hold either. Anything
+    else is a setting. In a container that holds modules, the functions and numbers beside them stay
+    static. NumPy arrays become JAX arrays, lists and dicts become read-only, and a mutable setting
+    is copied.
+    """
     declared = schema_of(cls).declared.get(name)
     if declared is None and type(value) in _SCALARS:
         return Sealed(False, value)
@@ -140,18 +86,14 @@ def seal(cls: type, name: str, value: Any) -> Sealed:
     return Sealed(dynamic, sealed)
 
 
-def as_jax_array(array: np.ndarray[Any, Any]) -> jax.Array:
-    """A copy that its owner cannot write to, and that is no tracer even under `jit`."""
-    with jax.core.eval_context():
-        return jax.device_put(np.array(array, jnp.result_type(array)))
-
-
 @dataclasses.dataclass(slots=True)
 class _FieldSealer:
+    """Seals the value of one field, and each item inside it. Errors print it as `Class.field`."""
+
     cls: type
     name: str
     declared: Declaration | None
-    is_node: bool
+    is_node: bool  # whether the field is declared with a kind or `tm.node()`
 
     def __str__(self) -> str:
         return f"{self.cls.__name__}.{self.name}"
@@ -163,25 +105,25 @@ class _FieldSealer:
         if type(value) in _SCALARS:
             return Sealed(self.is_node and type(value) is not str, value)
         if type(value) is Initializer or is_array(value):
-            return Sealed(True, self._leaf(value))
+            return Sealed(True, self._seal_leaf(value))
         if isinstance(value, Nothing) and (self.is_node or self.declared is None):
             return Sealed(True, value)
         if self.is_node and isinstance(value, numbers.Number | np.bool_):
             return Sealed(True, value)
-        if self.is_node and _is_foreign(value):
-            return Sealed(True, self._foreign(value))
+        if self.is_node and _is_foreign_pytree(value):
+            return Sealed(True, self._seal_foreign_pytree(value))
         if (items := items_of(value)) is not None:
-            return self._container(plain_type(value), items, depth)
+            return self._seal_container(plain_type(value), items, depth)
         self._check_static(value)
         try:
-            return Sealed(False, own_copy(value))
+            return Sealed(False, _copy_setting(value))
         except Exception as error:  # a subclass of `dict` or `list` can fail in any way
             raise TypeError(
                 f"{self} holds a {type(value).__name__} that cannot be copied ({error!r}), so a "
                 "later change to it would reach the model. To share it, store `tm.Hashable(value)`."
             ) from error
 
-    def _container(self, cls: type, given: dict[Any, Any], depth: int) -> Sealed:
+    def _seal_container(self, cls: type, given: dict[Any, Any], depth: int) -> Sealed:
         if depth > MAX_DEPTH:
             raise ValueError(
                 f"{self} contains itself, or nests containers more than {MAX_DEPTH} deep, which "
@@ -189,19 +131,20 @@ class _FieldSealer:
             )
         items, statics = {}, {}
         for key, item in given.items():
-            seen, items[key] = self.seal(item, depth + 1)
-            if not seen:
+            is_dynamic, items[key] = self.seal(item, depth + 1)
+            if not is_dynamic:
                 statics[key] = items[key]
         dynamic = self.is_node or len(statics) < len(items)
         if cls is dict:
             self._check_keys(items, [key for key in items if key not in statics])
-        # A container with only static items is stored whole in the spec, so it need not hide them.
+        # A container must hide its static items from JAX, unless it is a setting as a whole.
         statics = statics if dynamic else {}
         if statics or cls in (list, dict):
             return Sealed(dynamic, container_of(cls, items, statics))
         return Sealed(dynamic, plain_of(cls, items))
 
-    def _foreign(self, value: Any) -> Any:
+    def _seal_foreign_pytree(self, value: Any) -> Any:
+        """Check another library's pytree, and keep it as it is, but for its NumPy arrays."""
         leaves, treedef = jax.tree.flatten(value, is_leaf=is_module)
         treedefs = [treedef]
         for inner in treedefs:
@@ -215,7 +158,7 @@ class _FieldSealer:
         self._check_has_no_nnx_state(value)
         if not any(type(leaf) is np.ndarray for leaf in leaves):
             return value
-        return treedef.unflatten(self._leaf(x) if type(x) is np.ndarray else x for x in leaves)
+        return treedef.unflatten(self._seal_leaf(x) if type(x) is np.ndarray else x for x in leaves)
 
     def _check_has_no_nnx_state(self, value: Any) -> None:
         if paths := nnx_state(value):
@@ -225,7 +168,7 @@ class _FieldSealer:
                 f"immutable, so it would be lost, or trained as weights. {USE_FOREIGN}"
             )
 
-    def _leaf(self, value: Any) -> Any:
+    def _seal_leaf(self, value: Any) -> Any:
         if not self.is_node:
             what = "an Initializer" if isinstance(value, Initializer) else "an array"
             why = "is static" if self.declared else "has no declaration"
@@ -258,6 +201,7 @@ class _FieldSealer:
             )
 
     def _check_hides_nothing(self, part: Any, value: Any) -> None:
+        """Refuse a value if this part of it refers to a module that JAX cannot see."""
         if (hidden := next(hidden_modules(part), None)) is None:
             return
         fix = (
@@ -287,7 +231,7 @@ class _FieldSealer:
                         f"{self} holds a {type(value).__name__} of {library} as a setting, so JAX "
                         f"would not see its arrays. {USE_FOREIGN}"
                     )
-                self._leaf(leaf)
+                self._seal_leaf(leaf)
         if isinstance(value, Iterator):
             raise TypeError(
                 f"{self} holds a {type(value).__name__}, which reading would use up. "
@@ -304,6 +248,7 @@ class _FieldSealer:
             ) from None
 
     def _check_keys(self, items: dict[Any, Any], in_paths: list[Any]) -> None:
+        """Check a dict's keys. Those `in_paths` lead to modules or arrays, so paths hold them."""
         for key in items:
             self._check_static(key)
         for key in in_paths:
@@ -322,7 +267,7 @@ class _FieldSealer:
             texts.add(text)
 
 
-def _is_foreign(value: Any) -> bool:
+def _is_foreign_pytree(value: Any) -> bool:
     """Whether a value is another library's pytree, to be kept as it is."""
     if not isinstance(value, tuple) or not hasattr(value, "_fields"):
         return items_of(value) is None and jax.tree_util.is_tree_node(type(value))
@@ -330,10 +275,83 @@ def _is_foreign(value: Any) -> bool:
     return all(map(is_array, jax.tree.leaves(value, is_leaf=is_module)))
 
 
-def check_tree(root: Node) -> None:
-    """Refuse a tree that is too deep, or that has the same weights in two places.
+# Copy a setting, so that a later change to the user's object reaches no module.
 
-    Every new or edited model comes here, so this also marks the modules whose calls need watching.
+
+_IMMUTABLE = (tuple, functools.partial, types.MethodType, slice)  # but their parts may change
+_READ_ONLY = (Container, frozenset, types.MappingProxyType)
+
+# The copies, keyed by their contents, so that layers that are given one config share one copy.
+_copies: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+
+def _copy_setting(setting: Any) -> Any:
+    """A copy of a setting, as deep as settings are compared. An immutable one is not copied."""
+    opened: dict[int, list[Any]] = {}  # the parts of each object that is compared by its parts
+    contents = contents_of(setting, opened=opened)
+    if (made := _copies.get(contents)) is not None and contents_of(made) == contents:
+        return made
+    parts = [setting, *itertools.chain(*opened.values())]
+    own = {id(x): x for x in parts if _is_copied(x, id(x) in opened)}
+    if id(setting) not in own or not any(map(_can_change, own.values())):
+        return setting
+    made = _copy_objects(setting, own, parts)
+    if contents_of(made) != contents:
+        raise ValueError("its copy holds something else")
+    with contextlib.suppress(TypeError):  # not every object has weak references
+        _copies[contents] = made
+    return made
+
+
+def _is_copied(value: Any, is_opened: bool) -> bool:
+    if type(value) is np.ndarray:
+        return value.nbytes <= MAX_ARRAY_BYTES and not value.dtype.hasobject
+    return is_opened and not isinstance(value, _READ_ONLY)
+
+
+def _can_change(value: Any) -> bool:
+    is_frozen = getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False)
+    return not is_frozen and not isinstance(value, _IMMUTABLE)
+
+
+def _copy_objects(setting: Any, own: dict[int, Any], parts: list[Any]) -> Any:
+    """`copy.deepcopy`, but only of the objects in `own`. All other `parts` are shared.
+
+    A plain object is copied attribute by attribute, so its own copying methods do not run.
+    """
+    plain = [value for value in own.values() if is_plain_object(value)]
+    cached = [part for value in plain for part in attributes_of(value).values()]
+    memo = {id(part): part for part in (*parts, *cached) if id(part) not in own}
+    memo |= {id(value): object.__new__(type(value)) for value in plain}
+    # A key is hashed as it is put in its container, perhaps before its own copy has been filled.
+    memo |= {id(key): key for x in own.values() if isinstance(x, dict | set) for key in x}
+    for value in (value for value in plain if memo[id(value)] is not value):
+        made = memo[id(value)]
+        for name, part in attributes_of(value).items():
+            set_attribute(made, name, copy.deepcopy(part, memo))
+        if type(made).__weakrefoffset__:
+            ORIGINALS[id(made)] = ORIGINALS.get(id(value), value)
+            weakref.finalize(made, ORIGINALS.pop, id(made))
+    for value in own.values():
+        if isinstance(value, dict) and getattr(value, "__dict__", None) is value:
+            made = copy.deepcopy(value, memo)  # a dict whose items are its attributes
+            made.__dict__ = made
+    return copy.deepcopy(setting, memo)
+
+
+def as_jax_array(array: np.ndarray[Any, Any]) -> jax.Array:
+    """A NumPy array as a JAX array with its own memory, which is concrete even under `jit`."""
+    with jax.core.eval_context():
+        return jax.device_put(np.array(array, jnp.result_type(array)))
+
+
+# Check a whole model.
+
+
+def check_tree(root: Node) -> None:
+    """Refuse a tree that is too deep, or that has the same module with weights in two places.
+
+    Every new or edited model is checked here, so this is also where `mark_holders` is called.
     """
     seen: set[object] = set()
     level: list[tuple[Any, int]] = [(root, 1)]  # each with the number of modules down to it
@@ -346,7 +364,7 @@ def check_tree(root: Node) -> None:
                 if cls in ARRAY_TYPES or cls is Initializer or part is None:
                     continue
                 if issubclass(cls, Node) or Tree in cls.__mro__:
-                    _check_place(root, part, depth + 1, seen)
+                    _check_depth_and_sharing(root, part, depth + 1, seen)
                     below.append((part, depth + 1))
                 elif parts_of(part):
                     below.append((part, depth))
@@ -360,7 +378,11 @@ def check_tree(root: Node) -> None:
 
 
 def mark_holders(root: Node) -> None:
-    """Mark each module above a mutable pytree, so that its calls are watched."""
+    """Mark each module that has a mutable pytree beneath it, such as a dataclass of arrays.
+
+    Such a pytree cannot be made read-only. So each call of a marked module checks whether it was
+    changed in place: see `run/mutation.py`.
+    """
     stack: list[tuple[Any, tuple[Layout, ...]]] = [(root, ())]  # each with the modules above it
     while stack:
         value, above = stack.pop()
@@ -371,7 +393,7 @@ def mark_holders(root: Node) -> None:
         stack += [(part, above) for part in parts_of(value) if type(part) not in ARRAY_TYPES]
 
 
-def _check_place(root: Node, module: Node, depth: int, seen: set[object]) -> None:
+def _check_depth_and_sharing(root: Node, module: Node, depth: int, seen: set[object]) -> None:
     if depth > MAX_DEPTH:
         raise ValueError(
             f"{type(root).__name__} nests modules more than {MAX_DEPTH} deep, which is the "
@@ -383,31 +405,7 @@ def _check_place(root: Node, module: Node, depth: int, seen: set[object]) -> Non
         raise shared_module_error(type(root).__name__, module, first, second)
     seen.add(same)
     if isinstance(module, Node):
-        mark_fresh(module, False)
-
-
-def with_identities(original: T, copy: T) -> T:
-    """`copy`, whose modules now count as those of `original`, since the user made no copy."""
-    for old, new in zip(modules_in(original), modules_in(copy), strict=True):
-        _set_identity(new, identity_of(old))
-    return copy
-
-
-def identity_of(module: Node) -> object:
-    """An object that a module shares only with the copies that were given to `with_identities`."""
-    if id(module) not in _IDENTITIES:
-        _set_identity(module, object())
-    return _known_identity(module)
-
-
-def _set_identity(module: Node, identity: object) -> None:
-    key, forget = id(module), _IDENTITIES.pop
-    _IDENTITIES[key] = identity, weakref.ref(module, lambda _: forget(key, None))
-
-
-def _known_identity(value: object) -> object:
-    """As `identity_of`, but cheaper, and good only while the value lives."""
-    return _IDENTITIES[id(value)][0] if id(value) in _IDENTITIES else id(value)
+        mark_fresh(module, False)  # it is a child now, so `init(inplace=True)` must refuse it
 
 
 def shared_module_error(parent: str, module: Node, first: str, second: str) -> ValueError:
@@ -425,3 +423,37 @@ def has_arrays(module: Node) -> bool:
         return True
     own = jax.tree.leaves(storage(module)[0], is_leaf=is_module)
     return bool(waiting_fields(module)) or not all(map(is_module, own))
+
+
+# Remember which modules are the same one.
+#
+# treemod sometimes rebuilds a module that the user has not copied, as when it passes a parent's
+# `dtype=` on. The rebuilt module keeps the identity of the original, so that `check_tree` still
+# notices one layer in two places.
+
+# For the `id` of a living module: its identity, and a weak reference that deletes this entry.
+_IDENTITIES: dict[int, tuple[object, weakref.ref[Node]]] = {}
+
+
+def with_identities(original: T, copy: T) -> T:
+    """Give each module of `copy` the identity of its counterpart in `original`; return `copy`."""
+    for old, new in zip(modules_in(original), modules_in(copy), strict=True):
+        _set_identity(new, identity_of(old))
+    return copy
+
+
+def identity_of(module: Node) -> object:
+    """An object that is the same for a module and for its copies from `with_identities`."""
+    if id(module) not in _IDENTITIES:
+        _set_identity(module, object())
+    return _known_identity(module)
+
+
+def _set_identity(module: Node, identity: object) -> None:
+    key, forget = id(module), _IDENTITIES.pop
+    _IDENTITIES[key] = identity, weakref.ref(module, lambda _: forget(key, None))
+
+
+def _known_identity(value: object) -> object:
+    """As `identity_of`, but it adds no entry, so the result is valid only while the value lives."""
+    return _IDENTITIES[id(value)][0] if id(value) in _IDENTITIES else id(value)

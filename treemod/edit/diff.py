@@ -17,6 +17,7 @@ from treemod.core.storage import flags_of, static_data
 from treemod.core.wording import brief, listing
 from treemod.define.values import MAX_DEPTH
 
+# What to call the flags whose own names would mean little to a user.
 _FLAG_NAMES = {
     "stage": "initialized",
     "own_device": "device (named here)",
@@ -27,10 +28,10 @@ _FLAG_NAMES = {
 
 
 def diff(a: Any, b: Any) -> list[str]:
-    """How two modules differ in structure, static fields, shape or dtype, one line for each path.
+    """How two modules differ in structure, settings, shape or dtype, one line for each path.
 
-    The values of arrays are not compared. An empty list means that a function jitted for one
-    is not traced again for the other.
+    Flags such as `training` are compared too, and the values of arrays are not. The list is empty
+    exactly when a function that was jitted for one is not traced again for the other.
 
     Examples:
         >>> layer = tm.nn.Linear(3, features_in=4)
@@ -46,6 +47,7 @@ def diff(a: Any, b: Any) -> list[str]:
 
 
 def _differences(a: Any, b: Any) -> Iterator[str]:
+    """Walk both trees together, pairing children by key. Stop descending where the types differ."""
     ours, theirs = (_children_by_parent(walk(tree, statics=True)) for tree in (a, b))
     stack: list[tuple[Site | None, Site | None]] = [(ours[None][None], theirs[None][None])]
     while stack:
@@ -81,7 +83,7 @@ def _children_by_parent(sites: list[Site]) -> dict[Site | None, dict[Any, Site]]
 
 
 def _layout_differences(left: Site, right: Site, *keys: list[Any]) -> Iterator[str]:
-    """How two nodes with the same keys differ, apart from what is beneath them."""
+    """How two nodes with the same keys differ: in their order, or in a pytree's static data."""
     if fingerprint(keys[0]) != fingerprint(keys[1]):
         one, other = (listing(map(repr, each)) for each in keys)
         yield f"{left.path or '*'}: order [{one}] != [{other}]"

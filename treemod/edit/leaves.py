@@ -1,4 +1,4 @@
-"""Edits that keep a tree's structure: filter, merge, map, copy, and fill in tied leaves."""
+"""Edits that change only a tree's leaves: filter, map, merge, copy, and drop or fill aliases."""
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -29,19 +29,9 @@ from treemod.core.wording import brief, listing, nearest
 from treemod.define.values import as_jax_array
 from treemod.edit.selectors import Selector, select
 
-# Edits that keep a tree's structure: filter, merge, map and copy.
-
-
 T = TypeVar("T")
 
 NOTHING = Nothing()
-
-
-def _selected(sites: list[Site], selectors: Sequence[Selector]) -> list[Site]:
-    if not selectors:
-        return sites
-    chosen = select(selectors, sites)
-    return [site for site in sites if site in chosen]
 
 
 def keep(
@@ -54,10 +44,19 @@ def keep(
 
 
 def keep_kind(tree: T, selectors: Sequence[Selector], kind: type) -> T:
+    """Put `Nothing` in place of each leaf, unless it is selected and of this kind."""
     return keep(tree, selectors, lambda site: is_kind(site.kind, kind))
 
 
+def _selected(sites: list[Site], selectors: Sequence[Selector]) -> list[Site]:
+    if not selectors:
+        return sites
+    chosen = select(selectors, sites)
+    return [site for site in sites if site in chosen]
+
+
 def map_leaves(tree: T, f: Callable[[Any], Any], selectors: Sequence[Selector]) -> T:
+    """Put `f(leaf)` in place of each selected leaf, but not of an `Initializer`."""
     sites = walk(tree)
     selected = _selected(sites, selectors)
     leaves = [s for s in selected if s.role is Role.LEAF and type(s.value) is not Initializer]
@@ -67,7 +66,7 @@ def map_leaves(tree: T, f: Callable[[Any], Any], selectors: Sequence[Selector]) 
 
 
 def _swap_checked(site: Site, changes: dict[Any, Any]) -> Any:
-    """A parent with new children, which a layer that has `_check_edit` may refuse."""
+    """A parent with new children. A class can refuse them by defining `_check_edit`."""
     if (check := getattr(type(site.value), "_check_edit", None)) is not None:
         check(site.value, changes, site.path)
     return swap_children(site.value, changes)
@@ -90,22 +89,26 @@ def merge(tree: T, others: Sequence[Any]) -> T:
             raise TypeError(f"`merge` takes modules, or dicts by path, not {brief(other)}.")
         leaves = leaves_by_path(other)
         _check_paths(sites, places, leaves)
-        by_hand = not isinstance(other, Node)  # a module's leaves may be anything, such as labels
+        is_dict = not isinstance(other, Node)  # a module's leaves may be anything, such as labels
         for path, leaf in leaves.items():
             site = places[path]
-            if by_hand or is_array(leaf) or type(leaf) is Initializer:
+            if is_dict or is_array(leaf) or type(leaf) is Initializer:
                 check_shape(path, values.get(site, site.value), leaf)
-            if by_hand:
+            if is_dict:
                 _refuse_foreign_array(path, leaf)
                 leaf = (
                     as_jax_array(leaf) if type(leaf) is np.ndarray else like_array(site.value, leaf)
                 )
             values[site] = leaf
-    return rebuild(sites, values, _stamps_of_a_loss(sites, others), _swap_checked)
+    return rebuild(sites, values, _pass_on_loss_stamps(sites, others), _swap_checked)
 
 
-def _stamps_of_a_loss(sites: list[Site], others: Sequence[Any]) -> dict[Site, Flags]:
-    """In `tm.grad(lambda weights: loss(model.merge(weights)))`, the result is what is trained."""
+def _pass_on_loss_stamps(sites: list[Site], others: Sequence[Any]) -> dict[Site, Flags]:
+    """New flags that give the merged modules the stamp of `tm.grad`'s argument, if it is merged.
+
+    In `tm.grad(lambda weights: loss(model.merge(weights)))`, the merged model is the one that is
+    being trained. With the stamp, `run/dropped.py` notices if the loss drops its new state.
+    """
     flags: dict[Site, Flags] = {}
     for other in others:
         stamp = flags_of(other).stamp if isinstance(other, Node) else None
@@ -118,19 +121,19 @@ def _stamps_of_a_loss(sites: list[Site], others: Sequence[Any]) -> dict[Site, Fl
 
 
 def _check_paths(sites: list[Site], places: dict[str, Site], leaves: dict[str, Any]) -> None:
-    strays = [path for path in leaves if path not in places]
-    if not strays:
+    unknown = [path for path in leaves if path not in places]
+    if not unknown:
         return
     waiting = any(site.role is Role.UNSET and site.path in leaves for site in sites)
-    hint = " Call `init(key, inputs)` first." if waiting else nearest(strays[0], places)
+    hint = " Call `init(key, inputs)` first." if waiting else nearest(unknown[0], places)
     raise ValueError(
         f"Cannot merge into {type(sites[0].value).__name__}: it has no leaf at "
-        f"{listing(map(repr, strays))}.{hint} To leave paths out, `filter` the other first."
+        f"{listing(map(repr, unknown))}.{hint} To leave paths out, `filter` the other first."
     )
 
 
 def _refuse_foreign_array(path: str, leaf: Any) -> None:
-    """JAX takes any object for a leaf, and would fail on this one only in a later call."""
+    """Refuse an array such as PyTorch's, which JAX would take as a leaf and fail on in a call."""
     is_usable = is_array(leaf) or isinstance(leaf, np.generic) or hasattr(leaf, "__jax_array__")
     if hasattr(leaf, "__array__") and not is_usable:
         raise TypeError(
@@ -147,7 +150,10 @@ def _shape(leaf: Any) -> tuple[int, ...] | None:
 
 
 def like_array(old: Any, new: Any) -> Any:
-    """A Python number as an array like the scalar that it replaces, so that nothing recompiles."""
+    """`new` with the dtype and device of the array `old`, if it is weakly typed; else as it is.
+
+    A Python number is weakly typed. Stored as it is, it would make a jitted step compile again.
+    """
     is_weak = type(new) in (bool, int, float, complex) or getattr(new, "weak_type", False)
     if (
         not is_weak
@@ -190,10 +196,11 @@ def copy(tree: T) -> T:
     places = {index: leaf.sharding if leaf.committed else None for index, leaf in concrete.items()}
     for index, leaf in jax.device_put(concrete, places, may_alias=False).items():
         leaves[index] = leaf
-    return map_flags(_of_a_copy, treedef.unflatten(leaves))
+    return map_flags(_mark_as_copy, treedef.unflatten(leaves))
 
 
-def _of_a_copy(flags: Flags) -> Flags:
+def _mark_as_copy(flags: Flags) -> Flags:
+    """Say in a stamp that its module is a copy, whose new state the user may drop."""
     return flags._replace(stamp=flags.stamp._replace(made_by="copy")) if flags.stamp else flags
 
 
@@ -202,11 +209,14 @@ def clone(tree: T) -> T:
     return map_modules(make, tree)
 
 
-# Store a tied leaf once, and put it at its aliases for a call.
+# Tied weights.
+#
+# A tied weight is stored once, at its source. Its other paths are aliases, which hold `Nothing`
+# except during a call. `sources` maps the path of each alias to that of its source.
 
 
 def tied_sites(sites: list[Site], sources: Mapping[str, str]) -> list[tuple[Site, Site]]:
-    """The site of each alias, with that of its source. A layer stands for its leaves."""
+    """Each alias's site, paired with its source's. Tied layers give a pair for each weight."""
     places = {site.path: site for site in sites}
     for alias, source in sources.items():
         for path in (alias, source):
@@ -270,14 +280,20 @@ def fill_aliases(tree: T, sources: Mapping[str, str]) -> T:
 
 
 def followed_ties(sources: Mapping[str, str], old: Any, new: Any) -> dict[str, str]:
-    """The ties of `old`, for the same leaves in `new`, where wrappers may have come or gone."""
+    """The ties of `old`, with their paths updated for `new`, which is an edit of it.
+
+    A wrapper that is added or removed moves a leaf: LoRA takes `head.kernel` to `head.base.kernel`.
+    A tie stays as it was written unless every leaf in it is found again and some have moved.
+    """
     sites, leaves = walk(old), {site.path: site for site in walk(new) if _is_leaf(site)}
     ties: dict[str, str] = {}
     for alias, source in sources.items():
         tie = {alias: source}
         pairs = [(site, site.source_in(tie)) for site in sites if site.source_in(tie)]
         before = {site.path: site for site in sites}
-        moved = [(_moved(a, leaves), _moved(before.get(s or ""), leaves)) for a, s in pairs]
+        moved = [
+            (_find_moved(a, leaves), _find_moved(before.get(s or ""), leaves)) for a, s in pairs
+        ]
         found = [(a, s) for a, s in moved if a and s]
         if len(found) == len(moved) and any(a.source_in(tie) != s.path for a, s in found):
             tie = {a.path: s.path for a, s in found}
@@ -285,7 +301,7 @@ def followed_ties(sources: Mapping[str, str], old: Any, new: Any) -> dict[str, s
     return ties
 
 
-def _moved(old: Site | None, leaves: Mapping[str, Site]) -> Site | None:
+def _find_moved(old: Site | None, leaves: Mapping[str, Site]) -> Site | None:
     """The leaf at the same path, or else the same value at a path with more or fewer levels."""
     if old is None or old.path in leaves:
         return old and leaves[old.path]
@@ -300,6 +316,7 @@ def _moved(old: Site | None, leaves: Mapping[str, Site]) -> Site | None:
 
 
 def _differ_by_levels(one: str, other: str) -> bool:
+    """Whether one path is the other with a run of parts inserted before its last part."""
     short, long = sorted((one.split("."), other.split(".")), key=len)
     cuts = range(len(short))
     return any(short == long[:cut] + long[cut + len(long) - len(short) :] for cut in cuts)

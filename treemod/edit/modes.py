@@ -1,4 +1,4 @@
-"""Switch the chosen parts of a model between training and eval, and between frozen and not."""
+"""Set the flags of selected modules: training or eval, and frozen or trainable."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -28,34 +28,31 @@ from treemod.edit.selectors import (
     Selector,
     any_of,
     atoms,
-    beneath,
     dotted,
     first_unmatched,
+    for_subtree,
     is_selector,
     match,
     matcher,
-    no_match,
+    no_match_error,
     pattern,
     select,
     select_any,
 )
 
-# Set the training mode of the modules that a selector chooses.
-
-
 N = TypeVar("N", bound=Node)
 
 
-def parse_arguments(given: tuple[Any, ...], mode: Any) -> tuple[Sequence[Selector], bool]:
-    """The selectors and the mode that `train` was given. A mode may come alone, by position."""
-    if len(given) == 1 and mode is True and not is_selector(given[0]):
-        given, mode = (), given[0]
-    if mode not in (True, False):
-        raise TypeError(f"`train` takes True or False, or selectors, not {brief(mode)}.")
-    return given, bool(mode)
+# Training mode.
 
 
 def set_training(tree: N, selectors: Sequence[Selector], training: bool) -> N:
+    """Set `training` in the selected modules and beneath them, or in all.
+
+    Only a module has a mode, so a kind, a predicate, or a selection with no module in it is an
+    error. A child that `init` creates takes its parent's mode. So while a module may yet create
+    children, a selector that might treat them differently from it is refused.
+    """
     if not selectors:
         return map_flags(lambda flags: flags._replace(training=training), tree)
     sites, selector = walk(tree), any_of(selectors)
@@ -66,12 +63,22 @@ def set_training(tree: N, selectors: Sequence[Selector], training: bool) -> N:
     answer = matcher(selector)
     chosen = [site for site in modules if answer(site) >= Match.BENEATH]
     growing = [site for site in modules if _may_add_children(site.value)]
-    # Inside `init`, a child may be yet to come, and the edit lasts only for the call.
+    # Skip the checks inside `init`, where modules have tags. A selected child may not exist yet,
+    # and the edit lasts only for the call.
     if not growing or flags_of(tree).tag is None:
         _check_new_children(selector, growing, training)
         _check_matches(selector, sites, modules, chosen)
     flags = {site: flags_of(site.value)._replace(training=training) for site in chosen}
     return rebuild(sites, flags=flags)
+
+
+def parse_arguments(given: tuple[Any, ...], mode: Any) -> tuple[Sequence[Selector], bool]:
+    """The selectors and the mode that `train` was given. `train(False)` gives only a mode."""
+    if len(given) == 1 and mode is True and not is_selector(given[0]):
+        given, mode = (), given[0]
+    if mode not in (True, False):
+        raise TypeError(f"`train` takes True or False, or selectors, not {brief(mode)}.")
+    return given, bool(mode)
 
 
 def _may_add_children(module: Node) -> bool:
@@ -87,35 +94,36 @@ def _check_selects_modules(atom: Selector, modules: list[Site]) -> None:
         raise TypeError(
             f"{brief(atom)} is neither a module class nor a glob. Kinds and functions select "
             "leaves, and only a module has a mode. Write `model.eval(tm.nn.BatchNorm)` or "
-            f"`model.eval('blocks.*.norm')`. {_classes(modules)}"
+            f"`model.eval('blocks.*.norm')`. {_list_classes(modules)}"
         )
 
 
 def _check_matches(
     selector: Selector, sites: list[Site], modules: list[Site], chosen: list[Site]
 ) -> None:
+    """Refuse a glob that matches no module, and a selector that chooses none."""
     written = [atom for atom in atoms(selector) if isinstance(atom, str)]
     if (glob := first_unmatched(written, modules)) is not None:
         leaf = next((site for site in sites if match(glob, site) >= Match.BENEATH), None)
         if leaf is None or leaf.owner is None:
-            raise no_match(glob, [s for s in sites if s.role in (Role.MODULE, Role.BRANCH)])
+            raise no_match_error(glob, [s for s in sites if s.role in (Role.MODULE, Role.BRANCH)])
         raise ValueError(
             f"{glob!r} matches {leaf.path!r}, which is not a module, and only a module has a "
             f"mode. The nearest module is {leaf.owner.path!r}."
         )
     if not chosen:
         name = type(sites[0].value).__name__
-        raise ValueError(f"{brief(selector)} matches no module in {name}. {_classes(modules)}")
+        raise ValueError(f"{brief(selector)} matches no module in {name}. {_list_classes(modules)}")
 
 
-def _classes(modules: list[Site]) -> str:
+def _list_classes(modules: list[Site]) -> str:
     first = {type(site.value): site.path for site in reversed(modules)}
     classes = dict.fromkeys(type(site.value) for site in modules)
     return f"The model has {listing(f'{cls.__name__} at {first[cls]!r}' for cls in classes)}."
 
 
 def _check_new_children(selector: Selector, growing: list[Site], training: bool) -> None:
-    """A child that `init` makes gets its maker's mode, so the selector must treat them alike."""
+    """Refuse a selector that may choose a future child, but not the module that will create it."""
     for site in growing:
         if flags_of(site.value).training != training and any(
             _may_tell_apart(atom, site) for atom in atoms(selector)
@@ -143,22 +151,28 @@ def _may_tell_apart(atom: Selector, maker: Site) -> bool:
     return False
 
 
-# Freeze and unfreeze, by leaf.
+# Freezing.
 #
-# A selector cannot see what `init` has yet to create. So a module that `init` has not finished
-# keeps a `History` of the calls, each new child gets a copy of it, and `init` ends by replaying
-# them all.
+# A module's flags say either that it is `frozen` whole, or which of its own leaves are frozen.
 
 
 _LEAF_LIKE = (Role.LEAF, Role.HOLE, Role.UNSET)
 
 
 def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
+    """Freeze or unfreeze the selected leaves, or all.
+
+    A module becomes `frozen` if a glob or a class selects it whole, also through `not_`. Kinds and
+    predicates select only leaves. A tied weight is frozen if its source is, so freezing only an
+    alias is an error, and so is unfreezing only one side of a tie.
+
+    A module that `init` has not finished also records the call in its history: see below.
+    """
     if not selectors:
         whole = {"frozen": frozen, "frozen_leaves": frozenset(), "freeze_history": None}
         if frozen:
             sites = walk(tree)
-            tree = rebuild(sites, _without_gradients(sites))
+            tree = rebuild(sites, _stop_gradients(sites))
         return map_flags(lambda flags: flags._replace(**whole), tree)
     sites, selector = walk(tree), any_of(selectors)
     chosen = select(selectors, sites)
@@ -174,16 +188,19 @@ def set_frozen(tree: N, selectors: Sequence[Selector], frozen: bool) -> N:
     for site in leaves:
         if _keeps_history(site.value):
             answers = tuple((leaf.local_path, leaf in chosen) for leaf in leaves[site])
-            seen = beneath(selector, _classes_above(site))  # pyright: ignore[reportArgumentType]
+            seen = for_subtree(selector, _classes_above(site))  # pyright: ignore[reportArgumentType]
             call = Freeze(seen, frozen, site.path, answers)
-            old = _history(site.value)
+            old = _history_of(site.value)
             history = old._replace(calls=(*old.calls, call))
             flags[site] = flags.get(site, flags_of(site.value))._replace(freeze_history=history)
-    return rebuild(sites, _without_gradients(s for s in sites if frozen and s in chosen), flags)
+    return rebuild(sites, _stop_gradients(s for s in sites if frozen and s in chosen), flags)
 
 
-def _without_gradients(sites: Iterable[Site]) -> dict[Site, Any]:
-    """The arrays that may carry a gradient, stopped. State stays the original's, for `apply`."""
+def _stop_gradients(sites: Iterable[Site]) -> dict[Site, Any]:
+    """`stop_gradient` of each traced array, so that freezing works inside a loss.
+
+    State and logs are left as the same objects, by which `apply` passes their updates back.
+    """
     traced = [s for s in sites if is_tracer(s.value) and not is_kind(s.kind, (State, Log))]
     return {site: jax.lax.stop_gradient(site.value) for site in traced}
 
@@ -224,15 +241,15 @@ def _own_leaves(sites: list[Site]) -> dict[Site, list[Site]]:
 def _flags_after(
     sites: list[Site], modules: dict[Site, list[Site]], chosen: set[Site], frozen: bool
 ) -> dict[Site, Flags]:
-    """The new flags of each module that changes, among these modules with their own leaves."""
-    thawing: set[Site | None] = set()  # modules with something unfrozen beneath them
+    """The new flags of each of `modules` that changes. They are given with their own leaves."""
+    partly_unfrozen: set[Site | None] = set()  # modules with something unfrozen beneath them
     for site in () if frozen else reversed(sites):
-        if site in chosen or site in thawing:
-            thawing.add(site.owner)
+        if site in chosen or site in partly_unfrozen:
+            partly_unfrozen.add(site.owner)
     flags: dict[Site, Flags] = {}
     for site, leaves in modules.items():
         old = flags_of(site.value)
-        whole = frozen if site in chosen else old.frozen and site not in thawing
+        whole = frozen if site in chosen else old.frozen and site not in partly_unfrozen
         own = [] if whole else leaves
         named = [leaf.local_path for leaf in own if (frozen if leaf in chosen else leaf.frozen)]
         if (whole, frozenset(named)) != (old.frozen, old.frozen_leaves):
@@ -241,15 +258,79 @@ def _flags_after(
 
 
 def frozen_by_leaf(module: Node) -> Flags:
-    """The flags of a frozen module that has been given a part that is not frozen."""
+    """The flags for a frozen module that has been given a child that is not frozen.
+
+    It is no longer frozen whole, so its own leaves are listed as frozen one by one.
+    """
     sites = walk(module)
     own = frozenset(leaf.local_path for leaf in _own_leaves(sites)[sites[0]])
-    history = _history(module) if _keeps_history(module) else None
+    history = _history_of(module) if _keeps_history(module) else None
     return flags_of(module)._replace(frozen=False, frozen_leaves=own, freeze_history=history)
 
 
-def _history(module: Node) -> History:
-    """A module's history, or one that starts now."""
+# Freezing before `init`.
+#
+# A selector cannot see what `init` has yet to create. So a module that `init` has not finished
+# keeps a `History` of the calls to `freeze` and `unfreeze`. Each child that it creates gets a copy,
+# and `init` ends by replaying them all. The history holds the selectors, so one that is a `lambda`
+# keeps the model from being pickled until then.
+
+
+def with_freezes_replayed(model: N) -> N:
+    """The model as if `init` had come before each `freeze` and `unfreeze`."""
+    if not any(flags_of(module).freeze_history for module in modules_in(model)):
+        return model
+    sites = walk(model)
+    flags: dict[Site, Flags] = {}
+    partly_frozen: set[Site | None] = set()  # modules with a child that is not frozen whole
+    for site in reversed(sites):
+        if site.role is Role.MODULE:
+            flags[site] = _replay_history(site.value)
+            if flags[site].frozen and site in partly_frozen:
+                flags[site] = frozen_by_leaf(with_flags(site.value, flags[site]))
+            if not flags[site].frozen:
+                partly_frozen.add(site.owner)
+    return rebuild(sites, flags=flags)
+
+
+def _replay_history(module: Any) -> Flags:
+    """A module's flags after the calls in its history, which stays if a later `init` needs it."""
+    flags = flags_of(module)
+    if (history := flags.freeze_history) is None:
+        return flags
+    flags = flags._replace(frozen=history.frozen, frozen_leaves=history.frozen_leaves)
+    is_needed = _may_gain_paths(module)
+    for call in history.calls:
+        sites = walk_from(Site(call.path, with_flags(module, flags)))
+        root, leaves = sites[0], _own_leaves(sites)[sites[0]]
+        chosen, answers = select_any(call.selector, sites), dict(call.answers)
+        # A predicate may answer differently now, so a leaf that it has seen keeps its old answer.
+        for leaf in leaves:
+            if leaf.local_path in answers:
+                (chosen.add if answers[leaf.local_path] else chosen.discard)(leaf)
+            elif leaf.role is Role.UNSET and match(call.selector, leaf) is Match.SILENT:
+                is_needed = True
+        flags = _flags_after(sites, {root: leaves}, chosen, call.frozen).get(root, flags)
+    return flags if is_needed else flags._replace(freeze_history=None)
+
+
+def inherited_history(new: Site, maker: Site) -> History | None:
+    """The history of a module that `maker` creates in `init`: its own, and then the maker's."""
+    flags = flags_of(maker.value)
+    # A maker that was frozen whole freezes the new module whole, whatever that was told before.
+    if flags.freeze_history is None:
+        return None if flags.frozen else flags_of(new.value).freeze_history
+    own = History(True, frozenset(), ()) if flags.freeze_history.frozen else _history_of(new.value)
+    step, classes = relative(new.path, maker.path), _classes_above(new, maker)
+    calls = [
+        Freeze(for_subtree(call.selector, classes), call.frozen, join(call.path, step))
+        for call in flags.freeze_history.calls
+    ]
+    return own._replace(calls=(*own.calls, *calls))
+
+
+def _history_of(module: Node) -> History:
+    """A module's history, or an empty one that starts from how it is frozen now."""
     flags = flags_of(module)
     return flags.freeze_history or History(flags.frozen, flags.frozen_leaves, ())
 
@@ -272,56 +353,3 @@ def _classes_above(site: Site, top: Site | None = None) -> frozenset[type]:
         site = site.parent
         classes.add(type(site.value))
     return frozenset(classes)
-
-
-def inherited_history(new: Site, maker: Site) -> History | None:
-    """The history of a module that `maker` creates in `init`: its own, and then the maker's."""
-    flags = flags_of(maker.value)
-    # A maker that was frozen whole freezes the new module whole, whatever that was told before.
-    if flags.freeze_history is None:
-        return None if flags.frozen else flags_of(new.value).freeze_history
-    own = History(True, frozenset(), ()) if flags.freeze_history.frozen else _history(new.value)
-    step, classes = relative(new.path, maker.path), _classes_above(new, maker)
-    calls = [
-        Freeze(beneath(call.selector, classes), call.frozen, join(call.path, step))
-        for call in flags.freeze_history.calls
-    ]
-    return own._replace(calls=(*own.calls, *calls))
-
-
-def with_freezes_replayed(model: N) -> N:
-    """The model as if `init` had come before each `freeze` and `unfreeze`."""
-    if not any(flags_of(module).freeze_history for module in modules_in(model)):
-        return model
-    sites = walk(model)
-    flags: dict[Site, Flags] = {}
-    partly_frozen: set[Site | None] = set()  # modules with a child that is not frozen whole
-    for site in reversed(sites):
-        if site.role is Role.MODULE:
-            flags[site] = _replayed(site.value)
-            if flags[site].frozen and site in partly_frozen:
-                flags[site] = frozen_by_leaf(with_flags(site.value, flags[site]))
-            if not flags[site].frozen:
-                partly_frozen.add(site.owner)
-    return rebuild(sites, flags=flags)
-
-
-def _replayed(module: Any) -> Flags:
-    """One module's own flags. It keeps its history only if a later `init` may need that."""
-    flags = flags_of(module)
-    if (history := flags.freeze_history) is None:
-        return flags
-    flags = flags._replace(frozen=history.frozen, frozen_leaves=history.frozen_leaves)
-    is_needed = _may_gain_paths(module)
-    for call in history.calls:
-        sites = walk_from(Site(call.path, with_flags(module, flags)))
-        root, leaves = sites[0], _own_leaves(sites)[sites[0]]
-        chosen, answers = select_any(call.selector, sites), dict(call.answers)
-        # A predicate may answer differently now, so a leaf that it saw keeps the old answer.
-        for leaf in leaves:
-            if leaf.local_path in answers:
-                (chosen.add if answers[leaf.local_path] else chosen.discard)(leaf)
-            elif leaf.role is Role.UNSET and match(call.selector, leaf) is Match.SILENT:
-                is_needed = True
-        flags = _flags_after(sites, {root: leaves}, chosen, call.frozen).get(root, flags)
-    return flags if is_needed else flags._replace(freeze_history=None)

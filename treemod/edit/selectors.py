@@ -1,4 +1,8 @@
-"""Selectors: one language for choosing modules and leaves."""
+"""Selectors: one language for choosing modules and leaves.
+
+A selector is a glob, a module class, a kind, a predicate, or a combination of those. `matcher`
+turns it into a function that answers for one site, and `select` asks that about a whole tree.
+"""
 
 import bisect
 import dataclasses
@@ -14,119 +18,6 @@ from treemod.core.kinds import is_kind
 from treemod.core.paths import Role, Site, join
 from treemod.core.storage import Node
 from treemod.core.wording import brief, closest, listing, suggestion
-
-# Globs over dotted paths, and what to say when one matches nothing.
-
-
-# Consecutive parts that every matching path has somewhere. Every path has the empty anchor.
-Anchor: TypeAlias = tuple[str, ...]
-
-_WILDCARDS = frozenset("*?[")
-
-
-def is_literal(glob: str) -> bool:
-    return _WILDCARDS.isdisjoint(glob)
-
-
-def anchor_of(glob: str) -> Anchor:
-    """A glob's longest run of parts without wildcards; of several, the last."""
-    runs = itertools.groupby(glob.split(".") if glob else (), is_literal)
-    return max(reversed([tuple(run) for literal, run in runs if literal]), key=len, default=())
-
-
-class GlobIndex:
-    """Finds the few of many selectors that could match a path, given the anchors of each."""
-
-    def __init__(self, anchors: Iterable[Iterable[Anchor]]) -> None:
-        self._positions: dict[Anchor, list[int]] = {}
-        for position, alternatives in enumerate(anchors):
-            for anchor in alternatives:
-                self._positions.setdefault(anchor, []).append(position)
-        self._always = self._positions.pop((), [])
-        self._lengths = set(map(len, self._positions))
-
-    def candidates(self, path: str) -> list[int]:
-        """The positions of the selectors that have an anchor in `path`, in order."""
-        parts, found = tuple(path.split(".")), []
-        for length in self._lengths:
-            for start in range(len(parts) - length + 1):
-                found += self._positions.get(parts[start : start + length], ())
-        return sorted({*found, *self._always}) if found else self._always
-
-
-@functools.lru_cache(maxsize=4096)
-def pattern(glob: str) -> re.Pattern[str]:
-    """A regular expression that matches as much of the start of a `dotted` path as it can."""
-    parts = re.sub(r"(?<![^.])\*\*(\.\*\*)+(?![^.])", "**", glob).split(".") if glob else []
-    return re.compile("".join(map(_translated, parts)))
-
-
-def dotted(path: str) -> str:
-    """A path with a dot after every part."""
-    return f"{path}." if path else ""
-
-
-def _translated(part: str) -> str:
-    if part == "**":
-        return r"(?:[^.]*\.)*"
-    wild = re.sub(r"\*+|\?|\[!?[\w-]+\]|.", _wildcard, part, flags=re.DOTALL)
-    # A key that itself has brackets in it is still reached by its own path.
-    return rf"(?:{wild}|{re.escape(part)})\." if "[" in part else rf"{wild}\."
-
-
-def _wildcard(found: re.Match[str]) -> str:
-    text = found.group()
-    if text[0] in "*?":
-        return "[^.]*" if text[0] == "*" else "[^.]"
-    if len(text) == 1:
-        return re.escape(text)
-    ranges = re.findall(r"(\w)(?:-(\w))?", text)
-    members = "".join(f"{low}-{max(low, high)}" for low, high in ranges) or "-"
-    return f"[^.{members}]" if text[1] == "!" else f"[{members}]"
-
-
-def _matches_any(glob: str, sites: Sequence[Site]) -> bool:
-    match = pattern(glob).match
-    return any(match(dotted(site.path)) for site in sites)
-
-
-def first_unmatched(globs: Iterable[str], sites: Sequence[Site]) -> str | None:
-    """The first glob that matches none of `sites`."""
-    paths = {site.path for site in sites}
-    left = [glob for glob in dict.fromkeys(globs) if not (is_literal(glob) and glob in paths)]
-    index, unmatched = GlobIndex([anchor_of(glob)] for glob in left), dict(enumerate(left))
-    for site in sites:
-        if not unmatched:
-            break
-        for i in index.candidates(site.path):
-            if i in unmatched and pattern(unmatched[i]).match(dotted(site.path)):
-                del unmatched[i]
-    return next(iter(unmatched.values()), None)
-
-
-def _named_by(glob: str, sites: Sequence[Site]) -> list[Site]:
-    match = pattern(glob).fullmatch
-    return [site for site in sites if match(dotted(site.path))]
-
-
-def no_match(glob: str, sites: Sequence[Site]) -> ValueError:
-    """The error for a glob that matches nothing, with the nearest that would."""
-    parts = glob.split(".")
-    starts = [".".join(parts[: i + 1]) for i in range(len(parts))]
-    wrong = bisect.bisect(starts, False, key=lambda start: not _matches_any(start, sites))
-    start, rest = ".".join(parts[:wrong]), ".".join(parts[wrong + 1 :])
-    above = set(_named_by(start, sites))
-    keys = list(dict.fromkeys(str(site.key) for site in sites if site.parent in above))
-    if deeper := [site.path for site in _named_by(f"**.{glob}", sites)]:
-        hint = f" A glob starts at the root: '**.{glob}' would match {listing(deeper, 3)}."
-    else:
-        near = [join(join(start, key), rest) for key in closest(parts[wrong], keys)]
-        hint = suggestion(near or closest(glob, (site.path for site in sites[1:])))
-    place = repr(start) if start else "The top level"
-    return ValueError(
-        f"{glob!r} matches no path in {type(sites[0].value).__name__}.{hint} "
-        f"{place} has {listing(keys) or 'nothing beneath it'}."
-    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -160,6 +51,8 @@ class _NoValueYet(Exception):
 
 
 class _UnsetInfo(FieldInfo):
+    """The `FieldInfo` of a field that `init` has yet to set. Reading its value raises."""
+
     def _unknown(self) -> NoReturn:
         raise _NoValueYet
 
@@ -168,6 +61,8 @@ class _UnsetInfo(FieldInfo):
 
 @dataclasses.dataclass(frozen=True)
 class _Combination:
+    """What `any_of`, `all_of` and `not_` return."""
+
     operator: Literal["any_of", "all_of", "not_"]
     parts: tuple["Selector", ...]
 
@@ -200,7 +95,7 @@ def all_of(*selectors: Selector) -> Selector:
         >>> list(model.filter(tm.all_of(tm.nn.Linear, "**.bias")).state_dict())
         ['0.bias']
     """
-    return _Combination("all_of", _checked(selectors, "all_of"))
+    return _Combination("all_of", _check_selectors(selectors, "all_of"))
 
 
 def not_(*selectors: Selector) -> Selector:
@@ -214,12 +109,12 @@ def not_(*selectors: Selector) -> Selector:
         >>> list(model.trainable_parameters().state_dict())
         ['head.kernel', 'head.bias']
     """
-    return _Combination("not_", _checked(selectors, "not_"))
+    return _Combination("not_", _check_selectors(selectors, "not_"))
 
 
 def any_of(selectors: Sequence[Selector]) -> Selector:
     """Select what at least one of `selectors` selects."""
-    parts = _checked(selectors, "A selection")
+    parts = _check_selectors(selectors, "A selection")
     return parts[0] if len(parts) == 1 else _Combination("any_of", parts)
 
 
@@ -228,7 +123,8 @@ def is_selector(value: object) -> bool:
     return known and not isinstance(value, Node)
 
 
-def _checked(selectors: Sequence[Selector], caller: str) -> tuple[Selector, ...]:
+def _check_selectors(selectors: Sequence[Selector], caller: str) -> tuple[Selector, ...]:
+    """Refuse what is not a selector, and turn each tuple or list into an `any_of`."""
     if not selectors:
         raise TypeError(f"{caller} needs at least one selector.")
     for selector in selectors:
@@ -248,15 +144,58 @@ class Match(enum.IntEnum):
     """What a selector says about one site. `any_of` gives the largest answer of its parts."""
 
     NO = 0
-    SILENT = 1  # kinds and predicates say nothing about a module or a container
-    BENEATH = 2  # inside a module or container that the selector names
-    NAMED = 3
+    SILENT = 1  # no answer, as from a kind or a predicate that is asked about a module
+    BENEATH = 2  # selected, since it is inside a module or container that the selector names
+    NAMED = 3  # selected itself
 
 
 _NO, _SILENT, _BENEATH, _NAMED = Match
 _NOT_LEAF_LIKE = (Role.MODULE, Role.BRANCH, Role.STATIC)
 
 Matcher: TypeAlias = Callable[[Site], Match]
+
+
+def select(selectors: Sequence[Selector], sites: Sequence[Site]) -> set[Site]:
+    """The sites that are selected whole: the site itself, and every site beneath it.
+
+    So `not_("head")` does not select the root, which contains the head. `sites` is the result of a
+    `walk`. A glob that matches nothing is an error, but a class that the tree lacks selects
+    nothing.
+    """
+    selector = any_of(selectors)
+    check_globs(selector, sites)
+    return select_any(selector, sites)
+
+
+def select_any(selector: Selector, sites: Sequence[Site]) -> set[Site]:
+    """As `select`, but a glob that matches nothing is no error."""
+    answer = matcher(selector)
+    chosen: set[Site] = set()
+    partial: set[Site | None] = set()  # sites with something beneath them that is not chosen
+    for site in reversed(sites):
+        found = _NO if site in partial else answer(site)
+        if found >= _BENEATH:
+            chosen.add(site)
+        elif found is _NO or site.role is not Role.STATIC:
+            partial.add(site.parent)
+    return chosen
+
+
+def check_globs(selector: Selector, sites: Sequence[Site]) -> None:
+    """Refuse a glob that matches nothing, and a class that is neither a kind nor a module."""
+    if (glob := unmatched_glob(selector, sites)) is not None:
+        raise no_match_error(glob, sites)
+    for atom in atoms(selector):
+        if not isinstance(atom, type) or issubclass(atom, KindMixin | Node | Tree):
+            continue
+        if not any(is_kind(site.kind, atom) for site in sites):  # treeo lets any class be a kind
+            raise _not_a_selector(atom)
+
+
+def unmatched_glob(selector: Selector, sites: Sequence[Site]) -> str | None:
+    """The first glob in a selector that matches none of `sites`."""
+    written = [atom for atom in atoms(selector) if isinstance(atom, str)]
+    return first_unmatched(written, sites) if written else None
 
 
 def match(selector: Selector, site: Site) -> Match:
@@ -277,6 +216,32 @@ def matcher(selector: Selector) -> Matcher:
     return _by_predicate(selector)
 
 
+def atoms(selector: Selector) -> Iterator[Selector]:
+    """The globs, classes and predicates that a selector is made of."""
+    if isinstance(selector, _Combination | tuple | list):
+        for part in selector.parts if isinstance(selector, _Combination) else selector:
+            yield from atoms(part)
+    else:
+        yield selector
+
+
+@functools.lru_cache(maxsize=32)  # many modules then share one selector, and so one matcher
+def for_subtree(selector: Selector, classes: frozenset[type]) -> Selector:
+    """Rewrite a selector for a subtree that is walked alone, without the modules above it.
+
+    `classes` are the classes of those modules. A selector that names one of them selects all of the
+    subtree, so it becomes `"**"`.
+    """
+
+    def convert(part: Selector) -> Selector:
+        if isinstance(part, _Combination):
+            return _Combination(part.operator, tuple(map(convert, part.parts)))
+        is_above = isinstance(part, type) and any(part in cls.__mro__ for cls in classes)
+        return "**" if is_above else part
+
+    return convert(any_of([selector]))
+
+
 def first_matcher(selectors: Sequence[Selector]) -> Callable[[Site], int | None]:
     """The function that gives the position of the first selector to select a site, or None."""
     matchers, index = list(map(matcher, selectors)), GlobIndex(map(_anchors, selectors))
@@ -285,17 +250,7 @@ def first_matcher(selectors: Sequence[Selector]) -> Callable[[Site], int | None]
     )
 
 
-def _anchors(selector: Selector) -> set[Anchor]:
-    """The selector answers `NO` for every path that has none of these anchors."""
-    if isinstance(selector, str):
-        return {anchor_of(selector)}
-    if isinstance(selector, tuple | list):
-        return {anchor for part in selector for anchor in _anchors(part)}
-    if not isinstance(selector, _Combination) or selector.operator == "not_":
-        return {()}
-    if selector.operator == "any_of":
-        return _anchors(selector.parts)
-    return max(map(_anchors, selector.parts), key=lambda anchors: min(map(len, anchors)))
+# The matcher for each form of selector.
 
 
 def _by_path(path: str) -> Matcher:
@@ -339,7 +294,11 @@ def _by_kind(kind: type) -> Matcher:
 
 
 def _subclass_test(wanted: type) -> Callable[[type, Site], bool]:
-    """Tells whether a site's class or kind is `wanted`. It refuses another definition of that."""
+    """A function that tells whether a site's class or kind is a subclass of `wanted`.
+
+    It raises for another class of the same name, as a notebook makes when a cell is run again. The
+    selector would miss those modules without a word.
+    """
     name, answers = (wanted.__module__, wanted.__qualname__), dict[type, bool]()
 
     def is_subclass(cls: type, site: Site) -> bool:
@@ -398,7 +357,8 @@ def _alternatives(selectors: Sequence[Selector]) -> Iterator[Selector]:
 
 
 def _by_none(selectors: Sequence[Selector]) -> Matcher:
-    opposites, any_part = (_NAMED, _SILENT, _NO, _NO), _by_any(selectors)
+    opposites = _NAMED, _SILENT, _NO, _NO  # of NO, SILENT, BENEATH and NAMED
+    any_part = _by_any(selectors)
     return lambda site: opposites[any_part(site)]
 
 
@@ -421,72 +381,140 @@ def _by_all(selectors: Sequence[Selector]) -> Matcher:
     def answer(site: Site) -> Match:
         best, worst = _NO, _NAMED
         for part in parts:
-            if (found := part(site)) is _NO:  # stop, so that a selector can guard a later predicate
-                return _NO
+            if (found := part(site)) is _NO:
+                return _NO  # a later predicate is not called, so it may rely on the parts before it
             best, worst = max(best, found), min(worst, found)
         return best if worst >= _BENEATH else worst
 
     return answer
 
 
-def atoms(selector: Selector) -> Iterator[Selector]:
-    """The globs, classes and predicates that a selector is made of."""
-    if isinstance(selector, _Combination | tuple | list):
-        for part in selector.parts if isinstance(selector, _Combination) else selector:
-            yield from atoms(part)
+# Globs over dotted paths, and what to say when one matches nothing.
+
+
+# An anchor is a run of parts that a path must contain to match: ('attn', 'q') for '**.attn.q.*'.
+# With many globs, each path is tried only against those whose anchor it contains. Every path
+# contains the empty anchor.
+Anchor: TypeAlias = tuple[str, ...]
+
+_WILDCARDS = frozenset("*?[")
+
+
+def is_literal(glob: str) -> bool:
+    return _WILDCARDS.isdisjoint(glob)
+
+
+def anchor_of(glob: str) -> Anchor:
+    """A glob's longest run of parts without wildcards; of several, the last."""
+    runs = itertools.groupby(glob.split(".") if glob else (), is_literal)
+    return max(reversed([tuple(run) for literal, run in runs if literal]), key=len, default=())
+
+
+def _anchors(selector: Selector) -> set[Anchor]:
+    """Anchors of which a path must contain at least one, or the selector answers `NO`."""
+    if isinstance(selector, str):
+        return {anchor_of(selector)}
+    if isinstance(selector, tuple | list):
+        return {anchor for part in selector for anchor in _anchors(part)}
+    if not isinstance(selector, _Combination) or selector.operator == "not_":
+        return {()}
+    if selector.operator == "any_of":
+        return _anchors(selector.parts)
+    return max(map(_anchors, selector.parts), key=lambda anchors: min(map(len, anchors)))
+
+
+class GlobIndex:
+    """Finds the few of many selectors that could match a path, given the anchors of each."""
+
+    def __init__(self, anchors: Iterable[Iterable[Anchor]]) -> None:
+        self._positions: dict[Anchor, list[int]] = {}
+        for position, alternatives in enumerate(anchors):
+            for anchor in alternatives:
+                self._positions.setdefault(anchor, []).append(position)
+        self._always = self._positions.pop((), [])
+        self._lengths = set(map(len, self._positions))
+
+    def candidates(self, path: str) -> list[int]:
+        """The positions of the selectors that have an anchor in `path`, in order."""
+        parts, found = tuple(path.split(".")), []
+        for length in self._lengths:
+            for start in range(len(parts) - length + 1):
+                found += self._positions.get(parts[start : start + length], ())
+        return sorted({*found, *self._always}) if found else self._always
+
+
+@functools.lru_cache(maxsize=4096)
+def pattern(glob: str) -> re.Pattern[str]:
+    """A regular expression that matches as much of the start of a `dotted` path as it can."""
+    parts = re.sub(r"(?<![^.])\*\*(\.\*\*)+(?![^.])", "**", glob).split(".") if glob else []
+    return re.compile("".join(map(_part_to_regex, parts)))
+
+
+def dotted(path: str) -> str:
+    """A path with a dot after every part, which is the form that `pattern` matches."""
+    return f"{path}." if path else ""
+
+
+def _part_to_regex(part: str) -> str:
+    if part == "**":
+        return r"(?:[^.]*\.)*"
+    wild = re.sub(r"\*+|\?|\[!?[\w-]+\]|.", _token_to_regex, part, flags=re.DOTALL)
+    # A key that itself has brackets in it is still reached by its own path.
+    return rf"(?:{wild}|{re.escape(part)})\." if "[" in part else rf"{wild}\."
+
+
+def _token_to_regex(found: re.Match[str]) -> str:
+    text = found.group()
+    if text[0] in "*?":
+        return "[^.]*" if text[0] == "*" else "[^.]"
+    if len(text) == 1:
+        return re.escape(text)
+    ranges = re.findall(r"(\w)(?:-(\w))?", text)
+    members = "".join(f"{low}-{max(low, high)}" for low, high in ranges) or "-"
+    return f"[^.{members}]" if text[1] == "!" else f"[{members}]"
+
+
+def _matches_any(glob: str, sites: Sequence[Site]) -> bool:
+    match = pattern(glob).match
+    return any(match(dotted(site.path)) for site in sites)
+
+
+def first_unmatched(globs: Iterable[str], sites: Sequence[Site]) -> str | None:
+    """The first glob that matches none of `sites`."""
+    paths = {site.path for site in sites}
+    left = [glob for glob in dict.fromkeys(globs) if not (is_literal(glob) and glob in paths)]
+    index, unmatched = GlobIndex([anchor_of(glob)] for glob in left), dict(enumerate(left))
+    for site in sites:
+        if not unmatched:
+            break
+        for i in index.candidates(site.path):
+            if i in unmatched and pattern(unmatched[i]).match(dotted(site.path)):
+                del unmatched[i]
+    return next(iter(unmatched.values()), None)
+
+
+def _named_by(glob: str, sites: Sequence[Site]) -> list[Site]:
+    """The sites whose whole path matches a glob, without those that are only beneath a match."""
+    match = pattern(glob).fullmatch
+    return [site for site in sites if match(dotted(site.path))]
+
+
+def no_match_error(glob: str, sites: Sequence[Site]) -> ValueError:
+    """The error for a glob that matches nothing. It suggests a similar glob that would match."""
+    parts = glob.split(".")
+    starts = [".".join(parts[: i + 1]) for i in range(len(parts))]
+    # Find the first part of the glob at which it stops matching.
+    wrong = bisect.bisect(starts, False, key=lambda start: not _matches_any(start, sites))
+    start, rest = ".".join(parts[:wrong]), ".".join(parts[wrong + 1 :])
+    above = set(_named_by(start, sites))
+    keys = list(dict.fromkeys(str(site.key) for site in sites if site.parent in above))
+    if deeper := [site.path for site in _named_by(f"**.{glob}", sites)]:
+        hint = f" A glob starts at the root: '**.{glob}' would match {listing(deeper, 3)}."
     else:
-        yield selector
-
-
-@functools.lru_cache(maxsize=32)  # many modules then share one selector, and so one matcher
-def beneath(selector: Selector, classes: frozenset[type]) -> Selector:
-    """The selector for a subtree that has been taken from beneath modules of these classes.
-
-    A class selects all that is in its modules, so one of those becomes `"**"`.
-    """
-
-    def convert(part: Selector) -> Selector:
-        if isinstance(part, _Combination):
-            return _Combination(part.operator, tuple(map(convert, part.parts)))
-        is_above = isinstance(part, type) and any(part in cls.__mro__ for cls in classes)
-        return "**" if is_above else part
-
-    return convert(any_of([selector]))
-
-
-def unmatched_glob(selector: Selector, sites: Sequence[Site]) -> str | None:
-    """The first glob in a selector that matches none of `sites`."""
-    written = [atom for atom in atoms(selector) if isinstance(atom, str)]
-    return first_unmatched(written, sites) if written else None
-
-
-def check_globs(selector: Selector, sites: Sequence[Site]) -> None:
-    """Refuse a glob that matches nothing, and a class that is neither a kind nor a module."""
-    if (glob := unmatched_glob(selector, sites)) is not None:
-        raise no_match(glob, sites)
-    for atom in atoms(selector):
-        if not isinstance(atom, type) or issubclass(atom, KindMixin | Node | Tree):
-            continue
-        if not any(is_kind(site.kind, atom) for site in sites):  # treeo lets any class be a kind
-            raise _not_a_selector(atom)
-
-
-def select(selectors: Sequence[Selector], sites: Sequence[Site]) -> set[Site]:
-    """The sites that any selector chooses whole: each itself, and everything beneath it."""
-    selector = any_of(selectors)
-    check_globs(selector, sites)
-    return select_any(selector, sites)
-
-
-def select_any(selector: Selector, sites: Sequence[Site]) -> set[Site]:
-    """As `select`, but a glob may match nothing."""
-    answer = matcher(selector)
-    chosen: set[Site] = set()
-    partial: set[Site | None] = set()  # sites with something beneath them that is not chosen
-    for site in reversed(sites):
-        found = _NO if site in partial else answer(site)
-        if found >= _BENEATH:
-            chosen.add(site)
-        elif found is _NO or site.role is not Role.STATIC:
-            partial.add(site.parent)
-    return chosen
+        near = [join(join(start, key), rest) for key in closest(parts[wrong], keys)]
+        hint = suggestion(near or closest(glob, (site.path for site in sites[1:])))
+    place = repr(start) if start else "The top level"
+    return ValueError(
+        f"{glob!r} matches no path in {type(sites[0].value).__name__}.{hint} "
+        f"{place} has {listing(keys) or 'nothing beneath it'}."
+    )

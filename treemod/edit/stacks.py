@@ -1,4 +1,8 @@
-"""Give arrays the leading axes of a stack, and keep copies from sharing a random key."""
+"""Give arrays the leading axes of a stack, and keep copies from sharing a random key.
+
+A stack, as in `Scan`, stores many copies of a block as one module, in which each array has a
+leading axis with an entry for each copy. An edit inside a stack must keep that true.
+"""
 
 import functools
 import numbers
@@ -23,7 +27,7 @@ Edit = Callable[[Any], Any]
 def stacked(block: T, length: int) -> T:
     """`block` with each leaf that it has so far repeated along a new leading axis."""
     sites = walk(block)
-    return rebuild(sites, {site: _repeated(site, (length,)) for site in _made(sites)})
+    return rebuild(sites, {site: _repeated(site, (length,)) for site in _existing_leaves(sites)})
 
 
 def stacked_from(modules: list[T]) -> T:
@@ -37,11 +41,12 @@ def stacked_from(modules: list[T]) -> T:
     return jax.tree.map(stack, *with_distinct_keys(modules))
 
 
-def _made(sites: list[Site]) -> list[Site]:
+def _existing_leaves(sites: list[Site]) -> list[Site]:
     return [site for site in sites if site.role is Role.LEAF and not site.is_waiting]
 
 
 def _repeated(site: Site, axes: Shape) -> jax.Array | jax.ShapeDtypeStruct:
+    """A leaf repeated along new leading axes. A random key is split instead."""
     leaf = site.value
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return _with_axes(leaf, axes)
@@ -52,42 +57,41 @@ def _repeated(site: Site, axes: Shape) -> jax.Array | jax.ShapeDtypeStruct:
 
 
 def _with_axes(leaf: jax.ShapeDtypeStruct, axes: Shape) -> jax.ShapeDtypeStruct:
-    """A meta leaf with new leading axes, and its own split as before."""
+    """A meta leaf with new leading axes. They are not sharded, and the others stay as they were."""
     sharding = leaf.sharding if isinstance(leaf.sharding, jax.NamedSharding) else None
     if sharding is not None:
         sharding = sharding.update(spec=jax.P(*[None] * len(axes), *sharding.spec))
     return jax.ShapeDtypeStruct((*axes, *leaf.shape), leaf.dtype, sharding=sharding)
 
 
-def is_key(site: Site) -> bool:
-    return is_typed_key(site.value) or (is_kind(site.kind, Rng) and is_legacy_key(site.value))
-
-
-def _on_keys(f: Callable[[jax.Array], jax.Array], keys: jax.Array) -> jax.Array:
-    """`f` of typed keys, for keys that are typed or legacy."""
-    return f(keys) if is_typed_key(keys) else jax.random.key_data(f(jax.random.wrap_key_data(keys)))
+# Edits inside a stack.
 
 
 def fitted_to_stack(old: Site, new: Any, edit: Edit | None = None) -> Any:
-    """A new value for a site, in which each array that is made for one copy is repeated.
+    """The value `new` for the site `old`, with the stack's axes on every array.
 
-    `edit` is the function that made it of the old value, if any did.
+    The user may give a layer that was made for one copy, whose arrays are then repeated, or arrays
+    that are stacked already. `edit` is the function that made `new` from the old value, if any did.
     """
     keeps_shape = old.role in (Role.LEAF, Role.HOLE) and not old.is_waiting
     if not old.stacks or (keeps_shape and not holds_modules(new)):
         return new
     sites = walk_from(old.holding(new))
-    # A number in a field of the old owner may be a setting.
+    # Skip a number that goes into an undeclared field of the edited module, as it may be a setting.
     leaves = [site for site in _arrays(sites) if site.kind or site.owner is not old.owner]
     if not leaves:
         return new
-    stack = _StackBefore(old, edit)
-    repeated = {site: _repeated(site, stack.axes) for site in leaves if not stack.is_whole(site)}
+    stack = _StackBeforeEdit(old, edit)
+    repeated = {site: _repeated(site, stack.axes) for site in leaves if not stack.is_stacked(site)}
     return rebuild(sites, repeated) if repeated else new
 
 
-class _StackBefore:
-    """What the innermost stack around a site holds before an edit."""
+class _StackBeforeEdit:
+    """What the innermost stack around a site holds before an edit.
+
+    It is used to tell whether a new array is for one copy or for all. Its shape alone may not say:
+    in a stack of 4, shape `(4,)` could be one copy's vector or a scalar for each copy.
+    """
 
     def __init__(self, site: Site, edit: Edit | None) -> None:
         self.edited, self.edit, self.axes = site, edit, _lengths(site)
@@ -97,11 +101,11 @@ class _StackBefore:
         self.leaves = _arrays(walk_from(site.holding(site.value)))
         self.is_in_ensemble = any(map(_has_other_axes, self.leaves))
         self.ids = {id(leaf.value) for leaf in self.leaves if is_array(leaf.value)}
-        self.shapes = {_field(leaf): _shape(leaf) for leaf in self.leaves}
+        self.shapes = {_identify_leaf(leaf): _shape(leaf) for leaf in self.leaves}
 
-    def is_whole(self, leaf: Site) -> bool:
-        """Whether a new leaf has the stack's axes already. It raises if nothing tells."""
-        answer, shape, depth = self._answer(leaf), _shape(leaf), len(self.axes)
+    def is_stacked(self, leaf: Site) -> bool:
+        """Whether a new leaf has the stack's axes already. Raises if that cannot be known."""
+        answer, shape, depth = self._known_to_be_stacked(leaf), _shape(leaf), len(self.axes)
         if answer:
             return True
         if not self.is_in_ensemble and (answer is False or shape[:depth] != self.axes):
@@ -119,8 +123,8 @@ class _StackBefore:
             f"`{self.name}.from_list([edit(block) for block in stack])`."
         )
 
-    def _answer(self, leaf: Site) -> bool | None:
-        """Whether the leaf is whole, if its layer or the array that it replaces shows that."""
+    def _known_to_be_stacked(self, leaf: Site) -> bool | None:
+        """True or False if the leaf's layer, or the array that it replaces, shows it; else None."""
         depth, lengths, shape = len(self.axes), _lengths(leaf), _shape(leaf)
         if id(leaf.value) in self.ids:
             return True
@@ -128,23 +132,29 @@ class _StackBefore:
             return False
         if leading and leading[-len(lengths) :] == lengths and not self._is_in_new_stack(leaf):
             return True
-        return {shape: True, self.axes + shape: False}.get(self.shapes.get(_field(leaf), (-1,)))
+        old_shape = self.shapes.get(_identify_leaf(leaf))
+        if old_shape == shape:
+            return True
+        return False if old_shape == self.axes + shape else None
 
     @functools.cached_property
     def _shapes_for_one_copy(self) -> dict[str, Shape]:
-        """By path, what the edit makes of the first copy alone, outside any new stack."""
+        """The shapes, by path, that the edit gives when it is run again on the first copy alone.
+
+        A new array with the stack's axes in front of that shape was computed from the whole stack.
+        """
         if self.edit is None:
             return {}
         old, first = self.edited, (0,) * len(self.axes)
         try:
             new = self.edit(jax.tree.map(lambda leaf: _entry(leaf, first), old.value))
-        except Exception:  # it works only on the whole stack, so it tells nothing
+        except Exception:  # the edit works only on the whole stack, so nothing is learnt
             return {}
         leaves = _arrays(walk_from(old.holding(new)))
         return {leaf.path: _shape(leaf) for leaf in leaves if not self._is_in_new_stack(leaf)}
 
     def _is_in_new_stack(self, leaf: Site) -> bool:
-        """A new stack around stacked layers may have the right axes, but in the wrong order."""
+        """Whether the edit put a stack around a leaf, whose axes may then be in the wrong order."""
         lengths = _lengths(leaf)
         return lengths != self.axes and all(_lengths(old) != lengths for old in self.leaves)
 
@@ -156,23 +166,28 @@ def _entry(leaf: Any, index: Shape) -> Any:
 
 
 def _arrays(sites: list[Site]) -> list[Site]:
-    return [s for s in _made(sites) if is_array(s.value) or isinstance(s.value, numbers.Number)]
+    return [
+        s
+        for s in _existing_leaves(sites)
+        if is_array(s.value) or isinstance(s.value, numbers.Number)
+    ]
 
 
 def _lengths(site: Site) -> Shape:
+    """The number of copies in each stack around a site, outermost first."""
     return tuple(stack.length for stack in site.stacks)
 
 
-def _field(leaf: Site) -> object:
+def _identify_leaf(leaf: Site) -> object:
     """A value that is equal for a leaf and the one that replaces it, in a layer of one class."""
     return type(leaf.owner and leaf.owner.value), leaf.path, _lengths(leaf)
 
 
 def _leading_axes(leaf: Site) -> Shape | None:
-    """The axes that a leaf has before those of one layer, if its layer declares them.
+    """The axes that a leaf has in front of its shape in a single layer; None if that is unknown.
 
-    A layer with weights gives their `_shapes`. One with a cache names a field that holds one number
-    for each copy.
+    A layer gives the shapes of its weights by a method `_shapes`. For a cache, its `_copy_counter`
+    names a field that is a scalar in a single layer, so that field's shape is the answer.
     """
     layer: Any = leaf.owner and leaf.owner.value
     counter: Any = getattr(layer, getattr(layer, "_copy_counter", ""), None)
@@ -185,6 +200,7 @@ def _leading_axes(leaf: Site) -> Shape | None:
 
 
 def _has_other_axes(leaf: Site) -> bool:
+    """Whether a leaf has leading axes that no stack explains, as in a `jax.vmap` ensemble."""
     lengths = _lengths(leaf)
     return _shape(leaf)[: len(lengths)] != lengths or _leading_axes(leaf) not in (None, lengths)
 
@@ -193,8 +209,15 @@ def _shape(site: Site) -> Shape:
     return tuple(getattr(site.value, "shape", ()))
 
 
+# Random keys.
+
+
 def with_distinct_keys(model: T) -> T:
-    """The model with a new key in place of each that repeats an earlier one, as a copy's does."""
+    """The model with a new key in place of each that repeats an earlier one.
+
+    Two copies of a `Dropout` would otherwise draw the same masks. The new key comes from the old
+    one and the leaf's path.
+    """
     sites, seen = walk(model), set()
     new: dict[Site, Any] = {}
     keys = [site for site in sites if is_kind(site.kind, Rng) and _is_readable_key(site)]
@@ -211,7 +234,17 @@ def with_distinct_keys(model: T) -> T:
     return rebuild(sites, new) if new else model
 
 
+def is_key(site: Site) -> bool:
+    return is_typed_key(site.value) or (is_kind(site.kind, Rng) and is_legacy_key(site.value))
+
+
+def _on_keys(f: Callable[[jax.Array], jax.Array], keys: jax.Array) -> jax.Array:
+    """Apply `f`, which takes and returns typed keys, to keys that may be typed or legacy."""
+    return f(keys) if is_typed_key(keys) else jax.random.key_data(f(jax.random.wrap_key_data(keys)))
+
+
 def _is_readable_key(site: Site) -> bool:
+    """Whether a site holds a concrete key, all of which is on this host."""
     is_real = isinstance(site.value, jax.Array) and not is_tracer(site.value)
     if not is_real or not is_key(site):
         return False

@@ -1,4 +1,9 @@
-"""The device and dtype that a module declares, and keeping its arrays and inputs there."""
+"""The device and dtype that a module declares, and keeping its arrays and inputs there.
+
+A module's flags hold the device and dtype that were given to its constructor, to `to` or to
+`shard`, or to those of a module above it. They say where an array belongs even when it is traced or
+does not exist yet.
+"""
 
 from collections.abc import Hashable, Iterator
 from typing import Any, TypeAlias, TypeVar
@@ -28,53 +33,18 @@ from treemod.placement.dtypes import FLOAT32, follows_casts, is_floating
 from treemod.placement.sharding import Partitioning, axis_names, explicit_spec, fitted, rules_root
 from treemod.placement.transfers import transfer
 
-# Report a module's device and dtype, and find where its declarations send each leaf.
-
+T = TypeVar("T")
 
 # What a module's flags can name as its device.
 Declared: TypeAlias = Location | Partitioning
 
 
-def is_meta_device(declared: Declared | None) -> bool:
-    return declared.meta if isinstance(declared, Partitioning) else declared == META
-
-
-def destination(declared: Declared | None, site: Site, shape: tuple[int, ...]) -> Target | None:
-    """The device or sharding for a leaf, under a declared device. None if that names none."""
-    if isinstance(declared, Partitioning | NamedSharding):
-        return sharding_for(declared, site, shape)
-    return None if declared == META else declared
-
-
-def sharding_for(
-    declared: Partitioning | NamedSharding, site: Site, shape: tuple[int, ...]
-) -> NamedSharding:
-    if isinstance(declared, Partitioning):
-        return declared.sharding(site, shape)
-    return fitted(declared, site, shape)
-
-
-def declared_device(site: Site) -> Declared | None:
-    return flags_of(site.owner.value).device if site.owner else None
-
-
-def inherited(flags: Flags, parent: Flags) -> Flags:
-    """A child's flags, with its parent's device and dtype unless it names its own."""
-    if parent.device is not None and not flags.own_device:
-        flags = flags._replace(device=parent.device)
-    if parent.dtype is not None and not flags.own_dtype:
-        flags = flags._replace(dtype=parent.dtype)
-    return flags
-
-
-def _parameters_then_others(module: Node) -> Iterator[list[Site]]:
-    if type(storage(module)[1]) is not Draft:
-        sites = [site for site in leaf_sites(module) if isinstance(site.value, ARRAYS)]
-        yield [site for site in sites if is_kind(site.kind, Parameter)]
-        yield sites
-
-
 def device_of(module: Node) -> Location:
+    """`Module.device`: where the parameters are, else the other arrays, else the declared device.
+
+    It reads the arrays, so it follows a `jax.device_put` of the model. For a sharded model it is
+    the sharding that all parameters have, or else the replicated one on their mesh.
+    """
     for sites in _parameters_then_others(module):
         places: list[Location] = [
             place for site in sites if (place := location(site.value)) is not None
@@ -95,6 +65,7 @@ def device_of(module: Node) -> Location:
 
 
 def dtype_of(module: Node) -> DType:
+    """`Module.dtype`: that of the first floating array, parameters first, else the declared one."""
     declared = flags_of(module).dtype
     for sites in _parameters_then_others(module):
         for site in sites:
@@ -104,14 +75,55 @@ def dtype_of(module: Node) -> DType:
     return FLOAT32 if declared is None else declared
 
 
+def _parameters_then_others(module: Node) -> Iterator[list[Site]]:
+    """The sites of the parameters, and then those of all arrays. Nothing inside a constructor."""
+    if type(storage(module)[1]) is not Draft:
+        sites = [site for site in leaf_sites(module) if isinstance(site.value, ARRAYS)]
+        yield [site for site in sites if is_kind(site.kind, Parameter)]
+        yield sites
+
+
+def is_meta_device(declared: Declared | None) -> bool:
+    return declared.meta if isinstance(declared, Partitioning) else declared == META
+
+
+def destination(declared: Declared | None, site: Site, shape: tuple[int, ...]) -> Target | None:
+    """The device or sharding that a declared device gives a leaf. None for `META` or None."""
+    if isinstance(declared, Partitioning | NamedSharding):
+        return sharding_for(declared, site, shape)
+    return None if declared == META else declared
+
+
+def sharding_for(
+    declared: Partitioning | NamedSharding, site: Site, shape: tuple[int, ...]
+) -> NamedSharding:
+    if isinstance(declared, Partitioning):
+        return declared.sharding(site, shape)
+    return fitted(declared, site, shape)
+
+
+def declared_device(site: Site) -> Declared | None:
+    """The device that the module which holds a site declares."""
+    return flags_of(site.owner.value).device if site.owner else None
+
+
+def inherited(flags: Flags, parent: Flags) -> Flags:
+    """A child's flags, with its parent's device and dtype unless it names its own."""
+    if parent.device is not None and not flags.own_device:
+        flags = flags._replace(device=parent.device)
+    if parent.dtype is not None and not flags.own_dtype:
+        flags = flags._replace(dtype=parent.dtype)
+    return flags
+
+
 # Hold arrays to their shardings through a step, so that the step compiles once.
 
 
-T = TypeVar("T")
-
-
 def constrain(value: Any, target: Target | None) -> Any:
-    """`value` on a device or sharding. None, or one device under a trace, leaves it as it is."""
+    """`value` on a device or sharding: moved if it is concrete, and constrained if it is traced.
+
+    A traced value is left as it is if the target is a single device.
+    """
     if not isinstance(value, jax.core.Tracer):
         there = target is None or (getattr(value, "committed", False) and value.sharding == target)
         return value if there else transfer(value, target)
@@ -119,19 +131,20 @@ def constrain(value: Any, target: Target | None) -> Any:
         return value  # inside `shard_map`, a value is one device's part
     # Under `jit`, `device_put` is ignored on `Auto` axes.
     if target.mesh.explicit_axes:
-        value = jax.sharding.reshard(value, _along(target, target.mesh.explicit_axes))
+        value = jax.sharding.reshard(value, _only_along(target, target.mesh.explicit_axes))
     if target.mesh.auto_axes:
-        value = jax.lax.with_sharding_constraint(value, _along(target, target.mesh.auto_axes))
+        value = jax.lax.with_sharding_constraint(value, _only_along(target, target.mesh.auto_axes))
     return value
 
 
-def _along(sharding: NamedSharding, axes: tuple[Hashable, ...]) -> NamedSharding:
+def _only_along(sharding: NamedSharding, axes: tuple[Hashable, ...]) -> NamedSharding:
+    """A sharding without its splits along any mesh axes but these."""
     spec = (tuple(n for n in axis_names(entry) if n in axes) or None for entry in sharding.spec)
     return sharding.update(spec=PartitionSpec(*spec))
 
 
 def sharded_like(new: Any, old: Any) -> Any:
-    """The new value of a piece of state, split as the old one is, as far as that can be seen."""
+    """The new value of some state, sharded as the old one. A tracer shows only `Explicit` axes."""
     if not isinstance(old, jax.Array):
         return new
     if not isinstance(old, jax.core.Tracer) and not isinstance(new, jax.core.Tracer):
@@ -143,9 +156,9 @@ def sharded_like(new: Any, old: Any) -> Any:
 
 
 def declared_sharding(site: Site) -> NamedSharding | None:
-    """The sharding that `shard` or `to` declared for a leaf.
+    """The sharding that `shard` or `to` declared for a leaf, if any.
 
-    None too in a part taken out of a sharded model, whose paths no longer fit the rules.
+    It is None in a part that was taken out of a sharded model, whose paths no longer fit the rules.
     """
     device = declared_device(site)
     if (
@@ -176,6 +189,9 @@ def with_state_sharded(module: T) -> T:
 
 
 # Notice a module being called on an input that is on another device.
+#
+# JAX refuses an input that is committed to another device, and `clash_note` adds to that error.
+# It silently copies an "unmoved" input, which was never placed. Only `mock_devices` refuses those.
 
 
 def clash_note(module: Node, inputs: Any) -> str:
@@ -189,7 +205,10 @@ def has_unmoved(inputs: Any) -> bool:
 
 
 def device_clash(module: Node, inputs: Any, unmoved_counts: bool) -> tuple[str, str] | None:
-    """The device of the module's own arrays and that of an input, if they differ."""
+    """The names of the devices of a module's own arrays and of an input, if they differ.
+
+    With `unmoved_counts`, an unmoved input clashes with a module on a mocked device.
+    """
     children, spec = storage(module)
     own = () if type(spec) is Draft else jax.tree.leaves(children, is_leaf=is_module)
     weight = next((leaf for leaf in own if isinstance(leaf, jax.Array)), None)

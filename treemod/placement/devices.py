@@ -44,6 +44,7 @@ class Mock(NamedTuple):
         return platform == self.platform or {platform, self.platform} == {"gpu", "cuda"}
 
 
+# Set by `treemod.testing.mock_devices`.
 MOCK: contextvars.ContextVar[Mock | None] = contextvars.ContextVar("treemod_mock", default=None)
 
 
@@ -54,7 +55,13 @@ def is_device_like(value: object) -> bool:
 
 
 def resolve_device(device: DeviceLike) -> Location:
-    """The `jax.Device`, the sharding over several, or `META` that `device` stands for."""
+    """The `jax.Device`, the sharding over several, or `META` that `device` stands for.
+
+    "cpu", "gpu", "cuda", "rocm" and "tpu" name this process's first device of that kind, and
+    "cuda:1" the one with that index. Case and outer spaces don't matter. Another host's device has
+    no such name, so it must be given as a `jax.Device`. The error for an absent device lists those
+    present.
+    """
     if isinstance(device, Device):
         return device
     if isinstance(device, Sharding):
@@ -80,6 +87,7 @@ def resolve_device(device: DeviceLike) -> Location:
 
 
 def _devices_of(platform: str, host: int | None = None) -> list[Device]:
+    """A host's devices of one platform, real or mocked. By default the host is this one."""
     mock = MOCK.get()
     if mock and mock.answers_to(platform):
         return list(mock.devices)
@@ -105,14 +113,14 @@ def platform_of(device: Device) -> str:
 
 
 def axes_text(mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh) -> str:
-    """`data=4, model=2`."""
+    """The axes of a mesh as text, such as "data=4, model=2"."""
     return ", ".join(f"{name}={size}" for name, size in mesh.shape.items())
 
 
 def device_name(device: object, with_host: bool = False) -> str:
-    """The name that `resolve_device` takes for a device; a short description of a sharding.
+    """The name that `resolve_device` takes for a device, or a short description of a sharding.
 
-    Another host's device, or any one `with_host`, is named as in "cpu:0 of host 1".
+    Another host's device is named as in "cpu:0 of host 1". With `with_host`, this host's are too.
     """
     if isinstance(device, jax.sharding.NamedSharding):
         return f"P({', '.join(map(repr, device.spec))}) on mesh({axes_text(device.mesh)})"
@@ -147,14 +155,14 @@ def is_abstract(place: object) -> bool:
 
 
 def members(place: Location) -> set[Device | str]:
-    """The devices of a place. Those of an abstract mesh are only names."""
+    """The set of devices at a location. An abstract mesh has none, so it gives made-up names."""
     if isinstance(place, Sharding) and is_abstract(place):
         return {f"device {number}" for number in range(place.num_devices)}
     return set(place.device_set) if isinstance(place, Sharding) else {place}
 
 
 def simplest(sharding: Sharding) -> Target:
-    """The one device of a sharding, if that says it all; else the sharding."""
+    """The device of a sharding that is just one device's default memory; else the sharding."""
     if isinstance(sharding, jax.sharding.NamedSharding) or sharding.num_devices > 1:
         return sharding
     (device,) = sharding.device_set

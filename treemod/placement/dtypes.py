@@ -39,7 +39,11 @@ _TO_INTEGERS = (
 
 
 def resolve_dtype(dtype: DTypeLike, hint: Callable[[], str] = str) -> DType:
-    """The floating dtype that `dtype` spells. If it spells none, `hint` ends the error."""
+    """The floating dtype that `dtype` spells. If it spells none, `hint()` is added to the error.
+
+    Any spelling of NumPy's or JAX's works, such as "half", and so do "bf16", "fp16" and "fp32".
+    float64 needs JAX's x64 mode. Integers are refused, since they mean nothing without scales.
+    """
     if dtype is float:  # JAX reads `float` as its default floating dtype
         return np.dtype(jax.dtypes.canonicalize_dtype(float))
     text = dtype.strip().lower() if isinstance(dtype, str) else None
@@ -75,11 +79,15 @@ def widened(dtype: DType) -> DType:
 
 
 def follows_casts(kind: type | None) -> bool:
-    """Whether a cast may narrow a leaf. Any other could be a sum, which 16 bits would stop."""
+    """Whether a cast may narrow a leaf of this kind.
+
+    Other state and logs may be running sums, which stop growing in 16 bits. A cast only widens
+    those, and leaves a `Constant`, `BatchStat`, `OptState` or `MetricState` alone altogether.
+    """
     return is_kind(kind, (Parameter, Cache, Buffer)) and not is_kind(kind, Constant)
 
 
-def _is_touched(value: Any, dtype: DType | None, kind: type | None) -> bool:
+def _is_changed_by_cast(value: Any, dtype: DType | None, kind: type | None) -> bool:
     if dtype is None or not is_floating(value) or value.dtype == dtype:
         return False
     widens = dtype.itemsize > max(value.dtype.itemsize, 2)
@@ -87,8 +95,8 @@ def _is_touched(value: Any, dtype: DType | None, kind: type | None) -> bool:
 
 
 def cast(value: Any, dtype: DType | None, kind: type | None = Parameter) -> Any:
-    """A leaf of this kind in `dtype`, if it is one that casts touch. Its values are not checked."""
-    if not _is_touched(value, dtype, kind):
+    """A leaf in `dtype`, if casts apply to its kind. It is not checked for overflow."""
+    if not _is_changed_by_cast(value, dtype, kind):
         return value
     if isinstance(value, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(value.shape, dtype, sharding=value.sharding)
@@ -96,7 +104,10 @@ def cast(value: Any, dtype: DType | None, kind: type | None = Parameter) -> Any:
 
 
 def cast_leaves(sites: Sequence[Site], dtypes: Sequence[DType | None]) -> list[Any]:
-    """The value of each site in its dtype. Raises if one overflows, unless it is traced."""
+    """The value of each site in its dtype. Raises if one overflows.
+
+    A traced value cannot be checked, so it becomes infinite or NaN, as with `astype`.
+    """
     values, overflows = [], []
     for site, dtype in zip(sites, dtypes, strict=True):
         value, overflow = _cast_and_check(site.value, dtype, site.kind)
@@ -124,9 +135,9 @@ def cast_array(array: Any, dtype: DType | None, path: str) -> Any:
 
 def _cast_and_check(value: Any, dtype: DType | None, kind: type | None) -> tuple[Any, Any]:
     """The cast value, and whether it overflowed; None if that was not checked."""
-    is_short = dtype is not None and dtype.itemsize < 4 and dtype != BFLOAT16
-    is_known = not is_tracer(value) and type(value) is not jax.ShapeDtypeStruct
-    if not is_short or not is_known or not _is_touched(value, dtype, kind):
+    can_overflow = dtype is not None and dtype.itemsize < 4 and dtype != BFLOAT16
+    is_concrete = not is_tracer(value) and type(value) is not jax.ShapeDtypeStruct
+    if not can_overflow or not is_concrete or not _is_changed_by_cast(value, dtype, kind):
         return cast(value, dtype, kind), None
     if isinstance(value, jax.Array):
         with jax.ensure_compile_time_eval():  # a trace, such as that of `init`, may be open
@@ -138,7 +149,7 @@ def _cast_and_check(value: Any, dtype: DType | None, kind: type | None) -> tuple
 
 @functools.partial(jax.jit, static_argnums=1)
 def _cast_on_device(value: jax.Array, dtype: DType) -> tuple[jax.Array, jax.Array]:
-    """One program in place of that of `astype`, so the check compiles nothing more."""
+    """Cast and check in one program, so that this compiles no more often than `astype` would."""
     narrow = jax.lax.optimization_barrier(value.astype(dtype))  # or XLA may test the wide values
     return narrow, overflowed(value, narrow, jnp)
 

@@ -1,8 +1,8 @@
-"""Work with shapes in place of arrays."""
+"""Work with shapes in place of arrays, as the meta device and `init` do."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.core
@@ -15,6 +15,10 @@ from treemod.core.storage import leaves_of
 from treemod.placement.devices import Target
 
 _SHAPE = jax.ShapeDtypeStruct
+
+# A value without its arrays: its form ("array", "dict", "tree" or "other"), then its keys, its
+# treedef or the value itself, and then the outlines of its parts.
+_Outline: TypeAlias = tuple[str, Any, Any]
 
 
 def is_meta(*trees: Any) -> bool:
@@ -39,37 +43,39 @@ def is_traceable(value: object) -> bool:
 
 
 def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
-    """A tree's arrays, and a function that builds the same tree around others.
+    """A tree's arrays, and a function that builds the same tree around other arrays.
 
-    This lets any other object pass by a JAX transform, and keeps the order of plain dicts.
+    Only the arrays then go through a JAX transform. Any other object is kept as it is, and plain
+    dicts keep their order.
     """
     arrays: list[Any] = []
-    plan = _take(tree, arrays)
-    return arrays, functools.partial(_built, plan)  # not a closure, so that it has a fingerprint
+    outline = _take_arrays(tree, arrays)
+    # Unlike a closure, a `partial` is compared by its contents when it is used in a cache key.
+    return arrays, functools.partial(_rebuild, outline)
 
 
-def _built(plan: tuple[str, Any, Any], arrays: Iterable[Any]) -> Any:
-    return _give(plan, iter(arrays))
+def _rebuild(outline: _Outline, arrays: Iterable[Any]) -> Any:
+    return _put_arrays(outline, iter(arrays))
 
 
-def _take(value: Any, arrays: list[Any]) -> tuple[str, Any, Any]:
+def _take_arrays(value: Any, arrays: list[Any]) -> _Outline:
     if is_traceable(value):
         arrays.append(value)
         return "array", None, None
     if type(value) is dict:
-        return "dict", list(value), [_take(item, arrays) for item in value.values()]
+        return "dict", list(value), [_take_arrays(item, arrays) for item in value.values()]
     parts, treedef = jax.tree.flatten(value, is_leaf=lambda part: type(part) is dict)
     if len(parts) == 1 and parts[0] is value:
         return "other", value, None
-    return "tree", treedef, [_take(part, arrays) for part in parts]
+    return "tree", treedef, [_take_arrays(part, arrays) for part in parts]
 
 
-def _give(plan: tuple[str, Any, Any], arrays: Iterator[Any]) -> Any:
-    form, about, parts = plan
+def _put_arrays(outline: _Outline, arrays: Iterator[Any]) -> Any:
+    form, details, parts = outline
     if parts is None:
-        return next(arrays) if form == "array" else about
-    filled = [_give(part, arrays) for part in parts]
-    return dict(zip(about, filled, strict=True)) if form == "dict" else about.unflatten(filled)
+        return next(arrays) if form == "array" else details
+    filled = [_put_arrays(part, arrays) for part in parts]
+    return dict(zip(details, filled, strict=True)) if form == "dict" else details.unflatten(filled)
 
 
 unknown_p = Primitive("treemod_unknown")
@@ -77,9 +83,10 @@ unknown_p.def_abstract_eval(lambda *, aval: aval)
 
 
 def unknown(shape: jax.ShapeDtypeStruct, keep_split: bool) -> jax.Array:
-    """A tracer of this shape that has no value, and that a jaxpr shows to have none.
+    """A tracer of this shape, for an input that is only a shape.
 
-    With `keep_split`, its type is split along `Explicit` axes as the shape is.
+    It is the result of the primitive `unknown_p`, so `init` can tell from a jaxpr whether a weight
+    needs its value. With `keep_split`, its type is split along `Explicit` axes as the shape is.
     """
     aval = jax.typeof(shape)
     split = {"sharding": aval.sharding} if keep_split and any(aval.sharding.spec) else {}

@@ -1,4 +1,21 @@
-"""Put arrays on devices and read them back, on one host or several."""
+"""Put arrays on devices and read them back, on one host or several.
+
+On one host, a transfer is `jax.device_put`. On several, no weights pass between hosts: each takes
+its parts from its own copy of an array. So the copies must be equal, which is checked where it can
+be.
+
+| call | who makes it | if hosts hold different values |
+|---|---|---|
+| `shard`, `to` or `safe_to`, onto a mesh of all hosts | every host | an error, by checksums |
+| a sharded `init` or `tm.load` | every host of the mesh | an error on each (see below) |
+| a meta or local `init`; `tabulate` | any host, without waiting | nothing is shared |
+| `init` under `jit` | every host of the mesh | not noticed |
+| unpickling | any host, without waiting | not noticed |
+| `tm.save`, pickling, `to("cpu")` | any host that holds every part | it takes its own copy |
+
+`init` compares the hosts' seeds, and `tm.load` their entries for the arrays that they share. A host
+holds every part of a replicated model, and of one that is split only within each host.
+"""
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -26,18 +43,19 @@ def transfer(value: Any, target: Target | None, path: str = "") -> Any:
 def transfer_all(
     values: Sequence[Any], targets: Sequence[Target], paths: Sequence[str], compare: bool = True
 ) -> list[Any]:
-    """Each value on its target.
+    """Each value on its target. `paths` name the values in errors.
 
     Where hosts share a target, each takes its own parts from its own copy of the value. With
-    `compare`, they then exchange checksums of what goes to all of them, so all must make the call.
-    (`jax.device_put` exchanges the whole values there, and refuses keys and committed arrays.)
+    `compare`, they then exchange checksums of the values that go to every host, so all must make
+    the call. `jax.device_put` would exchange the whole values, and refuses keys and committed
+    arrays.
     """
     if not _has_other_hosts():
         return jax.device_put(list(values), list(targets))
     placed: list[Any] = []
     checksums: list[tuple[str, int]] = []
     for value, target, path in zip(values, targets, paths, strict=True):
-        data, sharding = _data(value), as_sharding(target)
+        data, sharding = _without_key_type(value), as_sharding(target)
         if _goes_through_host(data, sharding):
             require_whole(data, "move", path)
             whole = on_host(data)
@@ -59,12 +77,12 @@ def _has_other_hosts() -> bool:
     return jax.process_count() > 1 and is_eager()
 
 
-def _data(value: Any) -> Any:
+def _without_key_type(value: Any) -> Any:
     return jax.random.key_data(value) if is_typed_key(value) else value
 
 
 def _goes_through_host(data: Any, target: Sharding) -> bool:
-    """Whether a value is best cut from this host's copy, and not left to `jax.device_put`."""
+    """Whether to cut a value from this host's NumPy copy, and not leave it to `jax.device_put`."""
     if not getattr(data, "committed", False):
         is_shared = bool(target.addressable_devices) and not target.is_fully_addressable
         return is_shared and not jax.typeof(data).weak_type  # NumPy has no weak types
@@ -73,7 +91,7 @@ def _goes_through_host(data: Any, target: Sharding) -> bool:
         return False
     if not target.addressable_devices:  # if the target's host has a copy, there is nothing to send
         return not data.is_fully_addressable and _is_whole_here(data)
-    # To as many devices as it is on, JAX can send an array between hosts, on some platforms.
+    # On some platforms JAX can send an array between hosts, but only to the same number of devices.
     return _is_whole_here(data) or data.sharding.num_devices != target.num_devices
 
 
@@ -129,7 +147,7 @@ def _is_whole_here(array: jax.Array) -> bool:
 
 def on_host(value: Any) -> _HostArray:
     """A value that is whole on this host, in NumPy. A key gives its data."""
-    value = _data(value)
+    value = _without_key_type(value)
     if not isinstance(value, jax.Array):
         return np.asarray(value, order="C")
     if [device.platform for device in value.sharding.device_set] == ["cpu"]:
@@ -137,14 +155,14 @@ def on_host(value: Any) -> _HostArray:
     # Avoid `np.asarray(value)`: JAX would cache that host copy for as long as the array lives.
     shards = {str(shard.index): shard for shard in value.addressable_shards}
     if len(shards) == 1:
-        return np.asarray(_alias(value.addressable_data(0)), order="C")
+        return np.asarray(_on_same_buffer(value.addressable_data(0)), order="C")
     whole = np.empty(value.shape, value.dtype)
     for shard in shards.values():
-        whole[shard.index] = _alias(shard.data)
+        whole[shard.index] = _on_same_buffer(shard.data)
     return whole
 
 
-def _alias(part: jax.Array) -> jax.Array:
+def _on_same_buffer(part: jax.Array) -> jax.Array:
     """Another array on the same buffer, whose host copy is dropped with it."""
     return jax.make_array_from_single_device_arrays(part.shape, part.sharding, [part])
 
@@ -157,7 +175,7 @@ def require_same_on_hosts(
     sources: Callable[[list[str]], Iterable[object]],
     what: str,
 ) -> None:
-    """Raise on each host that shares leaves with others, if they differ in what those are made of.
+    """Raise on every host if hosts that share leaves would make them from different sources.
 
     A host waits only for those that it shares a leaf with. With one process, or under a transform,
     neither function is called.
@@ -175,10 +193,8 @@ def require_same_on_hosts(
         hosts = tuple(sorted({device.process_index for device in devices}))
         if len(hosts) > 1 and jax.process_index() in hosts:
             paths.setdefault(hosts, []).append(path)
-    # Every host makes all its exchanges, in one order, before any raises. Else one could be left.
-    checksums = {
-        h: _exchanged(_joint_checksum(sources(sorted(paths[h]))), h) for h in sorted(paths)
-    }
+    # Make every exchange, in one order, before raising. Otherwise another host could wait for ever.
+    checksums = {h: _exchange(_joint_checksum(sources(sorted(paths[h]))), h) for h in sorted(paths)}
     for hosts, numbers in checksums.items():
         if others := [str(h) for h, n in zip(hosts, numbers, strict=True) if n != numbers[0]]:
             raise ValueError(
@@ -196,8 +212,11 @@ def _joint_checksum(arrays: Iterable[object]) -> int:
     return total
 
 
-def _exchanged(number: int, hosts: tuple[int, ...]) -> list[int]:
-    """Each host's number. (`multihost_utils.process_allgather` would wait for all other hosts.)"""
+def _exchange(number: int, hosts: tuple[int, ...]) -> list[int]:
+    """The number of each of these hosts, given this one's.
+
+    `multihost_utils.process_allgather` is not used, since it would wait for all other hosts too.
+    """
     one_of_each: dict[int, Device] = {device.process_index: device for device in jax.devices()}
     mesh = Mesh([one_of_each[host] for host in hosts], ("hosts",))
     with jax.set_mesh(mesh):
