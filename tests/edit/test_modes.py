@@ -135,6 +135,40 @@ def test_a_selector_that_init_would_not_honour_is_refused(selector):
     assert ("a" in after) != ("a.late.drop" in after)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Dropout(0.5),
+        tm.KeySeq(),
+        tm.nn.Parametrized(Linear(2), kernel=abs),
+        tm.nn.WeightNorm(Linear(2)),
+        tm.nn.SpectralNorm(Linear(2)),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_a_layer_with_rng_init_lets_modes_be_chosen_before_init(layer):
+    model = Sequential(layer, BatchNorm()).eval(BatchNorm)
+    assert (model[0].training, model[1].training) == (True, False)
+
+
+def test_any_class_may_say_that_init_adds_no_layers_but_not_for_its_subclasses():
+    class Seeded(tm.Module):
+        _init_adds_layers = False
+
+        def rng_init(self):
+            pass
+
+        def __call__(self, x):
+            return x
+
+    class Sub(Seeded):
+        pass
+
+    assert Sequential(Seeded(), BatchNorm()).eval(BatchNorm)[0].training
+    with pytest.raises(ValueError, match="give children to '0'"):
+        Sequential(Sub(), BatchNorm()).eval(BatchNorm)
+
+
 def test_inside_apply_the_updates_are_kept_and_the_mode_is_not():
     class Sampler(tm.Module):
         body: tm.Module

@@ -82,8 +82,13 @@ def parse_arguments(given: tuple[Any, ...], mode: Any) -> tuple[Sequence[Selecto
 
 
 def _may_add_children(module: Node) -> bool:
+    """Whether `init` may yet give a module a child that could need a mode of its own.
+
+    Any `rng_init` might, even one that only seeds a key. A class rules that out with
+    `_init_adds_layers = False`. This is not inherited, since a subclass may add layers of its own.
+    """
     cls = type(module)
-    if not is_unfinished(module) or cls.__module__.startswith("treemod."):
+    if not is_unfinished(module) or not vars(cls).get("_init_adds_layers", True):
         return False
     schema = schema_of(cls)
     return schema.may_grow or any(schema.kinds[name] is None for name in waiting_fields(module))
@@ -299,7 +304,7 @@ def _replay_history(module: Any) -> Flags:
     if (history := flags.freeze_history) is None:
         return flags
     flags = flags._replace(frozen=history.frozen, frozen_leaves=history.frozen_leaves)
-    is_needed = _may_gain_paths(module)
+    is_needed = is_unfinished(module)
     for call in history.calls:
         sites = walk_from(Site(call.path, with_flags(module, flags)))
         root, leaves = sites[0], _own_leaves(sites)[sites[0]]
@@ -336,14 +341,7 @@ def _history_of(module: Node) -> History:
 
 
 def _keeps_history(module: Node) -> bool:
-    return flags_of(module).freeze_history is not None or _may_gain_paths(module)
-
-
-def _may_gain_paths(module: Node) -> bool:
-    """Most built-in layers only fill their fields, so their treedefs need hold no selector."""
-    cls = type(module)
-    is_known = cls.__module__.startswith("treemod.") and not schema_of(cls).may_grow
-    return is_unfinished(module) and not is_known
+    return flags_of(module).freeze_history is not None or is_unfinished(module)
 
 
 def _classes_above(site: Site, top: Site | None = None) -> frozenset[type]:
