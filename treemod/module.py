@@ -1,4 +1,4 @@
-"""`Module`, the base class. Each method is a line or two that calls into the kernel."""
+"""`Module`, the base class. Its methods hold the documentation, and call functions elsewhere."""
 
 import contextlib
 import dataclasses
@@ -55,8 +55,9 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     hold arrays with a kind, such as `tm.Parameter.node()`. Every constructor also takes the
     keywords `name`, `device` and `dtype`, and a field of such a name sets the same thing.
 
-    An unpickled model goes back to its declared device, or with a warning to the default one. A
-    device of another host, or a mesh within one, gives this host's with the same indices.
+    An unpickled model goes back to its declared device. If the machine lacks that device, it warns
+    and uses the default one. On several hosts, a model that was declared on another host's device,
+    or on a mesh within that host, opens on this host's devices with the same indices.
 
     Attributes:
         name: A label for profiles and summaries; by default the class name in snake case.
@@ -437,10 +438,13 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     ) -> Self:
         """A copy whose products run in `dtype` (bfloat16 by default), from float32 weights.
 
-        [`tm.autocast`](#treemod.autocast) says what is cast. Move the model first: if its device
-        cannot compute in `dtype`, this warns and leaves mixed precision off. That is so for float16
-        on a TPU, and for bfloat16 on an NVIDIA GPU before Ampere. `use_mixed_precision` is another
-        name for `enabled`: False for either turns it off.
+        That is those of `tm.nn`'s layers, and your own that use `tm.cast_operands`. `tm.autocast`
+        lists what is cast. `use_mixed_precision` is another name for `enabled`: False for either
+        turns it off.
+
+        If the model's present device cannot compute in `dtype`, this warns and leaves mixed
+        precision off, so move the model first. A TPU cannot compute in float16, nor an NVIDIA GPU
+        before Ampere in bfloat16.
         """
         switches = {"enabled": enabled, "use_mixed_precision": use_mixed_precision}
         return edited(self, autocast.set_mixed_precision(self, switches, dtype))
