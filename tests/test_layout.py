@@ -48,6 +48,11 @@ def test_imports_point_down():
     assert upward == []
 
 
+def test_nothing_is_imported_by_an_old_name():
+    imported = {other for tree in TREES.values() for other in imports(tree)}
+    assert {name for name in imported if name.startswith("treemod")} <= FILES.keys()
+
+
 def test_only_the_front_imports_the_tools():
     found = {
         name

@@ -4,12 +4,12 @@ import typing
 
 from treemod import initializers, nn, old_names  # noqa: F401
 from treemod.core import MISSING, Hashable, MutabilityError, Nothing, field
-from treemod.core.initializer import Initializer
 from treemod.core.kinds import (
     BatchStat,
     Buffer,
     Cache,
     Constant,
+    Initializer,
     Log,
     LossLog,
     MetricLog,

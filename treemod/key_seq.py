@@ -36,6 +36,8 @@ class KeySeq(Module):
         False
     """
 
+    _init_adds_layers = False  # so `eval(selector)` works before `init`
+
     key: jax.Array = Rng.node(init=False)
 
     def rng_init(self) -> None:

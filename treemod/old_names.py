@@ -23,7 +23,8 @@ _MOVED = {
     "comparing.rows": "tools.comparing.rows",
     "core.constructors": "define.classes",
     "core.diff": "edit.diff",
-    "core.recipe": "core.initializer",
+    "core.initializer": "core.kinds",
+    "core.recipe": "core.kinds",
     "core.selectors": "edit.selectors",
     "gradients": "transforms.grad",
     "loss_scale": "train.loss_scale",
@@ -45,6 +46,7 @@ _MOVED = {
     "train.metrics": "metrics",
     "train.planning.advice": "tools.planning.advice",
     "train.planning.batch": "tools.planning.request",
+    "train.planning.compiling": "tools.planning.step",
     "train.planning.estimate": "tools.planning.estimate",
     "train.planning.origins": "tools.planning.graph",
     "train.planning.plan": "tools.planning.plan",
@@ -78,14 +80,14 @@ _GONE = {
     "edit": "aliases freezing globs",
     "init": "evaluate options programs records stacks",
     "nn": "attending compiling cudnn precision resharding slots windows",
-    "placement": "clashes constraints explicit holding pickling",
+    "placement": "clashes constraints holding pickling",
     "run": """access axes binding construction copies crossing equations frames hooks init jaxprs
         lazy ledger listening loops outcome recipes sampling seeding stacking state tags
         threefry totals tracing transforms watching""",
     "summary": """amounts arguments caption encoding fitting folding forward markdown markup places
         steps tabulate""",
     "train": "dataflow state",
-    "train.planning": """answer compiling flatten fusion graph html layers rewriting schedule
+    "train.planning": """answer flatten fusion graph html layers rewriting schedule
         search shapes sizes splits timeline""",
 }
 

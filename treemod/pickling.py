@@ -28,7 +28,7 @@ from treemod.core import Nothing
 from treemod.core.arrays import DType
 from treemod.core.containers import Container, container_of, items_of, plain_of, plain_type
 from treemod.core.fields import schema_of
-from treemod.core.initializer import Initializer
+from treemod.core.kinds import Initializer
 from treemod.core.paths import Role, leaf_sites, rebuild, walk
 from treemod.core.spec import Flags, Stage, layout_of, spec_of
 from treemod.core.storage import Node, fields_of, make, map_flags, storage

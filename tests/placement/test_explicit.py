@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import treemod as tm
 from tests.nn.reference import assert_close, data
 from treemod import nn
-from treemod.placement.sharding import product_sharding
+from treemod.placement.explicit import product_sharding
 
 MESH = jax.make_mesh((2, 2), ("data", "model"))
 IMAGES, SEQUENCES = (8, 4, 4, 32), (8, 4, 32)

@@ -122,7 +122,7 @@ def _why_no_values(value: Any) -> str | None:
 
 def _to_numpy(value: Any) -> HostArray:
     if is_tensor(value):
-        return in_numpy(value)
+        return tensor_to_numpy(value)
     return on_host(value) if isinstance(value, jax.Array) else np.asarray(value)
 
 
@@ -138,7 +138,7 @@ def _dtype_name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def in_numpy(tensor: Any) -> HostArray:
+def tensor_to_numpy(tensor: Any) -> HostArray:
     """A PyTorch tensor as a NumPy array of the same dtype, which may share its memory."""
     tensor, dtype = tensor.detach().to_dense(), np.dtype(_dtype_name(tensor))
     if tensor.is_floating_point() and dtype.itemsize <= 2:  # `numpy()` refuses bfloat16 and float8

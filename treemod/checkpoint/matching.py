@@ -37,7 +37,7 @@ class TorchRename(NamedTuple):
         return self.function(name)
 
 
-def renamed(rename: Rename | None, name: str) -> tuple[str, ...]:
+def apply_rename(rename: Rename | None, name: str) -> tuple[str, ...]:
     """Call `rename`, and return the paths that it gives for an entry as a tuple."""
     paths = name if rename is None else rename(name)
     paths = () if paths is None else (paths,) if isinstance(paths, str) else paths
@@ -50,13 +50,13 @@ def renamed(rename: Rename | None, name: str) -> tuple[str, ...]:
 
 
 def try_renaming(rename: Rename | None, name: str) -> tuple[str, ...]:
-    """Like `renamed`, for a name that is not an entry's. Gives no paths if `rename` raises.
+    """Like `apply_rename`, for a name that is not an entry's. Gives no paths if `rename` raises.
 
     A `rename` has to know only the names of entries, and may be a dict's `__getitem__`. treemod
     also asks it about other names: those of a shared tensor, PEFT's head, and guesses for a hint.
     """
     try:
-        return renamed(rename, name)
+        return apply_rename(rename, name)
     except Exception:
         return ()
 
@@ -118,7 +118,7 @@ class Matching:
     def _pair_entries(self) -> None:
         """Give each entry its slots, or else record it as skipped or unexpected."""
         names = self.contents.entries
-        given = [(name, path) for name in names for path in renamed(self.rename, name)]
+        given = [(name, path) for name in names for path in apply_rename(self.rename, name)]
         taken = {path for _, path in given}
         for name, path in given:
             is_placed = path in self.slots_by_path or self._find_hole(path)

@@ -13,8 +13,7 @@ from treemod.core import MISSING, Nothing, Tree
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import Container
 from treemod.core.fields import schema_of
-from treemod.core.initializer import Initializer
-from treemod.core.kinds import Log, Parameter, State, is_kind
+from treemod.core.kinds import Initializer, Log, Parameter, State, is_kind
 from treemod.core.spec import Flags, Layout, spec_of
 from treemod.core.storage import (
     Aliased,

@@ -14,7 +14,7 @@ from treemod.core import Nothing, Tree
 from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import Container, assemble
 from treemod.core.fields import schema_of
-from treemod.core.initializer import Initializer
+from treemod.core.kinds import Initializer
 from treemod.core.spec import Fingerprints, Flags, Spec, Stage, layout_of, spec_of
 
 T = TypeVar("T")

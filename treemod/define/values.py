@@ -34,7 +34,7 @@ from treemod.core.fingerprints import (
     is_plain_object,
     set_attribute,
 )
-from treemod.core.initializer import Initializer
+from treemod.core.kinds import Initializer
 from treemod.core.paths import walk
 from treemod.core.spec import Layout, Stage
 from treemod.core.storage import (

@@ -10,7 +10,7 @@ import jax.core
 from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of
 from treemod.core.fingerprints import fingerprint, settings_in
-from treemod.core.initializer import Initializer
+from treemod.core.kinds import Initializer
 from treemod.core.paths import Role, Site, join, walk
 from treemod.core.spec import Stage
 from treemod.core.storage import flags_of, static_data

@@ -11,8 +11,7 @@ import numpy as np
 
 from treemod.core import Nothing
 from treemod.core.arrays import can_hold, is_array, is_tracer, is_typed_key
-from treemod.core.initializer import Initializer
-from treemod.core.kinds import is_kind
+from treemod.core.kinds import Initializer, is_kind
 from treemod.core.paths import (
     Role,
     Site,

@@ -10,7 +10,7 @@ from treemod.core.arrays import is_array
 from treemod.core.containers import Container, items_of, plain_of, plain_type
 from treemod.core.fields import read_signature, schema_of
 from treemod.core.fingerprints import fingerprint
-from treemod.core.initializer import Initializer
+from treemod.core.kinds import Initializer
 from treemod.core.paths import (
     Role,
     Site,

@@ -15,8 +15,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.sharding import Sharding
 
 from treemod.core.arrays import ARRAYS, DType, is_tracer, strongly_typed
-from treemod.core.initializer import Initializer
 from treemod.core.jaxprs import evaluate, form_of, walk_equations
+from treemod.core.kinds import Initializer
 from treemod.core.paths import Role, Site, rebuild, walk_from
 from treemod.core.storage import Node, flags_of
 from treemod.core.tracing import is_eager, under
@@ -26,9 +26,9 @@ from treemod.init.sampling import LONG_ROW, Distribution, ShapeCounts
 from treemod.placement.declared import destination, is_meta_device
 from treemod.placement.devices import as_sharding
 from treemod.placement.dtypes import FLOAT32, cast_array, cast_leaves, follows_casts, widened
+from treemod.placement.explicit import drawing_split
 from treemod.placement.meta import shape_of
 from treemod.placement.moving import put
-from treemod.placement.sharding import drawing_split
 from treemod.run.keys import Seed
 
 

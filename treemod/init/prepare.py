@@ -15,8 +15,7 @@ import jax.core
 
 from treemod.core import MISSING
 from treemod.core.arrays import is_array, strongly_typed
-from treemod.core.initializer import Initializer
-from treemod.core.kinds import MetricState, is_kind
+from treemod.core.kinds import Initializer, MetricState, is_kind
 from treemod.core.paths import Role, Site, module_sites, rebuild, relative, swap_children, walk_from
 from treemod.core.spec import Flags, Layout, Stage, Tag
 from treemod.core.storage import (
@@ -40,11 +39,11 @@ from treemod.init.leaves import InitOptions, LeafMaker
 from treemod.placement.autocast import mixed_dtype_beneath
 from treemod.placement.declared import inherited, is_meta_device
 from treemod.placement.dtypes import cast_leaves
+from treemod.placement.explicit import vmap_alike
 from treemod.placement.meta import shape_of, split_arrays, unknown
-from treemod.placement.sharding import vmap_alike
 from treemod.run.arguments import Inputs
 from treemod.run.keys import KeySource
-from treemod.run.runs import Apply
+from treemod.run.runs import ApplyRun
 from treemod.run.scope import describe, within
 
 
@@ -113,9 +112,9 @@ class Preparer:
     It is made inside the trace of `init`.
     """
 
-    def __init__(self, options: InitOptions, run: Apply) -> None:
+    def __init__(self, options: InitOptions, run: ApplyRun) -> None:
         self.options = options
-        self.run: Apply = weakref.proxy(run)  # a cycle would keep tracers until a collection
+        self.run: ApplyRun = weakref.proxy(run)  # a cycle would keep tracers until a collection
         self.trace = current_trace()  # of this `init`; it is never computed whole
         self.in_call = False  # whether the second step has begun
         self.records: dict[str, Record] = {}  # by path

@@ -15,8 +15,7 @@ import jax.numpy as jnp
 from treemod.core import MISSING, MutabilityError
 from treemod.core.arrays import is_tracer, leaf_shapes
 from treemod.core.fields import COMMON, check_name, schema_of
-from treemod.core.initializer import Initializer
-from treemod.core.kinds import Log, State, is_kind
+from treemod.core.kinds import Initializer, Log, State, is_kind
 from treemod.core.paths import Role, Site, join, rebuild, walk_from
 from treemod.core.spec import Spec, Stage
 from treemod.core.storage import (
@@ -43,7 +42,7 @@ from treemod.placement.autocast import UNCHANGED
 from treemod.run.arguments import Inputs
 from treemod.run.errors import NeedsPlainCall
 from treemod.run.keys import KeySource
-from treemod.run.mutation import Watched, same_leaves
+from treemod.run.mutation import MutableParts, same_leaves
 from treemod.run.runs import DryRun, check_updatable, conformed, run_for
 from treemod.run.scope import describe, open_run_of, within
 
@@ -99,7 +98,7 @@ class InitRun(DryRun):
             if record.phase is not Phase.SEEDING:
                 record.used.add(name)
             # The call gets a copy of mutable state, so that what it changes there is dropped too.
-            if record.phase is not Phase.SEEDING and Watched(value).branches:
+            if record.phase is not Phase.SEEDING and MutableParts(value).branches:
                 self.commit(module, name, value := jax.tree.map(lambda leaf: leaf, value))
                 return value
         return MISSING

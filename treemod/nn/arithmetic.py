@@ -23,7 +23,7 @@ from treemod.module import Module
 from treemod.placement.autocast import compute_dtype
 from treemod.placement.devices import location
 from treemod.placement.dtypes import widened
-from treemod.placement.sharding import explicit_spec
+from treemod.placement.explicit import explicit_spec
 from treemod.run.attributes import read
 
 P = ParamSpec("P")

@@ -33,7 +33,7 @@ from treemod.nn.masks import (
 from treemod.nn.stacks import write_in_place
 from treemod.placement.declared import is_meta_device
 from treemod.placement.dtypes import FLOAT32, resolve_dtype
-from treemod.placement.sharding import resplit
+from treemod.placement.explicit import resplit
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import current_scope, describe, stamping_run
 

@@ -32,7 +32,7 @@ from treemod.nn.layer import Init, Settings, Shapes, Weighted
 from treemod.nn.linear import KERNEL_INIT
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
-from treemod.placement.sharding import explicit_spec, product_sharding, whole
+from treemod.placement.explicit import explicit_spec, product_sharding, whole
 from treemod.run.scope import describe
 
 _PADDING_MODES = ("SAME", "VALID", "CIRCULAR", "REFLECT")

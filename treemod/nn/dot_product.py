@@ -15,7 +15,8 @@ from treemod.core.arrays import is_tracer
 from treemod.nn.arithmetic import at_least_float32, compiled, to_input_dtype, widen
 from treemod.nn.masks import both, earlier_keys, shown_by
 from treemod.placement.dtypes import widened
-from treemod.placement.sharding import axis_names, explicit_spec, whole
+from treemod.placement.explicit import explicit_spec, whole
+from treemod.placement.sharding import axis_names
 
 # What `tm.plan` calls in place of `jax.nn.dot_product_attention`, or None. It is part of jit's
 # cache key.

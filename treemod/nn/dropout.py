@@ -13,7 +13,7 @@ from treemod.key_seq import is_seeded
 from treemod.nn.arithmetic import compiled, to_input_dtype, widen
 from treemod.nn.checks import ArrayInput, as_array, axis_of, number_between
 from treemod.nn.layer import Layer
-from treemod.placement.sharding import explicit_spec, resplit
+from treemod.placement.explicit import explicit_spec, resplit
 from treemod.run.keys import next_key
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
@@ -41,6 +41,8 @@ class Dropout(Layer):
         >>> np.unique(y).tolist(), np.unique(dropout.eval()(x)).tolist()
         ([0.0, 2.0], [1.0])
     """
+
+    _init_adds_layers = False  # so `eval(selector)` works before `init`
 
     rate: float
     broadcast_dims: Sequence[int] = ()

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from numpy.typing import DTypeLike
 
 from treemod import initializers
-from treemod.core.initializer import Initializer
-from treemod.core.kinds import Parameter
+from treemod.core.kinds import Initializer, Parameter
 from treemod.core.storage import fields_of
 from treemod.core.wording import brief
 from treemod.module import Module
@@ -26,7 +25,7 @@ from treemod.nn.layer import Init, Layer, with_values
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.placement.dtypes import widened
-from treemod.placement.sharding import product, product_sharding
+from treemod.placement.explicit import product, product_sharding
 from treemod.run.call import forward
 from treemod.run.scope import describe
 

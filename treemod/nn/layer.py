@@ -14,7 +14,7 @@ from treemod import initializers
 from treemod.core import MISSING
 from treemod.core.arrays import is_array
 from treemod.core.fields import schema_of
-from treemod.core.initializer import Initializer
+from treemod.core.kinds import Initializer
 from treemod.core.spec import Stage
 from treemod.core.storage import Sealed, fields_of, flags_of, make, pack, storage, with_fields
 from treemod.core.wording import brief

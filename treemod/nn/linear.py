@@ -16,7 +16,7 @@ from treemod.nn.checks import USUAL_DTYPES, ArrayInput, as_array, positive
 from treemod.nn.layer import Init, Shapes, Weighted
 from treemod.placement.autocast import CONTEXT, autocast_input
 from treemod.placement.devices import DeviceLike
-from treemod.placement.sharding import product
+from treemod.placement.explicit import product
 from treemod.run.attributes import reads_as_stored
 
 KERNEL_INIT = initializers.lecun_normal()

@@ -30,8 +30,8 @@ from treemod.nn.parametrized import Parametrized
 from treemod.placement.autocast import autocast_input, is_exempt
 from treemod.placement.devices import DeviceLike, location
 from treemod.placement.dtypes import cast, widened
+from treemod.placement.explicit import product
 from treemod.placement.meta import is_meta
-from treemod.placement.sharding import product
 from treemod.run.runs import require_initialized
 from treemod.run.scope import describe
 

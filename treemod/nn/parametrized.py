@@ -19,8 +19,9 @@ from treemod.nn.checks import is_float8, wrapped_module
 from treemod.placement.autocast import casting_to, is_exempt
 from treemod.placement.devices import DeviceLike, location
 from treemod.placement.dtypes import FLOAT32, cast, is_floating
+from treemod.placement.explicit import gathered, vmap_alike
 from treemod.placement.meta import is_meta
-from treemod.placement.sharding import Partitioning, gathered, vmap_alike
+from treemod.placement.sharding import Partitioning
 from treemod.run.errors import not_initialized_error
 from treemod.run.runs import edited, run_for
 from treemod.run.scope import describe, within
@@ -51,6 +52,8 @@ class Parametrized(Module):
         >>> bool((positive(x) > 0).all()), list(positive.state_dict())
         (True, ['layer.kernel', 'layer.bias'])
     """
+
+    _init_adds_layers = False  # so `eval(selector)` works before `init`
 
     def __init__(
         self,

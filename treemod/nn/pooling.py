@@ -24,7 +24,7 @@ from treemod.nn.checks import (
     collapse_equal_axes,
 )
 from treemod.nn.layer import Layer, Settings
-from treemod.placement.sharding import whole
+from treemod.placement.explicit import whole
 from treemod.run.scope import describe
 
 

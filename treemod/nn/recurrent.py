@@ -17,7 +17,7 @@ from treemod.nn.layer import ABSENT, Init, Shapes, Weighted
 from treemod.nn.linear import KERNEL_INIT
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
-from treemod.placement.sharding import whole
+from treemod.placement.explicit import whole
 from treemod.run.scope import describe
 
 RECURRENT_KERNEL_INIT = initializers.orthogonal()

@@ -23,9 +23,10 @@ from treemod.module import Module
 from treemod.nn.checks import positive, wrapped_module
 from treemod.nn.layer import with_values
 from treemod.placement.devices import META, DeviceLike
-from treemod.placement.sharding import Partitioning, resplit
+from treemod.placement.explicit import resplit
+from treemod.placement.sharding import Partitioning
 from treemod.run.arguments import Inputs, check_unchanged
-from treemod.run.mutation import Watched
+from treemod.run.mutation import MutableParts
 from treemod.run.scope import Passes, describe
 from treemod.transforms.scan import carry_misfit, loop, loop_inputs
 from treemod.transforms.through import Effects, InnerCall, call_through
@@ -167,7 +168,7 @@ class Scan(Copies):
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = Inputs(x, *args, **kwargs)
         init_stack(self, "block", lambda: inputs)
-        shared = Watched((args, kwargs))
+        shared = MutableParts((args, kwargs))
 
         def scanned(step: InnerCall, block: Module, key: jax.Array | None) -> tuple[Any, Effects]:
             def body(x: Any, block: Module, key: Any, index: Any) -> tuple[Any, Effects]:

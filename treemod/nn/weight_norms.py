@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from treemod.core.initializer import Initializer
-from treemod.core.kinds import BatchStat, Parameter, is_kind
+from treemod.core.kinds import BatchStat, Initializer, Parameter, is_kind
 from treemod.core.paths import Role, Site
 from treemod.core.storage import fields_of, flags_of
 from treemod.core.wording import brief, listing
@@ -22,7 +21,7 @@ from treemod.nn.parametrized import Parametrized, function_field, weight_sites
 from treemod.placement.declared import is_meta_device
 from treemod.placement.devices import META, DeviceLike
 from treemod.placement.dtypes import is_floating
-from treemod.placement.sharding import whole
+from treemod.placement.explicit import whole
 from treemod.run.errors import not_initialized_error
 from treemod.run.runs import run_for
 from treemod.run.scope import describe
@@ -147,6 +146,8 @@ class WeightNorm(_Normalized):
         True
     """
 
+    _init_adds_layers = False  # so `eval(selector)` works before `init`
+
     _replaceable = ("feature_axes", "epsilon")
 
     def __init__(
@@ -195,6 +196,8 @@ class SpectralNorm(_Normalized):
         >>> print(np.asarray(y).round(2))
         [1.   0.25]
     """
+
+    _init_adds_layers = False  # so `eval(selector)` works before `init`
 
     _replaceable = ("n_steps",)
     _removed_fields = ("epsilon",)

@@ -30,7 +30,8 @@ from treemod.placement.devices import (
     members,
 )
 from treemod.placement.dtypes import FLOAT32, follows_casts, is_floating
-from treemod.placement.sharding import Partitioning, axis_names, explicit_spec, fitted, rules_root
+from treemod.placement.explicit import explicit_spec
+from treemod.placement.sharding import Partitioning, axis_names, fitted, rules_root
 from treemod.placement.transfers import transfer
 
 T = TypeVar("T")

@@ -1,1 +1,1 @@
-"""A running model: the scope, attributes, calls, `apply`, hooks, transforms and keys."""
+"""A running model: the scope, attributes, calls, `apply` and keys."""

@@ -19,7 +19,7 @@ from treemod.placement.meta import is_meta
 from treemod.run.arguments import Method, on_shapes, resolve_method
 from treemod.run.dropped import check_and_report, unstamped
 from treemod.run.keys import KeyLike, KeySource, Seed
-from treemod.run.runs import Apply, report_update, require_initialized, run_for
+from treemod.run.runs import ApplyRun, report_update, require_initialized, run_for
 from treemod.run.scope import current_scope, describe, open_runs, path_of, within
 
 N = TypeVar("N", bound=Node)
@@ -84,7 +84,7 @@ def _prepared(module: N, seed: Seed | None) -> N:
     An `apply` directly inside another leaves the outer one's logs alone, so that they go on adding
     up. The stamp of any `apply` will do for that, since a cached trace returns an earlier run's.
     """
-    is_inner = isinstance(next(iter(open_runs()), None), Apply)
+    is_inner = isinstance(next(iter(open_runs()), None), ApplyRun)
     sites = walk(module)
     values: dict[Site, Any] = {}
     for site in sites:

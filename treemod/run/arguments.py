@@ -8,7 +8,7 @@ import jax
 from treemod.core.storage import Node, fields_of
 from treemod.core.wording import brief, nearest
 from treemod.placement.meta import split_arrays
-from treemod.run.mutation import Watched
+from treemod.run.mutation import MutableParts
 
 # A method's name, or a function of the module and the arguments.
 Method = str | Callable[..., Any]
@@ -117,7 +117,7 @@ class OnArrays:
 
     def __call__(self, *arrays: Any) -> list[Any]:
         args = self._rebuild_args(arrays)
-        watched = Watched(args)
+        watched = MutableParts(args)
         output = self._f(*args)
         changed = {n: watched.branches[n] for n in watched.changed()}
         outputs, self._rebuild_result = split_arrays((output, changed))
@@ -127,7 +127,7 @@ class OnArrays:
         """What `f(*args)` gives, from what this function gave under the transform."""
         output, changed = self._rebuild_result(outputs)
         if changed:
-            originals = Watched(args)
+            originals = MutableParts(args)
             for position, branch in changed.items():
                 originals.copy_from(position, branch)
         return output
@@ -145,7 +145,7 @@ def on_shapes(f: Callable[..., Any], *args: Any) -> Any:
     return on_arrays(jax.eval_shape, f, *args)
 
 
-def check_unchanged(shared: Watched, who: str) -> None:
+def check_unchanged(shared: MutableParts, who: str) -> None:
     """Refuse a change to arguments that all the steps, copies or examples of a transform get."""
     if shared.changed():
         shared.undo()

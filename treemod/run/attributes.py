@@ -21,8 +21,9 @@ from treemod.define.values import check_tree, seal
 from treemod.edit.surgery import checked_name
 from treemod.placement.devices import resolve_device
 from treemod.placement.dtypes import cast, resolve_dtype
+from treemod.placement.explicit import gathered
 from treemod.placement.moving import pass_on_declarations
-from treemod.placement.sharding import Partitioning, gathered
+from treemod.placement.sharding import Partitioning
 from treemod.run.mutation import watched_member
 from treemod.run.runs import run_for
 from treemod.run.scope import SCOPE, current_scope, describe, open_run_of

@@ -25,8 +25,8 @@ from treemod.core.wording import brief
 from treemod.define.hidden_modules import unbound_linen_note
 from treemod.placement.autocast import UNCHANGED
 from treemod.placement.declared import clash_note
+from treemod.placement.explicit import refuse_split
 from treemod.placement.meta import is_meta
-from treemod.placement.sharding import refuse_split
 from treemod.run.arguments import Method, arguments_text, on_shapes
 from treemod.run.mutation import watching
 from treemod.run.runs import run_for

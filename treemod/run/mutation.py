@@ -28,7 +28,7 @@ _WATCHED = contextvars.ContextVar[tuple[object, Set[int]]](
 )
 
 
-class Watched:
+class MutableParts:
     """The mutable branches of a tree, outside its modules, and what each held when it was seen."""
 
     def __init__(self, tree: Any) -> None:
@@ -154,16 +154,16 @@ def watching(function: Callable[..., Any], is_call: bool) -> Callable[..., Any]:
     return method
 
 
-def _watched_field(site: Site) -> Watched | None:
+def _watched_field(site: Site) -> MutableParts | None:
     is_field = site.parent is site.owner
-    return watched if is_field and (watched := Watched(site.value)).branches else None
+    return watched if is_field and (watched := MutableParts(site.value)).branches else None
 
 
 def _assign(module: Node, field: str, value: Any) -> None:
     try:
         setattr(module, field, value)
     except MutabilityError:
-        if not any(map(library_of, Watched(value).branches)):
+        if not any(map(library_of, MutableParts(value).branches)):
             raise
         raise MutabilityError(
             f"{describe(module)} holds another library's module in {field!r}, which a call changed "

@@ -1,8 +1,9 @@
 """What a call may assign: nothing in a plain call, and state in an `apply` or a dry run.
 
-`self.mean = ...` goes to the `assign` of the module's run. `Plain` stands in where there is none,
-and raises. `Apply` checks the new value and stores it in its private copy of the model. `DryRun`
-does the same for a copy that is then thrown away. `init/run.py` adds the run that creates fields.
+`self.mean = ...` goes to the `assign` of the module's run. `PlainRun` stands in where there is
+none, and raises. `ApplyRun` checks the new value and stores it in its private copy of the model.
+`DryRun` does the same for a copy that is then thrown away. `init/run.py` adds the run that creates
+fields.
 """
 
 import contextlib
@@ -65,22 +66,22 @@ from treemod.run.scope import (
     Run,
     current_scope,
     describe,
+    invalidate_traces,
     open_run_of,
     open_runs,
     path_of,
-    retire_traces,
     stamping_run,
 )
 
 N = TypeVar("N", bound=Node)
 
 
-class Plain(Run):
+class PlainRun(Run):
     """The rules for a module that is in no run: it may assign nothing. Subclasses allow more."""
 
-    def nested(self, private: Node, path: str) -> "Apply":
+    def nested(self, private: Node, path: str) -> "ApplyRun":
         """The run for an `apply` of one of this run's modules."""
-        return Apply(Site(path, private))
+        return ApplyRun(Site(path, private))
 
     def assign(self, module: Node, name: str, value: Any) -> None:
         if current_scope().call is None:
@@ -90,7 +91,7 @@ class Plain(Run):
 
     def commit(self, module: Node, name: str, value: Any) -> None:
         """Keep a value that has been checked."""
-        if any(isinstance(run, Apply) for run in open_runs()):
+        if any(isinstance(run, ApplyRun) for run in open_runs()):
             raise lost_update_error(module, name, ON_A_COPY)
         raise plain_call_error(module, name)
 
@@ -99,7 +100,7 @@ class Plain(Run):
 
         Such a copy then raises when it assigns a log. Were this False, it would skip the log.
         """
-        runs = [run for run in open_runs() if isinstance(run, Apply)]
+        runs = [run for run in open_runs() if isinstance(run, ApplyRun)]
         innermost, trace = current_scope().call, trace_state()
         if not runs or innermost is None:
             return False
@@ -136,7 +137,7 @@ class Plain(Run):
         return result
 
 
-class Apply(Plain):
+class ApplyRun(PlainRun):
     """Lets the modules of a private copy update their state, outside any inner JAX transform.
 
     It knows those modules by identity. An edit during the call, as in `self.norm.eval()(x)`, makes
@@ -270,7 +271,7 @@ class Apply(Plain):
         """Keep JAX from reusing an inner trace that holds the module's old values."""
         if id(module) in self._closed_over:
             self._closed_over.clear()
-            retire_traces()
+            invalidate_traces()
 
     def edited(self, module: Node, result: N) -> N:
         """The edited modules join the run, and pass their updates on to those they came from."""
@@ -298,7 +299,7 @@ class Apply(Plain):
         return origin if copy is not None and copy() is module else None
 
 
-class DryRun(Apply):
+class DryRun(ApplyRun):
     """Runs a tagged copy only to watch it, as `tabulate` does. No update is kept, or refused."""
 
     is_dry = True
@@ -307,7 +308,7 @@ class DryRun(Apply):
         super().__init__(root)
         self.tag = tag  # its tags set its traces apart, so it needs no stamps
 
-    def nested(self, private: Node, path: str) -> Apply:
+    def nested(self, private: Node, path: str) -> ApplyRun:
         return DryRun(Site(path, private), self.tag)
 
     def commit(self, module: Node, name: str, value: Any) -> None:
@@ -319,13 +320,13 @@ class DryRun(Apply):
 
 
 with jax.core.eval_context():
-    _PLAIN = Plain()
+    _PLAIN = PlainRun()
 
 
-def run_for(module: Node) -> Plain:
+def run_for(module: Node) -> PlainRun:
     """The run whose rules apply to a module."""
     run = open_run_of(module)
-    return run if isinstance(run, Plain) else _PLAIN
+    return run if isinstance(run, PlainRun) else _PLAIN
 
 
 def require_initialized(module: Node) -> None:
@@ -350,7 +351,7 @@ def applied_modules(root: Node) -> list[Node]:
     if not current_scope().runs:
         return []
     runs = ((module, run_for(module)) for module in modules_in(root))
-    return [module for module, run in runs if isinstance(run, Apply) and not run.is_dry]
+    return [module for module, run in runs if isinstance(run, ApplyRun) and not run.is_dry]
 
 
 def edited(module: Node, result: N) -> N:

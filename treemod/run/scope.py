@@ -208,7 +208,7 @@ def within(
                 run.thread = threading.get_ident()
                 if run.has_state and not _VERSION.value:
                     # A trace cached by a plain call has skipped the code under `if self.applying:`.
-                    retire_traces()
+                    invalidate_traces()
             return f()
         finally:
             if run is not None:
@@ -238,7 +238,7 @@ def as_if_traced(f: Callable[[], T]) -> T:
             run.trace = trace
 
 
-def retire_traces() -> None:
+def invalidate_traces() -> None:
     """Make JAX trace each function anew, until the outermost run ends."""
     _VERSION(_VERSION.value + 1).__enter__()  # `within` puts the old version back
 

@@ -28,7 +28,7 @@ from treemod.placement.meta import split_arrays
 from treemod.run.arguments import Inputs
 from treemod.run.keys import KeySource, Seed
 from treemod.run.runs import DryRun
-from treemod.run.scope import Call, Passes, current_scope, retire_traces, within
+from treemod.run.scope import Call, Passes, current_scope, invalidate_traces, within
 from treemod.summary.values import Described, describe, with_arrays_as
 from treemod.transforms.through import Collector
 
@@ -94,7 +94,7 @@ class Recorder(Collector):
             self.unprobed.append(recorded)
         if call.trace != self._caller(call.parent)[1]:
             self.transformed.append(recorded)
-            retire_traces()  # or JAX might reuse this trace, and the next call go unrecorded
+            invalidate_traces()  # or JAX might reuse this trace, and the next call go unrecorded
         return output
 
     def through(self, passes: Passes) -> Callable[[Any], Self]:

@@ -16,7 +16,7 @@ import numpy as np
 from treemod.core import Hashable, Nothing
 from treemod.core.arrays import DType
 from treemod.core.fields import read_signature, schema_of
-from treemod.core.initializer import Initializer
+from treemod.core.kinds import Initializer
 from treemod.core.spec import Layout
 from treemod.core.storage import Node
 from treemod.core.wording import listing, printable, shape_text
@@ -135,6 +135,8 @@ class ShownSettings:
             if name.startswith("_") or is_hidden(layout.cls, name):
                 continue
             parameter = parameters.get(name)
+            if parameter is None and value is None and getattr(layout.cls, name, True) is None:
+                continue  # an option of a base class, which is turned off
             is_option = parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
             if not (parameter and is_option and _is_default(value, parameter.default)):
                 shown[name] = value_text(value)

@@ -16,7 +16,8 @@ from treemod.core.paths import Role, Site
 from treemod.core.storage import holds_modules
 from treemod.core.wording import listing
 from treemod.define.values import identity_of
-from treemod.placement.sharding import axis_names, explicit_spec, refuse_split
+from treemod.placement.explicit import explicit_spec, refuse_split
+from treemod.placement.sharding import axis_names
 from treemod.train.transformation import Transformation, is_complex, is_instance_of
 from treemod.train.view import FUNCTIONS_OF_THE_MODEL, Arrays, OptaxView, Shapes, owner_of
 from treemod.transforms.grad import is_gradient

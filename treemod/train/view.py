@@ -17,7 +17,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from treemod.core.paths import Site, by_path, leaves_by_path, rebuild, slices_of, walk
 from treemod.placement.declared import constrain, declared_sharding, sharded_like
-from treemod.placement.sharding import as_jit_spells, resplit
+from treemod.placement.explicit import resplit
+from treemod.placement.sharding import as_jit_spells
 from treemod.transforms.grad import trainable_sites
 
 Arrays: TypeAlias = dict[str, Any]  # by path

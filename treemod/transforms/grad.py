@@ -13,7 +13,7 @@ from treemod.core.storage import flags_of, map_flags, modules_in
 from treemod.core.wording import brief
 from treemod.edit.leaves import NOTHING
 from treemod.edit.modes import check_frozen_ties
-from treemod.placement.sharding import refuse_split
+from treemod.placement.explicit import refuse_split
 from treemod.run.dropped import checked_loss
 
 # Marks the modules of a gradient, so that `Optimizer.update` can tell it from the model.

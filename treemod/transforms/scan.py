@@ -15,8 +15,8 @@ from treemod.core.tracing import is_staged
 from treemod.core.wording import brief
 from treemod.placement.declared import sharded_like
 from treemod.placement.dtypes import cast, is_floating
+from treemod.placement.explicit import on_set_mesh, resplit
 from treemod.placement.meta import is_traceable
-from treemod.placement.sharding import on_set_mesh, resplit
 from treemod.run.arguments import Inputs, Method
 from treemod.run.mutation import same_leaves
 from treemod.run.scope import Passes, describe

@@ -27,8 +27,8 @@ from treemod.core.wording import brief
 from treemod.define.hidden_modules import wrapping_fix
 from treemod.edit.leaves import clone
 from treemod.placement.declared import sharded_like
+from treemod.placement.explicit import resplit
 from treemod.placement.meta import is_meta, split_arrays
-from treemod.placement.sharding import resplit
 from treemod.run.apply import run_copy
 from treemod.run.arguments import Inputs, Method, OnArrays, on_shapes, resolve_method
 from treemod.run.errors import NeedsPlainCall, updated_twice_error

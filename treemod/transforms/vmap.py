@@ -16,10 +16,10 @@ from treemod.core.paths import Role, Site, join, rebuild, walk
 from treemod.core.storage import Node
 from treemod.core.wording import brief
 from treemod.edit.stacks import folded, is_key
+from treemod.placement.explicit import resplit, vmap_alike
 from treemod.placement.meta import split_arrays
-from treemod.placement.sharding import resplit, vmap_alike
 from treemod.run.arguments import Inputs, Method, check_unchanged
-from treemod.run.mutation import Watched
+from treemod.run.mutation import MutableParts
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import Passes, describe
 from treemod.transforms.through import Effects, InnerCall, bound, call_through, unbound
@@ -171,7 +171,7 @@ class Mapped:
 
         def one(*arrays: Any) -> Any:
             inputs = self.inputs(arrays[len(leaves) :])
-            watched = Watched(inputs)
+            watched = MutableParts(inputs)
             result = f(inputs, treedef.unflatten(arrays[: len(leaves)]))
             check_unchanged(watched, self.who)
             return result

@@ -20,8 +20,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from treemod.core import MutabilityError
 from treemod.core.arrays import is_array
 from treemod.core.fields import read_signature
-from treemod.core.initializer import Initializer
 from treemod.core.jaxprs import evaluate
+from treemod.core.kinds import Initializer
 from treemod.core.paths import leaves_by_path
 from treemod.core.wording import brief
 from treemod.placement.meta import split_arrays

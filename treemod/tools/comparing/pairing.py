@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treemod.checkpoint.matching import Rename, renamed
+from treemod.checkpoint.matching import Rename, apply_rename
 from treemod.core.paths import join, lineage
 from treemod.tools.comparing.calls import ComparedCall, ComparedLayer, Recording
 from treemod.tools.pytorch.layers import PEFT_PREFIX
@@ -121,7 +121,7 @@ class _Renamer:
     def _ask(self, name: str) -> tuple[str, ...] | None:
         """Rename one name. Return None if `rename` raises, as it may on the wrong sort of name."""
         try:
-            return renamed(self._rename, name)
+            return apply_rename(self._rename, name)
         except Exception as error:
             self._errors.append(error)
             return None

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.checkpoint.mappings import in_numpy, is_tensor
+from treemod.checkpoint.mappings import is_tensor, tensor_to_numpy
 from treemod.core.paths import join
 from treemod.placement.meta import is_traceable
 from treemod.run.arguments import Inputs
@@ -49,7 +49,7 @@ def as_arrays(inputs: Inputs) -> Inputs:
 
 def _to_numpy(tensor: Any) -> np.ndarray:
     """Copy a tensor, since a later layer may overwrite it."""
-    return in_numpy(tensor).copy(order="K")
+    return tensor_to_numpy(tensor).copy(order="K")
 
 
 def _to_tensor(model: Any, value: Any) -> Any:

@@ -42,10 +42,11 @@ _BIASES = {"in_proj_bias": ("query.bias", "key.bias", "value.bias"), "out_proj.b
 ATTENTION_PARTS = _WEIGHTS | _WEIGHTS_APART | _OUT | _BIASES
 
 
-# `owners` has the layer of each entry beneath `layer`, by a name such as "query.weight". The result
-# has the same keys, or is empty if `torch.nn.MultiheadAttention` could not hold those entries.
 def attention_names(layer: nn.MultiHeadAttention, owners: Mapping[str, object]) -> dict[str, str]:
-    """What PyTorch's layer calls each entry, given with its layer; nothing if it has no such."""
+    """What `torch.nn.MultiheadAttention` calls each entry, or nothing if it could not hold them.
+
+    `owners` has the layer of each entry beneath `layer`, by a name such as "query.weight".
+    """
     is_plain = not layer.rotary and layer.scale is None
     if not is_plain or layer.num_kv_heads != layer.num_heads:
         return {}

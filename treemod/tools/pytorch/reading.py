@@ -8,7 +8,7 @@ import numpy as np
 
 from treemod import nn
 from treemod.checkpoint.loading import Transform, check_functions
-from treemod.checkpoint.matching import Rename, TorchRename, renamed
+from treemod.checkpoint.matching import Rename, TorchRename, apply_rename
 from treemod.core.paths import Site
 from treemod.edit.selectors import Selector
 from treemod.tools.pytorch.entries import (
@@ -170,7 +170,7 @@ class _Reader:
         }
 
     def rename(self, name: str) -> tuple[str, ...]:
-        given_names = renamed(self.user_rename, name.removeprefix(self.prefix))
+        given_names = apply_rename(self.user_rename, name.removeprefix(self.prefix))
         names = [part for each in given_names for part in self.parts.get(each, [each])]
         entries = [self._find(each) for each in names]
         widths = [getattr(each and each.place.layer, "features_out", None) or 1 for each in entries]

@@ -10,7 +10,7 @@ import numpy as np
 from treemod import nn
 from treemod.checkpoint.format import HostArray, form_of
 from treemod.checkpoint.loading import check_functions
-from treemod.checkpoint.matching import Rename, renamed
+from treemod.checkpoint.matching import Rename, apply_rename
 from treemod.core.arrays import is_tracer
 from treemod.core.kinds import Cache, Log, MetricState, Rng, is_kind
 from treemod.core.paths import Role, Site, by_path, relative
@@ -186,8 +186,8 @@ def _choose_names(
         if theirs and is_converted and len(starts) == 1 and (start := starts.pop()) is not None:
             for name, position in inside.items():
                 given[position] = start + theirs[name]
-    # `rename` has run already, so `renamed` only checks each result and makes it a tuple.
-    return [renamed(lambda _, n=n: n, e.names[0]) for e, n in zip(entries, given, strict=True)]
+    # `rename` has run already, so `apply_rename` only checks each result and makes it a tuple.
+    return [apply_rename(lambda _, n=n: n, e.names[0]) for e, n in zip(entries, given, strict=True)]
 
 
 def _prefix_before(given: object, name: str) -> str | None:
