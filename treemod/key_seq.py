@@ -36,7 +36,7 @@ class KeySeq(Module):
         False
     """
 
-    _init_adds_layers = False  # so `eval(selector)` works before `init`
+    _init_adds_layers = False
 
     key: jax.Array = Rng.node(init=False)
 

@@ -220,7 +220,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         The module's children are seeded by then, so it can edit them too.
         """
 
-    # Lets `init` skip this default. True would not do, as `functools.wraps` copies it to overrides.
+    # Lets `init` skip this. The mark is not True, which `functools.wraps` would copy to overrides.
     rng_init.does_nothing = rng_init  # pyright: ignore[reportFunctionMemberAccess]
 
     def initializing(self) -> bool:

@@ -254,12 +254,14 @@ def _read_module(details: Any, parts: list[Any], version: int) -> Node:
 def _warn_of_taken_names(cls: type, fields: dict[str, Any]) -> None:
     """In format 1, a layer ignored a subclass's own field that had the name of an option."""
     for name in sorted(_ONCE_OPTIONAL.intersection(added_fields(cls))):
-        if fields.get(name) is not None and name not in fields.get("_options", ()):
+        own = fields.get(name, getattr(cls, name))
+        if own is not None and name not in fields.get("_options", ()):
             # Refusing would leave no way to reach the weights.
             warnings.warn(
                 f"This {cls.__name__} was pickled with a field {name!r} of its own. Its base class "
                 "now reads that field as a setting, so its outputs may change. Rename the field in "
-                "the class, build a new model, and write `new.merge(old.state_dict())`.",
+                "the class, build a new model, and fill it: `tm.load(new, old.state_dict())`, "
+                "with a `rename=` if that field has arrays.",
                 stacklevel=2,
             )
 

@@ -406,3 +406,28 @@ def test_the_work_is_linear_in_the_number_of_leaves(model, path):
 
     calls(1)
     assert calls(200) < 4.2 * calls(50)
+
+
+def test_trained_weights_are_not_skipped_for_being_frozen(path):
+    def dense():
+        return tm.nn.Linear(2, features_in=2)
+
+    def adapted(seed):
+        model = tm.nn.Sequential(body=tm.nn.LoRA(dense().freeze(), 1), head=dense())
+        return model.init(seed)
+
+    trained = adapted(0)
+    tm.save(trained.trainable_parameters(), path)
+    for frozen in (adapted(1).freeze("head"), adapted(1).freeze()):
+        with pytest.raises(ValueError, match=r"'head.kernel'.* would be skipped"):
+            tm.load(frozen.trainable_parameters(), path)
+    assert_same(tm.load(adapted(1).trainable_parameters(), path).head, trained.head)
+    like = adapted(1).freeze("head").trainable_parameters()
+    loaded = tm.load(like, path, rename=lambda name: None if "head" in name else name)
+    assert_same(loaded.body.lora_a, trained.body.lora_a)
+
+    with pytest.raises(ValueError, match=r"an adapter for 'body'. Wrap that in `tm.nn.LoRA`"):
+        tm.load(tm.nn.Sequential(body=dense(), head=dense()), path)
+
+    tm.save(trained, path)  # from a whole model, any part may be taken
+    assert_same(tm.load(like, path).body.lora_a, trained.body.lora_a)

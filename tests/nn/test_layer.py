@@ -421,3 +421,34 @@ def test_a_glob_that_can_mean_only_one_thing_is_not_refused():
     assert list(model.at["0.window", "1.epsilon"].get()) == ["0.window", "1.epsilon"]
     dense = nn.Sequential(nn.Linear(4), nn.Conv(4, (3,), precision="high"))
     assert [part.precision for part in dense.at["**.precision"].set("highest")] == ["highest"] * 2
+
+
+@pytest.mark.parametrize("how", ["before", "after", "class attribute", "property"])
+@pytest.mark.parametrize(
+    ("base", "args", "name", "value"),
+    [
+        (nn.MultiHeadAttention, (4, 2), "scale", 2.0),
+        (nn.LayerNorm, (), "axis_name", "batch"),
+        (nn.GroupNorm, (2,), "axis_name", "batch"),
+        (nn.ConvTranspose, (4, (3,)), "feature_group_count", 2),
+    ],
+)
+def test_a_subclass_cannot_set_an_option_by_using_its_name(base, args, name, value, how):
+    class Own(base):
+        def __init__(self):
+            if how == "before":
+                setattr(self, name, value)
+            super().__init__(*args)
+            if how == "after":
+                setattr(self, name, value)
+
+    if how in ("class attribute", "property"):
+        setattr(Own, name, property(lambda _: value) if how == "property" else value)
+    with pytest.raises(TypeError, match=rf"its own '{name}'.*__init__\(\.\.\., {name}="):
+        Own()
+
+    class Advised(base):
+        def __init__(self):
+            super().__init__(*args, **{name: value})
+
+    assert getattr(Advised(), name) == value

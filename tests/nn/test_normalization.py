@@ -225,15 +225,6 @@ def test_tabulate_needs_no_batch_or_named_axis():
     )
 
 
-def test_a_subclass_may_assign_an_option_as_it_may_any_setting():
-    class Wide(tm.nn.LayerNorm):
-        def __init__(self):
-            super().__init__()
-            self.reduction_axes = (1, 2)
-
-    assert_close(Wide().init(0, X)(X), tm.nn.LayerNorm(reduction_axes=(1, 2)).init(0, X)(X))
-
-
 IMAGES = data(2, 3, 3, 4)
 
 

@@ -3,6 +3,7 @@
 import jax
 import pytest
 
+import treemod as tm
 from tests.release.options import layers
 from tests.release.recorded import SECOND_OPTIONS, unpickle
 from tests.trees import assert_close
@@ -19,6 +20,6 @@ def test_it_has_the_structure_of_today(name):
 def test_a_subclass_with_a_field_named_as_an_option_opens_with_a_warning():
     with pytest.warns(UserWarning, match="Tempered was pickled with a field 'scale' of its own"):
         old = unpickle("subclass", SECOND_OPTIONS)
-    new = nn.MultiHeadAttention(4, 2, features_in=4, device="meta").init(1).merge(old.state_dict())
+    new = tm.load(nn.MultiHeadAttention(4, 2, features_in=4), old.state_dict())
     assert (old.scale, new.scale) == (2, None)
     assert_close(new.state_dict(), old.state_dict())

@@ -21,7 +21,7 @@ from treemod.checkpoint.format import Contents, HostArray
 from treemod.checkpoint.mappings import open_mapping
 from treemod.checkpoint.matching import Matching, Rename, TorchRename, describe_mismatches
 from treemod.checkpoint.peft import check_adapter
-from treemod.core.kinds import Rng, is_kind
+from treemod.core.kinds import Parameter, Rng, is_kind
 from treemod.core.paths import Site, rebuild, walk
 from treemod.core.storage import flags_of
 from treemod.core.wording import brief, listing, printable
@@ -93,7 +93,8 @@ def load(
     **Which leaf an entry fills.**
 
     - Entries are skipped where a filter took leaves out of `like`. `tm.Nothing()` in `like` skips
-      a whole subtree.
+      a whole subtree. But it is an error to skip a frozen weight in a file that `tm.save` wrote
+      without some other frozen weight: such a file holds what was trained.
     - An entry that matches no path fills the one leaf whose path differs only by the `module`
       levels that `Remat` adds. But in a source that treemod did not write, a leading `module.`
       needs `prefix`.
@@ -138,6 +139,8 @@ def load(
         matching = Matching(sites, contents, rename)
         _require_same_checkpoint(matching, device)
         check_adapter(matching)
+        if strict and not contents.is_external:
+            _require_same_freezing(matching)
         if isinstance(rename, TorchRename):
             _require_torch_layout(matching, rename)
         # PyTorch's entries count as external even in a file that `tm.save` wrote.
@@ -208,6 +211,22 @@ def _require_same_checkpoint(matching: Matching, device: Target | None) -> None:
 
     require_same_on_hosts(targets, entries, "checkpoint")
     require_same_on_hosts(targets, new_keys, "seed")
+
+
+def _require_same_freezing(matching: Matching) -> None:
+    """Refuse to skip trained weights because they are frozen in the model that is being loaded.
+
+    A file that lacks some frozen weights holds only what was trained, so all of it is needed.
+    """
+    holes = matching.filtered_out.values()
+    frozen = {site for site in holes if site.frozen and is_kind(site.kind, Parameter)}
+    skipped = [repr(name) for name, site in matching.skipped.items() if site in frozen]
+    if skipped and not frozen <= set(matching.skipped.values()):
+        raise ValueError(
+            f"Cannot load {matching.contents.title}: it holds only part of the model, and "
+            f"{listing(skipped, 4)} would be skipped, being frozen and filtered out. Freeze the "
+            "model as it was for training, or have `rename` give None for the entries to skip."
+        )
 
 
 def _require_torch_layout(matching: Matching, rename: TorchRename) -> None:

@@ -313,6 +313,13 @@ def _tie_note(matching: Matching, path: str) -> str:
 def _hints(matching: Matching, missing: list[Slot], transformed: bool) -> list[str]:
     """Guess why entries are missing while others are unexpected, and say what to change."""
     hints = _stack_hints(matching, missing) or _prefix_hints(matching, missing)
+    adapted = [
+        path.removesuffix(".lora_a") for path in matching.unexpected if path.endswith(".lora_a")
+    ]
+    if adapted and not hints:
+        hints.append(
+            f"The file has an adapter for {adapted[0]!r}. Wrap that in `tm.nn.LoRA` first."
+        )
     is_torch = any(path.endswith("weight") for path in matching.unexpected)
     is_ours = any(slot.site.owner and not slot.path.endswith("weight") for slot in missing)
     if is_torch and is_ours and not transformed:  # with a `transform`, it may be in use already

@@ -31,7 +31,7 @@ class Role(enum.Enum):
     """What a site holds."""
 
     MODULE = enum.auto()
-    BRANCH = enum.auto()  # a container, or a foreign pytree
+    BRANCH = enum.auto()  # a container, or another library's pytree
     LEAF = enum.auto()  # an array, whatever a map left in its place, or an Initializer
     HOLE = enum.auto()  # Nothing: a leaf that was filtered out
     UNSET = enum.auto()  # a declared field that `init` has yet to fill

@@ -44,8 +44,8 @@ class Stamp(NamedTuple):
     that `jit` may reuse a trace that was made with other stamps.
     """
 
-    # "apply": the model inside an `apply`. "loss": the model inside a `tm.grad`. "part": the same,
-    # if its state was filtered out. "copy": a `copy()` of those. "grad": the result of `tm.grad`.
+    # "apply": the model inside an `apply`. "loss": the model inside a `tm.grad`. "part": like
+    # "loss", but with its state filtered out. "copy": a `copy()` of those. "grad": the gradients.
     made_by: Literal["apply", "loss", "part", "copy", "grad"]
     run: object = None
     path: str = ""
@@ -54,7 +54,7 @@ class Stamp(NamedTuple):
 class Freeze(NamedTuple):
     """One call of `freeze` or `unfreeze`, as one module beneath it saw it."""
 
-    selector: Any  # an `edit.selectors.Selector`, which this layer cannot import
+    selector: Any  # an `edit.selectors.Selector`, which `core/` cannot import
     frozen: bool
     path: str  # the module's, from the one whose method was called
     answers: tuple[tuple[str, bool], ...] = ()  # whether it chose each leaf that the module had
@@ -76,7 +76,7 @@ class Flags(NamedTuple):
     frozen: bool = False
     frozen_leaves: frozenset[str] = frozenset()  # paths within the module; empty if `frozen`
     name: str | None = None
-    device: Any = None  # a `placement.declared.Declared`, which this layer cannot import
+    device: Any = None  # a `placement.declared.Declared`, which `core/` cannot import
     own_device: bool = False  # named for this module, as opposed to inherited from a parent
     dtype: DType | None = None
     own_dtype: bool = False
@@ -92,7 +92,7 @@ class Flags(NamedTuple):
         return self._replace(stamp=None, key_seed=None)
 
 
-# What each static value held when its node was built, by key.
+# By key, a hashable record of what each setting held when its module was built.
 Fingerprints = dict[Any, Hashable]
 
 

@@ -134,9 +134,9 @@ def generate_constructor(cls: type) -> Callable[..., None]:
 
     Type checkers wrongly assume one for a subclass that inherits a hand-written `__init__`.
     """
+    # The work is in `_Filler`, because cloudpickle copies the code of `__init__` with its class.
     fill = _Filler(cls)
 
-    # The work is in `_Filler`, because cloudpickle copies this function's code with its class.
     def __init__(self: Node, /, *args: Any, **kwargs: Any) -> None:
         fill(self, args, kwargs)
 

@@ -81,14 +81,19 @@ def parse_arguments(given: tuple[Any, ...], mode: Any) -> tuple[Sequence[Selecto
     return given, bool(mode)
 
 
-def _may_add_children(module: Node) -> bool:
-    """Whether `init` may yet give a module a child that could need a mode of its own.
+def _adds_layers(cls: type) -> bool:
+    """Whether `init` may give a class's modules new children, as any code that it runs might.
 
-    Any `rng_init` might, even one that only seeds a key. A class rules that out with
-    `_init_adds_layers = False`. This is not inherited, since a subclass may add layers of its own.
+    A class rules that out with `_init_adds_layers = False`. This is not inherited, since a subclass
+    may add layers of its own.
     """
+    return vars(cls).get("_init_adds_layers", True)
+
+
+def _may_add_children(module: Node) -> bool:
+    """Whether `init` may yet give a module a child that could need a mode of its own."""
     cls = type(module)
-    if not is_unfinished(module) or not vars(cls).get("_init_adds_layers", True):
+    if not is_unfinished(module) or not _adds_layers(cls):
         return False
     schema = schema_of(cls)
     return schema.may_grow or any(schema.kinds[name] is None for name in waiting_fields(module))
@@ -304,7 +309,7 @@ def _replay_history(module: Any) -> Flags:
     if (history := flags.freeze_history) is None:
         return flags
     flags = flags._replace(frozen=history.frozen, frozen_leaves=history.frozen_leaves)
-    is_needed = is_unfinished(module)
+    is_needed = _may_gain_paths(module)
     for call in history.calls:
         sites = walk_from(Site(call.path, with_flags(module, flags)))
         root, leaves = sites[0], _own_leaves(sites)[sites[0]]
@@ -341,7 +346,13 @@ def _history_of(module: Node) -> History:
 
 
 def _keeps_history(module: Node) -> bool:
-    return flags_of(module).freeze_history is not None or is_unfinished(module)
+    return flags_of(module).freeze_history is not None or _may_gain_paths(module)
+
+
+def _may_gain_paths(module: Node) -> bool:
+    """Whether `init` may add fields. If it only fills declared ones, no history is needed."""
+    cls = type(module)
+    return is_unfinished(module) and (_adds_layers(cls) or schema_of(cls).may_grow)
 
 
 def _classes_above(site: Site, top: Site | None = None) -> frozenset[type]:

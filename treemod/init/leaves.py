@@ -41,7 +41,7 @@ class InitOptions(NamedTuple):
     init_copy: Callable[..., Any]  # `init` itself, for the copies in a stack
     counts: ShapeCounts
     sources: Mapping[str, Any] = {}  # the values of tied leaves, from an earlier try
-    updated: Set[str] = frozenset()  # state that every call overwrites, so that none creates it
+    updated: Set[str] = frozenset()  # paths of state that every call assigns, as an update
 
 
 class LeafMaker:

@@ -115,7 +115,7 @@ class Preparer:
     def __init__(self, options: InitOptions, run: ApplyRun) -> None:
         self.options = options
         self.run: ApplyRun = weakref.proxy(run)  # a cycle would keep tracers until a collection
-        self.trace = current_trace()  # of this `init`; it is never computed whole
+        self.trace = current_trace()  # only what new fields need of it is ever computed
         self.in_call = False  # whether the second step has begun
         self.records: dict[str, Record] = {}  # by path
         # By its id, each tracer that stands in for a meta leaf, and that leaf.

@@ -33,7 +33,7 @@ from treemod.nn.dot_product import (
     usual_frequencies,
 )
 from treemod.nn.dropout import Dropout
-from treemod.nn.layer import Init, Layer, Settings, with_values
+from treemod.nn.layer import Init, Layer, Settings, assign_options_once, with_values
 from treemod.nn.linear import KERNEL_INIT, Linear
 from treemod.nn.masks import (
     KeyView,
@@ -144,6 +144,7 @@ class MultiHeadAttention(Layer):
         ("cross", "key_norm"),
     )
     _removed_fields = ("_options",)
+    __setattr__ = assign_options_once
     _replaceable = (*_CACHED_FOR, "scale", "implementation")
     _copy_counter = "cache_index"  # its shape tells surgery which leading axes a stack added
 

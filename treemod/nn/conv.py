@@ -28,7 +28,7 @@ from treemod.nn.checks import (
     collapse_equal_axes,
     positive,
 )
-from treemod.nn.layer import Init, Settings, Shapes, Weighted
+from treemod.nn.layer import Init, Settings, Shapes, Weighted, assign_options_once
 from treemod.nn.linear import KERNEL_INIT
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
@@ -208,6 +208,7 @@ class ConvTranspose(_Convolution):
     feature_group_count = cast("int | None", None)
     _added_fields = (*_Convolution._added_fields, ("feature_group_count", "_inits"))
     _removed_fields = ("_options",)
+    __setattr__ = assign_options_once
 
     def __init__(
         self,
@@ -246,7 +247,8 @@ class ConvTranspose(_Convolution):
             _per_group(self, "output", self.features_out, groups)
         self.feature_group_count = groups
         self._declare(features_in, kernel=kernel_init, bias=bias_init)
-        self.feature_group_count = groups  # again, to put it last, where pickles have it
+        del self.feature_group_count  # it goes last in the order of fields, as in pickles
+        self.feature_group_count = groups
 
     def _groups(self) -> int:
         return self.feature_group_count or 1

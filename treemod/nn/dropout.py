@@ -24,7 +24,7 @@ class Dropout(Layer):
 
     In training it advances its key, so call it through `apply`. In `eval()` mode, or frozen, it
     does nothing. Under `jax.vmap`, `jax.pmap` and `jax.shard_map`, each row or shard of the input
-    gets a mask of its own, unless `apply(rng=...)` says otherwise.
+    gets a mask of its own. With `apply(rng=...)` inside the map, equal keys give equal masks.
 
     Under `jax.vmap` the masks differ only if the input is mapped, and under `jax.shard_map` along
     the axes where the input varies. They differ even along `broadcast_dims`. Under `jax.pmap`, or
@@ -41,8 +41,6 @@ class Dropout(Layer):
         >>> np.unique(y).tolist(), np.unique(dropout.eval()(x)).tolist()
         ([0.0, 2.0], [1.0])
     """
-
-    _init_adds_layers = False  # so `eval(selector)` works before `init`
 
     rate: float
     broadcast_dims: Sequence[int] = ()
@@ -65,14 +63,14 @@ class Dropout(Layer):
         shape = list(x.shape)
         for axis in self.broadcast_dims:
             shape[axis_of(self, x, axis)] = 1
-        seeded = is_seeded()
+        seeded = is_seeded()  # whether `rng=` was given
         self.key, y = _drop(
             self.key,
             x,
             1 - self.rate,
             mask_shape=tuple(shape),
             shard_axes=shard_axes_of(self, x, seeded),
-            # A plan reads the jaxpr, where a mask that depends on `x` would seem to need its value.
+            # `tm.plan` reads the jaxpr, where a mask that depends on `x` seems to need its value.
             by_row=not seeded and not is_dry_run(self),
         )
         return y
@@ -92,7 +90,8 @@ def shard_axes_of(layer: Any, x: jax.Array, seeded: bool) -> tuple[Hashable, ...
                 "rng=jax.random.fold_in(key, jax.lax.axis_index(axes)))`."
             )
         return () if seeded else axes
-    # Without `rng=`, the key's type is no guide: a `pcast` of the whole model marks it as varying.
+    # JAX marks the values that differ by shard. A stored key may be marked so though it is equal on
+    # all shards, since users `pcast` whole models. So the key's mark counts only with `rng=`.
     differing = varying_axes(x) - varying_axes(layer.key) if seeded else varying_axes(x)
     return tuple(axis for axis in axes if axis in differing)
 

@@ -16,7 +16,16 @@ from treemod.core.arrays import is_array
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Initializer
 from treemod.core.spec import Stage
-from treemod.core.storage import Sealed, fields_of, flags_of, make, pack, storage, with_fields
+from treemod.core.storage import (
+    Draft,
+    Sealed,
+    fields_of,
+    flags_of,
+    make,
+    pack,
+    storage,
+    with_fields,
+)
 from treemod.core.wording import brief
 from treemod.define.classes import constructor_arguments
 from treemod.define.values import seal
@@ -24,6 +33,7 @@ from treemod.init.run import create_fields
 from treemod.module import Module
 from treemod.nn.arithmetic import full_beside, read_operand
 from treemod.nn.checks import check_width, checked_weight, positive
+from treemod.run.attributes import write
 
 M = TypeVar("M", bound=Module)
 W = TypeVar("W", bound="Weighted")
@@ -41,6 +51,11 @@ class Layer(Module):
 
     # A class that only holds what several layers share says so in its own body.
     _is_base = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls is _layer_class(cls):  # a subclass of that layer may add anything
+            cls._init_adds_layers = False
 
     def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
         cls = _layer_class(type(self))
@@ -69,6 +84,22 @@ def _layer_class(cls: type) -> type:
     bases = {each for each in cls.__mro__ if vars(each).get("_is_base")}
     layers = (each for each in cls.__mro__ if each not in bases and bases & set(each.__bases__))
     return next(layers, cls)
+
+
+def assign_options_once(layer: Module, name: str, value: Any) -> None:
+    """The `__setattr__` of a layer with options, which are declared as `name = None` in its class.
+
+    A subclass that uses such a name for a value of its own would turn the option on by accident.
+    """
+    cls, draft = type(layer), storage(layer)[1]
+    if type(draft) is Draft and (name in draft.fields or getattr(cls, name, None) is not None):
+        base = _layer_class(cls)
+        if getattr(base, name, MISSING) is None and name not in schema_of(base).entries:
+            raise TypeError(
+                f"{cls.__name__} has its own {name!r}, which is an option of {base.__name__}. To "
+                f"set the option, write `super().__init__(..., {name}=...)`. Else rename yours."
+            )
+    write(layer, name, value)
 
 
 def with_values(module: M, values: Mapping[str, object]) -> M:

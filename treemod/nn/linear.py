@@ -120,6 +120,8 @@ class MLP(Module):
         [(4, 8), (8, 3)]
     """
 
+    _init_adds_layers = False
+
     _replaceable = ("activation",)
 
     def __init__(

@@ -60,7 +60,8 @@ class LoRA(Weighted):
             `features_out`, `init` needs inputs to find them.
         rank: The rank of the update.
         alpha: Scales the update by `alpha / rank`. By default it equals `rank`. It is PEFT's
-            `lora_alpha`, which `tm.load` checks it against.
+            `lora_alpha`. `tm.save` does not store it, so give the same value when you load.
+            `tm.load` checks it only against a PEFT folder's `adapter_config.json`.
         a_init: Draws `lora_a`, of shape `(features_in, rank)`.
         b_init: Draws `lora_b`, of shape `(rank, features_out)`.
 

@@ -23,7 +23,7 @@ from treemod.nn.checks import (
     number_between,
     positive,
 )
-from treemod.nn.layer import Init, Shapes, Weighted
+from treemod.nn.layer import Init, Shapes, Weighted, assign_options_once
 from treemod.nn.norm_arithmetic import (
     batch_norm,
     batch_statistics,
@@ -156,6 +156,7 @@ class _AxesNorm(Weighted):
         ("axis_name", "feature_axes"),
     )
     _removed_fields = ("_options",)
+    __setattr__ = assign_options_once
 
     def _store_axes(self, reduced: Axes | None, features: Axes | None, axis_name: object) -> None:
         self.reduction_axes = as_axes(self, "reduction_axes", reduced)
@@ -343,6 +344,7 @@ class GroupNorm(Weighted):
     axis_name = cast(Hashable, None)
     _added_fields = (("group_size", "_inits"), ("axis_name", "group_size"))
     _removed_fields = ("_options",)
+    __setattr__ = assign_options_once
 
     def __init__(
         self,
@@ -376,7 +378,8 @@ class GroupNorm(Weighted):
         self.epsilon = number_between(self, "epsilon", epsilon, 0)
         self.use_scale, self.use_bias = bool(use_scale), bool(use_bias)
         self._declare(features_in, scale=scale_init, bias=bias_init)
-        self.group_size = group_size  # again, to put it where pickles have it
+        del self.group_size  # it goes here in the order of fields, as in pickles
+        self.group_size = group_size
         self.axis_name = _as_axis_name(axis_name)
 
     def _shapes(self, features_in: int) -> Shapes:

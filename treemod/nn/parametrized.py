@@ -53,7 +53,7 @@ class Parametrized(Module):
         (True, ['layer.kernel', 'layer.bias'])
     """
 
-    _init_adds_layers = False  # so `eval(selector)` works before `init`
+    _init_adds_layers = False
 
     def __init__(
         self,

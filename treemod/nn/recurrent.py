@@ -160,6 +160,7 @@ class GRU(_Recurrent):
         use_bias: Whether to add the two biases.
         kernel_init: Draws the kernel, of shape `(features_in, 3 * features_out)`.
         recurrent_kernel_init: Draws the recurrent kernel, `(features_out, 3 * features_out)`.
+            It is orthogonal by default, and the kernel is `lecun_normal`.
         bias_init: Draws both biases.
         precision: The precision of the products, as in `jax.numpy.matmul`.
 
@@ -209,6 +210,7 @@ class LSTM(_Recurrent):
         use_bias: Whether to add a bias.
         kernel_init: Draws the kernel, of shape `(features_in, 4 * features_out)`.
         recurrent_kernel_init: Draws the recurrent kernel, `(features_out, 4 * features_out)`.
+            It is orthogonal by default, and the kernel is `lecun_normal`.
         bias_init: Draws the bias.
         precision: The precision of the products, as in `jax.numpy.matmul`.
 

@@ -31,6 +31,8 @@ class Remat(Module):
         (True, ['module.kernel', 'module.bias'])
     """
 
+    _init_adds_layers = False
+
     module: Any
     policy: Callable[..., bool] | None = static(default=None, replaceable=True)
     prevent_cse: bool = static(default=True, replaceable=True)

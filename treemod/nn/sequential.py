@@ -28,6 +28,8 @@ class Sequential(Module):
         ['0.kernel', '0.bias']
     """
 
+    _init_adds_layers = False
+
     def __init__(
         self,
         /,

@@ -147,6 +147,8 @@ class Scan(Copies):
         ((12, 4, 4), (4, 4))
     """
 
+    _init_adds_layers = False
+
     _field = "block"
     _replaceable = ("unroll",)
 
@@ -206,6 +208,8 @@ class Stack(Copies):
         >>> ensemble.module.kernel.shape, ensemble(x).shape
         ((3, 4, 2), (3, 5, 2))
     """
+
+    _init_adds_layers = False
 
     _field = "module"
     _replaceable = ("in_axes",)

@@ -47,6 +47,8 @@ class Tied(Module):
         ['module.0.kernel', 'module.0.bias']
     """
 
+    _init_adds_layers = False
+
     module: Any
     ties: Mapping[str, str]
 

@@ -146,7 +146,7 @@ class WeightNorm(_Normalized):
         True
     """
 
-    _init_adds_layers = False  # so `eval(selector)` works before `init`
+    _init_adds_layers = False
 
     _replaceable = ("feature_axes", "epsilon")
 
@@ -197,7 +197,7 @@ class SpectralNorm(_Normalized):
         [1.   0.25]
     """
 
-    _init_adds_layers = False  # so `eval(selector)` works before `init`
+    _init_adds_layers = False
 
     _replaceable = ("n_steps",)
     _removed_fields = ("epsilon",)

@@ -82,7 +82,8 @@ def _prepared(module: N, seed: Seed | None) -> N:
     """The module with its logs zeroed and, given a seed, new values for its `Rng` leaves.
 
     An `apply` directly inside another leaves the outer one's logs alone, so that they go on adding
-    up. The stamp of any `apply` will do for that, since a cached trace returns an earlier run's.
+    up. It accepts the stamp of any `apply`, not only the open one's, because a cached `jit` returns
+    modules that an earlier run stamped.
     """
     is_inner = isinstance(next(iter(open_runs()), None), ApplyRun)
     sites = walk(module)

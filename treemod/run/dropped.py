@@ -35,7 +35,7 @@ _LOSS = jax.make_user_context(None)
 _cached_reports = 0
 
 # By id, the arrays of state that an `apply` has made since the last `update`. A model that holds
-# them has advanced, and one advance is enough for a training step.
+# them is accepted, even if another `tm.grad`, such as a GAN's second, advanced it further.
 _advanced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # By id, the arrays of state for which the latest `tm.grad` returned newer ones.
 _outdated: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -90,6 +90,7 @@ def _is_exempt(model: Any) -> bool:
     make the check.
     """
     runs = open_runs()
+    # A run with no sites is that of a `tm.grad` or an `update`.
     if any(run.is_dry or not run.sites for run in runs):
         return True
     return bool(runs) and any(map(stamping_run, modules_in(model)))

@@ -1,8 +1,11 @@
 """Random keys, made from a seed and a path.
 
 A `Seed` derives a key by folding in the hash of a name that holds a path, so adding a layer changes
-no other layer's key. Those names fix users' weights, and must never change. A `KeySource` in the
-scope serves `tm.next_key()`: `init`, `apply(rng=...)` and `tm.rng_key` each put one there.
+no other layer's key. Those names fix users' weights, and must never change. A weight's name is its
+path. Other names have `..` in them, which no path has.
+
+A `KeySource` in the scope serves `tm.next_key()`. `init`, `apply(rng=...)` and `tm.rng_key` each
+put one there.
 """
 
 import contextlib

@@ -92,13 +92,15 @@ class PlainRun(Run):
     def commit(self, module: Node, name: str, value: Any) -> None:
         """Keep a value that has been checked."""
         if any(isinstance(run, ApplyRun) for run in open_runs()):
+            # An `apply` is open, but this module is not one of its clones.
             raise lost_update_error(module, name, ON_A_COPY)
         raise plain_call_error(module, name)
 
     def is_applying(self, module: Node) -> bool:
         """The value of `module.applying`, which here is True only for a copy of an applied module.
 
-        Such a copy then raises when it assigns a log. Were this False, it would skip the log.
+        Such a copy then raises when it assigns a log. If this were False, the code under
+        `if self.applying:` would be skipped, and the log lost without an error.
         """
         runs = [run for run in open_runs() if isinstance(run, ApplyRun)]
         innermost, trace = current_scope().call, trace_state()
@@ -106,8 +108,9 @@ class PlainRun(Run):
             return False
         if stamping_run(module) in runs:
             return True
-        # A transform shares one trace among modules with equal treedefs, so they need one answer.
-        # The transform's copy is the outermost running module that is in no run.
+        # `jax.jit(f)(other)` and `jax.jit(f)(self.child)` share a trace if the two have one
+        # treedef. So inside a transform, a module that looks like an applied one counts as one.
+        # First find the transform's argument: the outermost running module that is in no run.
         for call in innermost.and_callers():
             if any(run.has(call.module) for run in runs):
                 break

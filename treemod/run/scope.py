@@ -24,7 +24,7 @@ from treemod.core.tracing import trace_state
 T = TypeVar("T")
 
 # `jit` and other transforms reuse a cached trace without running its Python again. This number is
-# part of their cache keys, so raising it makes them trace anew. The outermost run resets it.
+# part of their cache keys, so a new value makes them trace anew. The outermost run resets it.
 _VERSION = jax.make_user_context(0)
 
 
@@ -139,6 +139,7 @@ class Run:
     """One `apply`, `init` or dry run, which works on a private copy of a model.
 
     This is what the scope needs of it. Its subclasses, in `runs.py`, say what each may assign.
+    `tm.grad` and `update` open a bare `Run`, which has no modules and serves `dropped.py`.
     """
 
     tag: object = None  # if not None, modules that are tagged with this belong to it too

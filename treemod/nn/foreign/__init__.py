@@ -127,6 +127,8 @@ class Foreign(Module):
         False
     """
 
+    _init_adds_layers = False
+
     params: Any = Parameter.node(init=False)
     constants: Any = Constant.node(default=None, init=False)
     stats: Any = BatchStat.node(default=None, init=False)

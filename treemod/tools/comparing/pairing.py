@@ -91,6 +91,7 @@ class _Renamer:
         self._errors: list[Exception] = []
         self._knows_modules = any(self._ask(layer.path) for layer in layers)
         names = [join(each.path, entry) for each in layers for entry in ("", *each.entries)]
+        names += [name.removeprefix(PEFT_PREFIX) for name in names]
         if names and all(self._ask(name) is None for name in names):
             raise self._errors[0]
 

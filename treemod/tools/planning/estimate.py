@@ -72,7 +72,7 @@ class Estimate(NamedTuple):
     for_sums: int  # the bytes that it takes to sum all gradients over the devices at once
     is_narrow: bool  # whether a CPU would hold some of the step's floats in a wider dtype
     costs: dict[Origin | None, Cost]  # None has the whole step's
-    readings: Readings | None = None  # None in a plan that the second release pickled
+    readings: Readings | None = None  # None in a plan that 0.1.0 pickled
 
     @property
     def peak(self) -> int:
@@ -81,7 +81,7 @@ class Estimate(NamedTuple):
     @property
     def bounds(self) -> tuple[int, int]:
         """The least and the most that the peak is likely to be."""
-        if self.readings is None:  # the second release put its margins around the peak itself
+        if self.readings is None:  # 0.1.0 put its margins around the peak itself
             estimated = self.peak - self._exact
             most = int((4 if self.compiler_chooses else 1.5) * estimated) + self.for_sums
             return self._exact + int(0.75 * estimated), self._exact + most

@@ -221,7 +221,7 @@ class Plan(Displayed):
     def _baseline(self) -> Estimate:
         """Return the estimate that edited steps are compared with.
 
-        A plan that the second release pickled shows the figures that it had then. Those came from
+        A plan that 0.1.0 pickled shows the figures that it had then. Those came from
         other rules than an edited step's would, so it is estimated again for this.
         """
         return estimate(self._step) if self._estimate.readings is None else self._estimate
