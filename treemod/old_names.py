@@ -35,13 +35,16 @@ _MOVED = {
     "optimizer": "train.optimizer",
     "placement.portable": "pickling",
     "placement.safe_to": "placement.moving",
+    "run.axes": "transforms.vmap",
     "run.capture": "transforms.capture",
     "run.distributions": "init.sampling",
     "run.inputs": "run.arguments",
     "run.intervene": "transforms.intervene",
     "run.scan": "transforms.scan",
     "run.through": "transforms.through",
+    "run.transforms": "transforms.through",
     "run.vmap": "transforms.vmap",
+    "run.watching": "transforms.capture",
     "train.gradients": "transforms.grad",
     "train.metrics": "metrics",
     "train.planning.advice": "tools.planning.advice",
@@ -59,6 +62,8 @@ _MOVED = {
 _RENAMED = {
     "comparing.rows:Row": "tools.comparing.rows:ComparisonRow",
     "run.distributions:Constant": "init.sampling:Filled",
+    "run.through:_Function": "transforms.through:_ChildFunction",
+    "run.transforms:Step": "transforms.through:InnerCall",
     "summary.rows:Call": "summary.rows:RowCall",
     "train.planning.origins:Phase": "tools.planning.graph:Pass",
     "train.planning.request:Request": "tools.planning.request:PlanRequest",
@@ -81,9 +86,9 @@ _GONE = {
     "init": "evaluate options programs records stacks",
     "nn": "attending compiling cudnn precision resharding slots windows",
     "placement": "clashes constraints holding pickling",
-    "run": """access axes binding construction copies crossing equations frames hooks init jaxprs
+    "run": """access binding construction copies crossing equations frames hooks init jaxprs
         lazy ledger listening loops outcome recipes sampling seeding stacking state tags
-        threefry totals tracing transforms watching""",
+        threefry totals tracing""",
     "summary": """amounts arguments caption encoding fitting folding forward markdown markup places
         steps tabulate""",
     "train": "dataflow state",

@@ -1,12 +1,13 @@
 """What the second release's pickles name is found, wherever it has moved."""
 
-import importlib
+import importlib.util
 
 import pytest
 
 import treemod as tm
 from tests.release import names
 from tests.release.recorded import SECOND_NAMES, unpickle
+from treemod import old_names
 
 
 def test_each_file_can_be_imported_as_cloudpickle_may_ask():
@@ -19,6 +20,16 @@ def test_each_file_can_be_imported_as_cloudpickle_may_ask():
 def test_no_other_file_can(file):
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module(file)
+
+
+def test_each_old_name_leads_somewhere():
+    for old, new in old_names._RENAMED.items():
+        file, name = f"treemod.{old}".split(":")
+        found = getattr(importlib.import_module(file), name)
+        assert f"{found.__module__}:{found.__name__}" == f"treemod.{new}"
+    assert all(
+        importlib.util.find_spec(f"treemod.{new}").origin for new in old_names._MOVED.values()
+    )
 
 
 def test_public_names_and_methods_are_the_same_objects():
