@@ -429,5 +429,12 @@ def test_trained_weights_are_not_skipped_for_being_frozen(path):
     with pytest.raises(ValueError, match=r"an adapter for 'body'. Wrap that in `tm.nn.LoRA`"):
         tm.load(tm.nn.Sequential(body=dense(), head=dense()), path)
 
+    chosen = adapted(1).freeze().filter("**.lora_*")
+    assert_same(tm.load(chosen, path).body.lora_a, trained.body.lora_a)
+
+    tm.save([trained, trained.trainable_parameters()], path)
+    both = tm.load([adapted(seed).trainable_parameters() for seed in (1, 2)], path)
+    assert_same([model.head for model in both], [trained.head] * 2)
+
     tm.save(trained, path)  # from a whole model, any part may be taken
     assert_same(tm.load(like, path).body.lora_a, trained.body.lora_a)

@@ -423,7 +423,7 @@ def test_a_glob_that_can_mean_only_one_thing_is_not_refused():
     assert [part.precision for part in dense.at["**.precision"].set("highest")] == ["highest"] * 2
 
 
-@pytest.mark.parametrize("how", ["before", "after", "class attribute", "property"])
+@pytest.mark.parametrize("how", ["before", "after", "init", "class attribute", "property"])
 @pytest.mark.parametrize(
     ("base", "args", "name", "value"),
     [
@@ -442,10 +442,14 @@ def test_a_subclass_cannot_set_an_option_by_using_its_name(base, args, name, val
             if how == "after":
                 setattr(self, name, value)
 
+        def rng_init(self):
+            if how == "init":
+                setattr(self, name, value)
+
     if how in ("class attribute", "property"):
         setattr(Own, name, property(lambda _: value) if how == "property" else value)
     with pytest.raises(TypeError, match=rf"its own '{name}'.*__init__\(\.\.\., {name}="):
-        Own()
+        Own().init(0)
 
     class Advised(base):
         def __init__(self):

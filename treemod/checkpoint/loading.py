@@ -1,5 +1,6 @@
 """`load`: fill a tree with the arrays of a checkpoint."""
 
+import collections
 import contextlib
 import os
 import warnings
@@ -22,7 +23,7 @@ from treemod.checkpoint.mappings import open_mapping
 from treemod.checkpoint.matching import Matching, Rename, TorchRename, describe_mismatches
 from treemod.checkpoint.peft import check_adapter
 from treemod.core.kinds import Parameter, Rng, is_kind
-from treemod.core.paths import Site, rebuild, walk
+from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.storage import flags_of
 from treemod.core.wording import brief, listing, printable
 from treemod.init.steps import init
@@ -93,8 +94,8 @@ def load(
     **Which leaf an entry fills.**
 
     - Entries are skipped where a filter took leaves out of `like`. `tm.Nothing()` in `like` skips
-      a whole subtree. But it is an error to skip a frozen weight in a file that `tm.save` wrote
-      without some other frozen weight: such a file holds what was trained.
+      a whole subtree. But with `trainable_parameters()` and no `rename`, it is an error if a file
+      that `tm.save` wrote has some of the frozen weights and not others.
     - An entry that matches no path fills the one leaf whose path differs only by the `module`
       levels that `Remat` adds. But in a source that treemod did not write, a leading `module.`
       needs `prefix`.
@@ -139,7 +140,7 @@ def load(
         matching = Matching(sites, contents, rename)
         _require_same_checkpoint(matching, device)
         check_adapter(matching)
-        if strict and not contents.is_external:
+        if strict and rename is None and not contents.is_external:
             _require_same_freezing(matching)
         if isinstance(rename, TorchRename):
             _require_torch_layout(matching, rename)
@@ -214,19 +215,27 @@ def _require_same_checkpoint(matching: Matching, device: Target | None) -> None:
 
 
 def _require_same_freezing(matching: Matching) -> None:
-    """Refuse to skip trained weights because they are frozen in the model that is being loaded.
-
-    A file that lacks some frozen weights holds only what was trained, so all of it is needed.
-    """
-    holes = matching.filtered_out.values()
-    frozen = {site for site in holes if site.frozen and is_kind(site.kind, Parameter)}
-    skipped = [repr(name) for name, site in matching.skipped.items() if site in frozen]
-    if skipped and not frozen <= set(matching.skipped.values()):
-        raise ValueError(
-            f"Cannot load {matching.contents.title}: it holds only part of the model, and "
-            f"{listing(skipped, 4)} would be skipped, being frozen and filtered out. Freeze the "
-            "model as it was for training, or have `rename` give None for the entries to skip."
-        )
+    """Refuse to load a file of trained weights into `trainable_parameters()` that lack some."""
+    weights: dict[Site, list[Site]] = collections.defaultdict(list)  # by their outermost module
+    for site in matching.sites:
+        if site.role in (Role.LEAF, Role.HOLE) and is_kind(site.kind, Parameter):
+            model = site
+            while model.owner is not None:
+                model = model.owner
+            weights[model] += [] if site.path in matching.ties else [site]
+    in_file = set(matching.skipped.values())
+    for sites in weights.values():
+        if any(site.frozen != (site.role is Role.HOLE) for site in sites):
+            continue  # the user chose these weights by some other filter
+        skipped = [repr(site.path) for site in sites if site in in_file]
+        absent = [site.path for site in sites if site.frozen and site not in in_file]
+        if skipped and absent:
+            raise ValueError(
+                f"Cannot load {matching.contents.title}: it lacks the frozen {absent[0]!r}, so it "
+                f"may hold only what was trained, but {listing(skipped, 4)} would be skipped for "
+                "being frozen. Freeze the model as it was for training, or have `rename` give None "
+                "for the entries to skip."
+            )
 
 
 def _require_torch_layout(matching: Matching, rename: TorchRename) -> None:

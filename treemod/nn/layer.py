@@ -5,6 +5,7 @@ width of its input, and adds or removes them when a setting changes.
 """
 
 import enum
+import functools
 from collections.abc import Callable, Container, Mapping
 from typing import Any, Final, NamedTuple, Self, TypeVar, cast
 
@@ -34,6 +35,7 @@ from treemod.module import Module
 from treemod.nn.arithmetic import full_beside, read_operand
 from treemod.nn.checks import check_width, checked_weight, positive
 from treemod.run.attributes import write
+from treemod.run.runs import run_for
 
 M = TypeVar("M", bound=Module)
 W = TypeVar("W", bound="Weighted")
@@ -54,7 +56,8 @@ class Layer(Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if cls is _layer_class(cls):  # a subclass of that layer may add anything
+        # A subclass of the layer may add anything, so only the layer itself gets this default.
+        if cls is _layer_class(cls) and "_init_adds_layers" not in vars(cls):
             cls._init_adds_layers = False
 
     def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
@@ -91,15 +94,28 @@ def assign_options_once(layer: Module, name: str, value: Any) -> None:
 
     A subclass that uses such a name for a value of its own would turn the option on by accident.
     """
-    cls, draft = type(layer), storage(layer)[1]
-    if type(draft) is Draft and (name in draft.fields or getattr(cls, name, None) is not None):
-        base = _layer_class(cls)
-        if getattr(base, name, MISSING) is None and name not in schema_of(base).entries:
-            raise TypeError(
-                f"{cls.__name__} has its own {name!r}, which is an option of {base.__name__}. To "
-                f"set the option, write `super().__init__(..., {name}=...)`. Else rename yours."
-            )
+    cls = type(layer)
+    if name in _options_of(cls) and _is_taken(layer, name):
+        raise TypeError(
+            f"{cls.__name__} has its own {name!r}, which is an option of its base class. To set "
+            f"the option, write `super().__init__(..., {name}=...)`. Otherwise rename yours."
+        )
     write(layer, name, value)
+
+
+def _is_taken(layer: Module, name: str) -> bool:
+    """Whether an assignment to an option is the subclass's, or would hide the subclass's value."""
+    spec = storage(layer)[1]
+    if type(spec) is Draft:
+        return name in spec.fields or getattr(type(layer), name) is not None
+    return run_for(layer).creates  # elsewhere, `write` has its own error
+
+
+@functools.lru_cache(maxsize=256)
+def _options_of(cls: type) -> frozenset[str]:
+    base = _layer_class(cls)
+    names = (name for name in dir(base) if name[0] != "_" and getattr(base, name) is None)
+    return frozenset(names) - schema_of(base).entries.keys()
 
 
 def with_values(module: M, values: Mapping[str, object]) -> M:
