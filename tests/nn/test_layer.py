@@ -456,3 +456,11 @@ def test_a_subclass_cannot_set_an_option_by_using_its_name(base, args, name, val
             super().__init__(*args, **{name: value})
 
     assert getattr(Advised(), name) == value
+
+
+def test_a_subclass_may_edit_a_child_that_an_option_was_given():
+    class Fixed(nn.MultiHeadAttention):
+        def rng_init(self):
+            self.query_norm = self.query_norm.freeze()
+
+    assert Fixed(4, 2, query_norm=nn.RMSNorm(), device="meta").init(0).query_norm.frozen

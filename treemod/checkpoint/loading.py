@@ -94,8 +94,9 @@ def load(
     **Which leaf an entry fills.**
 
     - Entries are skipped where a filter took leaves out of `like`. `tm.Nothing()` in `like` skips
-      a whole subtree. But with `trainable_parameters()` and no `rename`, it is an error if a file
-      that `tm.save` wrote has some of the frozen weights and not others.
+      a whole subtree. But if the filter keeps just the trainable weights, it is an error if a file
+      that `tm.save` wrote has some frozen weights and not others, unless you give `rename` or
+      `strict=False`.
     - An entry that matches no path fills the one leaf whose path differs only by the `module`
       levels that `Remat` adds. But in a source that treemod did not write, a leading `module.`
       needs `prefix`.

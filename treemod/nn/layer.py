@@ -108,7 +108,8 @@ def _is_taken(layer: Module, name: str) -> bool:
     spec = storage(layer)[1]
     if type(spec) is Draft:
         return name in spec.fields or getattr(type(layer), name) is not None
-    return run_for(layer).creates  # elsewhere, `write` has its own error
+    # A child that the option was given may be updated. Outside `init`, `write` has its own error.
+    return run_for(layer).creates and not isinstance(getattr(layer, name), Module)
 
 
 @functools.lru_cache(maxsize=256)
