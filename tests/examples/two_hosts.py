@@ -75,7 +75,7 @@ class Checks:
         assert weak.weak_type and weak == 2
 
     @mock.patch.object(multihost_utils, "process_allgather", None)  # fail, rather than wait
-    @mock.patch.object(hosts, "_exchanged", None)
+    @mock.patch.object(hosts, "_exchange", None)
     def check_what_one_host_can_do_alone(self):
         if self.host == 0:
             return
