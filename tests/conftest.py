@@ -35,6 +35,12 @@ else:
     jax.config.update("jax_disable_most_optimizations", True)
 os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
+# Many tests compile the same program. Each worker has its own folder, since JAX takes no lock.
+if cache := os.environ.get("TREEMOD_TEST_CACHE"):
+    worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0")
+    jax.config.update("jax_compilation_cache_dir", os.path.join(cache, jax.__version__, worker))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
 if ON_GPU:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # processes share the GPU
     configure("jax_default_matmul_precision", "highest")  # tolerances are for float32, not TF32
