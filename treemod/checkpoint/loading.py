@@ -23,7 +23,7 @@ from treemod.checkpoint.mappings import open_mapping
 from treemod.checkpoint.matching import Matching, Rename, TorchRename, describe_mismatches
 from treemod.checkpoint.peft import check_adapter
 from treemod.core.kinds import Parameter, Rng, is_kind
-from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.paths import Role, Site, pass_down, rebuild, walk
 from treemod.core.storage import flags_of
 from treemod.core.wording import brief, listing, printable
 from treemod.init.steps import init
@@ -217,13 +217,13 @@ def _require_same_checkpoint(matching: Matching, device: Target | None) -> None:
 
 def _require_same_freezing(matching: Matching) -> None:
     """Refuse to load a file of trained weights into `trainable_parameters()` that lack some."""
-    weights: dict[Site, list[Site]] = collections.defaultdict(list)  # by their outermost module
+    root = matching.sites[0]
+    outermost = pass_down(matching.sites, root, lambda site, above: above if site.owner else site)
+    weights: dict[Site, list[Site]] = collections.defaultdict(list)  # by that module
     for site in matching.sites:
-        if site.role in (Role.LEAF, Role.HOLE) and is_kind(site.kind, Parameter):
-            model = site
-            while model.owner is not None:
-                model = model.owner
-            weights[model] += [] if site.path in matching.ties else [site]
+        is_weight = site.role in (Role.LEAF, Role.HOLE) and is_kind(site.kind, Parameter)
+        if is_weight and site.path not in matching.ties:
+            weights[outermost[site.owner]].append(site)
     in_file = set(matching.skipped.values())
     for sites in weights.values():
         if any(site.frozen != (site.role is Role.HOLE) for site in sites):

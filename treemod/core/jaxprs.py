@@ -4,6 +4,7 @@ A jaxpr is JAX's record of a traced function: a list of equations, some of which
 `walk_equations` visits them all. `propagate` carries a value of your choice from inputs to outputs.
 """
 
+import collections
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -105,6 +106,12 @@ def walk_equations(jaxpr: Jaxpr, inside: tuple[Nested, ...] = ()) -> Iterator[Vi
         nested = nested_in(equation)
         for inner in nested.jaxprs:
             yield from walk_equations(inner, (*inside, nested))
+
+
+def count_uses(jaxpr: Jaxpr) -> collections.Counter[Var]:
+    """How often a jaxpr's own equations read each variable."""
+    operands = (var for equation in jaxpr.eqns for var in equation.invars)
+    return collections.Counter(var for var in operands if isinstance(var, Var))
 
 
 def propagate(

@@ -18,12 +18,13 @@ from treemod.core.paths import (
     join,
     leaves_by_path,
     may_come,
+    module_sites,
     rebuild,
     swap_children,
     walk,
 )
 from treemod.core.spec import Flags
-from treemod.core.storage import Node, flags_of, make, map_flags, map_modules
+from treemod.core.storage import Node, flags_of, make, map_flags, map_modules, set_flags
 from treemod.core.wording import brief, listing, nearest
 from treemod.define.values import as_jax_array
 from treemod.edit.selectors import Selector, select
@@ -206,6 +207,14 @@ def _mark_as_copy(flags: Flags) -> Flags:
 def clone(tree: T) -> T:
     """Distinct modules that share the original's buffers."""
     return map_modules(make, tree)
+
+
+def clone_with_flags(tree: T, f: Callable[[Flags, str], Flags]) -> T:
+    """A clone in which each module has the flags `f(its flags, its path)`."""
+    private = clone(tree)
+    for site in module_sites(Site("", private)):
+        set_flags(site.value, f(flags_of(site.value), site.path))
+    return private
 
 
 # Tied weights.

@@ -15,7 +15,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.sharding import Sharding
 
 from treemod.core.arrays import ARRAYS, DType, is_tracer, strongly_typed
-from treemod.core.jaxprs import evaluate, form_of, walk_equations
+from treemod.core.jaxprs import count_uses, evaluate, form_of
 from treemod.core.kinds import Initializer
 from treemod.core.paths import Role, Site, rebuild, walk_from
 from treemod.core.storage import Node, flags_of
@@ -181,7 +181,7 @@ def _draws(f: Callable[..., Any], key: jax.Array, shape: tuple[int, ...], dtype:
         jaxpr = jax.make_jaxpr(lambda key: f(key, shape, dtype))(key).jaxpr
     except TypeError:  # it read the key's value
         return True
-    return any(var is jaxpr.invars[0] for at in walk_equations(jaxpr) for var in at.equation.invars)
+    return jaxpr.invars[0] in count_uses(jaxpr)
 
 
 def _declared_dtype(module: Node, kind: type | None) -> DType | None:

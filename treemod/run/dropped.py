@@ -15,12 +15,12 @@ import jax
 
 from treemod.core import MutabilityError
 from treemod.core.kinds import Cache, Parameter, Rng, State, is_kind
-from treemod.core.paths import Role, Site, join, leaf_sites, module_sites, walk, walk_from
+from treemod.core.paths import Role, Site, join, leaf_sites, walk, walk_from
 from treemod.core.spec import Stamp
-from treemod.core.storage import Node, flags_of, map_flags, modules_in, set_flags
+from treemod.core.storage import Node, flags_of, map_flags, modules_in
 from treemod.core.tracing import is_staged, trace_state
 from treemod.core.wording import listing
-from treemod.edit.leaves import clone
+from treemod.edit.leaves import clone_with_flags
 from treemod.run.scope import Run, open_runs, stamping_run, within
 
 T = TypeVar("T")
@@ -156,10 +156,9 @@ def _stamped_path(leaf: Site) -> str:
 
 def _stamped(tree: T, stamp: Stamp) -> T:
     """A private copy of a tree, with this stamp and its own path on each module."""
-    private = clone(tree)
-    for site in module_sites(Site("", private)):
-        set_flags(site.value, flags_of(site.value)._replace(stamp=stamp._replace(path=site.path)))
-    return private
+    return clone_with_flags(
+        tree, lambda flags, path: flags._replace(stamp=stamp._replace(path=path))
+    )
 
 
 def unstamped(tree: T) -> T:

@@ -17,11 +17,11 @@ from jax.extend import core
 from treemod.core import MISSING
 from treemod.core.arrays import ARRAYS
 from treemod.core.jaxprs import names_of, walk_equations
-from treemod.core.paths import Role, Site, module_sites, rebuild
+from treemod.core.paths import Role, Site, rebuild
 from treemod.core.spec import Tag
-from treemod.core.storage import Node, flags_of, set_flags
+from treemod.core.storage import Node, flags_of
 from treemod.core.tracing import trace_state
-from treemod.edit.leaves import clone
+from treemod.edit.leaves import clone_with_flags
 from treemod.init.steps import init
 from treemod.placement.autocast import UNCHANGED, precision_of
 from treemod.placement.meta import split_arrays
@@ -235,9 +235,7 @@ def dry_run(
 
     If the call raises, `shown` is the model that `forward.on_failure` gets.
     """
-    root = clone(model)
-    for site in module_sites(Site("", root)):
-        set_flags(site.value, flags_of(site.value)._replace(tag=Tag(recorder.tag, site.path)))
+    root = clone_with_flags(model, lambda flags, path: flags._replace(tag=Tag(recorder.tag, path)))
 
     def call() -> object:
         with UNCHANGED if forward.is_plain else precision_of(root):

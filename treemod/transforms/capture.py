@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from treemod.core.paths import Role, Site, join, module_sites, relative, walk
+from treemod.core.paths import Role, Site, join, relative, walk
 from treemod.core.spec import Flags, Tag
-from treemod.core.storage import Node, flags_of, holds_modules, map_flags, set_flags
+from treemod.core.storage import Node, flags_of, holds_modules, map_flags
 from treemod.core.wording import brief
-from treemod.edit.leaves import clone
+from treemod.edit.leaves import clone_with_flags
 from treemod.edit.selectors import Match, Selector, any_of, check_globs, matcher, unmatched_glob
 from treemod.placement.meta import split_arrays
 from treemod.run.arguments import Inputs, Method, resolve_method
@@ -169,15 +169,15 @@ class Watch:
         return map_flags(self._unmarked, output) if holds_modules(output) else output
 
     def _marked(self, model: Node) -> Node:
-        model = clone(model)
         owners = self.names | {name.rpartition(".")[0] for name in self.names}
-        for site in module_sites(Site("", model)):
-            flags = flags_of(site.value)
-            tag = flags.tag or Tag(self.tag, join(self.root, site.path))
-            if site.path in owners:
+
+        def marked(flags: Flags, path: str) -> Flags:
+            tag = flags.tag or Tag(self.tag, join(self.root, path))
+            if path in owners:
                 tag = tag._replace(marks=(*tag.marks, self.mark))
-            set_flags(site.value, flags._replace(tag=tag))
-        return model
+            return flags._replace(tag=tag)
+
+        return clone_with_flags(model, marked)
 
     def _unmarked(self, flags: Flags) -> Flags:
         tag = flags.tag

@@ -4,7 +4,6 @@ Whatever repeats a value is a sum in the backward pass, and in bfloat16 a sum st
 256 equal terms. So a value is widened before it is repeated, and rounded back afterwards.
 """
 
-import collections
 import functools
 import weakref
 from collections.abc import Callable, Iterator
@@ -41,8 +40,7 @@ class Context(NamedTuple):
 def evaluate(context: Context, closed: Any, *args: Any) -> list[Any]:
     """The outputs of a jaxpr, in their own dtypes. Its 16-bit arguments may be given widened."""
     jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-    equations = (at.equation for at in jaxprs.walk_equations(jaxpr) if not at.inside)
-    uses = collections.Counter(var for equation in equations for var in _arrays(equation))
+    uses = jaxprs.count_uses(jaxpr)
 
     def stored(variables: Any, results: Any) -> list[Any]:
         """Each use of a value is a term of its gradient, so one with many uses is widened."""
