@@ -4,7 +4,7 @@ Its arithmetic is in `dot_product.py`, its masks in `masks.py`, and its cache in
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar, cast
+from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -119,6 +119,8 @@ class MultiHeadAttention(Layer):
         >>> attention(jnp.ones((2, 3, 8))).shape
         (2, 3, 8)
     """
+
+    closed_in_flow: ClassVar[bool] = True
 
     cached_key: jax.Array | None = Cache.node(init=False)
     cached_value: jax.Array | None = Cache.node(init=False)

@@ -22,6 +22,7 @@ ABOUT = "\N{ALMOST EQUAL TO}"
 ARROW = "\N{RIGHTWARDS ARROW}"
 BLOCK = "\N{FULL BLOCK}"
 PLUS_MINUS = "\N{PLUS-MINUS SIGN}"
+STEPS = "▁▂▃▄▅▆▇█"  # the bars of a histogram
 TIMES = "\N{MULTIPLICATION SIGN}"
 
 

@@ -18,6 +18,7 @@ from treemod.summary.table import (
     DEFAULT_WIDTH,
     GAP,
     PLUS_MINUS,
+    STEPS,
     TIMES,
     Cell,
     Line,
@@ -31,6 +32,7 @@ from treemod.summary.table import (
 )
 
 _IN_ASCII = str.maketrans({TIMES: "x", ARROW: "->", PLUS_MINUS: "+/-", ABOUT: "~", BLOCK: "#"})
+_IN_ASCII |= str.maketrans(STEPS, "_.:-=+*#")
 _STYLES = {
     "": None,
     "indent": None,
