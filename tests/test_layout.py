@@ -16,7 +16,8 @@ FILES = {
 }
 TREES = {name: ast.parse(file.read_text(encoding="utf-8")) for name, file in FILES.items()}
 LEVELS = [
-    *(["on_use"], ["core"], ["define"], ["edit"], ["placement"], ["run"], ["init"]),  # the kernel
+    ["on_use", "tracebacks"],
+    *(["core"], ["define"], ["edit"], ["placement"], ["run"], ["init"]),  # the kernel
     *(["transforms"], ["summary", "pickling"], ["module"]),
     *(["initializers", "key_seq", "metrics", "testing"], ["nn"], ["train"], ["checkpoint"]),
     *(["tools"], ["old_names"], [""]),

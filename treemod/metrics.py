@@ -16,6 +16,7 @@ from treemod.core.storage import storage
 from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.run.scope import describe
+from treemod.tracebacks import entry_points
 
 __all__ = ["Accuracy", "Mean"]
 
@@ -136,6 +137,7 @@ def _exact_sum(a: jax.Array, b: jax.Array) -> _Sum:
     return total, jnp.where(jnp.isfinite(total), error, 0)
 
 
+@entry_points
 class Mean(_Average):
     """The weighted mean of every element that `update` has been given. It needs no `init`.
 
@@ -176,6 +178,7 @@ class Mean(_Average):
         return self._apply_change(_Average._add, values, weights)
 
 
+@entry_points
 class Accuracy(_Average):
     """The weighted share of examples whose largest logit is at their label. It needs no `init`.
 

@@ -26,8 +26,10 @@ from treemod.run.arguments import Method
 from treemod.run.attributes import construct
 from treemod.run.keys import KeyLike
 from treemod.run.runs import edited, run_for
+from treemod.run.scope import is_training
 from treemod.summary import outline
 from treemod.summary.summary import Summary, notebook_html, tabulate
+from treemod.tracebacks import entry_points
 
 
 @dataclass_transform(
@@ -48,6 +50,7 @@ class _ModuleMeta(classes.NodeMeta):
 
 # `Module` has no `__slots__`, so that it provides the `__dict__`. If a subclass provided it, Python
 # 3.14's `dataclass(slots=True)` would take it away.
+@entry_points
 class Module(storage.Node, metaclass=_ModuleMeta):
     """An immutable pytree of arrays, settings and other modules.
 
@@ -120,7 +123,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
     @property
     def training(self) -> bool:
         """True until `eval()`."""
-        return storage.flags_of(self).training
+        return is_training(self)
 
     @property
     def initialized(self) -> bool:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -25,14 +24,16 @@ from treemod.checkpoint.peft import check_adapter
 from treemod.core.kinds import Parameter, Rng, is_kind
 from treemod.core.paths import Role, Site, pass_down, rebuild, walk
 from treemod.core.storage import flags_of
-from treemod.core.wording import brief, listing, printable
+from treemod.core.wording import brief, listing, printable, warn
 from treemod.init.steps import init
 from treemod.placement.devices import META, DeviceLike, Target, resolve_device
 from treemod.placement.transfers import require_same_on_hosts
+from treemod.tracebacks import entry_point
 
 T = TypeVar("T")
 
 
+@entry_point
 def load(
     like: T,
     source: str | os.PathLike[str] | Mapping[str, Any],
@@ -171,7 +172,7 @@ def load(
                 f"{printable(listing(still_meta))}. Load them from another file, or load into a "
                 "model that was initialized for real."
             )
-        warnings.warn(f"{title} was loaded in part.\n{faults}", stacklevel=2)
+        warn(f"{title} was loaded in part.\n{faults}")
     # A meta `init` left its seed on each module with keys. Drop it where the keys now have values.
     filled = {site.owner for site in filling.values if site.owner and is_kind(site.kind, Rng)}
     flags = {site: flags_of(site.value)._replace(key_seed=None) for site in filled}

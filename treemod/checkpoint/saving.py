@@ -23,8 +23,10 @@ from treemod.checkpoint.format import (
 from treemod.core.paths import Site, by_path, walk
 from treemod.core.wording import brief, listing
 from treemod.placement.transfers import on_host, require_whole
+from treemod.tracebacks import entry_point
 
 
+@entry_point
 def save(
     tree: Any, path: str | os.PathLike[str], *, metadata: Mapping[str, str] | None = None
 ) -> None:
@@ -93,6 +95,7 @@ def save(
             file.write(_on_host(leaves[name].value, form).reshape(-1).view(np.uint8).data)
 
 
+@entry_point
 def metadata(path: str | os.PathLike[str]) -> dict[str, str]:
     """The text that was saved with a checkpoint, without treemod's own keys. No array is read.
 

@@ -25,6 +25,11 @@ def is_staged() -> bool:
     return not is_eager() and is_tracer(jax.lax.iota("int32", 0))
 
 
+def is_differentiated() -> bool:
+    """Whether the innermost transform takes a derivative. JAX exports no class for its trace."""
+    return type(current_trace()).__name__ in ("JVPTrace", "LinearizeTrace")
+
+
 def current_trace() -> jax.core.Trace:
     return core.find_top_trace(())
 

@@ -43,6 +43,7 @@ from treemod.edit.leaves import check_shape, copy, like_array, refuse_unmade
 from treemod.edit.modes import frozen_by_leaf
 from treemod.edit.selectors import Selector, any_of, select, select_any, unmatched_glob
 from treemod.edit.stacks import Edit, fitted_to_stack, with_distinct_keys
+from treemod.tracebacks import entry_points
 
 N = TypeVar("N", bound=Node)
 
@@ -221,6 +222,7 @@ def _is_label(site: Site) -> bool:
     return site.role is Role.LEAF and not is_array(value) and type(value) is not Initializer
 
 
+@entry_points
 class Selection(Generic[N]):
     """The parts of a model that `model.at[selector]` chose: the outermost that match whole."""
 

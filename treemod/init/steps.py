@@ -48,7 +48,7 @@ from treemod.placement.meta import split_arrays, unknown, unknown_p
 from treemod.placement.moving import check_rules, put
 from treemod.placement.sharding import Partitioning
 from treemod.placement.transfers import require_same_on_hosts
-from treemod.run.arguments import Inputs, Method, as_inputs, resolve_method
+from treemod.run.arguments import Inputs, Method, as_inputs, note_unpacking, resolve_method
 from treemod.run.call import TRACED_BEFORE_INIT
 from treemod.run.keys import KeyLike, KeySource, Seed, as_key
 from treemod.run.scope import within
@@ -167,11 +167,15 @@ def _call(
     run: InitRun, root: Site, function: Callable[..., Any], inputs: Inputs, watcher: Watcher | None
 ) -> None:
     def call() -> object:
-        return within(
-            lambda: function(root.value, *inputs.args, **inputs.kwargs),
-            root=(root.value, root.path),
-            keys=KeySource(run.preparer.options.seed, "init"),
-        )
+        try:
+            return within(
+                lambda: function(root.value, *inputs.args, **inputs.kwargs),
+                root=(root.value, root.path),
+                keys=KeySource(run.preparer.options.seed, "init"),
+            )
+        except TypeError as error:
+            note_unpacking(error, inputs)
+            raise
 
     run.preparer.in_call = True
     if watcher is None:

@@ -5,7 +5,6 @@ that has had `setup_mixed_precision`. Layers read it when they cast the operands
 """
 
 import contextlib
-import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ from numpy.typing import DTypeLike
 from treemod.core.arrays import DType
 from treemod.core.paths import Site, pass_down, rebuild, walk
 from treemod.core.storage import Node, flags_of, storage
+from treemod.core.wording import warn
 from treemod.placement.declared import device_of
 from treemod.placement.devices import (
     META,
@@ -68,7 +68,7 @@ def autocast(dtype: DTypeLike | None = "bfloat16") -> contextlib.AbstractContext
         >>> y.dtype.name, layer.kernel.dtype.name
         ('bfloat16', 'float32')
     """
-    return casting_to(None if dtype is None else _usable_or_warn(dtype, default_device(), 3))
+    return casting_to(None if dtype is None else _usable_or_warn(dtype, default_device()))
 
 
 def cast_operands(*arrays: Any) -> tuple[Any, ...]:
@@ -104,7 +104,7 @@ def set_mixed_precision(module: N, switches: Mapping[str, bool], dtype: DTypeLik
                 "`setup_mixed_precision(True, 'float16')`."
             )
     dtype = resolve_dtype(BFLOAT16 if dtype is None else dtype)
-    chosen = _usable_or_warn(dtype, device_of(module), 4) if all(switches.values()) else None
+    chosen = _usable_or_warn(dtype, device_of(module)) if all(switches.values()) else None
 
     def dtype_for(site: Site, above: DType | None) -> DType | None:
         if site.owner is None and not is_exempt(type(site.value)):
@@ -169,13 +169,12 @@ def can_compute(device: Location, dtype: DType) -> bool:
     return dtype != BFLOAT16 or float(capability) >= 8
 
 
-def _usable_or_warn(dtype: DTypeLike, device: Location, stacklevel: int) -> DType | None:
+def _usable_or_warn(dtype: DTypeLike, device: Location) -> DType | None:
     resolved = resolve_dtype(dtype)
     if can_compute(device, resolved):
         return resolved
-    warnings.warn(
+    warn(
         f"{device_name(device)} cannot compute in {resolved}, so mixed precision is off and the "
-        "model stays in float32.",
-        stacklevel=stacklevel,
+        "model stays in float32."
     )
     return None

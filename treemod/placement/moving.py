@@ -35,6 +35,7 @@ from treemod.placement.dtypes import cast_array, cast_leaves, is_floating, resol
 from treemod.placement.meta import is_meta, shape_of
 from treemod.placement.sharding import Partitioning, Rules, make_partitioning
 from treemod.placement.transfers import transfer_all
+from treemod.tracebacks import entry_point
 
 T = TypeVar("T")
 N = TypeVar("N", bound=Node)
@@ -92,6 +93,7 @@ def check_rules(partitioning: Partitioning, module: Node) -> None:
         check_globs(any_of([selector for selector, _ in partitioning.rules]), walk(module))
 
 
+@entry_point
 def safe_to(obj: Any, device: Any = None, dtype: Any = None) -> Any:
     """Move and cast whatever can be, and pass the rest through.
 

@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
@@ -21,7 +20,7 @@ from treemod.core.arrays import ARRAYS
 from treemod.core.kinds import Cache, is_kind
 from treemod.core.paths import Site, relative
 from treemod.core.storage import flags_of
-from treemod.core.wording import brief
+from treemod.core.wording import brief, warn
 from treemod.edit.selectors import Selector, any_of, first_matcher
 from treemod.placement.devices import META, axes_text
 
@@ -103,10 +102,9 @@ class Partitioning:
             if axes := [axis for axis in usable if shape[axis] % parts == 0]:
                 axis = max(axes, key=shape.__getitem__)
                 return PartitionSpec(*[None] * axis, names)
-        warnings.warn(
+        warn(
             f"{site.path!r}, of shape {shape}, has no axis that the mesh {sizes} divides, so "
-            "every device holds all of it. Pad one axis, or pass `rules` if this is meant.",
-            stacklevel=2,
+            "every device holds all of it. Pad one axis, or pass `rules` if this is meant."
         )
         return PartitionSpec()
 

@@ -1,5 +1,6 @@
 """The method and arguments of a call, and how they pass through a JAX transform."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,9 +10,16 @@ from treemod.core.storage import Node, fields_of
 from treemod.core.wording import brief, nearest
 from treemod.placement.meta import split_arrays
 from treemod.run.mutation import MutableParts
+from treemod.tracebacks import entry_point
 
 # A method's name, or a function of the module and the arguments.
 Method = str | Callable[..., Any]
+
+_WRONG_ARGUMENTS = re.compile(r"\(\) (got|missing|takes) .*argument")  # in Python's own words
+_UNPACKED = (
+    "A dict of inputs becomes keyword arguments, and a tuple becomes several arguments. To pass "
+    "either as one argument, write `tm.Inputs(batch)`."
+)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -61,6 +69,14 @@ def as_inputs(inputs: Any) -> Inputs:
     return Inputs(**inputs)
 
 
+def note_unpacking(error: Exception, inputs: Inputs) -> None:
+    """If a function refused its arguments, say how a dict or a tuple of inputs became several."""
+    is_refused = isinstance(error, TypeError) and _WRONG_ARGUMENTS.search(str(error))
+    is_several = inputs.kwargs or len(inputs.args) > 1
+    if is_refused and is_several and _UNPACKED not in getattr(error, "__notes__", ()):
+        error.add_note(_UNPACKED)
+
+
 def arguments_text(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
     return ", ".join([*map(brief, args), *(f"{k}={brief(v)}" for k, v in kwargs.items())])
 
@@ -77,7 +93,8 @@ def resolve_method(module: Node, method: Any) -> Callable[..., Any]:
         return method
     if not isinstance(method, str):
         raise TypeError(
-            f"`call_method` is a method's name or a function of the module, not {brief(method)}."
+            f"`call_method` is a method's name or a function of the module, not {brief(method)}. "
+            "To give several inputs, put them in a tuple: `model.init(key, (x, y))`."
         )
     if method == "__call__" and not callable(module):
         raise TypeError(
@@ -140,6 +157,7 @@ def on_arrays(transform: Callable[..., Any], f: Callable[..., Any], *args: Any) 
     return flat.result(transform(flat, *arrays), args)
 
 
+@entry_point
 def on_shapes(f: Callable[..., Any], *args: Any) -> Any:
     """The shapes that `f(*args)` gives, without computing anything."""
     return on_arrays(jax.eval_shape, f, *args)

@@ -27,10 +27,12 @@ from treemod.placement.sharding import Partitioning
 from treemod.run.mutation import watched_member
 from treemod.run.runs import run_for
 from treemod.run.scope import SCOPE, current_scope, describe, open_run_of
+from treemod.tracebacks import entry_point
 
 _lookup = object.__getattribute__
 
 
+@entry_point
 def construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`cls(*args, **kwargs)`: run the constructor on a draft, then check and seal each field."""
     module, draft = object.__new__(cls), Draft(cls)

@@ -31,6 +31,7 @@ from treemod.run.arguments import Method, arguments_text, on_shapes
 from treemod.run.mutation import watching
 from treemod.run.runs import run_for
 from treemod.run.scope import SCOPE, Call, describe, start_call
+from treemod.tracebacks import entry_point, tidy
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -101,6 +102,7 @@ def _wrapped(method: Any, function: Callable[..., Any], name: str) -> Callable[.
     @functools.wraps(method)
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # cloudpickle copies this function with every global it names, so it names only one.
+        __tracebackhide__ = True
         return run_call(__call__, function, self, args, kwargs)
 
     # The mark is the wrapper itself, not True, since `functools.wraps` copies marks to decorators.
@@ -186,8 +188,7 @@ def run_call(
             run.note_return(module)
         return output
     except Exception as error:
-        _add_note(error, call)
-        refuse_split(error, describe(call.module, call.path))
+        _explain(error, call)
         raise
     finally:
         SCOPE.set(outer)
@@ -234,10 +235,14 @@ def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", name).lower()
 
 
-def _add_note(error: Exception, call: Call) -> None:
-    """Say which call raised, unless one inside it has."""
+@entry_point
+def _explain(error: Exception, call: Call) -> None:
+    """Say which call raised, unless one inside it has, and shorten the traceback on the way out."""
     if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
         error.add_note(_note(call))
+    refuse_split(error, describe(call.module, call.path))
+    if call.parent is None:
+        tidy(error)
 
 
 def _note(call: Call) -> str:

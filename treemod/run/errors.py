@@ -2,10 +2,11 @@
 
 from treemod.core import MutabilityError
 from treemod.core.fields import schema_of
-from treemod.core.kinds import Log, is_kind
+from treemod.core.kinds import Cache, Log, is_kind
 from treemod.core.storage import Node, flags_of, waiting_fields
+from treemod.core.tracing import is_differentiated
 from treemod.edit.surgery import SET_BY
-from treemod.run.scope import describe, open_runs
+from treemod.run.scope import current_scope, describe, open_runs
 
 IN_A_TRANSFORM = (
     "inside a transform (vmap, scan, cond, jit, checkpoint, grad) that `apply` is outside of"
@@ -31,7 +32,7 @@ def immutable_error(module: Node, name: str) -> MutabilityError:
 def plain_call_error(module: Node, name: str) -> MutabilityError:
     if is_kind(schema_of(type(module)).kinds.get(name), Log):
         other_fix = ", or assign the log under `if self.applying:`"
-    elif flags_of(module).training:
+    elif _eval_helps(module, name):
         other_fix = ", or `model.eval()(x)` to predict"
     else:
         other_fix = "; for another method, add `call_method=name`"
@@ -45,13 +46,28 @@ def lost_update_error(module: Node, name: str, where: str) -> MutabilityError:
     if is_kind(schema_of(type(module)).kinds.get(name), Log):
         other_fix = " To do without the log, use `child.copy().apply(x)[0]`."
     else:
-        other_fix = " Or use `model.eval()`." if flags_of(module).training else ""
+        other_fix = " Or use `model.eval()`." if _eval_helps(module, name) else ""
+    fix = (
+        "In place of JAX's transform, use `tm.scan`, `tm.vmap` or `tm.through`, which bring the "
+        "child's updates out. Or call `output, child = child.apply(x)` there, bring `child` out as "
+        "a result, and assign it back."
+    )
+    if where == IN_A_TRANSFORM and is_differentiated():
+        fix = (
+            "Call `output, child = self.child.apply(x)` there, return `child` beside the result, "
+            "and assign it back: `grads, self.child = jax.grad(f, has_aux=True)(x)`."
+        )
     return MutabilityError(
         f"{describe(module)} tried to update {name!r} {where}, so the new value would be lost.\n"
-        "Call the child with `tm.scan`, `tm.vmap` or `tm.through`, which bring its updates out. Or "
-        "call `output, child = child.apply(x)` there, bring `child` out as a result, and assign it "
-        f"back.{other_fix}"
+        f"{fix}{other_fix}"
     )
+
+
+def _eval_helps(module: Node, name: str) -> bool:
+    """Whether the update follows a look at `self.training`. A cache fills in either mode."""
+    call, kind = current_scope().call, schema_of(type(module)).kinds.get(name)
+    asked = call is not None and call.module is module and call.asked_for_mode
+    return asked and flags_of(module).training and not is_kind(kind, Cache)
 
 
 def diverged_copy_error(original: Node, name: str) -> MutabilityError:

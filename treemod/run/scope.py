@@ -33,6 +33,7 @@ class Call:
 
     trace: object = None  # its `trace_state()`; None if it is eager and outside any run or hook
     label: str | None = None  # its name in JAX's name stack, if a hook chooses one
+    asked_for_mode = False  # whether it has read its module's `training`
     _path: str | None = None
     _beneath: "_Beneath | None" = None
 
@@ -272,6 +273,13 @@ def stamping_run(module: Node, copies: bool = True) -> Run | None:
     if stamp is None or (stamp.made_by == "copy" and not copies):
         return None
     return next((run for run in open_runs() if run.token is stamp.run), None)
+
+
+def is_training(module: Node) -> bool:
+    """`Module.training`. A call remembers that it asked, so that an error can advise `eval()`."""
+    if (call := SCOPE.get()[0]) is not None and call.module is module:
+        call.asked_for_mode = True
+    return flags_of(module).training
 
 
 def start_call(call: Call) -> None:

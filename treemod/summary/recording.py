@@ -25,7 +25,7 @@ from treemod.edit.leaves import clone_with_flags
 from treemod.init.steps import init
 from treemod.placement.autocast import UNCHANGED, precision_of
 from treemod.placement.meta import split_arrays
-from treemod.run.arguments import Inputs
+from treemod.run.arguments import Inputs, note_unpacking
 from treemod.run.keys import KeySource, Seed
 from treemod.run.runs import DryRun
 from treemod.run.scope import Call, Passes, current_scope, invalidate_traces, within
@@ -143,6 +143,7 @@ class Forward(NamedTuple):
         try:
             return within(call, hooks=(*current_scope().hooks, recorder))
         except Exception as error:
+            note_unpacking(error, self.inputs)
             if self.on_failure is not None:
                 self.on_failure(error, model, recorder.calls)
             raise

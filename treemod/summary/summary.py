@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import numbers
+import traceback
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -299,7 +300,9 @@ def add_table_so_far(
         table = Summary._of(
             report._replace(kinds=()), view._replace(stats=False, totals=False), width
         )
-        error.add_note(f"The table so far:\n{table}")
+        # The error is said again at the end, since a long table would push it off the screen.
+        said = "".join(traceback.format_exception_only(error)).rstrip()
+        error.add_note(f"The table so far:\n{table}\n\n{said}")
 
 
 def _check_integer(name: str, value: object, least: int, hint: str) -> None:

@@ -15,6 +15,7 @@ from treemod.edit.leaves import NOTHING
 from treemod.edit.modes import check_frozen_ties
 from treemod.placement.explicit import refuse_split
 from treemod.run.dropped import checked_loss
+from treemod.tracebacks import entry_point
 
 # Marks the modules of a gradient, so that `Optimizer.update` can tell it from the model.
 _GRADIENT = Stamp("grad")
@@ -44,6 +45,7 @@ def value_and_grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[
         [[3.0]]
     """
 
+    @entry_point
     @functools.wraps(f, updated=())
     def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         sites = walk(model)
@@ -89,6 +91,7 @@ def grad(f: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
     """
     both = value_and_grad(f, has_aux=has_aux)
 
+    @entry_point
     @functools.wraps(f, updated=())
     def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         value, grads = both(model, *args, **kwargs)

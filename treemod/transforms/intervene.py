@@ -13,6 +13,7 @@ from treemod.core.wording import brief, warn
 from treemod.edit.selectors import Selector
 from treemod.run import scope
 from treemod.run.arguments import Inputs, Method
+from treemod.tracebacks import entry_point
 from treemod.transforms.capture import Watch, selected_calls
 from treemod.transforms.through import bound, unbound
 
@@ -30,6 +31,7 @@ class CallInfo:
 Intervention = Callable[[Any, CallInfo], Any]
 
 
+@entry_point
 def intervene(
     model: Any, interventions: Mapping[Any, Intervention], *, call_method: Method = "__call__"
 ) -> Callable[..., Any]:

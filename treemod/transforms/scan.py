@@ -20,6 +20,7 @@ from treemod.placement.meta import is_traceable
 from treemod.run.arguments import Inputs, Method
 from treemod.run.mutation import same_leaves
 from treemod.run.scope import Passes, describe
+from treemod.tracebacks import entry_point
 from treemod.transforms.through import Effects, InnerCall, bound, call_through, unbound, unstacked
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
@@ -27,6 +28,7 @@ Body = Callable[[Any, Any], tuple[Any, Any]]
 _LONGEST_PYTHON_LOOP = 128  # past this, compiling `jax.lax.scan` is quicker
 
 
+@entry_point
 def scan(
     module: Any,
     init: Any,

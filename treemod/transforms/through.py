@@ -44,6 +44,7 @@ from treemod.run.scope import (
     path_of,
     within,
 )
+from treemod.tracebacks import entry_point
 
 
 class Collector(Hook):
@@ -60,6 +61,7 @@ class Collector(Hook):
     def can_collect(self) -> bool:
         return self.trace == trace_state()
 
+    @entry_point
     def through(self, passes: Passes) -> Callable[[Any], Self]:
         can_collect = self.can_collect()
 
@@ -270,6 +272,7 @@ def bound(module: Node, run: Callable[[Any, Inputs], Any]) -> Callable[..., Any]
     The transforms take bound methods and return them, so they nest.
     """
 
+    @entry_point
     def call(module: Node, /, *args: Any, **kwargs: Any) -> Any:
         is_abstract = current_scope().call is None and is_meta(module, args, kwargs)
         f = functools.partial(on_shapes, run) if is_abstract else run

@@ -22,6 +22,7 @@ from treemod.run.arguments import Inputs, Method, check_unchanged
 from treemod.run.mutation import MutableParts
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import Passes, describe
+from treemod.tracebacks import entry_point
 from treemod.transforms.through import Effects, InnerCall, bound, call_through, unbound
 from treemod.transforms.totals import SUM, UNTOUCHED, Total, flows, total_of
 
@@ -30,6 +31,7 @@ _KEYWORDS = (
 )
 
 
+@entry_point
 def vmap(
     module: Any,
     in_axes: Any = 0,

@@ -17,8 +17,10 @@ from treemod.tools.planning.display import ModuleTable, PeakTable, plan_html
 from treemod.tools.planning.estimate import Estimate, PlanRow, estimate, rows_of
 from treemod.tools.planning.request import PlanRequest, parse_memory
 from treemod.tools.planning.step import Compiled, PlannedStep, compile_step
+from treemod.tracebacks import entry_point, entry_points
 
 
+@entry_point
 def plan(
     model: Module,
     inputs: Any,
@@ -71,6 +73,7 @@ def plan(
     )
 
 
+@entry_points
 class Plan(Displayed):
     """What one step needs, as `tm.plan` returns it. Print it, or show it in a notebook.
 

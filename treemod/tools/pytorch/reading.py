@@ -27,6 +27,7 @@ from treemod.tools.pytorch.layers import (
     entries_of,
     walk_model,
 )
+from treemod.tracebacks import entry_point
 
 # The name that PEFT gives an adapter, such as `default.` in `lora_A.default.weight`.
 _ADAPTER_NAME = re.compile(r"(?<=\blora_[AB]\.)[^.]+\.(?=weight$)")
@@ -37,6 +38,7 @@ class _LoadOptions(TypedDict):
     transform: Transform
 
 
+@entry_point
 def from_torch(
     model: Any,
     *,

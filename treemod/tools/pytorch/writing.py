@@ -25,8 +25,10 @@ from treemod.tools.pytorch.layers import (
     entries_of,
     walk_model,
 )
+from treemod.tracebacks import entry_point
 
 
+@entry_point
 def to_torch(
     model: Any, *, rename: Rename | None = None, keep_layout: "Selector | None" = None
 ) -> dict[str, HostArray]:

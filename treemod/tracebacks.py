@@ -1,0 +1,75 @@
+"""Keep treemod's own frames out of the tracebacks that users read, as JAX keeps out its own."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+import jax
+
+F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound=type)
+
+_CALLED_BY_US = ("jax", "contextlib")  # plumbing too, unless the user's code called it
+_DONATED = (
+    "A step deletes the arguments that are donated to it, and any model that shares their arrays. "
+    "Go on with what it returned, as in `model = step(model)`, or give it `model.copy()`."
+)
+
+
+def entry_point(f: F) -> F:
+    """Decorate a function that users call, so that its exceptions go through `tidy`."""
+
+    @functools.wraps(f)
+    def entered(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return f(*args, **kwargs)
+        except Exception as error:
+            tidy(error)
+            raise
+
+    return cast(F, entered)
+
+
+def entry_points(cls: C) -> C:
+    """Make each public method of a class an `entry_point`. Users never call `rng_init`."""
+    for name, member in list(vars(cls).items()):
+        if inspect.isfunction(member) and not name.startswith("_") and name != "rng_init":
+            setattr(cls, name, entry_point(member))
+    return cls
+
+
+def tidy(error: BaseException) -> None:
+    """Shorten the tracebacks of an error and of its causes, and explain a deleted array."""
+    is_deleted = isinstance(error, RuntimeError | ValueError) and "been deleted" in str(error)
+    if is_deleted and _DONATED not in getattr(error, "__notes__", ()):
+        error.add_note(_DONATED)
+    if jax.config.values["jax_traceback_filtering"] == "off":
+        return
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        link.__traceback__ = _shortened(link.__traceback__, keep_ours=link is error)
+        link = link.__cause__ or link.__context__
+
+
+def _shortened(entry: TracebackType | None, keep_ours: bool) -> TracebackType | None:
+    """Keep the user's frames. If the error arose in our code, `keep_ours` keeps the last of it."""
+    kept: list[TracebackType] = []
+    last_of_ours = None
+    while entry is not None:
+        package = str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "treemod":
+            last_of_ours = entry
+        elif last_of_ours is None or package not in _CALLED_BY_US:
+            kept.append(entry)
+            last_of_ours = None
+        entry = entry.tb_next
+    if keep_ours and last_of_ours is not None:
+        kept.append(last_of_ours)
+    short = None
+    for entry in reversed(kept):
+        short = TracebackType(short, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return short
