@@ -29,6 +29,8 @@ _FIELDS = ("total", "total_error", "count", "count_error")
 class _Average(Module):
     """A weighted mean. Each leaf is a sum, so two metrics combine by adding their leaves."""
 
+    _shows_result = True
+
     total: jax.Array = MetricState.node(init=False)
     total_error: jax.Array = MetricState.node(init=False)
     count: jax.Array = MetricState.node(init=False)

@@ -479,6 +479,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         call_method: Method = "__call__",
         flops: bool = False,
         stats: bool = False,
+        loss: Callable[..., Any] | None = None,
         fold: bool = True,
         width: float | None = None,
     ) -> Summary:
@@ -496,24 +497,16 @@ class Module(storage.Node, metaclass=_ModuleMeta):
             call_method: A method's name, or a function of the module and the inputs.
             flops: Add forward FLOPs (two for each multiply-add in matrix products and
                 convolutions) and output bytes. A row's FLOPs include the modules that it calls.
-            stats: Run the model for real, add each output's mean, deviation and non-finite count,
-                and mark the first layer that made a NaN.
+            stats: Show values instead: each leaf's mean, deviation, range, zeros and histogram.
+                With inputs, run the model, show each output's too, and find the first NaN.
+            loss: With `stats`, add the gradients of `loss(model, *args, **kwargs)`, which gets the
+                inputs, labels and all. It returns a scalar, or a scalar and anything else.
             fold: Show a run of identical, numbered blocks once.
             width: The most characters in a line; by default 100, and `math.inf` for no limit. A
                 table that would be wider is tightened, in text and in HTML.
         """
-        return tabulate(
-            self,
-            inputs,
-            depth,
-            signature,
-            param_types,
-            call_method=call_method,
-            flops=flops,
-            stats=stats,
-            fold=fold,
-            width=width,
-        )
+        flags = {"signature": signature, "param_types": param_types, "flops": flops, "fold": fold}
+        return tabulate(self, inputs, depth, call_method, loss, width, stats=stats, **flags)
 
     def __repr__(self) -> str:
         return outline.outline(self, Module.__repr__)

@@ -20,6 +20,7 @@ from treemod.core import MISSING
 from treemod.core.paths import Site, join, module_sites
 from treemod.core.storage import Node, flags_of, storage
 from treemod.core.tracing import trace_state
+from treemod.core.wording import printable
 
 T = TypeVar("T")
 
@@ -310,4 +311,5 @@ def _path_from(innermost: Call | None, module: Node) -> str:
 def describe(module: Node, path: str | None = None) -> str:
     """`Linear at 'blocks.2.dense'`, to begin an error message."""
     path = path_of(module) if path is None else path
-    return f"{type(module).__name__} at {path!r}" if path else type(module).__name__
+    name = printable(type(module).__name__)
+    return f"{name} at {path!r}" if path else name

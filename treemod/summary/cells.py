@@ -1,5 +1,6 @@
 """Word each cell of a summary, at each step of tightening."""
 
+import collections
 import enum
 import functools
 import itertools
@@ -8,10 +9,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from treemod.core.wording import printable, shape_text
-from treemod.summary.rows import FAILED, Leaf, Report, Row, RowCall, Shown, Stats, View
+from treemod.summary.rows import DONATED, FAILED, NOT_BUILT, Leaf, Report, Row, RowCall, Shown, View
 from treemod.summary.table import (
     ARROW,
-    PLUS_MINUS,
     TIMES,
     Cell,
     Line,
@@ -45,7 +45,6 @@ class Tightening(enum.IntEnum):
     WRAP_LONG_LINES = enum.auto()
     NO_OUTPUT_BYTES = enum.auto()
     NO_STATE_COLUMN = enum.auto()
-    ONE_STATS_COLUMN = enum.auto()
     WRAP_ALL_LINES = enum.auto()
     MODULE_UNDER_PATH = enum.auto()
     NARROW_TREE = enum.auto()
@@ -63,7 +62,7 @@ class Cells:
     ) -> None:
         self.view, self.step = view, step
         self.usual_dtype, self.show_devices = usual_dtype, show_devices
-        self._shapes = functools.cache(self._shorten_shapes)
+        self.shapes = functools.cache(self._shorten_shapes)
 
     def path(self, row: Row, shown: Shown) -> Cell:
         as_tree = self.step >= Tightening.TREE
@@ -89,12 +88,16 @@ class Cells:
         if self.view.signature and row.arguments:
             first += ((f"({', '.join(row.arguments)})", "dim"),)
         lines: list[Line] = [first] if row.name is None else [first, ((printable(row.name), ""),)]
-        lines += [((mark, "alert" if is_fault(mark) else "mark"),) for mark in row.marks]
-        if self.step >= Tightening.MODULE_UNDER_PATH:
-            return tuple(((self._indent(row), "indent"), *line) for line in lines)
-        return tuple(lines)
+        lines += marks_of(row)
+        return self.indented(row, lines) if self.step >= Tightening.MODULE_UNDER_PATH else (*lines,)
+
+    def indented(self, row: Row, lines: Iterable[Line]) -> Cell:
+        """Indent lines to stand under a row's path."""
+        return tuple(((self._indent(row), "indent"), *line) for line in lines)
 
     def leaves(self, row: Row) -> Cell:
+        if row.is_closed:
+            return self._leaf_totals(row)
         listed = row.leaves if len(row.leaves) <= _MOST_LEAVES else row.leaves[: _MOST_LEAVES - 1]
         about = [(printable(leaf.name), self._leaf(leaf, "frozen" in row.marks)) for leaf in listed]
         if self.step is Tightening.FULL:
@@ -111,17 +114,32 @@ class Cells:
             lines.append(((f"and {len(row.leaves) - len(listed):,} more", "dim"),))
         return tuple(lines)
 
+    def _leaf_totals(self, row: Row) -> Cell:
+        """Count a closed block's arrays, and those of them that a list would remark on."""
+        arrays = [leaf for leaf in row.leaves if leaf.shape is not None]
+        remarks = [NOT_BUILT for leaf in row.leaves if leaf.note == NOT_BUILT]
+        remarks += [DONATED for leaf in arrays if leaf.note == DONATED]
+        remarks += ["frozen" for leaf in arrays if leaf.frozen and "frozen" not in row.marks]
+        remarks += [_place(leaf) for leaf in arrays if self.show_devices]
+        total = cell(f"{len(arrays):,} array{'s' * (len(arrays) > 1)}", "dim") if arrays else ()
+        counts = collections.Counter(remarks).items()
+        return *total, *(((f"{count:,} {remark}", "mark"),) for remark, count in counts)
+
     def _leaf(self, leaf: Leaf, all_frozen: bool) -> Line:
         if leaf.shape is None:
             return ((printable(leaf.note), "mark"),)
-        line: Line = (self._shapes(shape_text(leaf.dtype, leaf.shape)),)
+        line: Line = (self.shapes(shape_text(leaf.dtype, leaf.shape)),)
+        if leaf.note:
+            line += (
+                _SPACE,
+                (DONATED, "alert") if leaf.note == DONATED else (f"= {leaf.note}", "strong"),
+            )
         if self.view.param_types and (self.step is Tightening.FULL or leaf.kind != "Parameter"):
             line += _SPACE, (printable(leaf.kind), "dim")
         if leaf.frozen and not all_frozen:
             line += _SPACE, ("frozen", "mark")
         if self.show_devices:
-            place = _UNSPLIT.sub("replicated", leaf.device.partition(" on mesh(")[0])
-            line += _SPACE, (printable(place), "mark")
+            line += _SPACE, (_place(leaf), "mark")
         return line
 
     def _shorten_shapes(self, text: str) -> Span:
@@ -142,10 +160,10 @@ class Cells:
         outputs: list[Line] = []
         for number, (call, times) in enumerate(calls, 1):
             label: Line = ((f"#{number} ", "dim"),) if len(calls) > 1 else ()
-            given: list[Line] = [(self._shapes(text),) for text in call.inputs]
+            given: list[Line] = [(self.shapes(text),) for text in call.inputs]
             given = given or [(("()", "dim"),)]
             given[0] = label + given[0]
-            result = ("raised", "alert") if call.output is None else self._shapes(call.output)
+            result = ("raised", "alert") if call.output is None else self.shapes(call.output)
             count: Line = (_SPACE, (f"{TIMES}{times} calls", "mark")) if times > 1 else ()
             if not one_column:
                 outputs += [*[()] * (len(inputs) - len(outputs)), (*label, result, *count)]
@@ -166,16 +184,13 @@ class Cells:
     def output_bytes(self, row: Row, times: int) -> Cell:
         return (repeated(bytes_text(row.output_bytes), times),) if row.calls else ()
 
-    def stats(self, row: Row) -> tuple[Cell, ...]:
-        """Write each output's mean, deviation and non-finite count, in three cells or in one."""
-        stats = [each for call, _ in _group_calls(row.calls, self.view.fold) for each in call.stats]
-        if self.step >= Tightening.ONE_STATS_COLUMN:
-            return (tuple(line for each in stats for line in _stats_lines(each)),)
-        return (
-            tuple(_number(each.mean) for each in stats),
-            tuple(_number(each.std) for each in stats),
-            tuple(((f"{s.non_finite:,}", "alert" if s.non_finite else "dim"),) for s in stats),
-        )
+
+def marks_of(row: Row) -> list[Line]:
+    return [((mark, "alert" if is_fault(mark) else "mark"),) for mark in row.marks]
+
+
+def _place(leaf: Leaf) -> str:
+    return printable(_UNSPLIT.sub("replicated", leaf.device.partition(" on mesh(")[0]))
 
 
 def is_fault(mark: str) -> bool:
@@ -193,17 +208,6 @@ def _group_calls(calls: tuple[RowCall, ...], fold: bool) -> list[tuple[RowCall, 
 def repeated(text: str, times: int, style: str = "") -> Line:
     """Write a figure that stands for several rows, as in `12 × 590,592`."""  # noqa: RUF002
     return ((f"{times} {TIMES} ", "dim"), (text, style)) if times > 1 else ((text, style),)
-
-
-def _number(value: float | None) -> Line:
-    return (("-", "dim"),) if value is None else ((f"{value:.4g}", ""),)
-
-
-def _stats_lines(stats: Stats) -> Iterable[Line]:
-    if stats.mean is not None:
-        yield from (_number(stats.mean), ((f"{PLUS_MINUS} ", "dim"), *_number(stats.std)))
-    if stats.non_finite:
-        yield from (((f"{stats.non_finite:,}", "alert"),), (("non-finite", "alert"),))
 
 
 # The columns that count leaves by kind.

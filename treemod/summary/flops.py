@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -19,6 +19,7 @@ from treemod.core.jaxprs import (
     names_of,
     nested_in,
 )
+from treemod.summary.recording import Recorded
 
 K = TypeVar("K")
 
@@ -55,8 +56,9 @@ class Cost(NamedTuple):
 FREE = Cost()
 
 
-def costs_by_path(jaxpr: core.Jaxpr, paths: Mapping[str, str]) -> dict[str, Cost]:
-    """Add up the work at or beneath each path. `paths` has the path for each named scope."""
+def costs_by_path(jaxpr: core.Jaxpr, calls: list[Recorded]) -> dict[str, Cost]:
+    """Add up the work at or beneath the path of each call."""
+    paths = {call.scope: call.path for call in calls}
     return tally(jaxpr, lambda names: _with_parents(paths[n] for n in names if n in paths))
 
 

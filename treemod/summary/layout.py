@@ -6,12 +6,11 @@ import itertools
 from collections.abc import Iterator
 
 from treemod.core.wording import listing, printable
-from treemod.summary.cells import Amounts, Cells, Sums, Tightening, is_fault
+from treemod.summary.cells import Amounts, Cells, Sums, Tightening
 from treemod.summary.html import TreeRow, tree_page
-from treemod.summary.rows import NOT_BUILT, Leaf, Report, Shown, View, shown_rows
+from treemod.summary.rows import DONATED, NOT_BUILT, Leaf, Report, Shown, View, shown_rows
 from treemod.summary.table import (
     ARROW,
-    PLUS_MINUS,
     WIDEST_COLUMN,
     Cell,
     Line,
@@ -50,7 +49,7 @@ class SummaryTables:
         return map(self.table, Tightening)
 
     def table(self, step: Tightening) -> Table:
-        usual = self._usual_dtype if step >= Tightening.USUAL_DTYPE_ONCE else ""
+        usual = self.usual_dtype if step >= Tightening.USUAL_DTYPE_ONCE else ""
         cells = Cells(self.view, step, usual, self._show_devices)
         texts = self._text_columns(cells, step)
         columns = [*texts, *self._number_columns(cells, step)]
@@ -75,7 +74,7 @@ class SummaryTables:
         table, position, _ = first_fit(self.tables(), width)
         step = list(Tightening)[position]
         tree = [self._tree_row(shown, step, table.text_columns) for shown in self.shown]
-        return tree_page(table, tree, all_open=bool(self.report.finding))  # or a NaN might hide
+        return tree_page(table, tree)
 
     def _tree_row(self, shown: Shown, step: Tightening, text_columns: int) -> TreeRow:
         """Give a row its share of the parameters, and the totals that it shows when closed."""
@@ -87,7 +86,7 @@ class SummaryTables:
             if whole := amounts.sums(amounts.parameter_kinds, range(len(self.report.rows))).size:
                 share = amounts.sums(amounts.parameter_kinds, subtree).size * shown.times / whole
         indent = 0 if step >= Tightening.TREE else row.depth  # as a tree, it is indented already
-        return TreeRow(row.depth, indent, totals, share, any(map(is_fault, row.marks)))
+        return TreeRow(row.depth, indent, totals, share)
 
     def _text_columns(self, cells: Cells, step: Tightening) -> _Columns:
         paths = list(map(cells.path, self._rows, self.shown))
@@ -117,10 +116,6 @@ class SummaryTables:
             columns.append(("FLOPs", list(map(cells.flops, self._rows, times))))
             if step < Tightening.NO_OUTPUT_BYTES:
                 columns.append(("output bytes", list(map(cells.output_bytes, self._rows, times))))
-        if self.view.stats:
-            merged = step >= Tightening.ONE_STATS_COLUMN
-            headers = [f"mean {PLUS_MINUS} std"] if merged else ["mean", "std", "non-finite"]
-            columns += _side_by_side(headers, list(map(cells.stats, self._rows)))
         return columns
 
     def _caption(self, step: Tightening, usual_dtype: str) -> list[Line]:
@@ -128,15 +123,15 @@ class SummaryTables:
         if self.view.totals:
             others = [] if step is Tightening.FULL else amounts.other_kinds  # shown in the footer
             everything = range(len(report.rows))
-            lines += _totals(report, {k: amounts.sums([k], everything) for k in others})
+            lines += total_lines(report, {k: amounts.sums([k], everything) for k in others})
         left_out = amounts.left_out(step)
         if report.flops is not None and step >= Tightening.NO_OUTPUT_BYTES:
             left_out.append("output bytes")
-        lines += _notes(usual_dtype, left_out, self.view.bare)
+        lines += note_lines(usual_dtype, left_out, self.view.bare)
         return [*lines, _before_init(report.lazy)] if self.view.before_init else lines
 
     @functools.cached_property
-    def _usual_dtype(self) -> str:
+    def usual_dtype(self) -> str:
         """The commonest dtype. It is `""` if a shape without one could be taken for a list."""
         counts = collections.Counter(
             leaf.dtype for row in self._rows for leaf in row.leaves if leaf.shape is not None
@@ -173,7 +168,7 @@ def _known_parameters(report: Report) -> Report:
 # The caption.
 
 
-def _totals(report: Report, others: dict[str, Sums]) -> list[Line]:
+def total_lines(report: Report, others: dict[str, Sums]) -> list[Line]:
     """Write the totals, devices and warnings. `others` are kinds to give beside the total size."""
     leaves = [leaf for row in report.rows for leaf in row.leaves]
     parameters = [leaf for leaf in leaves if leaf.is_parameter]
@@ -204,8 +199,9 @@ def _totals(report: Report, others: dict[str, Sums]) -> list[Line]:
             "inputs that reach every layer."
         )
         lines.append(((text, "mark"),))
-    if report.finding:
-        lines.append(((printable(report.finding), "alert"),))
+    if any(leaf.note == DONATED for leaf in leaves):
+        text = "Donated arrays have no values any more. Use the model that the step returned."
+        lines.append(((text, "alert"),))
     return lines
 
 
@@ -218,7 +214,7 @@ def _before_init(lazy: tuple[str, ...]) -> Line:
     return ((f"Not initialized yet: {work}.", ""),)
 
 
-def _notes(usual_dtype: str, left_out: list[str], is_bare: bool) -> list[Line]:
+def note_lines(usual_dtype: str, left_out: list[str], is_bare: bool) -> list[Line]:
     """Say what a tightened table has left out of its rows."""
     sentences = [f"Arrays are {usual_dtype} unless marked."] if usual_dtype else []
     if left_out:

@@ -11,7 +11,15 @@ from treemod.placement.devices import device_name
 from treemod.summary.rows import follows
 from treemod.summary.table import TIMES
 from treemod.summary.text import encodable, stdout_options
-from treemod.summary.values import ShownSettings, is_hidden, value_text
+from treemod.summary.values import (
+    SHAPED,
+    ShownSettings,
+    is_donated,
+    is_hidden,
+    result_text,
+    scalar_text,
+    value_text,
+)
 
 _WIDTH = 88
 _Lines = list[str]
@@ -36,9 +44,9 @@ def outline(module: Node, generic_repr: Callable[..., str]) -> str:
         elif site.role is Role.BRANCH and site in holders:
             lines = _container(value, inside)
         else:
-            lines = [value_text(value)]
+            lines = [_leaf(value) if site.role is Role.LEAF else value_text(value)]
         if parent is None:
-            text = "\n".join(lines)
+            text = "\n".join(map(printable, lines))
             return text if text.isascii() else encodable(text, stdout_options())
         if site.role is Role.MODULE or site in holders:
             holders.add(parent)
@@ -55,6 +63,13 @@ def _is_shown(site: Site, parent: Site, settings: ShownSettings) -> bool:
     return site.role is not Role.UNSET and not is_hidden(layout.cls, site.key)
 
 
+def _leaf(value: Any) -> str:
+    if is_donated(value):
+        return f"<donated {value_text(value)}>"
+    number = scalar_text(value) if isinstance(value, SHAPED) else ""
+    return f"{value.dtype}({number})" if number else value_text(value)
+
+
 def _module(site: Site, inside: list[tuple[Any, _Lines]], has_children: bool) -> _Lines:
     """Write settings, then arrays and children. In a `Sequential`, functions keep their place."""
     statics = storage(site.value)[1].layout.statics
@@ -64,6 +79,7 @@ def _module(site: Site, inside: list[tuple[Any, _Lines]], has_children: bool) ->
     flags = _flags(flags_of(site.value), site.owner and flags_of(site.owner.value))
     short = [f"{key}={lines[0]}" for key, lines in settings]
     short += [f"{name}={value_text(value)}" for name, value in flags.items()]
+    short += filter(None, [result_text(site.value)])
     start = f"{type(site.value).__name__}("
     if has_children:
         return _bracket(start, [*_pack(short), *_fold(rest, "{}=")], ")")
@@ -112,7 +128,7 @@ def _fold(items: list[tuple[Any, _Lines]], label: str) -> list[_Lines]:
     for keys, lines in runs:
         start = label.format(keys[0] if len(keys) == 1 else f"{keys[0]}..{keys[-1]}")
         count = f"{len(keys)} {TIMES} " if len(keys) > 1 else ""
-        parts.append([printable(start) + count + lines[0], *lines[1:]])
+        parts.append([start + count + lines[0], *lines[1:]])
     return parts
 
 

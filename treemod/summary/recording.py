@@ -13,13 +13,14 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from treemod.core import MISSING
-from treemod.core.arrays import ARRAYS
+from treemod.core.arrays import ARRAYS, is_tracer
 from treemod.core.jaxprs import names_of, walk_equations
 from treemod.core.paths import Role, Site, rebuild
 from treemod.core.spec import Tag
-from treemod.core.storage import Node, flags_of
+from treemod.core.storage import Node, flags_of, leaves_of
 from treemod.core.tracing import trace_state
 from treemod.edit.leaves import clone_with_flags
 from treemod.init.steps import init
@@ -29,7 +30,7 @@ from treemod.run.arguments import Inputs, note_unpacking
 from treemod.run.keys import KeySource, Seed
 from treemod.run.runs import DryRun
 from treemod.run.scope import Call, Passes, current_scope, invalidate_traces, within
-from treemod.summary.values import Described, describe, with_arrays_as
+from treemod.summary.values import Described, arrays_in, describe, with_arrays_as
 from treemod.transforms.through import Collector
 
 _numbers = itertools.count()
@@ -168,19 +169,37 @@ def init_abstractly(model: N, forward: Forward | None) -> N:
 
 @jax.disable_jit(False)
 def trace_calls(sites: list[Site], forward: Forward) -> tuple[list[Recorded], core.Jaxpr]:
-    """Trace a forward pass of the model with these sites, and return its calls and its jaxpr."""
-    leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, ARRAYS)]
+    """Trace a forward pass of the model with these sites, and return its calls and its jaxpr.
+
+    The jaxpr's inputs begin with the model's arrays. It returns the output and the new state.
+    """
+    leaves = _array_sites(sites)
     arrays, rebuild_inputs = split_arrays(forward.inputs)
     recorders: list[Recorder] = []
 
-    def run(weights: list[Any], arrays: list[Any]) -> None:
+    def run(weights: list[Any], arrays: list[Any]) -> list[Any]:
         recorders.append(Recorder(object()))
         model = rebuild(sites, dict(zip(leaves, weights, strict=True)))
-        dry_run(model, sites[0].value, forward, rebuild_inputs(arrays), recorders[-1])
+        output, after = dry_run(
+            model, sites[0].value, forward, rebuild_inputs(arrays), recorders[-1]
+        )
+        given = set(map(id, weights))
+        updated = [leaf for leaf in leaves_of(after) if id(leaf) not in given]
+        return list(filter(is_tracer, [*arrays_in(output), *updated]))
 
     jaxpr = jax.make_jaxpr(run)([site.value for site in leaves], arrays).jaxpr
     recorder = recorders[-1]
     return _correct_for_loops(recorder, jaxpr) if recorder.transformed else recorder.calls, jaxpr
+
+
+def _array_sites(sites: list[Site]) -> list[Site]:
+    return [s for s in sites if s.role is Role.LEAF and isinstance(s.value, ARRAYS)]
+
+
+def leaves_read(sites: list[Site], jaxpr: core.Jaxpr) -> list[Site]:
+    """The leaves that the results of a jaxpr from `trace_calls` depend on."""
+    used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+    return list(itertools.compress(_array_sites(sites), used))
 
 
 def _correct_for_loops(recorder: Recorder, jaxpr: core.Jaxpr) -> list[Recorded]:

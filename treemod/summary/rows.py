@@ -8,6 +8,32 @@ from typing import NamedTuple
 
 ROOT = "*"  # the path that is shown for the model itself
 NOT_CALLED, NOT_BUILT, FAILED = "not called", "not built", "failed"
+DONATED, NO_GRADIENT = "donated", "no gradient"
+
+
+class Stats(NamedTuple):
+    """The values of one array. A complex number counts as its magnitude.
+
+    Attributes:
+        mean: That of the finite elements, or None if there is none. So are `std`, `min` and `max`.
+        non_finite: How many elements are NaN or infinite.
+        norm: The Euclidean norm of all the elements, so it is finite only if they are.
+        zeros: The share of the elements that are zero.
+        histogram: How many finite elements are in each of nine equal bins from `min` to `max`.
+    """
+
+    mean: float | None
+    std: float | None
+    non_finite: int
+    min: float | None = None
+    max: float | None = None
+    norm: float | None = None
+    zeros: float | None = None
+    histogram: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(self.histogram) + self.non_finite
 
 
 class Leaf(NamedTuple):
@@ -24,6 +50,9 @@ class Leaf(NamedTuple):
         frozen: Whether it is a parameter that training leaves alone.
         device: A device's name, `"meta"`, or a sharding.
         note: What stands in place of an array: a tie, `Nothing`, or a field that is not built yet.
+            Beside an array it is `"donated"`, or in a notebook the value of a scalar.
+        stats: Its values, with `stats=True`.
+        gradient: Those of its gradient, with `loss=`, if it is trainable.
     """
 
     name: str
@@ -36,14 +65,8 @@ class Leaf(NamedTuple):
     frozen: bool = False
     device: str = ""
     note: str = ""
-
-
-class Stats(NamedTuple):
-    """The values of one output array. `mean` and `std` are those of its finite elements."""
-
-    mean: float | None
-    std: float | None
-    non_finite: int
+    stats: Stats | None = None
+    gradient: Stats | None = None
 
 
 class RowCall(NamedTuple):
@@ -56,6 +79,7 @@ class RowCall(NamedTuple):
         output_bytes: Their size together.
         repeats: How many times this one traced call runs, as under `scan`.
         stats: One for each output array, with `stats=True`. Empty inside JAX's own transforms.
+        output_types: Each array in the output as text, such as `"float32[2, 3]"`.
     """
 
     inputs: tuple[str, ...]
@@ -64,6 +88,7 @@ class RowCall(NamedTuple):
     output_bytes: int
     repeats: int = 1
     stats: tuple[Stats, ...] = ()
+    output_types: tuple[str, ...] = ()
 
 
 class Row(NamedTuple):
@@ -81,6 +106,7 @@ class Row(NamedTuple):
             for, if the module never ran, or if it is unknown.
         uncounted: The operations that make `flops` unknown.
         marks: Remarks such as `"frozen"`, `"not called"` and `"first NaN"`.
+        is_closed: Whether the depth limit hides modules beneath it.
     """
 
     path: str
@@ -93,6 +119,7 @@ class Row(NamedTuple):
     flops: int | None
     uncounted: tuple[str, ...]
     marks: tuple[str, ...]
+    is_closed: bool = False
 
     @property
     def parameters(self) -> int:
@@ -126,8 +153,17 @@ class Report(NamedTuple):
     held: tuple[tuple[str, int], ...]  # bytes by device
     flops: int | None  # the FLOPs that could be counted
     uncounted: tuple[str, ...]  # the operations that could not
-    finding: str  # a sentence on where the first NaN or infinity was made, or empty
+    finding: str  # a line for each pass that made a NaN or an infinity, which says where
     lazy: tuple[str, ...] = ()  # the classes of the modules that the `unbuilt` paths belong to
+    loss: float | None = None
+
+    def leaves(self) -> dict[str, Leaf]:
+        """Every leaf by its path from the model."""
+        return {
+            f"{row.path}.{leaf.name}" if row.depth else leaf.name: leaf
+            for row in self.rows
+            for leaf in row.leaves
+        }
 
 
 class View(NamedTuple):

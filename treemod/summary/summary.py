@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -18,19 +18,28 @@ from treemod.core.spec import Stage
 from treemod.core.storage import Node, flags_of, is_unfinished
 from treemod.core.tracing import is_eager
 from treemod.core.wording import brief
-from treemod.placement.meta import is_meta
+from treemod.placement.meta import is_meta, is_traceable
 from treemod.run.arguments import Inputs, Method, as_inputs, resolve_method
 from treemod.run.call import is_call
-from treemod.summary.cells import Tightening
+from treemod.summary.backward import check_loss, measure_gradients
 from treemod.summary.display import Displayed
 from treemod.summary.flops import costs_by_path
 from treemod.summary.layout import SummaryTables
-from treemod.summary.recording import Forward, Recorded, init_abstractly, run_for_real, trace_calls
-from treemod.summary.rows import Report, Row, View
-from treemod.summary.stats import gather_stats, probe
+from treemod.summary.recording import (
+    Forward,
+    Recorded,
+    init_abstractly,
+    leaves_read,
+    run_for_real,
+    trace_calls,
+)
+from treemod.summary.rows import Report, Row, Stats, View
+from treemod.summary.stats import gather_stats, measure_leaves, probe
 from treemod.summary.survey import Evidence, survey
 from treemod.summary.table import DEFAULT_WIDTH, Tables
 from treemod.summary.text import stdout_options, to_markdown, to_text
+from treemod.summary.value_tables import ValueTables
+from treemod.summary.values import is_donated
 
 
 class Summary(Displayed, str):
@@ -90,11 +99,15 @@ class Summary(Displayed, str):
     what could be counted. The counts don't change under `jax.disable_jit`, or under JAX's upgrade
     flags such as `jax_remat3`. Output bytes are not what training needs: for that, see `tm.plan`.
 
-    **Statistics.** The mean and deviation are those of the finite elements. The first module that
-    returned a NaN is marked. If that module was handed one, its caller is marked instead, or the
-    caption blames the inputs. With no NaN, the first infinity is marked. Under `nn.Scan` the
-    figures cover all steps, and the caption names the step. Rows inside JAX's own transforms are
-    blank, since values cannot leave them.
+    **Statistics.** A complex number counts as its magnitude, and the mean, deviation, range and
+    histogram are those of the finite elements. The first module that returned a NaN is marked. If
+    that module was handed one, its caller is marked instead, or the caption blames the inputs. With
+    no NaN, the first infinity is marked. The backward pass is searched if the loss is finite and a
+    gradient is not.
+
+    One line covers all the steps of an `nn.Scan`, a series of like calls, or the leaves of one kind
+    in a closed block. Its histogram is then approximate. Blocks fold only if their values are
+    equal too. Outputs inside JAX's own transforms are blank, since values cannot leave them.
 
     Examples:
         >>> summary = tm.nn.Linear(3).tabulate(np.ones((8, 4)), flops=True)
@@ -110,16 +123,13 @@ class Summary(Displayed, str):
 
     @classmethod
     def _of(cls, report: Report, view: View, width: float | None) -> Self:
-        summary = cls(to_text(SummaryTables(report, view).tables, width or DEFAULT_WIDTH))
+        parts = _layouts(report, view)
+        summary = cls("\n\n".join(to_text(part.tables, width or DEFAULT_WIDTH) for part in parts))
         summary._report, summary._view, summary._width = report, view, width
         return summary
 
-    @property
-    def _layout(self) -> SummaryTables:
-        return SummaryTables(self._report, self._view)
-
     def _sections(self) -> list[Tables]:
-        return [self._layout.tables]
+        return [part.tables for part in _layouts(self._report, self._view)]
 
     @property
     def _max_width(self) -> float:
@@ -167,13 +177,29 @@ class Summary(Displayed, str):
         """False if some layer has yet to see inputs, so that the totals are only lower bounds."""
         return not self._report.unbuilt
 
+    @property
+    def leaf_stats(self) -> dict[str, Stats]:
+        """With `stats=True`, the figures of each leaf by its path, whatever the `depth`.
+
+        Each has `mean`, `std`, `min`, `max`, `norm`, `zeros`, `non_finite` and `histogram`.
+        Random keys have no entry, and a tied weight has one, at its source.
+        """
+        return {path: leaf.stats for path, leaf in self._report.leaves().items() if leaf.stats}
+
+    @property
+    def gradient_stats(self) -> dict[str, Stats]:
+        """With `loss=`, the same figures for the gradient of each trainable weight."""
+        leaves = self._report.leaves().items()
+        return {path: leaf.gradient for path, leaf in leaves if leaf.gradient}
+
     def to_markdown(self) -> str:
         """The table and its caption in GitHub's Markdown, in full whatever the width."""
-        return to_markdown(self._layout.table(Tightening.FULL))
+        return "\n".join(to_markdown(next(tables())) for tables in self._sections())
 
     def to_html(self) -> str:
         """What a notebook shows: one element with its own styles and no scripts."""
-        return self._layout.to_html(self._max_width)
+        pages = [part.to_html(self._max_width) for part in _layouts(self._report, self._view)]
+        return f"<div>{''.join(pages)}</div>" if pages[1:] else pages[0]
 
     def to_records(self) -> list[dict[str, Any]]:
         """A dict for each of `rows`, with the same keys, fit for `pandas.DataFrame` or JSON."""
@@ -196,7 +222,7 @@ class Summary(Displayed, str):
             record["outputs"] = [call.output for call in row.calls]
         if self._report.flops is not None:
             record |= {"flops": row.flops, "output_bytes": row.output_bytes}
-        if self._view.stats:
+        if self._view.stats and self._view.calls:
             stats = [each for call in row.calls for each in call.stats]
             record["mean"] = [each.mean for each in stats]
             record["std"] = [each.std for each in stats]
@@ -208,75 +234,117 @@ class Summary(Displayed, str):
         return super().__str__() if stdout_options().ascii_only else str.__str__(self)
 
 
+def _layouts(report: Report, view: View) -> Sequence[SummaryTables | ValueTables]:
+    layout = SummaryTables(report, view)
+    if not view.stats:
+        return [layout]
+    return [ValueTables(layout, of_outputs) for of_outputs in [True] * view.calls + [False]]
+
+
 def tabulate(
     model: Node,
-    inputs: Any = MISSING,
-    depth: int = -1,
-    signature: bool = False,
-    param_types: bool = True,
-    *,
-    call_method: Method = "__call__",
-    flops: bool = False,
-    stats: bool = False,
-    fold: bool = True,
-    width: float | None = None,
+    inputs: Any,
+    depth: int,
+    call_method: Method,
+    loss: Callable[..., Any] | None,
+    width: float | None,
+    **flags: bool,
 ) -> Summary:
     """Check the arguments of `Module.tabulate`, which documents them, and make the summary."""
     _check_integer("depth", depth, -1, "-1 shows every level, and 0 only the model itself")
     if width is not None and not (isinstance(width, float) and width == math.inf):
         _check_integer("width", width, 1, "`math.inf` lets the table be as wide as it needs")
-    _check_flags(signature=signature, param_types=param_types, flops=flops, stats=stats, fold=fold)
-    view = View(bool(signature), bool(param_types), inputs is not MISSING, bool(stats), bool(fold))
-    forward = None
+    flags = {name: _checked_flag(name, value) for name, value in flags.items()}
+    flops = flags.pop("flops")
+    view, forward = View(calls=inputs is not MISSING, **flags), None
+    if loss is not None:
+        check_loss(loss, call_method)
+        if not view.stats:
+            raise ValueError("`loss` runs the model for real, so give `stats=True` too.")
     if inputs is not MISSING:
         on_failure = functools.partial(add_table_so_far, depth, view, width)
-        method = resolve_method(model, call_method)
-        forward = Forward(method, as_inputs(inputs), is_call(model, call_method), on_failure)
-    elif flops or stats or call_method != "__call__":
-        resolve_method(model, call_method)
-        asked = "flops=True" if flops else "stats=True" if stats else "call_method"
+        method = loss or resolve_method(model, call_method)
+        is_plain = loss is None and is_call(model, call_method)
+        forward = Forward(method, as_inputs(inputs), is_plain, on_failure)
+    elif flops or loss or call_method != "__call__":
+        asked = "flops=True" if flops else "loss" if loss else "call_method"
+        if loss is None:
+            resolve_method(model, call_method)
         raise ValueError(
             f"`{asked}` needs a forward pass. Give inputs: `model.tabulate(x, ...)`, or `()` for "
             "a method that takes none."
         )
-    return Summary._of(_make_report(model, depth, forward, bool(flops), bool(stats)), view, width)
+    if view.stats:
+        report = _measure(model, depth, forward, flops, has_loss=loss is not None)
+    else:
+        report = _trace(model, depth, forward, flops)
+    return Summary._of(report, view, width)
 
 
 def notebook_html(model: Node) -> str:
     """Draw the table that a notebook shows for a model that is the value of a cell."""
     view = View(signature=True, bare=True, before_init=flags_of(model).stage is Stage.NEW)
-    return SummaryTables(_make_report(model, -1, None, False, False), view).to_html(DEFAULT_WIDTH)
+    return SummaryTables(_trace(model, read_scalars=True), view).to_html(DEFAULT_WIDTH)
 
 
-def _make_report(
-    model: Node, depth: int, forward: Forward | None, flops: bool, stats: bool
+def _trace(
+    model: Node,
+    depth: int = -1,
+    forward: Forward | None = None,
+    flops: bool = False,
+    read_scalars: bool = False,
 ) -> Report:
-    """Survey a model, after an abstract `init` if it needs one, and a forward pass if given."""
-    sites, evidence = walk(model), Evidence()
-    unfinished = {s.path for s in sites if s.role is Role.MODULE and is_unfinished(s.value)}
-    if stats and forward:
-        _check_real(model, forward.inputs, unfinished)
-    if unfinished and not stats and _can_build(sites):
+    """Survey a model, after an abstract `init` if it needs one, and a trace of any forward pass."""
+    sites = walk(model)
+    evidence = Evidence(unfinished=_unfinished(sites), read_scalars=read_scalars)
+    if evidence.unfinished and _can_build(sites):
         existing = {site.path for site in sites if type(site.value) is jax.ShapeDtypeStruct}
-        sites, evidence = walk(init_abstractly(model, forward)), Evidence(existing=existing)
+        sites = walk(init_abstractly(model, forward))
+        evidence = evidence._replace(existing=existing)
     if forward:
-        evidence = _with_calls(evidence, sites, forward, flops, stats)
-    return survey(sites, depth, evidence._replace(unfinished=unfinished))
+        calls, jaxpr = trace_calls(sites, forward)
+        costs = costs_by_path(jaxpr, calls) if flops else None
+        find_read = functools.partial(leaves_read, sites, jaxpr)
+        evidence = evidence._replace(calls=calls, costs=costs, find_read=find_read)
+    return survey(sites, depth, evidence)
 
 
-def _with_calls(
-    evidence: Evidence, sites: list[Site], forward: Forward, flops: bool, stats: bool
-) -> Evidence:
-    """Add what the forward pass shows. Statistics need a real run, and FLOPs need a trace."""
-    if stats:
-        recorder = run_for_real(sites[0].value, forward, probe)
-        found, fault = gather_stats(recorder.values)
-        evidence = evidence._replace(calls=recorder.calls, stats=found, fault=fault)
-        if not flops:
-            return evidence
-    calls, jaxpr = trace_calls(sites, forward)
-    by_path = costs_by_path(jaxpr, {call.scope: call.path for call in calls}) if flops else None
-    return evidence._replace(calls=evidence.calls if stats else calls, costs=by_path)
+def _measure(
+    model: Node, depth: int, forward: Forward | None, flops: bool, has_loss: bool
+) -> Report:
+    """Survey a model with the values of its leaves, and of any forward and backward pass."""
+    sites = walk(model)
+    _check_real(sites, forward.inputs if forward else Inputs())
+    leaves = {s.path: s.value for s in sites if s.role is Role.LEAF and _is_numeric(s.value)}
+    evidence = Evidence(unfinished=_unfinished(sites), leaf_stats=measure_leaves(leaves))
+    if forward is None:
+        return survey(sites, depth, evidence)
+
+    def find_read() -> list[Site]:
+        try:
+            return leaves_read(sites, trace_calls(sites, forward)[1])
+        except Exception:  # the model has just run, so it is one that cannot be traced
+            return []
+
+    recorder = run_for_real(model, forward, probe)
+    stats, fault = gather_stats(recorder.values)
+    evidence = evidence._replace(
+        calls=recorder.calls, stats=stats, fault=fault, find_read=find_read
+    )
+    if has_loss:
+        evidence = evidence._replace(gradients=measure_gradients(model, forward))
+    if flops:
+        calls, jaxpr = trace_calls(sites, forward)
+        evidence = evidence._replace(costs=costs_by_path(jaxpr, calls))
+    return survey(sites, depth, evidence)
+
+
+def _unfinished(sites: list[Site]) -> set[str]:
+    return {s.path for s in sites if s.role is Role.MODULE and is_unfinished(s.value)}
+
+
+def _is_numeric(leaf: object) -> bool:
+    return is_traceable(leaf) or isinstance(leaf, int | float | complex | np.number | np.bool_)
 
 
 def _can_build(sites: list[Site]) -> bool:
@@ -314,29 +382,34 @@ def _check_integer(name: str, value: object, least: int, hint: str) -> None:
         raise ValueError(f"`{name}` must be at least {least}, not {value}: {hint}.")
 
 
-def _check_flags(**flags: object) -> None:
-    for name, value in flags.items():
-        if not isinstance(value, bool | np.bool_):
-            raise TypeError(f"`{name}` is True or False, not {brief(value)}.")
+def _checked_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` is True or False, not {brief(value)}.")
+    return bool(value)
 
 
-def _check_real(model: Node, inputs: Inputs, unfinished: set[str]) -> None:
+def _check_real(sites: list[Site], inputs: Inputs) -> None:
     """Raise unless the model and the inputs have values, as `stats=True` needs."""
-    start = "`stats=True` runs the model for real, but"
-    if "" in unfinished and flags_of(model).stage is Stage.NEW:
+    model, start = sites[0].value, "`stats=True` needs values, but"
+    if is_unfinished(model) and flags_of(model).stage is Stage.NEW:
         raise ValueError(
             f"{start} this {type(model).__name__} is not initialized. Call "
             "`model = model.init(key, inputs)` first."
         )
     if is_meta(model):
         raise ValueError(
-            f"{start} this {type(model).__name__} is on the meta device and has no values. Use "
+            f"{start} this {type(model).__name__} is on the meta device and has none. Use "
             "`tm.load`, or `init` the uninitialized model on a real device."
+        )
+    if donated := next((site for site in sites if is_donated(site.value)), None):
+        raise ValueError(
+            f"{start} {donated.path!r} was donated or deleted. Use what the step returned, not "
+            "what it took."
         )
     if is_meta(inputs):
         raise ValueError(f"{start} an input is only a shape. Give real arrays.")
     if not is_eager() or any(map(is_tracer, jax.tree.leaves((model, inputs)))):
         raise ValueError(
-            f"{start} this call is inside a JAX transform, where values are not known. Call "
+            f"{start} this call is inside a JAX transform, where they are not known. Call "
             "`tabulate` outside it, or use `tm.capture`."
         )

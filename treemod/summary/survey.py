@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from treemod.core.fingerprints import fingerprint
 from treemod.core.paths import Role, Site, relative
 from treemod.core.spec import Layout
 from treemod.core.storage import flags_of, storage
+from treemod.core.wording import printable
 from treemod.placement.declared import declared_device, destination, is_meta_device
 from treemod.placement.devices import (
     META,
@@ -27,9 +28,11 @@ from treemod.placement.devices import (
     location,
     members,
 )
+from treemod.summary.backward import Gradients
 from treemod.summary.flops import FREE, Cost
 from treemod.summary.recording import Recorded
 from treemod.summary.rows import (
+    DONATED,
     FAILED,
     NOT_BUILT,
     NOT_CALLED,
@@ -40,9 +43,18 @@ from treemod.summary.rows import (
     RowCall,
     Stats,
 )
-from treemod.summary.stats import Fault
+from treemod.summary.stats import Fault, worst
 from treemod.summary.table import TIMES
-from treemod.summary.values import SHAPED, ShownSettings, array_bytes, value_text
+from treemod.summary.values import (
+    SHAPED,
+    ShownSettings,
+    array_bytes,
+    is_donated,
+    result_text,
+    scalar_text,
+    value_text,
+)
+from treemod.transforms.grad import is_gradient
 
 # The order of the columns.
 _KINDS = (
@@ -62,6 +74,10 @@ class Evidence(NamedTuple):
     failed: bool = False  # whether the forward pass raised
     existing: Container[str] | None = None  # the leaves it had before an abstract `init`, if any
     unfinished: Container[str] = ()  # the modules that were uninitialized
+    find_read: Callable[[], list[Site]] = list  # gives the leaves that the pass used; it is slow
+    leaf_stats: Mapping[str, Stats] = {}
+    gradients: Gradients | None = None
+    read_scalars: bool = False  # whether to fetch the values of scalar leaves and metrics
 
 
 def survey(sites: list[Site], depth: int, evidence: Evidence) -> Report:
@@ -83,13 +99,14 @@ class _ModuleFacts:
         self.marks: list[str] = []
         self.cost: Cost | None = None
         self.reached = False  # whether it, or a module beneath it, was called
+        self.is_closed = False  # whether the depth limit hides a module beneath it
         self.traits: list[Hashable] = []  # what else must match for two modules to be folded
         self.likeness = 0  # a number that modules share if they can be folded
 
 
 class _Survey:
     def __init__(self, sites: list[Site], depth: int, evidence: Evidence) -> None:
-        self.evidence = evidence
+        self.sites, self.evidence = sites, evidence
         self.entries: dict[str, _ModuleFacts] = {}
         self.places = LeafPlaces(evidence.existing)
         self.kinds: dict[type | None, None] = {}
@@ -115,6 +132,13 @@ class _Survey:
         flags = flags_of(site.value)
         if flags.frozen:
             entry.marks.append("frozen")
+        if flags.training != (entry.parent is None or flags_of(entry.parent.site.value).training):
+            entry.marks.append("training" if flags.training else "eval")
+        if entry.parent is None and is_gradient(site.value):
+            entry.marks.append("gradients")
+        if self.evidence.read_scalars and (result := result_text(site.value)):
+            entry.marks.append(result)
+        entry.shown.is_closed |= entry.shown is not entry
         if site.starts_stack and entry.parent is not None:
             entry.parent.marks.append(f"{TIMES}{site.stacks[-1].length} stacked")
         layout = storage(site.value)[1].layout
@@ -146,24 +170,33 @@ class _Survey:
         nbytes, is_parameter = array_bytes(dtype, shape), kinds.is_kind(site.kind, kinds.Parameter)
         device = "" if self.evidence.failed else self.places.add(site, nbytes)
         about = shape, self.dtype_name(dtype), math.prod(shape), nbytes
-        return Leaf(name, kind, *about, is_parameter, is_parameter and site.frozen, device)
+        evidence = self.evidence
+        note = DONATED if is_donated(value) else scalar_text(value) if evidence.read_scalars else ""
+        gradient = evidence.gradients and evidence.gradients.stats.get(site.path)
+        values = note, evidence.leaf_stats.get(site.path), gradient
+        return Leaf(name, kind, *about, is_parameter, is_parameter and site.frozen, device, *values)
+
+    def _is_loss(self, call: Recorded) -> bool:
+        """Whether this is the call of `loss`, which is recorded as if it were the model's."""
+        return self.evidence.gradients is not None and call.parent is None
 
     def _add_call(self, call: Recorded) -> None:
         entry = self.entries.get(call.path)
         if entry is None:  # the forward pass made this child and then failed, so it has no row
             return
-        (output,), shapes, nbytes = call.output or ((None,), (), 0)
-        stats = self.evidence.stats.get(call, ())
-        entry.calls.append(RowCall(call.inputs.texts, output, shapes, nbytes, call.repeats, stats))
+        (output,), shapes, nbytes, types = call.output or ((None,), (), 0, ())
+        about = output, shapes, nbytes, call.repeats, self.evidence.stats.get(call, ()), types
+        if not self._is_loss(call):
+            entry.calls.append(RowCall(call.inputs.texts, *about))
         while entry is not None and not entry.reached:
             entry.reached = True
             if self.evidence.costs is not None:
                 entry.cost = self.evidence.costs.get(entry.site.path, FREE)
             entry = entry.parent
 
-    def _mark(self) -> str:
-        """Add marks such as `not called`, and return the sentence on the first NaN or infinity."""
-        evidence = self.evidence
+    def _mark(self) -> None:
+        """Add the marks `not built`, `not called` and `failed`."""
+        evidence, idle = self.evidence, {}
         for path, entry in self.entries.items():
             schema = schema_of(type(entry.site.value))
             # The module may add arrays in its first call, though it declares no field for them.
@@ -172,20 +205,40 @@ class _Survey:
                 entry.shown.marks.append(NOT_BUILT)
                 self.unbuilt[path or ROOT] = entry
             if evidence.calls is not None and not entry.reached and callable(entry.site.value):
-                entry.marks.append(NOT_CALLED)
+                idle[entry.site] = entry
+        for site in evidence.find_read() if idle else ():
+            while site := site.owner:
+                idle.pop(site, None)
+        for entry in idle.values():
+            entry.marks.append(NOT_CALLED)
         if evidence.failed and (culprit := _find_failed(evidence.calls or [], self.entries)):
             culprit.shown.marks.append(FAILED)
-        if evidence.fault is None:
+
+    def _blame(self, fault: Fault | None, is_backward: bool) -> str:
+        """Mark the module that made a pass's first NaN or infinity, and return a line on it."""
+        if fault is None:
             return ""
-        what, call, step = evidence.fault
+        what, call, step = fault
+        start = f"First {what} in the backward pass" if is_backward else f"First {what}"
         if call is None:
-            return f"First {what}: in the inputs"
+            return f"{start}: in the inputs"
+        if self._is_loss(call):
+            return f"{start}: made by the loss"
         entry = self.entries[call.path]
-        entry.shown.marks.append(f"first {what}")
-        when = f", at step {step} of {call.repeats} (from 0)" if call.repeats > 1 else ""
-        return (
-            f"First {what}: made by {type(entry.site.value).__name__} at {call.path or ROOT}{when}"
-        )
+        entry.shown.marks.append(f"first {what}{', backward' if is_backward else ''}")
+        line = f"{start}: made by {type(entry.site.value).__name__} at {call.path or ROOT}"
+        if not is_backward:
+            line += f", at step {step} of {call.repeats} (from 0)" if call.repeats > 1 else ""
+            line += self._bad_leaf(call.path)
+        return printable(line)
+
+    def _bad_leaf(self, path: str) -> str:
+        """Name a leaf of the module at this path that is not finite, if there is one."""
+        for site in self.sites:
+            stats = self.evidence.leaf_stats.get(site.source or site.path)
+            if stats and stats.non_finite and (not path or site.path.startswith(f"{path}.")):
+                return f", whose {relative(site.path, path)} holds {worst([stats])}"
+        return ""
 
     def _find_identical(self) -> None:
         """Give identical subtrees the same `likeness`, working up from the innermost modules."""
@@ -197,7 +250,10 @@ class _Survey:
                 entry.parent.traits.append((entry.site.local_path, entry.likeness))
 
     def report(self) -> Report:
-        finding, settings = self._mark(), ShownSettings()
+        self._mark()
+        evidence, settings = self.evidence, ShownSettings()
+        backward = evidence.gradients and evidence.gradients.fault
+        findings = self._blame(evidence.fault, False), self._blame(backward, True)
         cost = self.entries[""].cost
         self._find_identical()
         shown = [entry for entry in self.entries.values() if entry.shown is entry]
@@ -213,8 +269,9 @@ class _Survey:
             held=self.places.held(),
             flops=None if cost is None else cost.flops,
             uncounted=() if cost is None else tuple(sorted(cost.uncounted)),
-            finding=finding,
+            finding="\n".join(filter(None, findings)),
             lazy=tuple(dict.fromkeys(type(e.site.value).__name__ for e in self.unbuilt.values())),
+            loss=None if evidence.gradients is None else evidence.gradients.loss,
         )
 
 
@@ -232,6 +289,7 @@ def _row(entry: _ModuleFacts, settings: ShownSettings) -> Row:
         None if cost is None or cost.uncounted else cost.flops,
         () if cost is None else tuple(sorted(cost.uncounted)),
         tuple(dict.fromkeys(entry.marks)),
+        entry.is_closed,
     )
 
 

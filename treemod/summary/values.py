@@ -7,14 +7,14 @@ import math
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.core
 import numpy as np
 
 from treemod.core import Hashable, Nothing
-from treemod.core.arrays import DType
+from treemod.core.arrays import CONCRETE_TYPES, DType
 from treemod.core.fields import read_signature, schema_of
 from treemod.core.kinds import Initializer
 from treemod.core.spec import Layout
@@ -38,9 +38,35 @@ def value_text(value: Any) -> str:
     if isinstance(value, SHAPED):
         return shape_text(value.dtype, value.shape)
     try:
-        return _object_text(value)
+        return printable(_object_text(value))
     except Exception:  # a model may take an object whose repr fails, or that nests too deep
-        return f"<{type(value).__name__}>"
+        return printable(f"<{type(value).__name__}>")
+
+
+def is_donated(value: Any) -> bool:
+    return type(value) in CONCRETE_TYPES and value.is_deleted()
+
+
+def scalar_text(value: Any) -> str:
+    """Write the value of an array that is one known number. Anything else gives `""`."""
+    is_known = isinstance(value, np.ndarray | np.generic | int | float) or (
+        type(value) in CONCRETE_TYPES and not value.is_deleted() and value.is_fully_replicated
+    )
+    if not is_known or np.ndim(value) or not is_traceable(array := np.asarray(value)):
+        return ""
+    number = array.item()
+    return str(number) if isinstance(number, int) else f"{number:.6g}"
+
+
+def result_text(module: Node) -> str:
+    """Write a metric's value as `compute()=0.75`, if the class asks for that and it is known."""
+    if not getattr(type(module), "_shows_result", False):
+        return ""
+    try:
+        text = scalar_text(cast(Any, module).compute())
+    except Exception:  # its leaves may be donated, or be only shapes or labels
+        return ""
+    return text and f"compute()={text}"
 
 
 @reprlib.recursive_repr()
@@ -62,7 +88,7 @@ def _object_text(value: Any) -> str:
     if isinstance(value, tuple | list | Mapping | Set):
         return _container_text(value)
     if callable(value) and isinstance(name := getattr(value, "__name__", None), str):
-        return printable(name)
+        return name
     if dataclasses.is_dataclass(value):
         shown = (field.name for field in dataclasses.fields(value) if field.repr)
         return _call_text(type(value).__name__, (), {n: getattr(value, n, None) for n in shown})
@@ -72,7 +98,7 @@ def _object_text(value: Any) -> str:
     if not isinstance(value, str):
         text = _ADDRESS.sub("", " ".join(text.split()))
     cut = len(text) > _LONGEST and not isinstance(value, int)
-    return printable(f"{text[:_LONGEST]}..." if cut else text)
+    return f"{text[:_LONGEST]}..." if cut else text
 
 
 def _container_text(value: Any) -> str:
@@ -167,6 +193,7 @@ class Described(NamedTuple):
     texts: tuple[str, ...]  # one for each argument
     shapes: tuple[tuple[int, ...], ...]  # one for each array in them
     nbytes: int
+    types: tuple[str, ...]  # each of those arrays as text
 
 
 def describe(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Described:
@@ -179,6 +206,7 @@ def describe(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Described:
         argument_texts(args, kwargs),
         tuple(array.shape for array in arrays),
         sum(array_bytes(array.dtype, array.shape) for array in arrays),
+        tuple(shape_text(array.dtype, array.shape) for array in arrays),
     )
 
 

@@ -23,6 +23,7 @@ from treemod.placement.meta import is_traceable, split_arrays
 from treemod.placement.sharding import Partitioning, axis_names
 from treemod.run.arguments import Inputs, Method, as_inputs, resolve_method
 from treemod.run.call import is_call
+from treemod.summary.backward import check_loss
 from treemod.summary.recording import Forward
 from treemod.summary.rows import View
 from treemod.summary.summary import add_table_so_far
@@ -54,12 +55,8 @@ class PlanRequest(NamedTuple):
             )
         if loss is None:
             resolve_method(model, call_method)
-        elif not callable(loss):
-            raise TypeError(f"`loss` is a function of the model and the inputs, not {brief(loss)}.")
-        elif call_method != "__call__":
-            raise TypeError(
-                "Give `loss` or `call_method`, not both: `loss` calls the model itself."
-            )
+        else:
+            check_loss(loss, call_method)
         given, is_offloaded = as_inputs(inputs), False
         if isinstance(optimizer, Optimizer):
             _check_state(optimizer, model)

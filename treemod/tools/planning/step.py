@@ -21,9 +21,10 @@ from treemod.module import Module
 from treemod.nn.dot_product import CUDNN_KERNEL
 from treemod.placement.devices import default_device, platform_of
 from treemod.placement.dtypes import is_floating, widened
-from treemod.placement.meta import is_traceable, split_arrays
+from treemod.placement.meta import split_arrays
 from treemod.placement.sharding import Partitioning
 from treemod.run.arguments import Inputs
+from treemod.summary.backward import value_and_aux
 from treemod.summary.recording import Recorder, dry_run, init_abstractly
 from treemod.tools.planning import cudnn
 from treemod.tools.planning.graph import UPDATE_SCOPE, Origins
@@ -118,7 +119,7 @@ class PlannedStep:
             recorders.append(Recorder(object()))
             output, after = dry_run(model, self.model, forward, forward.inputs, recorders[-1])
             if self.request.loss is not None:
-                value, aux = _value_and_aux(output)
+                value, aux = value_and_aux(output)
             else:
                 value, aux = (None, output) if optimizer is None else (_sum(output), None)
             parts = jax.tree.leaves(aux, is_module)
@@ -155,18 +156,6 @@ def _extra_arguments(
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return extras
     return {each.name: extras[each.name] for each in parameters if each.name in extras}
-
-
-def _value_and_aux(output: Any) -> tuple[Any, Any]:
-    value, aux = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
-    shape = getattr(value, "shape", ())
-    if shape or not is_traceable(value) or not is_floating(value):
-        fix = "Reduce it, as with `.mean()`." if shape else ""
-        raise TypeError(
-            "`loss` must return a floating scalar, or a pair of one and anything else, but it "
-            f"returned {brief(output)}. {fix}".rstrip()
-        )
-    return value, aux
 
 
 def _sum(output: Any) -> Any:
