@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import treemod as tm
 
@@ -90,3 +91,17 @@ HOSTILE = ["[/x]", "[bold]hi", "<script>alert(1)</script>", "a|b", "层", "*a* `
 def hostile():
     layers = [linear(name=name) for name in HOSTILE]
     return tm.nn.Sequential(*layers, **{"<img src=x onerror=alert(1)>": around(lambda f, x: f(x))})
+
+
+def assert_like_numpy(stats, array, exact_bins=True):
+    array = np.asarray(array)
+    array = abs(array.astype("complex128")) if array.dtype.kind == "c" else array.astype("float64")
+    good = array[np.isfinite(array)]
+    found = stats.mean, stats.std, stats.min, stats.max, stats.norm
+    wanted = good.mean(), good.std(), good.min(), good.max(), np.linalg.norm(array.ravel())
+    np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-7 * abs(good).max())
+    assert (stats.non_finite, sum(stats.histogram)) == (array.size - good.size, good.size)
+    np.testing.assert_allclose(stats.zeros, (array == 0).mean())
+    if exact_bins and good.min() < good.max():  # but for a value on the edge of two bins
+        bins = np.histogram(good, 9)[0]
+        assert abs(np.cumsum(stats.histogram) - np.cumsum(bins)).max() <= 1 + good.size / 1e4

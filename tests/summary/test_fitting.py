@@ -60,12 +60,12 @@ def test_real_models_are_tables_in_a_terminal_of_80_columns(name):
 
 @pytest.fixture(scope="module")
 def busy():
-    """A function of the width, for a model with every column."""
+    """A function of the width, for a model with every column of the plain table."""
     blocks = Tower([Block(1024), Block(1024), Block(1024)])
     model = tm.nn.Sequential(embed=tm.nn.Embed(10, 1024), encoder=blocks, head=tm.nn.Linear(2))
     tokens = np.zeros((2, 3), "int32")
     model = model.init(0, tokens)
-    return lambda width: model.tabulate(tokens, flops=True, stats=True, width=width)
+    return lambda width: model.tabulate(tokens, flops=True, width=width)
 
 
 @pytest.mark.slow
@@ -96,7 +96,7 @@ def test_at_every_width_it_fits_and_only_the_text_changes(busy):
 
 
 def test_what_is_left_out_is_named_and_counted(busy):
-    summary = busy(100)
+    summary = busy(76)
     assert "No column for BatchStat, Rng, output bytes (try width=math.inf)." in summary
     assert "with BatchStat: 6,144 (24.6 kB), Rng: 3 (24 B)" in summary
     assert f"Forward FLOPs: {2 * 6 * 1024 * (3 * 1024 + 2):,}" in summary

@@ -270,7 +270,9 @@ def test_statistics_of_a_scan_under_disable_jit():
         summary = model.tabulate(x, flops=True, stats=True)
     (call,) = summary.rows[1].calls
     assert (summary.rows[1].flops, call.repeats) == (3 * ONE, 3)
-    assert call.stats[0] == pytest.approx(model.tabulate(x, stats=True).rows[1].calls[0].stats[0])
+    (traced,) = model.tabulate(x, stats=True).rows[1].calls[0].stats
+    assert call.stats[0][:-1] == pytest.approx(traced[:-1])
+    assert call.stats[0].histogram == traced.histogram
 
 
 def test_a_hijax_primitive_costs_its_expansion():

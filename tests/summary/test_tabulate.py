@@ -321,7 +321,10 @@ def test_a_failure_leaves_plain_calls_strict(ready):
         ({"inputs": X, "call_method": "encode"}, AttributeError, "no method 'encode'"),
         ({"call_method": "encode"}, AttributeError, "no method 'encode'"),
         ({"flops": True}, ValueError, "`flops=True` needs a forward pass"),
-        ({"stats": True}, ValueError, "`stats=True` needs a forward pass"),
+        ({"stats": True, "loss": sum}, ValueError, "`loss` needs a forward pass"),
+        ({"loss": sum}, ValueError, "give `stats=True` too"),
+        ({"stats": True, "loss": 1.0}, TypeError, "`loss` is a function"),
+        ({"loss": sum, "call_method": "init"}, TypeError, "`loss` or `call_method`, not both"),
     ],
 )
 def test_bad_arguments(options, error, message):

@@ -9,8 +9,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.core import Nothing
-from treemod.core.arrays import can_hold, is_array, is_tracer, is_typed_key
+from treemod.core.arrays import NOTHING, can_hold, is_array, is_tracer, is_typed_key
 from treemod.core.kinds import Initializer, is_kind
 from treemod.core.paths import (
     Role,
@@ -30,8 +29,6 @@ from treemod.define.values import as_jax_array
 from treemod.edit.selectors import Selector, select
 
 T = TypeVar("T")
-
-NOTHING = Nothing()
 
 
 def keep(

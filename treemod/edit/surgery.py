@@ -43,7 +43,7 @@ from treemod.edit.leaves import check_shape, copy, like_array, refuse_unmade
 from treemod.edit.modes import frozen_by_leaf
 from treemod.edit.selectors import Selector, any_of, select, select_any, unmatched_glob
 from treemod.edit.stacks import Edit, fitted_to_stack, with_distinct_keys
-from treemod.tracebacks import entry_points
+from treemod.tracebacks import entry_point, entry_points
 
 N = TypeVar("N", bound=Node)
 
@@ -295,6 +295,7 @@ class At(Generic[N]):
         """`finish` gets the module and each edit of it, and gives what the edit returns."""
         self._module, self._finish = module, finish
 
+    @entry_point
     def __getitem__(self, selector: Selector) -> Selection[N]:
         return Selection(self._module, selector, self._finish)
 

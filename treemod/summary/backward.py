@@ -115,16 +115,14 @@ class _Search(NamedTuple):
             if name == "scan":
                 return list(map(_Traced, results, inside._loop(equation, operands)))
         origin = next((each.origin for each in operands if each.origin), names)
-        return [
-            _Traced(x, origin if is_bad else ()) for x, is_bad in zip(results, bad, strict=True)
-        ]
+        return list(map(_Traced, results, (origin if is_bad else () for is_bad in bad)))
 
     def _loop(self, equation: JaxprEqn, operands: list[_Traced]) -> list[Names]:
         """Run a scan a step at a time, and give the origin of each of its results."""
         body, steps = equation.params["jaxpr"], range(equation.params["length"])
         # Constants and the carry come first, and have the same shapes inside the loop as outside.
-        whole = sum(a.aval.shape == b.shape for a, b in zip(equation.invars, body.in_avals))
-        carried = sum(a.aval.shape == b.shape for a, b in zip(equation.outvars, body.out_avals))
+        whole = sum(map(_same_shape, equation.invars, body.in_avals))
+        carried = sum(map(_same_shape, equation.outvars, body.out_avals))
         constants, carry = operands[: whole - carried], operands[whole - carried : whole]
         stacked: list[Names] = [()] * (len(equation.outvars) - carried)
         for step in reversed(steps) if equation.params["reverse"] else steps:
@@ -137,6 +135,10 @@ class _Search(NamedTuple):
     def _sliced(self, stack: _Traced, step: int) -> _Traced:
         array = stack.array[step]
         return _Traced(array, stack.origin if stack.origin and self.is_bad(array) else ())
+
+
+def _same_shape(variable: Any, aval: Any) -> bool:
+    return variable.aval.shape == aval.shape
 
 
 def _is_inexact(array: Any) -> bool:

@@ -98,7 +98,9 @@ class Cells:
     def leaves(self, row: Row) -> Cell:
         if row.is_closed:
             return self._leaf_totals(row)
-        listed = row.leaves if len(row.leaves) <= _MOST_LEAVES else row.leaves[: _MOST_LEAVES - 1]
+        listed = row.leaves
+        if len(listed) > _MOST_LEAVES:  # scalars come first, such as an optimizer's step count
+            listed = sorted(listed, key=lambda leaf: leaf.shape != ())[: _MOST_LEAVES - 1]
         about = [(printable(leaf.name), self._leaf(leaf, "frozen" in row.marks)) for leaf in listed]
         if self.step is Tightening.FULL:
             lines = [((f"{name}: ", ""), *line) for name, line in about]
@@ -129,11 +131,10 @@ class Cells:
         if leaf.shape is None:
             return ((printable(leaf.note), "mark"),)
         line: Line = (self.shapes(shape_text(leaf.dtype, leaf.shape)),)
-        if leaf.note:
-            line += (
-                _SPACE,
-                (DONATED, "alert") if leaf.note == DONATED else (f"= {leaf.note}", "strong"),
-            )
+        if leaf.note == DONATED:
+            line += _SPACE, (DONATED, "alert")
+        elif leaf.note:
+            line += _SPACE, (f"= {leaf.note}", "strong")
         if self.view.param_types and (self.step is Tightening.FULL or leaf.kind != "Parameter"):
             line += _SPACE, (printable(leaf.kind), "dim")
         if leaf.frozen and not all_frozen:

@@ -11,15 +11,7 @@ from treemod.placement.devices import device_name
 from treemod.summary.rows import follows
 from treemod.summary.table import TIMES
 from treemod.summary.text import encodable, stdout_options
-from treemod.summary.values import (
-    SHAPED,
-    ShownSettings,
-    is_donated,
-    is_hidden,
-    result_text,
-    scalar_text,
-    value_text,
-)
+from treemod.summary.values import ShownSettings, contents_text, is_hidden, result_text, value_text
 
 _WIDTH = 88
 _Lines = list[str]
@@ -44,7 +36,7 @@ def outline(module: Node, generic_repr: Callable[..., str]) -> str:
         elif site.role is Role.BRANCH and site in holders:
             lines = _container(value, inside)
         else:
-            lines = [_leaf(value) if site.role is Role.LEAF else value_text(value)]
+            lines = [value_text(value) if site.role is Role.STATIC else contents_text(value)]
         if parent is None:
             text = "\n".join(map(printable, lines))
             return text if text.isascii() else encodable(text, stdout_options())
@@ -61,13 +53,6 @@ def _is_shown(site: Site, parent: Site, settings: ShownSettings) -> bool:
     if site.key in layout.statics:
         return site.key in settings.shown(layout)
     return site.role is not Role.UNSET and not is_hidden(layout.cls, site.key)
-
-
-def _leaf(value: Any) -> str:
-    if is_donated(value):
-        return f"<donated {value_text(value)}>"
-    number = scalar_text(value) if isinstance(value, SHAPED) else ""
-    return f"{value.dtype}({number})" if number else value_text(value)
 
 
 def _module(site: Site, inside: list[tuple[Any, _Lines]], has_children: bool) -> _Lines:

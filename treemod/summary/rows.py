@@ -79,7 +79,7 @@ class RowCall(NamedTuple):
         output_bytes: Their size together.
         repeats: How many times this one traced call runs, as under `scan`.
         stats: One for each output array, with `stats=True`. Empty inside JAX's own transforms.
-        output_types: Each array in the output as text, such as `"float32[2, 3]"`.
+        output_types: The array that each of `stats` is for, such as `"float32[2, 3]"`.
     """
 
     inputs: tuple[str, ...]

@@ -124,7 +124,7 @@ class Summary(Displayed, str):
     @classmethod
     def _of(cls, report: Report, view: View, width: float | None) -> Self:
         parts = _layouts(report, view)
-        summary = cls("\n\n".join(to_text(part.tables, width or DEFAULT_WIDTH) for part in parts))
+        summary = cls("\n".join(to_text(part.tables, width or DEFAULT_WIDTH) for part in parts))
         summary._report, summary._view, summary._width = report, view, width
         return summary
 
@@ -370,7 +370,8 @@ def add_table_so_far(
         )
         # The error is said again at the end, since a long table would push it off the screen.
         said = "".join(traceback.format_exception_only(error)).rstrip()
-        error.add_note(f"The table so far:\n{table}\n\n{said}")
+        error.add_note(f"The table so far:\n{table}\n")
+        error.add_note(said)
 
 
 def _check_integer(name: str, value: object, least: int, hint: str) -> None:

@@ -185,7 +185,8 @@ class _Survey:
         if entry is None:  # the forward pass made this child and then failed, so it has no row
             return
         (output,), shapes, nbytes, types = call.output or ((None,), (), 0, ())
-        about = output, shapes, nbytes, call.repeats, self.evidence.stats.get(call, ()), types
+        stats = self.evidence.stats.get(call, ())
+        about = output, shapes, nbytes, call.repeats, stats, types if stats else ()
         if not self._is_loss(call):
             entry.calls.append(RowCall(call.inputs.texts, *about))
         while entry is not None and not entry.reached:

@@ -63,15 +63,16 @@ class ValueTables:
             for shown, lines in zip(self.shown, self.lines, strict=True)
         ]
         headers = [header for header in rows[0] if header not in left_out]
-        # The caption is that of the whole summary, so it goes under the last table.
+        title = cell("Outputs", "strong") if self.of_outputs else ((), *cell("Leaves", "strong"))
+        # The totals and findings are those of the whole summary, so they go under the last table.
         caption = [] if self.of_outputs else total_lines(summary.report, {})
-        caption += note_lines("" if self.of_outputs else usual, left_out, is_bare=False)
+        caption += note_lines(usual, left_out, is_bare=False)
         caption += [] if self.of_outputs else _findings(summary.report)
         return Table(
             header=tuple(cell(header, "strong") for header in headers),
             text_columns=headers.index("mean"),
             rows=[tuple(row[header] for header in headers) for row in rows],
-            heading=cell("Outputs" if self.of_outputs else "Leaves", "strong") * summary.view.calls,
+            heading=title if summary.view.calls else (),
             caption=tuple(caption),
             wrap=WIDEST_COLUMN,
         )
@@ -135,7 +136,7 @@ def _outputs(row: Row, fold: bool) -> list[Measured]:
         times = sum(call.repeats for call in calls)
         label = " ".join([f"#{number}"] * (len(groups) > 1) + [f"{TIMES}{times}"] * (times > 1))
         stats = map(pooled, zip(*(call.stats for call in calls), strict=True))
-        arrays = itertools.zip_longest(calls[0].output_types, stats)
+        arrays = itertools.zip_longest(calls[0].output_types or [calls[0].output], stats)
         lines += [Measured(label, shape or "", each) for shape, each in arrays]
     return lines
 

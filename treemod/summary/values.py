@@ -14,7 +14,7 @@ import jax.core
 import numpy as np
 
 from treemod.core import Hashable, Nothing
-from treemod.core.arrays import CONCRETE_TYPES, DType
+from treemod.core.arrays import CONCRETE_TYPES, DType, is_typed_key
 from treemod.core.fields import read_signature, schema_of
 from treemod.core.kinds import Initializer
 from treemod.core.spec import Layout
@@ -52,10 +52,30 @@ def scalar_text(value: Any) -> str:
     is_known = isinstance(value, np.ndarray | np.generic | int | float) or (
         type(value) in CONCRETE_TYPES and not value.is_deleted() and value.is_fully_replicated
     )
-    if not is_known or np.ndim(value) or not is_traceable(array := np.asarray(value)):
+    if not is_known or np.ndim(value) or (isinstance(value, jax.Array) and is_typed_key(value)):
         return ""
-    number = array.item()
+    if not isinstance(number := np.asarray(value).item(), int | float | complex):
+        return ""
     return str(number) if isinstance(number, int) else f"{number:.6g}"
+
+
+def contents_text(value: Any) -> str:
+    """Like `value_text`, but a scalar is written as `int32(3)`, and a donated array says so."""
+    arrays, rebuild = split_arrays(value)
+    if not any(is_donated(array) or scalar_text(array) for array in arrays):
+        return value_text(value)
+    return value_text(rebuild(map(_Contents, arrays)))
+
+
+class _Contents:
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __repr__(self) -> str:
+        if number := scalar_text(self.array):
+            return f"{self.array.dtype}({number})"
+        text = value_text(self.array)
+        return f"<donated {text}>" if is_donated(self.array) else text
 
 
 def result_text(module: Node) -> str:
