@@ -45,8 +45,11 @@ from treemod.nn.masks import (
 from treemod.placement.autocast import compute_dtype
 from treemod.placement.declared import is_meta_device
 from treemod.placement.devices import DeviceLike
-from treemod.run.runs import is_dry_run
-from treemod.run.scope import describe
+from treemod.run.apply import run_copy
+from treemod.run.call import forward
+from treemod.run.dropped import unstamped
+from treemod.run.runs import is_dry_run, run_for
+from treemod.run.scope import describe, path_of
 
 T = TypeVar("T")
 
@@ -299,6 +302,52 @@ class MultiHeadAttention(Layer):
             positions: For `rotary` and `window`, of shape `(length,)` or `(*batch, length)`. By
                 default they count from 0, or on from each row's last token in the cache.
         """
+        return self.out(self._before_out(inputs_q, inputs_k, inputs_v, mask, bias, positions))
+
+    @forward
+    def attention_weights(
+        self,
+        inputs_q: ArrayInput,
+        inputs_k: ArrayInput | None = None,
+        inputs_v: ArrayInput | None = None,
+        *,
+        mask: ArrayInput | None = None,
+        bias: ArrayInput | None = None,
+        positions: ArrayInput | None = None,
+    ) -> jax.Array:
+        """The weights that a call with these arguments would use, before dropout.
+
+        They have the axes `(*batch, heads, queries, keys)`, in float32 at least, and are formed
+        without cuDNN. A query that may see no key has zeros. With a cache, `keys` is `max_length`:
+        ask the layer from before the call. No state is updated, so this needs no `apply`.
+
+        Examples:
+            >>> x = np.ones((2, 4), "float32")
+            >>> model = tm.nn.Sequential(mix=tm.nn.MultiHeadAttention(4, 1, causal=True)).init(0, x)
+            >>> given, _ = tm.capture(model, "mix", inputs=True)(x)[1]["mix"][0]
+            >>> model.mix.attention_weights(*given.args, **given.kwargs).tolist()
+            [[[1.0, 0.0], [0.5, 0.5]]]
+        """
+
+        def run(layer: Self) -> jax.Array:
+            return layer._before_out(inputs_q, inputs_k, inputs_v, mask, bias, positions, True)
+
+        if run_for(self).creates:  # `init` must make the projections in the layer itself
+            return run(self)
+        # A copy takes the updates to a cache or a child. With no stamps, it may be dropped.
+        return run_copy(unstamped(self), path_of(self), run)[0]
+
+    def _before_out(
+        self,
+        inputs_q: ArrayInput,
+        inputs_k: ArrayInput | None,
+        inputs_v: ArrayInput | None,
+        mask: ArrayInput | None,
+        bias: ArrayInput | None,
+        positions: ArrayInput | None,
+        only_weights: bool = False,
+    ) -> jax.Array:
+        """All of a call that comes before `out`, or just as much as gives the weights."""
         inputs = x_q, x_k, x_v = checked_inputs(self, inputs_q, inputs_k, inputs_v)
         has_cache, length = self.cached_key is not None, x_q.shape[-2]
         # A causal layer appends each call's tokens to its cache. Any other stores one context.
@@ -338,11 +387,11 @@ class MultiHeadAttention(Layer):
                 key, value, view = cache.store_context(self, key, value, view)
             elif is_masked or causal or self.window:
                 key, value = with_finite_values(key, value)
-        y = self._attend(query, key, value, view, causal)
+        y = self._attend((query, key, value), view, causal, only_weights)
         if has_cache:  # under a transform, a cache that is full or empty cannot raise
             fits = self.cache_index != 0 if slots is None else slots[:, None] < jnp.asarray(keys)
             y = jnp.where(jax.lax.broadcast_to_rank(fits, y.ndim), y, jnp.nan)
-        return self.out(y)
+        return y
 
     def _heads(self, x: jax.Array, norm: Any, count: int, positions: Any) -> jax.Array:
         """Projected queries or keys, with an axis for the heads, normalized and rotated."""
@@ -358,13 +407,14 @@ class MultiHeadAttention(Layer):
         return rotate_by_position(x, positions, speeds)
 
     def _attend(
-        self, query: jax.Array, key: jax.Array, value: jax.Array, view: KeyView, causal: bool
+        self, heads: Sequence[jax.Array], view: KeyView, causal: bool, only_weights: bool
     ) -> jax.Array:
+        query, key, value = heads
         mask, dropout, window = view.mask, self.dropout, self.window
         if window and view.key_positions is not None:
             places = view.positions, view.key_positions
             mask, window = within_window(mask, *places, window=window, rank=query.ndim), None
-        dropping = dropout and dropout.training and not dropout.frozen
+        dropping = dropout and dropout.training and not (dropout.frozen or only_weights)
         return (attend if dropping else attend_without_dropout)(
             query,
             key,
@@ -375,9 +425,10 @@ class MultiHeadAttention(Layer):
             window=window,
             scale=self.scale,
             dropout=dropout if dropping else None,
-            fused=not dropping and self._uses_cudnn(query, key, value),
+            fused=not (dropping or only_weights) and self._uses_cudnn(query, key, value),
             precision=self.precision,
-        ).reshape(*query.shape[:-2], self.qkv_features)
+            only_weights=only_weights,
+        )
 
     def _uses_cudnn(self, *heads: jax.Array) -> bool:
         if self.implementation != "cudnn":

@@ -36,11 +36,13 @@ def attend(
     dropout: Callable[[jax.Array], jax.Array] | None,
     fused: bool,
     precision: jax.lax.PrecisionLike,
+    only_weights: bool,
 ) -> jax.Array:
-    """Each query's weighted mean of the values, or zeros if it may see none.
+    """Each query's weighted mean of the values, or its weights; zeros if it may see no key.
 
     `mask` and `bias` have the axes `(*batch, heads, queries, keys)`, any of which may be 1. With
-    `causal`, a query sees itself and the `window - 1` keys before it.
+    `causal`, a query sees itself and the `window - 1` keys before it. The means have their heads
+    side by side on the last axis.
 
     Unless `fused`, the weights are formed here: JAX's function cannot drop them, rounds them to
     float32, takes no `precision`, and asks for 16-bit kernels that CPUs and older GPUs lack.
@@ -59,11 +61,14 @@ def attend(
         )
     else:
         weights = _attention_weights(query, key, shown, bias, scale=scale, precision=precision)
+        if only_weights:
+            weights = weights if mask is None else jnp.where(shown.any(-1)[..., None], weights, 0)
+            return weights.reshape(*shape[:-3], *weights.shape[1:])
         weights = weights if dropout is None else dropout(weights)
         y = _weighted_mean(weights, value, precision=precision)
     if mask is not None and shown is not None:  # a query that sees no key has the mean of all
         y = jnp.where(shown.any(-1).swapaxes(1, 2)[..., None], y, 0)
-    return y.reshape(shape).astype(dtype)
+    return y.reshape(*shape[:-2], shape[-2] * shape[-1]).astype(dtype)
 
 
 # A dropout layer updates its key, which it cannot do inside `jit`.
