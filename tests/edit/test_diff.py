@@ -73,3 +73,90 @@ def test_a_setting_that_was_changed_in_place_is_reported():
     before = Holder(config=Mutable(0.1))
     before.config.rate = 0.2
     assert "changed in place" in tm.diff(before, Holder(config=before.config))[0]
+
+
+def blocks():
+    def block():
+        return tm.nn.Sequential(tm.nn.Linear(2, features_in=2), tm.nn.Dropout(0.1))
+
+    return tm.nn.Sequential(a=block(), b=block()).init(0)
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        (
+            lambda m: m.eval(),
+            ["training: True != False", "**.training: True != False (all 6 modules beneath)"],
+        ),
+        (
+            lambda m: m.freeze("b"),
+            ["b.frozen: False != True", "b.**.frozen: False != True (all 2 modules beneath)"],
+        ),
+        (
+            lambda m: m.setup_mixed_precision(True, "float16"),
+            [
+                "mixed_precision: None != float16",
+                "**.mixed_precision: None != float16 (all 6 modules beneath)",
+            ],
+        ),
+        (
+            lambda m: m.map(lambda w: w.astype("float16"), tm.Parameter),
+            ["**: float32 != float16 (all 4 float32 Parameter arrays beneath)"],
+        ),
+        (
+            lambda m: m.eval().at["b.1"].apply(lambda layer: layer.train()),
+            [
+                "training: True != False",
+                "a.training: True != False",
+                "a.**.training: True != False (all 2 modules beneath)",
+                "b.training: True != False",
+                "b.0.training: True != False",
+            ],
+        ),
+        (
+            lambda m: m.map(lambda w: w.astype("float16"), tm.Parameter).map(jnp.sum, "b.0.bias"),
+            [
+                "a.**: float32 != float16 (all 2 float32 Parameter arrays beneath)",
+                "b.0.kernel: float32[2, 2] != float16[2, 2]",
+                "b.0.bias: float32[2] != float16[]",
+            ],
+        ),
+    ],
+)
+def test_a_change_is_folded_only_where_a_whole_subtree_shares_it(edit, expected):
+    assert tm.diff(blocks(), edit(blocks())) == expected
+
+
+def test_a_cast_is_as_short_for_many_layers_as_for_few():
+    few, many = (  # their statistics stay float32
+        tm.nn.Sequential(*(tm.nn.BatchNorm(features_in=2) for _ in range(n)), device="meta").init(0)
+        for n in (2, 9)
+    )
+    assert len(tm.diff(few, few.to("bfloat16"))) == len(tm.diff(many, many.to("bfloat16")))
+
+
+def run_cell(module="notebook"):
+    class Block(tm.Module):
+        pass
+
+    @dataclasses.dataclass(frozen=True)
+    class Options:
+        width: int = 1
+
+    def act(x):
+        return x
+
+    Block.__module__ = module
+    return {"module": Block(), "class": Block, "instance": Options(), "function": act}
+
+
+@pytest.mark.parametrize("name", ["module", "class", "instance", "function"])
+def test_what_was_defined_again_is_said_to_be(name):
+    (line,) = tm.diff(Holder(x=run_cell()[name]), Holder(x=run_cell()[name]))
+    assert line.endswith(f"(the {name if name == 'function' else 'class'} was defined again)")
+
+
+def test_classes_of_one_name_from_two_files_are_told_apart():
+    (line,) = tm.diff(run_cell("ours")["module"], run_cell("theirs")["module"])
+    assert "again" not in line and "ours.run_cell" in line and "theirs.run_cell" in line

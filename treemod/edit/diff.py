@@ -1,8 +1,10 @@
 """Say how two modules differ in the ways that make `jit` compile again."""
 
+import collections
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.core
@@ -27,28 +29,87 @@ _FLAG_NAMES = {
 }
 
 
+class _Change(NamedTuple):
+    """A difference that a whole subtree may share: in a flag, or in nothing but a dtype."""
+
+    group: str  # what it could apply to, as `_group` names that
+    flag: str  # empty for a dtype
+    one: str
+    other: str
+
+
+class _Found(NamedTuple):
+    """A line, with its place in the first tree and the change that it tells of."""
+
+    line: str
+    site: Site
+    change: _Change
+
+
 def diff(a: Any, b: Any) -> list[str]:
     """How two modules differ in structure, settings, shape or dtype, one line for each path.
 
     Flags such as `training` are compared too, and the values of arrays are not. The list is empty
     exactly when a function that was jitted for one is not traced again for the other.
 
+    A change that all modules beneath a path share is one line, with `**` in its path. So is a cast
+    of all the arrays there that have one kind and dtype.
+
     Examples:
         >>> layer = tm.nn.Linear(3, features_in=4)
         >>> tm.diff(layer.init(0), layer.init(1))
         []
-        >>> tm.diff(layer, layer.eval())
-        ['training: True != False']
+        >>> model = tm.nn.Sequential(layer, tm.nn.Dropout(0.1))
+        >>> tm.diff(model, model.eval())
+        ['training: True != False', '**.training: True != False (all 2 modules beneath)']
     """
-    lines = list(_differences(a, b))
+    sites = walk(a, statics=True)
+    lines = _folded(sites, list(_differences(sites, walk(b, statics=True))))
     if not lines and jax.tree.structure(a) != jax.tree.structure(b):
         return ["*: a static value was changed in place between making the two"]
     return lines
 
 
-def _differences(a: Any, b: Any) -> Iterator[str]:
+def _folded(sites: list[Site], found: list[str | _Found]) -> list[str]:
+    """The lines, with one in place of all those for a change that a whole subtree shares."""
+    changes: dict[Site, list[_Change]] = collections.defaultdict(list)
+    for each in found:
+        if isinstance(each, _Found):
+            changes[each.site].append(each.change)
+    # Beneath each site, count the members of each group, and how many have each change.
+    counts: dict[Site | None, collections.Counter[Any]]
+    counts = collections.defaultdict(collections.Counter)
+    for site in reversed(sites) if changes else ():
+        counts[site.parent].update([_group(site), *changes[site]])
+        counts[site.parent].update(counts.get(site, ()))
+    # For each site, the line of the outermost subtree at or above it that shares each change.
+    shared: dict[Site | None, dict[_Change, str]] = {None: {}}
+    for site in sites if changes else ():
+        count = counts.get(site, {})
+        whole = [c for c in count if isinstance(c, _Change) and count[c] == count[c.group] > 1]
+        shared[site] = {c: _shared_line(site, c, count[c]) for c in whole} | shared[site.parent]
+    lines = (
+        each if isinstance(each, str) else shared[each.site.parent].get(each.change, each.line)
+        for each in found
+    )
+    return list(dict.fromkeys(lines))
+
+
+def _group(site: Site) -> str:
+    if site.role is Role.LEAF and is_array(site.value):
+        kind = f" {site.kind.__name__}" if site.kind else ""
+        return f"{site.value.dtype}{kind} arrays"
+    return "modules" if site.role is Role.MODULE else ""
+
+
+def _shared_line(site: Site, change: _Change, count: int) -> str:
+    glob = join(site.path, f"**.{change.flag}" if change.flag else "**")
+    return f"{_line(glob, change.one, change.other)} (all {count:,} {change.group} beneath)"
+
+
+def _differences(a: list[Site], b: list[Site]) -> Iterator[str | _Found]:
     """Walk both trees together, pairing children by key. Stop descending where the types differ."""
-    ours, theirs = (_children_by_parent(walk(tree, statics=True)) for tree in (a, b))
+    ours, theirs = _children_by_parent(a), _children_by_parent(b)
     stack: list[tuple[Site | None, Site | None]] = [(ours[None][None], theirs[None][None])]
     while stack:
         left, right = stack.pop()
@@ -59,7 +120,9 @@ def _differences(a: Any, b: Any) -> Iterator[str]:
         elif left.role is Role.STATIC and right.role is Role.STATIC:
             yield from _static_differences(left.path, left.value, right.value, {})
         elif left.role is not right.role or _as_jit_sees(left) != _as_jit_sees(right):
-            yield _line(left.path, _text(left), _text(right))
+            line = _line(left.path, _text(left), _text(right), _namesakes(left.value, right.value))
+            cast = _cast(left, right)
+            yield _Found(line, left, cast) if cast else line
         else:
             below = ours.get(left, {}), theirs.get(right, {})
             if left.role is Role.MODULE:
@@ -70,9 +133,32 @@ def _differences(a: Any, b: Any) -> Iterator[str]:
             stack += [(below[0].get(key), below[1].get(key)) for key in keys]
 
 
-def _line(path: str, one: str, other: str) -> str:
-    note = " (another object, which is not equal to it)" if one == other else ""
-    return f"{path or '*'}: {one} != {other}{note}"
+def _line(path: str, one: str, other: str, note: str = "") -> str:
+    note = note or ("another object, which is not equal to it" if one == other else "")
+    return f"{path or '*'}: {one} != {other}" + (f" ({note})" if note else "")
+
+
+def _namesakes(*values: Any) -> str:
+    """A note for two classes or functions that have one name, or for instances of such classes."""
+    one, other = (v if inspect.isclass(v) or inspect.isfunction(v) else type(v) for v in values)
+    if one is other or one.__name__ != other.__name__ or one.__name__ == "<lambda>":
+        return ""
+    if any(hasattr(each, "__wrapped__") for each in (one, other)):  # a decorator copied the name
+        return ""
+    what = "class" if inspect.isclass(one) else "function"
+    first, second = (f"{each.__module__}.{each.__qualname__}" for each in (one, other))
+    if first == second:
+        return f"the {what} was defined again"
+    return f"another {what} of that name: {first} and {second}"
+
+
+def _cast(left: Site, right: Site) -> _Change | None:
+    """The change between two arrays, if they differ only in their dtypes."""
+    if not all(site.role is Role.LEAF and is_array(site.value) for site in (left, right)):
+        return None
+    one, other = str(left.value.dtype), str(right.value.dtype)
+    is_cast = one != other and _text(left).removeprefix(one) == _text(right).removeprefix(other)
+    return _Change(_group(left), "", one, other) if is_cast else None
 
 
 def _children_by_parent(sites: list[Site]) -> dict[Site | None, dict[Any, Site]]:
@@ -108,19 +194,20 @@ def _static_differences(
             with contextlib.suppress(RecursionError):  # a list inside an object may hold itself
                 pair = ours[key], theirs[key]
                 lines += _static_differences(join(path, key), *pair, seen, depth + 1)
-    yield from lines or [_line(path, brief(one), brief(other))]
+    yield from lines or [_line(path, brief(one), brief(other), _namesakes(one, other))]
 
 
 def _static_items(value: Any) -> Mapping[Any, Any]:
     return value if isinstance(value, Mapping) else items_of(value) or settings_in(value)
 
 
-def _flag_differences(left: Site, right: Site) -> Iterator[str]:
+def _flag_differences(left: Site, right: Site) -> Iterator[_Found]:
     ours, theirs = (flags_of(site.value).compared() for site in (left, right))
     for name, one, other in zip(ours._fields, ours, theirs, strict=True):
         if (one is None) != (other is None) or one != other:  # to NumPy, float64 equals None
-            label = join(left.path, _FLAG_NAMES.get(name, name))
-            yield _line(label, _flag_text(one), _flag_text(other))
+            flag, texts = _FLAG_NAMES.get(name, name), (_flag_text(one), _flag_text(other))
+            change = _Change(_group(left), flag, *texts)
+            yield _Found(_line(join(left.path, flag), *texts), left, change)
 
 
 def _flag_text(value: object) -> str:
