@@ -1,5 +1,8 @@
 """`capture`: the outputs of modules inside a model."""
 
+import collections
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -157,3 +160,37 @@ def test_inputs_are_as_they_were_when_the_call_began():
     model = around(lambda m, cache: [m(cache), m(cache)], tm.nn.Lambda(count)).init(0)
     _, seen = tm.capture(model, "layer", inputs=True)({"calls": 0})
     assert [inputs.args for inputs, _ in seen["layer"]] == [({"calls": 0},), ({"calls": 1},)]
+
+
+def test_it_prints_as_paths_and_shapes():
+    def call(tower, x):
+        first = tower.blocks[0]
+        return first(first(first(x))[:2])
+
+    model = around(call, Tower([Gain(2.0), Gain(3.0)])).init(0)
+    seen = tm.capture(model, Gain)(X)[1]
+    expected = "layer.blocks.0: 2 x float32[4], float32[2]\nlayer.blocks.1: not called"
+    assert repr(seen) == str(seen) == expected
+    with_inputs = tm.capture(model, "", inputs=True)(X)[1]
+    assert repr(with_inputs) == "*: (Inputs(float32[4]), float32[2])"
+    assert repr(jax.tree.map(len, seen)).startswith("layer.blocks.0: 2 x 4, 2")
+    formatters = pytest.importorskip("IPython.core.formatters")
+    assert formatters.DisplayFormatter().format(seen)[0] == {"text/plain": expected}
+
+
+def test_a_printed_line_is_short_and_is_text():
+    name = f"start\n{'x' * 200}end"
+    model = tm.nn.Sequential(**{name: tm.nn.Lambda(lambda x: [{"y" * 50: x}] * 9)}).init(0)
+    (line,) = repr(tm.capture(model, tm.nn.Lambda)(X)[1]).splitlines()
+    assert len(line) <= 100 and line.startswith("start\\nx") and "xend: [{" in line
+
+
+def test_it_stays_an_ordered_dict_of_lists():
+    model = tm.nn.Sequential(z=Gain(2.0), a=Gain(3.0)).init(0)
+    seen = jax.jit(lambda model: tm.capture(model, Gain)(X)[1])(model)
+    grads = jax.grad(lambda seen: (seen["z"][0] * X).sum() + (seen["a"][0] * 0).sum())(seen)
+    for each in seen, pickle.loads(pickle.dumps(seen)), seen.copy(), grads:
+        assert isinstance(each, collections.OrderedDict) and type(each["z"]) is list
+        assert repr(each) == "z: float32[4]\na: float32[4]"
+    assert factors(seen) == {"z": [2], "a": [6]} and factors(grads) == {"z": [1], "a": [0]}
+    assert jax.tree_util.keystr(jax.tree.leaves_with_path(seen)[0][0]) == "['z'][0]"

@@ -1,6 +1,7 @@
 """`capture`: the outputs of modules inside a model."""
 
 import inspect
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -10,7 +11,7 @@ import jax
 from treemod.core.paths import Role, Site, join, relative, walk
 from treemod.core.spec import Flags, Tag
 from treemod.core.storage import Node, flags_of, holds_modules, map_flags
-from treemod.core.wording import brief
+from treemod.core.wording import brief, listing, printable
 from treemod.edit.leaves import clone_with_flags
 from treemod.edit.selectors import Match, Selector, any_of, check_globs, matcher, unmatched_glob
 from treemod.placement.meta import split_arrays
@@ -18,6 +19,9 @@ from treemod.run.arguments import Inputs, Method, resolve_method
 from treemod.run.call import has_forward
 from treemod.run.scope import Call, Hook, current_scope, describe, path_of, within
 from treemod.transforms.through import Collector, Effects, InnerCall, bound, call_through, unbound
+
+_WIDTH = 100  # of a printed capture
+_PATH_WIDTH = 60  # the most that a path takes of a line that is too long
 
 
 def capture(
@@ -27,7 +31,8 @@ def capture(
 
     `output, seen = tm.capture(model, "blocks.*")(x)` gives, for each selected path, a list with one
     output for each call. The paths are in the order of their first calls. It works under `jit` and
-    `grad`, and through treemod's own transforms and wrappers.
+    `grad`, and through treemod's own transforms and wrappers. `seen` is an ordered dict, which
+    prints as paths and shapes.
 
     The call is a plain one, so a model that updates state must be in `eval()` mode, or be captured
     inside `apply`: in a parent's `__call__`, or in a function given as its `call_method`.
@@ -51,8 +56,9 @@ def capture(
         >>> x = np.ones(4, "float32")
         >>> model = tm.nn.Sequential(tm.nn.Linear(3), tm.nn.Linear(2), device="meta").init(0, x)
         >>> output, seen = tm.capture(model, tm.nn.Linear)(x)
-        >>> {path: [each.shape for each in outputs] for path, outputs in seen.items()}
-        {'0': [(3,)], '1': [(2,)]}
+        >>> seen
+        0: float32[3]
+        1: float32[2]
         >>> tm.capture(model, "1", inputs=True)(x)[1]["1"][0][0]
         Inputs(float32[3])
 
@@ -72,8 +78,7 @@ def capture(
         hook = _Capture(watch, inputs)
 
         def with_seen(output: Any) -> tuple[Any, dict[str, list[Any]]]:
-            # JAX would sort a plain dict.
-            seen = OrderedDict((name, []) for name in (*hook.started, *names))
+            seen = Captured((name, []) for name in (*hook.started, *names))
             for name, value in hook.values:
                 seen[name].append(value)
             return output, seen
@@ -81,6 +86,49 @@ def capture(
         return watch.call(method, given, hook, with_seen)
 
     return bound(model, run)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Captured(OrderedDict[str, list[Any]]):
+    """The entries of each path. It prints as shapes, and JAX does not sort it as it does a dict."""
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+        return [(jax.tree_util.DictKey(path), each) for path, each in self.items()], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, paths: tuple[str, ...], entries: Iterable[Any]) -> "Captured":
+        return cls(zip(paths, entries, strict=True))
+
+    def __repr__(self) -> str:
+        lines = (_line(printable(str(path)), _entries_text(each)) for path, each in self.items())
+        return "\n".join(lines) or "{}"
+
+
+def _line(path: str, text: str) -> str:
+    """A path and its text. If that is too long, cut the path's middle and the text's end."""
+    room = max(_WIDTH - len(text) - len(": "), _PATH_WIDTH)
+    if len(path) > room:
+        half = (room - len("...")) // 2
+        path = f"{path[:half]}...{path[-half:]}"
+    line = f"{path or '*'}: {text}"
+    return line if len(line) <= _WIDTH else line[: _WIDTH - len("...")] + "..."
+
+
+def _entries_text(entries: Any) -> str:
+    if not isinstance(entries, list):  # the user has put something else there
+        return _shapes_text(entries)
+    runs = [(text, len(list(run))) for text, run in itertools.groupby(map(_shapes_text, entries))]
+    return ", ".join(text if n == 1 else f"{n:,} x {text}" for text, n in runs) or "not called"
+
+
+def _shapes_text(value: Any) -> str:
+    """`brief`, but with the shapes in `Inputs`, and in any other pytree that it would only name."""
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_shapes_text, value))})"
+    text = repr(value) if isinstance(value, Inputs) else brief(value)
+    if text == type(value).__name__ and not isinstance(value, Node):
+        text += f"({listing(map(brief, jax.tree.leaves(value)))})"
+    return printable(text)
 
 
 def selected_calls(caller: str, model: Node, selector: Selector) -> list[str]:
