@@ -419,3 +419,36 @@ def test_one_layer_in_two_models_that_cast_it_is_refused():
     models = {name: nn.Sequential(torso, dtype="bfloat16") for name in "ab"}
     with pytest.raises(ValueError, match=r"'a\.0' and 'b\.0' are the same Linear"):
         tm.Optimizer(optax.sgd(0.1)).init(models)
+
+
+def test_a_model_that_jax_vmap_batched_is_explained():
+    model = nn.Sequential(nn.Linear(4), nn.Dropout(0.5)).init(0, X)
+    opt = tm.Optimizer(optax.sgd(1.0)).init(model)
+
+    def train(**options):
+        def loss(model):
+            y, model = jax.vmap(model.apply, **options)(X)
+            return y.sum(), (y, model)
+
+        grads, (y, after) = tm.grad(loss, has_aux=True)(model)
+        return y, opt.update(grads, after)[0]
+
+    with pytest.raises(ValueError, match=r"jax.vmap\(model.apply, out_axes=\(0, None\)\)") as error:
+        train()
+    assert "surgery" not in str(error.value)
+    y, after = train(out_axes=(0, None))
+    np.testing.assert_allclose(after[0].bias, -2 * (np.asarray(y) != 0).sum(0))
+    with pytest.raises(ValueError, match=r"out_axes=\(0, None\).*ensemble.copy\(\)"):
+        tm.moving_average(model, batched := jax.vmap(model.apply)(X)[1], 0.5)
+    np.testing.assert_allclose(tm.moving_average(model, after, 0.5)[0].bias, after[0].bias / 2)
+    assert tm.moving_average(batched.copy(), batched, 0.5)[0].bias.shape == (2, 4)
+
+
+def test_an_ensemble_needs_both_init_and_the_step_mapped(model):
+    ensemble, opt = jax.tree.map(lambda w: jnp.stack([w, w]), model), tm.Optimizer(optax.sgd(0.1))
+    with pytest.raises(ValueError, match=r"jax.vmap\(opt.init\)`, and map the step"):
+        opt.init(model).update(ensemble, ensemble)
+    with pytest.raises(ValueError, match=r"jax.vmap\(opt.init\)\(ensemble\)"):
+        jax.vmap(step)(ensemble, opt.init(ensemble))
+    after, _ = jax.vmap(step)(ensemble, jax.vmap(opt.init)(ensemble))
+    np.testing.assert_allclose(after[0].bias[1], step(model, opt.init(model))[0][0].bias, 1e-5)

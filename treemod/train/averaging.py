@@ -16,6 +16,7 @@ from treemod.edit.leaves import copy
 from treemod.placement.declared import constrain, sharded_like
 from treemod.placement.dtypes import FLOAT32, cast, widened
 from treemod.placement.meta import is_meta
+from treemod.train.checks import BATCHED, has_more_axes
 from treemod.train.optimizer import fetch_to_device
 from treemod.train.transformation import is_narrow
 from treemod.train.view import place_of
@@ -142,9 +143,12 @@ def _pair_leaves(ours: list[Site], theirs: list[Site]) -> list[tuple[Site, Site]
     for site, other in pairs:
         old, new = jax.typeof(site.value), jax.typeof(other.value)
         if old.shape != new.shape or not can_hold(old.dtype, new.dtype):
+            fix = "After surgery, start again from `average = model.copy()`."
+            if has_more_axes(new.shape, old.shape):
+                fix = f"{BATCHED} For an ensemble, start from `average = ensemble.copy()`."
             raise ValueError(
                 f"{site.path!r} is {brief(old)} in the average, but {brief(new)} in the model. "
-                "After surgery, start again from `average = model.copy()`."
+                f"{fix}"
             )
     return pairs
 

@@ -22,6 +22,11 @@ from treemod.train.transformation import Transformation, is_complex, is_instance
 from treemod.train.view import FUNCTIONS_OF_THE_MODEL, Arrays, OptaxView, Shapes, owner_of
 from treemod.transforms.grad import is_gradient
 
+BATCHED = (
+    "`jax.vmap` adds a leading axis to a model that it returns. To return one model for the whole "
+    "batch, write `jax.vmap(model.apply, out_axes=(0, None))`."
+)
+
 
 def check_no_layer_is_shared(view: OptaxView) -> None:
     """Refuse a trainable layer that is in two models of a nest, such as a dict.
@@ -164,11 +169,24 @@ def check_trainable(before: Shapes, now: Shapes) -> None:
         "resized": [f"{p} from {before[p]} to {now[p]}" for p in both if before[p] != now[p]],
     }
     told = "; ".join(f"{what}: {listing(paths)}" for what, paths in changes.items() if paths)
-    raise ValueError(
-        f"The model's trainable parameters have changed since `Optimizer.init` ({told}). After "
-        "`freeze`, `unfreeze` or surgery, make new state with `opt = opt.init(model)`. Or is "
+    fix = (
+        "After `freeze`, `unfreeze` or surgery, make new state with `opt = opt.init(model)`. Or is "
         "this another model's optimizer?"
     )
+    if before.keys() == now.keys():
+        resized = [(before[path], now[path]) for path in now if before[path] != now[path]]
+        if all(has_more_axes(new, old) for old, new in resized):
+            fix = f"{BATCHED} For an ensemble, use `jax.vmap(opt.init)`, and map the step too."
+        elif all(has_more_axes(old, new) for old, new in resized):
+            fix = "For an ensemble under `jax.vmap`, use `opt = jax.vmap(opt.init)(ensemble)`."
+    raise ValueError(
+        f"The model's trainable parameters have changed since `Optimizer.init` ({told}). {fix}"
+    )
+
+
+def has_more_axes(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Whether `shape` is `other` with more axes in front."""
+    return len(shape) > len(other) and shape[len(shape) - len(other) :] == other
 
 
 def check_order(grads: Any, given: Arrays, model: list[Site]) -> None:
