@@ -17,7 +17,7 @@ from treemod.nn.layer import with_values
 from treemod.placement.meta import is_traceable
 from treemod.run.arguments import Inputs, Method, resolve_method
 from treemod.run.call import is_call
-from treemod.run.scope import within
+from treemod.run.scope import Hook, current_scope, within
 from treemod.summary.recording import Forward, run_for_real
 from treemod.tools.pytorch.entries import places_of
 
@@ -31,9 +31,16 @@ class ComparedLayer(NamedTuple):
     entries: tuple[str, ...] = ()  # the names of its own weights
     training: bool = False
     is_recurrent: bool = False  # our `GRU` or `LSTM`, or a wrapper of one
+    is_attention: bool = False  # our `MultiHeadAttention`
 
     def is_within(self, other: "ComparedLayer") -> bool:
         return not other.path or self.path.startswith(f"{other.path}.")
+
+
+class Padded(np.ndarray):
+    """An array of ours that is not compared where `padding` is True."""
+
+    padding: Any = False
 
 
 class ComparedCall(NamedTuple):
@@ -86,18 +93,26 @@ def first_array(arguments: Any, is_array: Callable[[Any], bool]) -> Any:
 _SPATIAL = (nn.Conv, nn.ConvTranspose, nn.BatchNorm, nn.GroupNorm, nn.MaxPool, nn.AvgPool)
 
 
-def record(model: Node, method: Method, inputs: Inputs) -> Recording:
-    """Run a model and record its calls. If JAX's transforms hide some, run it again without."""
-    recording = _record_once(model, method, inputs)
+def record(model: Node, method: Method, inputs: Inputs, *hooks: Hook) -> Recording:
+    """Run a model and record its calls. If JAX's transforms hide some, run it again without.
+
+    What `hooks` make of an output is recorded in its place.
+    """
+    recording = _record_once(model, method, inputs, hooks)
     if not recording.hidden:
         return recording
     with jax.disable_jit():  # which makes plain Python of `jit`, `scan` and `cond`
-        return _record_once(model, method, inputs)
+        return _record_once(model, method, inputs, hooks)
 
 
-def _record_once(model: Node, method: Method, inputs: Inputs) -> Recording:
+def _record_once(model: Node, method: Method, inputs: Inputs, hooks: tuple[Hook, ...]) -> Recording:
     model = _with_functions_as_layers(model)
-    forward = Forward(resolve_method(model, method), inputs, is_call(model, method))
+    function = resolve_method(model, method)
+
+    def with_hooks(*args: Any, **kwargs: Any) -> Any:
+        return within(lambda: function(*args, **kwargs), hooks=(*current_scope().hooks, *hooks))
+
+    forward = Forward(with_hooks, inputs, is_call(model, method))
     # By default, accelerators round the factors of a float32 product.
     with jax.default_matmul_precision("highest"):
         recorder = within(lambda: run_for_real(model, forward, _probe), hooks=())
@@ -161,6 +176,7 @@ def _calls(sites: list[Site], values: list[Any]) -> list[ComparedCall]:
             entries=tuple(entries[site]),
             training=flags_of(site.value).training,
             is_recurrent=not recurrent.isdisjoint(place.names),
+            is_attention=isinstance(site.value, nn.MultiHeadAttention),
         )
         arrays = {name: np.asarray(array) for name, array in outputs.items()}
         calls.append(ComparedCall(layer, given, arrays, isinstance(site.value, _SPATIAL)))

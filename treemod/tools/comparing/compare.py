@@ -19,9 +19,11 @@ from treemod.core.tracing import is_eager
 from treemod.core.wording import brief, warn
 from treemod.placement.meta import is_meta, is_traceable
 from treemod.run.arguments import Inputs, arguments_text, as_inputs
+from treemod.run.scope import Hook
 from treemod.tools.comparing import pytorch
 from treemod.tools.comparing.calls import Recording, named_arrays, record
 from treemod.tools.comparing.comparison import Comparison, caption, doubts, heading, line
+from treemod.tools.comparing.padding import without_padding
 from treemod.tools.comparing.pairing import Pairing
 from treemod.tools.comparing.rows import REORDERED, measure_pairs, rows_of
 from treemod.transforms.through import unbound
@@ -48,6 +50,9 @@ def compare(
     A layer also agrees if its values turn up "a step later", as when one model has an activation
     outside the layer. One whose values are only "reordered" agrees if nothing else differs and the
     models' outputs agree. Otherwise it counts as a difference, and its row has that note.
+
+    Padding that sees no key in our `MultiHeadAttention`, as on the left of a causal batch, is
+    passed over, and the table says so. It is not if it changes the outputs of real tokens.
 
     During the comparison, PyTorch's `TransformerEncoderLayer` leaves its fused path, which would
     skip an adapter.
@@ -88,7 +93,17 @@ def compare(
         )
     inputs = pytorch.as_arrays(as_inputs(inputs)) if is_torch else as_inputs(inputs)
     mine = _record("model", model, inputs)
-    judge = functools.partial(_comparison, mine, rename=rename, atol=atol, rtol=rtol)
+    again = functools.partial(_record, "model", model, inputs)
+    unpadded = functools.cache(lambda: without_padding(mine, again))
+
+    def judge(theirs: Recording) -> Comparison:
+        result = _comparison(mine, theirs, rename, atol, rtol)
+        if result.first is None:
+            return result
+        marked, note = unpadded()
+        result = result if marked is mine else _comparison(marked, theirs, rename, atol, rtol)
+        return _with_note(result, note, "mark") if note else result
+
     given = inputs if other_inputs is MISSING else as_inputs(other_inputs)
     if not is_torch:
         result = judge(_record("other", other, given))
@@ -107,7 +122,7 @@ def _check_tolerances(**tolerances: Any) -> None:
             raise ValueError(f"`{name}` is a number of at least 0, or None, not {brief(value)}.")
 
 
-def _record(name: str, model: Any, inputs: Inputs) -> Recording:
+def _record(name: str, model: Any, inputs: Inputs, *hooks: Hook) -> Recording:
     model, method = unbound("compare", model, "__call__")
     start = "`compare` runs the models for real, but"
     if is_meta(model):
@@ -116,7 +131,11 @@ def _record(name: str, model: Any, inputs: Inputs) -> Recording:
         raise ValueError(f"{start} an input is only a shape. Give real arrays.")
     if not is_eager() or any(map(is_tracer, jax.tree.leaves((model, inputs)))):
         raise ValueError(f"{start} this call is inside a JAX transform. Call it outside.")
-    return record(model, method, inputs)
+    return record(model, method, inputs, *hooks)
+
+
+def _with_note(result: Comparison, text: str, style: str = "dim") -> Comparison:
+    return dataclasses.replace(result, _caption=(line(text, style), *result._caption))
 
 
 def _layouts(inputs: Inputs, mine: Recording) -> list[tuple[Inputs, bool]]:
@@ -156,8 +175,7 @@ def _with_best_layout(
             continue
         result = judge(theirs)
         if is_moved:
-            note = line(f"PyTorch was given channels first: {shapes}.")
-            result = dataclasses.replace(result, _caption=(note, *result._caption))
+            result = _with_note(result, f"PyTorch was given channels first: {shapes}.")
         if result.first is None:
             return result
         results.append(result)

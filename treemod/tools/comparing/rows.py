@@ -13,7 +13,7 @@ import numpy as np
 
 from treemod.core.wording import brief
 from treemod.summary.rows import ROOT
-from treemod.tools.comparing.calls import LAST, Recording
+from treemod.tools.comparing.calls import LAST, Padded, Recording
 from treemod.tools.comparing.pairing import Pair
 
 REORDERED, LATER = "reordered", "a step later"
@@ -94,6 +94,8 @@ class Tolerance(NamedTuple):
             return Gap(0, 0)
         rtol = 0 if self.is_default and not _epsilon((ours, theirs)) else self.rtol
         a, b = _widen(ours), _widen(theirs)
+        if isinstance(ours, Padded):
+            a, b = np.where(ours.padding, 0, a), np.where(ours.padding, 0, b)
         with np.errstate(all="ignore"):
             same, size = a == b, np.abs(b)
             difference = np.where(same, 0, np.abs(a - b))
@@ -105,7 +107,7 @@ class Tolerance(NamedTuple):
 
 
 def _widen(array: np.ndarray) -> np.ndarray:
-    return np.atleast_1d(array).astype(np.complex128 if np.iscomplexobj(array) else np.float64)
+    return np.array(array, np.complex128 if np.iscomplexobj(array) else np.float64, ndmin=1)
 
 
 def _typical(size: np.ndarray) -> np.ndarray:
