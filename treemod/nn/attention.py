@@ -3,6 +3,8 @@
 Its arithmetic is in `dot_product.py`, its masks in `masks.py`, and its cache in `cache.py`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 

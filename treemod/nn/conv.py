@@ -1,5 +1,7 @@
 """Convolutions over any number of spatial axes."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """Dropout, and the keys that give each row of `vmap` and each shard a mask of its own."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The embedding layer, which looks up a vector for each id."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, Self, cast
 

@@ -1,5 +1,7 @@
 """The dense layer, and the multilayer perceptron."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Self
 

@@ -1,5 +1,7 @@
 """Low-rank adaptation of a dense layer."""
 
+from __future__ import annotations
+
 from typing import Any, Self
 
 import jax

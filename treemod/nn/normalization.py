@@ -1,5 +1,7 @@
 """Normalization layers, which compute in float32 and return their input's dtype."""
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Hashable, Sequence

@@ -1,5 +1,7 @@
 """Call a layer with functions of its weights in their place."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self

@@ -1,5 +1,7 @@
 """Pooling over spatial axes, and flattening them."""
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Callable, Sequence

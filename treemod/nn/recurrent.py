@@ -1,5 +1,7 @@
 """Recurrent layers, which run over a whole sequence."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar

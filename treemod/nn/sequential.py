@@ -1,5 +1,7 @@
 """Chains of layers and functions."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 

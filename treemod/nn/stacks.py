@@ -1,5 +1,7 @@
 """Copies of one module, stored stacked: `Scan` calls them in turn, and `Stack` side by side."""
 
+from __future__ import annotations
+
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -343,7 +345,7 @@ class _CacheOrigin(NamedTuple):
     part: jax.Array  # the slice, which is kept so that no other array gets its id
     whole: jax.Array
     first: jax.Array  # the whole cache as it was when this step began
-    slices: "_Slices"
+    slices: _Slices
 
 
 _ORIGINS: dict[int, _CacheOrigin] = {}  # by the id of each slice, while its step is being traced
@@ -356,7 +358,7 @@ class _Slices:
         self.place, self.trace = place, trace_state()
         self.taken: list[int] = []
 
-    def __enter__(self) -> "_Slices":
+    def __enter__(self) -> _Slices:
         return self
 
     def __exit__(self, *_: object) -> None:

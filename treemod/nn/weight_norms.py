@@ -1,5 +1,7 @@
 """Weight normalization and spectral normalization."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 

@@ -1,5 +1,7 @@
 """`moving_average`: an exponential moving average of a model's weights."""
 
+from __future__ import annotations
+
 import functools
 import numbers
 from typing import Any, TypeVar

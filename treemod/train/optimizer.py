@@ -1,5 +1,7 @@
 """`Optimizer`: hold an Optax transformation's state, and update a model with it."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any, Self, TypeVar

@@ -1,5 +1,7 @@
 """`capture`: the outputs of modules inside a model."""
 
+from __future__ import annotations
+
 import inspect
 import itertools
 from collections import OrderedDict
@@ -96,7 +98,7 @@ class Captured(OrderedDict[str, list[Any]]):
         return [(jax.tree_util.DictKey(path), each) for path, each in self.items()], tuple(self)
 
     @classmethod
-    def tree_unflatten(cls, paths: tuple[str, ...], entries: Iterable[Any]) -> "Captured":
+    def tree_unflatten(cls, paths: tuple[str, ...], entries: Iterable[Any]) -> Captured:
         return cls(zip(paths, entries, strict=True))
 
     def __repr__(self) -> str:

@@ -1,5 +1,7 @@
 """`compare`: run two models, and find the first layer at which they differ."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import numbers
