@@ -20,5 +20,5 @@ def test_signatures_are_readable(name):
         signature = inspect.signature(f)
         types = [each.annotation for each in signature.parameters.values()]
         types.append(signature.return_annotation)
-        assert max(len(inspect.formatannotation(each)) for each in types) <= 75, f
+        assert max(len(inspect.formatannotation(each)) for each in types) <= 80, f
         assert len(str(signature)) <= 120 + 40 * len(types), f

@@ -29,7 +29,7 @@ _FLAG_NAMES = {
 }
 
 
-class _Change(NamedTuple):
+class _SharedChange(NamedTuple):
     """A difference that a whole subtree may share: in a flag, or in nothing but a dtype."""
 
     group: str  # what it could apply to, as `_group` names that
@@ -38,12 +38,12 @@ class _Change(NamedTuple):
     other: str
 
 
-class _Found(NamedTuple):
+class _ChangeLine(NamedTuple):
     """A line, with its place in the first tree and the change that it tells of."""
 
     line: str
     site: Site
-    change: _Change
+    change: _SharedChange
 
 
 def diff(a: Any, b: Any) -> list[str]:
@@ -70,11 +70,11 @@ def diff(a: Any, b: Any) -> list[str]:
     return lines
 
 
-def _folded(sites: list[Site], found: list[str | _Found]) -> list[str]:
+def _folded(sites: list[Site], found: list[str | _ChangeLine]) -> list[str]:
     """The lines, with one in place of all those for a change that a whole subtree shares."""
-    changes: dict[Site, list[_Change]] = collections.defaultdict(list)
+    changes: dict[Site, list[_SharedChange]] = collections.defaultdict(list)
     for each in found:
-        if isinstance(each, _Found):
+        if isinstance(each, _ChangeLine):
             changes[each.site].append(each.change)
     # Beneath each site, count the members of each group, and how many have each change.
     counts: dict[Site | None, collections.Counter[Any]]
@@ -83,10 +83,12 @@ def _folded(sites: list[Site], found: list[str | _Found]) -> list[str]:
         counts[site.parent].update([_group(site), *changes[site]])
         counts[site.parent].update(counts.get(site, ()))
     # For each site, the line of the outermost subtree at or above it that shares each change.
-    shared: dict[Site | None, dict[_Change, str]] = {None: {}}
+    shared: dict[Site | None, dict[_SharedChange, str]] = {None: {}}
     for site in sites if changes else ():
         count = counts.get(site, {})
-        whole = [c for c in count if isinstance(c, _Change) and count[c] == count[c.group] > 1]
+        whole = [
+            c for c in count if isinstance(c, _SharedChange) and count[c] == count[c.group] > 1
+        ]
         shared[site] = {c: _shared_line(site, c, count[c]) for c in whole} | shared[site.parent]
     lines = (
         each if isinstance(each, str) else shared[each.site.parent].get(each.change, each.line)
@@ -102,12 +104,12 @@ def _group(site: Site) -> str:
     return "modules" if site.role is Role.MODULE else ""
 
 
-def _shared_line(site: Site, change: _Change, count: int) -> str:
+def _shared_line(site: Site, change: _SharedChange, count: int) -> str:
     glob = join(site.path, f"**.{change.flag}" if change.flag else "**")
     return f"{_line(glob, change.one, change.other)} (all {count:,} {change.group} beneath)"
 
 
-def _differences(a: list[Site], b: list[Site]) -> Iterator[str | _Found]:
+def _differences(a: list[Site], b: list[Site]) -> Iterator[str | _ChangeLine]:
     """Walk both trees together, pairing children by key. Stop descending where the types differ."""
     ours, theirs = _children_by_parent(a), _children_by_parent(b)
     stack: list[tuple[Site | None, Site | None]] = [(ours[None][None], theirs[None][None])]
@@ -122,7 +124,7 @@ def _differences(a: list[Site], b: list[Site]) -> Iterator[str | _Found]:
         elif left.role is not right.role or _as_jit_sees(left) != _as_jit_sees(right):
             line = _line(left.path, _text(left), _text(right), _namesakes(left.value, right.value))
             cast = _cast(left, right)
-            yield _Found(line, left, cast) if cast else line
+            yield _ChangeLine(line, left, cast) if cast else line
         else:
             below = ours.get(left, {}), theirs.get(right, {})
             if left.role is Role.MODULE:
@@ -152,13 +154,13 @@ def _namesakes(*values: Any) -> str:
     return f"another {what} of that name: {first} and {second}"
 
 
-def _cast(left: Site, right: Site) -> _Change | None:
+def _cast(left: Site, right: Site) -> _SharedChange | None:
     """The change between two arrays, if they differ only in their dtypes."""
     if not all(site.role is Role.LEAF and is_array(site.value) for site in (left, right)):
         return None
     one, other = str(left.value.dtype), str(right.value.dtype)
     is_cast = one != other and _text(left).removeprefix(one) == _text(right).removeprefix(other)
-    return _Change(_group(left), "", one, other) if is_cast else None
+    return _SharedChange(_group(left), "", one, other) if is_cast else None
 
 
 def _children_by_parent(sites: list[Site]) -> dict[Site | None, dict[Any, Site]]:
@@ -201,13 +203,13 @@ def _static_items(value: Any) -> Mapping[Any, Any]:
     return value if isinstance(value, Mapping) else items_of(value) or settings_in(value)
 
 
-def _flag_differences(left: Site, right: Site) -> Iterator[_Found]:
+def _flag_differences(left: Site, right: Site) -> Iterator[_ChangeLine]:
     ours, theirs = (flags_of(site.value).compared() for site in (left, right))
     for name, one, other in zip(ours._fields, ours, theirs, strict=True):
         if (one is None) != (other is None) or one != other:  # to NumPy, float64 equals None
             flag, texts = _FLAG_NAMES.get(name, name), (_flag_text(one), _flag_text(other))
-            change = _Change(_group(left), flag, *texts)
-            yield _Found(_line(join(left.path, flag), *texts), left, change)
+            change = _SharedChange(_group(left), flag, *texts)
+            yield _ChangeLine(_line(join(left.path, flag), *texts), left, change)
 
 
 def _flag_text(value: object) -> str:
