@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import treemod as tm
-from examples import gpt2, resnet
+from examples import gpt2, llama, resnet
 from tests.nn.reference import data
 from tests.pretrained.stacks import random_pair, randomize
 from treemod import nn
@@ -294,3 +294,17 @@ def test_refusals(torch):
     for theirs in torch.nn.Linear(4, 4, device="meta"), torch.nn.LazyLinear(4):
         with pytest.raises(ValueError, match="no values for 'weight'"):
             tm.compare(ours, theirs, x)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_llama_with_padding_on_the_left(torch, transformers, llamas, implementation):
+    theirs = llamas[1]
+    theirs.set_attn_implementation(implementation)
+    inputs = np.concat([IDS, IDS[:, ::-1]]), np.array([[1, 1, 1, 1], [0, 0, 1, 1]], bool)
+    ours = ported(llama.Llama(theirs.config.to_dict()), theirs, inputs, rename=llama.our_name)
+    compare = functools.partial(tm.compare, inputs=inputs, rename=llama.our_name)
+    result = compare(ours, theirs)
+    assert result.first is None and ("passed over" in str(result)) == (implementation == "eager")
+    assert compare(ours, theirs, other_inputs=inputs[0]).first == "layers.0.self_attn.out"
+    plant(torch, theirs.model.layers[1].self_attn.k_proj)
+    assert compare(ours, theirs).first == "layers.1.self_attn.key"
