@@ -4,6 +4,8 @@ Each draws the same bits as its namesake in `jax.nn.initializers`, without compi
 every shape. Each is called as `f(key, shape, dtype)`.
 """
 
+from __future__ import annotations
+
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Literal

@@ -1,5 +1,7 @@
 """`Mean` and `Accuracy`: running averages over batches, as modules."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, Self
 

@@ -1,5 +1,7 @@
 """`Module`, the base class. Its methods hold the documentation, and call functions elsewhere."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 from collections.abc import Callable
@@ -135,7 +137,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         """Whether the module was frozen whole, which makes BatchNorm and Dropout act as in eval."""
         return storage.flags_of(self).frozen
 
-    def train(self, *selectors: "Selector | bool", mode: bool = True) -> Self:
+    def train(self, *selectors: Selector | bool, mode: bool = True) -> Self:
         """A copy with `training` set to `mode` in the selected modules and beneath, or in all.
 
         Selectors are module classes and globs, alone or combined. `train(False)` is `eval()`.
@@ -254,7 +256,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         self,
         /,
         *args: Any,
-        rng: "KeyLike | None" = None,
+        rng: KeyLike | None = None,
         call_method: Method = "__call__",
         **kwargs: Any,
     ) -> tuple[Any, Self]:
@@ -377,7 +379,7 @@ class Module(storage.Node, metaclass=_ModuleMeta):
         """
         return surgery.At(self, edited)
 
-    def named_modules(self) -> dict[str, "Module"]:
+    def named_modules(self) -> dict[str, Module]:
         """Every module by path, in definition order. This one comes first, with the path `""`."""
         return paths.modules_by_path(self)
 

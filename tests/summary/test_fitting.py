@@ -96,7 +96,7 @@ def test_at_every_width_it_fits_and_only_the_text_changes(busy):
 
 
 def test_what_is_left_out_is_named_and_counted(busy):
-    summary = busy(76)
+    summary = " ".join(busy(88).split())
     assert "No column for BatchStat, Rng, output bytes (try width=math.inf)." in summary
     assert "with BatchStat: 6,144 (24.6 kB), Rng: 3 (24 B)" in summary
     assert f"Forward FLOPs: {2 * 6 * 1024 * (3 * 1024 + 2):,}" in summary

@@ -1,5 +1,7 @@
 """`load`: fill a tree with the arrays of a checkpoint."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import os

@@ -3,6 +3,8 @@
 A kind says what a leaf is for. An `Initializer` stands in a field until `init` makes its array.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence

@@ -4,6 +4,8 @@ A selector is a glob, a module class, a kind, a predicate, or a combination of t
 turns it into a function that answers for one site, and `select` asks that about a whole tree.
 """
 
+from __future__ import annotations
+
 import bisect
 import dataclasses
 import enum
@@ -64,7 +66,7 @@ class _Combination:
     """What `any_of`, `all_of` and `not_` return."""
 
     operator: Literal["any_of", "all_of", "not_"]
-    parts: tuple["Selector", ...]
+    parts: tuple[Selector, ...]
 
     def __repr__(self) -> str:
         return f"{self.operator}({', '.join(map(brief, self.parts))})"
@@ -75,7 +77,7 @@ class _Combination:
         return all_of if self.operator == "all_of" else not_, self.parts
 
     @functools.cached_property
-    def matcher(self) -> "Matcher":
+    def matcher(self) -> Matcher:
         """Built once, so that asking about each site in turn does not index the parts again."""
         return {"any_of": _by_any, "all_of": _by_all, "not_": _by_none}[self.operator](self.parts)
 

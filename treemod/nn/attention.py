@@ -52,6 +52,7 @@ from treemod.run.call import forward
 from treemod.run.dropped import unstamped
 from treemod.run.runs import is_dry_run, run_for
 from treemod.run.scope import describe, path_of
+from treemod.tracebacks import entry_point
 
 T = TypeVar("T")
 
@@ -446,6 +447,7 @@ class MultiHeadAttention(Layer):
             )
         return True
 
+    @entry_point
     def with_cache(
         self,
         batch: int | Sequence[int],

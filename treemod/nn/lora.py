@@ -36,6 +36,7 @@ from treemod.placement.explicit import product
 from treemod.placement.meta import is_meta
 from treemod.run.runs import require_initialized
 from treemod.run.scope import describe
+from treemod.tracebacks import entry_point
 
 A_INIT = initializers.he_uniform()
 
@@ -155,6 +156,7 @@ class LoRA(Weighted):
                 f"{brief(x)} into {brief(y)}. Wrap a layer that changes only the last axis."
             )
 
+    @entry_point
     def merged(self) -> Linear:
         """The base with the update added to its kernel: the same outputs, at the base's cost.
 

@@ -27,6 +27,7 @@ from treemod.placement.sharding import Partitioning
 from treemod.run.errors import not_initialized_error
 from treemod.run.runs import edited, run_for
 from treemod.run.scope import describe, within
+from treemod.tracebacks import entry_point
 
 Function = Callable[[jax.Array], Any]
 
@@ -195,6 +196,7 @@ class Parametrized(Module):
             )
         return new
 
+    @entry_point
     def merged(self) -> Any:
         """The layer with the functions' results as its weights, as `eval()` would compute them.
 

@@ -31,6 +31,7 @@ from treemod.placement.sharding import Partitioning
 from treemod.run.arguments import Inputs, check_unchanged
 from treemod.run.mutation import MutableParts
 from treemod.run.scope import Passes, describe
+from treemod.tracebacks import entry_point
 from treemod.transforms.scan import carry_misfit, loop, loop_inputs
 from treemod.transforms.through import Effects, InnerCall, call_through
 from treemod.transforms.vmap import Mapped
@@ -60,6 +61,7 @@ class Copies(Module):
         return {cls._field: Stacked(settings["n"])}
 
     @classmethod
+    @entry_point
     def from_list(cls, modules: Iterable[Module], **options: Any) -> Self:
         """A stack of existing modules, which differ in nothing but the values of their arrays.
 

@@ -4,6 +4,8 @@ One context holds the dtype to compute in. `tm.autocast` sets it, and so does ea
 that has had `setup_mixed_precision`. Layers read it when they cast the operands of a product.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Mapping
 from typing import Any, TypeVar

@@ -18,6 +18,7 @@ from treemod.edit.leaves import copy
 from treemod.placement.declared import constrain, sharded_like
 from treemod.placement.dtypes import FLOAT32, cast, widened
 from treemod.placement.meta import is_meta
+from treemod.tracebacks import entry_point
 from treemod.train.checks import BATCHED, has_more_axes
 from treemod.train.optimizer import fetch_to_device
 from treemod.train.transformation import is_narrow
@@ -29,6 +30,7 @@ T = TypeVar("T")
 _NOT_COPIED = (Rng, Cache, Log, MetricState)
 
 
+@entry_point
 def moving_average(average: T, model: Any, decay: ArrayLike) -> T:
     """`decay * average + (1 - decay) * model`, for each floating parameter, frozen or not.
 

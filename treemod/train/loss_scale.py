@@ -12,6 +12,7 @@ from treemod.core.kinds import MetricState, OptState, Rng, State, is_kind
 from treemod.core.paths import Role, Site, leaf_sites, rebuild, relative, walk
 from treemod.core.storage import flags_of
 from treemod.module import Module
+from treemod.tracebacks import entry_point, entry_points
 from treemod.train.optimizer import Optimizer, fetch_to_device
 from treemod.train.transformation import is_narrow
 from treemod.transforms.grad import grad
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _SMALLEST, _LARGEST = 2.0**-24, 2.0**64  # the limits of the scale
 
 
+@entry_points
 class LossScale(Module):
     """Multiplies the loss so that small gradients survive float16, and skips steps that overflow.
 
@@ -87,6 +89,7 @@ class LossScale(Module):
             return jnp.asarray(loss, jnp.float32) * self.scale, (value, earlier)
 
         @functools.wraps(f, updated=())
+        @entry_point
         def differentiated(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             grads, (value, earlier) = grad(scaled, has_aux=True)(model, *args, **kwargs)
             grads = jax.tree.map(

@@ -25,6 +25,7 @@ from treemod.placement.meta import is_meta, shape_of
 from treemod.placement.sharding import as_jit_spells
 from treemod.run.dropped import check_model_is_new
 from treemod.run.scope import Run, within
+from treemod.tracebacks import entry_points
 from treemod.train import checks
 from treemod.train.transformation import Transformation, conjugates_by_itself, is_complex, is_narrow
 from treemod.train.view import (
@@ -44,6 +45,7 @@ T = TypeVar("T")
 _DEVICE = jax.memory.Space.Device
 
 
+@entry_points
 class Optimizer(Module):
     """An Optax transformation with its state, as a pytree.
 

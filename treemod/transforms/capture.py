@@ -20,12 +20,14 @@ from treemod.placement.meta import split_arrays
 from treemod.run.arguments import Inputs, Method, resolve_method
 from treemod.run.call import has_forward
 from treemod.run.scope import Call, Hook, current_scope, describe, path_of, within
+from treemod.tracebacks import entry_point
 from treemod.transforms.through import Collector, Effects, InnerCall, bound, call_through, unbound
 
 _WIDTH = 100  # of a printed capture
 _PATH_WIDTH = 60  # the most that a path takes of a line that is too long
 
 
+@entry_point
 def capture(
     model: Any, selector: Selector, *, inputs: bool = False, call_method: Method = "__call__"
 ) -> Callable[..., tuple[Any, dict[str, list[Any]]]]:

@@ -1,5 +1,7 @@
 """`intervene`: change the outputs of modules inside a model."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping

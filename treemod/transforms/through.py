@@ -5,6 +5,8 @@ its updates would be lost. `call_through` solves that once. `tm.through`, `tm.sc
 the wrappers in `nn/` each give it only their transform.
 """
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import functools

@@ -4,6 +4,8 @@ adapter.py says what is needed of a library, and linen.py, nnx.py, equinox.py an
 provide that. calling.py runs a call, with summing.py under autocast. They load on first use.
 """
 
+from __future__ import annotations
+
 import importlib
 import types
 from typing import Any

@@ -28,9 +28,11 @@ from treemod.tools.comparing.comparison import Comparison, caption, doubts, head
 from treemod.tools.comparing.padding import without_padding
 from treemod.tools.comparing.pairing import Pairing
 from treemod.tools.comparing.rows import REORDERED, measure_pairs, rows_of
+from treemod.tracebacks import entry_point
 from treemod.transforms.through import unbound
 
 
+@entry_point
 def compare(
     model: Any,
     other: Any,

@@ -1,5 +1,7 @@
 """`from_torch`: the `rename` and `transform` that read PyTorch's entries."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict
@@ -44,7 +46,7 @@ def from_torch(
     *,
     rename: Rename | None = None,
     transform: Transform | None = None,
-    keep_layout: "Selector | None" = None,
+    keep_layout: Selector | None = None,
 ) -> _LoadOptions:
     """The `rename` and `transform` that load PyTorch's weights into `model`.
 

@@ -1,5 +1,7 @@
 """`to_torch`: a model's leaves as a PyTorch `state_dict`."""
 
+from __future__ import annotations
+
 import collections
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +32,7 @@ from treemod.tracebacks import entry_point
 
 @entry_point
 def to_torch(
-    model: Any, *, rename: Rename | None = None, keep_layout: "Selector | None" = None
+    model: Any, *, rename: Rename | None = None, keep_layout: Selector | None = None
 ) -> dict[str, HostArray]:
     """A model's weights in PyTorch's names and layouts: the inverse of `from_torch`.
 
