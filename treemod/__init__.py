@@ -49,6 +49,7 @@ if typing.TYPE_CHECKING:
     from treemod.tools.comparing.compare import compare
     from treemod.tools.planning.plan import Plan, plan
     from treemod.tools.pytorch import from_torch, to_torch
+    from treemod.tools.wiring.flow import flow
     from treemod.train.averaging import moving_average
     from treemod.transforms.intervene import intervene
 
@@ -89,6 +90,7 @@ __all__ = [
     "compare",
     "diff",
     "field",
+    "flow",
     "forward",
     "from_torch",
     "grad",
@@ -117,6 +119,7 @@ __all__ = [
 _ON_USE = {
     "Plan": "tools.planning.plan",
     "compare": "tools.comparing.compare",
+    "flow": "tools.wiring.flow",
     "from_torch": "tools.pytorch",
     "intervene": "transforms.intervene",
     "load": "checkpoint.loading",

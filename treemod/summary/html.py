@@ -137,6 +137,7 @@ class TreeRow(NamedTuple):
         totals: By the number of a column, the cell to show instead while the row is closed.
         share: A fraction of some whole, drawn as a bar in a last column. Give it for all or none.
         is_fault: Whether to highlight the row.
+        icon: HTML to start the row with.
     """
 
     depth: int
@@ -144,6 +145,7 @@ class TreeRow(NamedTuple):
     totals: Mapping[int, Cell] = {}
     share: float | None = None
     is_fault: bool = False
+    icon: str = ""
 
 
 def tree_page(table: Table, tree: Sequence[TreeRow], all_open: bool = False) -> str:
@@ -169,6 +171,7 @@ def tree_page(table: Table, tree: Sequence[TreeRow], all_open: bool = False) -> 
             contents[0] = f"<details{state}>{summary}</details>"
             for column, total in row.totals.items():
                 contents[column] = _own_or_whole(contents[column], total)
+        contents[0] = row.icon + contents[0]
         if row.is_fault:
             classes.append("tm-fault")
         share = None if row.share is None else _share_bar(row.share)

@@ -33,6 +33,7 @@ from treemod.summary.table import (
 
 _IN_ASCII = str.maketrans({TIMES: "x", ARROW: "->", PLUS_MINUS: "+/-", ABOUT: "~", BLOCK: "#"})
 _IN_ASCII |= str.maketrans(STEPS, "_.:-=+*#")
+_IN_ASCII |= str.maketrans("●○│─├┤┼┴╰╯╭┆┄", "*o|-++++\\//:.")  # the lanes of a flow
 _STYLES = {
     "": None,
     "indent": None,
