@@ -24,11 +24,11 @@ def call(child, a, b):
 def scanned(child, a, b):
     """The child's output gets out only by way of the carry, and the next step."""
     step = lambda child, carry, x: (call(child, carry, x), jnp.sin(carry))  # noqa: E731
-    return [tm.scan(child, a, jnp.stack([b, -b]), call_method=step)[1].sum(0)]
+    return [tm.scan(child, a, jnp.stack([b, 0.5 * b]), call_method=step)[1].sum(0)]
 
 
 def mapped(child, a, b):
-    return [tm.vmap(child, call_method=call)(jnp.stack([a, 2 * a]), jnp.stack([b, -b])).sum(0)]
+    return [tm.vmap(child, call_method=call)(jnp.stack([a, 2 * a]), jnp.stack([b, 0.5 * b])).sum(0)]
 
 
 def branched(child, a, b):
@@ -139,8 +139,8 @@ def by_nudging(model, x, y):
     def watch(modes, shift=0):
         seen.clear()
         output, after = run(model, x + shift, y - shift, dict.fromkeys(modules, NATURAL) | modes)
-        ends = [np.asarray(each).tobytes() for each in jax.tree.leaves((output, after.states()))]
-        ends += [np.asarray(each).tobytes() for each in jax.tree.leaves(after.filter(tm.Log))]
+        ends = jax.tree.leaves((output, after.filter(tm.BatchStat), after.filter(tm.Log)))
+        ends = [np.asarray(each).tobytes() for each in ends]
         jax.effects_barrier()
         return {path: sorted(seen[path]) for path in layers} | {"(output)": ends[0]}, ends
 
@@ -155,7 +155,7 @@ def by_nudging(model, x, y):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 32))]
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 56))]
 )
 def test_edges_and_unused_agree_with_nudging(seed):
     model = random_net(random.Random(seed), levels=2).init(seed)

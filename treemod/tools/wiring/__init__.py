@@ -1,5 +1,6 @@
 """`tm.flow`: show which module feeds which.
 
 `flow.py` is the entry point. `tracing` reads a forward pass into a graph of operations, `rows`
-turns that into rows and folds them, `lanes` draws the lines between rows, and `display` the rest.
+turns that into rows, `folding` finds the runs of like blocks, `lanes` draws the lines between rows,
+and `display` puts them in a table.
 """

@@ -1,7 +1,6 @@
 """Show the rows of a flow as a table, with lanes or else with the names of each row's sources."""
 
 import collections
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -9,17 +8,14 @@ from treemod.core.wording import printable
 from treemod.summary.html import TreeRow, line_html, tree_page
 from treemod.summary.table import (
     DEFAULT_WIDTH,
-    GAP,
     TIMES,
     Cell,
     Line,
     Table,
     cell,
-    column_widths,
     first_fit,
-    plain,
-    width_of,
 )
+from treemod.summary.text import to_text
 from treemod.summary.values import dtypes_in, with_arrays_as
 from treemod.tools.wiring.folding import folded
 from treemod.tools.wiring.lanes import HEIGHT, PITCH, Lanes
@@ -39,12 +35,12 @@ _STYLE = f"""
 {_FLOW} .tm-toggle::before{{top:.25em}}
 {_FLOW} .tm-all::before{{content:none}}
 {_FLOW} .tm-lanes{{position:absolute;left:4px;top:0;margin:0;max-width:none;height:{HEIGHT}px;
-fill:none;stroke-width:1.75}}
+fill:none;stroke-width:1.75;stroke-linecap:round;overflow:visible}}
 .tm-flow svg.tm-all{{display:none}}
 .tm-lanes *{{stroke:var(--hue)}}
 .tm-lanes .tm-solid{{fill:var(--hue)}}
 .tm-lanes .tm-back{{--hue:color-mix(in srgb,currentColor 60%,transparent);stroke-width:1.25;
-stroke-dasharray:3 2.5}}
+stroke-dasharray:2 3.5}}
 .tm-lanes .tm-tip{{stroke-dasharray:none}}
 .tm-lanes .tm-dead{{--hue:#f03e3e}}
 """ + "".join(f".tm-lanes .tm-c{number}{{--hue:{hue}}}" for number, hue in enumerate(_HUES))
@@ -64,9 +60,10 @@ class FlowTables:
     def tables(self) -> Iterator[Table]:
         if self.has_lanes:
             table = self._table([row.label for row in self.rows])
-            rows = [((self.lanes.text(at),), *cells) for at, cells in enumerate(table.rows)]
-            header = cell(""), *table.header
-            yield table._replace(header=header, text_columns=len(header), rows=rows)
+            lanes = [cell(""), *((self.lanes.text(at),) for at in range(len(self.rows)))]
+            rows = [(first, *cells) for first, cells in zip(lanes, table.all_rows(), strict=True)]
+            yield _holding(table, rows)
+            yield _holding(table, [row[:2] + row[3:] for row in rows])  # without the classes
         yield self._with_sources()
 
     def _table(self, labels: list[str], indent: int = 2) -> Table:
@@ -94,14 +91,14 @@ class FlowTables:
 
     def _with_sources(self, indent: int = 2) -> Table:
         """The table that names each row's sources. Rows that share a name are numbered."""
-        names = [_full_name(row) for row in self.rows]
+        names = [printable(row.path) or row.label for row in self.rows]
         counts, seen, labels = collections.Counter(names), collections.Counter(), []
         for at, row in enumerate(self.rows):
             seen[names[at]] += 1
             number = f" #{seen[names[at]]}" if counts[names[at]] > 1 else ""
             labels.append(row.label + number)
             names[at] += number
-        # Outside a block, the block's name can stand for its last row, if no other is read there.
+        # Further down, a block's last row goes by the name of the block.
         blocks: dict[int, list[int]] = collections.defaultdict(list)
         for at, row in enumerate(self.rows):
             if row.part is Part.BLOCK and row.path:
@@ -113,9 +110,9 @@ class FlowTables:
             return cell(_with_ranges(list(named)))
 
         table = self._table(labels, indent)
-        rows = [(*cells[:3], sources(at), *cells[3:]) for at, cells in enumerate(table.rows)]
-        header = *table.header[:3], cell("reads", "strong"), *table.header[3:]
-        return table._replace(header=header, text_columns=len(header), rows=rows, wrap=16)
+        reads = [cell("reads", "strong"), *map(sources, range(len(self.rows)))]
+        rows = [(*r[:3], new, *r[3:]) for r, new in zip(table.all_rows(), reads, strict=True)]
+        return _holding(table, rows)._replace(wrap=16)
 
     def to_html(self) -> str:
         """The table with SVG lanes, and the text for a notebook that strips styles and SVG."""
@@ -131,16 +128,18 @@ class FlowTables:
             is_dead = row.warning == NEVER_USED
             tree.append(TreeRow(row.depth, 2 * row.depth, totals, is_fault=is_dead, icon=icon))
         width = len(lanes.columns) * PITCH if self.has_lanes else 0
-        drawn = tree_page(table if self.has_lanes else first_fit([table], 120).table, tree)
+        fitted = table if self.has_lanes else first_fit([table], DEFAULT_WIDTH).table
+        text = line_html(((to_text(self.tables, DEFAULT_WIDTH), ""),))
         return (
             f'<div class="tm-flow" style="--lanes:{width}px"><style>{_STYLE}</style>'
-            f"{_preformatted(first_fit(self.tables(), DEFAULT_WIDTH).table)}"
-            f'<div hidden="hidden">{drawn}</div></div>'
+            f'<pre style="margin:0;line-height:1.15;white-space:pre">{text}</pre>'
+            f'<div hidden="hidden">{tree_page(fitted, tree) if tree else ""}</div></div>'
         )
 
 
-def _full_name(row: FlowRow) -> str:
-    return printable(row.path) if row.path else row.label
+def _holding(table: Table, rows: list[tuple[Cell, ...]]) -> Table:
+    """The table with another header and other rows."""
+    return table._replace(header=rows[0], text_columns=len(rows[0]), rows=rows[1:])
 
 
 def _with_ranges(names: list[str]) -> str:
@@ -153,15 +152,3 @@ def _with_ranges(names: list[str]) -> str:
         else:
             runs.append([name])
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(run) for run in runs)
-
-
-def _preformatted(table: Table) -> str:
-    widths, lines = column_widths(table), []
-    for row in table.all_rows():
-        for parts in itertools.zip_longest(*row, fillvalue=()):
-            gaps = (
-                " " * (w + GAP - width_of(plain(p))) for p, w in zip(parts, widths, strict=True)
-            )
-            lines.append("".join(map(str.__add__, map(line_html, parts), gaps)).rstrip())
-    text = "\n".join([*lines, *map(line_html, table.caption)])
-    return f'<pre style="margin:0;line-height:1.15;white-space:pre">{text}</pre>'

@@ -75,10 +75,11 @@ def flow(model: Module, inputs: Any, *, depth: int = -1, call_method: Method = "
       is dropped is unused. A closed module that is unused stands for all that is in it. Such calls,
       and inputs that reach nothing, are marked `never used`.
 
-    Only inputs and calls start a lane. So positions from `arange`, and a weight that is read without
-    calling its module, have none; nor has the state that a module keeps for its own next call.
-    Every branch of a `cond` counts, and a loop is taken to run for long enough to pass its carry
-    on. All the results of any other primitive depend on all its operands, even in `0 * x`.
+    Only calls, and the arrays in the inputs' pytrees, start a lane. So a Python number has none,
+    nor have positions from `arange`, a weight that is read without calling its module, and the
+    state that a module keeps for its own next call. Every branch of a `cond` counts, and a loop may
+    run for any number of steps. The results of any other primitive depend on all its operands, even
+    in `0 * x`.
 
     A class with `closed_in_flow = True`, as `MultiHeadAttention` has, is one row whatever the
     `depth`. To look inside such a layer, give it to `flow` as the model.

@@ -4,6 +4,7 @@ import collections
 import itertools
 from collections.abc import Sequence
 
+from treemod.core.wording import printable
 from treemod.summary.rows import follows
 from treemod.tools.wiring.rows import FlowRow
 from treemod.tools.wiring.tracing import Part
@@ -23,8 +24,8 @@ def folded(rows: Sequence[FlowRow]) -> list[FlowRow]:
             row, place = rows[at]._replace(depth=rows[at].depth + indent), len(shown)
             size, copies, how = _longest_run(rows, readers, at, end)
             if copies > 1:
-                last = rows[at + size * (copies - 1)].label
-                how += "" if last == row.label else f", to {last}"
+                last = rows[at + size * (copies - 1)].path
+                how += "" if last == row.path else f", to {printable(last)}"
             if copies > 1 and (size > row.size or row.times > 1):  # the run needs its own heading
                 shown.append(FlowRow(Part.BLOCK, row.depth, "repeat", times=copies, note=how))
                 add(at, at + size, indent + 1)
@@ -49,7 +50,7 @@ def _longest_run(
     """
     first = rows[start]
     loose = itertools.takewhile(lambda at: not rows[at].path, range(start + first.size, end))
-    for size in {first.size: None, first.size + len(list(loose)): None} if first.path else ():
+    for size in (first.size, first.size + len(list(loose))) if first.path else ():
         for how, is_next in ("in turn", _comes_after), ("side by side", _stands_beside):
             at = start + size
             while at + size <= end and _looks_alike(rows, at - size, at):
@@ -66,11 +67,9 @@ def _looks_alike(rows: Sequence[FlowRow], start: int, other: int) -> bool:
     one, two = rows[start].label, rows[other].label
     if one != two and not follows(one, two):
         return False
-    return all(
-        a._replace(label=b.label if a is rows[start] else a.label, path="", sources=len(a.sources))
-        == b._replace(path="", sources=len(b.sources))
-        for a, b in zip(rows[start:other], rows[other : 2 * other - start], strict=True)
-    )
+    firsts = [rows[start]._replace(label=two), *rows[start + 1 : other]]
+    pairs = zip(firsts, rows[other : 2 * other - start], strict=True)
+    return all(a._replace(path=b.path, sources=b.sources) == b for a, b in pairs)
 
 
 def _comes_after(
@@ -82,10 +81,12 @@ def _comes_after(
     """
     size = len(copy)
     given: dict[int, int] = {}  # for each source of the next copy, that of this one
+    always: set[int] = set()  # the sources that every copy reads
     for at in copy:
         mine, its = set(rows[at].sources), set(rows[at + size].sources)
         shared = {source for source in its if source < start}
         shifted = {source - size for source in its - shared}
+        always |= shared
         if not shared <= mine or any(not copy.start <= r < copy.stop + size for r in readers[at]):
             return False
         if copy.start > start:
@@ -99,7 +100,8 @@ def _comes_after(
         pairs = zip(sorted(carried), sorted(firsts), strict=True)
         if any(source >= start or given.setdefault(source, x) != x for source, x in pairs):
             return False
-    return copy.start > start or bool(given)
+    # One lane can't stand both for what is handed on and for what every copy reads.
+    return copy.start > start or (bool(given) and always.isdisjoint(given.values()))
 
 
 def _stands_beside(

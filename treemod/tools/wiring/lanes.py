@@ -9,6 +9,7 @@ from treemod.tools.wiring.rows import NEVER_USED, FlowRow
 from treemod.tools.wiring.tracing import Part
 
 PITCH, HEIGHT = 14, 22  # in pixels, between lanes and between rows
+_RADIUS, _BEND = 4, 7  # those of a dot, and of a lane's turn
 COLORS = 6
 _TEXT_COLORS = "type", "mark", "shape"
 
@@ -74,7 +75,9 @@ class Lanes:
             across = "─" if left <= c < right else " "
             own = _TEXT_COLORS[(right if c >= (dot or 0) else dot or 0) % len(_TEXT_COLORS)]
             if turns and min(turns) <= c < left:
-                across, own = ">" if c in turns and c in below else "┄", "dim"
+                across, own = "┄", "dim"
+            if c + 1 == dot and below.keys() & turns:
+                across = ">"
             if c == dot:
                 mark = "●" if self.rows[at].path else "○"
                 style = "alert" if self.rows[at].warning == NEVER_USED else style
@@ -92,7 +95,7 @@ class Lanes:
     def svg(self, at: int, stretch: Stretch, classes: str = "") -> str:
         """One row's lanes, as a picture with no text in it."""
         above, below, read, dot = stretch
-        middle, radius, shapes = HEIGHT // 2, 7, []
+        middle, shapes = HEIGHT // 2, []
 
         def x_of(column: int) -> int:
             return (column - self.columns.start) * PITCH + PITCH // 2
@@ -102,10 +105,12 @@ class Lanes:
             shapes.append(f'<path class="{color}{more}" d="{path}"/>')
 
         def turn(column: int, edge: int, color: int) -> None:
-            """Draw from the top or the bottom of a column to the dot."""
-            x, end = x_of(column), x_of(dot or 0)
-            side, y = (end > x) - (end < x), middle + (radius if edge else -radius)
-            draw(f"M{x} {edge}V{y}Q{x} {middle} {x + side * radius} {middle}H{end}", color)
+            """Draw from the top or the bottom of a column to the rim of the dot."""
+            x, end, up = x_of(column), x_of(dot or 0), 1 if edge else -1
+            side = (end > x) - (end < x)
+            bend = f"{middle + up * _BEND}Q{x} {middle} {x + side * _BEND} {middle}"
+            rest = f"{bend}H{end - side * _RADIUS}" if side else middle + up * _RADIUS
+            draw(f"M{x} {edge}V{rest}", color)
 
         passing = {c for c in above if below.get(c) == above[c]}
         if dot is not None:
@@ -122,11 +127,9 @@ class Lanes:
         if dot is not None:
             row = self.rows[at]
             color = "tm-dead" if row.warning == NEVER_USED else f"tm-c{dot % COLORS}"
-            size, corner = (10, 2.5) if row.part is Part.BLOCK else (8, 4)
+            size, corner = (10, 2.5) if row.part is Part.BLOCK else (2 * _RADIUS, _RADIUS)
             solid = " tm-solid" if row.path or row.part is Part.BLOCK else ""
-            shapes.append(
-                f'<rect class="{color}{solid}" x="{x_of(dot) - size // 2}" y="{middle - size // 2}" '
-                f'width="{size}" height="{size}" rx="{corner}"/>'
-            )
+            place = f'x="{x_of(dot) - size // 2}" y="{middle - size // 2}" rx="{corner}"'
+            shapes.append(f'<rect class="{color}{solid}" {place} width="{size}" height="{size}"/>')
         size = f'width="{len(self.columns) * PITCH}" height="{HEIGHT}"'
         return f'<svg class="tm-lanes {classes}" {size} aria-hidden="true">{"".join(shapes)}</svg>'

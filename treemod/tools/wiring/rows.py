@@ -90,9 +90,7 @@ class RowMaker:
     def unused(self) -> list[str]:
         """The paths of the modules of which every call is dead, in the order of their calls."""
         calls = [call for call in self.traced.calls if call in self.shown]
-        used = {
-            call.path for call in calls if call not in self.dead and call in self.traced.results
-        }
+        used = {call.path for call in self.traced.results if call not in self.dead}
         hidden = set(itertools.chain(*self.hidden_dead.values()))
         listed = (c for c in calls if c in self.dead and (self.shown[c] is c or c in hidden))
         return list(dict.fromkeys(call.path or ROOT for call in listed if call.path not in used))
@@ -102,11 +100,12 @@ class RowMaker:
         return call if call in self.closed else None
 
     def _links(self) -> dict[Op, list[Op]]:
-        """The operations to draw, in order, each with those of its sources that are drawn."""
+        """The operations to draw, in order, each with those of its sources that are drawn.
+
+        One is drawn if it comes from an input or a module, and leads to something that is shown.
+        """
         ops, results, around = self.traced.ops, self.traced.results, self._closed_around
-        closed_paths = {
-            call.path for call, row in self.shown.items() if call and row in self.closed
-        }
+        closed_paths = {c.path for c, row in self.shown.items() if c and row in self.closed}
         ends = {op for op in ops if op.part in (Part.INPUT, Part.OUTPUT)}
         ends |= {op for op, owner in self.traced.owners.items() if owner not in closed_paths}
         returned = {op for call in results if self.shown[call] is call for op in results[call]}
@@ -165,6 +164,7 @@ class RowMaker:
         return keys
 
     def rows(self) -> list[FlowRow]:
+        """The rows in the order of their first operations, with each block's beneath it."""
         keys, members = self._row_keys(), collections.defaultdict(list)
         beneath: dict[Recorded | None, dict[Op | Recorded, None]] = collections.defaultdict(dict)
         states: dict[Op | Recorded, list[Op]] = collections.defaultdict(list)
@@ -175,7 +175,7 @@ class RowMaker:
                 states[keys[self.sources[op][0]]].append(op)
             elif keys[op] is item:
                 above = self.shown[item.parent] if isinstance(item, Recorded) else above
-                while item not in beneath[above]:
+                while item not in beneath[above]:  # enter it, and any new blocks around it
                     beneath[above][item] = None
                     if above:
                         item, above = above, self.shown[above.parent]
@@ -210,6 +210,7 @@ class RowMaker:
         return rows
 
     def _insides(self, ops: list[Op]) -> Hashable:
+        """A value that is equal for closed calls whose operations are wired alike."""
         at = {op: number for number, op in enumerate(ops)}
         return tuple(
             (op.equation and _primitive_name(op.equation), *map(at.get, self.sources[op]))
@@ -253,7 +254,8 @@ def _from(above: str, path: str) -> str:
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _FUNCTIONS = {n for home in (jnp, jax.nn, jax.image, jax.random) for n in dir(home) if n[0] != "_"}
 _SHORT = {"add": "+", "sub": "-", "mul": "*", "div": "/", "dot_general": "matmul"}
-_SHORT |= {"concatenate": "concat", "convert_element_type": "astype", "integer_pow": "**"}
+_SHORT |= {"concatenate": "concat", "convert_element_type": "astype", "power": "**"}
+_SHORT |= dict.fromkeys(["slice", "dynamic_slice", "gather"], "index")
 _MINOR = {"broadcast_in_dim", "astype", "asarray", "reshape", "squeeze", "copy", "stop_gradient"}
 _LONGEST_LABEL = 24
 
@@ -270,7 +272,7 @@ def _label(ops: list[Op]) -> str:
 
 def _name(op: Op) -> str:
     """The function of JAX's that was called to make an operation, or else its primitive."""
-    if op.equation is None:
+    if op.equation is None:  # a ref that the model closes over
         return "ref"
     traceback = op.equation.source_info.traceback
     codes = traceback.raw_frames()[0] if traceback else []
@@ -283,5 +285,5 @@ def _primitive_name(equation: JaxprEqn) -> str:
     """The name of a primitive, or that of the function that it runs."""
     name, jaxprs, _ = nested_in(equation)
     if jaxprs and name in ("jit", "custom_jvp_call", "custom_vjp_call"):
-        return equation.params.get("name") or jaxprs[0].debug_info.func_name
+        return (equation.params.get("name") or jaxprs[0].debug_info.func_name).lstrip("_")
     return name

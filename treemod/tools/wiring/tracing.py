@@ -87,44 +87,50 @@ class _Marker(Recorder):
         if not self.sees(call):
             return output
         scope = call.notes[self.tag].scope
-        traced = list(filter(is_tracer, arrays_in(output)))
+        if isinstance(output, jax.Array):
+            return _marked(output, scope + _REPLACED)
         arrays, rebuild_output = split_arrays(output)
         # The arrays in a plain dataclass can't be replaced, and a module must stay the same object.
-        is_pytree = list(map(id, traced)) == [id(each) for each in arrays if is_tracer(each)]
-        can_replace = is_pytree and not any(map(is_module, leaves_of(output, is_module)))
-        with jax.named_scope(scope + (_REPLACED if can_replace else _SEEN)):
-            marked = {id(each): checkpoint_name(each, "result") for each in traced}
-        if not (can_replace and traced):
-            return output
-        return rebuild_output(marked.get(id(each), each) for each in arrays)
+        is_pytree = list(map(id, arrays)) == list(map(id, arrays_in(output)))
+        if arrays and is_pytree and not any(map(is_module, leaves_of(output, is_module))):
+            return rebuild_output(_marked(array, scope + _REPLACED) for array in arrays)
+        for array in arrays_in(output):
+            _marked(array, scope + _SEEN)
+        return output
+
+
+def _marked(array: Any, scope: str) -> Any:
+    """Mark a tracer. Any other array stays as it is, since Python may need its value."""
+    with jax.named_scope(scope):
+        return checkpoint_name(array, "result") if is_tracer(array) else array
 
 
 @jax.disable_jit(False)  # or a scan would be traced step by step
-def trace(sites: list[Site], forward: Forward, signature: Callable[..., Any]) -> Traced:
-    """Trace the model with these sites. The inputs are named as the parameters of `signature`."""
+def trace(sites: list[Site], forward: Forward, method: Callable[..., Any]) -> Traced:
+    """Trace the model with these sites. The inputs are named as the parameters of `method`."""
     leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, ARRAYS)]
     arrays, rebuild_inputs = split_arrays(forward.inputs)
-    inputs: list[Op] = []
+    inputs: list[Op | None] = []  # None for a weight of a module among them
     ends: list[Op] = []
     owners: dict[Op, str] = {}
     calls: list[Recorded] = []
 
     def run(weights: list[Any], arrays: list[Any]) -> list[Any]:
         marker, given = _Marker(object()), rebuild_inputs(arrays)
-        names = _names_in(_by_parameter(signature, given))
-        inputs.extend(Op(Part.INPUT, [], None, jax.typeof(x), name=names[id(x)]) for x in arrays)
+        names = _names_in(_by_parameter(method, given))
+        named = {id(x): _end(Part.INPUT, x, names.get(id(x), "")) for x in arrays_in(given)}
+        inputs.extend(named.get(id(x)) for x in arrays)
         model = rebuild(sites, dict(zip(leaves, weights, strict=True)))
         output, after = dry_run(model, sites[0].value, forward, given, marker)
         calls.extend(marker.calls)
         names, old = _names_in({"": output}), set(map(id, weights))
-        values = arrays_in(output)
-        values += [x for x in leaves_of(output) if is_tracer(x) and id(x) not in map(id, values)]
-        for x in values:
-            ends.append(Op(Part.OUTPUT, [], None, jax.typeof(x), name=names.get(id(x), "")))
+        found = [*arrays_in(output), *filter(is_tracer, leaves_of(output))]
+        values = list({id(x): x for x in found}.values())
+        ends.extend(_end(Part.OUTPUT, x, names.get(id(x), "")) for x in values)
         for site in walk(after):
             if site.owner and is_tracer(site.value) and id(site.value) not in old:
-                kind, value = getattr(site.kind, "__name__", ""), jax.typeof(site.value)
-                ends.append(Op(Part.STATE, [], None, value, name=site.path, detail=kind))
+                kind = site.kind.__name__ if site.kind else ""
+                ends.append(_end(Part.STATE, site.value, site.path, kind))
                 owners[ends[-1]] = site.owner.path
                 values.append(site.value)
         return values
@@ -134,8 +140,12 @@ def trace(sites: list[Site], forward: Forward, signature: Callable[..., Any]) ->
     values = reader.read(jaxpr, [None] * len(leaves) + inputs, None)
     for end, value in zip(ends, values, strict=True):
         end.sources = [value] if value else []
-    ops = [*inputs, *reader.ops, *ends]
+    ops = [*filter(None, inputs), *reader.ops, *ends]
     return Traced(ops, calls, owners, reader.effects, reader.derivatives, reader.results)
+
+
+def _end(part: Part, array: Any, name: str, detail: str = "") -> Op:
+    return Op(part, [], None, jax.typeof(array), None, name, detail)
 
 
 def _by_parameter(method: Callable[..., Any], inputs: Inputs) -> dict[str, Any]:
@@ -164,6 +174,8 @@ _Values = Sequence[Op | None]  # the operation that made each value; None for a 
 
 
 class _JaxprReader:
+    """Adds an `Op` for each equation, and goes into the jaxprs in which modules are called."""
+
     def __init__(self, calls: list[Recorded]) -> None:
         self.scopes = {c.scope + end: (c, end) for c in calls for end in ("", _REPLACED, _SEEN)}
         self.ops: list[Op] = []
