@@ -39,8 +39,9 @@ class UNet(tm.Module):
 
 class DenseNet(tm.Module):
     def __init__(self, depth):
-        layer = lambda: tm.nn.Sequential(norm=tm.nn.LayerNorm(), dense=tm.nn.Linear(8))  # noqa: E731
-        self.layers = [layer() for _ in range(depth)]
+        self.layers = [
+            tm.nn.Sequential(norm=tm.nn.LayerNorm(), dense=tm.nn.Linear(8)) for _ in range(depth)
+        ]
 
     def __call__(self, x):
         features = [x]

@@ -157,12 +157,12 @@ def test_without_styles_only_the_text_shows(page):
     assert page.locator("body").inner_text().strip("\n") == str(flow_of("gpt2"))
 
 
-# For each row on show, its name, and where each of its lines starts and ends.
+# For each row on show, its name, the ends of its lines, any spare pictures, and its picture's box.
 LINES = """rows => rows.map(row => {
   const [svg, ...more] = [...row.querySelectorAll('svg')].filter(svg => svg.checkVisibility());
   const ends = path => [0, path.getTotalLength()].map(at => path.getPointAtLength(at));
   const lines = [...svg.querySelectorAll('path')].map(p => ends(p).map(e => [e.x, e.y]));
-  return [row.cells[0].innerText.trim(), lines, more.length, row.offsetHeight];
+  return [row.cells[0].innerText.trim(), lines, more.length, svg.getBoundingClientRect().toJSON()];
 })"""
 
 
@@ -170,11 +170,12 @@ LINES = """rows => rows.map(row => {
 def test_the_lanes_of_closed_blocks_lead_to_each_source(page, seed):
     model, reads = tangle(seed)
     page.set_content(tm.flow(model, X).to_html())
-    for summary in page.locator("details[open] summary").all():
+    for summary in page.locator("details[open] summary").all()[::-1]:
         summary.click()
-    found, lanes = {}, {}
-    for name, lines, more, height in page.locator("tbody tr:visible").evaluate_all(LINES):
-        assert (more, height) == (0, 22)
+    found, lanes, bottom = {}, {}, None
+    for name, lines, more, box in page.locator("tbody tr:visible").evaluate_all(LINES):
+        assert not more and abs(box["top"] - (bottom or box["top"])) < 1  # the pictures touch
+        bottom, height = box["bottom"], box["height"]
         lines = [(round(x), round(start), round(end)) for (x, start), (_, end) in lines]
         assert {x for x, start, _ in lines if start == 0} == lanes.keys()
         found[name] = {lanes[x] for x, start, end in lines if start == 0 and end < height}

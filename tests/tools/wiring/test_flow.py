@@ -216,6 +216,13 @@ def test_a_jaxpr_that_is_not_known_to_run_is_joined_to_all_around_it():
     empty = Wired(lambda s, x: jax.lax.scan(lambda c, _: (s.a(c), None), x, length=0)[0], "a")
     assert tm.flow(empty.init(0), X).edges == chain() | chain("a", "a")
 
+    def writing(self, x):
+        ref = jax.new_ref(jnp.zeros_like(x))
+        jax.lax.scan(lambda *_: (jax.ref.set(ref, ..., self.a(x)), None), None, length=0)
+        return ref[...]
+
+    assert tm.flow(Wired(writing, "a").init(0), X).edges >= chain("a")
+
 
 def test_inside_a_transform_and_with_jit_disabled():
     model, found = tm.nn.Scan(linear(), 3).init(0, X), []

@@ -20,7 +20,7 @@ from treemod.summary.values import dtypes_in, with_arrays_as
 from treemod.tools.wiring.folding import folded
 from treemod.tools.wiring.lanes import HEIGHT, PITCH, Lanes
 from treemod.tools.wiring.rows import NEVER_USED, FlowRow
-from treemod.tools.wiring.tracing import Part
+from treemod.tools.wiring.tracing import FlowPart
 
 _MOST_LANES = 12  # more can't be followed by eye
 _LONGEST_OUTPUT = 40
@@ -70,10 +70,10 @@ class FlowTables:
         header = [cell(name, "strong") for name in ("path", "module", "output", "")]
         rows = []
         for row, label in zip(self.rows, labels, strict=True):
-            style = "strong" if row.part is Part.BLOCK else "" if row.path else "dim"
+            style = "strong" if row.part is FlowPart.BLOCK else "" if row.path else "dim"
             name: Line = (" " * indent * row.depth, "indent"), (label, style)
             times: Line = ((f" {TIMES}{row.times}", "mark"),) if row.times != 1 else ()
-            output = cell(self._output(row), "shape" if row.part is Part.MODULE else "dim")
+            output = cell(self._output(row), "shape" if row.part is FlowPart.MODULE else "dim")
             gap = "  " if row.warning and row.note else ""
             notes = tuple(s for s in [(row.warning, "alert"), (gap + row.note, "dim")] if s[0])
             rows.append(((name + times,), cell(row.type, "type"), output, (notes,)))
@@ -91,7 +91,7 @@ class FlowTables:
 
     def _with_sources(self, indent: int = 2) -> Table:
         """The table that names each row's sources. Rows that share a name are numbered."""
-        names = [printable(row.path) or row.label for row in self.rows]
+        names = [printable(row.path) or row.label.rpartition(", ")[2] for row in self.rows]
         counts, seen, labels = collections.Counter(names), collections.Counter(), []
         for at, row in enumerate(self.rows):
             seen[names[at]] += 1
@@ -101,7 +101,7 @@ class FlowTables:
         # Further down, a block's last row goes by the name of the block.
         blocks: dict[int, list[int]] = collections.defaultdict(list)
         for at, row in enumerate(self.rows):
-            if row.part is Part.BLOCK and row.path:
+            if row.part is FlowPart.BLOCK and row.path:
                 blocks[at + row.size - 1].append(at)
 
         def sources(at: int) -> Cell:
@@ -121,7 +121,7 @@ class FlowTables:
         tree = []
         for at, row in enumerate(self.rows):
             icon = lanes.svg(at, lanes.stretches[at], "tm-own") if self.has_lanes else ""
-            if self.has_lanes and row.part is Part.BLOCK:
+            if self.has_lanes and row.part is FlowPart.BLOCK:
                 icon += lanes.svg(at, lanes.closed(at), "tm-all")
             hides = not row.warning and any(each.warning for each in self.rows[at : at + row.size])
             totals = {len(table.header) - 1: cell(f"partly {NEVER_USED}", "alert")} if hides else {}
@@ -132,7 +132,7 @@ class FlowTables:
         text = line_html(((to_text(self.tables, DEFAULT_WIDTH), ""),))
         return (
             f'<div class="tm-flow" style="--lanes:{width}px"><style>{_STYLE}</style>'
-            f'<pre style="margin:0;line-height:1.15;white-space:pre">{text}</pre>'
+            f'<pre style="font-size:12px;line-height:1.2;white-space:pre">{text}</pre>'
             f'<div hidden="hidden">{tree_page(fitted, tree) if tree else ""}</div></div>'
         )
 

@@ -16,7 +16,7 @@ from treemod.summary.recording import Forward, init_abstractly
 from treemod.summary.table import Tables
 from treemod.tools.wiring.display import FlowTables
 from treemod.tools.wiring.rows import FlowRow, RowMaker
-from treemod.tools.wiring.tracing import Part, trace
+from treemod.tools.wiring.tracing import FlowPart, trace
 
 INPUT, OUTPUT = "(input)", "(output)"
 
@@ -36,7 +36,7 @@ class Flow(Displayed):
     def edges(self) -> set[tuple[str, str]]:
         """`(source, target)` for each innermost module shown, and each one that reads it."""
         rows = self._rows
-        origins = [{INPUT} if row.part is Part.INPUT else {row.path} - {""} for row in rows]
+        origins = [{INPUT} if row.part is FlowPart.INPUT else {row.path} - {""} for row in rows]
         count = -1
         while count < (count := sum(map(len, origins))):  # again, for what goes back up a loop
             for found, row in zip(origins, rows, strict=True):
@@ -44,7 +44,7 @@ class Flow(Displayed):
         return {
             (origin, row.path or OUTPUT)
             for row in rows
-            if row.part in (Part.MODULE, Part.OUTPUT)
+            if row.part in (FlowPart.MODULE, FlowPart.OUTPUT)
             for source in row.sources
             for origin in origins[source]
         }

@@ -4,10 +4,9 @@ import collections
 import itertools
 from collections.abc import Sequence
 
-from treemod.core.wording import printable
 from treemod.summary.rows import follows
 from treemod.tools.wiring.rows import FlowRow
-from treemod.tools.wiring.tracing import Part
+from treemod.tools.wiring.tracing import FlowPart
 
 
 def folded(rows: Sequence[FlowRow]) -> list[FlowRow]:
@@ -23,11 +22,10 @@ def folded(rows: Sequence[FlowRow]) -> list[FlowRow]:
         while at < end:
             row, place = rows[at]._replace(depth=rows[at].depth + indent), len(shown)
             size, copies, how = _longest_run(rows, readers, at, end)
-            if copies > 1:
-                last = rows[at + size * (copies - 1)].path
-                how += "" if last == row.path else f", to {printable(last)}"
+            if (last := rows[at + size * (copies - 1)].label) != row.label:
+                how = f"{row.label} to {last}, {how}"
             if copies > 1 and (size > row.size or row.times > 1):  # the run needs its own heading
-                shown.append(FlowRow(Part.BLOCK, row.depth, "repeat", times=copies, note=how))
+                shown.append(FlowRow(FlowPart.BLOCK, row.depth, "repeat", times=copies, note=how))
                 add(at, at + size, indent + 1)
             else:
                 shown.append(row._replace(times=copies, note=how) if copies > 1 else row)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from treemod.summary.table import Line
 from treemod.tools.wiring.rows import NEVER_USED, FlowRow
-from treemod.tools.wiring.tracing import Part
+from treemod.tools.wiring.tracing import FlowPart
 
 PITCH, HEIGHT = 14, 22  # in pixels, between lanes and between rows
 _RADIUS, _BEND = 4, 7  # those of a dot, and of a lane's turn
@@ -36,7 +36,7 @@ class Lanes:
         self.stretches: list[Stretch] = []
         above: dict[int, int] = {}
         for at, row in enumerate(rows):
-            if row.part is Part.BLOCK:
+            if row.part is FlowPart.BLOCK:
                 self.stretches.append(Stretch(above, above))
                 continue
             read = frozenset(c for c, source in above.items() if c >= 0 and source in row.sources)
@@ -127,8 +127,8 @@ class Lanes:
         if dot is not None:
             row = self.rows[at]
             color = "tm-dead" if row.warning == NEVER_USED else f"tm-c{dot % COLORS}"
-            size, corner = (10, 2.5) if row.part is Part.BLOCK else (2 * _RADIUS, _RADIUS)
-            solid = " tm-solid" if row.path or row.part is Part.BLOCK else ""
+            size, corner = (10, 2.5) if row.part is FlowPart.BLOCK else (2 * _RADIUS, _RADIUS)
+            solid = " tm-solid" if row.path or row.part is FlowPart.BLOCK else ""
             place = f'x="{x_of(dot) - size // 2}" y="{middle - size // 2}" rx="{corner}"'
             shapes.append(f'<rect class="{color}{solid}" {place} width="{size}" height="{size}"/>')
         size = f'width="{len(self.columns) * PITCH}" height="{HEIGHT}"'

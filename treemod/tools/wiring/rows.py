@@ -15,7 +15,7 @@ from treemod.core.wording import printable
 from treemod.summary.recording import Recorded
 from treemod.summary.rows import ROOT
 from treemod.summary.values import value_text
-from treemod.tools.wiring.tracing import Op, Part, Traced, reached
+from treemod.tools.wiring.tracing import FlowPart, FlowTrace, Op, reached
 
 NEVER_USED = "never used"
 
@@ -23,7 +23,7 @@ NEVER_USED = "never used"
 class FlowRow(NamedTuple):
     """One row of a flow."""
 
-    part: Part
+    part: FlowPart
     depth: int  # how many blocks it is in
     label: str
     path: str = ""  # of a module or a block
@@ -43,12 +43,12 @@ class RowMaker:
     A call is *closed* if it is shown as one row. An operation in no closed call is *loose*.
     """
 
-    def __init__(self, traced: Traced, classes: Mapping[str, type], depth: int) -> None:
+    def __init__(self, traced: FlowTrace, classes: Mapping[str, type], depth: int) -> None:
         self.traced, self.classes = traced, classes
         self.closed: set[Recorded] = set()
         self.shown: dict[Recorded | None, Recorded | None] = {None: None}  # whose row has a call
         self._choose_calls(depth)
-        ends = [op for op in traced.ops if op.part in (Part.OUTPUT, Part.STATE)]
+        ends = [op for op in traced.ops if op.part in (FlowPart.OUTPUT, FlowPart.STATE)]
         self.live = reached([*ends, *traced.effects], lambda op: op.sources)
         self.dead = self._dead_calls()
         self.hidden_dead: dict[Recorded | None, list[Recorded]] = collections.defaultdict(list)
@@ -106,7 +106,7 @@ class RowMaker:
         """
         ops, results, around = self.traced.ops, self.traced.results, self._closed_around
         closed_paths = {c.path for c, row in self.shown.items() if c and row in self.closed}
-        ends = {op for op in ops if op.part in (Part.INPUT, Part.OUTPUT)}
+        ends = {op for op in ops if op.part in (FlowPart.INPUT, FlowPart.OUTPUT)}
         ends |= {op for op, owner in self.traced.owners.items() if owner not in closed_paths}
         returned = {op for call in results if self.shown[call] is call for op in results[call]}
         starts = [*ends, *returned, *self.traced.effects, *filter(around, self.live)]
@@ -126,7 +126,9 @@ class RowMaker:
             return callers <= {call.path} and ends.isdisjoint(later)
 
         cut = {(s, op) for op in readers for s in op.sources if is_own_state(s, op)}
-        origins = (op for op in readers if around(op) or op.part in (Part.INPUT, Part.OUTPUT))
+        origins = (
+            op for op in readers if around(op) or op.part in (FlowPart.INPUT, FlowPart.OUTPUT)
+        )
         drawn = reached(origins, lambda s: (op for op in readers[s] if (s, op) not in cut))
         return {
             op: [s for s in op.sources if s in drawn and (s, op) not in cut]
@@ -153,13 +155,13 @@ class RowMaker:
         for op in reversed([op for op in self.sources if op not in keys]):
             keys[op] = op
             row, *others = {keys.get(reader) for reader in readers[op]} or [None]
-            if others or not isinstance(row, Op) or not (op.part is row.part is Part.WORK):
+            if others or not isinstance(row, Op) or not (op.part is row.part is FlowPart.WORK):
                 continue
             is_near = len(self.sources[op]) == 1 or modules_before[op] == modules_before[row]
             if is_near and self.shown[op.call] is self.shown[row.call]:
                 keys[op] = row
         for op, sources in self.sources.items():
-            if op.part is Part.RESULT and keys[op] is op:
+            if op.part is FlowPart.RESULT and keys[op] is op:
                 keys[op] = keys[sources[0]]
         return keys
 
@@ -171,7 +173,7 @@ class RowMaker:
         for op in self.sources:
             members[keys[op]].append(op)
             item, above = self._closed_around(op) or op, self.shown[op.call]
-            if op.part is Part.STATE:  # it is shown right after the row that made it
+            if op.part is FlowPart.STATE:  # it is shown right after the row that made it
                 states[keys[self.sources[op][0]]].append(op)
             elif keys[op] is item:
                 above = self.shown[item.parent] if isinstance(item, Recorded) else above
@@ -198,7 +200,7 @@ class RowMaker:
                 rows.append(self._call_row(item, depth, above))
                 for each in beneath[item]:
                     add(each, depth + 1, item.path)
-                rows[place] = rows[place]._replace(part=Part.BLOCK, size=len(rows) - place)
+                rows[place] = rows[place]._replace(part=FlowPart.BLOCK, size=len(rows) - place)
             for each in states[item]:
                 add(each, depth, above)
 
@@ -222,7 +224,7 @@ class RowMaker:
         label = printable(_from(above, call.path or ROOT) + method)
         type_name = printable(getattr(self.classes.get(call.path), "__name__", ""))
         output = call.output.texts[0] if call.output else ""
-        row = FlowRow(Part.MODULE, depth, label, call.path or ROOT, type_name, output)
+        row = FlowRow(FlowPart.MODULE, depth, label, call.path or ROOT, type_name, output)
         if (outer := self.shown[call.parent]) and outer.repeats not in (0, call.repeats):
             how = "in turn" if call.side_by_side == outer.side_by_side else "side by side"
             row = row._replace(times=call.repeats // outer.repeats, note=how)
@@ -235,13 +237,15 @@ class RowMaker:
     def _loose_row(self, op: Op, joined: list[Op], depth: int, above: str) -> FlowRow:
         output = "" if op.value is None else value_text(op.value)
         row = FlowRow(op.part, depth, op.part.name.lower(), output=output)
-        if op.part is Part.WORK:
-            return row._replace(label=_label([each for each in joined if each.part is Part.WORK]))
-        if op.part is Part.STATE:
+        if op.part is FlowPart.WORK:
+            return row._replace(
+                label=_label([each for each in joined if each.part is FlowPart.WORK])
+            )
+        if op.part is FlowPart.STATE:
             return row._replace(label=printable(_from(above, op.name)), type=printable(op.detail))
         is_only = sum(each.part is op.part for each in self.sources) == 1 if op.name else True
         name = "" if is_only else printable(op.name if op.name[0] in "[." else f" {op.name}")
-        warning = NEVER_USED if op.part is Part.INPUT and op not in self.live else ""
+        warning = NEVER_USED if op.part is FlowPart.INPUT and op not in self.live else ""
         return row._replace(label=row.label + name, note=op.detail, warning=warning)
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import inspect
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from treemod.summary.recording import Forward, Recorded, Recorder, dry_run
 from treemod.summary.values import arrays_in
 
 
-class Part(enum.Enum):
+class FlowPart(enum.Enum):
     """The part that an operation or a row plays in a flow."""
 
     INPUT = enum.auto()
@@ -40,7 +39,7 @@ class Part(enum.Enum):
 class Op:
     """One operation. Weights and constants are not among its sources."""
 
-    part: Part
+    part: FlowPart
     sources: list["Op"]
     call: Recorded | None  # the innermost that it is in
     value: Any = None  # the type of its first result
@@ -49,7 +48,7 @@ class Op:
     detail: str = ""  # the kind of that state, or the number of steps of a carry's loop
 
 
-class Traced(NamedTuple):
+class FlowTrace(NamedTuple):
     """What one forward pass did."""
 
     ops: list[Op]  # in the order in which they ran
@@ -106,7 +105,7 @@ def _marked(array: Any, scope: str) -> Any:
 
 
 @jax.disable_jit(False)  # or a scan would be traced step by step
-def trace(sites: list[Site], forward: Forward, method: Callable[..., Any]) -> Traced:
+def trace(sites: list[Site], forward: Forward, method: Callable[..., Any]) -> FlowTrace:
     """Trace the model with these sites. The inputs are named as the parameters of `method`."""
     leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, ARRAYS)]
     arrays, rebuild_inputs = split_arrays(forward.inputs)
@@ -118,7 +117,7 @@ def trace(sites: list[Site], forward: Forward, method: Callable[..., Any]) -> Tr
     def run(weights: list[Any], arrays: list[Any]) -> list[Any]:
         marker, given = _Marker(object()), rebuild_inputs(arrays)
         names = _names_in(_by_parameter(method, given))
-        named = {id(x): _end(Part.INPUT, x, names.get(id(x), "")) for x in arrays_in(given)}
+        named = {id(x): _end(FlowPart.INPUT, x, names.get(id(x), "")) for x in arrays_in(given)}
         inputs.extend(named.get(id(x)) for x in arrays)
         model = rebuild(sites, dict(zip(leaves, weights, strict=True)))
         output, after = dry_run(model, sites[0].value, forward, given, marker)
@@ -126,11 +125,11 @@ def trace(sites: list[Site], forward: Forward, method: Callable[..., Any]) -> Tr
         names, old = _names_in({"": output}), set(map(id, weights))
         found = [*arrays_in(output), *filter(is_tracer, leaves_of(output))]
         values = list({id(x): x for x in found}.values())
-        ends.extend(_end(Part.OUTPUT, x, names.get(id(x), "")) for x in values)
+        ends.extend(_end(FlowPart.OUTPUT, x, names.get(id(x), "")) for x in values)
         for site in walk(after):
             if site.owner and is_tracer(site.value) and id(site.value) not in old:
                 kind = site.kind.__name__ if site.kind else ""
-                ends.append(_end(Part.STATE, site.value, site.path, kind))
+                ends.append(_end(FlowPart.STATE, site.value, site.path, kind))
                 owners[ends[-1]] = site.owner.path
                 values.append(site.value)
         return values
@@ -141,10 +140,10 @@ def trace(sites: list[Site], forward: Forward, method: Callable[..., Any]) -> Tr
     for end, value in zip(ends, values, strict=True):
         end.sources = [value] if value else []
     ops = [*filter(None, inputs), *reader.ops, *ends]
-    return Traced(ops, calls, owners, reader.effects, reader.derivatives, reader.results)
+    return FlowTrace(ops, calls, owners, reader.effects, reader.derivatives, reader.results)
 
 
-def _end(part: Part, array: Any, name: str, detail: str = "") -> Op:
+def _end(part: FlowPart, array: Any, name: str, detail: str = "") -> Op:
     return Op(part, [], None, jax.typeof(array), None, name, detail)
 
 
@@ -154,10 +153,8 @@ def _by_parameter(method: Callable[..., Any], inputs: Inputs) -> dict[str, Any]:
         parameters = list(inspect.signature(method).parameters.values())[1:]
     except (TypeError, ValueError):
         parameters = []
-    names = [p.name for p in itertools.takewhile(lambda p: p.kind < p.VAR_POSITIONAL, parameters)]
-    names += [
-        f"[{at}]" if len(inputs.args) > 1 else "" for at in range(len(names), len(inputs.args))
-    ]
+    names, count = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL], len(inputs.args)
+    names += [f"[{at}]" if count > 1 else "" for at in range(len(names), count)]
     return {**dict(zip(names, inputs.args, strict=False)), **inputs.kwargs}
 
 
@@ -184,7 +181,12 @@ class _JaxprReader:
         self.results: dict[Recorded, list[Op]] = {}
 
     def add(
-        self, part: Part, sources: _Values, call: Recorded | None, var: Any, equation: Any = None
+        self,
+        part: FlowPart,
+        sources: _Values,
+        call: Recorded | None,
+        var: Any,
+        equation: Any = None,
     ) -> Op:
         known = list(dict.fromkeys(filter(None, sources)))
         self.ops.append(Op(part, known, call, getattr(var, "aval", None), equation))
@@ -193,15 +195,16 @@ class _JaxprReader:
     def read(self, jaxpr: Jaxpr, inputs: _Values, call: Recorded | None) -> _Values:
         def constant(var: Any) -> Op | None:
             is_ref = isinstance(var.aval, AbstractRef)  # it needs a place for what is written
-            return self.add(Part.WORK, [], call, var) if is_ref else None
+            return self.add(FlowPart.WORK, [], call, var) if is_ref else None
 
         def rule(equation: JaxprEqn, operands: _Values) -> _Values:
             inner, mark, names, start = call, "", names_of(equation), len(self.ops)
             for name in names:
                 inner, mark = self.scopes.get(name, (inner, mark))
             if inner and mark:
-                op = self.add(Part.RESULT, operands, inner, None)
-                self.results.setdefault(inner, []).extend([op, *op.sources * (mark == _SEEN)])
+                op = self.add(FlowPart.RESULT, operands, inner, None)
+                unreplaced = op.sources if mark == _SEEN else []  # the caller reads these instead
+                self.results.setdefault(inner, []).extend([op, *unreplaced])
                 return [op] * len(equation.outvars)
             values = self.equation(equation, operands, inner)
             if "jvp()" in names:
@@ -215,27 +218,24 @@ class _JaxprReader:
         if not nested.jaxprs:
             return self.whole(equation, operands, call)
         start = len(self.ops)
-        exact = self.opened(equation, nested, operands, call)
-        values = self.entangled(equation, nested, operands, call) if exact is None else exact
-        if equation.effects and exact is None:
-            self.whole(equation, operands, call)
+        values = self.opened(equation, nested, operands, call)
+        if values is None:
+            values = self.entangled(equation, nested, operands, call)
         inside = set(self.ops[start:])
         if equation.effects or any(op.call is not call for op in inside):
             return values
         # No module is called inside, so each result can be one operation.
         del self.ops[start:]
-        if exact is None:
-            return self.whole(equation, operands, call)
         results = []
         for value, var in zip(values, equation.outvars, strict=True):
             needed = reached(filter(None, [value]), lambda op: op.sources if op in inside else ())
             sources = [op for op in operands if op in needed]
-            results.append(self.add(Part.WORK, sources, call, var, equation))
+            results.append(self.add(FlowPart.WORK, sources, call, var, equation))
         return results
 
     def whole(self, equation: JaxprEqn, operands: _Values, call: Recorded | None) -> _Values:
         """Read an equation as one operation, whose results all depend on all its operands."""
-        op = self.add(Part.WORK, operands, call, next(iter(equation.outvars), None), equation)
+        op = self.add(FlowPart.WORK, operands, call, next(iter(equation.outvars), None), equation)
         if equation.effects and equation.primitive.name not in ("get", "new_ref"):
             self.effects.append(op)
             for var, ref in zip(equation.invars, operands, strict=True):
@@ -251,7 +251,9 @@ class _JaxprReader:
         if nested.name == "cond":
             branches = [self.read(branch, operands[1:], call) for branch in nested.jaxprs]
             choices = zip(outs, *branches, strict=True)
-            return [self.add(Part.WORK, [operands[0], *x], call, v, equation) for v, *x in choices]
+            return [
+                self.add(FlowPart.WORK, [operands[0], *x], call, v, equation) for v, *x in choices
+            ]
         if nested.name == "while":
             test, body = params["cond_jaxpr"].jaxpr, params["body_jaxpr"].jaxpr
             middle, start = params["cond_nconsts"], len(operands) - len(outs)
@@ -259,7 +261,7 @@ class _JaxprReader:
             goes_on = self.read(test, [*operands[:middle], *carries], call)
             _feed_back(carries, self.read(body, [*operands[middle:start], *carries], call))
             lasts = zip(carries, outs, strict=True)
-            return [self.add(Part.WORK, [x, *goes_on], call, v, equation) for x, v in lasts]
+            return [self.add(FlowPart.WORK, [x, *goes_on], call, v, equation) for x, v in lasts]
         fits = (len(body.invars), len(body.outvars)) == (len(operands), len(outs))
         if len(nested.jaxprs) > 1 or not nested.times or not fits:
             return None
@@ -277,15 +279,19 @@ class _JaxprReader:
         self, equation: JaxprEqn, nested: Nested, operands: _Values, call: Recorded | None
     ) -> _Values:
         """Read jaxprs that may get any operand, and any result of their own, for any input."""
-        given = self.add(Part.CARRY, operands, call, None)
+        given = self.add(FlowPart.CARRY, operands, call, None)
         values = [x for j in nested.jaxprs for x in self.read(j, [given] * len(j.invars), call)]
         given.sources += filter(None, values)
-        return [self.add(Part.WORK, [given], call, var, equation) for var in equation.outvars]
+        results = self.whole(equation, operands, call)
+        self.ops[-1].sources = [given]
+        return results
 
     def carries(
         self, firsts: _Values, variables: Sequence[Any], call: Recorded | None, steps: str = ""
     ) -> list[Op]:
-        ops = [self.add(Part.CARRY, [x], call, v) for x, v in zip(firsts, variables, strict=False)]
+        ops = [
+            self.add(FlowPart.CARRY, [x], call, v) for x, v in zip(firsts, variables, strict=False)
+        ]
         for op in ops:
             op.detail = steps
         return ops
