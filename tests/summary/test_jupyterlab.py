@@ -13,6 +13,7 @@ import pytest
 
 from tests.summary import jupyterlab
 from tests.summary.real_models import MODELS, summary_of
+from tests.tools.wiring.models import flow_of
 
 ROOT = pathlib.Path(__file__).parents[2]
 CELLS = {
@@ -21,8 +22,21 @@ CELLS = {
     **{name: f"summary_of({name!r}, flops=True)" for name in MODELS},
     "plan": "import optax, treemod as tm; model, x = MODELS['gpt2']\n"
     "tm.plan(model(), x.update(shape=(8, 1024)), optax.adamw(1e-3), memory='40GB')",
+    "flow": "from tests.tools.wiring import models\n"
+    "tm.flow(models.UNet(), models.MODELS['unet'][1], depth=1)",
+    "flow scanned": "models.flow_of('scanned')",
+    "flow names": "from tests.summary.models import hostile; import jax, jax.numpy as jnp\n"
+    "x = jax.random.normal(jax.random.key(0), (64, 4)); tm.flow(hostile(), x)",
+    "values": "root = tm.nn.Lambda(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0))\n"
+    "body = tm.nn.Sequential(dense=tm.nn.Linear(64), drop=tm.nn.Dropout(0.1))\n"
+    "model = tm.nn.Sequential(body=body, root=root, head=tm.nn.MLP([64, 8])).init(0, x)\n"
+    "model.tabulate(x, stats=True, loss=lambda model, x: model(x).var())",
+    "metric": "tm.metrics.Accuracy().update(jnp.eye(4), jnp.array([0, 1, 2, 0]))",
+    "traceback": "model(x)",
     **{f"bare {name}": f"MODELS[{name!r}][0]()" for name in MODELS},
 }
+PICTURED = ["print gpt2", "resnet50", "gpt2", "bare cnn", "plan"]
+PICTURED += ["flow", "flow scanned", "values", "metric"]  # the traceback is below the metric
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +48,7 @@ def address_of(tmp_path_factory, request):
     home, folder = tmp_path_factory.mktemp("jupyter"), tmp_path_factory.mktemp("notebooks")
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, CELLS.values())))
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    notebook.cells[list(CELLS).index("traceback")].metadata.tags = ["raises-exception"]
     client = nbclient.NotebookClient(notebook, timeout=600, startup_timeout=300)
     client.execute(cwd=str(ROOT), env=jupyterlab.environment(home))
     for name in ("trusted", "untrusted"):
@@ -66,7 +81,7 @@ def lab(request, address_of, browser, tmp_path_factory):
         assert page.locator("#filebrowser").is_visible()  # it takes a fifth of the screen
         assert (outputs["cnn"].locator("style").count() > 0) == (trust == "trusted")
         pictures = tmp_path_factory.mktemp(f"{trust}-{theme}", numbered=False)
-        for name in ("print gpt2", "resnet50", "gpt2", "bare cnn", "plan"):
+        for name in PICTURED:
             outputs[name].evaluate("output => output.scrollIntoView()")
             page.screenshot(path=pictures / f"{name}.png")
         yield trust == "trusted", outputs
@@ -162,3 +177,60 @@ def test_a_plan_shows_its_bar_and_all_its_columns(lab):
     assert len(colours) == len(blocks) >= 5
     box, table = output.bounding_box(), output.locator("table").last.bounding_box()
     assert table["x"] + table["width"] <= box["x"] + box["width"]
+
+
+def assert_within(output, inner):
+    outer, box = output.bounding_box(), inner.bounding_box()
+    assert box["x"] + box["width"] <= outer["x"] + outer["width"]
+
+
+def test_a_flow_is_drawn_if_it_is_trusted_and_else_is_text(lab):
+    is_trusted, outputs = lab
+    output = outputs["flow scanned"]
+    table, text = output.locator("table"), output.locator("pre")
+    assert (table.is_visible(), text.is_visible()) == (is_trusted, not is_trusted)
+    assert output.inner_text().count("never used") == 2
+    assert_within(output, table if is_trusted else text)
+    if not is_trusted:
+        assert text.inner_text().strip("\n") == str(flow_of("scanned"))
+        return
+    rows, lanes = output.locator("tbody tr:visible"), output.locator("svg:visible")
+    assert rows.count() == lanes.count() == 30
+    edges = [(box["y"], box["height"]) for box in (each.bounding_box() for each in lanes.all())]
+    tops, bottoms = [y for y, _ in edges[1:]], [y + height for y, height in edges[:-1]]
+    assert tops == pytest.approx(bottoms, abs=0.5)  # the lanes have no gaps
+    output.locator("summary").first.click()
+    assert rows.count() == lanes.count() == 17
+    output.locator("summary").first.click()
+
+
+def test_a_name_in_a_flow_stays_text(lab):
+    output = lab[1]["flow names"]
+    assert "<img src=x onerror=alert(1)>" in output.inner_text()
+    assert output.locator("img, script").count() == 0
+
+
+def test_values_show_without_scrolling_and_a_closed_block_shows_its_own(lab):
+    is_trusted, outputs = lab
+    output = outputs["values"]
+    for table in output.locator("table").all():
+        assert_within(output, table)
+    leaves = output.locator("table").last
+    assert {"histogram", "gradient", "ratio"} <= set(leaves.locator("th").all_inner_texts())
+    assert "First NaN in the backward pass: made by Lambda at root" in output.inner_text()
+    head = leaves.locator("tr", has=leaves.page.locator("summary", has_text="head"))
+    assert head.inner_text().split() == ["head"]
+    head.locator("summary").click()
+    assert ("█" in head.inner_text()) == is_trusted
+    head.locator("summary").click()
+
+
+def test_a_metric_shows_its_result(lab):
+    assert "compute()=0.75" in lab[1]["metric"].inner_text()
+
+
+def test_a_traceback_fits_on_the_screen_and_ends_with_the_fix(lab):
+    output = lab[1]["traceback"]
+    text = output.inner_text()
+    assert text.count("File ") == 1 and output.bounding_box()["height"] < 400
+    assert "model.apply(x)" in text.strip().splitlines()[-2]

@@ -67,7 +67,7 @@ def _expanded(operation: Any) -> Nested:
 
 def _jaxprs_in(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
     for value in params.values():
-        for item in value if type(value) is tuple else (value,):
+        for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, jax.stages.Traced):
                 item = item.jaxpr
             if isinstance(item, Jaxpr):
@@ -84,6 +84,17 @@ def _times(name: str, params: Mapping[str, Any]) -> int | None:
         axes = params.get("manual_axes", params.get("newly_manual_axes", mesh.axis_names))
         return math.prod(mesh.shape[axis] for axis in axes)
     return 1 if name in CONTAINERS else None
+
+
+def carry_of(scan: JaxprEqn) -> slice:
+    """Where a scan's carry is among its operands. Constants come before it, and `xs` after."""
+    body = nested_in(scan).jaxprs[0]
+
+    def count_unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+
+    end = count_unsliced(scan.invars, body.invars)
+    return slice(end - count_unsliced(scan.outvars, body.outvars), end)
 
 
 def names_of(equation: JaxprEqn) -> Names:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from treemod.core.jaxprs import RECOMPUTED, TRANSPOSED, Names, bind, names_of, propagate
+from treemod.core.jaxprs import RECOMPUTED, TRANSPOSED, Names, bind, carry_of, names_of, propagate
 from treemod.core.paths import leaves_by_path
 from treemod.core.storage import Node
 from treemod.core.wording import brief
@@ -120,13 +120,11 @@ class _Search(NamedTuple):
     def _loop(self, equation: JaxprEqn, operands: list[_Traced]) -> list[Names]:
         """Run a scan a step at a time, and give the origin of each of its results."""
         body, steps = equation.params["jaxpr"], range(equation.params["length"])
-        # Constants and the carry come first, and have the same shapes inside the loop as outside.
-        whole = sum(map(_same_shape, equation.invars, body.in_avals))
-        carried = sum(map(_same_shape, equation.outvars, body.out_avals))
-        constants, carry = operands[: whole - carried], operands[whole - carried : whole]
+        place = carry_of(equation)
+        constants, carry, carried = operands[: place.start], operands[place], len(operands[place])
         stacked: list[Names] = [()] * (len(equation.outvars) - carried)
         for step in reversed(steps) if equation.params["reverse"] else steps:
-            slices = [self._sliced(each, step) for each in operands[whole:]]
+            slices = [self._sliced(each, step) for each in operands[place.stop :]]
             results = self.run(body, [*constants, *carry, *slices])
             carry = results[:carried]
             stacked = [a or b.origin for a, b in zip(stacked, results[carried:], strict=True)]
@@ -135,10 +133,6 @@ class _Search(NamedTuple):
     def _sliced(self, stack: _Traced, step: int) -> _Traced:
         array = stack.array[step]
         return _Traced(array, stack.origin if stack.origin and self.is_bad(array) else ())
-
-
-def _same_shape(variable: Any, aval: Any) -> bool:
-    return variable.aval.shape == aval.shape
 
 
 def _is_inexact(array: Any) -> bool:

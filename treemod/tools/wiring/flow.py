@@ -17,6 +17,7 @@ from treemod.summary.table import Tables
 from treemod.tools.wiring.display import FlowTables
 from treemod.tools.wiring.rows import FlowRow, RowMaker
 from treemod.tools.wiring.tracing import FlowPart, trace
+from treemod.tracebacks import entry_point
 
 INPUT, OUTPUT = "(input)", "(output)"
 
@@ -57,6 +58,7 @@ class Flow(Displayed):
         return FlowTables(self._rows).to_html()
 
 
+@entry_point
 def flow(model: Module, inputs: Any, *, depth: int = -1, call_method: Method = "__call__") -> Flow:
     """Show which module feeds which, in the order of their calls, without computing anything.
 

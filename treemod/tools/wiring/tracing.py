@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax.ref import AbstractRef
 
 from treemod.core.arrays import ARRAYS, is_tracer
-from treemod.core.jaxprs import Nested, names_of, nested_in, propagate
+from treemod.core.jaxprs import Nested, carry_of, names_of, nested_in, propagate
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.storage import is_module, leaves_of
 from treemod.placement.meta import split_arrays
@@ -267,11 +267,9 @@ class _JaxprReader:
             return None
         if nested.name != "scan" or nested.times == 1:
             return self.read(body, operands, call)
-        # A scan's constants come first, then its carry, and then what has an axis for the steps.
-        end = _count_unsliced(equation.invars, body.invars)
-        start = end - _count_unsliced(outs, body.outvars)
-        carries = self.carries(operands[start:end], outs, call, f"{nested.times} steps")
-        values = self.read(body, [*operands[:start], *carries, *operands[end:]], call)
+        carry, given = carry_of(equation), list(operands)
+        given[carry] = carries = self.carries(operands[carry], outs, call, f"{nested.times} steps")
+        values = self.read(body, given, call)
         _feed_back(carries, values)
         return values
 
@@ -300,7 +298,3 @@ class _JaxprReader:
 def _feed_back(carries: list[Op], values: _Values) -> None:
     for carry, value in zip(carries, values, strict=False):
         carry.sources += [value] if value else []
-
-
-def _count_unsliced(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
