@@ -10,8 +10,8 @@ from tests.examples.tour import TOUR, executed
 pytestmark = pytest.mark.slow
 
 # These cells show computed values, whose last digits depend on the processor and on JAX.
-TOLERANCE = {"nan": {"rel": 0.01, "abs": 1e-3}, "capture": {"abs": 3}}
-MEASURED = re.compile(r"(-?\d+\.\d+(?:e[-+]\d+)?|\d+(?=%))")
+MEASURING = {"define", "nan", "gradients", "train"}
+MEASURED = re.compile(r"(-?\d+(?:\.\d+)?(?:e[-+]\d+)?)")
 
 
 def outputs_of(notebook):
@@ -38,9 +38,9 @@ def test_the_saved_outputs_are_current(outputs):
     for cell, fresh in outputs.items():
         stale = f"Cell {cell!r} is stale. Run `python -m tests.examples.tour`."
         old, new = text_of(saved[cell]), text_of(fresh)
-        if cell in TOLERANCE:
-            old, new = (MEASURED.split(re.sub("[ ─]+", " ", text)) for text in (old, new))
-            expected = pytest.approx(list(map(float, new[1::2])), **TOLERANCE[cell])
+        if cell in MEASURING:
+            old, new = (MEASURED.split(re.sub("[ ─▁-█]+", " ", text)) for text in (old, new))
+            expected = pytest.approx(list(map(float, new[1::2])), rel=0.05, abs=0.011)
             assert list(map(float, old[1::2])) == expected, stale
             old, new = old[::2], new[::2]
         assert old == new, stale
@@ -54,33 +54,36 @@ def printed(outputs):
     return "".join(output.text for output in outputs if output.get("name") == "stdout")
 
 
-@pytest.mark.parametrize("cell", ["define", "bare", "nan"])
-def test_a_summary_or_a_model_shows_exactly_one_table(outputs, cell):
-    (output,) = outputs[cell]
-    assert output.data["text/html"].count("<table") == 1
-    assert "13,514" in output.data["text/html"]  # 3 * (64 * 64 + 3 * 64) + 64 * 10 + 10
+def shown(outputs):
+    (output,) = outputs
+    assert "text/html" in output.data
+    return output.data["text/plain"]
+
+
+def test_the_first_model_does_not_learn(outputs):
+    assert printed(outputs["define"]).split()[1:] == ["nan"] * 3
+
+
+def test_the_unused_branch_is_found(outputs):
+    unused = re.findall(r"(\w+) +\w+ +\S+ +never used", shown(outputs["unused"]))
+    assert unused == ["pool", "middle", "grow"]
+    assert "never used" not in shown(outputs["joined"])
+
+
+def test_the_nan_and_the_vanishing_gradient_are_found(outputs):
+    table = shown(outputs["nan"])
+    assert table.endswith("First NaN in the backward pass: made by UnitLength at norm")
+    assert "First NaN:" not in table
+    norms = dict(re.findall(r"(\w+) +kernel .* (\S+) +\S+$", table, re.MULTILINE))
+    assert 1e8 < float(norms["up"]) / float(norms["middle"]) < 1e9
 
 
 def test_an_assigned_summary_shows_nothing(outputs):
-    assert outputs["assign"] == []
+    assert outputs["mend"] == []
 
 
-def test_the_broken_shape_and_the_nan_are_located(outputs):
-    assert "Linear at 'head' expected 32 input features, but got 64" in printed(outputs["break"])
-    assert "The table so far" in printed(outputs["break"])
-    assert "First NaN: made by BatchNorm at blocks.1.norm" in outputs["nan"][0].data["text/html"]
-
-
-def test_a_class_can_be_redefined(outputs):
-    assert "Dropout(rate=0.2" in printed(outputs["redefine"])
-    assert "The earlier model has 13514 parameters" in printed(outputs["redefine"])
-
-
-def test_it_trains_and_plots(outputs):
+def test_the_mended_model_learns(outputs):
+    norms = printed(outputs["gradients"]).split()[1::2]
+    assert len(norms) == 5 and all(0.01 < float(norm) < 1 for norm in norms)
     assert any("image/png" in output.get("data", {}) for output in outputs["train"])
-    assert float(re.findall(r"accuracy: ([\d.]+)%", printed(outputs["capture"]))[0]) > 88
-
-
-def test_the_plan_does_not_fit_until_it_is_advised(outputs):
-    assert "of 24.0 GB: does not fit" in outputs["plan"][0].data["text/plain"]
-    assert ": fits.\n" in outputs["advice"][0].data["text/plain"]
+    assert float(re.findall(r"Held-out loss: ([\d.]+),", printed(outputs["train"]))[0]) < 0.05
