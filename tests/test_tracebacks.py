@@ -1,5 +1,6 @@
 """What an error shows: the user's frames, few of ours, and advice that works."""
 
+import dataclasses
 import inspect
 import pathlib
 import re
@@ -58,6 +59,9 @@ REFUSALS = {
     "a constructor": lambda model: Outer([model, model]),
     "a layer's constructor": lambda model: nn.MultiHeadAttention(8, 3),
     "an assignment": lambda model: setattr(model, "inner", None),
+    "a class": lambda model: type("Bad", (tm.Module,), {"__annotations__": {"init": int}}),
+    "all_of": lambda model: tm.all_of([3]),
+    "diff": lambda model: tm.diff({1: 2, "a": 3}, model),
     "a selector": lambda model: model.freeze("nowhere"),
     "surgery": lambda model: model.at["nowhere"].set(1),
     "a device": lambda model: model.to("nowhere"),
@@ -112,6 +116,25 @@ def test_a_cause_is_shortened_too(model):
     assert text.count("return self.inner(x)") == 3 and len(ours(text)) <= 1
 
 
+def test_the_members_of_a_group_are_shortened_too(model):
+    class Gatherer(Outer):
+        def __call__(self, x):
+            raise ExceptionGroup("mine", [raised_by(self.inner, x).value])
+
+    assert len(ours("".join(traceback.format_exception(raised_by(Gatherer(model), X).value)))) <= 2
+
+
+def test_a_frozen_exception_comes_through(model):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    def refuse(leaf):
+        raise Frozen
+
+    assert raised_by(model.map, refuse).type is Frozen
+
+
 def test_a_failed_table_ends_with_the_error():
     model = nn.Sequential(*(nn.Linear(8 + n) for n in range(30)), nn.Conv(4, (3, 3)))
     caught = raised_by(model.tabulate, X)
@@ -147,9 +170,12 @@ def test_a_batch_that_was_taken_for_several_arguments(run, batch):
     run(tm.Inputs(batch))
 
 
-def test_another_type_error_gets_no_advice_on_inputs():
-    caught = raised_by(nn.Lambda(lambda x, y: x + None).init, 0, (X, X))
+def test_other_errors_get_no_such_advice():
+    caught = raised_by(nn.Lambda(lambda x, y: total(x, axes=y)).init, 0, (X, X))
     assert caught.type is TypeError and "tm.Inputs" not in full_text(caught)
+    assert "tuple" not in full_text(raised_by(lambda: Reader().apply(X, call_method=3)))
+    caught = raised_by(nn.Lambda(lambda x: int("run 7 has been deleted")), X)
+    assert "donated" not in full_text(caught)
 
 
 def test_two_inputs_to_init():
@@ -253,7 +279,8 @@ def test_a_step_by_hand_on_a_model_with_state(f):
     assert stepped[1].var is model[1].var
 
 
-def test_a_users_own_nothing_is_like_a_filters():
-    layer = nn.Linear(2).init(0, X)
-    own = layer.replace(bias=tm.Nothing())
-    assert jax.tree.structure(own) == jax.tree.structure(layer.filter("kernel"))
+def test_inputs_that_are_spread_over_the_arguments_of_init():
+    layer, mask = nn.MultiHeadAttention(4, 2), np.ones((2, 2, 2), bool)
+    for call in lambda: layer.init(0, X, X, X), lambda: layer.tabulate(X, mask=mask):
+        assert "`tm.Inputs(x, mask=mask)`" in full_text(raised_by(call))
+    assert layer.init(0, tm.Inputs(X, mask=mask)).initialized

@@ -25,7 +25,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from treemod.core import Nothing
-from treemod.core.arrays import NOTHING, DType
+from treemod.core.arrays import DType
 from treemod.core.containers import Container, container_of, items_of, plain_of, plain_type
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Initializer
@@ -33,6 +33,7 @@ from treemod.core.paths import Role, leaf_sites, rebuild, walk
 from treemod.core.spec import Flags, Stage, layout_of, spec_of
 from treemod.core.storage import Node, fields_of, make, map_flags, storage
 from treemod.define.values import mark_holders
+from treemod.edit.leaves import NOTHING
 from treemod.edit.selectors import Selector
 from treemod.placement.declared import Declared, declared_device
 from treemod.placement.devices import Device, device_name

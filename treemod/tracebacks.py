@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar, cast
@@ -12,10 +13,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 C = TypeVar("C", bound=type)
 
 _CALLED_BY_US = ("jax", "contextlib")  # plumbing too, unless the user's code called it
-_DONATED = (
-    "A step deletes the arguments that are donated to it, and any model that shares their arrays. "
-    "Go on with what it returned, as in `model = step(model)`, or give it `model.copy()`."
-)
+
+# Errors of JAX and of Python that any entry point may meet, by their own words, and what to add.
+_FIXES = {
+    re.compile(r"(Array|[Bb]uffer) has been deleted"): (
+        "A step deletes the arguments that are donated to it, and any model that shares their "
+        "arrays. Go on with what it returned, as in `model = step(model)`, or give it "
+        "`model.copy()`."
+    ),
+    re.compile(r"^Module\.(init|tabulate)\(\) (takes|got an unexpected)"): (
+        "The model's inputs are one argument: `(x, y)`, or with keywords `tm.Inputs(x, mask=mask)`."
+    ),
+}
 
 
 def entry_point(f: F) -> F:
@@ -41,18 +50,21 @@ def entry_points(cls: C) -> C:
 
 
 def tidy(error: BaseException) -> None:
-    """Shorten the tracebacks of an error and of its causes, and explain a deleted array."""
-    is_deleted = isinstance(error, RuntimeError | ValueError) and "been deleted" in str(error)
-    if is_deleted and _DONATED not in getattr(error, "__notes__", ()):
-        error.add_note(_DONATED)
+    """Shorten the tracebacks of an error and of those that it holds, and add any known fix."""
+    if type(error).__module__.partition(".")[0] in ("builtins", "jax", "jaxlib"):
+        for words, fix in _FIXES.items():
+            if words.search(str(error)) and fix not in getattr(error, "__notes__", ()):
+                error.add_note(fix)
     if jax.config.values["jax_traceback_filtering"] == "off":
         return
     seen: set[int] = set()
-    link: BaseException | None = error
-    while link is not None and id(link) not in seen:
-        seen.add(id(link))
-        link.__traceback__ = _shortened(link.__traceback__, keep_ours=link is error)
-        link = link.__cause__ or link.__context__
+    waiting: list[BaseException | None] = [error]
+    while waiting:
+        if (each := waiting.pop()) is not None and id(each) not in seen:
+            seen.add(id(each))
+            each.with_traceback(_shortened(each.__traceback__, keep_ours=each is error))
+            members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            waiting += each.__cause__, each.__context__, *members
 
 
 def _shortened(entry: TracebackType | None, keep_ours: bool) -> TracebackType | None:

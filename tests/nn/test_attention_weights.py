@@ -134,3 +134,28 @@ def test_capture_gives_the_maps_of_each_copy_in_a_scan():
         return ours, theirs
 
     assert_close(*both(randomized(nn.Scan(Block(), 2), X)))
+
+
+def test_a_subclass_with_its_own_call_must_say_what_its_weights_are():
+    mask = np.tri(5, dtype=bool)[None, None]
+
+    class Masked(MultiHeadAttention):
+        def __call__(self, x):
+            return super().__call__(x, mask=mask)
+
+    class Advised(Masked):
+        def attention_weights(self, x):
+            return super().attention_weights(x, mask=mask)
+
+    with pytest.raises(TypeError, match=r"call `super\(\).attention_weights"):
+        Masked(8, 2).init(0, X).attention_weights(X)
+    layer = Advised(8, 2).init(0, X)
+    assert_close(output_from(layer.attention_weights(X), layer, X), layer(X))
+
+
+def test_they_use_up_no_random_key():
+    noisy = nn.Lambda(lambda x: x + jax.random.normal(tm.next_key(), x.shape))
+    layer = MultiHeadAttention(8, 2, query_norm=noisy).init(0, X)
+    (weights, y), _ = layer.apply(X, rng=0, call_method=lambda a, x: (a.attention_weights(x), a(x)))
+    assert_close(y, layer.apply(X, rng=0)[0])
+    assert_close(output_from(weights, layer, X), y)

@@ -1,12 +1,10 @@
-"""Tell what sort of array a leaf is, and stand in for one that is left out."""
+"""Tell what sort of array a leaf is."""
 
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-
-from treemod.core import Nothing
 
 DType: TypeAlias = np.dtype[np.generic]
 
@@ -62,21 +60,3 @@ def strongly_typed(value: Any) -> Any:
     if isinstance(value, jax.ShapeDtypeStruct):
         return value
     return jnp.asarray(value, jnp.result_type(value))
-
-
-@jax.tree_util.register_pytree_node_class
-class NoArray(Nothing):
-    """The `Nothing` that modules hold. Arithmetic with it raises an error that gives the fix."""
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise TypeError(
-            "Cannot compute with `Nothing`, which stands in for a leaf that was filtered out, or "
-            "that has no gradient. Map over the same leaves of each tree, and merge the result: "
-            "`model.merge(jax.tree.map(f, model.trainable_parameters(), grads))`."
-        )
-
-    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __neg__ = __abs__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse
-
-
-NOTHING = NoArray()

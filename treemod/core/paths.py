@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from treemod.core import MISSING, Nothing, Tree
-from treemod.core.arrays import ARRAY_TYPES, NoArray, is_array
+from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import Container
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Initializer, Log, Parameter, State, is_kind
@@ -246,7 +246,7 @@ def _open(site: Site, statics: bool) -> list[Site]:
             if name not in layout.index and name not in layout.statics:
                 below.append(site.child(name, MISSING, _UNSET))
         return below
-    if value is None or type(value) in (NoArray, Nothing):
+    if value is None or type(value) is Nothing:
         site.role = _STATIC if value is None else _HOLE
         return []
     if isinstance(value, Container):

@@ -24,6 +24,7 @@ from treemod.core.fields import (
 from treemod.core.storage import Node, fields_of, modules_in, register
 from treemod.define.hidden_modules import hidden_modules
 from treemod.define.values import has_arrays
+from treemod.tracebacks import entry_point
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -39,6 +40,7 @@ else:
 _BEFORE = "_before_dataclass"
 
 
+@entry_point
 def define(cls: Any) -> None:
     """Read a new class's fields, give it a constructor if it has none, and register it with JAX.
 

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treemod.core import Nothing, Tree
-from treemod.core.arrays import ARRAY_TYPES, NOTHING, is_array
+from treemod.core.arrays import ARRAY_TYPES, is_array
 from treemod.core.containers import Container, container_of, items_of, plain_of, plain_type
 from treemod.core.fields import Declaration, schema_of
 from treemod.core.fingerprints import (
@@ -107,7 +107,7 @@ class _FieldSealer:
         if type(value) is Initializer or is_array(value):
             return Sealed(True, self._seal_leaf(value))
         if isinstance(value, Nothing) and (self.is_node or self.declared is None):
-            return Sealed(True, NOTHING)
+            return Sealed(True, value)
         if self.is_node and isinstance(value, numbers.Number | np.bool_):
             return Sealed(True, value)
         if self.is_node and _is_foreign_pytree(value):

@@ -18,6 +18,7 @@ from treemod.core.spec import Stage
 from treemod.core.storage import flags_of, static_data
 from treemod.core.wording import brief, listing
 from treemod.define.values import MAX_DEPTH
+from treemod.tracebacks import entry_point
 
 # What to call the flags whose own names would mean little to a user.
 _FLAG_NAMES = {
@@ -46,6 +47,7 @@ class _ChangeLine(NamedTuple):
     change: _SharedChange
 
 
+@entry_point
 def diff(a: Any, b: Any) -> list[str]:
     """How two modules differ in structure, settings, shape or dtype, one line for each path.
 

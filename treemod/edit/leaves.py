@@ -9,7 +9,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.core.arrays import NOTHING, can_hold, is_array, is_tracer, is_typed_key
+from treemod.core import Nothing
+from treemod.core.arrays import can_hold, is_array, is_tracer, is_typed_key
 from treemod.core.kinds import Initializer, is_kind
 from treemod.core.paths import (
     Role,
@@ -29,6 +30,8 @@ from treemod.define.values import as_jax_array
 from treemod.edit.selectors import Selector, select
 
 T = TypeVar("T")
+
+NOTHING = Nothing()
 
 
 def keep(

@@ -20,6 +20,7 @@ from treemod.core.kinds import is_kind
 from treemod.core.paths import Role, Site, join
 from treemod.core.storage import Node
 from treemod.core.wording import brief, closest, listing, suggestion
+from treemod.tracebacks import entry_point
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,6 +89,7 @@ Selector: TypeAlias = (
 )
 
 
+@entry_point
 def all_of(*selectors: Selector) -> Selector:
     """Select what every one of `selectors` selects.
 
@@ -100,6 +102,7 @@ def all_of(*selectors: Selector) -> Selector:
     return _Combination("all_of", _check_selectors(selectors, "all_of"))
 
 
+@entry_point
 def not_(*selectors: Selector) -> Selector:
     """Select what none of `selectors` selects.
 

@@ -50,8 +50,9 @@ from treemod.placement.devices import DeviceLike
 from treemod.run.apply import run_copy
 from treemod.run.call import forward
 from treemod.run.dropped import unstamped
+from treemod.run.keys import KeySource
 from treemod.run.runs import is_dry_run, run_for
-from treemod.run.scope import describe, path_of
+from treemod.run.scope import current_scope, describe, path_of
 from treemod.tracebacks import entry_point
 
 T = TypeVar("T")
@@ -335,10 +336,19 @@ class MultiHeadAttention(Layer):
         def run(layer: Self) -> jax.Array:
             return layer._before_out(inputs_q, inputs_k, inputs_v, mask, bias, positions, True)
 
+        scope, cls, base = current_scope(), type(self), MultiHeadAttention
+        is_inside = scope.call and scope.call.parent and scope.call.parent.module is self
+        has_own = cls.attention_weights is not base.attention_weights
+        if cls.__call__ is not base.__call__ and not (has_own or is_inside):
+            raise TypeError(
+                f"{describe(self)} has its own `__call__`, which may change the arguments. Define "
+                "`attention_weights` to match, and call `super().attention_weights(...)` in it."
+            )
         if run_for(self).creates:  # `init` must make the projections in the layer itself
             return run(self)
         # A copy takes the updates to a cache or a child. With no stamps, it may be dropped.
-        return run_copy(unstamped(self), path_of(self), run)[0]
+        keys = scope.keys.restarted() if isinstance(scope.keys, KeySource) else None
+        return run_copy(unstamped(self), path_of(self), run, keys)[0]
 
     def _before_out(
         self,

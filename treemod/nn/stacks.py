@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from numpy.typing import DTypeLike
 
-from treemod.core.arrays import NOTHING
 from treemod.core.kinds import Cache, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.spec import Flags, Stage
@@ -19,7 +18,7 @@ from treemod.core.storage import Node, Stacked, fields_of, flags_of, with_flags
 from treemod.core.tracing import is_staged, trace_state
 from treemod.core.wording import brief, listing
 from treemod.edit.diff import diff
-from treemod.edit.leaves import keep
+from treemod.edit.leaves import NOTHING, keep
 from treemod.edit.stacks import stacked, stacked_from
 from treemod.init.run import init_stack
 from treemod.module import Module

@@ -1,6 +1,7 @@
 """The method and arguments of a call, and how they pass through a JAX transform."""
 
 import re
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -71,7 +72,9 @@ def as_inputs(inputs: Any) -> Inputs:
 
 def note_unpacking(error: Exception, inputs: Inputs) -> None:
     """If a function refused its arguments, say how a dict or a tuple of inputs became several."""
-    is_refused = isinstance(error, TypeError) and _WRONG_ARGUMENTS.search(str(error))
+    *_, (caller, _) = traceback.walk_tb(error.__traceback__)
+    is_our_call = str(caller.f_globals.get("__name__")).startswith("treemod.")
+    is_refused = is_our_call and type(error) is TypeError and _WRONG_ARGUMENTS.search(str(error))
     is_several = inputs.kwargs or len(inputs.args) > 1
     if is_refused and is_several and _UNPACKED not in getattr(error, "__notes__", ()):
         error.add_note(_UNPACKED)
@@ -92,9 +95,10 @@ def resolve_method(module: Node, method: Any) -> Callable[..., Any]:
     if callable(method):
         return method
     if not isinstance(method, str):
+        fix = " To give several inputs, put them in a tuple: `model.init(key, (x, y))`."
         raise TypeError(
-            f"`call_method` is a method's name or a function of the module, not {brief(method)}. "
-            "To give several inputs, put them in a tuple: `model.init(key, (x, y))`."
+            f"`call_method` is a method's name or a function of the module, not {brief(method)}."
+            + (fix if split_arrays(method)[0] else "")
         )
     if method == "__call__" and not callable(module):
         raise TypeError(

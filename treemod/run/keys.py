@@ -111,6 +111,12 @@ class KeySource:
         name = relative(path, self.root) if f"{path}.".startswith(f"{self.root}.") else path
         return self._seed.key(f"{name}..{self._purpose}.{number}")
 
+    def restarted(self) -> "KeySource":
+        """A source that gives these keys again from the first, and leaves this one as it is."""
+        source = KeySource(self._seed, self._purpose, self.root, self.reseeds)
+        source.trace = self.trace
+        return source
+
 
 def rng_key(key: KeyLike) -> contextlib.AbstractContextManager[None]:
     """A context in which `tm.next_key()` draws its keys from `key`.

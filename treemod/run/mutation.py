@@ -21,6 +21,7 @@ from treemod.core.storage import Node, fields_of, is_mutable, modules_in, parts_
 from treemod.core.tracing import trace_state
 from treemod.define.hidden_modules import USE_FOREIGN, library_of
 from treemod.run.scope import describe
+from treemod.tracebacks import entry_point
 
 # The trace that a running method began in, and the ids of the modules that it watches.
 _WATCHED = contextvars.ContextVar[tuple[object, Set[int]]](
@@ -122,6 +123,7 @@ def watching(function: Callable[..., Any], is_call: bool) -> Callable[..., Any]:
     module's own fields, and any other method nothing more.
     """
 
+    @entry_point
     @functools.wraps(function)
     def method(module: Node, /, *args: Any, **kwargs: Any) -> Any:
         root, outer = Site("", module), _WATCHED.get()

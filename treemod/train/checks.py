@@ -24,7 +24,8 @@ from treemod.transforms.grad import is_gradient
 
 BATCHED = (
     "`jax.vmap` adds a leading axis to a model that it returns. To return one model for the whole "
-    "batch, write `jax.vmap(model.apply, out_axes=(0, None))`."
+    "batch, write `jax.vmap(model.apply, out_axes=(0, None))`. If it has BatchNorm, apply it to "
+    "the whole batch instead."
 )
 
 

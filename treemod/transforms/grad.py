@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from treemod.core.arrays import NOTHING
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.spec import Stamp
 from treemod.core.storage import flags_of, map_flags, modules_in
 from treemod.core.wording import brief
+from treemod.edit.leaves import NOTHING
 from treemod.edit.modes import check_frozen_ties
 from treemod.placement.explicit import refuse_split
 from treemod.run.dropped import checked_loss

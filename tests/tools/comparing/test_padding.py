@@ -106,3 +106,19 @@ def test_padding_that_reaches_the_result_is_a_difference():
     assert "compare on inputs without any" in " ".join(str(result).split())
     unpadded = tm.compare(ours, theirs, (X, np.tri(4, dtype=bool)[None, None]))
     assert unpadded.first is None and "padding" not in str(unpadded).lower()
+
+
+@pytest.mark.parametrize(
+    ("right", "hidden"),
+    [
+        (np.tri(4, dtype=bool) & np.kron(np.eye(2, dtype=bool), np.ones((2, 2), bool)), 1),
+        (np.tri(4, dtype=bool) | (np.arange(4) < 2), 3),
+    ],
+    ids=["the end of a packed sequence", "the end after a prefix"],
+)
+def test_a_hidden_token_that_no_other_would_see_is_not_padding(right, hidden):
+    ours, theirs = models()
+    keep = np.arange(4) != hidden
+    wrong = right & keep & keep[:, None]
+    inputs = [(X, np.broadcast_to(mask, (2, 1, 4, 4))) for mask in (wrong, right)]
+    assert tm.compare(ours, theirs, inputs[0], other_inputs=inputs[1]).first is not None

@@ -106,7 +106,11 @@ def compare(
             return result
         marked, note = unpadded()
         result = result if marked is mine else _comparison(marked, theirs, rename, atol, rtol)
-        return _with_note(result, note, "mark") if note else result
+        if result.first is None:  # the padding did differ, so the verdict must say so too
+            result = dataclasses.replace(result, _heading=(*result._heading, line(note, "mark")))
+        elif note:
+            result = _with_note(result, note, "mark")
+        return result
 
     given = inputs if other_inputs is MISSING else as_inputs(other_inputs)
     if not is_torch:

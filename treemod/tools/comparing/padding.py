@@ -95,7 +95,8 @@ class _AddNoise(Collector):
             return
         if not self.can_collect():
             return
-        weights = within(lambda: layer.attention_weights(*call.args, **call.kwargs), hooks=())
+        weigh = nn.MultiHeadAttention.attention_weights  # a subclass may have its own
+        weights = within(lambda: weigh(layer, *call.args, **call.kwargs), hooks=())
         sees = (weights != 0).any(-3)
         inputs = dict(zip(("inputs_q", "inputs_k"), call.args, strict=False)) | dict(call.kwargs)
         context = inputs.get("inputs_k")
@@ -117,10 +118,10 @@ class _AddNoise(Collector):
 def _padding(sees: jax.Array) -> jax.Array:
     """The tokens that see none and that none sees, given which keys each query sees.
 
-    A wrong mask may hide a real token. That shows in the other tokens, but in causal attention only
-    in later ones. So there, a token counts only if a real one follows it.
+    A wrong mask may hide a real token, and then the others may not show it. So only two patterns
+    count: padding on the left, and any padding where all the real tokens see each other.
     """
     is_real = sees.any(-1) | sees.any(-2)
-    is_followed = jax.lax.cumsum(is_real.astype(int), is_real.ndim - 1, reverse=True) > 0
-    looks_ahead = jnp.triu(sees, 1).any((-2, -1))[..., None]
-    return ~is_real & (is_followed | looks_ahead)
+    is_left = (jnp.cumsum(is_real, -1) == 0) & is_real.any(-1, keepdims=True)
+    is_encoder = (sees == (is_real[..., None] & is_real[..., None, :])).all((-2, -1))
+    return ~is_real & (is_left | (is_encoder & (is_real.sum(-1) > 1))[..., None])
