@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType
 
 import treemod as tm
@@ -151,3 +152,51 @@ def test_a_loss_must_be_a_scalar():
     with pytest.raises(TypeError, match=r"returned float32\[2, 4\]. Reduce it, as with `.mean"):
         model.tabulate(X, stats=True, loss=lambda model, x: model(x))
     assert "Loss:" in model.tabulate(X, stats=True, loss=lambda model, x: model(x).mean())
+
+
+def test_the_loss_does_not_run_in_the_precision_of_the_model():
+    teacher = linear().init(1).map(lambda kernel: kernel * 1e5)
+    model = linear().init(0).setup_mixed_precision(True, "float16")
+
+    def loss(model, x):
+        return ((model(x).astype("float32") - teacher(x) / 1e5) ** 2).mean(), None
+
+    assert_gradients_match(model, X, loss)
+
+
+def test_an_infinity_that_the_next_layer_turns_into_nan():
+    model = tm.nn.Sequential(linear(), root=tm.nn.Lambda(lambda x: jnp.sqrt(abs(x)))).init(0)
+    summary = model.tabulate(X * np.array([[0], [1]]), stats=True, loss=lambda m, x: m(x).sum())
+    assert summary.endswith("First NaN in the backward pass: made by Lambda at root")
+
+
+def test_no_one_is_blamed_for_sure_where_values_are_hidden():
+    model = tm.nn.Sequential(linear(), tm.nn.Lambda(jnp.log)).init(0)
+    summary = model.tabulate(X, stats=True, loss=lambda m, x: jax.vmap(m)(x).sum(), width=200)
+    assert summary.endswith("by the loss, or by a module that it calls inside a JAX transform")
+    assert "calls in one are blank" in summary
+
+
+def test_a_nan_beside_the_loss_is_no_fault():
+    summary = linear().init(0).tabulate(X, stats=True, loss=lambda m, x: (m(x).sum(), x / 0))
+    assert "First" not in summary
+
+
+def test_a_closed_blocks_ratio_leaves_out_its_frozen_weights():
+    model = tm.nn.Sequential(block=tm.nn.Sequential(linear(), linear())).init(0).freeze("block.0")
+    _, grads = tm.value_and_grad(squares, has_aux=True)(model, X)
+    norms = [np.linalg.norm(ravel_pytree(each.block[1])[0]) for each in (grads, model)]
+    lines = model.tabulate(X, stats=True, loss=squares, depth=1).splitlines()
+    ratio = next(line for line in lines if "2 Parameter" in line).split()[-1]
+    assert float(ratio) == pytest.approx(norms[0] / norms[1], rel=0.01)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
+def test_a_nan_is_found_on_a_mesh(axis_type):
+    mesh = jax.make_mesh((4,), ("data",), (axis_type,))
+    x = np.linspace(-1, 1, 8 * 64, dtype="float32").reshape(8, 64)
+    model = tm.nn.Sequential(tm.nn.Linear(64), root=tm.nn.Lambda(masked_root)).init(0, x)
+    x = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+    summary = model.shard(mesh).tabulate(x, stats=True, loss=lambda m, x: m(x).sum())
+    assert summary.endswith("made by Lambda at root")

@@ -28,7 +28,7 @@ def test_a_mode_is_marked_where_it_changes():
     model = Block(4).init(0, X)
     assert marks(model.tabulate()) == {}
     assert marks(model.eval().train("drop").tabulate()) == {"*": ("eval",), "drop": ("training",)}
-    assert "Block(features=4) eval" in shown(model.eval())
+    assert "rate=0.1) eval" in shown(model.eval())
 
 
 def test_donated_arrays_are_marked():
@@ -60,6 +60,7 @@ def test_the_step_counts_of_a_large_optimizer_are_not_cut_off():
 def test_a_metric_shows_its_result():
     metric = tm.metrics.Accuracy().update(np.eye(4), np.array([0, 1, 2, 0]))
     assert "compute()=0.75" in shown(metric) and "compute()=0.75" in repr(metric)
+    assert not jax.make_jaxpr(lambda metric: print(metric))(metric).eqns
     for other in metric.to("meta"), metric.parameters(), metric.map(str):
         assert "compute()" not in shown(other) + repr(other)
 
@@ -83,9 +84,9 @@ def test_a_closed_block_counts_its_arrays():
         (lambda layer, x: x * len(layer.kernel), False),
     ],
 )
-def test_a_module_whose_weights_are_read_is_not_marked(call, is_read, stats):
+def test_a_module_whose_weights_are_read_says_so(call, is_read, stats):
     summary = around(call).init(0).tabulate(X, stats=stats)
-    assert rows_of(summary)["layer"].marks == (() if is_read else ("not called",))
+    assert rows_of(summary)["layer"].marks == ("weights read" if is_read else "not called",)
 
 
 def test_a_class_name_stays_text():

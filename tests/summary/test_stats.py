@@ -220,3 +220,18 @@ def test_it_fits_and_names_what_it_leaves_out(width):
     assert max(map(len, summary.splitlines())) <= width
     assert "ratio" in summary
     assert "No column for" in summary or summary.count("  zeros: ") > 5  # or each row is a list
+
+
+def test_the_numbers_of_numpy_and_python_keep_their_64_bits():
+    numbers = [10**10, np.array([2**32, 2**33]), np.array([1e-60, 2e-60]), np.array([1e150, 1.0])]
+    model = Holder({str(n): jnp.zeros(2) for n in range(4)}).init(0)
+    summary = jax.tree.structure(model).unflatten(numbers).tabulate(stats=True)
+    for stats, array in zip(summary.leaf_stats.values(), numbers, strict=True):
+        assert_like_numpy(stats, array)
+
+
+def test_a_leaf_may_be_off_the_mesh_in_use():
+    model = linear().init(0).to(jax.devices()[1])
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        found = model.tabulate(stats=True).leaf_stats
+    assert_like_numpy(found["kernel"], model.kernel)

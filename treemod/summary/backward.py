@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
+from jax.sharding import Mesh
 
 from treemod.core.jaxprs import RECOMPUTED, TRANSPOSED, Names, bind, carry_of, names_of, propagate
 from treemod.core.paths import leaves_by_path
@@ -40,6 +41,11 @@ def value_and_aux(output: Any) -> tuple[Any, Any]:
     return value, aux
 
 
+def without_aux(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """A loss that returns only its value, so that a NaN beside it raises no alarm."""
+    return lambda model, /, *args, **kwargs: value_and_aux(loss(model, *args, **kwargs))[0]
+
+
 class Gradients(NamedTuple):
     """What differentiating a loss showed."""
 
@@ -55,7 +61,7 @@ def measure_gradients(model: Node, forward: Forward) -> Gradients:
     recorder = Recorder(object())
 
     def loss(private: Node, inputs: Any) -> jax.Array:
-        return value_and_aux(dry_run(private, model, forward, inputs, recorder)[0])[0]
+        return dry_run(private, model, forward, inputs, recorder)[0]
 
     def differentiate(*arrays: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
         value, grads = value_and_grad(loss)(*rebuild(arrays))
@@ -65,21 +71,27 @@ def measure_gradients(model: Node, forward: Forward) -> Gradients:
     value, grads = compiled(*arrays)
     stats, fault = measure_leaves(grads), None
     if jnp.isfinite(value) and (what := worst(stats.values())):
-        is_bad = _has_nan if what == "NaN" else _has_infinity
-        results = _Search(is_bad).run(compiled.trace(*arrays).jaxpr, [_Traced(a) for a in arrays])
+        with jax.set_mesh(_mesh_of(arrays)):  # which `jit` finds by itself, and an equation cannot
+            results = _Search().run(compiled.trace(*arrays).jaxpr, list(map(_Traced, arrays)))
         names = next((each.origin for each in results if each.origin), ())
         calls = {call.scope: call for call in recorder.calls}
-        made_by = [calls[name] for name in names if name in calls]
-        fault = Fault(what, made_by[-1]) if made_by else None
+        if made_by := [calls[name] for name in names if name in calls]:
+            fault = Fault(what, made_by[-1], may_be_inside=names[-1] == "shard_map")
     return Gradients(float(value), stats, fault)
 
 
-_has_nan = jax.jit(lambda x: jnp.isnan(x).any())
-_has_infinity = jax.jit(lambda x: jnp.isinf(x).any())
+def _mesh_of(arrays: list[Any]) -> Mesh | None:
+    meshes = (getattr(getattr(array, "sharding", None), "mesh", None) for array in arrays)
+    return next(filter(None, meshes), None)
+
+
+@jax.jit
+def _is_bad(array: jax.Array) -> jax.Array:
+    return ~jnp.isfinite(array).all()
 
 
 class _Traced(NamedTuple):
-    """An array, and the name stack of the backward equation from which its NaNs come, if any."""
+    """An array, and the name stack and name of the backward equation that spoilt it, if any."""
 
     array: Any
     origin: Names = ()
@@ -88,10 +100,10 @@ class _Traced(NamedTuple):
 class _Search(NamedTuple):
     """Runs a gradient's jaxpr an equation at a time, and follows each NaN from where it is made.
 
-    A NaN that is masked later does no harm, so the first one to be made may not be the culprit.
+    A NaN that is masked later does no harm, so the first one to be made may not be the culprit. An
+    infinity is followed too, since the next product may turn it into NaN.
     """
 
-    is_bad: Callable[[Any], Any]
     around: Names = ()
 
     def run(self, closed: Any, operands: Sequence[_Traced]) -> list[_Traced]:
@@ -105,7 +117,7 @@ class _Search(NamedTuple):
         name, params = equation.primitive.name, equation.params
         names = self.around + names_of(equation)
         is_backward = TRANSPOSED in names and RECOMPUTED not in names
-        bad = [is_backward and _is_inexact(x) and bool(self.is_bad(x)) for x in results]
+        bad = [is_backward and _is_inexact(x) and bool(_is_bad(x)) for x in results]
         if any(bad):
             inside = self._replace(around=names)
             if name in ("jit", "remat2", "closed_call"):
@@ -114,7 +126,7 @@ class _Search(NamedTuple):
                 return inside.run(params["branches"][int(operands[0].array)], operands[1:])
             if name == "scan":
                 return list(map(_Traced, results, inside._loop(equation, operands)))
-        origin = next((each.origin for each in operands if each.origin), names)
+        origin = next((each.origin for each in operands if each.origin), (*names, name))
         return list(map(_Traced, results, (origin if is_bad else () for is_bad in bad)))
 
     def _loop(self, equation: JaxprEqn, operands: list[_Traced]) -> list[Names]:
@@ -132,7 +144,7 @@ class _Search(NamedTuple):
 
     def _sliced(self, stack: _Traced, step: int) -> _Traced:
         array = stack.array[step]
-        return _Traced(array, stack.origin if stack.origin and self.is_bad(array) else ())
+        return _Traced(array, stack.origin if stack.origin and _is_bad(array) else ())
 
 
 def _is_inexact(array: Any) -> bool:

@@ -128,6 +128,7 @@ class Forward(NamedTuple):
     inputs: Inputs
     is_plain: bool  # the method is `__call__` or a `tm.forward` method, so hooks already see it
     on_failure: OnFailure | None = None
+    is_loss: bool = False  # so it is no method of the model, and does not run in its precision
 
     def call(self, recorder: Recorder, root: Node, inputs: Inputs) -> Any:
         """Call the model. If hooks would not see the method, record it as the model's own call."""
@@ -258,7 +259,7 @@ def dry_run(
     root = clone_with_flags(model, lambda flags, path: flags._replace(tag=Tag(recorder.tag, path)))
 
     def call() -> object:
-        with UNCHANGED if forward.is_plain else precision_of(root):
+        with UNCHANGED if forward.is_plain or forward.is_loss else precision_of(root):
             return within(
                 lambda: forward.call(recorder, root, inputs),
                 root=(root, ""),

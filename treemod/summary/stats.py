@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.summary.recording import Recorded
+from treemod.summary.recording import Recorded, Recorder
 from treemod.summary.rows import Stats
 from treemod.summary.values import arrays_in
 
@@ -93,8 +93,17 @@ def _has_values(array: Any) -> bool:
 
 def measure_leaves(leaves: Mapping[str, Any]) -> dict[str, Stats]:
     """Measure arrays by their paths. Only a few numbers for each leave its devices."""
-    arrays = {path: jnp.asarray(leaf) for path, leaf in leaves.items()}
-    arrays = {path: array for path, array in arrays.items() if _has_values(array)}
+    on_devices = {path: x for path, x in leaves.items() if isinstance(x, jax.Array)}
+    with jax.set_mesh(None):  # a leaf may be on other devices than the mesh in use
+        found = _measure_together(on_devices)
+        with jax.enable_x64(True):  # or NumPy's and Python's numbers would be cut to 32 bits
+            others = {path: jnp.asarray(x) for path, x in leaves.items() if path not in on_devices}
+            found |= _measure_together(others)
+    return {path: found[path] for path in leaves if path in found}
+
+
+def _measure_together(leaves: Mapping[str, jax.Array]) -> dict[str, Stats]:
+    arrays = {path: array for path, array in leaves.items() if _has_values(array)}
     # A program cannot span two sets of devices. Each gets one, with a branch for each type.
     examples: dict[Any, dict[Any, jax.Array]] = collections.defaultdict(dict)
     for array in arrays.values():
@@ -146,6 +155,7 @@ class Fault(NamedTuple):
     what: str  # "NaN" or "inf"
     call: Recorded | None  # None if it came in with the model's inputs
     step: int = 0  # how many times that call had already returned, as under `nn.Scan`
+    may_be_inside: bool = False  # whether it calls modules in a transform that hides their values
 
 
 def probe(inputs: Any, output: Any) -> tuple[list[Moments], list[Moments]]:
@@ -157,18 +167,21 @@ def _measure(tree: Any) -> list[Moments]:
     return [_moments(array if _has_values(array) else np.zeros(0)) for array in arrays_in(tree)]
 
 
-def gather_stats(probed: Probed) -> tuple[dict[Recorded, tuple[Stats, ...]], Fault | None]:
+def gather_stats(recorder: Recorder) -> tuple[dict[Recorded, tuple[Stats, ...]], Fault | None]:
     """Return each call's statistics, pooled over the steps of a scan, and the first fault."""
-    values = jax.device_get([value for _, value in probed])
+    values = jax.device_get([value for _, value in recorder.values])
     probed = [
         (call, [list(map(_as_stats, side)) for side in value])
-        for (call, _), value in zip(probed, values, strict=True)
+        for (call, _), value in zip(recorder.values, values, strict=True)
     ]
     steps: dict[Recorded, list[list[Stats]]] = {}
     for call, (_, outputs) in probed:
         steps.setdefault(call, []).append(outputs)
     stats = {call: tuple(map(pooled, zip(*each, strict=True))) for call, each in steps.items()}
-    return stats, _find_first(probed, "NaN") or _find_first(probed, "inf")
+    fault = _find_first(probed, "NaN") or _find_first(probed, "inf")
+    if fault and any(call.parent is fault.call for call in recorder.unprobed):
+        fault = fault._replace(may_be_inside=True)
+    return stats, fault
 
 
 def worst(stats: Iterable[Stats]) -> str:

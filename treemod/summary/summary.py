@@ -21,7 +21,7 @@ from treemod.core.wording import brief
 from treemod.placement.meta import is_meta, is_traceable
 from treemod.run.arguments import Inputs, Method, as_inputs, resolve_method
 from treemod.run.call import is_call
-from treemod.summary.backward import check_loss, measure_gradients
+from treemod.summary.backward import check_loss, measure_gradients, without_aux
 from treemod.summary.display import Displayed
 from treemod.summary.flops import costs_by_path
 from treemod.summary.layout import SummaryTables
@@ -57,6 +57,7 @@ class Summary(Displayed, str):
     | `to blocks.11` | The last of them. Indented paths omit it, unless the numbers have gaps. |
     | `×3 calls` | Repeats of one call, in Python or by `scan`, `tm.vmap` or a `Stack`. |
     | `not called` | No call, by `__call__` or by a `tm.forward` method, at or beneath it. |
+    | `weights read` | No such call, but the result depends on its arrays, as with a tied head. |
     | `not built` | A layer that has yet to infer its shapes. The caption says `at least`. |
     | `tied to embed.embedding` | An alias made by `Tied`, which is counted at its source. |
     | `frozen` | A frozen module or parameter. |
@@ -106,8 +107,10 @@ class Summary(Displayed, str):
     gradient is not.
 
     One line covers all the steps of an `nn.Scan`, a series of like calls, or the leaves of one kind
-    in a closed block. Its histogram is then approximate. Blocks fold only if their values are
-    equal too. Outputs inside JAX's own transforms are blank, since values cannot leave them.
+    in a closed block. Its histogram is then approximate. A stacked weight is judged as a whole: for
+    one copy's figures, tabulate `scan[i]` of the model or of its gradients. Blocks fold only if
+    their values are equal too. Outputs inside JAX's own transforms are blank, since values cannot
+    leave them.
 
     Examples:
         >>> summary = tm.nn.Linear(3).tabulate(np.ones((8, 4)), flops=True)
@@ -263,9 +266,9 @@ def tabulate(
             raise ValueError("`loss` runs the model for real, so give `stats=True` too.")
     if inputs is not MISSING:
         on_failure = functools.partial(add_table_so_far, depth, view, width)
-        method = loss or resolve_method(model, call_method)
+        method = without_aux(loss) if loss else resolve_method(model, call_method)
         is_plain = loss is None and is_call(model, call_method)
-        forward = Forward(method, as_inputs(inputs), is_plain, on_failure)
+        forward = Forward(method, as_inputs(inputs), is_plain, on_failure, loss is not None)
     elif flops or loss or call_method != "__call__":
         asked = "flops=True" if flops else "loss" if loss else "call_method"
         if loss is None:
@@ -275,7 +278,7 @@ def tabulate(
             "a method that takes none."
         )
     if view.stats:
-        report = _measure(model, depth, forward, flops, has_loss=loss is not None)
+        report = _measure(model, depth, forward, flops)
     else:
         report = _trace(model, depth, forward, flops)
     return Summary._of(report, view, width)
@@ -309,9 +312,7 @@ def _trace(
     return survey(sites, depth, evidence)
 
 
-def _measure(
-    model: Node, depth: int, forward: Forward | None, flops: bool, has_loss: bool
-) -> Report:
+def _measure(model: Node, depth: int, forward: Forward | None, flops: bool) -> Report:
     """Survey a model with the values of its leaves, and of any forward and backward pass."""
     sites = walk(model)
     _check_real(sites, forward.inputs if forward else Inputs())
@@ -327,11 +328,11 @@ def _measure(
             return []
 
     recorder = run_for_real(model, forward, probe)
-    stats, fault = gather_stats(recorder.values)
+    stats, fault = gather_stats(recorder)
     evidence = evidence._replace(
         calls=recorder.calls, stats=stats, fault=fault, find_read=find_read
     )
-    if has_loss:
+    if forward.is_loss:
         evidence = evidence._replace(gradients=measure_gradients(model, forward))
     if flops:
         calls, jaxpr = trace_calls(sites, forward)

@@ -196,8 +196,8 @@ class _Survey:
             entry = entry.parent
 
     def _mark(self) -> None:
-        """Add the marks `not built`, `not called` and `failed`."""
-        evidence, idle = self.evidence, {}
+        """Add the marks `not built`, `not called`, `weights read` and `failed`."""
+        evidence, idle = self.evidence, []
         for path, entry in self.entries.items():
             schema = schema_of(type(entry.site.value))
             # The module may add arrays in its first call, though it declares no field for them.
@@ -206,12 +206,13 @@ class _Survey:
                 entry.shown.marks.append(NOT_BUILT)
                 self.unbuilt[path or ROOT] = entry
             if evidence.calls is not None and not entry.reached and callable(entry.site.value):
-                idle[entry.site] = entry
+                idle.append(entry)
+        read = set()
         for site in evidence.find_read() if idle else ():
             while site := site.owner:
-                idle.pop(site, None)
-        for entry in idle.values():
-            entry.marks.append(NOT_CALLED)
+                read.add(site)
+        for entry in idle:
+            entry.marks.append("weights read" if entry.site in read else NOT_CALLED)
         if evidence.failed and (culprit := _find_failed(evidence.calls or [], self.entries)):
             culprit.shown.marks.append(FAILED)
 
@@ -219,19 +220,20 @@ class _Survey:
         """Mark the module that made a pass's first NaN or infinity, and return a line on it."""
         if fault is None:
             return ""
-        what, call, step = fault
+        what, call, step, may_be_inside = fault
         start = f"First {what} in the backward pass" if is_backward else f"First {what}"
         if call is None:
             return f"{start}: in the inputs"
+        doubt = ", or by a module that it calls inside a JAX transform" if may_be_inside else ""
         if self._is_loss(call):
-            return f"{start}: made by the loss"
+            return f"{start}: made by the loss{doubt}"
         entry = self.entries[call.path]
         entry.shown.marks.append(f"first {what}{', backward' if is_backward else ''}")
         line = f"{start}: made by {type(entry.site.value).__name__} at {call.path or ROOT}"
         if not is_backward:
             line += f", at step {step} of {call.repeats} (from 0)" if call.repeats > 1 else ""
             line += self._bad_leaf(call.path)
-        return printable(line)
+        return printable(line + doubt)
 
     def _bad_leaf(self, path: str) -> str:
         """Name a leaf of the module at this path that is not finite, if there is one."""

@@ -21,7 +21,6 @@ GAP = 2  # between the columns of a table that is not boxed
 ABOUT = "\N{ALMOST EQUAL TO}"
 ARROW = "\N{RIGHTWARDS ARROW}"
 BLOCK = "\N{FULL BLOCK}"
-PLUS_MINUS = "\N{PLUS-MINUS SIGN}"
 STEPS = "▁▂▃▄▅▆▇█"  # the bars of a histogram
 TIMES = "\N{MULTIPLICATION SIGN}"
 

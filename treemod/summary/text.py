@@ -17,7 +17,6 @@ from treemod.summary.table import (
     BLOCK,
     DEFAULT_WIDTH,
     GAP,
-    PLUS_MINUS,
     STEPS,
     TIMES,
     Cell,
@@ -31,7 +30,7 @@ from treemod.summary.table import (
     wrap_line,
 )
 
-_IN_ASCII = str.maketrans({TIMES: "x", ARROW: "->", PLUS_MINUS: "+/-", ABOUT: "~", BLOCK: "#"})
+_IN_ASCII = str.maketrans({TIMES: "x", ARROW: "->", ABOUT: "~", BLOCK: "#"})
 _IN_ASCII |= str.maketrans(STEPS, "_.:-=+*#")
 _IN_ASCII |= str.maketrans("●○│─├┤┼┴╰╯╭┆┄", "*o|-++++\\//:.")  # the lanes of a flow
 _STYLES = {

@@ -10,7 +10,7 @@ from treemod.summary.cells import Cells, Tightening, is_fault, marks_of
 from treemod.summary.html import TreeRow, tree_page
 from treemod.summary.layout import SummaryTables, note_lines, total_lines
 from treemod.summary.rows import NO_GRADIENT, Leaf, Report, Row, RowCall, Shown, Stats
-from treemod.summary.stats import pooled
+from treemod.summary.stats import pooled, worst
 from treemod.summary.table import STEPS, TIMES, WIDEST_COLUMN, Cell, Line, Table, cell, first_fit
 
 
@@ -67,7 +67,12 @@ class ValueTables:
         # The totals and findings are those of the whole summary, so they go under the last table.
         caption = [] if self.of_outputs else total_lines(summary.report, {})
         caption += note_lines(usual, left_out, is_bare=False)
-        caption += [] if self.of_outputs else _findings(summary.report)
+        if not self.of_outputs:
+            caption += _findings(summary.report)
+        elif any(call.output_shapes and not call.stats for row in self.rows for call in row.calls):
+            caption.append(
+                (("Values cannot leave a JAX transform, so calls in one are blank.", "dim"),)
+            )
         return Table(
             header=tuple(cell(header, "strong") for header in headers),
             text_columns=headers.index("mean"),
@@ -99,7 +104,7 @@ class ValueTables:
         return {name: tuple(each.get(name, ()) for each in written) for name in self.figures}
 
     def to_html(self, width: float) -> str:
-        """Draw the table so that it folds. A closed block shows its parameters as one."""
+        """Draw the table so that it folds. A closed block shows its trainable weights as one."""
         table, position, _ = first_fit(self.tables(), width)
         headers = [header[0][0][0] for header in table.header]
         tree = []
@@ -108,7 +113,8 @@ class ValueTables:
             if not self.of_outputs and shown.end > shown.position + 1:
                 beneath = self.rows[shown.position : shown.end]
                 weights = [leaf for each in beneath for leaf in each.leaves if leaf.is_parameter]
-                figures = self._figures(_by_kind(weights), is_short=position > 0)
+                weights.sort(key=lambda leaf: leaf.frozen)
+                figures = self._figures(_by_kind(weights)[:1], is_short=position > 0)
                 totals = {at: figures[name] for at, name in enumerate(headers) if name in figures}
             is_wrong = any(map(is_fault, row.marks)) if self.of_outputs else _is_wrong(row)
             tree.append(TreeRow(row.depth, 0 if position else row.depth, totals, None, is_wrong))
@@ -116,11 +122,10 @@ class ValueTables:
 
 
 def _is_wrong(row: Row) -> bool:
-    """Whether one of a row's leaves is not finite, or has no gradient."""
-    return any(
-        (leaf.stats and leaf.stats.non_finite) or (leaf.gradient and leaf.gradient.zeros == 1)
-        for leaf in row.leaves
-    )
+    """Whether one of a row's leaves or gradients is not finite, or a gradient is all zeros."""
+    gradients = [leaf.gradient for leaf in row.leaves if leaf.gradient]
+    stats = [leaf.stats for leaf in row.leaves if leaf.stats]
+    return bool(worst(stats + gradients)) or any(each.zeros == 1 for each in gradients)
 
 
 def _outputs(row: Row, fold: bool) -> list[Measured]:
@@ -152,13 +157,16 @@ def _leaves(row: Row) -> list[Measured]:
 
 
 def _by_kind(leaves: list[Leaf]) -> list[Measured]:
-    """Pool the leaves of each kind into one line."""
+    """Pool the leaves of each kind into one line. Frozen ones have no gradient, so go apart."""
+    groups: dict[str, list[Leaf]] = {}
+    for leaf in filter(lambda leaf: leaf.stats, leaves):
+        groups.setdefault("frozen" if leaf.frozen else leaf.kind, []).append(leaf)
     lines = []
-    for kind in dict.fromkeys(leaf.kind for leaf in leaves if leaf.stats):
-        stats = [leaf.stats for leaf in leaves if leaf.kind == kind and leaf.stats]
-        gradients = [leaf.gradient for leaf in leaves if leaf.kind == kind and leaf.gradient]
+    for name, group in groups.items():
+        stats = pooled([leaf.stats for leaf in group if leaf.stats])
+        gradients = [leaf.gradient for leaf in group if leaf.gradient]
         gradient = pooled(gradients) if gradients else None
-        lines.append(Measured(f"{len(stats)} {kind}", "", pooled(stats), gradient))
+        lines.append(Measured(f"{len(group)} {name}", "", stats, gradient))
     return lines
 
 

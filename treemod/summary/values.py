@@ -19,6 +19,7 @@ from treemod.core.fields import read_signature, schema_of
 from treemod.core.kinds import Initializer
 from treemod.core.spec import Layout
 from treemod.core.storage import Node
+from treemod.core.tracing import is_eager
 from treemod.core.wording import listing, printable, shape_text
 from treemod.placement.meta import is_traceable, shape_of, split_arrays
 
@@ -80,10 +81,11 @@ class _Contents:
 
 def result_text(module: Node) -> str:
     """Write a metric's value as `compute()=0.75`, if the class asks for that and it is known."""
-    if not getattr(type(module), "_shows_result", False):
+    if not getattr(type(module), "_shows_result", False) or not is_eager():
         return ""
     try:
-        text = scalar_text(cast(Any, module).compute())
+        with jax.debug_nans(False):  # an empty metric gives NaN
+            text = scalar_text(cast(Any, module).compute())
     except Exception:  # its leaves may be donated, or be only shapes or labels
         return ""
     return text and f"compute()={text}"

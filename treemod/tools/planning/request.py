@@ -69,7 +69,8 @@ class PlanRequest(NamedTuple):
 
     def forward(self, inputs: Inputs) -> Forward:
         method = self.loss or resolve_method(self.model, self.call_method)
-        return Forward(method, inputs, is_call(self.model, self.call_method), _ON_FAILURE)
+        is_plain = is_call(self.model, self.call_method)
+        return Forward(method, inputs, is_plain, _ON_FAILURE, self.loss is not None)
 
 
 def for_planning(optimizer: Optimizer, unstack: bool | None) -> Optimizer:
