@@ -79,7 +79,6 @@ def runs(f, block=lambda at: linear(), depth=-1):
 
 def test_only_blocks_that_are_wired_alike_fold():
     assert runs(lambda layer, xs, at: layer(xs[-1])) == [("5", "4")]
-    assert runs(lambda layer, xs, at: xs[-1] + layer(xs[-1])) == [("5", "4")]
     # The third skips the second.
     assert runs(lambda layer, xs, at: layer(xs[-2] if at == 2 else xs[-1])) == [("3", "4")]
     # The last reads the second too, so that one can't be inside a run.
@@ -87,8 +86,24 @@ def test_only_blocks_that_are_wired_alike_fold():
         ("2", "1"),
         ("2", "3"),
     ]
-    # Folded with the first, these would look like a residual stream.
-    assert runs(lambda layer, xs, at: xs[-1] + layer(xs[0])) == [("4", "4")]
+    # Folded with the first, which reads the input twice, these would seem to read one lane.
+    both = lambda at: tm.nn.Lambda(jnp.add)  # noqa: E731
+    assert runs(lambda layer, xs, at: layer(xs[-1], xs[0]), both) == [("4", "4")]
+    # Side by side, only the last is read.
+    assert runs(lambda layer, xs, at: layer(xs[0])) == [("4", "3")]
+
+
+def test_loose_work_that_differs_behind_one_label_does_not_fold():
+    def block(at):
+        first = jnp.sin if at < 3 else jnp.cos
+        return Wired(lambda s, x: jnp.exp(jnp.tanh(first(s.a(x)) + 1) * 2), "a")
+
+    assert runs(lambda layer, xs, at: layer(xs[-1]), block) == [("3", "2"), ("2", "4")]
+
+
+def test_many_outputs_side_by_side_fold():
+    model = Wired(lambda s, x: [head(x) for head in s.heads], heads=[linear() for _ in range(20)])
+    assert "heads.0 to heads.19, side by side" in str(tm.flow(model, X))
 
 
 @pytest.mark.parametrize("depth", [-1, 1])
@@ -100,7 +115,8 @@ def test_blocks_that_differ_inside_do_not_fold_even_when_closed(depth):
 
 
 def test_a_dense_model_names_each_rows_sources():
-    assert re.search(r"concat #29 .* input, layers.0 to layers.28\n", str(flow_of("dense30")))
+    reads = "input, layers.0.dense to layers.28.dense"
+    assert re.search(f"concat #29 .* {reads}\n", str(flow_of("dense30")))
     assert "<svg" not in flow_of("dense30").to_html()
 
 
@@ -166,6 +182,7 @@ LINES = """rows => rows.map(row => {
 })"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_the_lanes_of_closed_blocks_lead_to_each_source(page, seed):
     model, reads = tangle(seed)

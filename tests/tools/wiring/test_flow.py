@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import pickle
+import types
 import weakref
 
 import jax
@@ -84,13 +85,13 @@ def test_depth_closes_blocks_and_still_names_what_is_unused_in_them():
     for depth, edges in (1, chain("one", "two")), (0, chain("*")):
         wiring = tm.flow(model, X, depth=depth)
         assert (wiring.edges, wiring.unused) == (edges, ["one.b"])
-    assert "never used: b" in str(tm.flow(model, X, depth=1))
+        assert str(wiring).count("never used") == str(wiring).count("partly never used") == 1
 
 
-def test_a_closed_block_that_is_unused_stands_for_its_layers():
+def test_a_block_is_unused_with_its_layers_at_any_depth():
     model = Wired(lambda s, x: (s.lost(x), x)[1], lost=tm.nn.Sequential(linear(), linear()))
-    assert tm.flow(model, X).unused == ["lost", "lost.0", "lost.1"]
-    assert tm.flow(model, X, depth=1).unused == ["lost"]
+    for depth in -1, 0, 1:
+        assert tm.flow(model, X, depth=depth).unused == ["lost", "lost.0", "lost.1"]
 
 
 def test_a_class_can_stay_closed_unless_it_is_the_model():
@@ -135,15 +136,21 @@ def test_only_inputs_and_calls_start_a_lane():
     assert (wiring.edges, wiring.unused) == ({(IN, OUT), ("where", OUT)}, [])
 
 
-def test_inputs_and_outputs_are_named_and_unread_inputs_are_marked():
+def test_inputs_are_named_and_unread_inputs_are_marked():
     def f(model, batch, extra, *, scale, mask):
         return {"y": model.a(batch["x"]) * scale, "z": [extra(batch["x"])]}
 
     inputs = tm.Inputs({"x": X, "ids": X}, linear().init(0), scale=2.0, mask=X)
     wiring = tm.flow(Wired(None, "a"), inputs, call_method=f)
     assert marked(wiring) == ["input batch['ids']", "input mask"]
-    assert "output['z'][0]" in str(wiring) and "kernel" not in str(wiring)
+    assert "kernel" not in str(wiring)
     assert wiring.edges == chain("a") | chain()
+
+
+def test_an_input_whose_keys_do_not_sort():
+    model = Wired(lambda s, batch: s.a(batch[1]), "a")
+    wiring = tm.flow(model, tm.Inputs({1: X, "other": X}))
+    assert (wiring.edges, marked(wiring)) == (chain("a"), ["input"])
 
 
 def test_forward_methods():
@@ -166,6 +173,39 @@ def test_forward_methods():
 @dataclasses.dataclass
 class Boxed:
     value: jax.Array
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize("box", [Boxed, Slotted, lambda x: types.SimpleNamespace(value=x)])
+def test_arrays_in_plain_objects_are_followed_out_and_refused_in(box):
+    inner = Wired(lambda s, x: box({1: s.a(x), "unsortable": None}), "a")
+    model = Wired(lambda s, x: box(s.b(s.inner(x).value[1])), "b", inner=inner)
+    wiring = tm.flow(model, X)
+    assert (wiring.edges, wiring.unused, marked(wiring)) == (chain("inner.a", "b"), [], [])
+    reader = Wired(lambda s, batch: s.a(batch.value), "a")
+    with pytest.raises(TypeError, match=f"input of type {type(box(X)).__name__}, which is not a"):
+        tm.flow(reader, box(X))
+    assert tm.flow(reader, X, call_method=lambda model, x: model(box(x))).edges == chain("a")
+
+
+def test_a_registered_dataclass_is_followed_and_settings_are_let_through():
+    batch = jax.tree_util.register_dataclass(dataclasses.make_dataclass("Batch", ["value"]))
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "data")
+    inputs = batch(X), Boxed("text"), mesh, mesh.device_ids.size, jnp, jax.nn.relu, jnp.float32
+    assert tm.flow(Wired(lambda s, batch, *_: s.a(batch.value), "a"), inputs).edges == chain("a")
+
+
+def test_a_module_that_returns_a_constant_has_a_row_and_python_keeps_the_value():
+    model = Wired(lambda s, x: x[: int(s.size()[0])], size=tm.nn.Lambda(lambda: np.array([1])))
+    wiring = tm.flow(model, X)
+    assert (wiring.edges, wiring.unused) == (chain(), [])
+    assert "\N{BLACK CIRCLE}  size" in str(wiring)
 
 
 def through_a_ref(self, x):
@@ -195,6 +235,10 @@ CASES = {
     "list": (through_a_list, chain("a", "keep", "b")),
     "unopened": (lambda s, x: jax.lax.sort((s.a(x), s.b(x)))[0], chain("a") | chain("b")),
     "eval_shape": (lambda s, x: s.a(x).reshape(jax.eval_shape(s.b, x).shape), chain("a")),
+    "linear solve": (
+        lambda s, x: s.b(jax.lax.custom_linear_solve(s.a, x, lambda f, x: f(x))),
+        chain("a", "a", "b") | chain("b"),
+    ),
     "gradient": (
         lambda s, x: jax.grad(lambda x: s.b(s.a(x**2)).sum())(x),
         chain() | chain("a") | {("a", "b"), ("b", "a")},

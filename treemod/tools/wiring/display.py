@@ -6,24 +6,16 @@ from collections.abc import Iterator, Sequence
 
 from treemod.core.wording import printable
 from treemod.summary.html import TreeRow, line_html, tree_page
-from treemod.summary.table import (
-    DEFAULT_WIDTH,
-    TIMES,
-    Cell,
-    Line,
-    Table,
-    cell,
-    first_fit,
-)
+from treemod.summary.table import DEFAULT_WIDTH, TIMES, Cell, Line, Table, cell, first_fit
 from treemod.summary.text import to_text
 from treemod.summary.values import dtypes_in, with_arrays_as
 from treemod.tools.wiring.folding import folded
 from treemod.tools.wiring.lanes import HEIGHT, PITCH, Lanes
-from treemod.tools.wiring.rows import NEVER_USED, FlowRow
+from treemod.tools.wiring.rows import NEVER_USED, PARTLY_UNUSED, FlowRow
 from treemod.tools.wiring.tracing import FlowPart
 
-_MOST_LANES = 12  # more can't be followed by eye
 _LONGEST_OUTPUT = 40
+_Column = list[Cell]  # with its header first
 
 _HUES = "#3d8bfd", "#f08c1a", "#12a77c", "#b569e0", "#1cb0c9", "#c9a50e"
 _FLOW = ".tm-flow.tm-flow.tm-flow.tm-flow"  # more specific than the rules for every table
@@ -52,102 +44,93 @@ class FlowTables:
     def __init__(self, rows: Sequence[FlowRow]) -> None:
         self.rows = folded(rows)
         self.lanes = Lanes(self.rows)
-        self.has_lanes = len(self.lanes.columns) <= _MOST_LANES
         dtypes = collections.Counter(each for row in self.rows for each in dtypes_in(row.output))
         del dtypes[""]
         self.dtype = max(dtypes, key=dtypes.__getitem__, default="")  # the one that goes unsaid
 
     def tables(self) -> Iterator[Table]:
-        if self.has_lanes:
-            table = self._table([row.label for row in self.rows])
+        """With lanes, then without the classes, and last with the names of the sources."""
+        if self.lanes.are_legible:
             lanes = [cell(""), *((self.lanes.text(at),) for at in range(len(self.rows)))]
-            rows = [(first, *cells) for first, cells in zip(lanes, table.all_rows(), strict=True)]
-            yield _holding(table, rows)
-            yield _holding(table, [row[:2] + row[3:] for row in rows])  # without the classes
-        yield self._with_sources()
+            paths, classes, *rest = self._columns(indent=2)
+            yield self._table([lanes, paths, classes, *rest])
+            yield self._table([lanes, paths, *rest])
+        yield self._with_sources(indent=2)
 
-    def _table(self, labels: list[str], indent: int = 2) -> Table:
-        header = [cell(name, "strong") for name in ("path", "module", "output", "")]
-        rows = []
-        for row, label in zip(self.rows, labels, strict=True):
+    def _table(self, columns: list[_Column]) -> Table:
+        header, *rows = zip(*columns, strict=True)
+        caption = cell(f"Arrays are {self.dtype} unless marked.", "dim") if self.dtype else ()
+        return Table(header, len(header), rows, caption=caption)
+
+    def _columns(self, indent: int, numbers: Sequence[str] = ()) -> list[_Column]:
+        """The paths, each with any number after it; the classes; the outputs; and any notes."""
+        columns = [[cell(name, "strong")] for name in ("path", "module", "output", "")]
+        paths, classes, outputs, notes = columns
+        for at, row in enumerate(self.rows):
             style = "strong" if row.part is FlowPart.BLOCK else "" if row.path else "dim"
+            label = row.label + (numbers[at] if numbers else "")
             name: Line = (" " * indent * row.depth, "indent"), (label, style)
             times: Line = ((f" {TIMES}{row.times}", "mark"),) if row.times != 1 else ()
-            output = cell(self._output(row), "shape" if row.part is FlowPart.MODULE else "dim")
+            paths.append((name + times,))
+            classes.append(cell(row.type, "type"))
+            outputs.append(self._output(row))
             gap = "  " if row.warning and row.note else ""
-            notes = tuple(s for s in [(row.warning, "alert"), (gap + row.note, "dim")] if s[0])
-            rows.append(((name + times,), cell(row.type, "type"), output, (notes,)))
-        count = 4 if any(row.note or row.warning for row in self.rows) else 3
-        caption = cell(f"Arrays are {self.dtype} unless marked.", "dim") if self.dtype else ()
-        return Table(tuple(header[:count]), count, [row[:count] for row in rows], caption=caption)
+            spans = (row.warning, "alert"), (gap + row.note, "dim")
+            notes.append((tuple(span for span in spans if span[0]),))
+        return columns if any(row.note or row.warning for row in self.rows) else columns[:3]
 
-    def _output(self, row: FlowRow) -> str:
+    def _output(self, row: FlowRow) -> Cell:
         def short(dtype: str, sizes: str) -> str:
             return f"{'' if dtype == self.dtype else dtype}[{sizes.replace(' ', '')}]"
 
         text = with_arrays_as(short, row.output)
         cut = text.rfind(", ", 0, _LONGEST_OUTPUT - 3)
-        return f"{text[:cut]}, ..." if len(text) > _LONGEST_OUTPUT and cut > 0 else text
+        text = f"{text[:cut]}, ..." if len(text) > _LONGEST_OUTPUT and cut > 0 else text
+        return cell(text, "shape" if row.part is FlowPart.MODULE else "dim")
 
-    def _with_sources(self, indent: int = 2) -> Table:
+    def _with_sources(self, indent: int) -> Table:
         """The table that names each row's sources. Rows that share a name are numbered."""
         names = [printable(row.path) or row.label.rpartition(", ")[2] for row in self.rows]
-        counts, seen, labels = collections.Counter(names), collections.Counter(), []
-        for at, row in enumerate(self.rows):
-            seen[names[at]] += 1
-            number = f" #{seen[names[at]]}" if counts[names[at]] > 1 else ""
-            labels.append(row.label + number)
-            names[at] += number
-        # Further down, a block's last row goes by the name of the block.
-        blocks: dict[int, list[int]] = collections.defaultdict(list)
-        for at, row in enumerate(self.rows):
-            if row.part is FlowPart.BLOCK and row.path:
-                blocks[at + row.size - 1].append(at)
-
-        def sources(at: int) -> Cell:
-            read = self.rows[at].sources
-            named = (names[s if s > at else min(blocks[s], default=s)] for s in read)
-            return cell(_with_ranges(list(named)))
-
-        table = self._table(labels, indent)
-        reads = [cell("reads", "strong"), *map(sources, range(len(self.rows)))]
-        rows = [(*r[:3], new, *r[3:]) for r, new in zip(table.all_rows(), reads, strict=True)]
-        return _holding(table, rows)._replace(wrap=16)
+        counts, seen, numbers = collections.Counter(names), collections.Counter(), []
+        for name in names:
+            seen[name] += 1
+            numbers.append(f" #{seen[name]}" if counts[name] > 1 else "")
+        reads = [_with_ranges([names[s] + numbers[s] for s in row.sources]) for row in self.rows]
+        columns = self._columns(indent, numbers)
+        columns.insert(3, [cell("reads", "strong"), *map(cell, reads)])
+        return self._table(columns)._replace(wrap=16)
 
     def to_html(self) -> str:
         """The table with SVG lanes, and the text for a notebook that strips styles and SVG."""
-        lanes, labels = self.lanes, [row.label for row in self.rows]
-        table = self._table(labels, 0) if self.has_lanes else self._with_sources(0)
+        lanes = self.lanes
+        if lanes.are_legible:
+            table, width = self._table(self._columns(indent=0)), len(lanes.columns) * PITCH
+        else:
+            table, width = first_fit([self._with_sources(indent=0)], DEFAULT_WIDTH).table, 0
         tree = []
         for at, row in enumerate(self.rows):
-            icon = lanes.svg(at, lanes.stretches[at], "tm-own") if self.has_lanes else ""
-            if self.has_lanes and row.part is FlowPart.BLOCK:
+            icon = lanes.svg(at, lanes.stretches[at], "tm-own") if lanes.are_legible else ""
+            if lanes.are_legible and row.part is FlowPart.BLOCK:
                 icon += lanes.svg(at, lanes.closed(at), "tm-all")
             hides = not row.warning and any(each.warning for each in self.rows[at : at + row.size])
-            totals = {len(table.header) - 1: cell(f"partly {NEVER_USED}", "alert")} if hides else {}
+            totals = {len(table.header) - 1: cell(PARTLY_UNUSED, "alert")} if hides else {}
             is_dead = row.warning == NEVER_USED
             tree.append(TreeRow(row.depth, 2 * row.depth, totals, is_fault=is_dead, icon=icon))
-        width = len(lanes.columns) * PITCH if self.has_lanes else 0
-        fitted = table if self.has_lanes else first_fit([table], DEFAULT_WIDTH).table
         text = line_html(((to_text(self.tables, DEFAULT_WIDTH), ""),))
         return (
             f'<div class="tm-flow" style="--lanes:{width}px"><style>{_STYLE}</style>'
             f'<pre style="font-size:12px;line-height:1.2;white-space:pre">{text}</pre>'
-            f'<div hidden="hidden">{tree_page(fitted, tree) if tree else ""}</div></div>'
+            f'<div hidden="hidden">{tree_page(table, tree)}</div></div>'
         )
 
 
-def _holding(table: Table, rows: list[tuple[Cell, ...]]) -> Table:
-    """The table with another header and other rows."""
-    return table._replace(header=rows[0], text_columns=len(rows[0]), rows=rows[1:])
-
-
 def _with_ranges(names: list[str]) -> str:
-    """List names, with `layers.0 to layers.9` for three or more whose numbers go up by one."""
+    """List names, with `h.0.mlp to h.9.mlp` for three or more whose numbers go up by one."""
     runs: list[list[str]] = []
     for name in names:
-        before = re.sub(r"[0-9]+\Z", lambda number: str(int(number[0]) - 1), name)
-        if runs and runs[-1][-1] == before != name:
+        numbers = re.finditer("[0-9]+", name)
+        before = (f"{name[: n.start()]}{int(n[0]) - 1}{name[n.end() :]}" for n in numbers)
+        if runs and runs[-1][-1] in before:
             runs[-1].append(name)
         else:
             runs.append([name])

@@ -1,14 +1,16 @@
 """`flow`, and the `Flow` that it gives."""
 
+import collections
 import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any
 
 from treemod.core.paths import Role, walk
-from treemod.core.storage import is_unfinished
+from treemod.core.storage import is_module, is_unfinished, leaves_of
 from treemod.core.wording import brief
 from treemod.module import Module
+from treemod.placement.meta import is_traceable
 from treemod.run.arguments import Method, as_inputs, resolve_method
 from treemod.run.call import is_call
 from treemod.summary.display import Displayed
@@ -16,19 +18,14 @@ from treemod.summary.recording import Forward, init_abstractly
 from treemod.summary.table import Tables
 from treemod.tools.wiring.display import FlowTables
 from treemod.tools.wiring.rows import FlowRow, RowMaker
-from treemod.tools.wiring.tracing import FlowPart, trace
+from treemod.tools.wiring.tracing import FlowPart, held_in, reached, trace
 from treemod.tracebacks import entry_point
 
 INPUT, OUTPUT = "(input)", "(output)"
 
 
 class Flow(Displayed):
-    """A model's wiring, as `tm.flow` returns it. It keeps no array alive, and can be pickled.
-
-    Attributes:
-        unused: The paths of the modules whose outputs reach no output, state or log, in the order
-            of their calls.
-    """
+    """A model's wiring, as `tm.flow` returns it. It keeps no array alive, and can be pickled."""
 
     def __init__(self, rows: Sequence[FlowRow], unused: list[str]) -> None:
         self._rows, self.unused = tuple(rows), unused
@@ -36,18 +33,15 @@ class Flow(Displayed):
     @functools.cached_property  # a residual stream of n blocks has about n * n / 2 edges
     def edges(self) -> set[tuple[str, str]]:
         """`(source, target)` for each innermost module shown, and each one that reads it."""
-        rows = self._rows
-        origins = [{INPUT} if row.part is FlowPart.INPUT else {row.path} - {""} for row in rows]
-        count = -1
-        while count < (count := sum(map(len, origins))):  # again, for what goes back up a loop
-            for found, row in zip(origins, rows, strict=True):
-                found.update(*(origins[source] for source in row.sources if not row.path))
+        rows, read = self._rows, collections.defaultdict(list)
+        for row in rows:
+            if row.part in (FlowPart.MODULE, FlowPart.OUTPUT):
+                read[row.path or OUTPUT] += row.sources
         return {
-            (origin, row.path or OUTPUT)
-            for row in rows
-            if row.part in (FlowPart.MODULE, FlowPart.OUTPUT)
-            for source in row.sources
-            for origin in origins[source]
+            (rows[at].path or INPUT, target)
+            for target, sources in read.items()
+            for at in reached(sources, lambda at: () if rows[at].path else rows[at].sources)
+            if rows[at].part in (FlowPart.MODULE, FlowPart.INPUT)
         }
 
     def _sections(self) -> list[Tables]:
@@ -63,7 +57,7 @@ def flow(model: Module, inputs: Any, *, depth: int = -1, call_method: Method = "
     """Show which module feeds which, in the order of their calls, without computing anything.
 
     Each call has a row with a solid dot, and a lane carries its output down to the rows that read
-    it. Hollow dots are the inputs and outputs, the operations between modules, and the state and
+    it. Hollow dots are the inputs, the output, the operations between modules, and the state and
     logs that an open block writes. A dashed lane takes a loop's carry back up. Numbered blocks that
     are wired alike are shown once. If there are over 12 lanes, each row names its sources instead.
 
@@ -74,14 +68,14 @@ def flow(model: Module, inputs: Any, *, depth: int = -1, call_method: Method = "
       that is shown as one row is `"*"`.
     - `unused` lists the modules, blocks too, whose outputs reach no output, state or log in any of
       their calls. What a module writes to its own state does not count, so a BatchNorm whose output
-      is dropped is unused. A closed module that is unused stands for all that is in it. Such calls,
-      and inputs that reach nothing, are marked `never used`.
+      is dropped is unused. It does not depend on `depth`. Such calls, and inputs that reach
+      nothing, are marked `never used`, and a row that hides one is `partly never used`.
 
-    Only calls, and the arrays in the inputs' pytrees, start a lane. So a Python number has none,
-    nor have positions from `arange`, a weight that is read without calling its module, and the
-    state that a module keeps for its own next call. Every branch of a `cond` counts, and a loop may
-    run for any number of steps. The results of any other primitive depend on all its operands, even
-    in `0 * x`.
+    Only calls, and the arrays among the inputs, start a lane. So a Python number has none, nor have
+    positions from `arange`, a NumPy array that a module returns, a weight that is read without
+    calling its module, and the state that a module keeps for its own next call. Every branch of a
+    `cond` counts, a loop may run for any number of steps, and a ref holds all that is ever written
+    to it. The results of any other primitive depend on all its operands, even in `0 * x`.
 
     A class with `closed_in_flow = True`, as `MultiHeadAttention` has, is one row whatever the
     `depth`. To look inside such a layer, give it to `flow` as the model.
@@ -123,12 +117,20 @@ def flow(model: Module, inputs: Any, *, depth: int = -1, call_method: Method = "
             f"`depth` is a number of levels, not {brief(depth)}: -1 opens every level, and 0 shows "
             "the model as one row."
         )
-    method = resolve_method(model, call_method)
-    forward = Forward(method, as_inputs(inputs), is_call(model, call_method))
+    method, inputs = resolve_method(model, call_method), as_inputs(inputs)
+    for leaf in leaves_of((inputs.args, inputs.kwargs), is_module):
+        if not is_traceable(leaf) and any(map(is_traceable, held_in(leaf))):
+            raise TypeError(
+                f"`flow` can't follow the arrays in an input of type {type(leaf).__name__}, which "
+                "is not a pytree. Register its class, as with `jax.tree_util.register_dataclass`, "
+                "or pass the arrays and build it in `call_method=lambda model, x: ...`."
+            )
+    forward = Forward(method, inputs, is_call(model, call_method))
     sites = walk(model)
     if any(site.role is Role.MODULE and is_unfinished(site.value) for site in sites):
         sites = walk(init_abstractly(model, forward))
-    written = getattr(type(model), call_method, method) if isinstance(call_method, str) else method
+    is_name = isinstance(call_method, str)
+    bound = getattr(model, call_method) if is_name else functools.partial(method, model)
     classes = {site.path: type(site.value) for site in sites if site.role is Role.MODULE}
-    maker = RowMaker(trace(sites, forward, written), classes, depth)
+    maker = RowMaker(trace(sites, forward, bound), classes, depth)
     return Flow(maker.rows(), maker.unused())

@@ -11,6 +11,7 @@ from treemod.tools.wiring.tracing import FlowPart
 PITCH, HEIGHT = 14, 22  # in pixels, between lanes and between rows
 _RADIUS, _BEND = 4, 7  # those of a dot, and of a lane's turn
 COLORS = 6
+_MOST_LANES = 12  # more can't be followed by eye
 _TEXT_COLORS = "type", "mark", "shape"
 
 
@@ -50,8 +51,11 @@ class Lanes:
                 below[next(free)] = source
             self.stretches.append(Stretch(above, below, read, dot))
             above = below
+            if len(below) > _MOST_LANES:
+                break
         used = [c for each in self.stretches for c in (*each.below, each.dot or 0)]
         self.columns = range(min(used, default=0), max(used, default=0) + 1)
+        self.are_legible = len(self.columns) <= _MOST_LANES  # if not, they are left unfinished
 
     def closed(self, start: int) -> Stretch:
         """The lanes of the block at `start`, as if it were one row."""
