@@ -53,16 +53,22 @@ def _handed_on(
     second = rows[after.start]
     if first.label != second.label and not follows(first.label, second.label):
         return None
-    mine, its = ({s for at in b for s in rows[at].sources if s not in b} for b in (this, after))
+    mine, its = _read_by(rows, this), _read_by(rows, after)
     replaced, handed = sorted(mine - its), sorted(its - mine)
     if len(replaced) != len(handed) or any(at not in this for at in handed):
         return None
     moved = dict(zip([*this, *replaced], [*after, *handed], strict=True))
-    for at in this:
-        row, twin = rows[at] if at > start else first._replace(label=second.label), rows[at + size]
+    for at in this:  # compare each row with its twin in the next block
+        row = first._replace(label=second.label) if at == start else rows[at]
+        twin = rows[at + size]
         sources = tuple(sorted(moved.get(source, source) for source in row.sources))
         others = {reader for reader in readers[at] if not start <= reader < after.stop}
         allowed = set() if handed else {each for each in readers[at + size] if each not in after}
         if row._replace(path=twin.path, sources=sources) != twin or others != allowed:
             return None
     return [at - start for at in handed]
+
+
+def _read_by(rows: Sequence[FlowRow], block: range) -> set[int]:
+    """The rows outside a block that it reads."""
+    return {source for at in block for source in rows[at].sources if source not in block}
