@@ -153,6 +153,7 @@ def test_a_model_with_nothing_to_show():
     assert wiring.edges == set() and str(wiring) and wiring.to_html()
 
 
+@pytest.mark.slow
 def test_names_stay_text(page):
     name = "<img src=x>&amp;$x$[red]"
     layer = type(name, (tm.nn.Lambda,), {})(lambda batch: batch[name])
@@ -166,6 +167,7 @@ def test_names_stay_text(page):
     assert "new\\nline" in str(wiring)
 
 
+@pytest.mark.slow
 def test_without_styles_only_the_text_shows(page):
     page.set_content(flow_of("gpt2").to_html())
     assert page.locator("table").is_visible() and not page.locator("pre").is_visible()
@@ -201,6 +203,7 @@ def test_the_lanes_of_closed_blocks_lead_to_each_source(page, seed):
     assert found == reads
 
 
+@pytest.mark.slow
 def test_a_closed_block_says_that_it_hides_something_unused(page):
     page.set_content(flow_of("scanned").to_html())
     assert "partly" not in page.locator("table").inner_text()

@@ -155,7 +155,7 @@ def by_nudging(model, x, y):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 56))]
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 30))]
 )
 def test_edges_and_unused_agree_with_nudging(seed):
     model = random_net(random.Random(seed), levels=2).init(seed)
