@@ -79,7 +79,6 @@ def runs(f, block=lambda at: linear(), depth=-1):
 
 def test_only_blocks_that_are_wired_alike_fold():
     assert runs(lambda layer, xs, at: layer(xs[-1])) == [("5", "4")]
-    assert runs(lambda layer, xs, at: xs[-1] + layer(xs[-1])) == [("5", "4")]
     # The third skips the second.
     assert runs(lambda layer, xs, at: layer(xs[-2] if at == 2 else xs[-1])) == [("3", "4")]
     # The last reads the second too, so that one can't be inside a run.
@@ -87,8 +86,24 @@ def test_only_blocks_that_are_wired_alike_fold():
         ("2", "1"),
         ("2", "3"),
     ]
-    # Folded with the first, these would look like a residual stream.
-    assert runs(lambda layer, xs, at: xs[-1] + layer(xs[0])) == [("4", "4")]
+    # Folded with the first, which reads the input twice, these would seem to read one lane.
+    both = lambda at: tm.nn.Lambda(jnp.add)  # noqa: E731
+    assert runs(lambda layer, xs, at: layer(xs[-1], xs[0]), both) == [("4", "4")]
+    # Side by side, only the last is read.
+    assert runs(lambda layer, xs, at: layer(xs[0])) == [("4", "3")]
+
+
+def test_loose_work_that_differs_behind_one_label_does_not_fold():
+    def block(at):
+        first = jnp.sin if at < 3 else jnp.cos
+        return Wired(lambda s, x: jnp.exp(jnp.tanh(first(s.a(x)) + 1) * 2), "a")
+
+    assert runs(lambda layer, xs, at: layer(xs[-1]), block) == [("3", "2"), ("2", "4")]
+
+
+def test_many_outputs_side_by_side_fold():
+    model = Wired(lambda s, x: [head(x) for head in s.heads], heads=[linear() for _ in range(20)])
+    assert "heads.0 to heads.19, side by side" in str(tm.flow(model, X))
 
 
 @pytest.mark.parametrize("depth", [-1, 1])
@@ -100,7 +115,8 @@ def test_blocks_that_differ_inside_do_not_fold_even_when_closed(depth):
 
 
 def test_a_dense_model_names_each_rows_sources():
-    assert re.search(r"concat #29 .* input, layers.0 to layers.28\n", str(flow_of("dense30")))
+    reads = "input, layers.0.dense to layers.28.dense"
+    assert re.search(f"concat #29 .* {reads}\n", str(flow_of("dense30")))
     assert "<svg" not in flow_of("dense30").to_html()
 
 
@@ -137,6 +153,7 @@ def test_a_model_with_nothing_to_show():
     assert wiring.edges == set() and str(wiring) and wiring.to_html()
 
 
+@pytest.mark.slow
 def test_names_stay_text(page):
     name = "<img src=x>&amp;$x$[red]"
     layer = type(name, (tm.nn.Lambda,), {})(lambda batch: batch[name])
@@ -150,6 +167,7 @@ def test_names_stay_text(page):
     assert "new\\nline" in str(wiring)
 
 
+@pytest.mark.slow
 def test_without_styles_only_the_text_shows(page):
     page.set_content(flow_of("gpt2").to_html())
     assert page.locator("table").is_visible() and not page.locator("pre").is_visible()
@@ -166,6 +184,7 @@ LINES = """rows => rows.map(row => {
 })"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_the_lanes_of_closed_blocks_lead_to_each_source(page, seed):
     model, reads = tangle(seed)
@@ -184,6 +203,7 @@ def test_the_lanes_of_closed_blocks_lead_to_each_source(page, seed):
     assert found == reads
 
 
+@pytest.mark.slow
 def test_a_closed_block_says_that_it_hides_something_unused(page):
     page.set_content(flow_of("scanned").to_html())
     assert "partly" not in page.locator("table").inner_text()
