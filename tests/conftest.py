@@ -3,9 +3,11 @@
 With `JAX_PLATFORMS=cuda` the GPU is the default device, and meshes are made of those four.
 """
 
+import atexit
 import functools
 import gc
 import os
+import tempfile
 
 import jax
 import pytest
@@ -36,10 +38,12 @@ else:
 os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
 # Many tests compile the same program. Each worker has its own folder, since JAX takes no lock.
-if cache := os.environ.get("TREEMOD_TEST_CACHE"):
-    worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0")
-    jax.config.update("jax_compilation_cache_dir", os.path.join(cache, jax.__version__, worker))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+CACHE = tempfile.TemporaryDirectory()
+atexit.register(CACHE.cleanup)
+cache = os.environ.get("TREEMOD_TEST_CACHE", CACHE.name)  # CI's runs share one
+worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0")
+jax.config.update("jax_compilation_cache_dir", os.path.join(cache, jax.__version__, worker))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 if ON_GPU:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # processes share the GPU

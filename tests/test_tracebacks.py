@@ -139,7 +139,7 @@ def test_a_failed_table_ends_with_the_error():
     model = nn.Sequential(*(nn.Linear(8 + n) for n in range(30)), nn.Conv(4, (3, 3)))
     caught = raised_by(model.tabulate, X)
     lines = full_text(caught).splitlines()
-    assert len(lines) > 60 and str(caught.value) in "\n".join(lines[-6:])
+    assert len(lines) > 60 and lines[-2].endswith(str(caught.value))
 
 
 def test_an_entry_point_keeps_its_signature():

@@ -22,7 +22,8 @@ _FIXES = {
         "`model.copy()`."
     ),
     re.compile(r"^Module\.(init|tabulate)\(\) (takes|got an unexpected)"): (
-        "The model's inputs are one argument: `(x, y)`, or with keywords `tm.Inputs(x, mask=mask)`."
+        "If these are inputs of the model, give them as one argument: `(x, y)`, or with keywords "
+        "`tm.Inputs(x, mask=mask)`."
     ),
 }
 
@@ -57,6 +58,9 @@ def tidy(error: BaseException) -> None:
                 error.add_note(fix)
     if jax.config.values["jax_traceback_filtering"] == "off":
         return
+    # JAX's remark on its own frames would come after the fix.
+    notes = getattr(error, "__notes__", [])
+    notes[:] = [note for note in notes if "JAX has removed its internal frames" not in note]
     seen: set[int] = set()
     waiting: list[BaseException | None] = [error]
     while waiting:

@@ -56,6 +56,7 @@ def test_in_mixed_precision_and_without_cudnn():
     np.testing.assert_array_equal(output_from(weights, layer, X), layer(X))
 
 
+@pytest.mark.slow
 def test_they_come_before_dropout_and_update_nothing():
     layer = randomized(MultiHeadAttention(8, 2, dropout_rate=0.5, query_norm=nn.BatchNorm()), X)
     weights = layer.attention_weights(X)
@@ -71,6 +72,7 @@ def test_they_come_before_dropout_and_update_nothing():
     assert grads.key.kernel.any() and not grads.value.kernel.any()
 
 
+@pytest.mark.slow
 def test_with_a_cache_they_are_rows_of_the_whole_map():
     layer = randomized(MultiHeadAttention(8, 2, causal=True, rotary=True), X)
     whole = layer.attention_weights(X, mask=LEFT)
@@ -147,8 +149,13 @@ def test_a_subclass_with_its_own_call_must_say_what_its_weights_are():
         def attention_weights(self, x):
             return super().attention_weights(x, mask=mask)
 
-    with pytest.raises(TypeError, match=r"call `super\(\).attention_weights"):
-        Masked(8, 2).init(0, X).attention_weights(X)
+    class Later(Advised):
+        def __call__(self, x):
+            return super().__call__(3 * x)
+
+    for cls in Masked, Later:
+        with pytest.raises(TypeError, match=r"call `super\(\).attention_weights"):
+            cls(8, 2).init(0, X).attention_weights(X)
     layer = Advised(8, 2).init(0, X)
     assert_close(output_from(layer.attention_weights(X), layer, X), layer(X))
 
@@ -156,6 +163,11 @@ def test_a_subclass_with_its_own_call_must_say_what_its_weights_are():
 def test_they_use_up_no_random_key():
     noisy = nn.Lambda(lambda x: x + jax.random.normal(tm.next_key(), x.shape))
     layer = MultiHeadAttention(8, 2, query_norm=noisy).init(0, X)
-    (weights, y), _ = layer.apply(X, rng=0, call_method=lambda a, x: (a.attention_weights(x), a(x)))
-    assert_close(y, layer.apply(X, rng=0)[0])
-    assert_close(output_from(weights, layer, X), y)
+
+    def twice(layer, x):
+        return [(layer.attention_weights(x), layer(x)) for _ in range(2)]
+
+    pairs, _ = layer.apply(X, rng=0, call_method=twice)
+    assert_close(pairs[0][1], layer.apply(X, rng=0)[0])
+    for weights, y in pairs:
+        assert_close(output_from(weights, layer, X), y)

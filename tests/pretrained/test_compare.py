@@ -304,7 +304,7 @@ def test_llama_with_padding_on_the_left(torch, transformers, llamas, implementat
     ours = ported(llama.Llama(theirs.config.to_dict()), theirs, inputs, rename=llama.our_name)
     compare = functools.partial(tm.compare, inputs=inputs, rename=llama.our_name)
     result = compare(ours, theirs)
-    assert result.first is None and ("passed over" in str(result)) == (implementation == "eager")
+    assert result.first is None and ("Not compared" in str(result)) == (implementation == "eager")
     assert compare(ours, theirs, other_inputs=inputs[0]).first == "layers.0.self_attn.out"
     plant(torch, theirs.model.layers[1].self_attn.k_proj)
     assert compare(ours, theirs).first == "layers.1.self_attn.key"

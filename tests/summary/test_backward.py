@@ -59,6 +59,7 @@ class Odd(tm.Module):
         return x * self.phase[None] + 1
 
 
+@pytest.mark.slow
 def test_complex_empty_stacked_tied_and_16_bit_weights():
     model = Odd().init(0, X)
     summary, _ = assert_gradients_match(model, X)
@@ -68,6 +69,7 @@ def test_complex_empty_stacked_tied_and_16_bit_weights():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_a_sharded_model(axis_type):
     mesh = jax.make_mesh((4,), ("data",), (axis_type,))
     model = linear(64, 32).shard(mesh).init(0)
@@ -200,3 +202,26 @@ def test_a_nan_is_found_on_a_mesh(axis_type):
     x = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
     summary = model.shard(mesh).tabulate(x, stats=True, loss=lambda m, x: m(x).sum())
     assert summary.endswith("made by Lambda at root")
+
+
+@pytest.mark.slow
+def test_a_nan_is_found_under_the_users_mesh():
+    def loss(model, x):
+        return jax.lax.with_sharding_constraint(model(x), jax.P("data")).sum()
+
+    model = trap().init(0)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Auto,))):
+        assert finding(model, loss) == "Lambda at root"
+
+
+@pytest.mark.slow
+def test_a_branch_that_makes_only_an_infinity_is_not_blamed_for_a_nan():
+    class Both(tm.Module):
+        def __post_init__(self):
+            self.zero = tm.nn.Linear(4, kernel_init=tm.initializers.zeros)
+            self.root, self.trap = tm.nn.Lambda(jnp.sqrt), trap()
+
+        def __call__(self, x):
+            return self.root(self.zero(abs(x) + 1)) + self.trap(x)
+
+    assert finding(Both(), lambda model, x: model(x).sum()) == "Lambda at trap.root"

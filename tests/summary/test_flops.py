@@ -264,6 +264,7 @@ def test_the_flags_of_jax_change_no_row(name, flag):
     assert summary.rows == expected.rows
 
 
+@pytest.mark.slow
 def test_statistics_of_a_scan_under_disable_jit():
     model, x = tm.nn.Scan(linear(), 3).init(0), jnp.ones((2, 4))
     with jax.disable_jit():

@@ -212,6 +212,7 @@ def test_a_histogram_shows_the_bins():
 
 
 @pytest.mark.parametrize("width", [100, 80, 60, 30])
+@pytest.mark.slow
 def test_it_fits_and_names_what_it_leaves_out(width):
     model = tm.nn.Sequential(a_long_name_for_an_encoder=Block(4)).init(0, X)
     summary = model.tabulate(

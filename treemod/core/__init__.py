@@ -18,7 +18,7 @@ def _refuse_arithmetic(*_: object) -> NoReturn:
     )
 
 
-# These raise `TypeError` anyway, but without the fix. They go on treeo's own class because a
-# subclass would have another treedef than the `Nothing`s that users make or have stored.
-for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "pow", "neg"):
+# Python's own error would not give the fix. These go on treeo's class itself, because a subclass
+# would have another treedef than the `Nothing`s that users make or have stored.
+for _name in "add radd sub rsub mul rmul truediv rtruediv pow rpow neg abs".split():  # noqa: SIM905
     setattr(Nothing, f"__{_name}__", _refuse_arithmetic)

@@ -336,10 +336,10 @@ class MultiHeadAttention(Layer):
         def run(layer: Self) -> jax.Array:
             return layer._before_out(inputs_q, inputs_k, inputs_v, mask, bias, positions, True)
 
-        scope, cls, base = current_scope(), type(self), MultiHeadAttention
+        scope, names = current_scope(), {"__call__", "attention_weights"}
         is_inside = scope.call and scope.call.parent and scope.call.parent.module is self
-        has_own = cls.attention_weights is not base.attention_weights
-        if cls.__call__ is not base.__call__ and not (has_own or is_inside):
+        latest = next(vars(cls) for cls in type(self).__mro__ if names & vars(cls).keys())
+        if "attention_weights" not in latest and not is_inside:
             raise TypeError(
                 f"{describe(self)} has its own `__call__`, which may change the arguments. Define "
                 "`attention_weights` to match, and call `super().attention_weights(...)` in it."
@@ -347,7 +347,7 @@ class MultiHeadAttention(Layer):
         if run_for(self).creates:  # `init` must make the projections in the layer itself
             return run(self)
         # A copy takes the updates to a cache or a child. With no stamps, it may be dropped.
-        keys = scope.keys.restarted() if isinstance(scope.keys, KeySource) else None
+        keys = scope.keys.forked() if isinstance(scope.keys, KeySource) else None
         return run_copy(unstamped(self), path_of(self), run, keys)[0]
 
     def _before_out(

@@ -104,17 +104,19 @@ class KeySource:
         self.trace = trace_state()
         self._seed, self._purpose = seed, purpose
         self._counters: dict[str, Iterator[int]] = {}
+        self._drawn: dict[str, int] = {}  # where each has got to, which a counter cannot say
 
     def next(self, path: str) -> jax.Array:
         # This counts in one atomic step, since threads may share the source.
-        number = next(self._counters.setdefault(path, itertools.count(1)))
+        number = self._drawn[path] = next(self._counters.setdefault(path, itertools.count(1)))
         name = relative(path, self.root) if f"{path}.".startswith(f"{self.root}.") else path
         return self._seed.key(f"{name}..{self._purpose}.{number}")
 
-    def restarted(self) -> "KeySource":
-        """A source that gives these keys again from the first, and leaves this one as it is."""
+    def forked(self) -> "KeySource":
+        """A source of the keys that this one would give next, which leaves this one as it is."""
         source = KeySource(self._seed, self._purpose, self.root, self.reseeds)
         source.trace = self.trace
+        source._counters = {path: itertools.count(n + 1) for path, n in self._drawn.items()}
         return source
 
 

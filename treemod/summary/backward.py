@@ -1,12 +1,12 @@
 """Measure the gradients of a loss, and find the module whose backward pass made a NaN."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
-from jax.sharding import Mesh
 
 from treemod.core.jaxprs import RECOMPUTED, TRANSPOSED, Names, bind, carry_of, names_of, propagate
 from treemod.core.paths import leaves_by_path
@@ -71,18 +71,21 @@ def measure_gradients(model: Node, forward: Forward) -> Gradients:
     value, grads = compiled(*arrays)
     stats, fault = measure_leaves(grads), None
     if jnp.isfinite(value) and (what := worst(stats.values())):
-        with jax.set_mesh(_mesh_of(arrays)):  # which `jit` finds by itself, and an equation cannot
-            results = _Search().run(compiled.trace(*arrays).jaxpr, list(map(_Traced, arrays)))
-        names = next((each.origin for each in results if each.origin), ())
+        jaxpr = compiled.trace(*arrays).jaxpr
+        with _mesh_of(arrays):  # which `jit` finds by itself, and one equation cannot
+            results = _Search().run(jaxpr, list(map(_Traced, arrays)))
+            spoilt = [each for each in results if what == "inf" or jnp.isnan(each.array).any()]
+        names = next((each.origin for each in spoilt if each.origin), ())
         calls = {call.scope: call for call in recorder.calls}
         if made_by := [calls[name] for name in names if name in calls]:
             fault = Fault(what, made_by[-1], may_be_inside=names[-1] == "shard_map")
     return Gradients(float(value), stats, fault)
 
 
-def _mesh_of(arrays: list[Any]) -> Mesh | None:
+def _mesh_of(arrays: list[Any]) -> contextlib.AbstractContextManager[object]:
     meshes = (getattr(getattr(array, "sharding", None), "mesh", None) for array in arrays)
-    return next(filter(None, meshes), None)
+    mesh = next(filter(None, meshes), None)
+    return jax.set_mesh(mesh) if mesh else contextlib.nullcontext()
 
 
 @jax.jit

@@ -64,7 +64,7 @@ def pooled(x):
 )
 def test_a_right_port_passes(options):
     result = tm.compare(*models(**options), (X, CAUSAL))
-    assert result.first is None and "passed over" in str(result)
+    assert result.first is None and "Not compared: 3 of 8 tokens" in str(result)
 
 
 def test_padding_on_the_right_of_an_encoder():

@@ -182,7 +182,18 @@ class Slotted:
         self.value = value
 
 
-@pytest.mark.parametrize("box", [Boxed, Slotted, lambda x: types.SimpleNamespace(value=x)])
+class Inheriting(Slotted):
+    __slots__ = ()
+
+
+class ByAttribute(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.parametrize(
+    "box",
+    [Boxed, Inheriting, lambda x: types.SimpleNamespace(value=x), lambda x: ByAttribute(value=x)],
+)
 def test_arrays_in_plain_objects_are_followed_out_and_refused_in(box):
     inner = Wired(lambda s, x: box({1: s.a(x), "unsortable": None}), "a")
     model = Wired(lambda s, x: box(s.b(s.inner(x).value[1])), "b", inner=inner)
@@ -190,7 +201,7 @@ def test_arrays_in_plain_objects_are_followed_out_and_refused_in(box):
     assert (wiring.edges, wiring.unused, marked(wiring)) == (chain("inner.a", "b"), [], [])
     reader = Wired(lambda s, batch: s.a(batch.value), "a")
     with pytest.raises(TypeError, match=f"input of type {type(box(X)).__name__}, which is not a"):
-        tm.flow(reader, box(X))
+        tm.flow(reader, (box(X),))
     assert tm.flow(reader, X, call_method=lambda model, x: model(box(x))).edges == chain("a")
 
 
@@ -307,3 +318,17 @@ def test_bad_arguments_and_their_advice():
             tm.flow(model, X, depth=depth)
     with pytest.raises(AttributeError, match="no method 'encode'"):
         tm.flow(model, X, call_method="encode")
+
+
+def test_blocks_whose_operands_are_swapped_do_not_fold():
+    def gated(s, x):
+        a, b = s.a(x), s.b(x)
+        return jax.nn.silu(a) * b
+
+    def swapped(s, x):
+        a, b = s.a(x), s.b(x)
+        return jax.nn.silu(b) * a
+
+    for second, folds in (gated, True), (swapped, False):
+        model = tm.nn.Sequential(Wired(gated, "ab"), Wired(second, "ab"))
+        assert ("\xd72" in str(tm.flow(model, X))) == folds

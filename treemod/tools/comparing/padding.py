@@ -19,7 +19,10 @@ from treemod.run.scope import Call, Hook, within
 from treemod.tools.comparing.calls import Padded, Recording
 from treemod.transforms.through import Collector
 
-PASSED_OVER = "Padding that sees no key was passed over: libraries give different values there."
+PASSED_OVER = (
+    "Not compared: {:,} of {:,} tokens, which see no key and were taken for padding. Libraries "
+    "give different values there."
+)
 IN_DOUBT = (
     "Some queries see no key. Our attention gives them zeros, and other code may not. Check the "
     "mask, and if they are padding, compare on inputs without any."
@@ -63,7 +66,8 @@ def without_padding(mine: Recording, record: Callable[[Hook], Recording]) -> tup
         for call, other in zip(mine.calls, noisy.calls, strict=True)
     ]
     is_settled = all(padding.any() for is_blind, padding in found if is_blind)
-    return mine._replace(calls=calls), PASSED_OVER if is_settled else f"{PASSED_OVER} {IN_DOUBT}"
+    note = PASSED_OVER.format(paddings[0].sum(), paddings[0].size)
+    return mine._replace(calls=calls), note if is_settled else f"{note} {IN_DOUBT}"
 
 
 def _shapes(recording: Recording) -> list[Any]:

@@ -75,7 +75,8 @@ def flow(model: Module, inputs: Any, *, depth: int = -1, call_method: Method = "
     positions from `arange`, a NumPy array that a module returns, a weight that is read without
     calling its module, and the state that a module keeps for its own next call. Every branch of a
     `cond` counts, a loop may run for any number of steps, and a ref holds all that is ever written
-    to it. The results of any other primitive depend on all its operands, even in `0 * x`.
+    to it. The results of any other primitive depend on all its operands, even in `0 * x`. An array
+    that a returned function closes over is no output.
 
     A class with `closed_in_flow = True`, as `MultiHeadAttention` has, is one row whatever the
     `depth`. To look inside such a layer, give it to `flow` as the model.

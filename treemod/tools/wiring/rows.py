@@ -51,6 +51,7 @@ class RowMaker:
         self.hiding_dead = {self.shown[call] for call in self.dead}
         self.sources = pruning.choose_links(graph, self.live, self.shown, self.closed)
         self.item_of = self._items()
+        self.order = {op: at for at, op in enumerate(self.sources)}
 
     def unused(self) -> list[str]:
         """The paths of the modules of which every call is dead, in the order of their calls."""
@@ -124,8 +125,10 @@ class RowMaker:
         return rows
 
     def _insides(self, ops: list[Op]) -> int:
-        """Hash what each operation does, and which of the others it reads."""
-        positions = {op: at for at, op in enumerate(ops)}
+        """Hash what each operation does, and what it reads, within the row or from outside."""
+        outside = {source for op in ops for source in self.sources[op]}.difference(ops)
+        in_order = [*ops, *sorted(outside, key=self.order.__getitem__)]
+        positions = {op: at for at, op in enumerate(in_order)}
         names = tuple(op.equation and _primitive_name(op.equation) for op in ops)
         return hash((names, *(tuple(map(positions.get, self.sources[op])) for op in ops)))
 

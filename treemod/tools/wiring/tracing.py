@@ -1,5 +1,6 @@
 """Trace a forward pass, and read its jaxpr into a graph of operations, each with its call."""
 
+import collections
 import contextlib
 import dataclasses
 import enum
@@ -78,7 +79,10 @@ def held_in(value: Any) -> list[Any]:
         elif jax.tree_util.is_tree_node(type(value)):
             waiting += parts_of(value)
         elif not isinstance(value, type | types.ModuleType | jax.Ref | jax.sharding.Mesh):
-            waiting += [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+            slots = (name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()))
+            waiting += [getattr(value, name, None) for name in slots]
+            if isinstance(value, dict | list | tuple | collections.deque):
+                waiting += value.values() if isinstance(value, dict) else value
             waiting += getattr(value, "__dict__", {}).values()
     return found
 
