@@ -30,7 +30,8 @@ from treemod.run.keys import KeyLike
 from treemod.run.runs import edited, run_for
 from treemod.run.scope import is_training
 from treemod.summary import outline
-from treemod.summary.summary import Summary, notebook_html, tabulate
+from treemod.summary.summary import Summary
+from treemod.summary.tabulate import notebook_html, tabulate
 from treemod.tracebacks import entry_points
 
 

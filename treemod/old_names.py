@@ -90,7 +90,7 @@ _GONE = {
         lazy ledger listening loops outcome recipes sampling seeding stacking state tags
         threefry totals tracing""",
     "summary": """amounts arguments caption encoding fitting folding forward markdown markup places
-        steps tabulate""",
+        steps""",
     "train": "dataflow state",
     "train.planning": """answer flatten fusion graph html layers rewriting schedule
         search shapes sizes splits timeline""",

@@ -236,3 +236,10 @@ def test_a_leaf_may_be_off_the_mesh_in_use():
     with jax.set_mesh(jax.make_mesh((4,), ("data",))):
         found = model.tabulate(stats=True).leaf_stats
     assert_like_numpy(found["kernel"], model.kernel)
+
+
+def test_after_a_long_name_the_figures_stay_beside_theirs():
+    model = Holder({"a_long_name_" * 7 + "a": jnp.float32(1), "b": jnp.float32(2)}).init(0)
+    summary = model.tabulate(stats=True)
+    assert max(map(len, summary.splitlines())) <= 100
+    assert line_of(summary, "arrays.b").split()[2] == "2"

@@ -1,6 +1,6 @@
 """Show a model: `tabulate`, and the parts from which the other tools build their tables.
 
-A summary is made in three stages:
+`tabulate` makes a summary in three stages:
 
 1. `recording` runs the model and records its calls. `flops`, `stats` and `backward` measure
    those calls, the leaves and their gradients.

@@ -78,7 +78,7 @@ def measure_gradients(model: Node, forward: Forward) -> Gradients:
         names = next((each.origin for each in spoilt if each.origin), ())
         calls = {call.scope: call for call in recorder.calls}
         if made_by := [calls[name] for name in names if name in calls]:
-            fault = Fault(what, made_by[-1], may_be_inside=names[-1] == "shard_map")
+            fault = Fault(what, made_by[-1], may_be_inside=names[-1:] == ("shard_map",))
     return Gradients(float(value), stats, fault)
 
 

@@ -11,7 +11,9 @@ from treemod.summary.html import TreeRow, tree_page
 from treemod.summary.layout import SummaryTables, note_lines, total_lines
 from treemod.summary.rows import NO_GRADIENT, Leaf, Report, Row, RowCall, Shown, Stats
 from treemod.summary.stats import pooled, worst
-from treemod.summary.table import STEPS, TIMES, WIDEST_COLUMN, Cell, Line, Table, cell, first_fit
+from treemod.summary.table import STEPS, TIMES, Cell, Line, Table, cell, first_fit, plain, wrap_line
+
+_LONGEST_NAME = 48
 
 
 class Measured(NamedTuple):
@@ -70,16 +72,13 @@ class ValueTables:
         if not self.of_outputs:
             caption += _findings(summary.report)
         elif any(call.output_shapes and not call.stats for row in self.rows for call in row.calls):
-            caption.append(
-                (("Values cannot leave a JAX transform, so calls in one are blank.", "dim"),)
-            )
+            caption += cell("Values can't leave a JAX transform, so calls in one are blank.", "dim")
         return Table(
             header=tuple(cell(header, "strong") for header in headers),
             text_columns=headers.index("mean"),
             rows=[tuple(row[header] for header in headers) for row in rows],
             heading=title if summary.view.calls else (),
             caption=tuple(caption),
-            wrap=WIDEST_COLUMN,
         )
 
     def _cells(
@@ -91,7 +90,8 @@ class ValueTables:
         path = cells.path(row, shown) + cells.indented(row, marks_of(row) if marks_in_path else ())
         found = {"path": path, "module": cells.module(row)}
         if not self.of_outputs:
-            found["leaf"] = tuple(((printable(line.name), ""),) for line in lines)
+            lines = [part for line in lines for part in _wrapped(line)]
+            found["leaf"] = tuple(((line.name, ""),) for line in lines)
         found["shape"] = tuple(_shape(line, cells, self.of_outputs) for line in lines)
         found |= self._figures(lines, is_short=cells.step > Tightening.NO_BOX)
         if self.of_outputs and self.summary.report.flops is not None:
@@ -168,6 +168,12 @@ def _by_kind(leaves: list[Leaf]) -> list[Measured]:
         gradient = pooled(gradients) if gradients else None
         lines.append(Measured(f"{len(group)} {name}", "", stats, gradient))
     return lines
+
+
+def _wrapped(line: Measured) -> list[Measured]:
+    """Break a long name here. If the table did it, later names would leave their figures behind."""
+    first, *rest = map(plain, wrap_line(((printable(line.name), ""),), _LONGEST_NAME, "  "))
+    return [line._replace(name=first), *(Measured(part, "", None) for part in rest)]
 
 
 def _shape(line: Measured, cells: Cells, with_name: bool) -> Line:

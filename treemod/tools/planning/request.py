@@ -26,7 +26,7 @@ from treemod.run.call import is_call
 from treemod.summary.backward import check_loss
 from treemod.summary.recording import Forward
 from treemod.summary.rows import View
-from treemod.summary.summary import add_table_so_far
+from treemod.summary.tabulate import add_table_so_far
 from treemod.summary.values import array_bytes
 from treemod.train.checks import check_trainable
 from treemod.train.optimizer import Optimizer
