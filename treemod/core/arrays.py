@@ -30,6 +30,11 @@ def is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_donated(value: Any) -> bool:
+    """Whether a value is an array whose buffer was donated or deleted."""
+    return type(value) in CONCRETE_TYPES and value.is_deleted()
+
+
 def is_typed_key(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
 
