@@ -5,8 +5,10 @@ A jaxpr is JAX's record of a traced function: a list of equations, some of which
 """
 
 import collections
+import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -36,6 +38,28 @@ _HI_CONTAINERS = {
 Names: TypeAlias = tuple[str, ...]  # a name stack, outermost first
 TRANSPOSED = "transpose()"  # the name around what reverse-mode differentiation made
 RECOMPUTED = "rematted_computation"  # and around what `jax.checkpoint` runs again
+_LEAN = "treemod_lean"
+
+
+def lean_scope(passes: Fraction | None = None) -> contextlib.AbstractContextManager[object]:
+    """A name around work that a layer rearranges to save memory, so that its FLOPs stay the same.
+
+    What a `checkpoint` inside it recomputes does not count. A `scan` inside it counts as `passes`
+    runs of its body, whatever it skips or repeats.
+    """
+    ratio = () if passes is None else passes.as_integer_ratio()
+    return jax.named_scope("-".join([_LEAN, *map(str, ratio)]))
+
+
+def split_at_lean_scope(names: Names) -> tuple[Names, Names]:
+    """The names outside any `lean_scope`, and the rest."""
+    start = next((i for i, name in enumerate(names) if name.startswith(_LEAN)), len(names))
+    return names[:start], names[start:]
+
+
+def lean_passes(names: Names) -> Fraction | None:
+    ratios = (name.split("-")[1:] for name in names if name.startswith(f"{_LEAN}-"))
+    return next((Fraction(*map(int, ratio)) for ratio in ratios), None)
 
 
 class Nested(NamedTuple):

@@ -26,24 +26,20 @@ from treemod.nn.attention_checks import (
     checked_norm,
     checked_positions,
 )
+from treemod.nn.blocks import is_long
 from treemod.nn.checks import ArrayInput, number_between, positive
 from treemod.nn.dot_product import (
     CUDNN_KERNEL,
+    Way,
     attend,
-    attend_without_dropout,
+    attend_compiled,
     rotate_by_position,
     usual_frequencies,
 )
-from treemod.nn.dropout import Dropout
+from treemod.nn.dropout import Dropout, has_noise
 from treemod.nn.layer import Init, Layer, Settings, assign_options_once, with_values
 from treemod.nn.linear import KERNEL_INIT, Linear
-from treemod.nn.masks import (
-    KeyView,
-    checked_pairwise,
-    with_finite_padding,
-    with_finite_values,
-    within_window,
-)
+from treemod.nn.masks import KeyView, checked_pairwise, with_finite_padding, with_finite_values
 from treemod.placement.autocast import compute_dtype
 from treemod.placement.declared import is_meta_device
 from treemod.placement.devices import DeviceLike
@@ -385,8 +381,7 @@ class MultiHeadAttention(Layer):
             slots, view = cache.reserve(self, length, view)
         elif self._has_positions:
             places = jnp.arange(length) if positions is None else view.positions
-            is_banded = causal and positions is None  # then a window needs no mask of its own
-            view = view._replace(positions=places, key_positions=None if is_banded else places)
+            view = view._replace(positions=places, key_positions=view.positions)
 
         query = self._heads(self.query(x_q), self.query_norm, self.num_heads, view.positions)
         if is_stored and inputs_k is None:
@@ -422,26 +417,17 @@ class MultiHeadAttention(Layer):
     def _attend(
         self, heads: Sequence[jax.Array], view: KeyView, causal: bool, only_weights: bool
     ) -> jax.Array:
-        query, key, value = heads
-        mask, dropout, window = view.mask, self.dropout, self.window
-        if window and view.key_positions is not None:
-            places = view.positions, view.key_positions
-            mask, window = within_window(mask, *places, window=window, rank=query.ndim), None
-        dropping = dropout and dropout.training and not (dropout.frozen or only_weights)
-        return (attend if dropping else attend_without_dropout)(
-            query,
-            key,
-            value,
-            mask,
-            view.bias,
-            causal=causal,
-            window=window,
-            scale=self.scale,
-            dropout=dropout if dropping else None,
-            fused=not (dropping or only_weights) and self._uses_cudnn(query, key, value),
-            precision=self.precision,
-            only_weights=only_weights,
-        )
+        dropout = self.dropout
+        if only_weights or not (dropout and dropout.training and not dropout.frozen):
+            dropout = None
+        way = Way.ONLY_WEIGHTS if only_weights else Way.WHOLE
+        if way is Way.WHOLE and dropout is None and self._uses_cudnn(*heads):
+            way = Way.CUDNN
+        elif way is Way.WHOLE and is_long(*heads[:2]) and (dropout is None or has_noise(dropout)):
+            way, dropout = Way.BLOCKS, dropout and dropout._noise(*heads[:2], view)
+        options = {"window": self.window, "scale": self.scale, "precision": self.precision}
+        run = attend if callable(dropout) else attend_compiled
+        return run(*heads, view, dropout, causal=causal, way=way, **options)
 
     def _uses_cudnn(self, *heads: jax.Array) -> bool:
         if self.implementation != "cudnn":

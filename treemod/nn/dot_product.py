@@ -1,8 +1,9 @@
 """The arithmetic of attention, on arrays of shape `(*batch, length, heads, depth)`."""
 
+import enum
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +13,11 @@ from jax.custom_batching import custom_vmap
 from jax.sharding import NamedSharding, PartitionSpec
 
 from treemod.core.arrays import is_tracer
-from treemod.nn.arithmetic import at_least_float32, compiled, to_input_dtype, widen
-from treemod.nn.masks import both, earlier_keys, shown_by
+from treemod.nn.arithmetic import at_least_float32, compiled, to_input_dtype
+from treemod.nn.blocks import Rules, attend_in_blocks
+from treemod.nn.dropout import Noise
+from treemod.nn.masks import KeyView, both, by_pairs, order_mask, shown_in
+from treemod.nn.products import wide_product
 from treemod.placement.dtypes import widened
 from treemod.placement.explicit import explicit_spec, whole
 from treemod.placement.sharding import axis_names
@@ -23,56 +27,72 @@ from treemod.placement.sharding import axis_names
 CUDNN_KERNEL = jax.make_user_context(None)
 
 
+class Way(enum.Enum):
+    """How a call is computed."""
+
+    WHOLE = enum.auto()  # all its scores at once
+    ONLY_WEIGHTS = enum.auto()
+    BLOCKS = enum.auto()
+    CUDNN = enum.auto()
+
+
 def attend(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
-    mask: jax.Array | None,
-    bias: jax.Array | None,
+    view: KeyView,
+    dropout: Callable[[jax.Array], jax.Array] | Noise | None,
     *,
     causal: bool,
     window: int | None,
     scale: float | None,
-    dropout: Callable[[jax.Array], jax.Array] | None,
-    fused: bool,
     precision: jax.lax.PrecisionLike,
-    only_weights: bool,
+    way: Way,
 ) -> jax.Array:
     """Each query's weighted mean of the values, or its weights; zeros if it may see no key.
 
-    `mask` and `bias` have the axes `(*batch, heads, queries, keys)`, any of which may be 1. With
-    `causal`, a query sees itself and the `window - 1` keys before it. The means have their heads
-    side by side on the last axis.
+    The window is measured between the view's positions if it has them for the keys, and else
+    between indices. The means have their heads side by side on the last axis.
 
-    Unless `fused`, the weights are formed here: JAX's function cannot drop them, rounds them to
-    float32, takes no `precision`, and asks for 16-bit kernels that CPUs and older GPUs lack.
+    JAX's own function serves only for cuDNN: it cannot drop weights, rounds them to float32, takes
+    no `precision`, and asks for 16-bit kernels that CPUs and older GPUs lack.
     """
     shape, dtype = query.shape, jnp.result_type(query, key, value)
     inner = dtype if dtype.itemsize > 1 else widened(dtype)  # 8 bits would round most weights to 0
     query, key, value = (_one_batch_axis(x.astype(inner), shape[:-3]) for x in (query, key, value))
     if len({explicit_spec(x)[2:] for x in (query, key, value)}) > 1 or explicit_spec(key)[3]:
         query, key, value = (whole(x, keep=2) for x in (query, key, value))
-    mask, bias = both(mask, shown_by(bias)), None if bias is None else widen(bias)
-    mask, bias = (None if x is None else _one_batch_axis(x, shape[:-3]) for x in (mask, bias))
-    shown = both(mask, earlier_keys(shape[-3], window) if causal else None)
-    if fused:
+    view = jax.tree.map(
+        lambda x: _one_batch_axis(x, shape[:-3]), by_pairs(view, window, len(shape))
+    )
+    if way is Way.BLOCKS:
+        assert not callable(dropout)
+        rules = Rules(causal, window, shape[-1] ** -0.5 if scale is None else scale, precision)
+        y = attend_in_blocks(query, key, value, view, dropout, rules)
+        return y.reshape(*shape[:-2], shape[-2] * shape[-1]).astype(dtype)
+
+    mask, bias = shown_in(view, window), view.bias
+    window = window if view.key_positions is None else None
+    shown = both(mask, order_mask(shape[-3], causal, window))
+    if way is Way.CUDNN:
+        given, window = (mask, window) if causal else (shown, None)
         y = _fused_attention(
-            query, key, value, mask, bias, causal=causal, window=window, scale=scale
+            query, key, value, given, bias, causal=causal, window=window, scale=scale
         )
     else:
         weights = _attention_weights(query, key, shown, bias, scale=scale, precision=precision)
-        if only_weights:
+        if way is Way.ONLY_WEIGHTS:
             weights = weights if mask is None else jnp.where(shown.any(-1)[..., None], weights, 0)
             return weights.reshape(*shape[:-3], *weights.shape[1:])
-        weights = weights if dropout is None else dropout(weights)
+        weights = dropout(weights) if callable(dropout) else weights
         y = _weighted_mean(weights, value, precision=precision)
-    if mask is not None and shown is not None:  # a query that sees no key has the mean of all
+    if mask is not None:  # a query that sees no key has the mean of all
         y = jnp.where(shown.any(-1).swapaxes(1, 2)[..., None], y, 0)
     return y.reshape(*shape[:-2], shape[-2] * shape[-1]).astype(dtype)
 
 
-# A dropout layer updates its key, which it cannot do inside `jit`.
-attend_without_dropout = compiled(attend)
+# For every call but one with a dropout layer, which cannot update its key inside `jit`.
+attend_compiled = compiled(attend)
 
 
 def _one_batch_axis(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
@@ -94,33 +114,14 @@ def _attention_weights(
     """The weights, in float32 at least, with the axes `(batch, heads, queries, keys)`."""
     batch, length, heads, depth = query.shape
     grouped = query.reshape(batch, length, key.shape[2], heads // key.shape[2], depth)
-    logits = _wide_logits(grouped, key, precision).reshape(batch, heads, length, key.shape[1])
+    logits = wide_product("bqhgd,bkhd->bhgqk", grouped, key, precision)
+    logits = logits.reshape(batch, heads, length, key.shape[1])
     logits = logits / math.sqrt(depth) if scale is None else logits * scale
     if bias is not None:
         logits += bias.astype(logits.dtype)
     if mask is not None:
         logits = jnp.where(mask, logits, jnp.finfo(logits.dtype).min)
     return jax.nn.softmax(logits)
-
-
-def _logits(query: jax.Array, key: jax.Array, precision: Any, dtype: Any = None) -> jax.Array:
-    """Each key head `h` serves a group `g` of query heads."""
-    form = "bqhgd,bkhd->bhgqk"
-    return jnp.einsum(form, query, key, precision=precision, preferred_element_type=dtype)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _wide_logits(query: jax.Array, key: jax.Array, precision: Any) -> jax.Array:
-    return _logits(query, key, precision, widened(query.dtype))
-
-
-@_wide_logits.defjvp
-def _wide_logits_jvp(precision: Any, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    """By itself, JAX would run both products of the backward pass in float32."""
-    (query, key), (d_query, d_key) = primals, tangents
-    logits = _logits(query, key, precision, widened(query.dtype))
-    tangent = _logits(d_query, key, precision) + _logits(query, d_key, precision)
-    return logits, tangent.astype(logits.dtype)
 
 
 @compiled
@@ -222,7 +223,7 @@ def _on_one_device(
     if window is not None and mask is None and bias is None:
         options["local_window_size"] = (window - 1, 0)
     elif window is not None:  # the kernel is given a dense bias in any case
-        mask = both(mask, earlier_keys(length, window))
+        mask = both(mask, order_mask(length, causal, window))
     if mask is not None:  # the kernel hides a key by adding to its logit, which would keep a NaN
         key = jnp.where(mask.any((1, 2))[..., None, None], key, 0)
     if pairs[1] % 2 and not causal:  # the key that is added below must be hidden
@@ -234,7 +235,7 @@ def _on_one_device(
     )
     query, key, value = (_to_even(x, 1) for x in (query, key, value))
     # If all of a query's logits are hugely negative, the kernel can make NaN of its gradients.
-    shown = both(mask, earlier_keys(query.shape[1]) if causal else None)
+    shown = both(mask, order_mask(query.shape[1], causal, None))
     if bias is not None:
         bias = _near_zero(bias, shown, query.dtype)
     if mask is not None:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
+from jax.extend.random import threefry2x32_p
 
 from treemod.core.arrays import is_typed_key
 from treemod.core.kinds import Rng
+from treemod.core.storage import flags_of
 from treemod.key_seq import is_seeded
+from treemod.module import Module
 from treemod.nn.arithmetic import compiled, to_input_dtype, widen
 from treemod.nn.checks import ArrayInput, as_array, axis_of, number_between
 from treemod.nn.layer import Layer
 from treemod.placement.explicit import explicit_spec, resplit
+from treemod.run.call import forward
 from treemod.run.keys import next_key
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
@@ -77,6 +83,55 @@ class Dropout(Layer):
         )
         return y
 
+    @forward
+    def _noise(self, *sources: Any) -> Noise:
+        """Advance as a call does, for weights that attention forms from `sources`, in blocks."""
+        if self.rate == 0:
+            return Noise(jnp.zeros(2, "uint32"), 1.0, ())
+        like = sum(jnp.sum(x, dtype=float) for x in jax.tree.leaves(sources))  # mapped if any is
+        like = jnp.reshape(like, (1, 1, 1, 1))
+        shared, seeded = tuple(axis_of(self, like, n) % 4 for n in self.broadcast_dims), is_seeded()
+        axes, by_row = shard_axes_of(self, like, seeded), not seeded and not is_dry_run(self)
+        self.key, words = _next_words(self.key, like, shard_axes=axes, by_row=by_row)
+        return Noise(words, 1 - self.rate, shared)
+
+
+def has_noise(layer: Module) -> bool:
+    """Whether `_noise` may stand for a call: it is Dropout's own, and no hook has selected it."""
+    tag = flags_of(layer).tag
+    return type(layer).__call__ is Dropout.__call__ and not (tag and tag.marks)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """The mask of one call of a `Dropout`, any block of which can be drawn on its own.
+
+    JAX's default generator hashes each element's index, and so does this. It therefore gives the
+    mask that a call on the whole array would.
+    """
+
+    words: jax.Array  # the key
+    keep_rate: float
+    shared: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    def drop(self, block: jax.Array, starts: Sequence[Any], whole: Sequence[int]) -> jax.Array:
+        """Apply the mask to a block that begins at `starts` in an array of the shape `whole`."""
+        shape = tuple(1 if axis in self.shared else n for axis, n in enumerate(block.shape))
+        sizes = [jnp.uint32(1 if axis in self.shared else n) for axis, n in enumerate(whole)]
+        *indices, index = (
+            jax.lax.broadcasted_iota("uint32", shape, axis, out_sharding=_split_like(block, shape))
+            + jnp.uint32(0 if axis in self.shared else start)
+            for axis, start in enumerate(starts)
+        )
+        row, size = (indices[0] * sizes[1] + indices[1]) * sizes[2] + indices[2], sizes[3]
+        # The hash takes two words. The high one counts the runs of rows that fill the low one.
+        high, low = jnp.divmod(row, np.uint32(2**32 - 1) // size)
+        first, second = threefry2x32_p.bind(*self.words, high, low * size + index)
+        uniform = ((first ^ second) >> 9).astype("float32") * 2.0**-23
+        scale = jnp.where(self.keep_rate > 0, self.keep_rate, 1)
+        return jnp.where(uniform < self.keep_rate, block / scale, 0)
+
 
 def shard_axes_of(layer: Any, x: jax.Array, seeded: bool) -> tuple[Hashable, ...]:
     """The axes of `shard_map` along which the input may differ, unless `rng=` differs too."""
@@ -112,14 +167,28 @@ def _drop(
     shard_axes: tuple[Hashable, ...],
     by_row: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """The key for the next call, which is the same for every row and shard, and the output."""
+    later, now = _keys(key, x, shard_axes, by_row)
+    kept = jax.random.bernoulli(now, keep_rate, mask_shape, out_sharding=_split_like(x, mask_shape))
+    return later, jnp.where(kept, to_input_dtype(widen(x) / keep_rate, x), 0)
+
+
+@compiled
+def _next_words(
+    key: jax.Array, x: jax.Array, *, shard_axes: tuple[Hashable, ...], by_row: bool
+) -> tuple[jax.Array, jax.Array]:
+    later, now = _keys(key, x, shard_axes, by_row)
+    is_default = jax.random.key_impl(now) == "threefry2x32"
+    return later, jax.random.key_data(now) if is_default else jax.random.bits(now, (2,), "uint32")
+
+
+def _keys(
+    key: jax.Array, x: jax.Array, shard_axes: tuple[Hashable, ...], by_row: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The key for the next call, which is the same for every row and shard, and this call's."""
     later, now = jax.random.split(key)
     if shard_axes:
         now = jax.random.fold_in(now, jax.lax.axis_index(shard_axes))
-    if by_row:
-        now = key_for_rows(now, x)
-    kept = jax.random.bernoulli(now, keep_rate, mask_shape, out_sharding=_split_like(x, mask_shape))
-    return later, jnp.where(kept, to_input_dtype(widen(x) / keep_rate, x), 0)
+    return later, key_for_rows(now, x) if by_row else now
 
 
 def key_for_rows(key: jax.Array, x: jax.Array) -> jax.Array:

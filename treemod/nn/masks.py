@@ -3,6 +3,7 @@
 A mask or a bias has the axes `(*batch, heads, queries, keys)`, any of which may be 1.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,24 @@ from jax.lax import broadcast_to_rank
 
 from treemod.core.wording import brief
 from treemod.module import Module
-from treemod.nn.arithmetic import compiled, convert_like
+from treemod.nn.arithmetic import compiled, convert_like, widen
 from treemod.nn.checks import ArrayInput, as_array
+from treemod.placement.dtypes import widened
 from treemod.run.scope import describe
+
+
+class KeyView(NamedTuple):
+    """Which keys a call's queries see, and where they all are.
+
+    Nothing here has an entry for each query and key unless the caller's mask or bias has.
+    """
+
+    mask: Any
+    bias: Any
+    positions: Any = None  # of the queries
+    key_positions: Any = None
+    # Pairs of numbers for the queries and for the keys. A query sees no key with a higher one.
+    ranks: tuple[tuple[jax.Array, jax.Array], ...] = ()
 
 
 def checked_pairwise(
@@ -61,19 +77,36 @@ def shown_by(bias: jax.Array | None, above: float = -1e38) -> jax.Array | None:
     return ~(bias <= max(float(jnp.finfo(bias.dtype).min), above))  # a NaN hides nothing
 
 
-def earlier_keys(length: int, window: int | None = None) -> jax.Array:
-    """The causal mask, for one batch axis."""
-    is_near = None if window is None else ~jnp.tri(length, k=-window, dtype=bool)
-    return both(jnp.tri(length, dtype=bool), is_near)[None, None]
+def shown_by_order(queries: Any, keys: Any, causal: bool, window: int | None) -> Any:
+    """The mask that causality and a window make of these indices or positions."""
+    is_near = None if window is None else abs(queries - keys) < window
+    return both(keys <= queries if causal else None, is_near)
 
 
-@compiled
-def within_window(
-    mask: jax.Array | None, queries: jax.Array, keys: jax.Array, *, window: int, rank: int
-) -> jax.Array:
-    """The mask, less the keys whose positions are `window` or more from their queries'."""
-    queries, keys = (jax.lax.broadcast_to_rank(x, rank - 2).astype(int) for x in (queries, keys))
-    return both(mask, abs(queries[..., None, :, None] - keys[..., None, None, :]) < window)
+def order_mask(length: int, causal: bool, window: int | None) -> Any:
+    """That mask for a whole sequence, with one batch axis."""
+    queries, keys = (jax.lax.broadcasted_iota("int32", (1, 1, length, length), n) for n in (2, 3))
+    return shown_by_order(queries, keys, causal, window)
+
+
+def by_pairs(view: KeyView, window: int | None, rank: int) -> KeyView:
+    """The view as attention reads it: each array has the axes of a mask, and the bias is wide."""
+    queries = keys = None
+    if window is not None and view.key_positions is not None:
+        queries = broadcast_to_rank(view.positions.astype(int)[..., None, :, None], rank)
+        keys = broadcast_to_rank(view.key_positions.astype(int)[..., None, None, :], rank)
+    bias = view.bias
+    if bias is not None and widened(bias.dtype) != bias.dtype:  # its lowest value must still hide
+        bias = jnp.where(shown_by(bias), widen(bias), -jnp.inf)
+    return KeyView(view.mask, bias, queries, keys, view.ranks)
+
+
+def shown_in(view: KeyView, window: int | None) -> Any:
+    """The mask of a view from `by_pairs`, or of one block of it."""
+    masks = [view.mask, shown_by(view.bias), *(keys <= queries for queries, keys in view.ranks)]
+    if view.key_positions is not None:
+        masks.append(shown_by_order(view.positions, view.key_positions, False, window))
+    return functools.reduce(both, masks)
 
 
 @compiled
@@ -110,15 +143,6 @@ def with_finite_values(key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax
 _MASK, _BIAS, _ALWAYS_HIDDEN = 1, 2, 4
 
 _PADDING_BIAS = -9500  # so -1e4 counts even after rounding, or with a relative bias added
-
-
-class KeyView(NamedTuple):
-    """Which keys a call's queries see, and where they all are."""
-
-    mask: Any
-    bias: Any
-    positions: Any = None  # of the queries
-    key_positions: Any = None
 
 
 @compiled
@@ -160,12 +184,13 @@ def record_call(
     hidden_by = marks - (marks & _ALWAYS_HIDDEN)
     is_given_again = (hidden_by != 0) & (hidden_by & sum(spanning) == hidden_by)
     keys, queries = every[..., None, None, :], broadcast_to_rank(slots[:, None], padding.ndim)
-    seen = (marks == 0)[..., None, None, :]
+    seen, ranks = marks == 0, [(queries, keys)]
     if spanning:
         shown = both(spanning.get(_MASK), spanning.get(_BIAS))
         is_strict = ~(shown & (keys == queries)).any(-1, keepdims=True)
-        seen |= is_strict & (is_given_again & (marks < _ALWAYS_HIDDEN))[..., None, None, :]
-    view = view._replace(mask=both(seen & (keys <= queries), view.mask))
+        needs_strict = is_given_again & (marks < _ALWAYS_HIDDEN)
+        seen, ranks = seen | needs_strict, [*ranks, (is_strict, needs_strict[..., None, None, :])]
+    view = view._replace(mask=both(seen[..., None, None, :], view.mask), ranks=tuple(ranks))
     if shift is None:
         return padding, None, view
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable
+from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -16,8 +17,10 @@ from treemod.core.jaxprs import (
     TRANSPOSED,
     Names,
     Nested,
+    lean_passes,
     names_of,
     nested_in,
+    split_at_lean_scope,
 )
 from treemod.summary.recording import Recorded
 
@@ -76,6 +79,8 @@ def tally(jaxpr: core.Jaxpr, accounts: Callable[[Names], set[K]]) -> dict[K, Cos
             if name in _free_primitives():
                 continue
             names = around + names_of(equation)
+            if RECOMPUTED in split_at_lean_scope(names)[1]:
+                continue
             if name in _PRODUCTS:
                 backward = TRANSPOSED in names and RECOMPUTED not in names
                 product = Cost(2 * _multiply_adds(equation, backward))
@@ -83,8 +88,9 @@ def tally(jaxpr: core.Jaxpr, accounts: Callable[[Names], set[K]]) -> dict[K, Cos
             else:
                 nested = nested_in(equation)
                 inner = [visit(each, names) for each in nested.jaxprs]
+                passes = lean_passes(names) if nested.name == "scan" else None
                 charges = {
-                    account: _combine(nested, [each.get(account, FREE) for each in inner])
+                    account: _combine(nested, passes, [each.get(account, FREE) for each in inner])
                     for account in accounts(names).union(*inner)
                 }
             for account, cost in charges.items():
@@ -116,13 +122,13 @@ def _with_parents(paths: Iterable[str]) -> set[str]:
     return found
 
 
-def _combine(nested: Nested, inner: list[Cost]) -> Cost:
+def _combine(nested: Nested, passes: Fraction | None, inner: list[Cost]) -> Cost:
     """Work out an equation's cost from that of each jaxpr inside it."""
     if nested.times is None:
         return Cost(0, frozenset(["while_loop" if nested.name == "while" else nested.name]))
     flops = (max if nested.name == "cond" else sum)([cost.flops for cost in inner])
     uncounted = frozenset(name for cost in inner for name in cost.uncounted)
-    return Cost(nested.times * flops, uncounted)
+    return Cost(nested.times * flops if passes is None else round(passes * flops), uncounted)
 
 
 def _multiply_adds(equation: core.JaxprEqn, backward: bool) -> int:

@@ -12,7 +12,15 @@ from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from treemod.core.arrays import DType
-from treemod.core.jaxprs import RECOMPUTED, TRANSPOSED, Names, names_of, nested_in, propagate
+from treemod.core.jaxprs import (
+    RECOMPUTED,
+    TRANSPOSED,
+    Names,
+    names_of,
+    nested_in,
+    propagate,
+    split_at_lean_scope,
+)
 from treemod.placement.sharding import axis_names
 from treemod.summary.flops import is_transparent
 from treemod.summary.values import array_bytes
@@ -49,7 +57,8 @@ class Origins:
         path = next((self._paths[name] for name in reversed(names) if name in self._paths), LOSS)
         if names[:1] != (TRANSPOSED,):  # a gradient that the model takes is part of its own work
             return Origin(path, Pass.FORWARD)
-        return Origin(path, Pass.RECOMPUTED if RECOMPUTED in names else Pass.BACKWARD)
+        is_recomputed = RECOMPUTED in split_at_lean_scope(names)[0]
+        return Origin(path, Pass.RECOMPUTED if is_recomputed else Pass.BACKWARD)
 
 
 PRODUCTS = "conv_general_dilated", "dot_general"
