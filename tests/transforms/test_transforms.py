@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import treemod as tm
+from tests.run.models import Around, Centre, compilations, mapped
 from tests.trees import assert_close, values
 from treemod.nn import Dropout, LayerNorm, Linear, Remat, Scan, Sequential, Tied
 
@@ -81,6 +82,54 @@ def test_scan_compiles_once_under_a_transform_without_jit(wrap, transform, caplo
     with jax.log_compiles():
         run(model, X)
     assert [text for text in caplog.messages if text.startswith("Compiling")] == []
+
+
+def one_step(child, x, _):
+    return child(x), None
+
+
+WRAPPERS = {
+    "vmap": lambda block: Around(block, lambda child, x: mapped(child, x[None])[0]),
+    "Remat": Remat,
+    "jit": lambda block: Around(block, lambda child, x: tm.through(jax.jit, child)(x)),
+    "scan": lambda block: Around(
+        block, lambda child, x: tm.scan(child, x, length=2, call_method=one_step)[0]
+    ),
+    "Scan": lambda block: Scan(block, 2),
+}
+
+
+def nested(names, block):
+    for name in reversed(names):
+        block = WRAPPERS[name](block)
+    return block
+
+
+@pytest.mark.parametrize("names", ["vmap scan", "vmap jit", "Remat Scan", "Remat vmap Scan"])
+@pytest.mark.beyond_scan3
+def test_a_transform_that_only_traces_compiles_nothing_again_outside_jit(names, caplog):
+    model = nested(names.split(), Sequential(Linear(4), jax.nn.relu, Dropout(0.5))).init(0, X)
+    run = tm.grad(lambda model: model.copy().apply(X)[0].sum())
+    assert compilations(caplog, lambda: run(model)) == 0
+    assert_close(run(model), jax.jit(run)(model))
+
+
+def test_a_loop_is_traced_once_wherever_it_will_be_compiled():
+    calls = []
+    block = Sequential(lambda x: calls.append(x) or x, Dropout(0.5))
+    for names, transform in ("vmap Remat Scan", jax.make_jaxpr), ("vmap jit Scan", lambda f: f):
+        model = nested(names.split(), block.copy()).init(0, X)
+        calls.clear()
+        transform(lambda model: model.apply(X))(model)
+        assert len(calls) == 1
+
+
+@pytest.mark.parametrize("name", ["vmap", "Remat", "scan"])
+def test_init_from_the_inputs_tries_twice_more_for_each_nested_transform(name):
+    calls = []
+    model = nested([name] * 5, Sequential(lambda x: calls.append(x) or x, Centre()))
+    assert_close(jax.tree.leaves(model.init(0, X)), [-X])
+    assert len(calls) == 1 + 2 * 5
 
 
 class Down(tm.Module):

@@ -15,7 +15,7 @@ from treemod.core.kinds import Cache, is_kind
 from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.spec import Flags, Stage
 from treemod.core.storage import Node, Stacked, fields_of, flags_of, with_flags
-from treemod.core.tracing import is_staged, trace_state
+from treemod.core.tracing import trace_state
 from treemod.core.wording import brief, listing
 from treemod.edit.diff import diff
 from treemod.edit.leaves import NOTHING, keep
@@ -32,7 +32,7 @@ from treemod.run.mutation import MutableParts
 from treemod.run.scope import Passes, describe
 from treemod.tracebacks import entry_point
 from treemod.transforms.scan import carry_misfit, loop, loop_inputs
-from treemod.transforms.through import Effects, InnerCall, call_through
+from treemod.transforms.through import Effects, InnerCall, call_through, is_compiled
 from treemod.transforms.vmap import Mapped
 
 # `body(x, copy, key, index)` calls one copy.
@@ -290,7 +290,7 @@ def _loop_over_copies(
     body: CopyBody, x: Any, stack: Node, step: InnerCall, key: Any, length: int, unroll: int | bool
 ) -> tuple[Any, Effects]:
     """The last copy's output, and the effects of all, stacked."""
-    sites = walk(stack) if step.applying and is_staged() else []
+    sites = walk(stack) if step.applying and is_compiled() else []
     caches = [site for site in sites if site.role is Role.LEAF and is_kind(site.kind, Cache)]
     extras = loop_inputs(step, key, length)
     if not caches:

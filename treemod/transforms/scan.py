@@ -11,7 +11,6 @@ from treemod.core.arrays import can_hold, leaf_shapes
 from treemod.core.kinds import Log, State, is_kind
 from treemod.core.paths import Role, rebuild, walk
 from treemod.core.storage import Node
-from treemod.core.tracing import is_staged
 from treemod.core.wording import brief
 from treemod.placement.declared import sharded_like
 from treemod.placement.dtypes import cast, is_floating
@@ -21,7 +20,15 @@ from treemod.run.arguments import Inputs, Method
 from treemod.run.mutation import same_leaves
 from treemod.run.scope import Passes, describe
 from treemod.tracebacks import entry_point
-from treemod.transforms.through import Effects, InnerCall, bound, call_through, unbound, unstacked
+from treemod.transforms.through import (
+    Effects,
+    InnerCall,
+    bound,
+    call_through,
+    is_compiled,
+    unbound,
+    unstacked,
+)
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -242,7 +249,7 @@ def _scan(
     body: Body, carry: Any, xs: Any, length: int, reverse: bool, unroll: int | bool
 ) -> tuple[Any, Any]:
     """Outside `jit` a short one is a Python loop, as `jax.lax.scan` would compile at every call."""
-    if is_staged() or not 0 < length <= _LONGEST_PYTHON_LOOP:
+    if is_compiled() or not 0 < length <= _LONGEST_PYTHON_LOOP:
         steps = None if jax.tree.leaves(xs) else length  # JAX only infers a length that is symbolic
         xs = jax.tree.map(lambda x: resplit(x, 0, None), xs)  # JAX scans over no `Explicit` axis
         # Under a `vmap` over such an axis, JAX fails on a carry that is on no mesh.

@@ -7,6 +7,7 @@ the wrappers in `nn/` each give it only their transform.
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import dataclasses
 import functools
@@ -24,10 +25,11 @@ from treemod.core.fingerprints import fingerprint
 from treemod.core.kinds import Log, is_kind
 from treemod.core.paths import Role, Site, rebuild, swap_children, walk
 from treemod.core.storage import Node, fields_of, is_module, leaves_of
-from treemod.core.tracing import is_eager, is_staged, trace_state
+from treemod.core.tracing import current_trace, is_eager, is_staged, trace_state
 from treemod.core.wording import brief
 from treemod.define.hidden_modules import wrapping_fix
 from treemod.edit.leaves import clone
+from treemod.init.run import InitRun
 from treemod.placement.declared import sharded_like
 from treemod.placement.explicit import resplit
 from treemod.placement.meta import is_meta, split_arrays
@@ -47,6 +49,18 @@ from treemod.run.scope import (
     within,
 )
 from treemod.tracebacks import entry_point
+
+# The `trace_state()` of a transform that was entered outside `jit`, and compiles nothing itself.
+_OP_BY_OP = contextvars.ContextVar[object]("treemod_op_by_op", default=None)
+
+
+def is_compiled() -> bool:
+    """Whether operations will be compiled together, as under `jit`.
+
+    Outside `jit`, `tm.vmap` and `Remat` record operations too, but then run them one at a time. A
+    `jax.lax.scan` or a `jit` that is new in each such record would compile at every call.
+    """
+    return _OP_BY_OP.get() != trace_state() and is_staged()
 
 
 class Collector(Hook):
@@ -90,7 +104,12 @@ class InnerCall:
     """Calls the child inside a transform. It is made outside, and holds no array."""
 
     def __init__(
-        self, child: Node, method: Method, arguments: dict[int, Node], passes: Passes
+        self,
+        child: Node,
+        method: Method,
+        arguments: dict[int, Node],
+        passes: Passes,
+        new_trace: bool,
     ) -> None:
         """`arguments` are the arguments that are modules and may update state.
 
@@ -102,6 +121,8 @@ class InnerCall:
         self.applying = is_applied(child)  # if not, the child can update nothing
         self.arguments = tuple((place, path_of(argument)) for place, argument in arguments.items())
         self.passes = passes
+        # A loop has a trace of its own only if it is compiled.
+        self.is_op_by_op = new_trace and not passes.is_loop and not is_compiled()
         self.keys_root = scope.keys.root if scope.keys else ""
         self.reseeds = scope.keys is not None and scope.keys.reseeds
         self.hooks = [hook.through(passes) for hook in scope.hooks]
@@ -130,7 +151,11 @@ class InnerCall:
             argument = modules[place]
             arguments.append((clone(argument), argument))
             enter = functools.partial(within, enter, run=run_for(argument).nested(argument, path))
-        output, updates = enter()
+        token = _OP_BY_OP.set(trace_state() if self.is_op_by_op else _OP_BY_OP.get())
+        try:
+            output, updates = enter()
+        finally:
+            _OP_BY_OP.reset(token)
         of_arguments = tuple(changed_leaves(before, after) for before, after in arguments)
         packed = [_pack(hook) for hook in hooks if isinstance(hook, Collector)]
         self.unpackers = [unpack for _, unpack in packed]
@@ -175,7 +200,7 @@ def call_through(
     applied = [module for root in (child, *arguments.values()) for module in applied_modules(root)]
     for module in applied:
         run_for(module).note_call(module)  # only a copy of it will be called
-    step = InnerCall(child, method, arguments, passes)
+    step = InnerCall(child, method, arguments, passes, new_trace)
     fields_before = {id(module): fields_of(module) for module in applied}
     key = key_if_any() if new_trace else None
     enter = functools.partial(transform, step, child, key)
@@ -184,7 +209,8 @@ def call_through(
     try:
         output, effects = enter()
     except NeedsPlainCall:
-        if first is None:
+        # Inside another transform a plain call would fail too, so only the outermost one tries.
+        if first is None or not _is_directly_in_init(child):
             raise
         step(child, key, first(), jnp.int32(0) if passes.is_loop else None)
         output, effects = enter()
@@ -201,6 +227,11 @@ def call_through(
         for each in [arrays] if passes is ONCE else unstacked(arrays, range(passes.times)):
             collector.values += unpack(each)
     return output
+
+
+def _is_directly_in_init(module: Node) -> bool:
+    run = run_for(module)
+    return isinstance(run, InitRun) and current_trace() is run.preparer.trace
 
 
 def _modules_among(inputs: Inputs | None) -> list[Node]:
@@ -336,7 +367,10 @@ def through(
             arrays, rebuild = split_arrays(given)
             f = OnArrays(step, rebuild, type(child).__name__)
             call = transform(f)
-            if isinstance(call, jax.stages.Wrapped) and _can_share(step, method, inputs):
+            is_jit = isinstance(call, jax.stages.Wrapped)
+            shares = is_jit and step.is_op_by_op and _can_share(step, method, inputs)
+            step.is_op_by_op &= not is_jit
+            if shares:
                 about = (
                     method,
                     step.path,
@@ -374,5 +408,4 @@ def _can_share(step: InnerCall, method: Method, inputs: Inputs) -> bool:
         is_closed
         and not step.hooks
         and all(is_array(x) or type(x) in (bool, int, float, str) for x in leaves_of(inputs))
-        and not is_staged()
     )
