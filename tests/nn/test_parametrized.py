@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import treemod as tm
 from tests.nn.reference import assert_close, assert_matches, data, randomized
+from tests.run.models import compilations
 from treemod import nn
 
 X, IDS = data(2, 3, 4), np.array([[0, 2], [4, 2]], np.int32)
@@ -471,3 +472,19 @@ def test_spectral_norm_under_vmap_takes_one_step_and_in_a_stack_one_for_each_mem
     y, after = jax.jit(lambda m: m.apply(x, call_method=lambda m, x: tm.vmap(m, 0, 1)(x)))(stack)
     for i, member in enumerate(stack):
         assert_close((y[i], after[i]), member.apply(x))
+
+
+@pytest.mark.parametrize("between", [lambda layer: layer, nn.Remat], ids=["plain", "remat"])
+def test_init_calls_a_layer_once_more_for_each_wrapper_around_it(between):
+    calls = []
+    model = nn.Lambda(lambda x: calls.append(x) or x)
+    for _ in range(5):
+        model = nn.WeightNorm(nn.Sequential(a=nn.Linear(2), b=between(model)), "a.kernel")
+    assert model.to("meta").init(0, X).initialized
+    assert len(calls) == 1 + 5
+
+
+@pytest.mark.beyond_scan3
+def test_a_second_init_of_spectral_norms_in_a_stack_compiles_nothing(caplog):
+    model = nn.Scan(nn.SpectralNorm(nn.Linear(4)), 2)
+    assert compilations(caplog, lambda: model.init(0, X)) == 0

@@ -26,7 +26,7 @@ from treemod.placement.meta import is_meta
 from treemod.placement.sharding import Partitioning
 from treemod.run.errors import not_initialized_error
 from treemod.run.runs import edited, run_for
-from treemod.run.scope import describe, within
+from treemod.run.scope import current_scope, describe, within
 from treemod.tracebacks import entry_point
 
 Function = Callable[[jax.Array], Any]
@@ -141,13 +141,14 @@ class Parametrized(Module):
                 as_init_call(self, functools.partial(self._call_function, f, site))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        layer = self.layer
-        if run_for(self).creates and not layer.initialized:
+        layer, run = self.layer, run_for(self)
+        calls_twice = run.creates and not layer.initialized and not self._is_repeated()
+        if calls_twice:
             within(lambda: layer(*args, **kwargs), hooks=())  # only to have it make its weights
             self._add_new_weights()
         sites, weights = self._find_weights()
         ranks = tuple(site.value.ndim for site in weights)
-        if self._ranks is None and run_for(self).creates:
+        if self._ranks is None and run.creates:
             create_fields(self, lambda: setattr(self, "_ranks", ranks))
         elif self._ranks not in (None, ranks):
             raise ValueError(
@@ -160,7 +161,16 @@ class Parametrized(Module):
         ):  # cast to the input's dtype
             x = next(filter(is_floating, leaves_of((args, kwargs))), None)
             new[site] = cast(new[site], None if x is None else jnp.result_type(x))
+        if calls_twice and (call := current_scope().call):
+            call.notes[Parametrized] = run.tag
         return edited(layer, rebuild(sites, new))(*args, **kwargs)
+
+    def _is_repeated(self) -> bool:
+        """Whether `init` has made this call already, in the first call of a wrapper around it."""
+        call, tag = current_scope().call, run_for(self).tag
+        if self._ranks is None or call is None:
+            return False
+        return any(outer.notes.get(Parametrized) is tag for outer in call.and_callers())
 
     def _find_weights(self) -> tuple[list[Site], list[Site]]:
         """All the sites of the layer, and those of the weights to replace."""

@@ -318,8 +318,12 @@ def _rescale(
 @compiled
 def _first_vector(key: jax.Array, weight: jax.Array) -> jax.Array:
     wide = widen(weight)
-    u = _unit(jax.random.normal(key, wide.shape[-1:], wide.dtype))
-    return jax.lax.fori_loop(0, _FIRST_STEPS, lambda _, u: _step(wide, u)[0], u)
+    return _first_steps(wide, _unit(jax.random.normal(key, wide.shape[-1:], wide.dtype)))
+
+
+@jax.jit  # `init` prunes its trace, after which a bare loop would compile anew for each layer
+def _first_steps(weight: jax.Array, u: jax.Array) -> jax.Array:
+    return jax.lax.fori_loop(0, _FIRST_STEPS, lambda _, u: _step(weight, u)[0], u)
 
 
 @compiled
