@@ -153,6 +153,10 @@ def shard_by_rules(model, chosen):
     return model.shard(mesh, dict.fromkeys(chosen, jax.P("x")))
 
 
+def intervene_at(model, selectors):
+    return tm.intervene(model, dict.fromkeys(selectors, min), call_method=id)
+
+
 WITH_A_PATH_FOR_EACH_BLOCK = {
     "filter": lambda m, chosen: m.filter(*chosen),
     "freeze": lambda m, chosen: m.freeze(chosen),
@@ -162,6 +166,7 @@ WITH_A_PATH_FOR_EACH_BLOCK = {
     "all_of for each": lambda m, chosen: m.filter([tm.all_of(Layer, path) for path in chosen]),
     "globs": lambda m, chosen: m.filter([f"**.{path[:-1]}?" for path in chosen]),
     "shard": shard_by_rules,
+    "intervene": lambda m, chosen: intervene_at(m, [path[: -len(".bias")] for path in chosen]),
 }
 
 
@@ -182,3 +187,38 @@ def test_steps_grow_with_the_sum_of_lazy_layers_and_selectors(operation):
 
     count(20)  # fills caches
     assert count(200) < 11 * count(20)
+
+
+def listed(layer, size):
+    layer = layer.init(0, X[None])
+    return tm.nn.Sequential(*[layer.copy() for _ in range(size)])
+
+
+def capture_methods(size):
+    model = tm.nn.Sequential(*[tm.nn.Embed(2, 2) for _ in range(size)])
+    return lambda: tm.capture(model, [f"**.{i}.attend" for i in range(size)])
+
+
+def export_attention(size):
+    model = listed(tm.nn.MultiHeadAttention(2, 1), size)
+    return lambda: tm.to_torch(model)
+
+
+def convert_weight_norms(size):
+    model = listed(tm.nn.WeightNorm(tm.nn.Linear(2)), size)
+    return lambda: tm.load(model, tm.to_torch(model), **tm.from_torch(model))
+
+
+def wrap_tied_layers(size):
+    ties = {f"{i}.kernel": "0.kernel" for i in range(1, size)}
+    model = tm.nn.Tied(listed(tm.nn.Linear(2), size), ties)
+    return lambda: model.at[tm.nn.Linear].apply(tm.nn.Remat)
+
+
+@pytest.mark.parametrize(
+    "prepare", [capture_methods, export_attention, convert_weight_norms, wrap_tied_layers]
+)
+def test_steps_grow_with_the_number_of_layers(prepare):
+    small, large = prepare(6), prepare(60)
+    small(), large()  # fills caches
+    assert steps(large) < 11 * steps(small)

@@ -1,5 +1,7 @@
 """Edits that change only a tree's leaves: filter, map, merge, copy, and drop or fill aliases."""
 
+import collections
+import itertools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -17,6 +19,7 @@ from treemod.core.paths import (
     Site,
     join,
     leaves_by_path,
+    lineage,
     may_come,
     module_sites,
     rebuild,
@@ -293,15 +296,17 @@ def followed_ties(sources: Mapping[str, str], old: Any, new: Any) -> dict[str, s
     A wrapper that is added or removed moves a leaf: LoRA takes `head.kernel` to `head.base.kernel`.
     A tie stays as it was written unless every leaf in it is found again and some have moved.
     """
-    sites, leaves = walk(old), {site.path: site for site in walk(new) if _is_leaf(site)}
+    before = {site.path: site for site in walk(old)}
+    beneath = collections.defaultdict(list)  # the sites at or beneath each alias
+    for site in before.values():
+        for alias in filter(sources.__contains__, lineage(site.path)):
+            beneath[alias].append(site)
+    find = _leaf_finder(new, before)
     ties: dict[str, str] = {}
     for alias, source in sources.items():
         tie = {alias: source}
-        pairs = [(site, site.source_in(tie)) for site in sites if site.source_in(tie)]
-        before = {site.path: site for site in sites}
-        moved = [
-            (_find_moved(a, leaves), _find_moved(before.get(s or ""), leaves)) for a, s in pairs
-        ]
+        pairs = [(site, site.source_in(tie)) for site in beneath[alias]]
+        moved = [(find(a), find(before.get(s))) for a, s in pairs if s]
         found = [(a, s) for a, s in moved if a and s]
         if len(found) == len(moved) and any(a.source_in(tie) != s.path for a, s in found):
             tie = {a.path: s.path for a, s in found}
@@ -309,22 +314,35 @@ def followed_ties(sources: Mapping[str, str], old: Any, new: Any) -> dict[str, s
     return ties
 
 
-def _find_moved(old: Site | None, leaves: Mapping[str, Site]) -> Site | None:
-    """The leaf at the same path, or else the same value at a path with more or fewer levels."""
-    if old is None or old.path in leaves:
-        return old and leaves[old.path]
-    found = [
-        site
-        for site in leaves.values()
-        if (site.value is old.value or site.role is old.role is Role.HOLE)
-        and site.key == old.key
-        and _differ_by_levels(site.path, old.path)
-    ]
-    return found[0] if len(found) == 1 else None
+def _leaf_finder(new: Any, before: Mapping[str, Site]) -> Callable[[Site | None], Site | None]:
+    """A function that finds a leaf of `before` in `new`.
+
+    That is the leaf at the same path, or else the same value at a path with more or fewer levels.
+    """
+    leaves = {site.path: site for site in walk(new) if _is_leaf(site)}
+    longer = collections.defaultdict(list)  # for each path that is gone, those with more levels
+    if gone := {path for path, site in before.items() if _is_leaf(site) and path not in leaves}:
+        for path in leaves:
+            for short in _shortened(path) & gone:
+                longer[short].append(path)
+
+    def find(old: Site | None) -> Site | None:
+        if old is None or old.path in leaves:
+            return old and leaves[old.path]
+        near = [leaves[p] for p in (*longer[old.path], *_shortened(old.path)) if p in leaves]
+        found = [
+            site
+            for site in near
+            if (site.value is old.value or site.role is old.role is Role.HOLE)
+            and site.key == old.key
+        ]
+        return found[0] if len(found) == 1 else None
+
+    return find
 
 
-def _differ_by_levels(one: str, other: str) -> bool:
-    """Whether one path is the other with a run of parts inserted before its last part."""
-    short, long = sorted((one.split("."), other.split(".")), key=len)
-    cuts = range(len(short))
-    return any(short == long[:cut] + long[cut + len(long) - len(short) :] for cut in cuts)
+def _shortened(path: str) -> set[str]:
+    """The paths that are left when a run of parts before the last is taken out of this one."""
+    parts = path.split(".")
+    cuts = itertools.combinations(range(len(parts)), 2)
+    return {".".join(parts[:start] + parts[stop:]) for start, stop in cuts}

@@ -29,7 +29,6 @@ from treemod.edit.selectors import (
     any_of,
     atoms,
     dotted,
-    first_unmatched,
     for_subtree,
     is_selector,
     match,
@@ -38,6 +37,7 @@ from treemod.edit.selectors import (
     pattern,
     select,
     select_any,
+    unmatched_globs,
 )
 
 N = TypeVar("N", bound=Node)
@@ -112,8 +112,8 @@ def _check_matches(
     selector: Selector, sites: list[Site], modules: list[Site], chosen: list[Site]
 ) -> None:
     """Refuse a glob that matches no module, and a selector that chooses none."""
-    written = [atom for atom in atoms(selector) if isinstance(atom, str)]
-    if (glob := first_unmatched(written, modules)) is not None:
+    if unmatched := unmatched_globs(selector, modules):
+        glob = unmatched[0]
         leaf = next((site for site in sites if match(glob, site) >= Match.BENEATH), None)
         if leaf is None or leaf.owner is None:
             raise no_match_error(glob, [s for s in sites if s.role in (Role.MODULE, Role.BRANCH)])

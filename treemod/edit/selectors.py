@@ -188,19 +188,13 @@ def select_any(selector: Selector, sites: Sequence[Site]) -> set[Site]:
 
 def check_globs(selector: Selector, sites: Sequence[Site]) -> None:
     """Refuse a glob that matches nothing, and a class that is neither a kind nor a module."""
-    if (glob := unmatched_glob(selector, sites)) is not None:
-        raise no_match_error(glob, sites)
+    if unmatched := unmatched_globs(selector, sites):
+        raise no_match_error(unmatched[0], sites)
     for atom in atoms(selector):
         if not isinstance(atom, type) or issubclass(atom, KindMixin | Node | Tree):
             continue
         if not any(is_kind(site.kind, atom) for site in sites):  # treeo lets any class be a kind
             raise _not_a_selector(atom)
-
-
-def unmatched_glob(selector: Selector, sites: Sequence[Site]) -> str | None:
-    """The first glob in a selector that matches none of `sites`."""
-    written = [atom for atom in atoms(selector) if isinstance(atom, str)]
-    return first_unmatched(written, sites) if written else None
 
 
 def match(selector: Selector, site: Site) -> Match:
@@ -253,6 +247,17 @@ def first_matcher(selectors: Sequence[Selector]) -> Callable[[Site], int | None]
     return lambda site: next(
         (i for i in index.candidates(site.path) if matchers[i](site) >= _BENEATH), None
     )
+
+
+def named_by_each(selectors: Sequence[Selector], sites: Sequence[Site]) -> list[list[Site]]:
+    """For each selector, the sites that it names, without those that are only beneath one."""
+    matchers, index = list(map(matcher, selectors)), GlobIndex(map(_anchors, selectors))
+    named: list[list[Site]] = [[] for _ in selectors]
+    for site in sites:
+        for i in index.candidates(site.path):
+            if matchers[i](site) is _NAMED:
+                named[i].append(site)
+    return named
 
 
 # The matcher for each form of selector.
@@ -484,9 +489,10 @@ def _matches_any(glob: str, sites: Sequence[Site]) -> bool:
     return any(match(dotted(site.path)) for site in sites)
 
 
-def first_unmatched(globs: Iterable[str], sites: Sequence[Site]) -> str | None:
-    """The first glob that matches none of `sites`."""
-    paths = {site.path for site in sites}
+def unmatched_globs(selector: Selector, sites: Sequence[Site]) -> list[str]:
+    """The globs in a selector that match none of `sites`."""
+    globs = [atom for atom in atoms(selector) if isinstance(atom, str)]
+    paths = {site.path for site in sites} if globs else ()
     left = [glob for glob in dict.fromkeys(globs) if not (is_literal(glob) and glob in paths)]
     index, unmatched = GlobIndex([anchor_of(glob)] for glob in left), dict(enumerate(left))
     for site in sites:
@@ -495,7 +501,7 @@ def first_unmatched(globs: Iterable[str], sites: Sequence[Site]) -> str | None:
         for i in index.candidates(site.path):
             if i in unmatched and pattern(unmatched[i]).match(dotted(site.path)):
                 del unmatched[i]
-    return next(iter(unmatched.values()), None)
+    return list(unmatched.values())
 
 
 def _named_by(glob: str, sites: Sequence[Site]) -> list[Site]:

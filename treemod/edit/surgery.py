@@ -41,7 +41,7 @@ from treemod.core.wording import brief, listing, nearest
 from treemod.define.values import MAX_DEPTH, check_tree, identity_of, seal, with_identities
 from treemod.edit.leaves import check_shape, copy, like_array, refuse_unmade
 from treemod.edit.modes import frozen_by_leaf
-from treemod.edit.selectors import Selector, any_of, select, select_any, unmatched_glob
+from treemod.edit.selectors import Selector, any_of, select, select_any, unmatched_globs
 from treemod.edit.stacks import Edit, fitted_to_stack, with_distinct_keys
 from treemod.tracebacks import entry_point, entry_points
 
@@ -232,7 +232,7 @@ class Selection(Generic[N]):
         self._sites = walk(module)
         # Search settings and None only if a glob matches nothing else, so that "**.bias" skips the
         # layers whose bias is None.
-        if unmatched_glob(self._selector, self._sites) is not None:
+        if unmatched_globs(self._selector, self._sites):
             self._sites = _sites_with_settings(module, self._selector)
         self._matches = _outermost_matches(self._selector, self._sites)
 
@@ -316,7 +316,7 @@ def _sites_with_settings(module: Node, selector: Selector) -> list[Site]:
     """
     sites = walk(module, statics=True)
     others = [site for site in sites if not _is_turned_off(site)]
-    if unmatched_glob(selector, others) is not None:  # so it can only mean the options
+    if unmatched_globs(selector, others):  # so it can only mean the options
         return sites + _unassigned_placeholders(sites)
     matches = _outermost_matches(selector, sites)
     off = [site for site in matches if _is_turned_off(site)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from treemod.core.spec import Flags, Tag
 from treemod.core.storage import Node, flags_of, holds_modules, map_flags
 from treemod.core.wording import brief, listing, printable
 from treemod.edit.leaves import clone_with_flags
-from treemod.edit.selectors import Match, Selector, any_of, check_globs, matcher, unmatched_glob
+from treemod.edit.selectors import Selector, any_of, check_globs, named_by_each, unmatched_globs
 from treemod.placement.meta import split_arrays
 from treemod.run.arguments import Inputs, Method, resolve_method
 from treemod.run.call import has_forward
@@ -74,7 +74,7 @@ def capture(
         ['drop']
     """
     model, method = unbound("capture", model, call_method)
-    names = selected_calls("capture", model, selector)
+    (names,) = selected_calls("capture", model, [selector])
 
     def run(model: Node, given: Inputs) -> Any:
         # Equal selections have equal marks, so a `jit` inside the model is traced only once.
@@ -135,42 +135,53 @@ def _shapes_text(value: Any) -> str:
     return printable(text)
 
 
-def selected_calls(caller: str, model: Node, selector: Selector) -> list[str]:
-    """The names of the calls that a selector chooses, in definition order.
+def selected_calls(caller: str, model: Node, selectors: Sequence[Selector]) -> list[list[str]]:
+    """For each selector, the names of the calls that it chooses, in definition order.
 
     A module's path names its `__call__`. A glob that matches no path may name another method.
     """
-    sites, names = walk(model), []
+    sites = walk(model)
     modules = [site for site in sites if site.role is Role.MODULE]
-    parts = list(selector) if isinstance(selector, tuple | list) else [selector]
-    for glob in [part for part in parts if isinstance(part, str)]:
-        start, _, method = glob.rpartition(".")
-        if method == "__call__" or not unmatched_glob(glob, sites):
-            continue
-        having = [site for site in _named(start, modules) if hasattr(site.value, method)]
-        found = [site for site in having if has_forward(site.value, method)]
-        if having and not found and inspect.ismethod(getattr(having[0].value, method)):
-            raise ValueError(
-                f"`{caller}` cannot see the calls of {glob!r}. Decorate "
-                f"`{type(having[0].value).__name__}.{method}` with `@tm.forward`."
-            )
-        if found:
-            names += [join(site.path, method) for site in found]
-            parts.remove(glob)
-    if parts or not names:
-        check_globs(chosen := any_of(parts), sites)
-        names = [site.path for site in _named(chosen, modules)] + names
-    if not names:
+    parts = [list(each) if isinstance(each, tuple | list) else [each] for each in selectors]
+    globs: Selector = [part for each in parts for part in each if isinstance(part, str)]
+    methods = _method_calls(caller, unmatched_globs(globs, sites), modules)
+    names: list[list[str]] = [[] for _ in selectors]
+    of_modules: dict[int, Selector] = {}  # what is left of each selector, by its position
+    for position, each in enumerate(parts):
+        rest = []
+        for part in each:
+            if isinstance(part, str) and part in methods:
+                names[position] += methods[part]
+            else:
+                rest.append(part)
+        if rest or not each:
+            of_modules[position] = any_of(rest)
+    check_globs(chosen := list(of_modules.values()), sites)
+    for position, named in zip(of_modules, named_by_each(chosen, modules), strict=True):
+        names[position][:0] = [site.path for site in named]
+    if [] in names:
         raise ValueError(
-            f"{brief(selector)} selects no module in {type(model).__name__}. `{caller}` takes a "
-            "module class, or a glob that matches modules."
+            f"{brief(selectors[names.index([])])} selects no module in {type(model).__name__}. "
+            f"`{caller}` takes a module class, or a glob that matches modules."
         )
     return names
 
 
-def _named(selector: Selector, modules: list[Site]) -> list[Site]:
-    answer = matcher(selector)
-    return [site for site in modules if answer(site) is Match.NAMED]
+def _method_calls(caller: str, globs: list[str], modules: list[Site]) -> dict[str, list[str]]:
+    """The names of the calls, for each of these globs that ends with a `tm.forward` method."""
+    calls: dict[str, list[str]] = {}
+    owners = named_by_each([glob.rpartition(".")[0] for glob in globs], modules)
+    for glob, named in zip(globs, owners, strict=True):
+        method = glob.rpartition(".")[2]
+        having = [site for site in named if method != "__call__" and hasattr(site.value, method)]
+        if found := [site for site in having if has_forward(site.value, method)]:
+            calls[glob] = [join(site.path, method) for site in found]
+        elif having and inspect.ismethod(getattr(having[0].value, method)):
+            raise ValueError(
+                f"`{caller}` cannot see the calls of {glob!r}. Decorate "
+                f"`{type(having[0].value).__name__}.{method}` with `@tm.forward`."
+            )
+    return calls
 
 
 class Watch:

@@ -84,9 +84,8 @@ def intervene(
             f"`intervene` takes a dict of selectors and functions, not {brief(interventions)}: "
             "`tm.intervene(model, {'blocks.0': lambda output, call: 2 * output})`."
         )
-    chosen: dict[Selector, list[str]] = {
-        selector: selected_calls("intervene", model, selector) for selector in interventions
-    }
+    selectors: list[Selector] = list(interventions)
+    chosen = dict(zip(selectors, selected_calls("intervene", model, selectors), strict=True))
     functions: dict[str, list[Intervention]] = {}
     for selector, names in chosen.items():
         for name in names:

@@ -5,6 +5,7 @@ name the parts: `parametrizations.weight.original`, and the older `weight_orig` 
 """
 
 import collections
+import itertools
 from collections.abc import Iterator, Mapping
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import numpy as np
 
 from treemod import nn
 from treemod.checkpoint.format import HostArray
-from treemod.core.paths import join
+from treemod.core.paths import join, lineage
 from treemod.nn.checks import as_axes
 from treemod.nn.parametrized import function_field
 from treemod.nn.weight_norms import LearnedNorm, PowerIteration, top_vector
@@ -42,21 +43,29 @@ def rewrite_parametrized(
         if isinstance(wrapper := place.site.value, nn.Parametrized):
             for name in wrapper._paths:
                 functions[join(path, f"layer.{name}")].append(join(path, function_field(name)))
+    if not functions:
+        return entries
+    kept: dict[int, TorchEntry] = {}
+    beneath = collections.defaultdict(list)  # the numbers of the entries at or beneath each path
+    numbers = itertools.count()
+
+    def add(each: TorchEntry) -> None:
+        kept[number := next(numbers)] = each
+        for root in lineage(each.place.path):
+            beneath[root].append(number)
+
+    for each in entries:
+        add(each)
     for path, paths in reversed(functions.items()):  # inner first: a function may hold a wrapper
-        wrapper, inner, weights, others = places[paths[0].rpartition(".")[0]], [], [], []
-        for each in entries:
-            is_weight = each.place.path == path and not each.read_error
-            is_inner = is_within(each.place.path, paths[0])
-            (weights if is_weight else inner if is_inner else others).append(each)
-        entries = others + [
-            new._replace(parametrized=True)
-            for weight in weights
-            for new in (
-                *_refuse_plain_names(weight, wrapper),
-                *_function_entries(weight, paths, inner, places),
-            )
-        ]
-    return entries
+        wrapper = places[paths[0].rpartition(".")[0]]
+        here = [n for n in beneath[path] if n in kept and kept[n].place.path == path]
+        weights = [kept.pop(n) for n in here if not kept[n].read_error]
+        inner = [kept.pop(n) for n in beneath[paths[0]] if n in kept]
+        for weight in weights:
+            plain = _refuse_plain_names(weight, wrapper)
+            for new in (*plain, *_function_entries(weight, paths, inner, places)):
+                add(new._replace(parametrized=True))
+    return list(kept.values())
 
 
 def _refuse_plain_names(weight: TorchEntry, wrapper: TorchPlace) -> Iterator[TorchEntry]:

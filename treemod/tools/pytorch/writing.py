@@ -15,11 +15,11 @@ from treemod.checkpoint.loading import check_functions
 from treemod.checkpoint.matching import Rename, apply_rename
 from treemod.core.arrays import is_tracer
 from treemod.core.kinds import Cache, Log, MetricState, Rng, is_kind
-from treemod.core.paths import Role, Site, by_path, relative
+from treemod.core.paths import Role, Site, by_path, lineage, relative
 from treemod.core.wording import brief, listing
 from treemod.edit.selectors import Selector
 from treemod.placement.transfers import on_host, require_whole
-from treemod.tools.pytorch.entries import TorchEntry, TorchPlace, is_within, places_of
+from treemod.tools.pytorch.entries import TorchEntry, TorchPlace, places_of
 from treemod.tools.pytorch.layers import (
     PEFT_PREFIX,
     PROJECTIONS,
@@ -176,14 +176,14 @@ def _choose_names(
 ) -> list[tuple[str, ...]]:
     """The names to write each entry under: those from `rename`, or PyTorch's for attention."""
     given = [each.names[0] if rename is None else rename(each.names[0]) for each in entries]
+    beneath = collections.defaultdict(list)  # the positions of the entries at or beneath each path
+    for position, each in enumerate(entries):
+        for root in lineage(each.place.path):
+            beneath[root].append(position)
     for place in places.values():
         if not isinstance(layer := place.site.value, nn.MultiHeadAttention) or place.stack_axes:
             continue
-        inside = {
-            relative(each.names[0], place.names[0]): position
-            for position, each in enumerate(entries)
-            if is_within(each.place.path, place.path)
-        }
+        inside = {relative(entries[i].names[0], place.names[0]): i for i in beneath[place.path]}
         theirs = attention_names(layer, {n: entries[i].place.layer for n, i in inside.items()})
         starts = {_prefix_before(given[position], name) for name, position in inside.items()}
         is_converted = kept.isdisjoint(entries[position].place.site for position in inside.values())
