@@ -1,5 +1,6 @@
 """What a model costs outside `jit`: calling, tracing and building it."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 
@@ -9,6 +10,7 @@ from tests.benchmarks.measure import race
 from tests.benchmarks.report import Result
 
 BLOCKS = 32
+LAYERS = 128
 
 
 class Idle(tm.Module):
@@ -44,6 +46,18 @@ def run():
         "Equinox": lambda: jax.block_until_ready(towers.EquinoxTower(BLOCKS, key)),
     }
     yield Result("constructing that model, and a warm `init`", race(builders), "Equinox", 2.5)
+
+    def lazy():
+        layers = (tm.nn.Linear(width) for _ in range(LAYERS))
+        return jax.block_until_ready(tm.nn.Sequential(*layers).init(key, x))
+
+    def in_equinox():
+        keys = jax.random.split(key, LAYERS)
+        return jax.block_until_ready([eqx.nn.Linear(width, width, key=each) for each in keys])
+
+    width = x.shape[-1]
+    costs = race({"treemod": lazy, "Equinox": in_equinox})
+    yield Result(f"the same for {LAYERS} lazy `Linear` layers", costs, "Equinox", 2.5)
 
     idle = Idle().init(key)
     seconds = race({"treemod": lambda: idle(x)}, rounds=50, calls=200)["treemod"]
