@@ -16,7 +16,7 @@ from treemod.checkpoint.format import (
     form_of,
     unreadable_error,
 )
-from treemod.core.arrays import is_array, is_tracer
+from treemod.core.arrays import is_array, is_donated, is_tracer
 from treemod.core.wording import brief, shape_text
 from treemod.init.sampling import aligned_empty
 from treemod.placement.transfers import on_host, require_whole
@@ -115,7 +115,7 @@ def _why_no_values(value: Any) -> str | None:
         return "it is meta, a shape without values. Take it from a model that has its weights."
     if is_tracer(value):
         return "it is traced by a JAX transform, such as `jit`. Call `tm.load` outside."
-    if isinstance(value, jax.Array) and value.is_deleted():
+    if is_donated(value):
         return "its buffer was donated or deleted. Use what the step returned, not what it took."
     return None
 

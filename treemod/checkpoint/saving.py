@@ -20,6 +20,7 @@ from treemod.checkpoint.format import (
     checked_form,
     encode_header,
 )
+from treemod.core.arrays import is_donated
 from treemod.core.paths import Site, by_path, walk
 from treemod.core.wording import brief, listing
 from treemod.placement.transfers import on_host, require_whole
@@ -138,7 +139,7 @@ def _saved_form(site: Site) -> Form:
         fault = "safetensors keeps that name for itself. Rename it."
     elif isinstance(value, jax.ShapeDtypeStruct):
         fault = "it is meta, a shape without values. `init` the model on a real device."
-    elif isinstance(value, jax.Array) and value.is_deleted():
+    elif is_donated(value):
         fault = "its buffer was donated or deleted. Save what the step returned, not what it took."
     else:
         require_whole(value, "save", site.path)

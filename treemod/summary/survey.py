@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, Sharding
 
 from treemod.core import kinds
+from treemod.core.arrays import is_donated
 from treemod.core.containers import Container as ReadOnly
 from treemod.core.fields import schema_of
 from treemod.core.fingerprints import fingerprint
@@ -49,7 +50,6 @@ from treemod.summary.values import (
     SHAPED,
     ShownSettings,
     array_bytes,
-    is_donated,
     result_text,
     scalar_text,
     value_text,

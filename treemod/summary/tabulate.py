@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from treemod.core import MISSING
-from treemod.core.arrays import is_tracer
+from treemod.core.arrays import is_donated, is_tracer
 from treemod.core.paths import Role, Site, walk
 from treemod.core.spec import Stage
 from treemod.core.storage import Node, flags_of, is_unfinished
@@ -37,7 +37,6 @@ from treemod.summary.stats import gather_stats, measure_leaves, probe
 from treemod.summary.summary import Summary
 from treemod.summary.survey import Evidence, survey
 from treemod.summary.table import DEFAULT_WIDTH
-from treemod.summary.values import is_donated
 
 
 def tabulate(

@@ -14,7 +14,7 @@ import jax.core
 import numpy as np
 
 from treemod.core import Hashable, Nothing
-from treemod.core.arrays import CONCRETE_TYPES, DType, is_typed_key
+from treemod.core.arrays import CONCRETE_TYPES, DType, is_donated, is_typed_key
 from treemod.core.fields import read_signature, schema_of
 from treemod.core.kinds import Initializer
 from treemod.core.spec import Layout
@@ -42,10 +42,6 @@ def value_text(value: Any) -> str:
         return printable(_object_text(value))
     except Exception:  # a model may take an object whose repr fails, or that nests too deep
         return printable(f"<{type(value).__name__}>")
-
-
-def is_donated(value: Any) -> bool:
-    return type(value) in CONCRETE_TYPES and value.is_deleted()
 
 
 def scalar_text(value: Any) -> str:

@@ -13,7 +13,7 @@ from treemod import nn
 from treemod.checkpoint.format import HostArray, form_of
 from treemod.checkpoint.loading import check_functions
 from treemod.checkpoint.matching import Rename, apply_rename
-from treemod.core.arrays import is_tracer
+from treemod.core.arrays import is_donated, is_tracer
 from treemod.core.kinds import Cache, Log, MetricState, Rng, is_kind
 from treemod.core.paths import Role, Site, by_path, lineage, relative
 from treemod.core.wording import brief, listing
@@ -146,7 +146,7 @@ def _checked_value(site: Site) -> object:
         fault = "it is traced by a JAX transform, such as `jit`. Call `tm.to_torch` outside."
     elif (form := form_of(value)) is None or form.key:
         fault = f"it is {brief(value)}, not an array of numbers. Have `rename` give None for it."
-    elif isinstance(value, jax.Array) and value.is_deleted():
+    elif is_donated(value):
         fault = "its buffer was donated or deleted. Use what the step returned, not what it took."
     else:
         require_whole(value, "convert", site.path)
