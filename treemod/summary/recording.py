@@ -18,9 +18,9 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from treemod.core import MISSING
 from treemod.core.arrays import ARRAYS, is_tracer
 from treemod.core.jaxprs import names_of, walk_equations
-from treemod.core.paths import Role, Site, rebuild
+from treemod.core.paths import Role, Site, rebuild, walk
 from treemod.core.spec import Tag
-from treemod.core.storage import Node, flags_of, leaves_of
+from treemod.core.storage import Node, flags_of
 from treemod.core.tracing import trace_state
 from treemod.edit.leaves import clone_with_flags
 from treemod.init.steps import init
@@ -168,29 +168,47 @@ def init_abstractly(model: N, forward: Forward | None) -> N:
     return init(model, 0, forward.inputs, method, abstract=True, watcher=watcher)
 
 
-@jax.disable_jit(False)
 def trace_calls(sites: list[Site], forward: Forward) -> tuple[list[Recorded], core.Jaxpr]:
     """Trace a forward pass of the model with these sites, and return its calls and its jaxpr.
 
     The jaxpr's inputs begin with the model's arrays. It returns the output and the new state.
+    """
+
+    def results(_: Inputs, output: Any, updated: list[Site]) -> list[Any]:
+        return [*arrays_in(output), *(site.value for site in updated)]
+
+    recorder, jaxpr = trace_forward(sites, forward, Recorder, results)
+    return _correct_for_loops(recorder, jaxpr) if recorder.transformed else recorder.calls, jaxpr
+
+
+@jax.disable_jit(False)
+def trace_forward(
+    sites: list[Site],
+    forward: Forward,
+    recorder_class: type[Recorder],
+    results: Callable[[Inputs, Any, list[Site]], list[Any]],
+) -> tuple[Recorder, core.Jaxpr]:
+    """Trace a forward pass, whose jaxpr takes the model's arrays and then those of the inputs.
+
+    It returns the tracers among `results(inputs, output, the sites of the updated leaves)`.
     """
     leaves = _array_sites(sites)
     arrays, rebuild_inputs = split_arrays(forward.inputs)
     recorders: list[Recorder] = []
 
     def run(weights: list[Any], arrays: list[Any]) -> list[Any]:
-        recorders.append(Recorder(object()))
+        recorders.append(recorder_class(object()))
         model = rebuild(sites, dict(zip(leaves, weights, strict=True)))
         output, after = dry_run(
             model, sites[0].value, forward, rebuild_inputs(arrays), recorders[-1]
         )
         given = set(map(id, weights))
-        updated = [leaf for leaf in leaves_of(after) if id(leaf) not in given]
-        return list(filter(is_tracer, [*arrays_in(output), *updated]))
+        updated = [s for s in walk(after) if is_tracer(s.value) and id(s.value) not in given]
+        # The inputs are rebuilt, since the call may have changed their lists and dicts.
+        return list(filter(is_tracer, results(rebuild_inputs(arrays), output, updated)))
 
     jaxpr = jax.make_jaxpr(run)([site.value for site in leaves], arrays).jaxpr
-    recorder = recorders[-1]
-    return _correct_for_loops(recorder, jaxpr) if recorder.transformed else recorder.calls, jaxpr
+    return recorders[-1], jaxpr
 
 
 def _array_sites(sites: list[Site]) -> list[Site]:

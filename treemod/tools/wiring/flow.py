@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from treemod.core.paths import Role, walk
-from treemod.core.storage import is_module, is_unfinished, leaves_of
+from treemod.core.storage import is_initialized, is_module, leaves_of
 from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.placement.meta import is_traceable
@@ -127,9 +127,7 @@ def flow(model: Module, inputs: Any, *, depth: int = -1, call_method: Method = "
                 "or pass the arrays and build it in `call_method=lambda model, x: ...`."
             )
     forward = Forward(method, inputs, is_call(model, call_method))
-    sites = walk(model)
-    if any(site.role is Role.MODULE and is_unfinished(site.value) for site in sites):
-        sites = walk(init_abstractly(model, forward))
+    sites = walk(model if is_initialized(model) else init_abstractly(model, forward))
     is_name = isinstance(call_method, str)
     bound = getattr(model, call_method) if is_name else functools.partial(method, model)
     classes = {site.path: type(site.value) for site in sites if site.role is Role.MODULE}

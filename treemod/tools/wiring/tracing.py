@@ -16,12 +16,12 @@ from jax.ref import AbstractRef
 
 from treemod.core.arrays import ARRAYS, is_tracer
 from treemod.core.jaxprs import Nested, carry_of, names_of, nested_in, propagate
-from treemod.core.paths import Role, Site, rebuild, walk
+from treemod.core.paths import Site
 from treemod.core.storage import is_module, leaves_of, parts_of
 from treemod.placement.meta import split_arrays
 from treemod.run.arguments import Inputs
 from treemod.run.scope import Call
-from treemod.summary.recording import Forward, Recorded, Recorder, dry_run
+from treemod.summary.recording import Forward, Recorded, Recorder, trace_forward
 from treemod.summary.values import arrays_in
 
 T = TypeVar("T")
@@ -114,33 +114,23 @@ class _Marker(Recorder):
         return output
 
 
-@jax.disable_jit(False)  # or a scan would be traced step by step
 def trace(sites: list[Site], forward: Forward, method: Callable[..., Any]) -> "FlowGraph":
     """Trace the model with these sites. The inputs are named as the parameters of `method`."""
-    leaves = [s for s in sites if s.role is Role.LEAF and isinstance(s.value, ARRAYS)]
-    arrays, rebuild_inputs = split_arrays(forward.inputs)
     inputs: list[Op | None] = []  # None for a weight of a module among them
     states: list[Op] = []
-    calls: list[Recorded] = []
 
-    def run(weights: list[Any], arrays: list[Any]) -> list[Any]:
-        marker, given = _Marker(object()), rebuild_inputs(arrays)
-        inputs.extend(map(_input_ops(given, method).get, map(id, arrays)))
-        model = rebuild(sites, dict(zip(leaves, weights, strict=True)))
-        output, after = dry_run(model, sites[0].value, forward, given, marker)
-        calls.extend(marker.calls)
-        old, new = set(map(id, weights)), []
-        for site in walk(after):
-            if site.owner and is_tracer(site.value) and id(site.value) not in old:
-                state = Op(FlowPart.STATE, [], None, jax.typeof(site.value), name=site.path)
-                state.detail, state.owner = getattr(site.kind, "__name__", ""), site.owner.path
-                states.append(state)
-                new.append(site.value)
-        return [*new, *filter(is_tracer, leaves_of(held_in(output)))]
+    def results(given: Inputs, output: Any, updated: list[Site]) -> list[Any]:
+        inputs.extend(map(_input_ops(given, method).get, map(id, split_arrays(given)[0])))
+        for site in updated:
+            state = Op(FlowPart.STATE, [], None, jax.typeof(site.value), name=site.path)
+            state.detail = getattr(site.kind, "__name__", "")
+            state.owner = site.owner.path if site.owner else None
+            states.append(state)
+        return [*(site.value for site in updated), *leaves_of(held_in(output))]
 
-    jaxpr = jax.make_jaxpr(run)([site.value for site in leaves], arrays).jaxpr
-    graph = FlowGraph(calls, list(filter(None, inputs)))
-    values = graph.read(jaxpr, [None] * len(leaves) + inputs, None)
+    marker, jaxpr = trace_forward(sites, forward, _Marker, results)
+    graph = FlowGraph(marker.calls, list(filter(None, inputs)))
+    values = graph.read(jaxpr, [None] * (len(jaxpr.invars) - len(inputs)) + inputs, None)
     _link(states, values)
     graph.ops += *states, Op(FlowPart.OUTPUT, list(filter(None, values[len(states) :])), None)
     return graph
