@@ -20,7 +20,7 @@ from treemod.summary.table import (
     cell,
     rounded,
 )
-from treemod.summary.values import with_arrays_as
+from treemod.summary.values import short_shapes
 
 _MOST_LEAVES = 16
 _UNSPLIT = re.compile(r"P\((None(, )?)*\)")
@@ -144,14 +144,11 @@ class Cells:
         return line
 
     def _shorten_shapes(self, text: str) -> Span:
-        def array(dtype: str, sizes: str) -> str:
-            if dtype == self.usual_dtype:
-                dtype = ""
-            elif self.step >= Tightening.SHORT_DTYPES:
-                dtype = _LONG_DTYPE.sub(r"\1", dtype)
-            return f"{dtype}[{sizes.replace(' ', '')}]"
+        def name(dtype: str) -> str:
+            return _LONG_DTYPE.sub(r"\1", dtype) if self.step >= Tightening.SHORT_DTYPES else dtype
 
-        return text if self.step is Tightening.FULL else with_arrays_as(array, text), "shape"
+        is_full = self.step is Tightening.FULL
+        return text if is_full else short_shapes(text, self.usual_dtype, name), "shape"
 
     def calls(self, row: Row) -> tuple[Cell, ...]:
         """Write the inputs and the outputs, in two cells or in one."""

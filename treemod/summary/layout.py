@@ -19,7 +19,7 @@ from treemod.summary.table import (
     cell,
     first_fit,
 )
-from treemod.summary.values import dtypes_in
+from treemod.summary.values import count_dtypes
 
 _LONG_LINE = 28  # columns
 _LONG_TABLE = 60  # rows
@@ -137,10 +137,7 @@ class SummaryTables:
             leaf.dtype for row in self._rows for leaf in row.leaves if leaf.shape is not None
         )
         calls = (call for row in self._rows for call in row.calls)
-        texts = collections.Counter(t for call in calls for t in (*call.inputs, call.output or ""))
-        for text, times in texts.items():
-            for dtype in dtypes_in(text):
-                counts[dtype] += times
+        counts += count_dtypes(t for call in calls for t in (*call.inputs, call.output or ""))
         return "" if "" in counts else max(counts, key=counts.__getitem__, default="")
 
 

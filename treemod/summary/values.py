@@ -1,5 +1,6 @@
 """Write values, settings and a call's arguments as text that is the same in every process."""
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -147,9 +148,23 @@ def with_arrays_as(write: Callable[[str, str], str], text: str) -> str:
     return _STRING_OR_SHAPE.sub(lambda m: write(m[1], m[2]) if m[1] else m[0], text)
 
 
-def dtypes_in(text: str) -> list[str]:
-    """List the dtypes in a value's text, with `""` for each list that looks like a shape."""
-    return [found[1] for found in _STRING_OR_SHAPE.finditer(text) if found[1] is not None]
+def short_shapes(text: str, usual_dtype: str, rename: Callable[[str], str] = str) -> str:
+    """Rewrite a value's text with no spaces in its shapes, and without the usual dtype."""
+
+    def array(dtype: str, sizes: str) -> str:
+        return f"{'' if dtype == usual_dtype else rename(dtype)}[{sizes.replace(' ', '')}]"
+
+    return with_arrays_as(array, text)
+
+
+def count_dtypes(texts: Iterable[str]) -> collections.Counter[str]:
+    """Count the dtypes in values' texts, with `""` for each list that looks like a shape."""
+    counts = collections.Counter[str]()
+    for text, times in collections.Counter(texts).items():
+        for found in _STRING_OR_SHAPE.finditer(text):
+            if found[1] is not None:
+                counts[found[1]] += times
+    return counts
 
 
 def array_bytes(dtype: DType, shape: tuple[int, ...]) -> int:

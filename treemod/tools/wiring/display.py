@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from treemod.core.wording import printable
 from treemod.summary.html import TreeRow, line_html, tree_page
+from treemod.summary.layout import note_lines
 from treemod.summary.table import DEFAULT_WIDTH, TIMES, Cell, Line, Table, cell, first_fit
 from treemod.summary.text import to_text
-from treemod.summary.values import dtypes_in, with_arrays_as
+from treemod.summary.values import count_dtypes, short_shapes
 from treemod.tools.wiring.folding import folded
 from treemod.tools.wiring.lanes import HEIGHT, PITCH, Lanes
 from treemod.tools.wiring.rows import NEVER_USED, PARTLY_UNUSED, FlowRow
@@ -44,7 +45,7 @@ class FlowTables:
     def __init__(self, rows: Sequence[FlowRow]) -> None:
         self.rows = folded(rows)
         self.lanes = Lanes(self.rows)
-        dtypes = collections.Counter(each for row in self.rows for each in dtypes_in(row.output))
+        dtypes = count_dtypes(row.output for row in self.rows)
         del dtypes[""]
         self.dtype = max(dtypes, key=dtypes.__getitem__, default="")  # the one that goes unsaid
 
@@ -59,7 +60,7 @@ class FlowTables:
 
     def _table(self, columns: list[_Column]) -> Table:
         header, *rows = zip(*columns, strict=True)
-        caption = cell(f"Arrays are {self.dtype} unless marked.", "dim") if self.dtype else ()
+        caption = tuple(note_lines(self.dtype, [], is_bare=False))
         return Table(header, len(header), rows, caption=caption)
 
     def _columns(self, indent: int, numbers: Sequence[str] = ()) -> list[_Column]:
@@ -80,10 +81,7 @@ class FlowTables:
         return columns if any(row.note or row.warning for row in self.rows) else columns[:3]
 
     def _output(self, row: FlowRow) -> Cell:
-        def short(dtype: str, sizes: str) -> str:
-            return f"{'' if dtype == self.dtype else dtype}[{sizes.replace(' ', '')}]"
-
-        text = with_arrays_as(short, row.output)
+        text = short_shapes(row.output, self.dtype)
         cut = text.rfind(", ", 0, _LONGEST_OUTPUT - 3)
         text = f"{text[:cut]}, ..." if len(text) > _LONGEST_OUTPUT and cut > 0 else text
         return cell(text, "shape" if row.part is FlowPart.MODULE else "dim")
