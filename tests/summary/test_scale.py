@@ -84,3 +84,12 @@ def test_work_is_linear_in_the_number_of_modules():
         return python_calls(everything)
 
     assert work(160) < 8 * work(20)
+
+
+def test_values_and_flops_share_one_trace_with_the_search_for_weights_that_are_read():
+    calls = []
+    model = tm.nn.Sequential(used=tm.nn.Lambda(lambda x: calls.append(x) or x), idle=linear())
+    model = model.init(0)
+    summary = model.tabulate(1.0, call_method=lambda m, x: m.used(x), stats=True, flops=True)
+    assert "not called" in summary.rows[-1].marks
+    assert len(calls) == 2  # one run, and one trace

@@ -116,9 +116,11 @@ def _measure(model: Node, depth: int, forward: Forward | None, flops: bool) -> R
     if forward is None:
         return survey(sites, depth, evidence)
 
+    traced = functools.cache(lambda: trace_calls(sites, forward))
+
     def find_read() -> list[Site]:
         try:
-            return leaves_read(sites, trace_calls(sites, forward)[1])
+            return leaves_read(sites, traced()[1])
         except Exception:  # the model has just run, so it is one that cannot be traced
             return []
 
@@ -130,7 +132,7 @@ def _measure(model: Node, depth: int, forward: Forward | None, flops: bool) -> R
     if forward.is_loss:
         evidence = evidence._replace(gradients=measure_gradients(model, forward))
     if flops:
-        calls, jaxpr = trace_calls(sites, forward)
+        calls, jaxpr = traced()
         evidence = evidence._replace(costs=costs_by_path(jaxpr, calls))
     return survey(sites, depth, evidence)
 
