@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from treemod.core import MISSING
-from treemod.core.arrays import is_tracer
+from treemod.core.arrays import is_donated, is_tracer
 from treemod.core.paths import Role, Site, walk
 from treemod.core.spec import Stage
 from treemod.core.storage import Node, flags_of, is_unfinished
@@ -37,7 +37,6 @@ from treemod.summary.stats import gather_stats, measure_leaves, probe
 from treemod.summary.summary import Summary
 from treemod.summary.survey import Evidence, survey
 from treemod.summary.table import DEFAULT_WIDTH
-from treemod.summary.values import is_donated
 
 
 def tabulate(
@@ -117,9 +116,11 @@ def _measure(model: Node, depth: int, forward: Forward | None, flops: bool) -> R
     if forward is None:
         return survey(sites, depth, evidence)
 
+    traced = functools.cache(lambda: trace_calls(sites, forward))
+
     def find_read() -> list[Site]:
         try:
-            return leaves_read(sites, trace_calls(sites, forward)[1])
+            return leaves_read(sites, traced()[1])
         except Exception:  # the model has just run, so it is one that cannot be traced
             return []
 
@@ -131,7 +132,7 @@ def _measure(model: Node, depth: int, forward: Forward | None, flops: bool) -> R
     if forward.is_loss:
         evidence = evidence._replace(gradients=measure_gradients(model, forward))
     if flops:
-        calls, jaxpr = trace_calls(sites, forward)
+        calls, jaxpr = traced()
         evidence = evidence._replace(costs=costs_by_path(jaxpr, calls))
     return survey(sites, depth, evidence)
 
