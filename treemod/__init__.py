@@ -48,6 +48,7 @@ if typing.TYPE_CHECKING:
     from treemod.checkpoint.saving import metadata, save
     from treemod.tools.comparing.compare import compare
     from treemod.tools.planning.plan import Plan, plan
+    from treemod.tools.profiling.profile import profile
     from treemod.tools.pytorch import from_torch, to_torch
     from treemod.tools.wiring.flow import flow
     from treemod.train.averaging import moving_average
@@ -105,6 +106,7 @@ __all__ = [
     "node",
     "not_",
     "plan",
+    "profile",
     "rng_key",
     "safe_to",
     "save",
@@ -127,6 +129,7 @@ _ON_USE = {
     "metrics": "metrics",
     "moving_average": "train.averaging",
     "plan": "tools.planning.plan",
+    "profile": "tools.profiling.profile",
     "save": "checkpoint.saving",
     "to_torch": "tools.pytorch",
 }

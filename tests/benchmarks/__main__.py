@@ -11,6 +11,7 @@ from tests.benchmarks.report import plot, show
 
 GROUPS = ("dispatch", "transforms", "eager", "startup", "summary", "placement", "pretrained")
 GROUPS += ("decoding", "scale", "planning", "flow")
+GROUPS += ("profile",)
 
 
 def main():

@@ -1,0 +1,169 @@
+"""Read the time of each label from a compiled program's text and the profiler's events."""
+
+import bisect
+import collections
+import functools
+import math
+import re
+import statistics
+import warnings
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
+
+from treemod.tools.profiling.labels import LABEL
+
+RUN = "treemod run"  # the annotation around each run
+
+_COMPUTATION = re.compile(r"(?:ENTRY )?%([^ ]+) .*\{$")
+_INSTRUCTION = re.compile(r" +(?:ROOT )?%([^ ]+) = .*? ([a-z][a-z\-]*)\((.*)")
+_NAME = re.compile(r"%([\w.\-]+)")
+_CONTROL = "while", "conditional", "call"  # their events span those of the operations inside
+
+
+class Event(NamedTuple):
+    """One run of one operation, in nanoseconds."""
+
+    operation: str
+    start: float
+    end: float
+    device: int = 0
+    marker: float = 0  # when a CPU said that it had ended, which may be long after it did
+
+
+class Program:
+    """The operations of a compiled program, from its text."""
+
+    def __init__(self, text: str) -> None:
+        self.control: set[str] = set()
+        self._labels: dict[str, int] = {}
+        self._readers: dict[str, list[str]] = collections.defaultdict(list)
+        self._operands: dict[str, list[str]] = {}
+        self._callers: dict[str, str] = {}  # the operation that runs each one, if any
+        self.name = text.split(None, 2)[1].rstrip(",")  # from `HloModule name, ...`
+        bodies: dict[str, list[str]] = {}
+        body: list[str] = []
+        for line in text.splitlines():  # whatever a line names has come before it
+            if match := _COMPUTATION.match(line):
+                body = bodies[match[1]] = []
+            elif match := _INSTRUCTION.match(line):
+                name, kind, rest = match.groups()
+                body.append(name)
+                named = _NAME.findall(rest)
+                self._operands[name] = [each for each in named if each in self._operands]
+                for operand in self._operands[name]:
+                    self._readers[operand].append(name)
+                inside = [each for called in named for each in bodies.get(called, ())]
+                self._callers |= dict.fromkeys(inside, name)
+                if kind in _CONTROL:
+                    self.control.add(name)
+                if labels := LABEL.findall(rest.partition(";")[0]):  # `;` joins merged names
+                    self._labels[name] = int(labels[-1])
+                elif known := [self._labels[each] for each in inside if each in self._labels]:
+                    self._labels[name] = known[-1]
+
+    def label(self, operation: str) -> int | None:
+        """An operation that XLA made, such as a copy, belongs to its reader, or to its operand."""
+        for links in (self._readers, self._operands):
+            near, seen = [operation], {operation}
+            for each in near:
+                if each in self._labels:
+                    return self._labels[each]
+                near += (other for other in links.get(each, ()) if other not in seen)
+                seen.update(links.get(each, ()))
+        return self.label(self._callers[operation]) if operation in self._callers else None
+
+    def successors(self, operation: str, timed: Container[str]) -> Iterator[str]:
+        """The operations among `timed` that cannot start until this one has ended."""
+        waiting, seen = [operation], set()
+        for each in waiting:
+            readers = self._readers[each] or self._readers[self._callers.get(each, "")]
+            for reader in set(readers) - seen:
+                seen.add(reader)
+                if reader in timed:
+                    yield reader
+                else:
+                    waiting.append(reader)
+
+
+def read_runs(data: Any, module: str) -> list[list[Event]]:
+    """From a `jax.profiler.ProfileData`, take the events of each run of the program `module`."""
+    found: list[tuple[Event, object]] = []
+    markers: dict[object, float] = {}
+    starts: list[float] = []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "builtin type .* has no __module__")
+        for number, plane in enumerate(data.planes):
+            for event in (event for line in plane.lines for event in line.events):
+                stats = dict(event.stats)
+                if event.name == RUN:
+                    starts.append(event.start_ns)
+                elif event.name.startswith("end: ") and "_c" in stats:
+                    markers[stats["_c"]] = event.end_ns
+                elif stats.get("hlo_module") == module and "hlo_op" in stats:
+                    device = stats.get("device_ordinal", number)
+                    timed = Event(stats["hlo_op"], event.start_ns, event.end_ns, device)
+                    found.append((timed, stats.get("_p")))  # which its marker has as `_c`
+    runs: dict[int, list[Event]] = collections.defaultdict(list)
+    starts = sorted(starts)[1:]
+    for event, key in found:
+        runs[bisect.bisect(starts, event.start)].append(event._replace(marker=markers.get(key, 0)))
+    return list(runs.values())
+
+
+def with_true_ends(events: list[Event], program: Program) -> list[Event]:
+    """Lengthen the events that cover only a launch, to their marker or their first reader's start.
+
+    A CPU writes the marker after it has run what was waiting for the operation.
+    """
+    starts: dict[tuple[str, int], list[float]] = collections.defaultdict(list)
+    for event in sorted(events, key=lambda event: event.start):
+        starts[event.operation, event.device].append(event.start)
+    timed = {operation for operation, _ in starts}
+    successors = functools.cache(lambda name: [name, *program.successors(name, timed)])
+
+    def next_start(operation: str, event: Event) -> float:
+        times = starts[operation, event.device]
+        at = bisect.bisect_right(times, event.start)
+        return times[at] if at < len(times) else math.inf
+
+    def end(event: Event) -> float:
+        if event.marker <= event.end:
+            return event.end
+        later = (next_start(operation, event) for operation in successors(event.operation))
+        return max(event.end, min(event.marker, *later))
+
+    return [event._replace(end=end(event)) for event in events]
+
+
+def share_time(events: list[Event], control: set[str]) -> dict[str, float]:
+    """Share each instant among the operations that are running in it, and sum by operation.
+
+    An instant in which only `control` operations are running goes to the one that began last.
+    """
+    totals: dict[str, float] = collections.defaultdict(float)
+    changes = [(e.start, False, at) for at, e in enumerate(events)]
+    changes += [(e.end, True, at) for at, e in enumerate(events)]
+    working: dict[int, str] = {}
+    waiting: dict[int, str] = {}
+    before = 0.0
+    for now, is_end, at in sorted(changes):
+        running = list(working.values()) or list(waiting.values())[-1:]
+        for operation in running:
+            totals[operation] += (now - before) / len(running)
+        before, operation = now, events[at].operation
+        group = waiting if operation in control else working
+        if is_end:
+            del group[at]
+        else:
+            group[at] = operation
+    return totals
+
+
+def time_by_label(runs: list[list[Event]], program: Program) -> dict[int | None, float]:
+    """Each label's median over the runs, so that a pause in one of them counts for nothing."""
+    label = functools.cache(program.label)
+    times: dict[int | None, list[float]] = collections.defaultdict(lambda: [0.0] * len(runs))
+    for run, events in enumerate(runs):
+        for operation, time in share_time(with_true_ends(events, program), program.control).items():
+            times[label(operation)][run] += time
+    return {number: statistics.median(each) for number, each in times.items()}

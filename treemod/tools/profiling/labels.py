@@ -1,0 +1,94 @@
+"""Rewrite a jaxpr so that each compiled operation belongs to one module, and says which.
+
+XLA fuses operations across modules, so an array that passes from one module to another goes through
+an `optimization_barrier`. This is done after differentiation, which therefore never sees a barrier.
+Each equation's name stack becomes one short label, which XLA keeps in the compiled text.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+from jax.extend import core, source_info_util
+
+from treemod.core.jaxprs import CONTAINERS, RECOMPUTED, TRANSPOSED, Names, names_of
+from treemod.tools.profiling.places import Place
+
+PASSES = "forward", "backward", "recomputed"
+LABEL = re.compile(r"treemod_account_(\d+)")
+
+# JAX's own rules for these read the inner jaxprs of the others, such as a Pallas kernel's.
+_OPENED = CONTAINERS - {"custom_partitioning"} | {"while"}
+
+
+class Account(NamedTuple):
+    """What an operation's time and work are charged to."""
+
+    place: Place | None  # None outside all modules
+    phase: str  # one of `PASSES`
+
+
+class Labeller:
+    def __init__(self, places: Mapping[str, Place]) -> None:
+        self._places = places
+        self.numbers: dict[Account, int] = {}  # the number in each account's label
+
+    def account(self, names: Names) -> Account:
+        place = next((self._places[name] for name in reversed(names) if name in self._places), None)
+        if RECOMPUTED in names:
+            return Account(place, "recomputed")
+        return Account(place, "backward" if TRANSPOSED in names else "forward")
+
+    def rewrite(self, jaxpr: Any, around: Names = ()) -> Any:
+        """Copy a jaxpr. An inner one that several modules share gets a copy for each."""
+        if not isinstance(jaxpr, core.Jaxpr):
+            return core.ClosedJaxpr(self.rewrite(jaxpr.jaxpr, around), jaxpr.consts)
+        here = self.account(around).place
+        makers: dict[core.Var, Place | None] = dict.fromkeys(jaxpr.invars, here)
+        fenced: dict[core.Var, core.Var] = {}
+        equations: list[core.JaxprEqn] = []
+
+        def read(var: Any, reader: Place | None) -> Any:
+            if not _is_large(var) or makers.get(var, reader) == reader:
+                return var
+            if var not in fenced:
+                fenced[var] = core.Var(var.aval)
+                barrier = jax.lax.optimization_barrier_p
+                ends = [var], [fenced[var]]
+                equations.append(core.new_jaxpr_eqn(*ends, barrier, {}, core.no_effects))
+            return fenced[var]
+
+        for equation in jaxpr.eqns:
+            names = around + names_of(equation)
+            account = self.account(names)
+            number = self.numbers.setdefault(account, len(self.numbers))
+            stack = source_info_util.new_name_stack(f"treemod_account_{number}")
+            params = equation.params
+            if equation.primitive.name in _OPENED:
+                params = {key: self._parameter(value, names) for key, value in params.items()}
+            operands = [read(var, account.place) for var in equation.invars]
+            source = equation.source_info.replace(name_stack=stack)
+            equations.append(equation.replace(invars=operands, params=params, source_info=source))
+            makers |= dict.fromkeys(equation.outvars, account.place)
+        outputs = [read(var, here) for var in jaxpr.outvars]
+        return jaxpr.replace(eqns=equations, outvars=outputs)
+
+    def _parameter(self, value: Any, names: Names) -> Any:
+        if type(value) is tuple:  # such as the branches of a `cond`
+            return tuple(self._parameter(item, names) for item in value)
+        is_jaxpr = isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+        return self.rewrite(value, names) if is_jaxpr else value
+
+
+def _is_large(var: Any) -> bool:
+    """Whether this is an array of several numbers. XLA must still see through a loop's counter."""
+    return (
+        isinstance(var, core.Var)
+        and isinstance(var.aval, jax.core.ShapedArray)
+        and math.prod(var.aval.shape) > 1
+        and var.aval.dtype != jax.dtypes.float0
+        and not jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.extended)
+    )

@@ -1,0 +1,171 @@
+"""Trace a function, and find which of its models each call belongs to, and where in that model.
+
+A call's path starts at the outermost running module, which may be any module of any argument, and
+which JAX's transforms have copied. Tags would name it, but they change treedefs, and the function
+may pair its model with another tree. So it is known by its outline, and by the weights it reads.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var
+
+from treemod.core.arrays import is_tracer
+from treemod.core.jaxprs import Names, names_of, nested_in
+from treemod.core.kinds import Parameter, is_kind
+from treemod.core.paths import Role, Site, join, lineage, module_sites, relative, walk
+from treemod.core.storage import Node, leaves_of
+from treemod.run.scope import _VERSION, Call, Run, current_scope, within
+from treemod.summary.recording import Recorded, Recorder
+from treemod.summary.rows import Report
+from treemod.summary.survey import Evidence, survey
+
+# Each trace gets its own range of versions, so that it neither uses nor leaves a cached trace that
+# another call could find.
+_versions = itertools.count(1 << 32, 1 << 32)
+
+
+class Place(NamedTuple):
+    """A module: the name of its model, and its path there."""
+
+    model: str
+    path: str
+
+
+class Traced(NamedTuple):
+    jaxpr: ClosedJaxpr
+    places: dict[str, Place]  # for the named scope of each call
+    reports: dict[str, Report]  # for the name of each model that was called
+
+
+class RootRecorder(Recorder):
+    """Records every call, with the call at which the known part of its path begins."""
+
+    def __init__(self) -> None:
+        super().__init__(object())
+        self.roots: dict[Recorded, Call] = {}
+
+    def sees(self, call: Call) -> bool:
+        return True
+
+    def enter(self, call: Call) -> None:
+        super().enter(call)
+        head, mark, _ = call.path.rpartition(">")  # the path has `<Class>` for an unknown part
+        callers = list(call.and_callers())
+        starts = [each for each in callers if each.path == head + mark]
+        self.roots[self.calls[-1]] = (starts or callers)[-1]
+
+
+@jax.disable_jit(False)  # or a scan would be traced step by step
+def trace(run: Callable[..., Any], arrays: list[Any], arguments: Mapping[str, Any]) -> Traced:
+    """Trace `run(*arrays)`. `arguments` are the trees that hold those arrays, by name."""
+    recorders: list[RootRecorder] = []
+
+    def watched(*arrays: Any) -> Any:
+        recorders.append(RootRecorder())
+        hooks = (*current_scope().hooks, recorders[-1])
+        # While a run is open, no `apply` in the function goes back to an earlier version.
+        return within(lambda: run(*arrays), hooks=hooks, run=Run())
+
+    with _VERSION(next(_versions)):
+        closed = jax.make_jaxpr(watched)(*arrays)
+    recorder, reads = recorders[-1], collections.defaultdict(set)
+    for names, array in _reads(closed.jaxpr, list(map(id, arrays)), ()):
+        for name in names:
+            reads[name].add(array)
+    read_by_root: dict[Call, set[int]] = collections.defaultdict(set)
+    for call in recorder.calls:
+        read_by_root[recorder.roots[call]] |= reads[call.scope]
+
+    models, found = _Models(arguments), dict[Call, Place | None]()
+    places: dict[str, Place] = {}
+    calls: dict[str, list[Recorded]] = collections.defaultdict(list)
+    for call in recorder.calls:
+        if (root := recorder.roots[call]) not in found:
+            found[root] = models.find(root.module, read_by_root[root])
+            if found[root] is None and call.parent is None:
+                found[root] = models.add(root.module)
+        # A module that has no row, such as one made during the call, counts as part of its caller.
+        if (start := found[root]) is not None:
+            place = models.nearest(start.model, join(start.path, relative(call.path, root.path)))
+            places[call.scope] = place
+            calls[place.model].append(dataclasses.replace(call, path=place.path))
+    reports = {
+        name: survey(sites, -1, Evidence(calls[name]))
+        for name, sites in models.sites.items()
+        if name in calls
+    }
+    return Traced(closed, places, reports)
+
+
+def _reads(jaxpr: Jaxpr, given: Sequence[int | None], around: Names) -> Iterator[tuple[Names, int]]:
+    """Yield the name stack of each equation that reads an argument, and the id of that array."""
+    # A loop's or a condition's own operands come first, so match from the end.
+    origins = dict(zip(reversed(jaxpr.invars), reversed(given), strict=False))
+    for equation in jaxpr.eqns:
+        names = around + names_of(equation)
+        operands = [origins.get(var) if isinstance(var, Var) else None for var in equation.invars]
+        if inner := nested_in(equation).jaxprs:
+            for each in inner:
+                yield from _reads(each, operands, names)
+        else:
+            yield from ((names, array) for array in operands if array is not None)
+        if len(operands) == len(equation.outvars) == 1:  # such as a cast, or `stop_gradient`
+            origins[equation.outvars[0]] = operands[0]
+
+
+class _Models:
+    """The outermost modules of the arguments, and any others that the function calls."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self.sites: dict[str, list[Site]] = {}
+        self._modules: dict[Place, Node] = {}
+        self._by_outline: dict[Hashable, list[Place]] = collections.defaultdict(list)
+        self._others: dict[Hashable, Place] = {}
+        for name, tree in arguments.items():
+            for site in module_sites(Site(name, tree)):
+                if site.owner is None:
+                    self._add(site.path, site.value)
+        for place, module in self._modules.items():
+            self._by_outline[_outline(module)].append(place)
+
+    def _add(self, name: str, model: Node) -> None:
+        self.sites[name] = sites = walk(model)
+        self._modules |= {Place(name, s.path): s.value for s in sites if s.role is Role.MODULE}
+
+    def find(self, module: Node, read: set[int]) -> Place | None:
+        """Find the module of the arguments that this is a copy of, given the arrays it read."""
+        if _constants(module):
+            return None
+        alike = self._by_outline[_outline(module)]
+        if len(alike) > 1:
+            alike = [p for p in alike if not read.isdisjoint(map(id, leaves_of(self._modules[p])))]
+        return alike[0] if len(alike) == 1 else None
+
+    def add(self, module: Node) -> Place:
+        """Name a model that is not known to be an argument after its class, as in `<MLP>`."""
+        if (key := (_outline(module), _constants(module))) not in self._others:
+            cls = type(module).__name__
+            names = (f"<{cls} {n}>" if n > 1 else f"<{cls}>" for n in itertools.count(1))
+            self._others[key] = Place(next(name for name in names if name not in self.sites), "")
+            self._add(self._others[key].model, module)
+        return self._others[key]
+
+    def nearest(self, model: str, path: str) -> Place:
+        return next(p for each in lineage(path) if (p := Place(model, each)) in self._modules)
+
+
+def _outline(module: Node) -> Hashable:
+    """The paths and classes of a module and those beneath it, which no transform changes."""
+    return tuple((site.path, type(site.value)) for site in module_sites(Site("", module)))
+
+
+def _constants(module: Node) -> tuple[int, ...]:
+    """The ids of a module's parameters, if the function closes over them all."""
+    sites = [site for site in walk(module) if site.role is Role.LEAF]
+    weights = [site.value for site in sites if is_kind(site.kind, Parameter)]
+    return () if any(map(is_tracer, weights)) else tuple(map(id, weights))

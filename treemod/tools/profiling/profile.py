@@ -1,0 +1,293 @@
+"""`profile`, and the `Profile` that it gives."""
+
+import contextlib
+import inspect
+import math
+import pathlib
+import statistics
+import tempfile
+import time
+import types
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from treemod.core.jaxprs import pruned
+from treemod.core.paths import Site, join
+from treemod.core.storage import Node, leaves_of
+from treemod.core.tracing import is_eager
+from treemod.core.wording import brief
+from treemod.edit.leaves import clone
+from treemod.placement.meta import is_meta, split_arrays
+from treemod.run.keys import KeySource, Seed
+from treemod.run.runs import DryRun
+from treemod.run.scope import current_scope, within
+from treemod.summary.display import Displayed
+from treemod.summary.flops import FREE, Cost, tally
+from treemod.summary.rows import ROOT, Report
+from treemod.summary.table import Tables
+from treemod.tools.profiling.display import ProfileRow, ProfileTable
+from treemod.tools.profiling.events import RUN, Program, read_runs, time_by_label
+from treemod.tools.profiling.labels import PASSES, Account, Labeller
+from treemod.tools.profiling.places import Place, RootRecorder, Traced, trace
+from treemod.tracebacks import entry_point
+
+OUTSIDE = "(outside)"
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_disable_hlo_passes": "cse_barrier_expander"},  # which removes barriers too soon
+    "gpu": {"xla_gpu_enable_command_buffer": ""},  # which hides the names of its kernels
+}
+_NESTED = "Only one profile can run at a time. Call `tm.profile` outside the other."
+
+
+class Profile(Displayed):
+    """Where the time goes, as `tm.profile` returns it. It keeps no array, and can be pickled."""
+
+    def __init__(
+        self, seconds: float, traced: float, rows: Sequence[ProfileRow], of: Mapping[str, Report]
+    ) -> None:
+        self.seconds, self.traced_seconds, self.rows = seconds, traced, tuple(rows)
+        self._reports = of
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A dict for each of `rows`, for pandas or JSON."""
+        return [row._asdict() for row in self.rows]
+
+    def _sections(self) -> list[Tables]:
+        slow = self.traced_seconds / self.seconds
+        return [ProfileTable(self._reports, self.rows, self.seconds, slow).tables]
+
+
+@entry_point
+def profile(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
+    """Time `f(*args, **kwargs)` under `jax.jit`, and show which modules take that time.
+
+    The result prints as a table, and has:
+
+    - `seconds`: the median time of one run, as `f` really compiles.
+    - `rows`: a named tuple for each module, and a last one, `(outside)`, for the work that no
+      module does, such as the loss and the optimizer. Each has `path`, `module`, `depth`, the
+      seconds of its `forward`, `backward` and `recomputed` work, its `share` of all the time, and
+      its `flops` (None if unknown). Unlike in the table, a row leaves out its children, so the rows
+      add up to `seconds`. `to_records()` gives them as dicts.
+    - `traced_seconds`: the time of the run that the shares come from. That is a second program, in
+      which XLA fuses nothing across modules, under JAX's profiler. If it takes 1.5 times as long
+      or more, as a long loop of small steps does, the table says so.
+
+    If several models are called, each path starts with the name of the model's argument. Pass
+    models as arguments: one that `f` closes over is compiled as constants, and named after its
+    class, as in `<MLP>`. So is one of several alike whose weights `f` has changed before the call.
+
+    Args:
+        f: A model, a method of one, or a function that calls modules, jitted or not. A model runs
+            in the mode that it is in, and its updates are dropped. `f` is run several times.
+        *args: Its arguments. They are never donated: a step that donates gets copies. Unless `f`
+            is jitted, all but their arrays are static.
+        **kwargs: More of them.
+
+    Examples:
+        >>> x = np.ones((64, 32), "float32")
+        >>> model = tm.nn.MLP([256, 8]).init(0, x)
+        >>> result = tm.profile(tm.grad(lambda model, x: model(x).sum()), model, x)
+        >>> [row.path for row in result.rows]
+        ['*', 'layers.0', 'layers.1', '(outside)']
+        >>> round(sum(row.share for row in result.rows), 6)
+        1.0
+    """
+    _check(f, args, kwargs)
+    named = _by_name(f, args, kwargs)
+    if isinstance(model := getattr(f, "__self__", f), Node):
+        function = f.__func__ if isinstance(f, types.MethodType) else type(f).__call__
+        f, args, named = _dry(function), (model, *args), {"self": model} | named
+    if is_meta(args, kwargs):
+        raise ValueError(
+            "`profile` runs the function, but an argument has only shapes. Give it real arrays, and "
+            "a model on a device: `model.to('cpu').init(key, inputs)`. `tm.plan` works on shapes."
+        )
+    given, rebuild = split_arrays((args, kwargs))
+
+    def call(arrays: Sequence[Any], f: Callable[..., Any] = f) -> list[Any]:
+        """Leave out results that are arguments, such as a model's weights: XLA would copy them."""
+        (args, kwargs), known = rebuild(arrays), set(map(id, arrays))
+        return [x for x in split_arrays(f(*args, **kwargs))[0] if id(x) not in known]
+
+    try:
+        traced = trace(lambda *arrays: call(arrays), given, named)
+    except ValueError as error:
+        if "`compiler_options` can only be passed to top-level" not in str(error):
+            raise
+        traced = trace(lambda *arrays: call(arrays, inspect.unwrap(f)), given, named)
+    if not traced.places:
+        raise ValueError(
+            f"{brief(f)} calls no module, so there is nothing to share its time among. For the "
+            "times of its operations, use `jax.profiler.trace`."
+        )
+    runner = _Runner(given, _donated(traced.jaxpr.jaxpr))
+    if isinstance(f, jax.stages.Wrapped):
+        seconds = runner.seconds(call)
+    else:
+        compiled = runner.compile(traced.jaxpr, {})
+        seconds = runner.seconds(lambda arrays: compiled(*arrays))
+    labeller = Labeller(traced.places)
+    traced_seconds, times = runner.by_label(labeller.rewrite(traced.jaxpr))
+    accounts = {number: account for account, number in labeller.numbers.items()}
+    total, shares = sum(times.values()), dict.fromkeys([*accounts.values(), _UNKNOWN], 0.0)
+    for number, each in times.items():
+        shares[_UNKNOWN if number is None else accounts[number]] += each / total
+    needed = pruned(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
+    costs = tally(needed, lambda names: {labeller.account(names).place})
+    rows = list(_rows(traced, seconds, shares, costs))
+    return Profile(seconds, traced_seconds, rows, traced.reports)
+
+
+_UNKNOWN = Account(None, "forward")
+
+
+def _check(f: object, args: Any, kwargs: Any) -> None:
+    if isinstance(f, jax.stages.Compiled):
+        raise TypeError(
+            "`profile` must trace the function again, which a compiled one does not allow. Give it "
+            "the jitted function, without `.lower(...).compile()`."
+        )
+    if not callable(f):
+        raise TypeError(
+            f"`profile` takes a model or a function first, not {brief(f)}: "
+            "`tm.profile(model, x)`, or `tm.profile(step, model, optimizer, batch)`."
+        )
+    if any(isinstance(hook, RootRecorder) for hook in current_scope().hooks):
+        raise RuntimeError(_NESTED)
+    if not is_eager() or current_scope().call is not None:
+        raise RuntimeError(
+            "`profile` runs the function, so it can't be called inside `jax.jit`, another "
+            "transform or a module's call. Put it outermost: `tm.profile(jax.jit(f), *args)`."
+        )
+
+
+def _by_name(f: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+    """The arguments by the names of their parameters, or else as `args.0` and so on."""
+    try:
+        signature = inspect.signature(f)
+        named = signature.bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        return {"args": args} | kwargs
+    return dict(named)
+
+
+def _dry(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function that calls a method on a private copy of a model, which may update state."""
+
+    def call(model: Node, /, *args: Any, **kwargs: Any) -> Any:
+        private = clone(model)
+        output = within(
+            lambda: method(private, *args, **kwargs),
+            root=(private, ""),
+            keys=KeySource(Seed(0), "call"),
+            run=DryRun(Site("", private), object()),
+        )
+        return output, leaves_of(private)
+
+    return call
+
+
+def _donated(jaxpr: core.Jaxpr) -> list[int]:
+    """The positions of the inputs that the function donates to a jitted one."""
+    given = {
+        var
+        for equation in jaxpr.eqns
+        for var, is_given in zip(equation.invars, equation.params.get("donated_invars", ()))  # noqa: B905
+        if is_given and isinstance(var, core.Var)
+    }
+    return [at for at, var in enumerate(jaxpr.invars) if var in given]
+
+
+class _Runner:
+    """Compiles and runs functions of these arrays, which get copies of those that they donate."""
+
+    def __init__(self, arrays: list[Any], donated: list[int]) -> None:
+        self._arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in arrays]
+        self._donated = donated
+
+    def compile(self, jaxpr: core.ClosedJaxpr, options: Mapping[str, Any]) -> Any:
+        def run(*arrays: Any) -> Any:
+            return core.jaxpr_as_fun(jaxpr)(*arrays)
+
+        # The persistent cache ignores labels, but not the program's name.
+        run.__name__ = f"profile_{uuid.uuid4().hex}"
+        option = "jax_persistent_cache_min_compile_time_secs"
+        before = jax.config.values[option]
+        with warnings.catch_warnings(), jax.disable_jit(False):
+            warnings.filterwarnings("ignore", "Some donated buffers")
+            lowered = jax.jit(run, donate_argnums=self._donated).lower(*self._arrays)
+        try:
+            jax.config.update(option, math.inf)  # so that it is not stored there
+            return lowered.compile(dict(options))
+        finally:
+            jax.config.update(option, before)
+
+    def _once(self, f: Callable[[list[Any]], Any]) -> float:
+        arrays = list(self._arrays)
+        for at in self._donated:
+            arrays[at] = jax.device_put(arrays[at], may_alias=False)
+        jax.block_until_ready(arrays)
+        with jax.profiler.TraceAnnotation(RUN):
+            start = time.perf_counter()
+            results = jax.block_until_ready(f(arrays))
+            seconds = time.perf_counter() - start
+        del results  # only now, since freeing them takes time
+        return seconds
+
+    def _median(self, f: Callable[[list[Any]], Any], most: int) -> float:
+        """Run `f` three times, and more while that has taken under a quarter of a second."""
+        times: list[float] = []
+        while len(times) < 3 or (len(times) < most and sum(times) < 0.25):
+            times.append(self._once(f))
+        return statistics.median(times)
+
+    def seconds(self, f: Callable[[list[Any]], Any]) -> float:
+        self._once(f)
+        return self._median(f, 25)
+
+    def by_label(self, jaxpr: core.ClosedJaxpr) -> tuple[float, dict[int | None, float]]:
+        """The seconds of one traced run, and the time of each label in all of them."""
+        compiled = self.compile(jaxpr, _OPTIONS["cpu"] | _OPTIONS["gpu"])
+        self._once(lambda arrays: compiled(*arrays))
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level, options.enable_hlo_proto = 0, False
+        with tempfile.TemporaryDirectory() as folder:
+            with contextlib.ExitStack() as stack:
+                try:
+                    stack.enter_context(jax.profiler.trace(folder, profiler_options=options))
+                except RuntimeError as error:
+                    if "already been started" not in str(error):
+                        raise
+                    raise RuntimeError(_NESTED) from None
+                seconds = self._median(lambda arrays: compiled(*arrays), 10)
+            (file,) = pathlib.Path(folder).rglob("*.xplane.pb")
+            data = jax.profiler.ProfileData.from_serialized_xspace(file.read_bytes())
+        program = Program(compiled.as_text())
+        return seconds, time_by_label(read_runs(data, program.name), program)
+
+
+def _rows(
+    traced: Traced,
+    seconds: float,
+    shares: Mapping[Account, float],
+    costs: Mapping[Place | None, Cost],
+) -> Iterator[ProfileRow]:
+    def row(place: Place | None, path: str, module: str, depth: int) -> ProfileRow:
+        forward, backward, again = (shares.get(Account(place, name), 0.0) for name in PASSES)
+        times = forward * seconds, backward * seconds, again * seconds
+        flops = None if (cost := costs.get(place, FREE)).uncounted else cost.flops
+        return ProfileRow(path, module, depth, *times, forward + backward + again, flops)
+
+    for name, report in traced.reports.items():
+        for each in report.rows:
+            path = each.path if each.depth else ""
+            shown = join(name, path) if len(traced.reports) > 1 else path or ROOT
+            yield row(Place(name, path), shown, each.module, each.depth)
+    yield row(None, OUTSIDE, "", 0)
