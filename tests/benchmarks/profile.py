@@ -4,13 +4,17 @@ Each model is a chain of layers with work planted in one of them. Its error is t
 whose share is furthest off, in points of the layers' total.
 """
 
+import json
+import os
 import statistics
+import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 
 import treemod as tm
-from tests.benchmarks.measure import race
+from tests.benchmarks.measure import call_of, race, race_in_new_processes
 from tests.benchmarks.report import Result
 from treemod import nn
 
@@ -104,13 +108,23 @@ def compare(layers, x, is_training):
     return shares(profiled), shares({path: times * seconds[path] for path, *_, times in found})
 
 
-def run():
-    errors = []
+def print_errors():
+    errors = {}
     for name, *model in models():
         profiled, alone = compare(*model)
-        errors.append(max(abs(profiled[path] - alone[path]) for path in alone))
+        errors[name] = max(abs(profiled[path] - alone[path]) for path in alone)
         pairs = ", ".join(f"{profiled[path]:.0f} for {alone[path]:.0f}" for path in alone)
-        print(f"     {name}: {errors[-1]:.1f} points off ({pairs})", flush=True)
-    work = f"profile's error on {len(errors)} models"
-    yield Result(f"{work}, median", {"treemod": statistics.median(errors)}, at_most=5, unit="points")
-    yield Result(f"{work}, worst", {"treemod": max(errors)}, at_most=12, unit="points")
+        print(f"     {name}: {errors[name]:.1f} points off ({pairs})", file=sys.stderr)
+    print(json.dumps(errors))
+
+
+def run():
+    # By default glibc gives large arrays back to the system, and the page faults of the next call
+    # can double the time of a layer that runs alone. Whether they do depends on what ran before.
+    keep_memory = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+    with mock.patch.dict(os.environ, keep_memory, MALLOC_ARENA_MAX="1"):
+        figures = race_in_new_processes({"treemod": call_of(print_errors)}, rounds=1)
+    errors = [each["treemod"] for each in figures.values()]
+    for name, error, limit in ("median", statistics.median(errors), 5), ("worst", max(errors), 12):
+        work = f"profile's {name} error on {len(errors)} models"
+        yield Result(work, {"treemod": error}, at_most=limit, unit="points")

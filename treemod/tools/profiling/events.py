@@ -58,8 +58,8 @@ class Program:
                     self.control.add(name)
                 if labels := LABEL.findall(rest.partition(";")[0]):  # `;` joins merged names
                     self._labels[name] = int(labels[-1])
-                elif known := [self._labels[each] for each in inside if each in self._labels]:
-                    self._labels[name] = known[-1]
+                elif kind == "fusion" and (known := [e for e in inside if e in self._labels]):
+                    self._labels[name] = self._labels[known[-1]]
 
     def label(self, operation: str) -> int | None:
         """An operation that XLA made, such as a copy, belongs to its reader, or to its operand."""
@@ -85,7 +85,7 @@ class Program:
                     waiting.append(reader)
 
 
-def read_runs(data: Any, module: str) -> list[list[Event]]:
+def read_runs(data: Any, module: str, on_cpu: bool) -> list[list[Event]]:
     """From a `jax.profiler.ProfileData`, take the events of each run of the program `module`."""
     found: list[tuple[Event, object]] = []
     markers: dict[object, float] = {}
@@ -93,13 +93,14 @@ def read_runs(data: Any, module: str) -> list[list[Event]]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "builtin type .* has no __module__")
         for number, plane in enumerate(data.planes):
+            runs_it = plane.name.startswith("/host:" if on_cpu else "/device:")
             for event in (event for line in plane.lines for event in line.events):
                 stats = dict(event.stats)
                 if event.name == RUN:
                     starts.append(event.start_ns)
                 elif event.name.startswith("end: ") and "_c" in stats:
                     markers[stats["_c"]] = event.end_ns
-                elif stats.get("hlo_module") == module and "hlo_op" in stats:
+                elif runs_it and stats.get("hlo_module") == module and "hlo_op" in stats:
                     device = stats.get("device_ordinal", number)
                     timed = Event(stats["hlo_op"], event.start_ns, event.end_ns, device)
                     found.append((timed, stats.get("_p")))  # which its marker has as `_c`

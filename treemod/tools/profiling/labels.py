@@ -20,7 +20,7 @@ from treemod.tools.profiling.places import Place
 PASSES = "forward", "backward", "recomputed"
 LABEL = re.compile(r"treemod_account_(\d+)")
 
-# JAX's own rules for these read the inner jaxprs of the others, such as a Pallas kernel's.
+# The primitives whose inner jaxprs are rewritten. Any other, such as a Pallas kernel, stays whole.
 _OPENED = CONTAINERS - {"custom_partitioning"} | {"while"}
 
 
@@ -46,35 +46,38 @@ class Labeller:
         """Copy a jaxpr. An inner one that several modules share gets a copy for each."""
         if not isinstance(jaxpr, core.Jaxpr):
             return core.ClosedJaxpr(self.rewrite(jaxpr.jaxpr, around), jaxpr.consts)
-        here = self.account(around).place
-        makers: dict[core.Var, Place | None] = dict.fromkeys(jaxpr.invars, here)
+        here = self.account(around)
+        makers: dict[core.Var, Account] = dict.fromkeys(jaxpr.invars, here)
         fenced: dict[core.Var, core.Var] = {}
         equations: list[core.JaxprEqn] = []
 
-        def read(var: Any, reader: Place | None) -> Any:
-            if not _is_large(var) or makers.get(var, reader) == reader:
+        def read(var: Any, reader: Account) -> Any:
+            if not _is_large(var) or makers.get(var, reader).place == reader.place:
                 return var
             if var not in fenced:
                 fenced[var] = core.Var(var.aval)
-                barrier = jax.lax.optimization_barrier_p
-                ends = [var], [fenced[var]]
-                equations.append(core.new_jaxpr_eqn(*ends, barrier, {}, core.no_effects))
+                barrier = core.new_jaxpr_eqn(
+                    [var], [fenced[var]], jax.lax.optimization_barrier_p, {}, core.no_effects
+                )
+                # An operation that loses its label gets its reader's, which is then still its own.
+                equations.append(self._labelled(barrier, makers[var]))
             return fenced[var]
 
         for equation in jaxpr.eqns:
             names = around + names_of(equation)
-            account = self.account(names)
-            number = self.numbers.setdefault(account, len(self.numbers))
-            stack = source_info_util.new_name_stack(f"treemod_account_{number}")
-            params = equation.params
+            account, params = self.account(names), equation.params
             if equation.primitive.name in _OPENED:
                 params = {key: self._parameter(value, names) for key, value in params.items()}
-            operands = [read(var, account.place) for var in equation.invars]
-            source = equation.source_info.replace(name_stack=stack)
-            equations.append(equation.replace(invars=operands, params=params, source_info=source))
-            makers |= dict.fromkeys(equation.outvars, account.place)
+            operands = [read(var, account) for var in equation.invars]
+            equations.append(self._labelled(equation, account, invars=operands, params=params))
+            makers |= dict.fromkeys(equation.outvars, account)
         outputs = [read(var, here) for var in jaxpr.outvars]
         return jaxpr.replace(eqns=equations, outvars=outputs)
+
+    def _labelled(self, equation: core.JaxprEqn, account: Account, **changes: Any) -> core.JaxprEqn:
+        number = self.numbers.setdefault(account, len(self.numbers))
+        stack = source_info_util.new_name_stack(f"treemod_account_{number}")
+        return equation.replace(source_info=equation.source_info.replace(name_stack=stack), **changes)
 
     def _parameter(self, value: Any, names: Names) -> Any:
         if type(value) is tuple:  # such as the branches of a `cond`

@@ -18,7 +18,7 @@ from treemod.core.arrays import is_tracer
 from treemod.core.jaxprs import Names, names_of, nested_in
 from treemod.core.kinds import Parameter, is_kind
 from treemod.core.paths import Role, Site, join, lineage, module_sites, relative, walk
-from treemod.core.storage import Node, leaves_of
+from treemod.core.storage import Node, leaves_of, modules_in, storage
 from treemod.run.scope import _VERSION, Call, Run, current_scope, within
 from treemod.summary.recording import Recorded, Recorder
 from treemod.summary.rows import Report
@@ -27,6 +27,12 @@ from treemod.summary.survey import Evidence, survey
 # Each trace gets its own range of versions, so that it neither uses nor leaves a cached trace that
 # another call could find.
 _versions = itertools.count(1 << 32, 1 << 32)
+
+_CONSTANT = 0  # in place of an argument's id, for any array that the function closes over
+# After these, the first operand is still the same weight: cast, placed, frozen or updated.
+_SAME_WEIGHT = frozenset(
+    "add convert_element_type copy reshard sharding_constraint stop_gradient sub".split()  # noqa: SIM905
+)
 
 
 class Place(NamedTuple):
@@ -106,6 +112,7 @@ def _reads(jaxpr: Jaxpr, given: Sequence[int | None], around: Names) -> Iterator
     """Yield the name stack of each equation that reads an argument, and the id of that array."""
     # A loop's or a condition's own operands come first, so match from the end.
     origins = dict(zip(reversed(jaxpr.invars), reversed(given), strict=False))
+    origins |= dict.fromkeys(jaxpr.constvars, _CONSTANT)
     for equation in jaxpr.eqns:
         names = around + names_of(equation)
         operands = [origins.get(var) if isinstance(var, Var) else None for var in equation.invars]
@@ -114,7 +121,7 @@ def _reads(jaxpr: Jaxpr, given: Sequence[int | None], around: Names) -> Iterator
                 yield from _reads(each, operands, names)
         else:
             yield from ((names, array) for array in operands if array is not None)
-        if len(operands) == len(equation.outvars) == 1:  # such as a cast, or `stop_gradient`
+        if equation.primitive.name in _SAME_WEIGHT:
             origins[equation.outvars[0]] = operands[0]
 
 
@@ -142,13 +149,16 @@ class _Models:
         if _constants(module):
             return None
         alike = self._by_outline[_outline(module)]
-        if len(alike) > 1:
-            alike = [p for p in alike if not read.isdisjoint(map(id, leaves_of(self._modules[p])))]
-        return alike[0] if len(alike) == 1 else None
+        found = [p for p in alike if not read.isdisjoint(map(id, leaves_of(self._modules[p])))]
+        if not found and _CONSTANT not in read:  # it has no weights, or they were computed
+            found = alike
+        if len(found) > 1:
+            found = [p for p in found if _settings(self._modules[p]) == _settings(module)]
+        return found[0] if len(found) == 1 else None
 
     def add(self, module: Node) -> Place:
         """Name a model that is not known to be an argument after its class, as in `<MLP>`."""
-        if (key := (_outline(module), _constants(module))) not in self._others:
+        if (key := (_settings(module), _constants(module))) not in self._others:
             cls = type(module).__name__
             names = (f"<{cls} {n}>" if n > 1 else f"<{cls}>" for n in itertools.count(1))
             self._others[key] = Place(next(name for name in names if name not in self.sites), "")
@@ -162,6 +172,10 @@ class _Models:
 def _outline(module: Node) -> Hashable:
     """The paths and classes of a module and those beneath it, which no transform changes."""
     return tuple((site.path, type(site.value)) for site in module_sites(Site("", module)))
+
+
+def _settings(module: Node) -> Hashable:
+    return tuple(storage(each)[1].layout for each in modules_in(module))
 
 
 def _constants(module: Node) -> tuple[int, ...]:

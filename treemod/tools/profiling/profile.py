@@ -270,7 +270,15 @@ class _Runner:
             (file,) = pathlib.Path(folder).rglob("*.xplane.pb")
             data = jax.profiler.ProfileData.from_serialized_xspace(file.read_bytes())
         program = Program(compiled.as_text())
-        return seconds, time_by_label(read_runs(data, program.name), program)
+        shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
+        on_cpu = all(device.platform == "cpu" for each in shardings for device in each.device_set)
+        times = time_by_label(read_runs(data, program.name, on_cpu), program)
+        if not any(times.values()):
+            raise RuntimeError(
+                "JAX's profiler recorded no operation. Make the function return what it computes, "
+                "or XLA leaves that out. On a GPU, the profiler needs NVIDIA's CUPTI library."
+            )
+        return seconds, times
 
 
 def _rows(
@@ -285,9 +293,11 @@ def _rows(
         flops = None if (cost := costs.get(place, FREE)).uncounted else cost.flops
         return ProfileRow(path, module, depth, *times, forward + backward + again, flops)
 
+    given = [name for name in traced.reports if not name.startswith("<")]
     for name, report in traced.reports.items():
+        is_main = len(traced.reports) == 1 or given == [name]
         for each in report.rows:
             path = each.path if each.depth else ""
-            shown = join(name, path) if len(traced.reports) > 1 else path or ROOT
+            shown = (path or ROOT) if is_main else join(name, path)
             yield row(Place(name, path), shown, each.module, each.depth)
     yield row(None, OUTSIDE, "", 0)
