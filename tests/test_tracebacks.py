@@ -51,6 +51,7 @@ FAILURES = {
     "stats": lambda model: model.tabulate(NARROW, stats=True, loss=total),
     "flow": lambda model: tm.flow(model, NARROW),
     "plan": lambda model: tm.plan(model, NARROW, optax.sgd(0.1)),
+    "profile": lambda model: tm.profile(model, NARROW),
     "compare": lambda model: tm.compare(model, model, NARROW),
     "capture": lambda model: tm.capture(model, "inner")(X),
     "vmap": lambda model: tm.vmap(model.eval())(NARROW),

@@ -29,8 +29,9 @@ class MemoryBound(tm.Module):
     """Has no product, so a count of FLOPs takes it for free."""
 
     def __call__(self, x):
-        wide = jax.lax.optimization_barrier(jnp.tile(x, 8))
-        return jnp.tanh(wide).reshape(len(x), 8, -1).mean(1)
+        for axis in (0, 1) * 4:
+            x = jnp.tanh(x - x.mean(axis, keepdims=True))
+        return x
 
 
 def mlp(work=1):
