@@ -77,7 +77,9 @@ class Labeller:
     def _labelled(self, equation: core.JaxprEqn, account: Account, **changes: Any) -> core.JaxprEqn:
         number = self.numbers.setdefault(account, len(self.numbers))
         stack = source_info_util.new_name_stack(f"treemod_account_{number}")
-        return equation.replace(source_info=equation.source_info.replace(name_stack=stack), **changes)
+        return equation.replace(
+            source_info=equation.source_info.replace(name_stack=stack), **changes
+        )
 
     def _parameter(self, value: Any, names: Names) -> Any:
         if type(value) is tuple:  # such as the branches of a `cond`
