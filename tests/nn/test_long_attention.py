@@ -24,7 +24,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def small_blocks():
-    return mock.patch.multiple(blocks, _LONGEST_WHOLE=8, _SHORTEST_SIDE=16)
+    return mock.patch.multiple(blocks, _LONGEST_WHOLE=8, _SHORTEST_SIDE=16, _LONGEST_SIDE=16)
 
 
 def both_ways(f, *args):
@@ -213,7 +213,7 @@ def test_shard_map(check):
 
 @pytest.mark.slow
 def test_one_export_serves_short_and_long_inputs():
-    layer = attention(causal=True, window=600, rotary=True, dropout_rate=0.2)
+    layer = attention(causal=True, window=300, rotary=True, dropout_rate=0.2)
     shape = jax.ShapeDtypeStruct(export.symbolic_shape("batch, length, 8"), "float32")
 
     def f(x):
@@ -221,7 +221,7 @@ def test_one_export_serves_short_and_long_inputs():
         return y, backward(x)
 
     exported = export.export(jax.jit(f))(shape)
-    for x in (data(3, 5, 8), data(1, 1000, 8)):
+    for x in (data(3, 5, 8), data(1, 500, 8)):
         assert_close(exported.call(x), jax.jit(f)(x), 1e-4)
 
 

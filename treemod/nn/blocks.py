@@ -3,9 +3,6 @@
 One loop visits the blocks that causality and the window leave visible, and keeps a running softmax.
 A derivative is a second loop over the same blocks, which forms their scores again. It is given to
 JAX as a `custom_jvp`, from which JAX derives the backward pass and all higher derivatives.
-
-The lengths are the last axes here, which makes the products faster for narrow heads. In the
-formulas, `h` is a head of keys and `g` is one of the query heads that it serves.
 """
 
 import functools
@@ -23,13 +20,13 @@ from treemod.core.jaxprs import lean_scope
 from treemod.nn.arithmetic import widen
 from treemod.nn.dropout import Noise, varying_axes
 from treemod.nn.masks import KeyView, both, shown_by_order, shown_in
-from treemod.nn.products import wide_product
+from treemod.nn.products import logits_of, weighted_sums
 from treemod.placement.dtypes import widened
 from treemod.placement.explicit import explicit_spec
 
-_LONGEST_WHOLE = 1024
-_SCORES_IN_A_BLOCK = 2**22  # for all examples and heads together
-_SHORTEST_SIDE = 256
+_LONGEST_WHOLE = 512
+_SHORTEST_SIDE, _LONGEST_SIDE = 256, 1024
+_SCORES_FOR_A_GPU = 2**24  # in one block, for all examples and heads together
 
 
 def is_long(query: jax.Array, key: jax.Array) -> bool:
@@ -52,8 +49,8 @@ class Rules(NamedTuple):
 class Heads(NamedTuple):
     """The arrays of a call, or of one block of it."""
 
-    query: jax.Array  # (batch, h, depth, g, queries)
-    key: jax.Array  # (batch, h, depth, keys)
+    query: jax.Array  # (batch, heads, length, depth), as are the next two
+    key: jax.Array
     value: jax.Array
     view: KeyView  # each array is (batch, heads, queries, keys), any of which may be 1
     noise: Noise | None
@@ -62,8 +59,8 @@ class Heads(NamedTuple):
 class Softmax(NamedTuple):
     """What is known of each query. Its weights are `exp(score - highest) / total`."""
 
-    mean: jax.Array  # of the values: (batch, h, depth, g, queries)
-    total: jax.Array  # (batch, h, g, queries)
+    mean: jax.Array  # of the values: (batch, heads, queries, depth)
+    total: jax.Array  # (batch, heads, queries, 1)
     highest: jax.Array  # counts as a constant, since the weights do not depend on it
 
 
@@ -76,12 +73,8 @@ def attend_in_blocks(
     rules: Rules,
 ) -> jax.Array:
     """The weighted means, for arrays with the axes `(batch, length, heads, depth)`."""
-    batch, length, count, depth = query.shape
-    grouped = query.reshape(batch, length, key.shape[2], count // key.shape[2], depth)
-    key, value = (x.transpose(0, 2, 3, 1) for x in (key, value))
-    heads = Heads(grouped.transpose(0, 2, 4, 3, 1), key, value, view, noise)
-    mean = _softmax(rules, _varying_alike(heads)).mean
-    return mean.transpose(0, 4, 1, 3, 2).reshape(query.shape)
+    heads = Heads(query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), view, noise)
+    return _softmax(rules, _varying_alike(heads)).mean.swapaxes(1, 2)
 
 
 def _varying_alike(heads: Heads) -> Heads:
@@ -96,17 +89,17 @@ def _softmax(rules: Rules, heads: Heads) -> Softmax:
     def add_block(so_far: Softmax, rows: Span, columns: Span) -> Softmax:
         block = _block_of(heads, rows, columns)
         scores, old = _scores(block, rules, rows, columns), Softmax(*map(rows.of, so_far))
-        highest = jnp.maximum(old.highest, scores.max(-1))
-        weights, shrink = jnp.exp(scores - highest[..., None]), jnp.exp(old.highest - highest)
-        mean = old.mean * shrink[:, :, None] + _mixed(weights, block, rules, rows, columns)
-        new = mean, old.total * shrink + weights.sum(-1), highest
+        highest = jnp.maximum(old.highest, scores.max(-1, keepdims=True))
+        weights, shrink = jnp.exp(scores - highest), jnp.exp(old.highest - highest)
+        mean = old.mean * shrink + _mixed(weights, block, rules, rows, columns)
+        new = mean, old.total * shrink + weights.sum(-1, keepdims=True), highest
         return Softmax(*map(rows.replace_in, so_far, new))
 
     mean, total = _zero_sums(heads.query)
     start = Softmax(mean, total, jnp.full_like(total, jnp.finfo(total.dtype).min))
     mean, total, highest = _loop(add_block, start, heads, rules)
     total = jnp.where(total == 0, 1, total)  # for a query that sees no key
-    return Softmax(mean / total[:, :, None], total, highest)
+    return Softmax(mean / total, total, highest)
 
 
 @functools.partial(_softmax.defjvp, symbolic_zeros=True)
@@ -120,7 +113,7 @@ def _softmax_jvp(rules: Rules, primals: Sequence[Heads], tangents: Sequence[Head
         return _sums(rules, heads, total, highest)
 
     _, (d_values, d_weights) = jax.jvp(sums, ({i: leaves[i] for i in changes},), (changes,))
-    d_mean = d_values - mean * d_weights[:, :, None]
+    d_mean = d_values - mean * d_weights
     return result, Softmax(d_mean, d_weights * total, jnp.zeros_like(highest))
 
 
@@ -130,9 +123,9 @@ def _sums(rules: Rules, heads: Heads, total: jax.Array, highest: jax.Array) -> A
     def from_block(wide: Heads, rows: Span, columns: Span) -> tuple[jax.Array, jax.Array]:
         block = _block_of(wide, rows, columns)
         block = Heads(*(x.astype(heads.query.dtype) for x in block[:3]), *block[3:])
-        weights = jnp.exp(_scores(block, rules, rows, columns) - rows.of(highest)[..., None])
-        weights *= 1 / rows.of(total)[..., None]
-        return _mixed(weights, block, rules, rows, columns), weights.sum(-1)
+        weights = jnp.exp(_scores(block, rules, rows, columns) - rows.of(highest))
+        weights *= 1 / rows.of(total)
+        return _mixed(weights, block, rules, rows, columns), weights.sum(-1, keepdims=True)
 
     def from_all(heads: Heads) -> Any:
         wide = Heads(*map(widen, heads[:3]), *heads[3:])  # the gradients are sums over blocks
@@ -149,13 +142,12 @@ def _sums(rules: Rules, heads: Heads, total: jax.Array, highest: jax.Array) -> A
 
 def _zero_sums(query: jax.Array) -> tuple[jax.Array, jax.Array]:
     zeros = jnp.zeros_like(query, widened(query.dtype))
-    return zeros, zeros[:, :, 0]
+    return zeros, zeros[..., :1]
 
 
 def _scores(block: Heads, rules: Rules, rows: "Span", columns: "Span") -> jax.Array:
-    """A block's logits, with -inf where a key is hidden: `(batch, h, g, queries, keys)`."""
-    logits = wide_product("bhdgq,bhdk->bhgqk", block.query, block.key, rules.precision)
-    scores = logits.reshape(logits.shape[0], -1, *logits.shape[3:]) * rules.scale
+    """A block's logits, with -inf where a key is hidden: `(batch, heads, queries, keys)`."""
+    scores = logits_of(block.query, block.key, rules.precision) * rules.scale
     if block.view.bias is not None:
         scores += block.view.bias.astype(scores.dtype)
     queries, keys = rows.indices(axis=2), columns.indices(axis=3)
@@ -164,7 +156,7 @@ def _scores(block: Heads, rules: Rules, rows: "Span", columns: "Span") -> jax.Ar
         shown_in(block.view, rules.window), shown_by_order(queries, keys, rules.causal, window)
     )
     shown = both(shown, both(rows.owns(queries), columns.owns(keys)))
-    return (scores if shown is None else jnp.where(shown, scores, -jnp.inf)).reshape(logits.shape)
+    return scores if shown is None else jnp.where(shown, scores, -jnp.inf)
 
 
 def _mixed(
@@ -172,14 +164,9 @@ def _mixed(
 ) -> jax.Array:
     """The sums of a block's values with these weights, after any dropout."""
     if block.noise is not None:
-        flat = weights.reshape(weights.shape[0], -1, *weights.shape[3:])
-        whole = (*flat.shape[:2], rows.length, columns.length)
-        weights = block.noise.drop(flat, (0, 0, rows.start, columns.start), whole).reshape(
-            weights.shape
-        )
-    return wide_product(
-        "bhdk,bhgqk->bhdgq", block.value, weights.astype(block.value.dtype), rules.precision
-    )
+        whole = *weights.shape[:2], rows.length, columns.length
+        weights = block.noise.drop(weights, (0, 0, rows.start, columns.start), whole)
+    return weighted_sums(weights, block.value, rules.precision)
 
 
 # Cut the queries and the keys into spans, and loop over the pairs of them.
@@ -208,15 +195,15 @@ class Span(NamedTuple):
         return None if self._fits else indices >= self.first
 
     def of(self, x: jax.Array) -> jax.Array:
-        return _take(x, {x.ndim - 1: self})
+        return _take(x, {2: self})
 
     def replace_in(self, x: jax.Array, part: jax.Array) -> jax.Array:
         return jax.lax.dynamic_update_slice_in_dim(
-            x, part, self.start, -1, allow_negative_indices=False
+            x, part, self.start, 2, allow_negative_indices=False
         )
 
     def add_to(self, x: jax.Array, part: jax.Array) -> jax.Array:
-        numbers = jax.lax.ScatterDimensionNumbers(tuple(range(x.ndim)), (), (x.ndim - 1,))
+        numbers = jax.lax.ScatterDimensionNumbers((0, 1, 2, 3), (), (2,))
         return jax.lax.scatter_add(x, self.start[None], part, numbers, **_ONE_INDEX)
 
 
@@ -227,7 +214,7 @@ def _take(x: jax.Array, spans: dict[int, Span]) -> jax.Array:
     """Slice `x` by a gather. XLA adds its gradient in place, but a `dynamic_slice`'s in full."""
     if not (spans := {axis: span for axis, span in spans.items() if x.shape[axis] != 1}):
         return x
-    numbers = jax.lax.GatherDimensionNumbers(tuple(range(x.ndim)), (), tuple(spans))
+    numbers = jax.lax.GatherDimensionNumbers((0, 1, 2, 3), (), tuple(spans))
     sizes = [spans[axis].size if axis in spans else size for axis, size in enumerate(x.shape)]
     starts = jnp.stack([span.start for span in spans.values()])
     return jax.lax.gather(x, starts, numbers, sizes, **_ONE_INDEX)
@@ -241,9 +228,8 @@ def _block_of(heads: Heads, rows: Span, columns: Span) -> Heads:
 
 def _loop(step: Callable[[Any, Span, Span], Any], carry: Any, heads: Heads, rules: Rules) -> Any:
     """Pass a carry through `step` for each block that may have a visible key."""
-    batch, count, _, group, queries = heads.query.shape
-    keys = heads.key.shape[-1]
-    height, width = (_side(length, batch * count * group) for length in (queries, keys))
+    queries, keys, side = heads.query.shape[2], heads.key.shape[2], _side(heads.query)
+    height, width = _evened(side, queries), _evened(side, keys)
     rows, columns = -(-queries // height), -(-keys // width)
     height, width = jax.core.min_dim(height, queries), jax.core.min_dim(width, keys)
     if isinstance(rows * columns, int):
@@ -264,10 +250,16 @@ def _loop(step: Callable[[Any, Span, Span], Any], carry: Any, heads: Heads, rule
         return jax.lax.scan(visit, carry, firsts)[0]
 
 
-def _side(length: int, heads: int) -> int:
-    """How many queries or keys a block has."""
-    if not isinstance(length, int):
-        return 2 * _SHORTEST_SIDE
-    most = math.isqrt(_SCORES_IN_A_BLOCK // max(heads, 1)) if isinstance(heads, int) else 0
-    count = -(-length // max(min(most, length // 4), _SHORTEST_SIDE))
-    return -(-length // (16 * count)) * 16
+def _side(query: jax.Array) -> int:
+    """The most queries or keys in a block. A CPU's cache wants few, and a GPU's cores many."""
+    heads, mesh = query.shape[0] * query.shape[1], jax.typeof(query).sharding.mesh
+    if jax.default_backend() == "cpu" or not isinstance(heads, int):
+        return _SHORTEST_SIDE
+    devices = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+    side = math.isqrt(_SCORES_FOR_A_GPU * devices // max(heads, 1))
+    return min(max(side, _SHORTEST_SIDE), _LONGEST_SIDE)
+
+
+def _evened(side: int, length: int) -> int:
+    """The least multiple of 16 that covers the length in as few spans as `side` does."""
+    return -(-length // (16 * -(-length // side))) * 16 if isinstance(length, int) else side

@@ -17,7 +17,7 @@ from treemod.nn.arithmetic import at_least_float32, compiled, to_input_dtype
 from treemod.nn.blocks import Rules, attend_in_blocks
 from treemod.nn.dropout import Noise
 from treemod.nn.masks import KeyView, both, by_pairs, order_mask, shown_in
-from treemod.nn.products import wide_product
+from treemod.nn.products import logits_of, weighted_sums
 from treemod.placement.dtypes import widened
 from treemod.placement.explicit import explicit_spec, whole
 from treemod.placement.sharding import axis_names
@@ -112,11 +112,8 @@ def _attention_weights(
     precision: jax.lax.PrecisionLike,
 ) -> jax.Array:
     """The weights, in float32 at least, with the axes `(batch, heads, queries, keys)`."""
-    batch, length, heads, depth = query.shape
-    grouped = query.reshape(batch, length, key.shape[2], heads // key.shape[2], depth)
-    logits = wide_product("bqhgd,bkhd->bhgqk", grouped, key, precision)
-    logits = logits.reshape(batch, heads, length, key.shape[1])
-    logits = logits / math.sqrt(depth) if scale is None else logits * scale
+    logits = logits_of(query.swapaxes(1, 2), key.swapaxes(1, 2), precision)
+    logits = logits / math.sqrt(query.shape[-1]) if scale is None else logits * scale
     if bias is not None:
         logits += bias.astype(logits.dtype)
     if mask is not None:
@@ -128,10 +125,7 @@ def _attention_weights(
 def _weighted_mean(
     weights: jax.Array, value: jax.Array, *, precision: jax.lax.PrecisionLike
 ) -> jax.Array:
-    (batch, heads, length, _), (_, keys, groups, depth) = weights.shape, value.shape
-    grouped = weights.astype(value.dtype).reshape(batch, groups, heads // groups, length, keys)
-    y = jnp.einsum("bhgqk,bkhd->bqhgd", grouped, value, precision=precision)
-    return y.reshape(batch, length, heads, depth)
+    return weighted_sums(weights, value.swapaxes(1, 2), precision).swapaxes(1, 2)
 
 
 def usual_frequencies(depth: int, base: float) -> np.ndarray:

@@ -1,4 +1,8 @@
-"""A product of 16-bit arrays whose result is kept in float32."""
+"""The two products of attention, on arrays with the axes `(batch, heads, length, depth)`.
+
+The query heads that share a head of keys become the rows of one matrix. Given an axis of their
+own, they would make XLA transpose all the scores in the backward pass, at twice the time.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -8,23 +12,55 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from treemod.nn.arithmetic import widen
 from treemod.placement.dtypes import widened
+from treemod.placement.explicit import explicit_spec
+
+
+def logits_of(query: jax.Array, key: jax.Array, precision: jax.lax.PrecisionLike) -> jax.Array:
+    """The product of each query and key, in float32 at least: `(batch, heads, queries, keys)`."""
+    return _by_key_head("bhqd,bhkd->bhqk", query, key, precision)
+
+
+def weighted_sums(
+    weights: jax.Array, value: jax.Array, precision: jax.lax.PrecisionLike
+) -> jax.Array:
+    """Each query's sum of the values with its weights, in float32 at least."""
+    return _by_key_head("bhqk,bhkd->bhqd", weights.astype(value.dtype), value, precision)
+
+
+def _by_key_head(form: str, left: jax.Array, right: jax.Array, precision: Any) -> jax.Array:
+    (batch, heads, length, width), count = left.shape, right.shape[1]
+    if count == heads:
+        return _wide_product(form, left, right, precision)
+    if explicit_spec(left)[2]:  # a split length cannot be joined to the heads
+        right = jax.lax.collapse(jnp.stack([right] * (heads // count), axis=2), 1, 3)
+        return _wide_product(form, left, right, precision)
+    rows = jax.lax.collapse(left.reshape(batch, count, heads // count, length, width), 2, 4)
+    y = _wide_product(form, rows, right, precision)
+    return jax.lax.collapse(y.reshape(batch, count, heads // count, length, y.shape[3]), 1, 3)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 3))
-def wide_product(form: str, left: jax.Array, right: jax.Array, precision: Any) -> jax.Array:
-    """`jnp.einsum`, in float32 at least."""
+def _wide_product(form: str, left: jax.Array, right: jax.Array, precision: Any) -> jax.Array:
+    """`jnp.einsum`, with a result in float32 at least."""
     wide = widened(left.dtype)
-    return jnp.einsum(form, left, right, precision=precision, preferred_element_type=wide)
+    product = functools.partial(jnp.einsum, form, precision=precision, preferred_element_type=wide)
+    if wide == left.dtype:
+        return product(left, right)
+    # On a CPU, XLA's kernel for 16-bit operands and a wider result can be slow, or missing.
+    return jax.lax.platform_dependent(
+        left, right, cpu=lambda *operands: product(*map(widen, operands)), default=product
+    )
 
 
-@functools.partial(wide_product.defjvp, symbolic_zeros=True)
+@functools.partial(_wide_product.defjvp, symbolic_zeros=True)
 def _wide_product_jvp(
     form: str, precision: Any, primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[jax.Array, jax.Array]:
     """By itself, JAX would run both products of the backward pass in float32."""
     (left, right), (d_left, d_right) = primals, tangents
-    result = wide_product(form, left, right, precision)
+    result = _wide_product(form, left, right, precision)
     terms = [
         jnp.einsum(form, *pair, precision=precision)
         for pair in [(d_left, right), (left, d_right)]
