@@ -267,6 +267,15 @@ def test_32768_tokens_train_in_under_a_gigabyte(settings, wrap):
     assert temporaries(model, 32768, mask=mask) < 0.4e9
 
 
+@pytest.mark.slow
+def test_a_long_prompt_fills_a_cache_in_little_memory():
+    layer = nn.MultiHeadAttention(8, 2, causal=True, window=99, features_in=8).init(0)
+    x, mask, bias = data(1, 16384, 8), np.ones((1, 1, 1, 20000), bool), data(1, 2, 1, 20000)
+    fill = jax.jit(lambda layer, x, mask, bias: layer.apply(x, mask=mask, bias=bias))
+    compiled = fill.lower(layer.with_cache(1, 20000), x, mask, bias).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 50e6  # a mask of all pairs has 328e6
+
+
 @pytest.mark.parametrize("settings", [{}, CAUSAL | {"window": 9, "dropout_rate": 0.1}], ids=str)
 def test_flops_are_those_of_whole_scores(settings):
     layer, x = nn.MultiHeadAttention(8, 4, **settings), jax.ShapeDtypeStruct((2, 1100, 8), "f4")

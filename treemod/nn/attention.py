@@ -1,6 +1,7 @@
 """The multi-head attention layer.
 
-Its arithmetic is in `dot_product.py`, its masks in `masks.py`, and its cache in `cache.py`.
+Its arithmetic is in `dot_product.py` and `blocks.py`, its masks in `masks.py`, and its cache in
+`cache.py`.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from treemod.nn.dot_product import (
     rotate_by_position,
     usual_frequencies,
 )
-from treemod.nn.dropout import Dropout, has_noise
+from treemod.nn.dropout import Dropout, has_noise, noise_of
 from treemod.nn.layer import Init, Layer, Settings, assign_options_once, with_values
 from treemod.nn.linear import KERNEL_INIT, Linear
 from treemod.nn.masks import KeyView, checked_pairwise, with_finite_padding, with_finite_values
@@ -71,6 +72,12 @@ class MultiHeadAttention(Layer):
     the rotary settings while the layer has no cache. Any other setting is refused, since the
     projections were built from it.
 
+    **Long inputs.** With more than 512 queries and keys, or symbolic lengths, it works in blocks,
+    so that memory grows linearly with the length. It skips the blocks that `causal` and `window`
+    hide, except with a cache or a symbolic length, or for a window between given `positions`. The
+    results are those of whole scores up to rounding, and dropout drops the same weights. The scores
+    are formed whole if the `dropout` child is captured, or is a layer of your own.
+
     **cuDNN.** The kernel needs a head width that is a multiple of 8 and at most 128, or 256 on
     Hopper and later GPUs. It has not been run on a GPU: the tests lower it for CUDA, and compare
     numbers with a stand-in.
@@ -102,15 +109,15 @@ class MultiHeadAttention(Layer):
         rotary_frequencies: The angle for each of a head's `head_dim / 2` pairs at position 1, in
             place of those from `rotary_base`, as in Llama 3. It implies `rotary`.
         dropout_rate: The probability of dropping each attention weight in training. While it is
-            dropping, the layer forms the weights in full and `implementation` is not used.
+            dropping, `implementation` is not used.
         features_in: The width of the inputs; by default `init` infers it.
         kv_features_in: The width of the keys' and values' inputs, if it is not `features_in`.
         use_bias: Whether the projections add a bias.
         kernel_init: Draws the kernels.
         out_kernel_init: Draws the kernel of `out`; by default `kernel_init` does.
         bias_init: Draws the biases.
-        implementation: `"cudnn"` for NVIDIA's fused kernel, which needs 16 bits and never forms
-            the weights in full. `init`, `tabulate` and meta models do without it.
+        implementation: `"cudnn"` for NVIDIA's fused kernel, which needs 16 bits and has
+            no `jvp` or second derivative. `init`, `tabulate` and meta models do without it.
         precision: The precision of all products outside that kernel, as in `jax.numpy.matmul`.
 
     Examples:
@@ -424,7 +431,7 @@ class MultiHeadAttention(Layer):
         if way is Way.WHOLE and dropout is None and self._uses_cudnn(*heads):
             way = Way.CUDNN
         elif way is Way.WHOLE and is_long(*heads[:2]) and (dropout is None or has_noise(dropout)):
-            way, dropout = Way.BLOCKS, dropout and dropout._noise(*heads[:2], view)
+            way, dropout = Way.BLOCKS, dropout and noise_of(dropout, *heads[:2], view)
         options = {"window": self.window, "scale": self.scale, "precision": self.precision}
         run = attend if callable(dropout) else attend_compiled
         return run(*heads, view, dropout, causal=causal, way=way, **options)

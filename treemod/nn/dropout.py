@@ -84,22 +84,28 @@ class Dropout(Layer):
         return y
 
     @forward
-    def _noise(self, *sources: Any) -> Noise:
-        """Advance as a call does, for weights that attention forms from `sources`, in blocks."""
-        if self.rate == 0:
-            return Noise(jnp.zeros(2, "uint32"), 1.0, ())
-        like = sum(jnp.sum(x, dtype=float) for x in jax.tree.leaves(sources))  # mapped if any is
-        like = jnp.reshape(like, (1, 1, 1, 1))
-        shared, seeded = tuple(axis_of(self, like, n) % 4 for n in self.broadcast_dims), is_seeded()
+    def _next_key(self, like: jax.Array) -> jax.Array:
+        """Advance as a call on an array `like` this does, and give the key of that call's mask."""
+        seeded = is_seeded()
         axes, by_row = shard_axes_of(self, like, seeded), not seeded and not is_dry_run(self)
         self.key, words = _next_words(self.key, like, shard_axes=axes, by_row=by_row)
-        return Noise(words, 1 - self.rate, shared)
+        return words
 
 
 def has_noise(layer: Module) -> bool:
-    """Whether `_noise` may stand for a call: it is Dropout's own, and no hook has selected it."""
+    """Whether `noise_of` may stand for a call: it is Dropout's own, and no hook has selected it."""
     tag = flags_of(layer).tag
     return type(layer).__call__ is Dropout.__call__ and not (tag and tag.marks)
+
+
+def noise_of(layer: Dropout, *sources: Any) -> Noise | None:
+    """Stand for a call on the weights that attention forms from `sources`, block by block."""
+    if layer.rate == 0:
+        return None
+    like = sum(jnp.sum(x[None][:0], dtype=float) for x in jax.tree.leaves(sources))
+    like = jnp.reshape(like, (1, 1, 1, 1))  # a zero, which is mapped if any source is
+    shared = tuple(axis_of(layer, like, axis) % 4 for axis in layer.broadcast_dims)
+    return Noise(layer._next_key(like), 1 - layer.rate, shared)
 
 
 @jax.tree_util.register_dataclass

@@ -187,7 +187,10 @@ def record_call(
     seen, ranks = marks == 0, [(queries, keys)]
     if spanning:
         shown = both(spanning.get(_MASK), spanning.get(_BIAS))
-        is_strict = ~(shown & (keys == queries)).any(-1, keepdims=True)
+        if shown.shape[-2] == 1:  # so that nothing has an entry for each query and key
+            is_strict = ~jnp.take(shown, slots, axis=-1, mode="clip").mT
+        else:
+            is_strict = ~(shown & (keys == queries)).any(-1, keepdims=True)
         needs_strict = is_given_again & (marks < _ALWAYS_HIDDEN)
         seen, ranks = seen | needs_strict, [*ranks, (is_strict, needs_strict[..., None, None, :])]
     view = view._replace(mask=both(seen[..., None, None, :], view.mask), ranks=tuple(ranks))
