@@ -215,8 +215,27 @@ def wrap_tied_layers(size):
     return lambda: model.at[tm.nn.Linear].apply(tm.nn.Remat)
 
 
+class Growing(tm.Module):
+    def __call__(self, x):
+        if self.initializing():
+            self.dense = tm.nn.Linear(2)
+        return self.dense(x)
+
+
+def name_weights_to_come(size):
+    model = tm.nn.Sequential(*[Growing() for _ in range(size)])
+    return lambda: tm.nn.WeightNorm(model, [f"{i}.dense.kernel" for i in range(size)])
+
+
 @pytest.mark.parametrize(
-    "prepare", [capture_methods, export_attention, convert_weight_norms, wrap_tied_layers]
+    "prepare",
+    [
+        capture_methods,
+        export_attention,
+        convert_weight_norms,
+        wrap_tied_layers,
+        name_weights_to_come,
+    ],
 )
 def test_steps_grow_with_the_number_of_layers(prepare):
     small, large = prepare(6), prepare(60)

@@ -91,8 +91,9 @@ class Parametrized(Module):
                 f"{type(self).__name__} cannot tell the paths {self._paths} apart once their dots "
                 "are underscores. Wrap the child that holds one of them instead."
             )
+        every_site = {site.path: site for site in walk(self.layer)}
         for path in sorted(functions):
-            if path in sites or not may_come(path, {site.path: site for site in walk(self.layer)}):
+            if path in sites or not may_come(path, every_site):
                 self._checked_site(path, sites)
             setattr(self, function_field(path), self._checked_function(path, functions[path]))
 

@@ -80,11 +80,15 @@ class _Normalized(Parametrized):
         if not self._takes_every_kernel:
             return
         sites = weight_sites(self, with_new_fields(self.layer))
-        if paths := [path for path in _kernels(sites.values()) if path not in self._paths]:
+        if paths := self._new_kernels(sites.values()):
             settings = {name: getattr(self, name) for name in self._replaceable}
             dtype = self.dtype if flags_of(self).keeps_precision else None
             functions = {path: self._function(settings, dtype) for path in paths}
             create_fields(self, lambda: self._add(functions, sites))
+
+    def _new_kernels(self, sites: Iterable[Site]) -> list[str]:
+        known = set(self._paths)
+        return [path for path in _kernels(sites) if path not in known]
 
     def _find_weights(self) -> tuple[list[Site], list[Site]]:
         if not self._paths:
@@ -92,8 +96,7 @@ class _Normalized(Parametrized):
                 raise self._no_kernel_error()
             raise not_initialized_error(self.layer)
         sites, weights = super()._find_weights()
-        kernels = _kernels(sites) if self._takes_every_kernel else ()
-        if added := [repr(path) for path in kernels if path not in self._paths]:
+        if self._takes_every_kernel and (added := list(map(repr, self._new_kernels(sites)))):
             cls = f"tm.nn.{type(self).__name__}"
             raise ValueError(
                 f"{describe(self)} does not normalize {listing(added, 4)}, which its layer gained "
