@@ -131,8 +131,7 @@ def _sums(rules: Rules, heads: Heads, total: jax.Array, highest: jax.Array) -> A
         wide = Heads(*map(widen, heads[:3]), *heads[3:])  # the gradients are sums over blocks
 
         def add_block(so_far: Any, rows: Span, columns: Span) -> Any:
-            parts = jax.checkpoint(lambda: from_block(wide, rows, columns), prevent_cse=False)()
-            return tuple(map(rows.add_to, so_far, parts))
+            return tuple(map(rows.add_to, so_far, from_block(wide, rows, columns)))
 
         return _loop(add_block, _zero_sums(heads.query), heads, rules)
 
@@ -246,8 +245,10 @@ def _loop(step: Callable[[Any, Span, Span], Any], carry: Any, heads: Heads, rule
     def visit(carry: Any, first: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
         return step(carry, Span(first[0], height, queries), Span(first[1], width, keys)), None
 
+    # Without the `checkpoint`, JAX would store each block's weights for the backward pass, and
+    # under an outer `scan` each block's mask, to lift it out of that loop.
     with lean_scope(passes):
-        return jax.lax.scan(visit, carry, firsts)[0]
+        return jax.lax.scan(jax.checkpoint(visit, prevent_cse=False), carry, firsts)[0]
 
 
 def _side(query: jax.Array) -> int:
