@@ -42,7 +42,7 @@ def is_typed_key(leaf: Any) -> bool:
 def is_legacy_key(leaf: Any) -> bool:
     """Whether a leaf has the form of one `PRNGKey`, or of a stack of them."""
     # Only this generator's keys are one word. Under any other, that is more likely a counter.
-    has_short_keys = jax.config.values["jax_default_prng_impl"] == "philox2x32"
+    has_short_keys = jax.config.jax_default_prng_impl == "philox2x32"
     widths = [(1,), (2,), (4,)] if has_short_keys else [(2,), (4,)]
     return jnp.result_type(leaf) == np.uint32 and jnp.shape(leaf)[-1:] in widths
 

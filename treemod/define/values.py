@@ -104,6 +104,8 @@ class _FieldSealer:
             return Sealed(True, value)
         if type(value) in _SCALARS:
             return Sealed(self.is_node and type(value) is not str, value)
+        if isinstance(value, Opaque):
+            return Sealed(False, value)
         if type(value) is Initializer or is_array(value):
             return Sealed(True, self._seal_leaf(value))
         if isinstance(value, Nothing) and (self.is_node or self.declared is None):

@@ -30,6 +30,7 @@ from treemod.placement.explicit import drawing_split
 from treemod.placement.meta import shape_of
 from treemod.placement.moving import put
 from treemod.run.keys import Seed
+from treemod.run.scope import reusing_traces
 
 
 class InitOptions(NamedTuple):
@@ -79,7 +80,9 @@ class LeafMaker:
         An `Initializer` made during the call may use its tracers, and then runs in `call_trace`.
         """
         with under(self.options.outer), drawing_split():
-            if (drawn := self._drawn_quickly()) is not None:
+            with reusing_traces():
+                drawn = self._drawn_quickly()
+            if drawn is not None:
                 return drawn
             key = self.seed.key(self.name)
             # A sharded weight is made by a `jit` with its sharding, so it is never whole anywhere.
@@ -91,7 +94,8 @@ class LeafMaker:
             structure = jax.tree.structure(shapes)
 
             def compute() -> Any:
-                return structure.unflatten(evaluate(closed.jaxpr, closed.consts, [key]))
+                with reusing_traces():
+                    return structure.unflatten(evaluate(closed.jaxpr, closed.consts, [key]))
 
             if self_contained or not any(map(is_tracer, closed.consts)):
                 if not born_split:

@@ -33,7 +33,7 @@ from treemod.core.storage import (
     store,
     waiting_fields,
 )
-from treemod.core.tracing import trace_state, under
+from treemod.core.tracing import current_trace, trace_state, under
 from treemod.define.values import seal, shared_module_error
 from treemod.edit.leaves import drop_aliases
 from treemod.init.leaves import InitOptions
@@ -70,6 +70,10 @@ class InitRun(DryRun):
     def precision(self, module: Node) -> contextlib.AbstractContextManager[object]:
         return UNCHANGED  # off, so that weights computed from the data are exact
 
+    def is_in_transform(self) -> bool:
+        """`rng_init` and initializers run in another trace too, but it is the one around `init`."""
+        return super().is_in_transform() and current_trace() is not self.preparer.options.outer
+
     def check_initialized(self, module: Node) -> None:
         pass
 
@@ -93,7 +97,8 @@ class InitRun(DryRun):
         record = self.preparer.record_of(module)
         if (field := record.lacking(module).get(name)) is not None:
             return field.value
-        if is_kind(schema_of(type(module)).kinds.get(name), (State, Log)):
+        kind = schema_of(type(module)).kinds.get(name)
+        if kind is not None and is_kind(kind, (State, Log)):
             value = fields_of(module).get(name)
             if record.phase is not Phase.SEEDING:
                 record.used.add(name)

@@ -136,7 +136,7 @@ def device_name(device: object, with_host: bool = False) -> str:
 
 def default_device() -> Device:
     """Where JAX puts an array that is given no place."""
-    chosen = jax.config.values["jax_default_device"]
+    chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, Device) else jax.local_devices(backend=chosen)[0]
 
 

@@ -197,15 +197,19 @@ class ApplyRun(PlainRun):
     def is_applying(self, module: Node) -> bool:
         return True
 
+    def is_in_transform(self) -> bool:
+        """Whether a JAX transform began inside this run, and may keep what it closes over."""
+        return trace_state() != self.trace
+
     def read(self, module: Node, name: str) -> Any:
         children, spec = storage(module)
-        if name in spec.layout.index and trace_state() != self.trace and self.has(module):
+        if name in spec.layout.index and self.is_in_transform() and self.has(module):
             beneath = modules_in(children[spec.layout.index[name]])
             self._closed_over.update(map(id, (module, *beneath)))
         return MISSING
 
     def note_call(self, module: Node) -> None:
-        if trace_state() != self.trace and id(module) in self.sites:
+        if self.is_in_transform() and id(module) in self.sites:
             self._closed_over.update(map(id, modules_in(module)))
         self._take_logs(module)
 

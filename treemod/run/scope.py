@@ -246,6 +246,11 @@ def invalidate_traces() -> None:
     _VERSION(_VERSION.value + 1).__enter__()  # `within` puts the old version back
 
 
+def reusing_traces() -> contextlib.AbstractContextManager[object]:
+    """A context in which `invalidate_traces` has had no effect, for work that reads no module."""
+    return _VERSION(0)
+
+
 def open_runs() -> list[Run]:
     """The runs that are open in this thread, innermost first."""
     thread = threading.get_ident()
@@ -255,8 +260,7 @@ def open_runs() -> list[Run]:
 def open_run_of(module: Node) -> Run | None:
     """The open run that a module belongs to."""
     thread, tag, by_tag = threading.get_ident(), storage(module)[1].flags.tag, None
-    *_, runs = SCOPE.get()
-    for run in runs:
+    for run in SCOPE.get()[-1]:
         if run.thread == thread:
             if run.has(module):
                 return run
