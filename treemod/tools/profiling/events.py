@@ -56,7 +56,10 @@ class Program:
                 self._callers |= dict.fromkeys(inside, name)
                 if kind in _CONTROL:
                     self.control.add(name)
-                if labels := LABEL.findall(rest.partition(";")[0]):  # `;` joins merged names
+                origin = rest.partition(";")[0]  # `;` joins the names of merged operations
+                # XLA names a transpose that it adds after the operand, but the reader needs it.
+                is_added = kind != "opt-barrier" and "/optimization_barrier" in origin
+                if not is_added and (labels := LABEL.findall(origin)):
                     self._labels[name] = int(labels[-1])
                 elif kind == "fusion" and (known := [e for e in inside if e in self._labels]):
                     self._labels[name] = self._labels[known[-1]]

@@ -14,7 +14,14 @@ import jax
 import jax.core
 from jax.extend import core, source_info_util
 
-from treemod.core.jaxprs import CONTAINERS, RECOMPUTED, TRANSPOSED, Names, names_of
+from treemod.core.jaxprs import (
+    CONTAINERS,
+    RECOMPUTED,
+    TRANSPOSED,
+    Names,
+    names_of,
+    split_at_lean_scope,
+)
 from treemod.tools.profiling.places import Place
 
 PASSES = "forward", "backward", "recomputed"
@@ -38,7 +45,7 @@ class Labeller:
 
     def account(self, names: Names) -> Account:
         place = next((self._places[name] for name in reversed(names) if name in self._places), None)
-        if RECOMPUTED in names:
+        if RECOMPUTED in split_at_lean_scope(names)[0]:
             return Account(place, "recomputed")
         return Account(place, "backward" if TRANSPOSED in names else "forward")
 
@@ -48,20 +55,23 @@ class Labeller:
             return core.ClosedJaxpr(self.rewrite(jaxpr.jaxpr, around), jaxpr.consts)
         here = self.account(around)
         makers: dict[core.Var, Account] = dict.fromkeys(jaxpr.invars, here)
-        fenced: dict[core.Var, core.Var] = {}
+        fenced: dict[core.Var, dict[Place | None, core.Var]] = {}  # by the place that reads it
         equations: list[core.JaxprEqn] = []
 
         def read(var: Any, reader: Account) -> Any:
-            if not _is_large(var) or makers.get(var, reader).place == reader.place:
+            if not _is_large(var) or var not in makers:
                 return var
-            if var not in fenced:
-                fenced[var] = core.Var(var.aval)
+            copies = fenced.setdefault(var, {makers[var].place: var})
+            if reader.place not in copies:
+                # Each reader's barrier follows the last, or XLA would merge work on one operand.
+                last, new = [*copies.values()][-1], core.Var(var.aval)
                 barrier = core.new_jaxpr_eqn(
-                    [var], [fenced[var]], jax.lax.optimization_barrier_p, {}, core.no_effects
+                    [last], [new], jax.lax.optimization_barrier_p, {}, core.no_effects
                 )
                 # An operation that loses its label gets its reader's, which is then still its own.
                 equations.append(self._labelled(barrier, makers[var]))
-            return fenced[var]
+                copies[reader.place] = new
+            return copies[reader.place]
 
         for equation in jaxpr.eqns:
             names = around + names_of(equation)
@@ -77,7 +87,9 @@ class Labeller:
     def _labelled(self, equation: core.JaxprEqn, account: Account, **changes: Any) -> core.JaxprEqn:
         number = self.numbers.setdefault(account, len(self.numbers))
         stack = source_info_util.new_name_stack(f"treemod_account_{number}")
-        return equation.replace(source_info=equation.source_info.replace(name_stack=stack), **changes)
+        return equation.replace(
+            source_info=equation.source_info.replace(name_stack=stack), **changes
+        )
 
     def _parameter(self, value: Any, names: Names) -> Any:
         if type(value) is tuple:  # such as the branches of a `cond`
