@@ -60,6 +60,8 @@ def models():
     attention = nn.MultiHeadAttention(WIDTH, 8, causal=True)
     yield "attention", [nn.Embed(4 * WIDTH, WIDTH), nn.LayerNorm(), attention, mlp(4)], ids, True
     yield "an LSTM", [mlp(), nn.LSTM(WIDTH), mlp(4)], tokens, True
+    steps = jax.random.normal(jax.random.key(4), (4, 500, 32))
+    yield "500 small steps", [nn.LSTM(32), nn.MLP([1024, 32]), nn.GRU(32)], steps, True
 
 
 @jax.jit

@@ -90,12 +90,15 @@ def test_a_donating_step_is_left_as_it_was(tmp_path, monkeypatch):
 def test_a_step_may_pair_its_model_with_other_trees_and_have_compiler_options():
     tx, model = optax.adam(0.1), chain()
 
-    @functools.partial(jax.jit, compiler_options={"xla_embed_ir_in_executable": False})
+    options = {"xla_embed_ir_in_executable": False}
+
+    @functools.partial(jax.jit, donate_argnums=0, compiler_options=options)
     def step(model, state, x):
         updates, state = tx.update(jax.grad(loss)(model, x), state)
         return optax.apply_updates(model, updates), state
 
     assert products(tm.profile(step, model, tx.init(model), X)) == {"a": 2, "b": 3}
+    assert_close(model, chain())
 
 
 class Coder(tm.Module):
@@ -192,6 +195,36 @@ def test_wrappers_are_opened(wrap, path, count, last):
 
 
 @slow
+def test_tied_layers_each_have_their_own_time():
+    model = nn.Tied(nn.Sequential(a=linear(), b=linear()), {"b": "a"}).init(0, X)
+    with jax.disable_jit():  # which `profile` overrides
+        assert products(tm.profile(tm.grad(loss), model, X)) == {"module.a": 2, "module.b": 3}
+
+
+class Twins(tm.Module):
+    def __init__(self):
+        self.a, self.b = nn.Lambda(jnp.sin), nn.Lambda(jnp.sin)
+
+    def __call__(self, x):
+        return self.a(x) * self.b(x)
+
+
+@slow
+def test_layers_that_do_the_same_work_are_not_merged():
+    result = tm.profile(Twins().init(0, X), X)
+    assert passes(result, "a") == passes(result, "b") == passes(result, "*") == ["forward"]
+
+
+@slow
+def test_what_long_attention_recomputes_is_its_backward_pass():
+    x = np.ones((1, 1100, 8), "float32")
+    model = nn.MultiHeadAttention(8, 2, causal=True).init(0, x)
+    result = tm.profile(tm.grad(loss), model, x)
+    assert passes(result, "*") == ["forward", "backward"]
+    assert result.rows[0].flops >= 6 * (2 * 1100 * 1100 * 8)  # two products and their gradients
+
+
+@slow
 def test_a_recurrent_layer_and_a_convolution_keep_their_gradients():
     x = X.reshape(2, 4, 16)
     model = nn.Sequential(conv=nn.Conv(8, (3,)), lstm=nn.LSTM(8)).init(0, x)
@@ -219,10 +252,17 @@ def test_arguments_may_be_sharded(kind):
     assert products(result) == {"a": 2, "b": 3}
 
 
+def deleted(model):
+    model.a.kernel.delete()
+    return model
+
+
 REFUSALS = {
     "calls no module": lambda model: tm.profile(lambda model, x: x @ model.a.kernel, model, X),
-    "only shapes. Give": lambda model: tm.profile(model.to("meta"), X),
-    "only shapes": lambda model: tm.profile(model, jax.ShapeDtypeStruct(X.shape, X.dtype)),
+    "donated the arrays of `model`": lambda model: tm.profile(deleted(model), X),
+    "`x` holds a `jax.Ref`": lambda model: tm.profile(loss, model, jax.new_ref(jnp.ones(16))),
+    "`model` has only shapes": lambda model: tm.profile(model.to("meta"), X),
+    "has only shapes": lambda model: tm.profile(model, jax.ShapeDtypeStruct(X.shape, X.dtype)),
     "inside `jax.jit`": lambda model: jax.jit(lambda x: tm.profile(model, x))(X),
     "another transform": lambda model: jax.grad(lambda x: tm.profile(model, x))(X),
     "Only one profile": lambda model: tm.profile(tm.profile, model, X),

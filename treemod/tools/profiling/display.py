@@ -106,8 +106,8 @@ class ProfileTable:
         if self._left_out:
             note += f" `.rows` has {self._left_out:,} smaller ones."
         caution = (
-            f"The shares come from a traced run that took {self._slow:.1f} times as long, so they "
-            "overstate small operations, and those that XLA would fuse across modules."
+            f"The shares are rough: they come from a traced run that took {self._slow:.1f} times "
+            "as long."
         )
         return ((note, "dim"),), *([((caution, "mark"),)] if self._slow >= 1.5 else [])
 

@@ -18,6 +18,7 @@ _COMPUTATION = re.compile(r"(?:ENTRY )?%([^ ]+) .*\{$")
 _INSTRUCTION = re.compile(r" +(?:ROOT )?%([^ ]+) = .*? ([a-z][a-z\-]*)\((.*)")
 _NAME = re.compile(r"%([\w.\-]+)")
 _CONTROL = "while", "conditional", "call"  # their events span those of the operations inside
+_LONG = 32  # the fewest steps of a long loop
 
 
 class Event(NamedTuple):
@@ -139,35 +140,48 @@ def with_true_ends(events: list[Event], program: Program) -> list[Event]:
     return [event._replace(end=end(event)) for event in events]
 
 
-def share_time(events: list[Event], control: set[str]) -> dict[str, float]:
-    """Share each instant among the operations that are running in it, and sum by operation.
+def share_time(events: list[Event], control: set[str]) -> list[float]:
+    """The time of each event, with each instant shared among those that are running in it.
 
-    An instant in which only `control` operations are running goes to the one that began last.
+    An instant in which only `control` operations are running goes to the event that began last.
     """
-    totals: dict[str, float] = collections.defaultdict(float)
+    totals = [0.0] * len(events)
     changes = [(e.start, False, at) for at, e in enumerate(events)]
     changes += [(e.end, True, at) for at, e in enumerate(events)]
-    working: dict[int, str] = {}
-    waiting: dict[int, str] = {}
-    before = 0.0
+    working: set[int] = set()
+    waiting: set[int] = set()
+    before, last = 0.0, 0
     for now, is_end, at in sorted(changes):
-        running = list(working.values()) or list(waiting.values())[-1:]
-        for operation in running:
-            totals[operation] += (now - before) / len(running)
-        before, operation = now, events[at].operation
-        group = waiting if operation in control else working
+        for each in (running := working or ({last} if waiting else ())):
+            totals[each] += (now - before) / len(running)
+        before, group = now, waiting if events[at].operation in control else working
         if is_end:
-            del group[at]
+            group.remove(at)
         else:
-            group[at] = operation
+            group.add(at)
+            last = at
     return totals
 
 
-def time_by_label(runs: list[list[Event]], program: Program) -> dict[int | None, float]:
-    """Each label's median over the runs, so that a pause in one of them counts for nothing."""
-    label = functools.cache(program.label)
-    times: dict[int | None, list[float]] = collections.defaultdict(lambda: [0.0] * len(runs))
-    for run, events in enumerate(runs):
-        for operation, time in share_time(with_true_ends(events, program), program.control).items():
-            times[label(operation)][run] += time
-    return {number: statistics.median(each) for number, each in times.items()}
+def time_by_label(
+    runs: list[list[Event]], program: Program, on_cpu: bool
+) -> dict[int | None, float]:
+    """Each operation counts at its median time, so that a pause in one event counts for nothing.
+
+    Recording an event can take a CPU longer than a step of a loop does. So the time of the quickest
+    operation in a long loop, which only counts the steps, is taken off that of every operation.
+    """
+    times: dict[tuple[str, int], list[float]] = collections.defaultdict(list)
+    for events in runs:
+        shared = share_time(with_true_ends(events, program), program.control)
+        for event, time in zip(events, shared, strict=True):
+            times[event.operation, event.device].append(time)
+    typical = [(name, statistics.median(t), len(t) / len(runs)) for (name, _), t in times.items()]
+    looped = [
+        time for name, time, count in typical if count >= _LONG and name not in program.control
+    ]
+    cost = min(looped, default=0) if on_cpu else 0
+    totals: dict[int | None, float] = collections.defaultdict(float)
+    for name, time, count in typical:
+        totals[program.label(name)] += count * max(time - cost, time / 20)  # it did take some
+    return totals

@@ -66,7 +66,6 @@ class RootRecorder(Recorder):
         self.roots[self.calls[-1]] = (starts or callers)[-1]
 
 
-@jax.disable_jit(False)  # or a scan would be traced step by step
 def trace(run: Callable[..., Any], arrays: list[Any], arguments: Mapping[str, Any]) -> Traced:
     """Trace `run(*arrays)`. `arguments` are the trees that hold those arrays, by name."""
     recorders: list[RootRecorder] = []

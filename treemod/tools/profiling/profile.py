@@ -16,6 +16,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from treemod.core.arrays import is_donated
 from treemod.core.jaxprs import pruned
 from treemod.core.paths import Site, join
 from treemod.core.storage import Node, leaves_of
@@ -38,10 +39,11 @@ from treemod.tracebacks import entry_point
 
 OUTSIDE = "(outside)"
 
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_disable_hlo_passes": "cse_barrier_expander"},  # which removes barriers too soon
-    "gpu": {"xla_gpu_enable_command_buffer": ""},  # which hides the names of its kernels
+_OPTIONS = {
+    "xla_disable_hlo_passes": "cse_barrier_expander",  # which removes a CPU's barriers too soon
+    "xla_gpu_enable_command_buffer": "",  # which hides the names of a GPU's kernels
 }
+_UNKNOWN = Account(None, "forward")
 _NESTED = "Only one profile can run at a time. Call `tm.profile` outside the other."
 
 
@@ -81,7 +83,8 @@ def profile(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
 
     If several models are called, each path starts with the name of the model's argument. Pass
     models as arguments: one that `f` closes over is compiled as constants, and named after its
-    class, as in `<MLP>`. So is one of several alike whose weights `f` has changed before the call.
+    class, as in `<MLP>`. So is one of several alike that has no weights, or whose weights `f`
+    has computed.
 
     Args:
         f: A model, a method of one, or a function that calls modules, jitted or not. A model runs
@@ -103,12 +106,17 @@ def profile(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     named = _by_name(f, args, kwargs)
     if isinstance(model := getattr(f, "__self__", f), Node):
         function = f.__func__ if isinstance(f, types.MethodType) else type(f).__call__
-        f, args, named = _dry(function), (model, *args), {"self": model} | named
-    if is_meta(args, kwargs):
-        raise ValueError(
-            "`profile` runs the function, but an argument has only shapes. Give it real arrays, and "
-            "a model on a device: `model.to('cpu').init(key, inputs)`. `tm.plan` works on shapes."
+        f, args, named = (
+            _dry(function),
+            (model, *args),
+            {"self" if "model" in named else "model": model} | named,
         )
+    _check_arrays(named)
+    with jax.disable_jit(False):
+        return _profile(f, args, kwargs, named)
+
+
+def _profile(f: Callable[..., Any], args: Any, kwargs: Any, named: dict[str, Any]) -> Profile:
     given, rebuild = split_arrays((args, kwargs))
 
     def call(arrays: Sequence[Any], f: Callable[..., Any] = f) -> list[Any]:
@@ -118,16 +126,18 @@ def profile(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
 
     try:
         traced = trace(lambda *arrays: call(arrays), given, named)
+        donated = _donated(traced.jaxpr.jaxpr)
     except ValueError as error:
         if "`compiler_options` can only be passed to top-level" not in str(error):
             raise
         traced = trace(lambda *arrays: call(arrays, inspect.unwrap(f)), given, named)
+        donated = list(range(len(given)))  # since this trace does not say which
     if not traced.places:
         raise ValueError(
             f"{brief(f)} calls no module, so there is nothing to share its time among. For the "
             "times of its operations, use `jax.profiler.trace`."
         )
-    runner = _Runner(given, _donated(traced.jaxpr.jaxpr))
+    runner = _Runner(given, donated)
     if isinstance(f, jax.stages.Wrapped):
         seconds = runner.seconds(call)
     else:
@@ -143,9 +153,6 @@ def profile(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     costs = tally(needed, lambda names: {labeller.account(names).place})
     rows = list(_rows(traced, seconds, shares, costs))
     return Profile(seconds, traced_seconds, rows, traced.reports)
-
-
-_UNKNOWN = Account(None, "forward")
 
 
 def _check(f: object, args: Any, kwargs: Any) -> None:
@@ -168,14 +175,32 @@ def _check(f: object, args: Any, kwargs: Any) -> None:
         )
 
 
+def _check_arrays(arguments: Mapping[str, Any]) -> None:
+    for name, tree in arguments.items():
+        if is_meta(tree):
+            raise ValueError(
+                f"`profile` runs the function, but `{name}` has only shapes. Give it real arrays: "
+                "`init` a model without `device='meta'`, or fill it with `tm.load`. `tm.plan` "
+                "works on shapes."
+            )
+        if any(map(is_donated, leaves_of(tree))):
+            raise ValueError(
+                f"An earlier call has donated the arrays of `{name}`, so `profile` can't run on "
+                "them. Give it what that call returned."
+            )
+        if any(isinstance(leaf, jax.Ref) for leaf in leaves_of(tree)):
+            raise TypeError(
+                f"`{name}` holds a `jax.Ref`, which each of `profile`'s runs would write to. Give "
+                "it the array, `ref[...]`, and call `jax.new_ref` inside the function."
+            )
+
+
 def _by_name(f: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
     """The arguments by the names of their parameters, or else as `args.0` and so on."""
     try:
-        signature = inspect.signature(f)
-        named = signature.bind(*args, **kwargs).arguments
+        return dict(inspect.signature(f).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):
         return {"args": args} | kwargs
-    return dict(named)
 
 
 def _dry(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -220,7 +245,7 @@ class _Runner:
         run.__name__ = f"profile_{uuid.uuid4().hex}"
         option = "jax_persistent_cache_min_compile_time_secs"
         before = jax.config.values[option]
-        with warnings.catch_warnings(), jax.disable_jit(False):
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers")
             lowered = jax.jit(run, donate_argnums=self._donated).lower(*self._arrays)
         try:
@@ -253,8 +278,8 @@ class _Runner:
         return self._median(f, 25)
 
     def by_label(self, jaxpr: core.ClosedJaxpr) -> tuple[float, dict[int | None, float]]:
-        """The seconds of one traced run, and the time of each label in all of them."""
-        compiled = self.compile(jaxpr, _OPTIONS["cpu"] | _OPTIONS["gpu"])
+        """The seconds of one traced run, and the time of each label in it."""
+        compiled = self.compile(jaxpr, _OPTIONS)
         self._once(lambda arrays: compiled(*arrays))
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level, options.enable_hlo_proto = 0, False
@@ -266,19 +291,18 @@ class _Runner:
                     if "already been started" not in str(error):
                         raise
                     raise RuntimeError(_NESTED) from None
-                seconds = self._median(lambda arrays: compiled(*arrays), 10)
+                seconds = self._median(lambda arrays: compiled(*arrays), 7)
             (file,) = pathlib.Path(folder).rglob("*.xplane.pb")
             data = jax.profiler.ProfileData.from_serialized_xspace(file.read_bytes())
         program = Program(compiled.as_text())
         shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
         on_cpu = all(device.platform == "cpu" for each in shardings for device in each.device_set)
-        times = time_by_label(read_runs(data, program.name, on_cpu), program)
-        if not any(times.values()):
+        if not (runs := read_runs(data, program.name, on_cpu)):
             raise RuntimeError(
                 "JAX's profiler recorded no operation. Make the function return what it computes, "
                 "or XLA leaves that out. On a GPU, the profiler needs NVIDIA's CUPTI library."
             )
-        return seconds, times
+        return seconds, time_by_label(runs, program, on_cpu)
 
 
 def _rows(

@@ -1,0 +1,58 @@
+"""How events become each label's time, on programs and events that are written by hand."""
+
+import pytest
+
+from treemod.tools.profiling.events import Event, Program, time_by_label
+
+
+def named(number, primitive):
+    return f'metadata={{op_name="jit(f)/treemod_account_0/treemod_account_{number}/{primitive}"}}'
+
+
+PROGRAM = Program(f"""HloModule jit_f, is_scheduled=true
+
+%body (state: f32[8]) -> f32[8] {{
+  %state = f32[8] parameter(0)
+  %count = s32[] add(%state, %state), {named(3, "add")}
+  ROOT %work = f32[8] sine(%state), {named(4, "sin")}
+}}
+
+ENTRY %main (x: f32[8]) -> f32[8] {{
+  %x = f32[8] parameter(0)
+  %first = f32[8] sine(%x), {named(1, "sin")}
+  %nameless = f32[8] copy(%first)
+  %barrier = f32[8] opt-barrier(%nameless), {named(1, "optimization_barrier")}
+  %turned = f32[8] transpose(%barrier), {named(1, "optimization_barrier")}
+  %second = f32[8] dot(%turned, %x), {named(2, "dot_general")}
+  ROOT %loop = f32[8] while(%second), body=%body, {named(3, "while")}
+}}
+""")
+
+
+def times(*runs, on_cpu=True):
+    return time_by_label([[Event(*each) for each in run] for run in runs], PROGRAM, on_cpu)
+
+
+def test_what_xla_adds_belongs_to_the_module_on_its_side_of_the_barrier():
+    assert times([("first", 0, 1), ("nameless", 1, 11), ("turned", 11, 111)]) == {1: 11, 2: 100}
+
+
+def test_operations_that_overlap_share_that_time():
+    assert times([("first", 0, 30), ("second", 20, 60)]) == {1: 25, 2: 35}
+
+
+def test_a_launch_lasts_until_its_marker_or_its_reader():
+    assert times([("second", 0, 1, 0, 40)]) == {2: 40}
+    assert times([("second", 0, 1, 0, 90), ("loop", 50, 80)]) == {2: 50, 3: 30}
+
+
+def test_a_pause_in_one_run_counts_for_nothing():
+    assert times(*([("first", 0, end)] for end in (10, 9000, 10))) == {1: 10}
+
+
+def test_the_cost_of_recording_is_taken_off_a_long_loop_on_a_cpu():
+    run = [("loop", 0, 5000), ("second", 5000, 6000)]
+    for start in range(0, 5000, 50):  # each is followed by a gap of 10
+        run += ("count", start, start + 10), ("work", start + 20, start + 40)
+    assert times(run, on_cpu=False) == {2: 1000, 3: 100 * 20, 4: 100 * 30}
+    assert times(run) == pytest.approx({2: 1000 - 20, 3: 100 * 1, 4: 100 * (30 - 20)})
