@@ -40,7 +40,7 @@ path       module                     share  forward  FLOP/s
 (outside)                              0.0%
 ────────────────────────────────────────────────────────────
 A row counts all its copies, and all that is beneath it.
-The shares are rough: they come from a traced run that took 3.0 times as long."""
+The shares are rough: they come from a traced run that took 3.0 times as long."""  # noqa: RUF001
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.core
+import jax.numpy as jnp
 from jax.extend import core, source_info_util
 
 from treemod.core.jaxprs import (
@@ -105,5 +106,5 @@ def _is_large(var: Any) -> bool:
         and isinstance(var.aval, jax.core.ShapedArray)
         and math.prod(var.aval.shape) > 1
         and var.aval.dtype != jax.dtypes.float0
-        and not jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.extended)
+        and not jnp.issubdtype(var.aval.dtype, jax.dtypes.extended)
     )

@@ -39,10 +39,8 @@ from treemod.tracebacks import entry_point
 
 OUTSIDE = "(outside)"
 
-_OPTIONS = {
-    "xla_disable_hlo_passes": "cse_barrier_expander",  # which removes a CPU's barriers too soon
-    "xla_gpu_enable_command_buffer": "",  # which hides the names of a GPU's kernels
-}
+_CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}  # it removes barriers too soon
+_GPU_OPTIONS = {"xla_gpu_enable_command_buffer": ""}  # they hide the names of kernels
 _UNKNOWN = Account(None, "forward")
 _NESTED = "Only one profile can run at a time. Call `tm.profile` outside the other."
 
@@ -236,6 +234,7 @@ class _Runner:
     def __init__(self, arrays: list[Any], donated: list[int]) -> None:
         self._arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in arrays]
         self._donated = donated
+        self._on_cpu = True  # where the last run's results were
 
     def compile(self, jaxpr: core.ClosedJaxpr, options: Mapping[str, Any]) -> Any:
         def run(*arrays: Any) -> Any:
@@ -263,7 +262,7 @@ class _Runner:
             start = time.perf_counter()
             results = jax.block_until_ready(f(arrays))
             seconds = time.perf_counter() - start
-        del results  # only now, since freeing them takes time
+        self._on_cpu = all(each.platform == "cpu" for x in results for each in x.devices())
         return seconds
 
     def _median(self, f: Callable[[list[Any]], Any], most: int) -> float:
@@ -279,7 +278,7 @@ class _Runner:
 
     def by_label(self, jaxpr: core.ClosedJaxpr) -> tuple[float, dict[int | None, float]]:
         """The seconds of one traced run, and the time of each label in it."""
-        compiled = self.compile(jaxpr, _OPTIONS)
+        compiled = self.compile(jaxpr, _CPU_OPTIONS if self._on_cpu else _GPU_OPTIONS)
         self._once(lambda arrays: compiled(*arrays))
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level, options.enable_hlo_proto = 0, False
@@ -295,14 +294,12 @@ class _Runner:
             (file,) = pathlib.Path(folder).rglob("*.xplane.pb")
             data = jax.profiler.ProfileData.from_serialized_xspace(file.read_bytes())
         program = Program(compiled.as_text())
-        shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
-        on_cpu = all(device.platform == "cpu" for each in shardings for device in each.device_set)
-        if not (runs := read_runs(data, program.name, on_cpu)):
+        if not (runs := read_runs(data, program.name, self._on_cpu)):
             raise RuntimeError(
                 "JAX's profiler recorded no operation. Make the function return what it computes, "
                 "or XLA leaves that out. On a GPU, the profiler needs NVIDIA's CUPTI library."
             )
-        return seconds, time_by_label(runs, program, on_cpu)
+        return seconds, time_by_label(runs, program, self._on_cpu)
 
 
 def _rows(
