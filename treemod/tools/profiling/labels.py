@@ -21,9 +21,10 @@ from treemod.core.jaxprs import (
     TRANSPOSED,
     Names,
     names_of,
+    propagate,
     split_at_lean_scope,
 )
-from treemod.tools.profiling.places import Place
+from treemod.tools.profiling.places import ModulePlace
 
 PASSES = "forward", "backward", "recomputed"
 LABEL = re.compile(r"treemod_account_(\d+)")
@@ -35,12 +36,18 @@ _OPENED = CONTAINERS - {"custom_partitioning"} | {"while"}
 class Account(NamedTuple):
     """What an operation's time and work are charged to."""
 
-    place: Place | None  # None outside all modules
+    place: ModulePlace | None  # None outside all modules
     phase: str  # one of `PASSES`
 
 
+class _Operand(NamedTuple):
+    var: Any
+    maker: Account | None  # None for a constant
+    fenced: dict[ModulePlace | None, core.Var]  # what each other module reads in its place
+
+
 class Labeller:
-    def __init__(self, places: Mapping[str, Place]) -> None:
+    def __init__(self, places: Mapping[str, ModulePlace]) -> None:
         self._places = places
         self.numbers: dict[Account, int] = {}  # the number in each account's label
 
@@ -54,35 +61,34 @@ class Labeller:
         """Copy a jaxpr. An inner one that several modules share gets a copy for each."""
         if not isinstance(jaxpr, core.Jaxpr):
             return core.ClosedJaxpr(self.rewrite(jaxpr.jaxpr, around), jaxpr.consts)
-        here = self.account(around)
-        makers: dict[core.Var, Account] = dict.fromkeys(jaxpr.invars, here)
-        fenced: dict[core.Var, dict[Place | None, core.Var]] = {}  # by the place that reads it
-        equations: list[core.JaxprEqn] = []
+        here, equations = self.account(around), list[core.JaxprEqn]()
 
-        def read(var: Any, reader: Account) -> Any:
-            if not _is_large(var) or var not in makers:
-                return var
-            copies = fenced.setdefault(var, {makers[var].place: var})
-            if reader.place not in copies:
+        def read(array: _Operand, reader: Account) -> Any:
+            if array.maker is None or reader.place == array.maker.place or not _is_large(array.var):
+                return array.var
+            if reader.place not in array.fenced:
                 # Each reader's barrier follows the last, or XLA would merge work on one operand.
-                last, new = [*copies.values()][-1], core.Var(var.aval)
+                last, new = [array.var, *array.fenced.values()][-1], core.Var(array.var.aval)
                 barrier = core.new_jaxpr_eqn(
                     [last], [new], jax.lax.optimization_barrier_p, {}, core.no_effects
                 )
                 # An operation that loses its label gets its reader's, which is then still its own.
-                equations.append(self._labelled(barrier, makers[var]))
-                copies[reader.place] = new
-            return copies[reader.place]
+                equations.append(self._labelled(barrier, array.maker))
+                array.fenced[reader.place] = new
+            return array.fenced[reader.place]
 
-        for equation in jaxpr.eqns:
+        def copy(equation: core.JaxprEqn, arrays: list[_Operand]) -> list[_Operand]:
             names = around + names_of(equation)
             account, params = self.account(names), equation.params
             if equation.primitive.name in _OPENED:
                 params = {key: self._parameter(value, names) for key, value in params.items()}
-            operands = [read(var, account) for var in equation.invars]
+            operands = [read(array, account) for array in arrays]
             equations.append(self._labelled(equation, account, invars=operands, params=params))
-            makers |= dict.fromkeys(equation.outvars, account)
-        outputs = [read(var, here) for var in jaxpr.outvars]
+            return [_Operand(var, account, {}) for var in equation.outvars]
+
+        inputs = [_Operand(var, here, {}) for var in jaxpr.invars]
+        results = propagate(jaxpr, inputs, copy, lambda constant: _Operand(constant, None, {}))
+        outputs = [read(array, here) for array in results]
         return jaxpr.replace(eqns=equations, outvars=outputs)
 
     def _labelled(self, equation: core.JaxprEqn, account: Account, **changes: Any) -> core.JaxprEqn:
@@ -102,8 +108,7 @@ class Labeller:
 def _is_large(var: Any) -> bool:
     """Whether this is an array of several numbers. XLA must still see through a loop's counter."""
     return (
-        isinstance(var, core.Var)
-        and isinstance(var.aval, jax.core.ShapedArray)
+        isinstance(var.aval, jax.core.ShapedArray)
         and math.prod(var.aval.shape) > 1
         and var.aval.dtype != jax.dtypes.float0
         and not jnp.issubdtype(var.aval.dtype, jax.dtypes.extended)

@@ -8,14 +8,14 @@ may pair its model with another tree. So it is known by its outline, and by the 
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from treemod.core.arrays import is_tracer
-from treemod.core.jaxprs import Names, names_of, nested_in
+from treemod.core.jaxprs import Names, names_of, nested_in, propagate
 from treemod.core.kinds import Parameter, is_kind
 from treemod.core.paths import Role, Site, join, lineage, module_sites, relative, walk
 from treemod.core.storage import Node, leaves_of, modules_in, storage
@@ -35,16 +35,16 @@ _SAME_WEIGHT = frozenset(
 )
 
 
-class Place(NamedTuple):
+class ModulePlace(NamedTuple):
     """A module: the name of its model, and its path there."""
 
     model: str
     path: str
 
 
-class Traced(NamedTuple):
+class TracedCalls(NamedTuple):
     jaxpr: ClosedJaxpr
-    places: dict[str, Place]  # for the named scope of each call
+    places: dict[str, ModulePlace]  # for the named scope of each call
     reports: dict[str, Report]  # for the name of each model that was called
 
 
@@ -66,7 +66,7 @@ class RootRecorder(Recorder):
         self.roots[self.calls[-1]] = (starts or callers)[-1]
 
 
-def trace(run: Callable[..., Any], arrays: list[Any], arguments: Mapping[str, Any]) -> Traced:
+def trace(run: Callable[..., Any], arrays: list[Any], arguments: Mapping[str, Any]) -> TracedCalls:
     """Trace `run(*arrays)`. `arguments` are the trees that hold those arrays, by name."""
     recorders: list[RootRecorder] = []
 
@@ -86,8 +86,8 @@ def trace(run: Callable[..., Any], arrays: list[Any], arguments: Mapping[str, An
     for call in recorder.calls:
         read_by_root[recorder.roots[call]] |= reads[call.scope]
 
-    models, found = _Models(arguments), dict[Call, Place | None]()
-    places: dict[str, Place] = {}
+    models, found = _Models(arguments), dict[Call, ModulePlace | None]()
+    places: dict[str, ModulePlace] = {}
     calls: dict[str, list[Recorded]] = collections.defaultdict(list)
     for call in recorder.calls:
         if (root := recorder.roots[call]) not in found:
@@ -104,24 +104,26 @@ def trace(run: Callable[..., Any], arrays: list[Any], arguments: Mapping[str, An
         for name, sites in models.sites.items()
         if name in calls
     }
-    return Traced(closed, places, reports)
+    return TracedCalls(closed, places, reports)
 
 
-def _reads(jaxpr: Jaxpr, given: Sequence[int | None], around: Names) -> Iterator[tuple[Names, int]]:
-    """Yield the name stack of each equation that reads an argument, and the id of that array."""
-    # A loop's or a condition's own operands come first, so match from the end.
-    origins = dict(zip(reversed(jaxpr.invars), reversed(given), strict=False))
-    origins |= dict.fromkeys(jaxpr.constvars, _CONSTANT)
-    for equation in jaxpr.eqns:
+def _reads(jaxpr: Jaxpr, given: list[int | None], around: Names) -> list[tuple[Names, int]]:
+    """The name stack of each equation that reads an argument, and the id of that array."""
+    found: list[tuple[Names, int]] = []
+
+    def note(equation: JaxprEqn, operands: list[int | None]) -> list[int | None]:
         names = around + names_of(equation)
-        operands = [origins.get(var) if isinstance(var, Var) else None for var in equation.invars]
         if inner := nested_in(equation).jaxprs:
-            for each in inner:
-                yield from _reads(each, operands, names)
+            found.extend(read for each in inner for read in _reads(each, operands, names))
         else:
-            yield from ((names, array) for array in operands if array is not None)
-        if equation.primitive.name in _SAME_WEIGHT:
-            origins[equation.outvars[0]] = operands[0]
+            found.extend((names, array) for array in operands if array is not None)
+        is_same = equation.primitive.name in _SAME_WEIGHT
+        return [operands[0] if is_same else None] * len(equation.outvars)
+
+    # A loop's or a condition's own operands come first, so match from the end.
+    inputs = ([None] * len(jaxpr.invars) + given)[len(given) :]
+    propagate(jaxpr, inputs, note, lambda var: _CONSTANT if isinstance(var, Var) else None)
+    return found
 
 
 class _Models:
@@ -129,9 +131,9 @@ class _Models:
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.sites: dict[str, list[Site]] = {}
-        self._modules: dict[Place, Node] = {}
-        self._by_outline: dict[Hashable, list[Place]] = collections.defaultdict(list)
-        self._others: dict[Hashable, Place] = {}
+        self._modules: dict[ModulePlace, Node] = {}
+        self._by_outline: dict[Hashable, list[ModulePlace]] = collections.defaultdict(list)
+        self._others: dict[Hashable, ModulePlace] = {}
         for name, tree in arguments.items():
             for site in module_sites(Site(name, tree)):
                 if site.owner is None:
@@ -141,9 +143,11 @@ class _Models:
 
     def _add(self, name: str, model: Node) -> None:
         self.sites[name] = sites = walk(model)
-        self._modules |= {Place(name, s.path): s.value for s in sites if s.role is Role.MODULE}
+        self._modules |= {
+            ModulePlace(name, s.path): s.value for s in sites if s.role is Role.MODULE
+        }
 
-    def find(self, module: Node, read: set[int]) -> Place | None:
+    def find(self, module: Node, read: set[int]) -> ModulePlace | None:
         """Find the module of the arguments that this is a copy of, given the arrays it read."""
         if _constants(module):
             return None
@@ -155,17 +159,19 @@ class _Models:
             found = [p for p in found if _settings(self._modules[p]) == _settings(module)]
         return found[0] if len(found) == 1 else None
 
-    def add(self, module: Node) -> Place:
+    def add(self, module: Node) -> ModulePlace:
         """Name a model that is not known to be an argument after its class, as in `<MLP>`."""
         if (key := (_settings(module), _constants(module))) not in self._others:
             cls = type(module).__name__
             names = (f"<{cls} {n}>" if n > 1 else f"<{cls}>" for n in itertools.count(1))
-            self._others[key] = Place(next(name for name in names if name not in self.sites), "")
+            self._others[key] = ModulePlace(
+                next(name for name in names if name not in self.sites), ""
+            )
             self._add(self._others[key].model, module)
         return self._others[key]
 
-    def nearest(self, model: str, path: str) -> Place:
-        return next(p for each in lineage(path) if (p := Place(model, each)) in self._modules)
+    def nearest(self, model: str, path: str) -> ModulePlace:
+        return next(p for each in lineage(path) if (p := ModulePlace(model, each)) in self._modules)
 
 
 def _outline(module: Node) -> Hashable:

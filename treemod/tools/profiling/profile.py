@@ -17,7 +17,7 @@ import jax
 from jax.extend import core
 
 from treemod.core.arrays import is_donated
-from treemod.core.jaxprs import pruned
+from treemod.core.jaxprs import pruned, walk_equations
 from treemod.core.paths import Site, join
 from treemod.core.storage import Node, leaves_of
 from treemod.core.tracing import is_eager
@@ -34,7 +34,7 @@ from treemod.summary.table import Tables
 from treemod.tools.profiling.display import ProfileRow, ProfileTable
 from treemod.tools.profiling.events import RUN, Program, read_runs, time_by_label
 from treemod.tools.profiling.labels import PASSES, Account, Labeller
-from treemod.tools.profiling.places import Place, RootRecorder, Traced, trace
+from treemod.tools.profiling.places import ModulePlace, RootRecorder, TracedCalls, trace
 from treemod.tracebacks import entry_point
 
 OUTSIDE = "(outside)"
@@ -221,7 +221,7 @@ def _donated(jaxpr: core.Jaxpr) -> list[int]:
     """The positions of the inputs that the function donates to a jitted one."""
     given = {
         var
-        for equation in jaxpr.eqns
+        for equation, _ in walk_equations(jaxpr)
         for var, is_given in zip(equation.invars, equation.params.get("donated_invars", ()))  # noqa: B905
         if is_given and isinstance(var, core.Var)
     }
@@ -303,12 +303,12 @@ class _Runner:
 
 
 def _rows(
-    traced: Traced,
+    traced: TracedCalls,
     seconds: float,
     shares: Mapping[Account, float],
-    costs: Mapping[Place | None, Cost],
+    costs: Mapping[ModulePlace | None, Cost],
 ) -> Iterator[ProfileRow]:
-    def row(place: Place | None, path: str, module: str, depth: int) -> ProfileRow:
+    def row(place: ModulePlace | None, path: str, module: str, depth: int) -> ProfileRow:
         forward, backward, again = (shares.get(Account(place, name), 0.0) for name in PASSES)
         times = forward * seconds, backward * seconds, again * seconds
         flops = None if (cost := costs.get(place, FREE)).uncounted else cost.flops
@@ -320,5 +320,5 @@ def _rows(
         for each in report.rows:
             path = each.path if each.depth else ""
             shown = (path or ROOT) if is_main else join(name, path)
-            yield row(Place(name, path), shown, each.module, each.depth)
+            yield row(ModulePlace(name, path), shown, each.module, each.depth)
     yield row(None, OUTSIDE, "", 0)
