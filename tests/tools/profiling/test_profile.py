@@ -101,6 +101,13 @@ def test_a_step_may_pair_its_model_with_other_trees_and_have_compiler_options():
     assert_close(model, chain())
 
 
+@slow
+def test_a_result_may_be_a_gradient_for_integers():
+    model, ids = nn.Embed(4, 16).init(0), np.arange(4)
+    step = jax.jit(jax.grad(loss, (0, 1), allow_int=True))
+    assert passes(tm.profile(step, model, ids), "*") == ["forward", "backward"]
+
+
 class Coder(tm.Module):
     def __init__(self):
         self.blocks = [linear(), linear(), linear()]

@@ -262,7 +262,8 @@ class _Runner:
             start = time.perf_counter()
             results = jax.block_until_ready(f(arrays))
             seconds = time.perf_counter() - start
-        self._on_cpu = all(each.platform == "cpu" for x in results for each in x.devices())
+        placed = [x for x in results if isinstance(x, jax.Array)]  # a constant may be NumPy's
+        self._on_cpu = all(device.platform == "cpu" for x in placed for device in x.devices())
         return seconds
 
     def _median(self, f: Callable[[list[Any]], Any], most: int) -> float:
