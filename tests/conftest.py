@@ -7,6 +7,7 @@ import atexit
 import functools
 import gc
 import os
+import shutil
 import tempfile
 
 import jax
@@ -37,12 +38,13 @@ else:
     jax.config.update("jax_disable_most_optimizations", True)
 os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
-# Many tests compile the same program. Each worker has its own folder, since JAX takes no lock.
-CACHE = tempfile.TemporaryDirectory()
-atexit.register(CACHE.cleanup)
-cache = os.environ.get("TREEMOD_TEST_CACHE", CACHE.name)  # CI's runs share one
-worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0")
-jax.config.update("jax_compilation_cache_dir", os.path.join(cache, jax.__version__, worker))
+# Many tests compile the same program, so the workers share one cache, and so do CI's runs. JAX
+# takes no lock: a worker that reads a half-written entry fails its checksum and compiles instead.
+if "TREEMOD_TEST_CACHE" not in os.environ:
+    os.environ["TREEMOD_TEST_CACHE"] = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, os.environ["TREEMOD_TEST_CACHE"], ignore_errors=True)
+CACHE = os.path.join(os.environ["TREEMOD_TEST_CACHE"], jax.__version__)
+jax.config.update("jax_compilation_cache_dir", CACHE)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 if ON_GPU:
@@ -58,12 +60,48 @@ if ON_GPU:  # tests take several devices from these two; treemod itself always n
     jax.make_mesh = functools.partial(jax.make_mesh, devices=CPUS)
 
 
+# These files start a run, and the others follow by name.
+FIRST = [
+    # They clear JAX's caches, which costs least while those are empty.
+    *["test_initializers.py", "nn/test_cudnn.py", "run/test_dropped.py", "run/test_state.py"],
+    # They are long, and would leave a worker idle if they came last.
+    *["train/test_every_optimizer.py", "summary/test_jupyterlab.py", "test_differential.py"],
+    "test_docs.py",
+]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # or xdist would order files by their number of tests
+    config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
+
+
 def pytest_runtest_setup(item):
     if ON_GPU and (mark := item.get_closest_marker("cpu_only")):
         pytest.skip(mark.args[0] if mark.args else "expects the default device to be a CPU")
 
 
-def pytest_collection_finish():
-    """Spare the collector the libraries and the tests themselves, which last for the whole run."""
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # the libraries and the tests themselves last for the whole run
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        file = item.nodeid.partition("::")[0].removeprefix("tests/")
+        return FIRST.index(file) if file in FIRST else len(FIRST)
+
+    items.sort(key=rank)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def freeze_survivors():
+    """Hide what outlives a file, mostly JAX's caches, from the collector's later passes."""
+    yield
+    gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000)

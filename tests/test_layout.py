@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import functools
 import graphlib
 import pathlib
 import subprocess
@@ -24,14 +25,22 @@ LEVELS = [
 ]
 
 
+@functools.cache
+def nodes(tree):
+    return list(ast.walk(tree))
+
+
+@functools.cache
 def imports(tree):
-    for node in ast.walk(tree):
+    found = []
+    for node in nodes(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            found += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             for alias in node.names:
                 inner = f"{node.module}.{alias.name}"
-                yield inner if inner in FILES else node.module
+                found.append(inner if inner in FILES else node.module)
+    return found
 
 
 def level(name):
@@ -69,7 +78,7 @@ def test_there_is_no_cycle_and_none_is_dodged():
     late = [
         (name, other)
         for name, tree in TREES.items()
-        for node in ast.walk(tree)
+        for node in nodes(tree)
         if isinstance(node, ast.FunctionDef)
         for other in imports(node)
         if other in FILES
@@ -102,7 +111,7 @@ def test_nothing_beneath_the_layers_names_a_wrapper():
         (name, getattr(node, "id", None) or getattr(node, "attr", None) or node.value)
         for name, tree in TREES.items()
         if level(name) <= level("treemod.module")
-        for node in ast.walk(tree)
+        for node in nodes(tree)
         if isinstance(node, ast.Name | ast.Attribute | ast.Constant)
     }
     assert [pair for pair in names if pair[1] in ("Scan", "Tied", "Remat")] == []
@@ -113,7 +122,7 @@ def test_jaxprs_are_walked_in_one_place():
     found = {
         name
         for name, tree in TREES.items()
-        for node in ast.walk(tree)
+        for node in nodes(tree)
         if isinstance(node, ast.For | ast.comprehension) and ".eqns" in ast.unparse(node.iter)
     }
     assert found == {"treemod.core.jaxprs", "treemod.summary.flops"}
@@ -134,6 +143,7 @@ def test_every_file_says_its_job():
     assert [name for name, tree in TREES.items() if not ast.get_docstring(tree)] == []
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_loads_nothing_heavy():
     program = """
 import sys, jax, treemod

@@ -8,6 +8,8 @@ import pytest
 import treemod as tm
 from tests.summary.models import HOSTILE, Block, Tower, hostile, nested, shape
 
+pytestmark = pytest.mark.slow
+
 X = shape(2, 4)
 
 
@@ -26,7 +28,6 @@ def visible(page):
     ]
 
 
-@pytest.mark.slow
 def test_blocks_fold_and_unfold(page, html):
     page.set_content(html * 2)  # two outputs of one notebook must not move together
     inside = [f"body.blocks.0{end}" for end in ("", ".dense", ".norm", ".drop")]
@@ -67,7 +68,6 @@ def test_hostile_names_stay_text_in_a_tightened_table(page):
 
 
 @pytest.mark.parametrize("width", [100, math.inf])
-@pytest.mark.slow
 def test_with_no_styles_at_all_it_is_still_right(page, width):
     model = tm.nn.Sequential(body=Tower([Block(4)]), head=tm.nn.Linear(3))
     html = model.tabulate(X, width=width).to_html()

@@ -1,6 +1,6 @@
 """An executed notebook in real JupyterLab, on a laptop's screen.
 
-Run with `--basetemp FOLDER` to keep the screenshots.
+Run with `--basetemp FOLDER`, and without `-n`, to get screenshots.
 """
 
 import importlib.util
@@ -81,7 +81,8 @@ def lab(request, address_of, browser, tmp_path_factory):
         assert page.locator("#filebrowser").is_visible()  # it takes a fifth of the screen
         assert (outputs["cnn"].locator("style").count() > 0) == (trust == "trusted")
         pictures = tmp_path_factory.mktemp(f"{trust}-{theme}", numbered=False)
-        for name in PICTURED:
+        is_kept = request.config.option.basetemp and "PYTEST_XDIST_WORKER" not in os.environ
+        for name in PICTURED if is_kept else []:
             outputs[name].evaluate("output => output.scrollIntoView()")
             page.screenshot(path=pictures / f"{name}.png")
         yield trust == "trusted", outputs

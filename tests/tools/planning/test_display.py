@@ -106,6 +106,7 @@ def test_each_part_stands_out_from_a_light_page_and_a_dark_one(plan):
     assert all(luminance("111111") * 3 <= luminance(each) <= 1.05 / 3 for each in colours)
 
 
+@pytest.mark.slow
 def test_names_stay_text(page):
     plan = tm.plan(hostile(), shape(2, 4), ADAM, memory="1GB")
     page.set_content(plan.to_html())
