@@ -12,6 +12,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 FIRST, SEQUEL = DOCS / "index.md", DOCS / "training.md"  # the second goes on from the first
+LONG = {"layers.md", "stacks.md", "summaries.md"}
 COLUMNS = 100  # what docs/wide.css makes room for
 
 
@@ -22,7 +23,11 @@ def blocks(page, language):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page, "python") and page != SEQUEL],
+    [
+        pytest.param(page, marks=[pytest.mark.slow] if page.name in LONG else [])
+        for page in PAGES
+        if blocks(page, "python") and page != SEQUEL
+    ],
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):

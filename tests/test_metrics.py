@@ -44,6 +44,7 @@ def test_they_are_ready_and_empty():
     close(Mean().update(np.zeros(0)).update(3), 3)
 
 
+@pytest.mark.slow
 def test_uneven_batches():
     mean, accuracy = Mean(), Accuracy()
     for part in (slice(5), slice(5, 8)):

@@ -15,6 +15,8 @@ import treemod as tm
 from tests.searching import examples
 from tests.trees import assert_same, values
 
+pytestmark = pytest.mark.slow
+
 KINDS = {
     "weight": tm.Parameter,
     "table": tm.Buffer,

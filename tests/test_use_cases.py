@@ -28,6 +28,7 @@ def critic_loss(critic, real, fake):
     return (jax.nn.softplus(-on_real) + jax.nn.softplus(on_fake)).mean(), critic
 
 
+@pytest.mark.slow
 def test_a_gan_with_two_optimizers_learns_a_gaussian():
     @jax.jit
     def step(generator, critic, g_opt, c_opt, z, real):

@@ -57,6 +57,7 @@ def at(path, f):
         at("norm", lambda norm: Gain(norm.scale)),
     ],
 )
+@pytest.mark.slow
 def test_what_a_layer_declares_or_the_stack_holds_is_right_at_any_depth(n, cls, edit):
     stack = stack_of(n, cls)
     assert_close(whole(stack, edit), by_copy(stack, edit))
@@ -114,6 +115,7 @@ def test_a_new_stack_around_stacked_layers_is_refused():
 
 
 @pytest.mark.parametrize("members", [2, 3])
+@pytest.mark.slow
 def test_an_ensemble_of_stacks(members):
     keys = jax.random.split(jax.random.key(0), members)
     scan = Scan(MultiHeadAttention(4, 2, causal=True, features_in=4), 2)

@@ -93,6 +93,7 @@ def test_a_prompt_must_leave_room(model, length):
         gpt2.generate(model, IDS[:, :length], 13)
 
 
+@pytest.mark.slow
 def test_lora_learns_leaves_the_base_alone_and_is_saved_alone(model, tmp_path):
     gpt2.train_step.clear_cache()
     tuned, losses = gpt2.fine_tune(gpt2.with_lora(model, rank=2), IDS, steps=30)

@@ -29,6 +29,7 @@ def model():
     return llama.Llama(CONFIG).init(0)
 
 
+@pytest.mark.slow
 def test_a_padded_row_generates_what_the_whole_pass_predicts_for_it_alone(model):
     tokens = np.asarray(llama.generate(model, IDS, REAL, 5))[1]
     assert len(set(tokens)) > 2

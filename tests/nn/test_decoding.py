@@ -89,6 +89,7 @@ def test_a_padded_row_goes_on_as_it_would_alone(stack, side, form):
 
 
 @pytest.mark.parametrize("ends", [(3, 5), (1, 4), (1, 2, 3, 4, 5)])
+@pytest.mark.slow
 def test_a_second_turn_is_padded_too(stack, ends):
     real = np.array([[1, 1, 1, 1, 1, 1], [1, 0, 0, 1, 0, 1]], bool)
     cached = with_caches(stack, 2, 6)
@@ -99,6 +100,7 @@ def test_a_second_turn_is_padded_too(stack, ends):
     assert_close(y[1, -1], step(stack, X[1, real[1]])[0][-1])
 
 
+@pytest.mark.slow
 def test_a_cache_is_reordered_cast_and_rewound(stack):
     mask, order = np.array([[1, 1, 1, 1], [0, 0, 1, 1]], bool)[:, None, None], np.array([1, 1])
     _, cached = step(with_caches(stack, 2, 6), X[:, :4], mask=mask)
@@ -144,6 +146,7 @@ class Translator(tm.Module):
         return self.cross(x + self.own(x), context, mask=mask)
 
 
+@pytest.mark.slow
 def test_a_context_is_projected_once_and_its_padding_remembered():
     model = randomized(tm.nn.Scan(Translator(), 2), X, CONTEXT)
     real = np.array([[1, 1, 1, 1], [1, 1, 0, 0]], bool)
@@ -220,6 +223,7 @@ def quantized(model):
 
 
 @pytest.mark.parametrize("depth", [None, 2])
+@pytest.mark.slow
 def test_my_own_kernel_may_have_any_rank(depth):
     class Grouped(tm.Module):
         kernel: jax.Array = tm.Buffer.node()

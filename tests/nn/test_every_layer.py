@@ -165,6 +165,7 @@ def test_tabulate(name):
 
 
 @EVERY
+@pytest.mark.slow
 def test_autocast(name):
     layer, x = build(name)
     layer = randomized(layer, x)
@@ -185,6 +186,7 @@ def test_a_layer_with_its_own_dtype_is_not_autocast(name):
 
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if name not in ("Embed", "Dropout")])
+@pytest.mark.slow
 def test_scan_equals_a_loop(name):
     @jax.jit
     def both(model, x):

@@ -53,6 +53,7 @@ def test_outputs_and_statistics_are_the_librarys_own(library):
 
 
 @each_library
+@pytest.mark.slow
 def test_it_trains_as_a_child_and_two_builds_compile_once(library):
     traces = []
 
@@ -92,6 +93,7 @@ def test_a_plain_call_raises_unless_it_is_in_eval_mode_or_frozen(library):
 
 
 @each_library
+@pytest.mark.slow
 def test_masks_advance_and_follow_a_seed(library):
     run = jax.jit(lambda net, rng: net.apply(X, rng=rng))
     first, net = run(ready(library).net, None)
@@ -227,6 +229,7 @@ def test_a_stack_of_existing_networks_and_a_scan_over_time(library):
 
 
 @each_library
+@pytest.mark.slow
 def test_under_vmap_each_example_and_each_step_has_its_own_mask(library):
     net = ready(library).net.freeze(tm.BatchStat)
     step = jax.jit(lambda net: net.apply(call_method=lambda net: tm.vmap(net)(np.stack([X, X]))))

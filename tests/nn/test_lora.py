@@ -26,6 +26,7 @@ def test_the_formula():
     assert_matches(tm.nn.LoRA(tm.nn.Linear(5), 2, alpha=3), reference, X)
 
 
+@pytest.mark.slow
 def test_adapting_training_and_merging_inside_a_scan():
     base = randomized(tm.nn.Scan(tm.nn.MultiHeadAttention(4, 2), 3), X)
     model = adapted(base).init(0)
@@ -108,6 +109,7 @@ def test_a_merged_16_bit_model_computes_in_float32_until_it_is_cast():
     assert jax.eval_shape(plain.to("bf16"), x).dtype == jnp.bfloat16
 
 
+@pytest.mark.slow
 def test_a_merged_16_bit_model_decodes_and_is_exported_whole():
     attention = tm.nn.MultiHeadAttention(4, 2, causal=True, dtype="bf16").init(0, X)
     model = attention.at["value"].apply(lambda layer: tm.nn.LoRA(layer, 2)).init(1)

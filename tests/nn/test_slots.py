@@ -99,11 +99,12 @@ def as_floats(layer):
     ("options", "dtype", "tolerance"),
     [
         ({"window": 4}, "float32", 2e-5),
-        pytest.param({}, "float16", 5e-3, marks=pytest.mark.slow),
-        pytest.param({"rotary": False}, "bfloat16", 2e-5, marks=pytest.mark.slow),
-        pytest.param({"rotary": False, "window": 3}, "float8_e4m3fn", 2e-5, marks=pytest.mark.slow),
+        ({}, "float16", 5e-3),
+        ({"rotary": False}, "bfloat16", 2e-5),
+        ({"rotary": False, "window": 3}, "float8_e4m3fn", 2e-5),
     ],
 )
+@pytest.mark.slow
 def test_random_sessions(options, dtype, tolerance):
     layer = build(**options)
     for seed in range(16):
@@ -177,6 +178,7 @@ def test_a_relative_bias_does_not_uncover_the_padding_that_ended_a_call(layer):
     assert_close(in_chunks(layer, arguments)[0, REAL], uncached(layer, X[0], REAL, slope)[REAL])
 
 
+@pytest.mark.slow
 def test_a_key_that_overflows_is_not_passed_over():
     layer = MultiHeadAttention(1, 1, causal=True, features_in=1).init(0)
     layer = layer.merge({"query.kernel": np.float32([[-1e-6]]), "key.kernel": np.float32([[1e5]])})

@@ -37,6 +37,7 @@ def without_caches(model):
         ("second", "positions", {}, {"positions": POSITIONS}),
     ],
 )
+@pytest.mark.slow
 def test_a_cache_goes_on_as_one_pass(release, name, next_call, one_pass):
     for model in opened(release, name):
         expected = step(without_caches(model), X, **one_pass)[0][:, 4:]

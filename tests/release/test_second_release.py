@@ -68,6 +68,7 @@ def test_a_16_bit_pickle_goes_on_widened_from_a_remainder_of_zero(name):
     assert_close(second_cases.leaves(after), expected)
 
 
+@pytest.mark.slow
 def test_a_float16_pickle_goes_on_under_a_loss_scale():
     state = from_pickle("float16")
     model, opt, _ = tm.LossScale().update(state["opt"], state["model"], state["model"])

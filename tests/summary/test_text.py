@@ -102,6 +102,7 @@ def written(encoding, *values):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "ascii", "cp932"])
 @pytest.mark.parametrize("width", [20, 60, 100, math.inf])
+@pytest.mark.slow
 def test_printing_where_the_output_is_not_utf8(encoding, width):
     model = Tower([linear(), linear(), tm.nn.Scan(linear(), 2), linear(4, 2)]).init(0)
     summary = model.tabulate(np.ones((2, 4)), flops=True, stats=True, width=width)

@@ -160,13 +160,14 @@ def test_a_scan_and_a_stack_train_as_a_list_of_their_layers(name):
 
     @jax.jit
     def step(model, opt):
+        """Gives bare leaves: paths would tell the program of a Scan from that of a Stack."""
         grads, extra = arguments(name, of_the_model, tm.grad, model)
-        return opt.update(grads, model, **extra)
+        return jax.tree.structure((model, opt)).flatten_up_to(opt.update(grads, model, **extra))
 
     def trained(model):
         opt = optimizer(model)
         for _ in range(3):
-            model, opt = step(model, opt)
+            model, opt = jax.tree.structure((model, opt)).unflatten(step(model, opt))
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(list(model))])
 
     start = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(layers)])

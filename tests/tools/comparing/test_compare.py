@@ -72,6 +72,7 @@ def test_a_difference_in_the_model_itself_is_not_falsy():
         bool(result)
 
 
+@pytest.mark.slow
 def test_the_copies_of_nested_scans_count_as_in_lists():
     inner = [[nn.Remat(block(2 * i + j)) for j in range(2)] for i in range(2)]
     model = chain(layers=nn.Scan.from_list(map(nn.Scan.from_list, inner)))
@@ -190,6 +191,7 @@ def test_another_order_counts_unless_the_next_layer_allows_for_it():
     assert (result.first, result.rows[0].note) == ("0", "reordered")
 
 
+@pytest.mark.slow
 def test_a_sibling_excuses_neither_an_order_nor_a_swap():
     model = nn.MultiHeadAttention(4, 2, use_bias=False).init(0, X).eval()
     flipped = model.at["query.kernel"].apply(lambda kernel: kernel[:, [1, 0, 2, 3]])

@@ -9,6 +9,8 @@ import treemod as tm
 from tests.nn.reference import data, randomized
 from treemod import nn
 
+pytestmark = pytest.mark.slow
+
 X = data(2, 4, 4)
 LEFT = np.array([[0, 1, 1, 1], [0, 0, 1, 1]], bool)
 CAUSAL = np.tri(4, dtype=bool) & LEFT[:, None, None, :]
