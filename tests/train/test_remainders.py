@@ -42,6 +42,7 @@ def assert_one_rounding_apart(weight, exact):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.slow
 def test_a_thousand_compiled_steps_end_where_float32_does(dtype):
     weights = {"w": START.astype(dtype)}
 

@@ -40,6 +40,7 @@ class Holder(tm.Module):
         return sum(layer(x) for layer in layers)
 
 
+@pytest.mark.slow
 def test_a_scan_of_llama_blocks_in_bfloat16():
     block = nn.Sequential(self_attn=attention(num_kv_heads=1, rotary=True, causal=True))
     model = randomized(nn.Sequential(layers=nn.Scan(nn.Remat(block), 2), drop=nn.Dropout(0.5)), X)

@@ -154,9 +154,8 @@ def by_nudging(model, x, y):
     return edges, {path for path in modules if watch({path: NUDGED})[1] == ends}
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 30))]
-)
+@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.slow
 def test_edges_and_unused_agree_with_nudging(seed):
     model = random_net(random.Random(seed), levels=2).init(seed)
     x, y = np.random.default_rng(seed + 1).normal(size=(2, *SHAPE)).astype("float32")
