@@ -64,9 +64,10 @@ if ON_GPU:  # tests take several devices from these two; treemod itself always n
 FIRST = [
     # They clear JAX's caches, which costs least while those are empty.
     *["test_initializers.py", "nn/test_cudnn.py", "run/test_dropped.py", "run/test_state.py"],
+    "test_metrics.py",
     # They are long, and would leave a worker idle if they came last.
     *["train/test_every_optimizer.py", "summary/test_jupyterlab.py", "test_differential.py"],
-    "test_docs.py",
+    *["tools/wiring/test_nudging.py", "test_docs.py"],
 ]
 
 

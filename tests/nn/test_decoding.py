@@ -69,6 +69,7 @@ def stack():
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("form", ["own", "whole", "by query", "bias", "positions"])
+@pytest.mark.slow
 def test_a_padded_row_goes_on_as_it_would_alone(stack, side, form):
     real = np.array([[1, 1, 1, 1], [0, 0, 1, 1] if side == "left" else [1, 1, 0, 0]], bool)
     prompt, mask = np.where(real[..., None], X[:, :4], np.nan), real[:, None, None]

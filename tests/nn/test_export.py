@@ -61,6 +61,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow
 def test_one_program_serves_every_batch_and_length(name):
     x = data(3, 5, 8)
     model = randomized(LAYERS[name](), x)
@@ -101,6 +102,7 @@ def test_a_padded_batch_is_decoded_by_two_exported_programs():
     assert np.isnan(decode(ids[1:, :1], caches)[0]).all()  # the cache is full
 
 
+@pytest.mark.slow
 def test_a_context_of_any_length():
     x, context = data(2, 3, 8), data(2, 4, 6)
     model = randomized(Translator(), x, context)

@@ -41,6 +41,7 @@ def dropped(y):
 
 
 @each_library
+@pytest.mark.slow
 def test_outputs_and_statistics_are_the_librarys_own(library):
     arguments, run = library(0.5)
     model = Foreign(*arguments).init(0)

@@ -30,6 +30,7 @@ def from_checkpoint(name):
 
 @pytest.mark.parametrize("open_state", [from_pickle, from_checkpoint])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_run_opens_whole_and_goes_on(name, open_state):
     if name == "nnx" and second_cases.nnx is None:
         pytest.skip("flax.nnx does not import with this JAX")
