@@ -30,6 +30,7 @@ def from_checkpoint(name):
 
 @pytest.mark.parametrize("open_state", [from_pickle, from_checkpoint])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_run_opens_whole_and_goes_on(name, open_state):
     if name == "nnx" and second_cases.nnx is None:
         pytest.skip("flax.nnx does not import with this JAX")
@@ -68,6 +69,7 @@ def test_a_16_bit_pickle_goes_on_widened_from_a_remainder_of_zero(name):
     assert_close(second_cases.leaves(after), expected)
 
 
+@pytest.mark.slow
 def test_a_float16_pickle_goes_on_under_a_loss_scale():
     state = from_pickle("float16")
     model, opt, _ = tm.LossScale().update(state["opt"], state["model"], state["model"])
