@@ -46,6 +46,22 @@ def assert_matches(layer, reference, x, call=lambda layer, x: layer(x)):
     assert_close(*both(layer, x))
 
 
+def assert_same_derivatives(f, reference, args, tolerance=2e-4):
+    """The same tangents, and second derivatives forward over reverse and reverse over reverse."""
+    moves = jax.tree.map(lambda a: data(*a.shape, seed=3).astype(a.dtype), args)
+
+    def total(tree):
+        return sum(jnp.sin(leaf).real.sum() for leaf in jax.tree.leaves(tree))
+
+    def derivatives(f, args):
+        gradient = jax.grad(lambda args: total(f(*args)))
+        twice = jax.grad(lambda args: total(gradient(args)))
+        return jax.jvp(f, args, moves), jax.jvp(gradient, (args,), (moves,)), twice(args)
+
+    both = jax.jit(lambda args: (derivatives(f, args), derivatives(reference, args)))
+    assert_close(*both(args), tolerance)
+
+
 def flax(module):
     """A Flax module whose parameters have the layer's names, as a reference."""
     return lambda weights, x: module.apply({"params": weights}, x)

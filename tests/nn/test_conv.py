@@ -175,3 +175,12 @@ def test_bad_arguments(options, message):
 def test_an_input_without_the_spatial_axes_is_refused():
     with pytest.raises(ValueError, match=r"at least 3 axes, but got shape \(6, 4\)"):
         tm.nn.Conv(6, (3, 3)).init(0, IMAGES[0, 0])
+
+
+@pytest.mark.parametrize(
+    "options", [{"strides": (2, 3)}, {"padding": 1}, {"feature_group_count": 2}]
+)
+def test_a_kernel_of_one_point_matches_flax(options):
+    """Without padding or groups, a CPU runs it as a product."""
+    reference = flax(fnn.Conv(4, (1, 1), **options))
+    assert_matches(tm.nn.Conv(4, (1, 1), **options), reference, data(2, 2, 5, 4, 2))

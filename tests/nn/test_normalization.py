@@ -11,7 +11,14 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import treemod as tm
-from tests.nn.reference import assert_close, assert_matches, data, flax, randomized
+from tests.nn.reference import (
+    assert_close,
+    assert_matches,
+    assert_same_derivatives,
+    data,
+    flax,
+    randomized,
+)
 
 X = data(4, 3, 6) * 2 + 1
 apply = jax.jit(lambda layer, x: layer.apply(x))
@@ -187,6 +194,64 @@ def test_a_large_mean_does_not_swamp_the_variance(cls, shape):
     x = np.array([9999, 10001], np.float32).reshape(shape)
     y, _ = apply(cls(use_scale=False, use_bias=False).init(0, x), x)
     assert_close(y, x - 10000)
+
+
+# Each norm of an input of shape `(n, m, 6)`: its axes once the channels are in two groups.
+NORMS = [
+    (tm.nn.BatchNorm(epsilon=1e-6), (0, 1)),
+    (tm.nn.LayerNorm(), (2, 3)),
+    (tm.nn.GroupNorm(2), (1, 3)),
+    (tm.nn.RMSNorm(), (2, 3)),
+]
+
+
+def by_formula(layer, x, axes):
+    y = x.reshape(*x.shape[:2], 2, 3)
+    y = y if isinstance(layer, tm.nn.RMSNorm) else y - y.mean(axes, keepdims=True)
+    y = y / jnp.sqrt((y * y.conj()).real.mean(axes, keepdims=True) + 1e-6)
+    y = y.reshape(x.shape) * layer.scale[None, None]
+    return y if isinstance(layer, tm.nn.RMSNorm) else y + layer.bias[None, None]
+
+
+@pytest.mark.parametrize(("layer", "axes"), NORMS[:2])
+def test_outputs_and_gradients_at_a_large_mean_are_near_those_of_float64(layer, axes):
+    """Rounding a mean of 1,000 moves it by 1e-4. `E[x²] - E[x]²` would be off by 0.1."""
+    x, dy = data(16, 16, 6) + 1000, data(16, 16, 6, seed=1)
+    layer = randomized(layer, x)
+
+    def results(f, dtype):
+        def run(layer, x):
+            y, pull = jax.vjp(f, layer, x)
+            return y, *pull(dy.astype(dtype))
+
+        y, grads, dx = jax.jit(run)(*jax.tree.map(lambda a: a.astype(dtype), (layer, x)))
+        return [
+            np.float32(a) / np.float32(size) for a, size in [(y, 1), (dx, 1), (grads.scale, 16)]
+        ]
+
+    with jax.enable_x64():
+        exact = results(lambda layer, x: by_formula(layer, x, axes), "float64")
+    assert_close(results(lambda layer, x: layer.apply(x)[0], "float32"), exact, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("layer", "axes"), NORMS)
+@pytest.mark.parametrize("x", [X, X + 0.5j * data(4, 3, 6, seed=1)], ids=["real", "complex"])
+def test_tangents_and_second_derivatives_are_those_of_the_formula(layer, axes, x):
+    layer = randomized(layer, X)
+    assert_same_derivatives(
+        lambda weights, x: layer.merge(weights).apply(x)[0],
+        lambda weights, x: by_formula(layer.merge(weights), x, axes),
+        (layer.parameters(), x),
+    )
+
+
+@pytest.mark.parametrize("layer", [layer for layer, _ in NORMS])
+def test_the_backward_pass_keeps_one_array_of_the_input_s_size(layer):
+    x = jax.ShapeDtypeStruct((8, 50, 64), np.float32)
+    layer = jax.eval_shape(lambda x: layer.init(0, x), x)
+    kept = jax.make_jaxpr(lambda *args: jax.vjp(lambda f, x: f.apply(x)[0], *args)[1])(layer, x)
+    assert len({id(var) for var in kept.jaxpr.outvars if var.aval.size == x.size}) == 1
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,13 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import treemod as tm
-from tests.nn.reference import assert_close, assert_matches, data, randomized
+from tests.nn.reference import (
+    assert_close,
+    assert_matches,
+    assert_same_derivatives,
+    data,
+    randomized,
+)
 
 X = data(4, 5, 2)
 LENGTHS = np.array([5, 2, 1, 3])
@@ -87,6 +93,105 @@ def test_it_runs_under_shard_map():
     layer, mesh = randomized(tm.nn.GRU(3), X), Mesh(np.array(jax.devices()), "batch")
     spread = jax.shard_map(lambda x: layer(x), mesh=mesh, in_specs=P("batch"), out_specs=P("batch"))
     assert_close(*jax.jit(lambda x: (spread(x), layer(x)))(X))
+
+
+def stepped(layer, x):
+    """The last carry and the outputs, from a `scan` of `step`."""
+    start, xs = layer.initial_carry(x[:, 0]), jnp.swapaxes(x, 0, 1)
+    carry, ys = jax.lax.scan(lambda carry, x: layer.step(carry, x), start, xs)
+    return carry, ys.swapaxes(0, 1)
+
+
+@BOTH
+def test_steps_match_flax(cls):
+    assert_matches(cls(3), lambda weights, x: run_flax(cls, weights, x), X, stepped)
+
+
+def test_init_apply_and_scan_go_through_step():
+    layer = tm.nn.LSTM(3).init(0, (None, X[:, 0]), call_method="step")
+    assert_close(layer, tm.nn.LSTM(3).init(0, X), tolerance=0)
+    (carry, first), layer = layer.apply(None, X[:, 0], call_method="step")
+    carry, rest = tm.scan(layer.step, carry, X.swapaxes(0, 1)[1:])
+    ys = np.concatenate([first[None], rest]).swapaxes(0, 1)
+    assert_close((carry, ys), layer(X, return_carry=True))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda layer: layer.setup_mixed_precision(),
+        lambda layer: layer.to("bfloat16"),
+        lambda layer: tm.nn.Tied(layer, {}).init(0),
+    ],
+)
+def test_steps_equal_the_call_in_16_bits_and_in_a_wrapper(edit):
+    both = jax.jit(lambda layer, x: (stepped(layer, x), layer(x, return_carry=True)))
+    (carry, ys), (last, outputs) = both(edit(randomized(tm.nn.GRU(3), X)), X)
+    assert carry.dtype == np.float32 and ys.dtype == outputs.dtype
+    assert_close((carry, ys.astype("float32")), (last, outputs.astype("float32")), 1e-2)
+
+
+@pytest.mark.slow
+@BOTH
+@pytest.mark.parametrize("axes", ["Auto", "Explicit", "Manual"])
+def test_gradients_of_steps_and_calls_on_a_mesh(cls, axes):
+    kind = jax.sharding.AxisType["Auto" if axes == "Manual" else axes]
+    mesh, layer = Mesh(np.array(jax.devices()), "batch", (kind,)), randomized(cls(3), X)
+
+    def outputs(layer, x):
+        return stepped(layer, x)[1] * layer(x)
+
+    def gradients(f, x):
+        return jax.jit(jax.grad(lambda *args: f(*args).sum(), (0, 1)))(layer, x)
+
+    expected = gradients(outputs, X)
+    with jax.set_mesh(mesh):
+        if axes == "Manual":
+            outputs = jax.shard_map(outputs, in_specs=(P(), P("batch")), out_specs=P("batch"))
+        assert_close(gradients(outputs, jax.device_put(X, P("batch"))), expected)
+
+
+@pytest.mark.slow
+@BOTH
+@pytest.mark.parametrize("reverse", [False, True])
+def test_tangents_and_second_derivatives_are_those_of_a_loop_of_steps(cls, reverse):
+    def call(layer, start, x):
+        return layer.replace(reverse=reverse)(x, start, seq_lengths=LENGTHS, return_carry=True)
+
+    def loop(layer, start, x):
+        def step(old, inputs):
+            new, y = layer.step(old, inputs[0])
+            return jax.tree.map(lambda a, b: jnp.where(inputs[1], a, b), new, old), y * inputs[1]
+
+        carry, ys = jax.lax.scan(step, start, (x.swapaxes(0, 1), LIVE.swapaxes(0, 1)), 5, reverse)
+        return carry, ys.swapaxes(0, 1)
+
+    start = data(4, 3) if cls is tm.nn.GRU else (data(4, 3), data(4, 3, seed=1))
+    args = randomized(cls(3), X), start, X
+    assert_same_derivatives(call, loop, args)
+
+
+@BOTH
+def test_the_backward_pass_keeps_only_the_input_the_gates_and_the_carries(cls):
+    x = jax.ShapeDtypeStruct((8, 100, 16), np.float32)
+    layer = jax.eval_shape(lambda x: cls(16).init(0, x), x)
+    pull = jax.eval_shape(lambda *args: jax.vjp(lambda f, x: f(x), *args)[1], layer, x)
+    assert sum(leaf.size for leaf in jax.tree.leaves(pull)) < 8.5 * x.size
+
+
+@pytest.mark.parametrize(
+    ("layer", "carry", "message"),
+    [
+        (tm.nn.GRU(3), data(3), r"an array of shape \(4, 3\) for `carry`.* shape \(4, 2\)"),
+        (tm.nn.GRU(3), (data(4, 3), data(4, 3)), "expected an array"),
+        (tm.nn.LSTM(3), data(2, 4, 3), r"a pair \(c, h\) of arrays"),
+        (tm.nn.LSTM(3), (data(4, 3), None), r"a pair \(c, h\) of arrays"),
+        (tm.nn.LSTM(3, reverse=True), None, "depends on the later steps"),
+    ],
+)
+def test_bad_steps(layer, carry, message):
+    with pytest.raises(ValueError, match=message):
+        randomized(layer, X).step(carry, X[:, 0])
 
 
 @pytest.mark.parametrize(

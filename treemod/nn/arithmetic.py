@@ -9,6 +9,7 @@ after 256 equal terms, so a value is cast to float32 before it is repeated.
 """
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -23,7 +24,7 @@ from treemod.module import Module
 from treemod.placement.autocast import compute_dtype
 from treemod.placement.devices import location
 from treemod.placement.dtypes import widened
-from treemod.placement.explicit import explicit_spec
+from treemod.placement.explicit import explicit_spec, product
 from treemod.run.attributes import read
 
 P = ParamSpec("P")
@@ -80,6 +81,26 @@ def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
         return y
     total = widen(y) + jax.lax.broadcast_to_rank(widen(bias), y.ndim)
     return total.astype(jnp.result_type(y, bias))
+
+
+def is_on_one_cpu(*arrays: jax.Array) -> bool:
+    """Whether to choose the form of an operation that XLA's CPU compiler runs fastest."""
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)
+    return all(mesh.empty for mesh in meshes) and jax.default_backend() == "cpu"
+
+
+def dense(
+    x: jax.Array, kernel: jax.Array, bias: jax.Array | None, precision: jax.lax.PrecisionLike
+) -> jax.Array:
+    """`x @ kernel + bias`, over the last axis.
+
+    With several batch axes, a CPU transposes the output's gradient in memory to get the kernel's.
+    So they are merged, but not on a mesh, where that would gather an array split along the second.
+    """
+    if x.ndim > 2 and is_on_one_cpu(x, kernel):
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        return dense(rows, kernel, bias, precision).reshape(*x.shape[:-1], kernel.shape[-1])
+    return add_bias(product(x, kernel, precision), bias)
 
 
 def on_mesh_of(x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ from treemod import initializers
 from treemod.core.arrays import is_array
 from treemod.core.kinds import Buffer, Parameter
 from treemod.core.wording import brief
-from treemod.nn.arithmetic import add_bias, compiled, on_mesh_of, widen
+from treemod.nn.arithmetic import add_bias, compiled, dense, is_on_one_cpu, on_mesh_of, widen
 from treemod.nn.checks import (
     ArrayInput,
     PaddingLike,
@@ -311,6 +311,12 @@ def _convolve(
 ) -> jax.Array:
     rank, spans = kernel.ndim - 2, _spans(kernel.shape[:-2], kernel_dilation)
     batch, kernel = _operands(x, kernel)
+    is_padded = not isinstance(padding, str) and any(map(any, padding))
+    if max(*spans, *input_dilation, groups) == 1 and not is_padded and is_on_one_cpu(x, kernel):
+        # A CPU is faster at a product than at the same convolution, above all for its gradients.
+        points = jax.lax.slice(batch, (0,) * batch.ndim, batch.shape, (1, *strides, 1))
+        y = dense(points, kernel.reshape(kernel.shape[-2:]), bias, precision)
+        return y.reshape(x.shape[: -rank - 1] + y.shape[1:])
     if padding == "CAUSAL":
         padding = ((spans[0] - 1, 0),)
     elif padding in ("CIRCULAR", "REFLECT"):

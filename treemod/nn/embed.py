@@ -14,7 +14,7 @@ from treemod.core.kinds import Initializer, Parameter
 from treemod.core.storage import fields_of
 from treemod.core.wording import brief
 from treemod.module import Module
-from treemod.nn.arithmetic import compiled, on_mesh_of, read_operand, widen
+from treemod.nn.arithmetic import compiled, dense, on_mesh_of, read_operand, widen
 from treemod.nn.checks import (
     ArrayInput,
     as_array,
@@ -27,7 +27,7 @@ from treemod.nn.layer import Init, Layer, with_values
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.placement.dtypes import widened
-from treemod.placement.explicit import product, product_sharding
+from treemod.placement.explicit import product_sharding
 from treemod.run.call import forward
 from treemod.run.scope import describe
 
@@ -143,4 +143,4 @@ def _narrow_rows_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
 
 @compiled
 def _logits(query: jax.Array, table: jax.Array) -> jax.Array:
-    return product(query, table.T)
+    return dense(query, table.T, None, None)

@@ -13,12 +13,11 @@ from treemod.core.kinds import Parameter
 from treemod.core.storage import fields_of, storage
 from treemod.core.wording import brief
 from treemod.module import Module
-from treemod.nn.arithmetic import add_bias, compiled
+from treemod.nn.arithmetic import compiled, dense
 from treemod.nn.checks import USUAL_DTYPES, ArrayInput, as_array, positive
 from treemod.nn.layer import Init, Shapes, Weighted
 from treemod.placement.autocast import CONTEXT, autocast_input
 from treemod.placement.devices import DeviceLike
-from treemod.placement.explicit import product
 from treemod.run.attributes import reads_as_stored
 
 KERNEL_INIT = initializers.lecun_normal()
@@ -96,7 +95,7 @@ class Linear(Weighted):
 def _dense(
     x: jax.Array, kernel: jax.Array, bias: jax.Array | None, *, precision: jax.lax.PrecisionLike
 ) -> jax.Array:
-    return add_bias(product(x, kernel, precision), bias)
+    return dense(x, kernel, bias, precision)
 
 
 class MLP(Module):

@@ -1,12 +1,14 @@
 """The arithmetic of the normalization layers, on arrays that the layers have checked."""
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from treemod.nn.arithmetic import at_least_float32, compiled, to_input_dtype
+from treemod.core.jaxprs import lean_scope
+from treemod.nn.arithmetic import at_least_float32, compiled, is_on_one_cpu, to_input_dtype
 
 _Statistics = tuple[jax.Array, jax.Array]  # the mean and the variance
 
@@ -17,9 +19,13 @@ def batch_statistics(x: jax.Array, *, axes: tuple[int, ...], axis_name: Hashable
         local = values.mean(axes)
         return local if axis_name is None else jax.lax.pmean(local, axis_name)
 
-    wide = at_least_float32(x)
-    mean = average(wide)
-    return mean, average(_abs_square(wide - jnp.expand_dims(mean, axes)))
+    def statistics(x: jax.Array) -> _Statistics:
+        wide = at_least_float32(x)
+        centre, rest = _constant_and_zero(mean := average(wide))
+        centred = wide - jnp.expand_dims(centre, axes)
+        return mean, average(_real_product(centred, centred)) - _real_product(rest, rest)
+
+    return _recomputed_on_a_cpu(statistics, x)
 
 
 @compiled
@@ -38,10 +44,44 @@ def batch_norm(
     *,
     axes: tuple[int, ...],
 ) -> jax.Array:
-    mean, var = jnp.expand_dims(mean, axes), jnp.expand_dims(var, axes)
-    y = (at_least_float32(x) - mean) * jax.lax.rsqrt(var + epsilon)
     features = [axis for axis in range(x.ndim) if axis not in axes]
-    return to_input_dtype(_scale_and_shift(y, scale, bias, features), x)
+
+    def normalize(x: jax.Array, centre: jax.Array, factor: jax.Array, shift: jax.Array) -> Any:
+        centred = at_least_float32(x) - jnp.expand_dims(jax.lax.stop_gradient(centre), axes)
+        return to_input_dtype(_scale_and_shift(centred, factor, shift, features), x)
+
+    # With one factor and one shift for each feature, the backward pass needs only two sums.
+    centre, rest = _constant_and_zero(mean)
+    factor = jax.lax.rsqrt(at_least_float32(var) + epsilon)
+    factor = factor if scale is None else factor * scale
+    shift = -rest * factor if bias is None else bias - rest * factor
+    return _recomputed_on_a_cpu(normalize, x, centre, factor, shift)
+
+
+def _constant_and_zero(mean: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two terms that add up to the mean: one has its value, and the other its derivatives.
+
+    Centring a batch on the first saves the backward pass a sum over the batch.
+    """
+    constant = jax.lax.stop_gradient(mean)
+    return constant, mean - constant
+
+
+def _recomputed_on_a_cpu(f: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """`f(*arrays)`. A CPU's backward pass computes it again, which is faster than to keep it.
+
+    On a GPU, a checkpoint would stop XLA from fusing that pass with its neighbours.
+    """
+    if not is_on_one_cpu(*arrays):
+        return f(*arrays)
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        with lean_scope():
+            return jax.jvp(jax.checkpoint(f), primals, tangents)
+
+    lean = jax.custom_jvp(f)  # so that only derivatives hold a checkpoint, which `jet` cannot run
+    lean.defjvp(jvp)
+    return lean(*arrays)
 
 
 @compiled
@@ -55,7 +95,7 @@ def layer_norm(
     features: tuple[int, ...] = (-1,),
     axis_name: Hashable = None,
 ) -> jax.Array:
-    y = _standardize(at_least_float32(x), reduced, epsilon, axis_name)
+    y, _ = _normalize(at_least_float32(x), epsilon, reduced, axis_name, True)
     return to_input_dtype(_scale_and_shift(y, scale, bias, features), x)
 
 
@@ -69,7 +109,7 @@ def rms_norm(
     features: tuple[int, ...] = (-1,),
     axis_name: Hashable = None,
 ) -> jax.Array:
-    y = _divide_by_rms(at_least_float32(x), reduced, epsilon, axis_name)
+    y, _ = _normalize(at_least_float32(x), epsilon, reduced, axis_name, False)
     return to_input_dtype(_scale_and_shift(y, scale, None, features), x)
 
 
@@ -88,7 +128,7 @@ def group_norm(
     if assumes_batch:
         epsilon = epsilon + _zero_unless_mapped(x, (scale, bias), axis_name)
     grouped = at_least_float32(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    y = _standardize(grouped, (*spatial, -1), epsilon, axis_name)
+    y, _ = _normalize(grouped, epsilon, (*spatial, -1), axis_name, True)
     return to_input_dtype(_scale_and_shift(y.reshape(x.shape), scale, bias), x)
 
 
@@ -124,8 +164,9 @@ def _zero_unless_mapped(
     return check(of_x, *(weight.any() for weight in weights if weight is not None))
 
 
-def _abs_square(x: jax.Array) -> jax.Array:
-    return jnp.square(jnp.abs(x) if jnp.iscomplexobj(x) else x)
+def _real_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a * b`, or for complex numbers, their dot product as pairs of real ones."""
+    return a.real * b.real + a.imag * b.imag if jnp.iscomplexobj(a) else a * b
 
 
 def _mean(x: jax.Array, axes: tuple[int, ...], axis_name: Hashable) -> jax.Array:
@@ -133,17 +174,31 @@ def _mean(x: jax.Array, axes: tuple[int, ...], axis_name: Hashable) -> jax.Array
     return local if axis_name is None else jax.lax.pmean(local, axis_name)
 
 
-def _divide_by_rms(
-    x: jax.Array, axes: tuple[int, ...], epsilon: float, axis_name: Hashable
-) -> jax.Array:
-    return x * jax.lax.rsqrt(_mean(_abs_square(x), axes, axis_name) + epsilon)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
+def _normalize(
+    x: jax.Array, epsilon: float, axes: tuple[int, ...], axis_name: Hashable, centre: bool
+) -> tuple[jax.Array, jax.Array]:
+    """`x`, centred if asked, and scaled to a mean square of 1; and the factor that scaled it."""
+    if centre:  # E[x²] - E[x]² loses every digit when the mean is large
+        x = x - _mean(x, axes, axis_name)
+    factor = jax.lax.rsqrt(_mean(_real_product(x, x), axes, axis_name) + epsilon)
+    return x * factor, factor
 
 
-def _standardize(
-    x: jax.Array, axes: tuple[int, ...], epsilon: float, axis_name: Hashable
-) -> jax.Array:
-    # Centred first: E[x²] - E[x]² loses every digit when the mean is large.
-    return _divide_by_rms(x - _mean(x, axes, axis_name), axes, epsilon, axis_name)
+@_normalize.defjvp
+def _normalize_jvp(
+    axes: tuple[int, ...],
+    axis_name: Hashable,
+    centre: bool,
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+) -> Any:
+    """It reads only the results, so the backward pass does not keep the input as well."""
+    (x, epsilon), (dx, d_epsilon) = primals, tangents
+    y, factor = _normalize(x, epsilon, axes, axis_name, centre)
+    dy = (dx - _mean(dx, axes, axis_name) if centre else dx) * factor
+    shrink = _mean(_real_product(y, dy), axes, axis_name) + d_epsilon * factor * factor / 2
+    return (y, factor), (dy - y * shrink, -factor * shrink)
 
 
 def _scale_and_shift(

@@ -1,9 +1,8 @@
-"""Recurrent layers, which run over a whole sequence."""
+"""Recurrent layers, which run over a whole sequence or one step at a time."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -13,18 +12,17 @@ from numpy.typing import DTypeLike
 from treemod import initializers
 from treemod.core.kinds import Parameter
 from treemod.core.wording import brief
-from treemod.nn.arithmetic import add_bias, at_least_float32, compiled, widen
 from treemod.nn.checks import ArrayInput, as_array, concrete_values, positive
 from treemod.nn.layer import ABSENT, Init, Shapes, Weighted
 from treemod.nn.linear import KERNEL_INIT
+from treemod.nn.recurrence import GRU_CELL, LSTM_CELL, Cell, run_sequence, run_step, zero_carry
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
-from treemod.placement.explicit import whole
+from treemod.run.call import forward
 from treemod.run.scope import describe
 
 RECURRENT_KERNEL_INIT = initializers.orthogonal()
 
-_Carry = tuple[jax.Array, ...]  # the last array is also the step's output
 _CarryInput = ArrayInput | Sequence[ArrayInput]
 
 
@@ -32,6 +30,7 @@ class _Recurrent(Weighted):
     """Runs a subclass's `_cell` over the steps of a sequence."""
 
     _is_base = True
+    _cell: ClassVar[Cell]
     _gates: ClassVar[int]  # how many gates lie side by side in each weight
     _carried: ClassVar[tuple[str, ...]]  # the names of the parts of the carry
     _added_fields = (("precision", "reverse"),)
@@ -71,11 +70,6 @@ class _Recurrent(Weighted):
             "bias": (width,),
         }
 
-    @staticmethod
-    def _cell(carry: _Carry, from_x: jax.Array, from_h: jax.Array, *weights: jax.Array) -> _Carry:
-        """The next carry, given the gates' inputs and any weights after the first three."""
-        raise NotImplementedError
-
     def __call__(
         self,
         x: ArrayInput,
@@ -96,30 +90,80 @@ class _Recurrent(Weighted):
         """
         x = as_array(self, x, min_rank=2)
         weights = self._weights(x)
-        carry, outputs = _run_sequence(
+        carry, outputs = run_sequence(
             autocast_input(self, x),
             weights,
             self._checked_lengths(x, seq_lengths),
-            self._checked_carry(x, initial_carry),
+            self._checked_carry(initial_carry, "initial_carry", x, x.shape[:-2]),
             cell=self._cell,
             reverse=self.reverse,
             precision=self.precision,
         )
-        return (carry[0] if len(carry) == 1 else carry, outputs) if return_carry else outputs
+        return (_unpacked(carry), outputs) if return_carry else outputs
+
+    @forward
+    def step(self, carry: _CarryInput | None, x: ArrayInput) -> tuple[Any, jax.Array]:
+        """The next carry, and the output of one step, of shape `(*batch, features_out)`.
+
+        Args:
+            carry: The carry of the step before, or None for zeros. A `scan` needs arrays from the
+                start, which `initial_carry` gives. It stays float32 under mixed precision.
+            x: One step's input, of shape `(*batch, features_in)`.
+
+        Examples:
+            A loop of steps gives the outputs of a call. `scan` takes time on the first axis.
+
+            >>> xs = jnp.ones((5, 2, 4))
+            >>> gru = tm.nn.GRU(3).init(0, (None, xs[0]), call_method="step")
+            >>> carry, ys = jax.lax.scan(lambda h, x: gru.step(h, x), gru.initial_carry(xs[0]), xs)
+            >>> np.allclose(ys[:, 0], gru(xs[:, 0]), atol=1e-6)
+            True
+        """
+        if self.reverse:
+            raise ValueError(
+                f"{describe(self)} has `reverse=True`, so its output at one step depends on the "
+                "later steps. Call it on the whole sequence, or give the steps from last to first "
+                "to `layer.replace(reverse=False).step`."
+            )
+        x = as_array(self, x)
+        parts = self._checked_carry(carry, "carry", x, x.shape[:-1])
+        weights = self._weights(x)
+        new, y = run_step(
+            autocast_input(self, x), weights, parts, cell=self._cell, precision=self.precision
+        )
+        return _unpacked(new), y
+
+    @forward
+    def initial_carry(self, x: ArrayInput) -> Any:
+        """The carry of zeros to start `step` from, with the dtype and sharding that it returns.
+
+        Args:
+            x: One step's input, of shape `(*batch, features_in)`. Its values are not used.
+
+        Examples:
+            >>> x = jnp.ones((2, 4))
+            >>> c, h = tm.nn.LSTM(3, features_in=4).init(0).initial_carry(x)
+            >>> h.tolist()
+            [[0.0, 0.0, 0.0], [0.0, 0.0, 0.0]]
+        """
+        x = as_array(self, x)
+        weights = self._weights(x)
+        return _unpacked(zero_carry(autocast_input(self, x), weights, parts=len(self._carried)))
 
     def _checked_carry(
-        self, x: jax.Array, given: _CarryInput | None
+        self, given: _CarryInput | None, name: str, x: jax.Array, batch: tuple[int, ...]
     ) -> tuple[jax.Array | None, ...]:
-        """Each part of the initial carry; None stands for zeros."""
-        count, shape = len(self._carried), (*x.shape[:-2], self.features_out)
+        """Each part of a carry; None stands for zeros."""
+        count, shape = len(self._carried), (*batch, self.features_out)
         if given is None:
             return (None,) * count
         parts = given if count > 1 and isinstance(given, tuple | list) else [given]
         if [getattr(part, "shape", None) for part in parts] != [shape] * count:
             what = f"a pair ({', '.join(self._carried)}) of arrays" if count > 1 else "an array"
             raise ValueError(
-                f"{describe(self)} expected {what} of shape {shape} for `initial_carry`, "
-                f"but got {brief(given)}."
+                f"{describe(self)} expected {what} of shape {shape} for `{name}`, to go with an "
+                f"input of shape {x.shape}, but got {brief(given)}. Give the carry that it "
+                "returned, or None for zeros."
             )
         return tuple(map(jnp.asarray, parts))
 
@@ -139,6 +183,10 @@ class _Recurrent(Weighted):
                 f"but they run from {values.min()} to {values.max()}."
             )
         return lengths
+
+
+def _unpacked(carry: tuple[jax.Array, ...]) -> Any:
+    return carry[0] if len(carry) == 1 else carry
 
 
 class GRU(_Recurrent):
@@ -175,6 +223,7 @@ class GRU(_Recurrent):
         [[True, True, True], [True, False, False]]
     """
 
+    _cell = GRU_CELL
     _gates = 3
     _carried = ("h",)
 
@@ -182,15 +231,6 @@ class GRU(_Recurrent):
 
     def _shapes(self, features_in: int) -> Shapes:
         return super()._shapes(features_in) | {"recurrent_bias": (self.features_out,)}
-
-    @staticmethod
-    def _cell(carry: _Carry, from_x: jax.Array, from_h: jax.Array, *weights: jax.Array) -> _Carry:
-        (h,), (recurrent_bias,) = carry, weights
-        x_r, x_z, x_n = jnp.split(from_x, 3, axis=-1)
-        h_r, h_z, h_n = jnp.split(from_h, 3, axis=-1)
-        r, z = jax.nn.sigmoid(x_r + h_r), jax.nn.sigmoid(x_z + h_z)
-        n = jnp.tanh(x_n + r * add_bias(h_n, recurrent_bias))
-        return ((1 - z) * n + z * h,)
 
 
 class LSTM(_Recurrent):
@@ -225,56 +265,6 @@ class LSTM(_Recurrent):
         ((2, 3, 4), True)
     """
 
+    _cell = LSTM_CELL
     _gates = 4
     _carried = ("c", "h")
-
-    @staticmethod
-    def _cell(carry: _Carry, from_x: jax.Array, from_h: jax.Array, *weights: jax.Array) -> _Carry:
-        i, f, g, o = jnp.split(from_x + from_h, 4, axis=-1)
-        c = jax.nn.sigmoid(f) * carry[0] + jax.nn.sigmoid(i) * jnp.tanh(g)
-        return c, jax.nn.sigmoid(o) * jnp.tanh(c)
-
-
-# Inlined, the loop of an eager gradient would be compiled again at each call.
-@functools.partial(compiled, inline=False)
-def _run_sequence(
-    x: jax.Array,
-    weights: list[jax.Array],
-    lengths: jax.Array | None,
-    initial_carry: tuple[jax.Array | None, ...],
-    *,
-    cell: Callable[..., _Carry],
-    reverse: bool,
-    precision: jax.lax.PrecisionLike,
-) -> tuple[_Carry, jax.Array]:
-    """The last carry, and the output at every step."""
-    kernel, recurrent_kernel, bias, *cell_weights = jax.tree.map(whole, weights)
-    x = whole(x, keep=x.ndim - 2)
-    live = None  # or booleans of shape `(*batch, time, 1)`, False for padding
-    if lengths is not None:
-        steps = jax.lax.broadcast_to_rank(jnp.arange(x.shape[-2])[:, None], x.ndim)
-        live = steps < lengths[..., None, None]
-        x = jnp.where(live, x, 0)  # padding may hold anything, and a NaN would reach the gradients
-    from_x = add_bias(jnp.matmul(x, kernel, precision=precision), bias)
-    dtype, from_x = from_x.dtype, at_least_float32(from_x)
-    # The loop works in float32, so that it sums the weights' gradients over the steps in float32.
-    # A cast back inside it would not do: under a second derivative, JAX lifts that out of the loop.
-    recurrent_kernel, *cell_weights = jax.tree.map(widen, (recurrent_kernel, *cell_weights))
-
-    def step(carry: _Carry, inputs: tuple[jax.Array, jax.Array | None]) -> tuple[_Carry, jax.Array]:
-        from_x, live = inputs
-        from_h = jnp.matmul(carry[-1], recurrent_kernel, precision=precision)
-        new = cell(carry, from_x, from_h, *cell_weights)
-        if live is None:
-            return new, new[-1]
-        kept = tuple(jnp.where(live, a, b) for a, b in zip(new, carry, strict=True))
-        return kept, jnp.where(live, new[-1], 0)
-
-    # Made like the input, so that it is split over a mesh as the input is.
-    zeros = jnp.zeros_like(from_x.sum(-2)[..., : recurrent_kernel.shape[0]])
-    start = tuple(
-        zeros if part is None else zeros + part.astype(zeros.dtype) for part in initial_carry
-    )
-    by_time = jax.tree.map(lambda array: jnp.moveaxis(array, -2, 0), (from_x, live))
-    carry, outputs = jax.lax.scan(step, start, by_time, reverse=reverse)
-    return carry, jnp.moveaxis(outputs, 0, -2).astype(dtype)
