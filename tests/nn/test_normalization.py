@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.jet import jet
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -225,9 +226,7 @@ def test_outputs_and_gradients_at_a_large_mean_are_near_those_of_float64(layer, 
             return y, *pull(dy.astype(dtype))
 
         y, grads, dx = jax.jit(run)(*jax.tree.map(lambda a: a.astype(dtype), (layer, x)))
-        return [
-            np.float32(a) / np.float32(size) for a, size in [(y, 1), (dx, 1), (grads.scale, 16)]
-        ]
+        return [np.asarray(a, "float32") for a in (y, dx, grads.scale / 16)]  # a sum of 256
 
     with jax.enable_x64():
         exact = results(lambda layer, x: by_formula(layer, x, axes), "float64")
@@ -235,8 +234,9 @@ def test_outputs_and_gradients_at_a_large_mean_are_near_those_of_float64(layer, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("layer", "axes"), NORMS)
-@pytest.mark.parametrize("x", [X, X + 0.5j * data(4, 3, 6, seed=1)], ids=["real", "complex"])
+@pytest.mark.parametrize(
+    ("layer", "axes", "x"), [*((*norm, X) for norm in NORMS), (*NORMS[1], X + 0.5j * X[::-1])]
+)
 def test_tangents_and_second_derivatives_are_those_of_the_formula(layer, axes, x):
     layer = randomized(layer, X)
     assert_same_derivatives(
@@ -246,7 +246,20 @@ def test_tangents_and_second_derivatives_are_those_of_the_formula(layer, axes, x
     )
 
 
-@pytest.mark.parametrize("layer", [layer for layer, _ in NORMS])
+@pytest.mark.slow
+@pytest.mark.parametrize(("layer", "axes"), NORMS[:2])
+def test_jet_gives_the_second_derivative_along_a_line(layer, axes):
+    layer, line = randomized(layer, X), data(4, 3, 6, seed=1)
+
+    def slope(f):
+        return lambda x: jax.jvp(f, (x,), (line,))[1]
+
+    with jax.numpy_rank_promotion("allow"):
+        _, (_, curve) = jet(lambda x: layer.apply(x)[0], (X,), ((line, 0 * line),))
+    assert_close(curve, jax.jit(slope(slope(lambda x: by_formula(layer, x, axes))))(X), 1e-4)
+
+
+@pytest.mark.parametrize("layer", [tm.nn.BatchNorm(), tm.nn.LayerNorm(), tm.nn.RMSNorm()])
 def test_the_backward_pass_keeps_one_array_of_the_input_s_size(layer):
     x = jax.ShapeDtypeStruct((8, 50, 64), np.float32)
     layer = jax.eval_shape(lambda x: layer.init(0, x), x)

@@ -1,6 +1,5 @@
 """The arithmetic of the normalization layers, on arrays that the layers have checked."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -72,16 +71,28 @@ def _recomputed_on_a_cpu(f: Callable[..., Any], *arrays: jax.Array) -> Any:
 
     On a GPU, a checkpoint would stop XLA from fusing that pass with its neighbours.
     """
-    if not is_on_one_cpu(*arrays):
-        return f(*arrays)
+
+    def tangent(_: Any, *tangents: jax.Array, inputs: Sequence[jax.Array]) -> Any:
+        with lean_scope():
+            return jax.jvp(jax.checkpoint(f), inputs, tangents)[1]
+
+    result = f(*arrays)
+    return _with_tangent(tangent, result, *arrays) if is_on_one_cpu(*arrays) else result
+
+
+def _with_tangent(rule: Callable[..., Any], result: Any, *inputs: Any) -> Any:
+    """`result`, whose tangent is `rule(result, *tangents, inputs=inputs)`.
+
+    The result is computed outside the `custom_jvp`, since `jet` fails on any operation inside one.
+    """
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        with lean_scope():
-            return jax.jvp(jax.checkpoint(f), primals, tangents)
+        result = identity(*primals)
+        return result, rule(result, *tangents[1:], inputs=primals[1:])
 
-    lean = jax.custom_jvp(f)  # so that only derivatives hold a checkpoint, which `jet` cannot run
-    lean.defjvp(jvp)
-    return lean(*arrays)
+    identity = jax.custom_jvp(lambda result, *_: result)
+    identity.defjvp(jvp)
+    return identity(result, *inputs)
 
 
 @compiled
@@ -95,7 +106,7 @@ def layer_norm(
     features: tuple[int, ...] = (-1,),
     axis_name: Hashable = None,
 ) -> jax.Array:
-    y, _ = _normalize(at_least_float32(x), epsilon, reduced, axis_name, True)
+    y = _normalize(at_least_float32(x), epsilon, reduced, axis_name, centre=True)
     return to_input_dtype(_scale_and_shift(y, scale, bias, features), x)
 
 
@@ -109,7 +120,7 @@ def rms_norm(
     features: tuple[int, ...] = (-1,),
     axis_name: Hashable = None,
 ) -> jax.Array:
-    y, _ = _normalize(at_least_float32(x), epsilon, reduced, axis_name, False)
+    y = _normalize(at_least_float32(x), epsilon, reduced, axis_name, centre=False)
     return to_input_dtype(_scale_and_shift(y, scale, None, features), x)
 
 
@@ -128,7 +139,7 @@ def group_norm(
     if assumes_batch:
         epsilon = epsilon + _zero_unless_mapped(x, (scale, bias), axis_name)
     grouped = at_least_float32(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    y, _ = _normalize(grouped, epsilon, (*spatial, -1), axis_name, True)
+    y = _normalize(grouped, epsilon, (*spatial, -1), axis_name, centre=True)
     return to_input_dtype(_scale_and_shift(y.reshape(x.shape), scale, bias), x)
 
 
@@ -174,31 +185,24 @@ def _mean(x: jax.Array, axes: tuple[int, ...], axis_name: Hashable) -> jax.Array
     return local if axis_name is None else jax.lax.pmean(local, axis_name)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
 def _normalize(
-    x: jax.Array, epsilon: float, axes: tuple[int, ...], axis_name: Hashable, centre: bool
-) -> tuple[jax.Array, jax.Array]:
-    """`x`, centred if asked, and scaled to a mean square of 1; and the factor that scaled it."""
-    if centre:  # E[x²] - E[x]² loses every digit when the mean is large
-        x = x - _mean(x, axes, axis_name)
-    factor = jax.lax.rsqrt(_mean(_real_product(x, x), axes, axis_name) + epsilon)
-    return x * factor, factor
+    x: jax.Array, epsilon: float, axes: tuple[int, ...], axis_name: Hashable, *, centre: bool
+) -> jax.Array:
+    """`x`, centred if asked, and scaled to a mean square of 1."""
 
+    def centred(x: jax.Array) -> jax.Array:
+        return x - _mean(x, axes, axis_name) if centre else x
 
-@_normalize.defjvp
-def _normalize_jvp(
-    axes: tuple[int, ...],
-    axis_name: Hashable,
-    centre: bool,
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
-) -> Any:
-    """It reads only the results, so the backward pass does not keep the input as well."""
-    (x, epsilon), (dx, d_epsilon) = primals, tangents
-    y, factor = _normalize(x, epsilon, axes, axis_name, centre)
-    dy = (dx - _mean(dx, axes, axis_name) if centre else dx) * factor
-    shrink = _mean(_real_product(y, dy), axes, axis_name) + d_epsilon * factor * factor / 2
-    return (y, factor), (dy - y * shrink, -factor * shrink)
+    def tangent(result: Any, dx: jax.Array, d_epsilon: jax.Array, inputs: Any) -> Any:
+        """It reads only the result, so the backward pass does not keep the input as well."""
+        y, factor = result
+        dy = centred(dx) * factor
+        shrink = _mean(_real_product(y, dy), axes, axis_name) + d_epsilon * factor * factor / 2
+        return dy - y * shrink, -factor * shrink
+
+    y = centred(x)  # first: E[x²] - E[x]² loses every digit when the mean is large
+    factor = jax.lax.rsqrt(_mean(_real_product(y, y), axes, axis_name) + epsilon)
+    return _with_tangent(tangent, (y * factor, factor), x, epsilon)[0]
 
 
 def _scale_and_shift(
