@@ -187,6 +187,17 @@ def test_a_split_batch_and_split_heads_are_never_gathered(kind):
 
 
 @pytest.mark.slow
+def test_only_the_mask_or_the_bias_is_split():
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+    layer, x, bias = attention(), data(2, 48, 8), data(1, 4, 48, 48)
+    mask = data(2, 1, 48, 48) > 0
+    with small_blocks(), jax.set_mesh(mesh):
+        split = jax.device_put((bias, mask), (P(None, "model"), P("data", None, "model")))
+        y = jax.jit(lambda bias, mask: layer(x, bias=bias, mask=mask))(*split)
+    assert_close(y, layer(x, bias=bias, mask=mask))
+
+
+@pytest.mark.slow
 def test_a_split_length():
     mesh = jax.make_mesh((4,), ("length",), (AxisType.Auto,))
     layer, x = attention(causal=True), data(2, 48, 8)
@@ -240,6 +251,23 @@ def test_sixteen_bits_are_near_float32(dtype, tolerance):
     f = jax.jit(with_gradients)
     results, expected = f(layer.setup_mixed_precision(True, dtype), x), f(layer, x)
     assert max(map(error, jax.tree.leaves(results), jax.tree.leaves(expected))) < tolerance
+
+
+@pytest.mark.slow
+def test_offsets_that_all_keys_and_values_share_do_not_spoil_a_16_bit_gradient():
+    x = data(1, 520, 32)
+    layer = nn.MultiHeadAttention(32, 1, causal=True).init(0, x[:, :2])
+    layer = layer.at["key.bias"].set(10 * data(32)).at["value.bias"].set(10 * data(32, seed=1))
+    f = jax.jit(lambda layer: with_gradients(layer, x)[0][0].query.kernel)
+    assert error(f(layer.setup_mixed_precision(True)), f(layer)) < 0.05
+
+
+@pytest.mark.slow
+def test_a_second_gradient_needs_less_than_one_matrix_of_scores():
+    layer = nn.MultiHeadAttention(16, 1, features_in=16).init(0)
+    gradient = jax.grad(lambda x: (layer(x) ** 2).sum())
+    second = jax.jit(jax.grad(lambda x: (gradient(x) ** 2).sum())).lower(data(16384, 16))
+    assert second.compile().memory_analysis().temp_size_in_bytes < 16384**2  # a byte for each
 
 
 def temporaries(model, length, **options):

@@ -22,7 +22,7 @@ from treemod.nn.dropout import Noise, varying_axes
 from treemod.nn.masks import KeyView, both, shown_by_order, shown_in
 from treemod.nn.products import logits_of, weighted_sums
 from treemod.placement.dtypes import widened
-from treemod.placement.explicit import explicit_spec
+from treemod.placement.explicit import explicit_spec, resplit, whole
 
 _LONGEST_WHOLE = 512
 _SHORTEST_SIDE, _LONGEST_SIDE = 256, 1024
@@ -73,15 +73,21 @@ def attend_in_blocks(
     rules: Rules,
 ) -> jax.Array:
     """The weighted means, for arrays with the axes `(batch, length, heads, depth)`."""
+    view = jax.tree.map(lambda x: whole(x, keep=2), view)
     heads = Heads(query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), view, noise)
-    return _softmax(rules, _varying_alike(heads)).mean.swapaxes(1, 2)
+    return _softmax(rules, _split_alike(heads)).mean.swapaxes(1, 2)
 
 
-def _varying_alike(heads: Heads) -> Heads:
-    """Under `shard_map`, the loops' carries take their types from the queries."""
-    missing = frozenset().union(*map(varying_axes, jax.tree.leaves(heads)))
-    missing -= varying_axes(heads.query)
-    return heads._replace(query=jax.lax.pcast(heads.query, tuple(missing), to="varying"))
+def _split_alike(heads: Heads) -> Heads:
+    """Split the heads over a mesh wherever any array is split, as the loops' carries will be."""
+    arrays = heads[:3]
+    for x in jax.tree.leaves(heads[:4]):
+        for axis, split in enumerate(explicit_spec(x)[:2]):
+            if split:
+                arrays = [resplit(y, axis, split, jax.typeof(x).sharding.mesh) for y in arrays]
+    query, key, value = arrays
+    missing = frozenset().union(*map(varying_axes, jax.tree.leaves(heads))) - varying_axes(query)
+    return Heads(jax.lax.pcast(query, tuple(missing), to="varying"), key, value, *heads[3:])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -122,7 +128,7 @@ def _sums(rules: Rules, heads: Heads, total: jax.Array, highest: jax.Array) -> A
 
     def from_block(wide: Heads, rows: Span, columns: Span) -> tuple[jax.Array, jax.Array]:
         block = _block_of(wide, rows, columns)
-        block = Heads(*(x.astype(heads.query.dtype) for x in block[:3]), *block[3:])
+        block = Heads(*(x.astype(heads.query.dtype) for x in block[:2]), *block[2:])
         weights = jnp.exp(_scores(block, rules, rows, columns) - rows.of(highest))
         weights *= 1 / rows.of(total)
         return _mixed(weights, block, rules, rows, columns), weights.sum(-1, keepdims=True)
@@ -131,7 +137,8 @@ def _sums(rules: Rules, heads: Heads, total: jax.Array, highest: jax.Array) -> A
         wide = Heads(*map(widen, heads[:3]), *heads[3:])  # the gradients are sums over blocks
 
         def add_block(so_far: Any, rows: Span, columns: Span) -> Any:
-            return tuple(map(rows.add_to, so_far, from_block(wide, rows, columns)))
+            parts = jax.checkpoint(lambda: from_block(wide, rows, columns), prevent_cse=False)()
+            return tuple(map(rows.add_to, so_far, parts))
 
         return _loop(add_block, _zero_sums(heads.query), heads, rules)
 
@@ -163,9 +170,10 @@ def _mixed(
 ) -> jax.Array:
     """The sums of a block's values with these weights, after any dropout."""
     if block.noise is not None:
-        whole = *weights.shape[:2], rows.length, columns.length
-        weights = block.noise.drop(weights, (0, 0, rows.start, columns.start), whole)
-    return weighted_sums(weights, block.value, rules.precision)
+        shape = *weights.shape[:2], rows.length, columns.length
+        weights = block.noise.drop(weights, (0, 0, rows.start, columns.start), shape)
+    # In 16 bits, the gradients of a query's scores would no longer add up to 0.
+    return weighted_sums(weights, widen(block.value), rules.precision)
 
 
 # Cut the queries and the keys into spans, and loop over the pairs of them.
@@ -245,10 +253,10 @@ def _loop(step: Callable[[Any, Span, Span], Any], carry: Any, heads: Heads, rule
     def visit(carry: Any, first: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
         return step(carry, Span(first[0], height, queries), Span(first[1], width, keys)), None
 
-    # Without the `checkpoint`, JAX would store each block's weights for the backward pass, and
-    # under an outer `scan` each block's mask, to lift it out of that loop.
+    # Tied to the arrays, or an outer `scan` would store every block's mask to lift it out.
+    firsts, _ = jax.lax.optimization_barrier((firsts, jax.lax.stop_gradient(heads)))
     with lean_scope(passes):
-        return jax.lax.scan(jax.checkpoint(visit, prevent_cse=False), carry, firsts)[0]
+        return jax.lax.scan(visit, carry, firsts)[0]
 
 
 def _side(query: jax.Array) -> int:

@@ -21,7 +21,6 @@ from treemod.nn.arithmetic import compiled, to_input_dtype, widen
 from treemod.nn.checks import ArrayInput, as_array, axis_of, number_between
 from treemod.nn.layer import Layer
 from treemod.placement.explicit import explicit_spec, resplit
-from treemod.run.call import forward
 from treemod.run.keys import next_key
 from treemod.run.runs import is_dry_run
 from treemod.run.scope import describe
@@ -83,14 +82,6 @@ class Dropout(Layer):
         )
         return y
 
-    @forward
-    def _next_key(self, like: jax.Array) -> jax.Array:
-        """Advance as a call on an array `like` this does, and give the key of that call's mask."""
-        seeded = is_seeded()
-        axes, by_row = shard_axes_of(self, like, seeded), not seeded and not is_dry_run(self)
-        self.key, words = _next_words(self.key, like, shard_axes=axes, by_row=by_row)
-        return words
-
 
 def has_noise(layer: Module) -> bool:
     """Whether `noise_of` may stand for a call: it is Dropout's own, and no hook has selected it."""
@@ -102,10 +93,14 @@ def noise_of(layer: Dropout, *sources: Any) -> Noise | None:
     """Stand for a call on the weights that attention forms from `sources`, block by block."""
     if layer.rate == 0:
         return None
-    like = sum(jnp.sum(x[None][:0], dtype=float) for x in jax.tree.leaves(sources))
-    like = jnp.reshape(like, (1, 1, 1, 1))  # a zero, which is mapped if any source is
-    shared = tuple(axis_of(layer, like, axis) % 4 for axis in layer.broadcast_dims)
-    return Noise(layer._next_key(like), 1 - layer.rate, shared)
+    zero = sum(jnp.sum(x[None][:0], dtype=float) for x in jax.tree.leaves(sources))
+    empty = jnp.broadcast_to(zero, (0, 0, 0, 0))  # which is mapped if any source is
+    key, seeded = layer.key, is_seeded()
+    axes, by_row = shard_axes_of(layer, empty, seeded), not seeded and not is_dry_run(layer)
+    words = _mask_words(key, empty, shard_axes=axes, by_row=by_row)
+    layer(empty)  # to advance its key
+    shared = tuple(axis_of(layer, empty, axis) % 4 for axis in layer.broadcast_dims)
+    return Noise(words, 1 - layer.rate, shared)
 
 
 @jax.tree_util.register_dataclass
@@ -113,8 +108,8 @@ def noise_of(layer: Dropout, *sources: Any) -> Noise | None:
 class Noise:
     """The mask of one call of a `Dropout`, any block of which can be drawn on its own.
 
-    JAX's default generator hashes each element's index, and so does this. It therefore gives the
-    mask that a call on the whole array would.
+    JAX's default generator hashes each element's index, and so does this. With JAX's default
+    settings, it therefore gives the mask that a call on the whole array would.
     """
 
     words: jax.Array  # the key
@@ -179,12 +174,13 @@ def _drop(
 
 
 @compiled
-def _next_words(
+def _mask_words(
     key: jax.Array, x: jax.Array, *, shard_axes: tuple[Hashable, ...], by_row: bool
-) -> tuple[jax.Array, jax.Array]:
-    later, now = _keys(key, x, shard_axes, by_row)
+) -> jax.Array:
+    """The key from which `_drop` would draw its mask, as two words."""
+    _, now = _keys(jax.random.clone(key), x, shard_axes, by_row)
     is_default = jax.random.key_impl(now) == "threefry2x32"
-    return later, jax.random.key_data(now) if is_default else jax.random.bits(now, (2,), "uint32")
+    return jax.random.key_data(now) if is_default else jax.random.bits(now, (2,), "uint32")
 
 
 def _keys(

@@ -16,6 +16,8 @@ from treemod.nn.arithmetic import widen
 from treemod.placement.dtypes import widened
 from treemod.placement.explicit import explicit_spec
 
+_FEW_ROWS = 32  # as in decoding, where to widen the cache would take longer than the product
+
 
 def logits_of(query: jax.Array, key: jax.Array, precision: jax.lax.PrecisionLike) -> jax.Array:
     """The product of each query and key, in float32 at least: `(batch, heads, queries, keys)`."""
@@ -44,9 +46,9 @@ def _by_key_head(form: str, left: jax.Array, right: jax.Array, precision: Any) -
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 3))
 def _wide_product(form: str, left: jax.Array, right: jax.Array, precision: Any) -> jax.Array:
     """`jnp.einsum`, with a result in float32 at least."""
-    wide = widened(left.dtype)
+    wide, rows = widened(left.dtype), left.shape[2]
     product = functools.partial(jnp.einsum, form, precision=precision, preferred_element_type=wide)
-    if wide == left.dtype:
+    if wide == left.dtype or (isinstance(rows, int) and rows <= _FEW_ROWS):
         return product(left, right)
     # On a CPU, XLA's kernel for 16-bit operands and a wider result can be slow, or missing.
     return jax.lax.platform_dependent(
