@@ -42,7 +42,7 @@ _LEAN = "treemod_lean"
 
 
 def lean_scope(passes: Fraction | None = None) -> contextlib.AbstractContextManager[object]:
-    """A name around work that a layer rearranges to save memory, so that its FLOPs stay the same.
+    """A name around work that a layer rearranges to save memory, to count it as in its plain form.
 
     What a `checkpoint` inside it recomputes does not count. A `scan` inside it counts as `passes`
     runs of its body, whatever it skips or repeats.

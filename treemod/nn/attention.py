@@ -75,8 +75,8 @@ class MultiHeadAttention(Layer):
     **Long inputs.** With more than 512 queries and keys, or symbolic lengths, it works in blocks,
     so that memory grows linearly with the length. It skips the blocks that `causal` and `window`
     hide, except with a cache or a symbolic length, or for a window between given `positions`. The
-    results are those of whole scores up to rounding, and dropout drops the same weights. The scores
-    are formed whole if the `dropout` child is captured, or is a layer of your own.
+    scores are still formed whole if `Explicit` mesh axes split the length, or if the `dropout` child
+    is captured or is a layer of your own. A summary shows that child's call with an empty array.
 
     **cuDNN.** The kernel needs a head width that is a multiple of 8 and at most 128, or 256 on
     Hopper and later GPUs. It has not been run on a GPU: the tests lower it for CUDA, and compare

@@ -125,25 +125,20 @@ def _softmax_jvp(rules: Rules, primals: Sequence[Heads], tangents: Sequence[Head
 
 def _sums(rules: Rules, heads: Heads, total: jax.Array, highest: jax.Array) -> Any:
     """Each query's sum of weighted values, and of weights, with the softmax's terms held fixed."""
+    wide = Heads(*map(widen, heads[:3]), *heads[3:])  # the gradients are sums over blocks
 
-    def from_block(wide: Heads, rows: Span, columns: Span) -> tuple[jax.Array, jax.Array]:
+    def from_block(rows: Span, columns: Span) -> tuple[jax.Array, jax.Array]:
         block = _block_of(wide, rows, columns)
         block = Heads(*(x.astype(heads.query.dtype) for x in block[:2]), *block[2:])
         weights = jnp.exp(_scores(block, rules, rows, columns) - rows.of(highest))
         weights *= 1 / rows.of(total)
         return _mixed(weights, block, rules, rows, columns), weights.sum(-1, keepdims=True)
 
-    def from_all(heads: Heads) -> Any:
-        wide = Heads(*map(widen, heads[:3]), *heads[3:])  # the gradients are sums over blocks
+    def add_block(so_far: Any, rows: Span, columns: Span) -> Any:
+        parts = jax.checkpoint(lambda: from_block(rows, columns), prevent_cse=False)()
+        return tuple(map(rows.add_to, so_far, parts))
 
-        def add_block(so_far: Any, rows: Span, columns: Span) -> Any:
-            parts = jax.checkpoint(lambda: from_block(wide, rows, columns), prevent_cse=False)()
-            return tuple(map(rows.add_to, so_far, parts))
-
-        return _loop(add_block, _zero_sums(heads.query), heads, rules)
-
-    with lean_scope():
-        return jax.checkpoint(from_all, prevent_cse=False)(heads)
+    return _loop(add_block, _zero_sums(heads.query), heads, rules)
 
 
 def _zero_sums(query: jax.Array) -> tuple[jax.Array, jax.Array]:
