@@ -187,14 +187,26 @@ def test_a_split_batch_and_split_heads_are_never_gathered(kind):
 
 
 @pytest.mark.slow
-def test_only_the_mask_or_the_bias_is_split():
+@pytest.mark.parametrize(
+    ("name", "spec"), [("bias", P(None, "model")), ("mask", P("data", None, "model"))]
+)
+def test_only_the_mask_or_the_bias_is_split(name, spec):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
-    layer, x, bias = attention(), data(2, 48, 8), data(1, 4, 48, 48)
-    mask = data(2, 1, 48, 48) > 0
+    layer, x, pairs = attention(), data(2, 48, 8), data(2, 4, 48, 48)
+    pairs = pairs > 0 if name == "mask" else pairs
     with small_blocks(), jax.set_mesh(mesh):
-        split = jax.device_put((bias, mask), (P(None, "model"), P("data", None, "model")))
-        y = jax.jit(lambda bias, mask: layer(x, bias=bias, mask=mask))(*split)
-    assert_close(y, layer(x, bias=bias, mask=mask))
+        y = jax.jit(lambda pairs: layer(x, **{name: pairs}))(jax.device_put(pairs, spec))
+    assert_close(y, jax.jit(layer)(x, **{name: pairs}))
+
+
+@pytest.mark.slow
+def test_grouped_heads_with_split_queries():
+    mesh = jax.make_mesh((4,), ("length",), (AxisType.Explicit,))
+    layer, x = attention(num_kv_heads=2), data(2, 48, 8)
+    with small_blocks(), jax.set_mesh(mesh):
+        y = jax.jit(lambda x: layer(x, X))(jax.device_put(x, P(None, "length")))
+    assert y.sharding.spec[1] == "length"
+    assert_close(y, jax.jit(layer)(x, X))
 
 
 @pytest.mark.slow
