@@ -50,6 +50,10 @@ def test_a_pause_in_one_run_counts_for_nothing():
     assert times(*([("first", 0, end)] for end in (10, 9000, 10))) == {1: 10}
 
 
+def test_an_operation_that_is_quicker_than_the_clock_still_has_a_time():
+    assert times([("first", 5, 5)]) == {1: 1}
+
+
 def test_the_cost_of_recording_is_taken_off_a_long_loop_on_a_cpu():
     run = [("loop", 0, 5000), ("second", 5000, 6000)]
     for start in range(0, 5000, 50):  # each is followed by a gap of 10

@@ -1,5 +1,7 @@
 """What `tm.profile` charges to which row, that it leaves no trace, and what it refuses."""
 
+import concurrent.futures
+import contextlib
 import functools
 import os
 import pickle
@@ -87,12 +89,13 @@ def test_a_donating_step_is_left_as_it_was(tmp_path, monkeypatch):
 
 
 @slow
-def test_a_step_may_pair_its_model_with_other_trees_and_have_compiler_options():
+@pytest.mark.parametrize(
+    "options", [{"compiler_options": {"xla_embed_ir_in_executable": False}}, {"inline": True}]
+)
+def test_a_donating_step_may_pair_its_model_with_other_trees_and_have_options(options):
     tx, model = optax.adam(0.1), chain()
 
-    options = {"xla_embed_ir_in_executable": False}
-
-    @functools.partial(jax.jit, donate_argnums=0, compiler_options=options)
+    @functools.partial(jax.jit, donate_argnums=0, **options)
     def step(model, state, x):
         updates, state = tx.update(jax.grad(loss)(model, x), state)
         return optax.apply_updates(model, updates), state
@@ -133,6 +136,38 @@ class Coder(tm.Module):
 )
 def test_a_method_that_hooks_do_not_see_keeps_the_paths(way):
     assert products(way(Coder().init(0, X))) == {"blocks.1": 1, "blocks.2": 2}
+
+
+@slow
+def test_the_method_that_is_profiled_keeps_its_own_work():
+    class Head(tm.Module):
+        inner: tm.Module
+
+        def score(self, x):
+            return self.inner(x) @ self.inner.kernel
+
+    assert products(tm.profile(Head(linear().init(0, X)).score, X)) == {"*": 1, "inner": 1}
+
+
+@slow
+def test_one_model_may_be_given_twice():
+    model = chain()
+    result = tm.profile(lambda online, target, x: online(x) + target.a(x), model, model, X)
+    assert products(result) == {"online.a": 1, "online.b": 1, "target.a": 1}
+
+
+@slow
+def test_a_module_that_the_function_makes_is_not_taken_for_one_of_its_class():
+    model = nn.Sequential(a=linear(), act=nn.Lambda(jnp.sin)).init(0, X)
+    result = tm.profile(lambda model, x: nn.Lambda(lambda y: y.T @ y).init(0)(model(x)), model, X)
+    assert products(result) == {"a": 1, "<Lambda>": 1}
+
+
+@slow
+def test_names_may_have_any_characters():
+    layers = {name: nn.Lambda(jnp.sin) for name in ("<s>", "a->", "#;%b", "é\n[1]*")}
+    result = tm.profile(nn.Sequential(**layers).init(0, X), X)
+    assert [passes(result, name) for name in layers] == [["forward"]] * 4
 
 
 def test_alike_models_are_told_apart_by_the_weights_they_read():
@@ -249,6 +284,26 @@ def test_the_work_of_a_while_loop_is_unknown_but_it_has_a_time():
 
 
 @slow
+def test_the_work_of_a_call_that_may_be_skipped_is_unknown():
+    def choose(model, x, first):
+        return jax.lax.cond(first, model.a, model.b, model.c(x))
+
+    model = nn.Sequential(a=linear(), b=linear(), c=linear()).init(0, X)
+    result = tm.profile(choose, model, X, jnp.array(True))
+    assert [row.flops for row in result.rows] == [0, None, None, PRODUCT, 0]
+    assert passes(result, "a") and not passes(result, "b")
+
+
+@slow
+def test_a_linear_solver_is_opened():
+    def solve(model, x):
+        return jax.scipy.sparse.linalg.cg(model, x, maxiter=3)[0]
+
+    result = tm.profile(solve, chain(), np.ones((256, 16), "float32"))
+    assert passes(result, "a") == passes(result, "b") == ["forward"]
+
+
+@slow
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_arguments_may_be_sharded(kind):
     mesh = jax.make_mesh((4,), ("data",), (kind,))
@@ -286,6 +341,30 @@ def test_a_refusal_leaves_no_file(words, tmp_path, monkeypatch):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=words):
         REFUSALS[words](chain())
     assert list(tmp_path.iterdir()) == []
+
+
+def test_another_thread_may_not_profile_meanwhile():
+    def f(model, x):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(tm.profile, chain(), X).result()
+
+    with pytest.raises(RuntimeError, match="Only one profile"):
+        tm.profile(f, chain(), X)
+
+
+def test_ctrl_c_under_the_profiler_leaves_nothing_behind(tmp_path, monkeypatch):
+    def interrupt(name):
+        if list(tmp_path.iterdir()):  # the profiler's folder
+            raise KeyboardInterrupt
+        return contextlib.nullcontext()
+
+    model, options = chain(), dict(jax.config.values)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(jax.profiler, "TraceAnnotation", interrupt)
+        tm.profile(model, X)
+    assert list(tmp_path.iterdir()) == [] and jax.config.values == options
+    assert products(tm.profile(model, X)) == {"a": 1, "b": 1}
 
 
 def test_a_trace_that_is_running_survives_the_refusal(tmp_path, monkeypatch):

@@ -184,4 +184,4 @@ def time_by_label(
     totals: dict[int | None, float] = collections.defaultdict(float)
     for name, time, count in typical:
         totals[program.label(name)] += count * max(time - cost, time / 20)  # it did take some
-    return totals
+    return {label: max(total, 1) for label, total in totals.items()}  # even on a coarse clock

@@ -30,7 +30,8 @@ PASSES = "forward", "backward", "recomputed"
 LABEL = re.compile(r"treemod_account_(\d+)")
 
 # The primitives whose inner jaxprs are rewritten. Any other, such as a Pallas kernel, stays whole.
-_OPENED = CONTAINERS - {"custom_partitioning"} | {"while"}
+_OPENED = CONTAINERS - {"custom_partitioning"} | {"custom_linear_solve", "while"}
+_BRANCH = "cond()"  # a name around the branches of a `cond`
 
 
 class Account(NamedTuple):
@@ -50,9 +51,13 @@ class Labeller:
     def __init__(self, places: Mapping[str, ModulePlace]) -> None:
         self._places = places
         self.numbers: dict[Account, int] = {}  # the number in each account's label
+        self.in_branches: set[ModulePlace | None] = set()  # the modules that a `cond` calls
+
+    def _place(self, names: Names) -> ModulePlace | None:
+        return next((self._places[name] for name in reversed(names) if name in self._places), None)
 
     def account(self, names: Names) -> Account:
-        place = next((self._places[name] for name in reversed(names) if name in self._places), None)
+        place = self._place(names)
         if RECOMPUTED in split_at_lean_scope(names)[0]:
             return Account(place, "recomputed")
         return Account(place, "backward" if TRANSPOSED in names else "forward")
@@ -80,7 +85,10 @@ class Labeller:
         def copy(equation: core.JaxprEqn, arrays: list[_Operand]) -> list[_Operand]:
             names = around + names_of(equation)
             account, params = self.account(names), equation.params
+            if _BRANCH in names and account.place != self._place(names[: names.index(_BRANCH)]):
+                self.in_branches.add(account.place)
             if equation.primitive.name in _OPENED:
+                names += (_BRANCH,) if equation.primitive.name == "cond" else ()
                 params = {key: self._parameter(value, names) for key, value in params.items()}
             operands = [read(array, account) for array in arrays]
             equations.append(self._labelled(equation, account, invars=operands, params=params))
@@ -101,6 +109,8 @@ class Labeller:
     def _parameter(self, value: Any, names: Names) -> Any:
         if type(value) is tuple:  # such as the branches of a `cond`
             return tuple(self._parameter(item, names) for item in value)
+        if hasattr(value, "_make"):  # a named tuple, such as a linear solver's functions
+            return value._make(self._parameter(tuple(value), names))
         is_jaxpr = isinstance(value, core.Jaxpr | core.ClosedJaxpr)
         return self.rewrite(value, names) if is_jaxpr else value
 

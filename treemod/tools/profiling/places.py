@@ -60,14 +60,17 @@ class RootRecorder(Recorder):
 
     def enter(self, call: Call) -> None:
         super().enter(call)
-        head, mark, _ = call.path.rpartition(">")  # the path has `<Class>` for an unknown part
-        callers = list(call.and_callers())
-        starts = [each for each in callers if each.path == head + mark]
+        callers = list(call.and_callers())  # a path has `<Class>` for an unknown part
+        unknown = (c.path for c in callers if c.path.endswith(f"<{type(c.module).__name__}>"))
+        head = next(filter(call.path.startswith, unknown), "")
+        starts = [each for each in callers if each.path == head]
         self.roots[self.calls[-1]] = (starts or callers)[-1]
 
 
-def trace(run: Callable[..., Any], arrays: list[Any], arguments: Mapping[str, Any]) -> TracedCalls:
-    """Trace `run(*arrays)`. `arguments` are the trees that hold those arrays, by name."""
+def trace(
+    run: Callable[..., Any], arrays: list[Any], arguments: Mapping[str, Any], shapes: list[Any]
+) -> TracedCalls:
+    """Trace `run(*arrays)`. `arguments` are their trees, by name, with `shapes` in their place."""
     recorders: list[RootRecorder] = []
 
     def watched(*arrays: Any) -> Any:
@@ -79,7 +82,7 @@ def trace(run: Callable[..., Any], arrays: list[Any], arguments: Mapping[str, An
     with _VERSION(next(_versions)):
         closed = jax.make_jaxpr(watched)(*arrays)
     recorder, reads = recorders[-1], collections.defaultdict(set)
-    for names, array in _reads(closed.jaxpr, list(map(id, arrays)), ()):
+    for names, array in _reads(closed.jaxpr, list(map(id, shapes)), ()):
         for name in names:
             reads[name].add(array)
     read_by_root: dict[Call, set[int]] = collections.defaultdict(set)
@@ -132,14 +135,18 @@ class _Models:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.sites: dict[str, list[Site]] = {}
         self._modules: dict[ModulePlace, Node] = {}
-        self._by_outline: dict[Hashable, list[ModulePlace]] = collections.defaultdict(list)
+        # By outline, and then by the id of a leaf.
+        self._holders: dict[Hashable, dict[int, ModulePlace]] = collections.defaultdict(dict)
+        self._alike: dict[Hashable, set[ModulePlace]] = collections.defaultdict(set)
         self._others: dict[Hashable, ModulePlace] = {}
         for name, tree in arguments.items():
             for site in module_sites(Site(name, tree)):
                 if site.owner is None:
                     self._add(site.path, site.value)
         for place, module in self._modules.items():
-            self._by_outline[_outline(module)].append(place)
+            outline = _outline(module)
+            self._holders[outline] |= dict.fromkeys(map(id, leaves_of(module)), place)
+            self._alike[outline, _settings(module)].add(place)
 
     def _add(self, name: str, model: Node) -> None:
         self.sites[name] = sites = walk(model)
@@ -151,13 +158,14 @@ class _Models:
         """Find the module of the arguments that this is a copy of, given the arrays it read."""
         if _constants(module):
             return None
-        alike = self._by_outline[_outline(module)]
-        found = [p for p in alike if not read.isdisjoint(map(id, leaves_of(self._modules[p])))]
+        outline = _outline(module)
+        holders, alike = self._holders[outline], self._alike[outline, _settings(module)]
+        found = {holders[array] for array in read if array in holders}
         if not found and _CONSTANT not in read:  # it has no weights, or they were computed
             found = alike
-        if len(found) > 1:
-            found = [p for p in found if _settings(self._modules[p]) == _settings(module)]
-        return found[0] if len(found) == 1 else None
+        elif len(found) > 1:
+            found &= alike
+        return next(iter(found)) if len(found) == 1 else None
 
     def add(self, module: Node) -> ModulePlace:
         """Name a model that is not known to be an argument after its class, as in `<MLP>`."""

@@ -6,12 +6,13 @@ import math
 import pathlib
 import statistics
 import tempfile
+import threading
 import time
 import types
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
@@ -23,12 +24,14 @@ from treemod.core.storage import Node, leaves_of
 from treemod.core.tracing import is_eager
 from treemod.core.wording import brief
 from treemod.edit.leaves import clone
-from treemod.placement.meta import is_meta, split_arrays
+from treemod.placement.meta import is_meta, shape_of, split_arrays
+from treemod.run.arguments import Inputs
 from treemod.run.keys import KeySource, Seed
 from treemod.run.runs import DryRun
 from treemod.run.scope import current_scope, within
 from treemod.summary.display import Displayed
 from treemod.summary.flops import FREE, Cost, tally
+from treemod.summary.recording import Forward
 from treemod.summary.rows import ROOT, Report
 from treemod.summary.table import Tables
 from treemod.tools.profiling.display import ProfileRow, ProfileTable
@@ -43,6 +46,7 @@ _CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}  # it removes 
 _GPU_OPTIONS = {"xla_gpu_enable_command_buffer": ""}  # they hide the names of kernels
 _UNKNOWN = Account(None, "forward")
 _NESTED = "Only one profile can run at a time. Call `tm.profile` outside the other."
+_RUNNING = threading.Lock()  # JAX's profiler and options belong to the whole process
 
 
 class Profile(Displayed):
@@ -73,8 +77,9 @@ def profile(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     - `rows`: a named tuple for each module, and a last one, `(outside)`, for the work that no
       module does, such as the loss and the optimizer. Each has `path`, `module`, `depth`, the
       seconds of its `forward`, `backward` and `recomputed` work, its `share` of all the time, and
-      its `flops` (None if unknown). Unlike in the table, a row leaves out its children, so the rows
-      add up to `seconds`. `to_records()` gives them as dicts.
+      its `flops` (None if unknown, as for a call inside a `while_loop` or a `cond`). Unlike in the
+      table, a row leaves out its children, so the rows add up to `seconds`. `to_records()` gives
+      them as dicts.
     - `traced_seconds`: the time of the run that the shares come from. That is a second program, in
       which XLA fuses nothing across modules, under JAX's profiler. If it takes 1.5 times as long
       or more, as a long loop of small steps does, the table says so.
@@ -100,22 +105,19 @@ def profile(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         >>> round(sum(row.share for row in result.rows), 6)
         1.0
     """
-    _check(f, args, kwargs)
-    named = _by_name(f, args, kwargs)
+    _check(f)
     if isinstance(model := getattr(f, "__self__", f), Node):
-        function = f.__func__ if isinstance(f, types.MethodType) else type(f).__call__
-        f, args, named = (
-            _dry(function),
-            (model, *args),
-            {"self" if "model" in named else "model": model} | named,
-        )
-    _check_arrays(named)
-    with jax.disable_jit(False):
-        return _profile(f, args, kwargs, named)
+        method = f.__func__ if isinstance(f, types.MethodType) else type(f).__call__
+        f, args = _DryCall(method), (model, *args)
+    _check_arrays(_by_name(f, args, kwargs))
+    with _RUNNING, jax.disable_jit(False):
+        return _profile(f, args, kwargs)
 
 
-def _profile(f: Callable[..., Any], args: Any, kwargs: Any, named: dict[str, Any]) -> Profile:
+def _profile(f: Callable[..., Any], args: Any, kwargs: Any) -> Profile:
     given, rebuild = split_arrays((args, kwargs))
+    shapes = list(map(shape_of, given))  # distinct objects, even if one array is given twice
+    named = _by_name(f, *rebuild(shapes))
 
     def call(arrays: Sequence[Any], f: Callable[..., Any] = f) -> list[Any]:
         """Leave out results that are arguments, such as a model's weights: XLA would copy them."""
@@ -123,20 +125,21 @@ def _profile(f: Callable[..., Any], args: Any, kwargs: Any, named: dict[str, Any
         return [x for x in split_arrays(f(*args, **kwargs))[0] if id(x) not in known]
 
     try:
-        traced = trace(lambda *arrays: call(arrays), given, named)
-        donated = _donated(traced.jaxpr.jaxpr)
+        traced = trace(lambda *arrays: call(arrays), given, named, shapes)
     except ValueError as error:
         if "`compiler_options` can only be passed to top-level" not in str(error):
             raise
-        traced = trace(lambda *arrays: call(arrays, inspect.unwrap(f)), given, named)
-        donated = list(range(len(given)))  # since this trace does not say which
+        traced = trace(lambda *arrays: call(arrays, inspect.unwrap(f)), given, named, shapes)
     if not traced.places:
         raise ValueError(
             f"{brief(f)} calls no module, so there is nothing to share its time among. For the "
             "times of its operations, use `jax.profiler.trace`."
         )
-    runner = _Runner(given, donated)
+    runner = _Runner(given, _donated(traced.jaxpr.jaxpr))
     if isinstance(f, jax.stages.Wrapped):
+        # The trace does not say which arrays an inlined or unwrapped `jit` donates.
+        if len(f.trace(*args, **kwargs).donate_argnums) > len(runner.donated):
+            runner.donated = list(range(len(given)))
         seconds = runner.seconds(call)
     else:
         compiled = runner.compile(traced.jaxpr, {})
@@ -149,11 +152,14 @@ def _profile(f: Callable[..., Any], args: Any, kwargs: Any, named: dict[str, Any
         shares[_UNKNOWN if number is None else accounts[number]] += each / total
     needed = pruned(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
     costs = tally(needed, lambda names: {labeller.account(names).place})
+    for place in labeller.in_branches:  # how often it runs is not known
+        if costs.get(place, FREE).flops:
+            costs[place] = Cost(0, frozenset(["cond"]))
     rows = list(_rows(traced, seconds, shares, costs))
     return Profile(seconds, traced_seconds, rows, traced.reports)
 
 
-def _check(f: object, args: Any, kwargs: Any) -> None:
+def _check(f: object) -> None:
     if isinstance(f, jax.stages.Compiled):
         raise TypeError(
             "`profile` must trace the function again, which a compiled one does not allow. Give it "
@@ -164,7 +170,7 @@ def _check(f: object, args: Any, kwargs: Any) -> None:
             f"`profile` takes a model or a function first, not {brief(f)}: "
             "`tm.profile(model, x)`, or `tm.profile(step, model, optimizer, batch)`."
         )
-    if any(isinstance(hook, RootRecorder) for hook in current_scope().hooks):
+    if _RUNNING.locked():
         raise RuntimeError(_NESTED)
     if not is_eager() or current_scope().call is not None:
         raise RuntimeError(
@@ -195,26 +201,32 @@ def _check_arrays(arguments: Mapping[str, Any]) -> None:
 
 def _by_name(f: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
     """The arguments by the names of their parameters, or else as `args.0` and so on."""
+    if isinstance(f, _DryCall):
+        rest = _by_name(types.MethodType(f.method, args[0]), args[1:], kwargs)
+        return {"self" if "model" in rest else "model": args[0]} | rest
     try:
         return dict(inspect.signature(f).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):
         return {"args": args} | kwargs
 
 
-def _dry(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function that calls a method on a private copy of a model, which may update state."""
+class _DryCall(NamedTuple):
+    """Calls a method on a private copy of a model, which may update its state."""
 
-    def call(model: Node, /, *args: Any, **kwargs: Any) -> Any:
-        private = clone(model)
+    method: Callable[..., Any]
+
+    def __call__(self, model: Node, /, *args: Any, **kwargs: Any) -> Any:
+        private, recorder = clone(model), current_scope().hooks[-1]
+        assert isinstance(recorder, RootRecorder)
+        # This records the model's own work in a method that hooks do not see.
+        forward = Forward(self.method, Inputs(*args, **kwargs), is_plain=False)
         output = within(
-            lambda: method(private, *args, **kwargs),
+            lambda: forward.call(recorder, private, forward.inputs),
             root=(private, ""),
             keys=KeySource(Seed(0), "call"),
             run=DryRun(Site("", private), object()),
         )
         return output, leaves_of(private)
-
-    return call
 
 
 def _donated(jaxpr: core.Jaxpr) -> list[int]:
@@ -233,7 +245,7 @@ class _Runner:
 
     def __init__(self, arrays: list[Any], donated: list[int]) -> None:
         self._arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in arrays]
-        self._donated = donated
+        self.donated = donated
         self._on_cpu = True  # where the last run's results were
 
     def compile(self, jaxpr: core.ClosedJaxpr, options: Mapping[str, Any]) -> Any:
@@ -246,7 +258,7 @@ class _Runner:
         before = jax.config.values[option]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers")
-            lowered = jax.jit(run, donate_argnums=self._donated).lower(*self._arrays)
+            lowered = jax.jit(run, donate_argnums=self.donated).lower(*self._arrays)
         try:
             jax.config.update(option, math.inf)  # so that it is not stored there
             return lowered.compile(dict(options))
@@ -255,7 +267,7 @@ class _Runner:
 
     def _once(self, f: Callable[[list[Any]], Any]) -> float:
         arrays = list(self._arrays)
-        for at in self._donated:
+        for at in self.donated:
             arrays[at] = jax.device_put(arrays[at], may_alias=False)
         jax.block_until_ready(arrays)
         with jax.profiler.TraceAnnotation(RUN):
