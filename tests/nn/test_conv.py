@@ -184,3 +184,10 @@ def test_a_kernel_of_one_point_matches_flax(options):
     """Without padding or groups, a CPU runs it as a product."""
     reference = flax(fnn.Conv(4, (1, 1), **options))
     assert_matches(tm.nn.Conv(4, (1, 1), **options), reference, data(2, 2, 5, 4, 2))
+
+
+def test_a_kernel_of_one_point_is_a_convolution_off_the_cpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    layer, x = tm.nn.Conv(4, (1, 1), 2), data(2, 7, 3, 2)  # a shape that has no cached trace
+    assert_matches(layer, flax(fnn.Conv(4, (1, 1), 2)), x)
+    assert "conv_general_dilated" in str(jax.make_jaxpr(lambda x: layer.init(0, x)(x))(x))

@@ -63,7 +63,8 @@ def test_axis_name_matches_flax(name, options):
     layer = randomized(getattr(tm.nn, name)(**options, axis_name="i"), X)
     theirs = flax(getattr(fnn, name)(**options, axis_name="i"))
     reference = jax.vmap(theirs, (None, 0), axis_name="i")
-    assert_matches(layer, reference, X, lambda layer, x: jax.vmap(layer, axis_name="i")(x))
+    # Under the `jit`, JAX differentiates it when the axis is no longer bound.
+    assert_matches(layer, reference, X, jax.jit(lambda layer, x: jax.vmap(layer, axis_name="i")(x)))
     with pytest.raises(NameError, match=f"{name} averages over the axis 'i'"):
         layer(X)
 
@@ -214,6 +215,32 @@ def by_formula(layer, x, axes):
     return y if isinstance(layer, tm.nn.RMSNorm) else y + layer.bias[None, None]
 
 
+def test_batch_norm_over_a_named_axis_has_the_gradients_of_the_whole_batch():
+    @jax.jit
+    def mapped(layer, x):
+        return jax.vmap(lambda x: layer.apply(x)[0], axis_name="i")(x)
+
+    layer = tm.nn.BatchNorm(epsilon=1e-6, axis_name="i")
+    assert_matches(layer, batch_norm_by_formula, X, mapped)
+
+
+def batch_norm_by_formula(weights, x):
+    y = (x - x.mean((0, 1), keepdims=True)) / jnp.sqrt(x.var((0, 1), keepdims=True) + 1e-6)
+    return y * weights["scale"][None, None] + weights["bias"][None, None]
+
+
+@pytest.mark.slow
+def test_batch_norm_off_the_cpu_has_the_derivatives_of_the_formula(monkeypatch):
+    layer, x = randomized(tm.nn.BatchNorm(epsilon=1e-6), X), data(3, 7, 6)  # no cached trace
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert "custom_jvp" not in str(jax.make_jaxpr(layer.apply)(x))
+    assert_same_derivatives(
+        lambda weights, x: layer.merge(weights).apply(x)[0],
+        batch_norm_by_formula,
+        (layer.parameters().state_dict(), x),
+    )
+
+
 @pytest.mark.parametrize(("layer", "axes"), NORMS[:2])
 def test_outputs_and_gradients_at_a_large_mean_are_near_those_of_float64(layer, axes):
     """Rounding a mean of 1,000 moves it by 1e-4. `E[x²] - E[x]²` would be off by 0.1."""
@@ -265,6 +292,12 @@ def test_the_backward_pass_keeps_one_array_of_the_input_s_size(layer):
     layer = jax.eval_shape(lambda x: layer.init(0, x), x)
     kept = jax.make_jaxpr(lambda *args: jax.vjp(lambda f, x: f.apply(x)[0], *args)[1])(layer, x)
     assert len({id(var) for var in kept.jaxpr.outvars if var.aval.size == x.size}) == 1
+
+
+def test_the_backward_pass_of_a_frozen_batch_norm_does_not_keep_its_input():
+    layer = randomized(tm.nn.BatchNorm(), X).freeze()
+    kept = jax.eval_shape(lambda x: jax.vjp(layer, x)[1], X)
+    assert max(leaf.size for leaf in jax.tree.leaves(kept)) == 6
 
 
 @pytest.mark.parametrize(

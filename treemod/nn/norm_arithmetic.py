@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from treemod.core.jaxprs import lean_scope
 from treemod.nn.arithmetic import at_least_float32, compiled, is_on_one_cpu, to_input_dtype
@@ -24,7 +25,7 @@ def batch_statistics(x: jax.Array, *, axes: tuple[int, ...], axis_name: Hashable
         centred = wide - jnp.expand_dims(centre, axes)
         return mean, average(_real_product(centred, centred)) - _real_product(rest, rest)
 
-    return _recomputed_on_a_cpu(statistics, x)
+    return _recomputed_on_a_cpu(statistics, x) if axis_name is None else statistics(x)
 
 
 @compiled
@@ -46,7 +47,7 @@ def batch_norm(
     features = [axis for axis in range(x.ndim) if axis not in axes]
 
     def normalize(x: jax.Array, centre: jax.Array, factor: jax.Array, shift: jax.Array) -> Any:
-        centred = at_least_float32(x) - jnp.expand_dims(jax.lax.stop_gradient(centre), axes)
+        centred = at_least_float32(x) - jnp.expand_dims(centre, axes)
         return to_input_dtype(_scale_and_shift(centred, factor, shift, features), x)
 
     # With one factor and one shift for each feature, the backward pass needs only two sums.
@@ -73,17 +74,21 @@ def _recomputed_on_a_cpu(f: Callable[..., Any], *arrays: jax.Array) -> Any:
     """
 
     def tangent(_: Any, *tangents: jax.Array, inputs: Sequence[jax.Array]) -> Any:
+        # Only what has a tangent is differentiated, so a frozen layer does not keep its input.
+        moved = {i: t for i, t in enumerate(tangents) if type(t) is not SymbolicZero}
+        again = jax.checkpoint(lambda new: f(*(new.get(i, x) for i, x in enumerate(inputs))))
         with lean_scope():
-            return jax.jvp(jax.checkpoint(f), inputs, tangents)[1]
+            return jax.jvp(again, ({i: inputs[i] for i in moved},), (moved,))[1]
 
     result = f(*arrays)
     return _with_tangent(tangent, result, *arrays) if is_on_one_cpu(*arrays) else result
 
 
 def _with_tangent(rule: Callable[..., Any], result: Any, *inputs: Any) -> Any:
-    """`result`, whose tangent is `rule(result, *tangents, inputs=inputs)`.
+    """`result`, whose tangent is `rule(result, *tangents, inputs=inputs)`. Zeros are symbolic.
 
     The result is computed outside the `custom_jvp`, since `jet` fails on any operation inside one.
+    The rule must not use a named axis: JAX may trace it after the `vmap` that binds the name.
     """
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -91,7 +96,7 @@ def _with_tangent(rule: Callable[..., Any], result: Any, *inputs: Any) -> Any:
         return result, rule(result, *tangents[1:], inputs=primals[1:])
 
     identity = jax.custom_jvp(lambda result, *_: result)
-    identity.defjvp(jvp)
+    identity.defjvp(jvp, symbolic_zeros=True)
     return identity(result, *inputs)
 
 
@@ -193,15 +198,19 @@ def _normalize(
     def centred(x: jax.Array) -> jax.Array:
         return x - _mean(x, axes, axis_name) if centre else x
 
-    def tangent(result: Any, dx: jax.Array, d_epsilon: jax.Array, inputs: Any) -> Any:
+    def tangent(result: Any, dx: Any, d_epsilon: Any, inputs: Any) -> Any:
         """It reads only the result, so the backward pass does not keep the input as well."""
         y, factor = result
-        dy = centred(dx) * factor
-        shrink = _mean(_real_product(y, dy), axes, axis_name) + d_epsilon * factor * factor / 2
+        dy = jnp.zeros_like(y) if type(dx) is SymbolicZero else centred(dx) * factor
+        shrink = _real_product(y, dy).mean(axes, keepdims=True)
+        if type(d_epsilon) is not SymbolicZero:
+            shrink += d_epsilon * factor * factor / 2
         return dy - y * shrink, -factor * shrink
 
     y = centred(x)  # first: E[x²] - E[x]² loses every digit when the mean is large
     factor = jax.lax.rsqrt(_mean(_real_product(y, y), axes, axis_name) + epsilon)
+    if axis_name is not None:
+        return y * factor
     return _with_tangent(tangent, (y * factor, factor), x, epsilon)[0]
 
 
