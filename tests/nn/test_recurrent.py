@@ -179,6 +179,28 @@ def test_the_backward_pass_keeps_only_the_input_the_gates_and_the_carries(cls):
     assert sum(leaf.size for leaf in jax.tree.leaves(pull)) < 8.5 * x.size
 
 
+def test_the_default_precision_holds_in_a_gradient_that_is_taken_outside_its_context():
+    @jax.checkpoint
+    def loss(layer):
+        with jax.default_matmul_precision("highest"):
+            return layer(X).sum()
+
+    text = jax.jit(jax.grad(loss)).lower(jax.eval_shape(tm.nn.GRU(3).init, 0, X)).as_text()
+    assert {"HIGHEST" in line for line in text.splitlines() if "dot_general" in line} == {True}
+
+
+@pytest.mark.skipif(not hasattr(jax.config, "jax_remat3"), reason="this JAX has one remat")
+def test_it_has_gradients_under_remat3():
+    layer, was_on = randomized(tm.nn.GRU(3), X), jax.config.jax_remat3
+    gradient = jax.jit(jax.grad(lambda layer: layer(X).sum()))
+    expected = gradient(layer)
+    jax.config.update("jax_remat3", True)
+    try:
+        assert_close(gradient(layer), expected)
+    finally:
+        jax.config.update("jax_remat3", was_on)
+
+
 @pytest.mark.parametrize(
     ("layer", "carry", "message"),
     [

@@ -115,6 +115,8 @@ def run_sequence(
         x = jnp.where(live, x, 0)  # padding may hold anything, and a NaN would reach the gradients
     from_x = dense(x, kernel, bias, precision)
     offsets, extra = cell.prepare(at_least_float32(from_x), *others)
+    if precision is None:  # read now, since JAX may trace the derivative outside its context
+        precision = jax.config.jax_default_matmul_precision  # pyright: ignore[reportAttributeAccessIssue]
     start, loop = _start(carry, x.sum(0, x.dtype), weights), _Loop(cell, reverse, precision)
     last, outputs = _recur(loop, start, offsets, extra, live, widen(recurrent_kernel))
     return last, jnp.moveaxis(outputs, 0, -2).astype(from_x.dtype)
@@ -177,10 +179,9 @@ def _recur_jvp(loop: _Loop, primals: Sequence[Any], tangents: Sequence[Any]) -> 
     def step(d_old: Carry, inputs: Any) -> tuple[Carry, jax.Array]:
         live, values, d_offsets, d_extra = inputs
         d_gates = d_offsets + jnp.inner(d_old[-1], transposed, precision=loop.precision)
-        advance = functools.partial(loop.advance, live)
+        advance = jax.checkpoint(functools.partial(loop.advance, live), prevent_cse=False)
         return jax.jvp(advance, values, (d_old, d_gates, d_extra))[1]
 
     inputs = live, (carries, gates, extra), d_offsets, d_extra
     with lean_scope():
-        lean_step = jax.checkpoint(step, prevent_cse=False)
-        return (last, outputs), jax.lax.scan(lean_step, d_start, inputs, reverse=loop.reverse)
+        return (last, outputs), jax.lax.scan(step, d_start, inputs, reverse=loop.reverse)
