@@ -56,7 +56,7 @@ def tidy(error: BaseException) -> None:
         for words, fix in _FIXES.items():
             if words.search(str(error)) and fix not in getattr(error, "__notes__", ()):
                 error.add_note(fix)
-    if jax.config.jax_traceback_filtering == "off":
+    if jax.config.values["jax_traceback_filtering"] == "off":
         return
     # JAX's remark on its own frames would come after the fix.
     notes = getattr(error, "__notes__", [])

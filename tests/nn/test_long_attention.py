@@ -4,7 +4,6 @@ import functools
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -115,6 +114,20 @@ def test_real_blocks_give_numpys_outputs():
         weights = np.exp(scores - scores.max(1, keepdims=True))
         heads.append(weights @ v[:, at] / weights.sum(1, keepdims=True))
     assert error(layer(x), np.hstack(heads) @ np.asarray(layer.out.kernel)) < 1e-5
+
+
+@pytest.mark.parametrize("length", [9, 600])
+def test_a_gradient_keeps_the_default_precision_of_the_call(length):
+    layer = attention()
+
+    @jax.checkpoint
+    def total(x):
+        with jax.default_matmul_precision("high"):
+            return layer(x).sum()
+
+    lines = jax.jit(jax.grad(total)).lower(data(length, 8)).as_text().splitlines()
+    products = [line for line in lines if "stablehlo.dot_general" in line]
+    assert products and all("[HIGH, HIGH]" in line for line in products)
 
 
 @pytest.mark.slow

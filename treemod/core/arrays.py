@@ -15,6 +15,9 @@ ARRAY_TYPES: set[type] = set()  # those that `is_array` has passed
 JAX_ARRAY_TYPES: set[type] = set()  # those that `jnp.asarray` has given: arrays and tracers
 CONCRETE_TYPES = frozenset(jax.Array.__subclasses__())
 
+# Read an option as an attribute of this. `jax.config.values` would read them all, which is slow.
+JAX_OPTIONS: Any = jax.config
+
 
 def is_array(value: object) -> bool:
     """Whether a value is one of `ARRAYS`."""
@@ -42,7 +45,7 @@ def is_typed_key(leaf: Any) -> bool:
 def is_legacy_key(leaf: Any) -> bool:
     """Whether a leaf has the form of one `PRNGKey`, or of a stack of them."""
     # Only this generator's keys are one word. Under any other, that is more likely a counter.
-    has_short_keys = jax.config.jax_default_prng_impl == "philox2x32"
+    has_short_keys = JAX_OPTIONS.jax_default_prng_impl == "philox2x32"
     widths = [(1,), (2,), (4,)] if has_short_keys else [(2,), (4,)]
     return jnp.result_type(leaf) == np.uint32 and jnp.shape(leaf)[-1:] in widths
 

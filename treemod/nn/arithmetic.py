@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from treemod.core.arrays import is_tracer
+from treemod.core.arrays import JAX_OPTIONS, is_tracer
 from treemod.core.fields import schema_of
 from treemod.core.kinds import Parameter, is_kind
 from treemod.module import Module
@@ -81,6 +81,11 @@ def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
         return y
     total = widen(y) + jax.lax.broadcast_to_rank(widen(bias), y.ndim)
     return total.astype(jnp.result_type(y, bias))
+
+
+def current_precision(precision: jax.lax.PrecisionLike) -> jax.lax.PrecisionLike:
+    """The precision or else JAX's default, whose context may end before a derivative is traced."""
+    return JAX_OPTIONS.jax_default_matmul_precision if precision is None else precision
 
 
 def is_on_one_cpu(*arrays: jax.Array) -> bool:

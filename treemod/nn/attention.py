@@ -53,6 +53,7 @@ from treemod.run.scope import current_scope, describe, path_of
 from treemod.tracebacks import entry_point
 
 T = TypeVar("T")
+_Heads = tuple[jax.Array, jax.Array, jax.Array]  # the queries, the keys and the values
 
 # The settings that the contents of a cache depend on.
 _CACHED_FOR = ("causal", "rotary", "rotary_base", "rotary_frequencies", "window", "cross")
@@ -73,10 +74,13 @@ class MultiHeadAttention(Layer):
     projections were built from it.
 
     **Long inputs.** With more than 512 queries and keys, or symbolic lengths, it works in blocks,
-    so that memory grows linearly with the length. It skips the blocks that `causal` and `window`
-    hide, except with a cache or a symbolic length, or for a window between given `positions`. The
-    scores are still formed whole if `Explicit` mesh axes split the length, or if the `dropout` child
-    is captured or is a layer of your own. A summary shows that child's call with an empty array.
+    so that memory grows linearly with the length.
+
+    - Blocks that `causal` or `window` hide are skipped, except with a cache, a symbolic length, or
+      a window between given `positions`.
+    - The scores are still formed whole if `Explicit` mesh axes split the length, or if the
+      `dropout` child is captured or is a layer of your own. Otherwise a summary shows that child's
+      call with an empty array.
 
     **cuDNN.** The kernel needs a head width that is a multiple of 8 and at most 128, or 256 on
     Hopper and later GPUs. It has not been run on a GPU: the tests lower it for CUDA, and compare
@@ -421,9 +425,7 @@ class MultiHeadAttention(Layer):
         speeds = np.array(own) if own else usual_frequencies(self.head_dim, self.rotary_base)
         return rotate_by_position(x, positions, speeds)
 
-    def _attend(
-        self, heads: Sequence[jax.Array], view: KeyView, causal: bool, only_weights: bool
-    ) -> jax.Array:
+    def _attend(self, heads: _Heads, view: KeyView, causal: bool, only_weights: bool) -> jax.Array:
         dropout = self.dropout
         if only_weights or not (dropout and dropout.training and not dropout.frozen):
             dropout = None

@@ -12,6 +12,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
@@ -125,11 +126,12 @@ def _softmax_jvp(rules: Rules, primals: Sequence[Heads], tangents: Sequence[Head
 
 def _sums(rules: Rules, heads: Heads, total: jax.Array, highest: jax.Array) -> Any:
     """Each query's sum of weighted values, and of weights, with the softmax's terms held fixed."""
-    wide = Heads(*map(widen, heads[:3]), *heads[3:])  # the gradients are sums over blocks
+    # The gradients are sums over blocks, so the arrays are wide until they have been cut.
+    wide = heads._replace(query=widen(heads.query), key=widen(heads.key), value=widen(heads.value))
 
     def from_block(rows: Span, columns: Span) -> tuple[jax.Array, jax.Array]:
-        block = _block_of(wide, rows, columns)
-        block = Heads(*(x.astype(heads.query.dtype) for x in block[:2]), *block[2:])
+        block, dtype = _block_of(wide, rows, columns), heads.query.dtype
+        block = block._replace(query=block.query.astype(dtype), key=block.key.astype(dtype))
         weights = jnp.exp(_scores(block, rules, rows, columns) - rows.of(highest))
         weights *= 1 / rows.of(total)
         return _mixed(weights, block, rules, rows, columns), weights.sum(-1, keepdims=True)

@@ -13,7 +13,7 @@ from jax.custom_batching import custom_vmap
 from jax.sharding import NamedSharding, PartitionSpec
 
 from treemod.core.arrays import is_tracer
-from treemod.nn.arithmetic import at_least_float32, compiled, to_input_dtype
+from treemod.nn.arithmetic import at_least_float32, compiled, current_precision, to_input_dtype
 from treemod.nn.blocks import Rules, attend_in_blocks
 from treemod.nn.dropout import Noise
 from treemod.nn.masks import KeyView, both, by_pairs, order_mask, shown_in
@@ -58,6 +58,7 @@ def attend(
     no `precision`, and asks for 16-bit kernels that CPUs and older GPUs lack.
     """
     shape, dtype = query.shape, jnp.result_type(query, key, value)
+    precision = current_precision(precision)
     inner = dtype if dtype.itemsize > 1 else widened(dtype)  # 8 bits would round most weights to 0
     query, key, value = (_one_batch_axis(x.astype(inner), shape[:-3]) for x in (query, key, value))
     if len({explicit_spec(x)[2:] for x in (query, key, value)}) > 1 or explicit_spec(key)[3]:

@@ -67,7 +67,7 @@ def both(one: jax.Array | None, other: jax.Array | None) -> Any:
     return other if one is None else one if other is None else one & other
 
 
-def shown_by(bias: jax.Array | None, above: float = -1e38) -> jax.Array | None:
+def shown_by(bias: jax.Array | None, above: float = -1e38) -> Any:
     """The mask that shows a key whose bias is above a bound, and above the lowest float.
 
     The default bound hides the lowest bfloat16 and float32, also after a cast to a wider dtype.

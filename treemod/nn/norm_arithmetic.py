@@ -67,7 +67,7 @@ def _constant_and_zero(mean: jax.Array) -> tuple[jax.Array, jax.Array]:
     return constant, mean - constant
 
 
-def _recomputed_on_a_cpu(f: Callable[..., Any], *arrays: jax.Array) -> Any:
+def _recomputed_on_a_cpu(f: Callable[..., Any], *arrays: Any) -> Any:
     """`f(*arrays)`. A CPU's backward pass computes it again, which is faster than to keep it.
 
     On a GPU, a checkpoint would stop XLA from fusing that pass with its neighbours.
@@ -81,7 +81,8 @@ def _recomputed_on_a_cpu(f: Callable[..., Any], *arrays: jax.Array) -> Any:
             return jax.jvp(again, ({i: inputs[i] for i in moved},), (moved,))[1]
 
     result = f(*arrays)
-    return _with_tangent(tangent, result, *arrays) if is_on_one_cpu(*arrays) else result
+    on_a_cpu = is_on_one_cpu(*jax.tree.leaves(arrays))
+    return _with_tangent(tangent, result, *arrays) if on_a_cpu else result
 
 
 def _with_tangent(rule: Callable[..., Any], result: Any, *inputs: Any) -> Any:
@@ -110,23 +111,18 @@ def layer_norm(
     reduced: tuple[int, ...] = (-1,),
     features: tuple[int, ...] = (-1,),
     axis_name: Hashable = None,
+    centre: bool = True,
 ) -> jax.Array:
-    y = _normalize(at_least_float32(x), epsilon, reduced, axis_name, centre=True)
-    return to_input_dtype(_scale_and_shift(y, scale, bias, features), x)
+    def normalize(x: jax.Array, scale: Any, bias: Any, epsilon: float) -> jax.Array:
+        y = _normalize(at_least_float32(x), epsilon, reduced, axis_name, centre=centre)
+        return to_input_dtype(_scale_and_shift(y, scale, bias, features), x)
+
+    arrays = x, scale, bias, epsilon
+    return _recomputed_on_a_cpu(normalize, *arrays) if axis_name is None else normalize(*arrays)
 
 
-@compiled
-def rms_norm(
-    x: jax.Array,
-    scale: jax.Array | None,
-    epsilon: float,
-    *,
-    reduced: tuple[int, ...] = (-1,),
-    features: tuple[int, ...] = (-1,),
-    axis_name: Hashable = None,
-) -> jax.Array:
-    y = _normalize(at_least_float32(x), epsilon, reduced, axis_name, centre=False)
-    return to_input_dtype(_scale_and_shift(y, scale, None, features), x)
+def rms_norm(x: jax.Array, scale: jax.Array | None, epsilon: float, **axes: Any) -> jax.Array:
+    return layer_norm(x, scale, None, epsilon, centre=False, **axes)
 
 
 @compiled

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from treemod.core.jaxprs import lean_scope
-from treemod.nn.arithmetic import at_least_float32, compiled, dense, widen
+from treemod.nn.arithmetic import at_least_float32, compiled, current_precision, dense, widen
 from treemod.placement.explicit import whole
 
 Carry = tuple[jax.Array, ...]  # the last array is `h`, which is also the step's output
@@ -115,9 +115,8 @@ def run_sequence(
         x = jnp.where(live, x, 0)  # padding may hold anything, and a NaN would reach the gradients
     from_x = dense(x, kernel, bias, precision)
     offsets, extra = cell.prepare(at_least_float32(from_x), *others)
-    if precision is None:  # read now, since JAX may trace the derivative outside its context
-        precision = jax.config.jax_default_matmul_precision  # pyright: ignore[reportAttributeAccessIssue]
-    start, loop = _start(carry, x.sum(0, x.dtype), weights), _Loop(cell, reverse, precision)
+    start = _start(carry, x.sum(0, x.dtype), weights)
+    loop = _Loop(cell, reverse, current_precision(precision))
     last, outputs = _recur(loop, start, offsets, extra, live, widen(recurrent_kernel))
     return last, jnp.moveaxis(outputs, 0, -2).astype(from_x.dtype)
 

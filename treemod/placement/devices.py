@@ -8,6 +8,7 @@ import jax
 import jax.core
 from jax.sharding import Sharding
 
+from treemod.core.arrays import JAX_OPTIONS
 from treemod.core.wording import brief
 
 if TYPE_CHECKING:
@@ -136,7 +137,7 @@ def device_name(device: object, with_host: bool = False) -> str:
 
 def default_device() -> Device:
     """Where JAX puts an array that is given no place."""
-    chosen = jax.config.jax_default_device
+    chosen = JAX_OPTIONS.jax_default_device
     return chosen if isinstance(chosen, Device) else jax.local_devices(backend=chosen)[0]
 
 

@@ -19,7 +19,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from treemod.core.arrays import is_legacy_key, is_typed_key
+from treemod.core.arrays import JAX_OPTIONS, is_legacy_key, is_typed_key
 from treemod.core.paths import relative
 from treemod.core.tracing import trace_state
 from treemod.core.wording import brief
@@ -40,14 +40,14 @@ def as_key(key: Any) -> jax.Array:
     if isinstance(key, np.ndarray) and key.shape == ():
         key = key[()]
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
-        bits = 64 if jax.config.jax_enable_x64 else 32
+        bits = 64 if JAX_OPTIONS.jax_enable_x64 else 32
         if not -(2 ** (bits - 1)) <= key < 2 ** max(32, bits - 1):
             raise ValueError(
                 f"The seed {key} does not fit in {bits} bits, so JAX would treat it as another "
                 f"seed. Use a smaller one, such as `seed % 2**{bits - 1}`."
             )
-        is_threefry = jax.config.jax_default_prng_impl == "threefry2x32"
-        if is_threefry and not jax.config.jax_random_seed_offset and 0 <= key < 2**32:
+        is_threefry = JAX_OPTIONS.jax_default_prng_impl == "threefry2x32"
+        if is_threefry and not JAX_OPTIONS.jax_random_seed_offset and 0 <= key < 2**32:
             with jax.core.eval_context():
                 return key_of((0, int(key)))  # spares the compilation of jax.random.key
         return jax.random.key(int(key))
