@@ -176,6 +176,10 @@ def test_dropout_advances_and_broadcasts_as_with_whole_scores():
     assert_close(*both_ways(twice, layer))
 
 
+def test_flow_sees_that_dropout_is_used():
+    assert not tm.flow(attention(dropout_rate=0.5), data(600, 8)).unused
+
+
 def test_a_captured_dropout_gets_the_whole_weights():
     layer = attention(dropout_rate=0.5)
     with small_blocks():
@@ -205,7 +209,7 @@ def test_a_split_batch_and_split_heads_are_never_gathered(kind):
 )
 def test_only_the_mask_or_the_bias_is_split(name, spec):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
-    layer, x, pairs = attention(), data(2, 48, 8), data(2, 4, 48, 48)
+    layer, x, pairs = attention(num_kv_heads=1), data(2, 48, 8), data(2, 4, 48, 48)
     pairs = pairs > 0 if name == "mask" else pairs
     with small_blocks(), jax.set_mesh(mesh):
         y = jax.jit(lambda pairs: layer(x, **{name: pairs}))(jax.device_put(pairs, spec))

@@ -85,7 +85,10 @@ def _split_alike(heads: Heads) -> Heads:
     for x in jax.tree.leaves(heads[:4]):
         for axis, split in enumerate(explicit_spec(x)[:2]):
             if split:
-                arrays = [resplit(y, axis, split, jax.typeof(x).sharding.mesh) for y in arrays]
+                mesh = jax.typeof(x).sharding.mesh
+                arrays = [
+                    y if y.shape[axis] == 1 else resplit(y, axis, split, mesh) for y in arrays
+                ]
     query, key, value = arrays
     missing = frozenset().union(*map(varying_axes, jax.tree.leaves(heads))) - varying_axes(query)
     return Heads(jax.lax.pcast(query, tuple(missing), to="varying"), key, value, *heads[3:])

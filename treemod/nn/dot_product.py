@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -119,7 +119,19 @@ def _attention_weights(
         logits += bias.astype(logits.dtype)
     if mask is not None:
         logits = jnp.where(mask, logits, jnp.finfo(logits.dtype).min)
+    return _softmax(logits)
+
+
+@jax.custom_jvp
+def _softmax(logits: jax.Array) -> jax.Array:
     return jax.nn.softmax(logits)
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+    """It reads only the weights, which are kept in any case. JAX's would keep `exp` as well."""
+    weights, (change,) = _softmax(*primals), tangents
+    return weights, weights * (change - (weights * change).sum(-1, keepdims=True))
 
 
 @compiled

@@ -97,8 +97,7 @@ def noise_of(layer: Dropout, *sources: Any) -> Noise | None:
     empty = jnp.broadcast_to(zero, (0, 0, 0, 0))  # which is mapped if any source is
     key, seeded = layer.key, is_seeded()
     axes, by_row = shard_axes_of(layer, empty, seeded), not seeded and not is_dry_run(layer)
-    words = _mask_words(key, empty, shard_axes=axes, by_row=by_row)
-    layer(empty)  # to advance its key
+    words = _mask_words(key, layer(empty), shard_axes=axes, by_row=by_row)  # the call advances it
     shared = tuple(axis_of(layer, empty, axis) % 4 for axis in layer.broadcast_dims)
     return Noise(words, 1 - layer.rate, shared)
 
@@ -177,10 +176,11 @@ def _drop(
 def _mask_words(
     key: jax.Array, x: jax.Array, *, shard_axes: tuple[Hashable, ...], by_row: bool
 ) -> jax.Array:
-    """The key from which `_drop` would draw its mask, as two words."""
+    """The key from which `_drop` would draw its mask, as two words. `x` is empty."""
     _, now = _keys(jax.random.clone(key), x, shard_axes, by_row)
     is_default = jax.random.key_impl(now) == "threefry2x32"
-    return jax.random.key_data(now) if is_default else jax.random.bits(now, (2,), "uint32")
+    words = jax.random.key_data(now) if is_default else jax.random.bits(now, (2,), "uint32")
+    return words + jax.lax.stop_gradient(x).sum().astype("uint32")  # 0, but `flow` sees the link
 
 
 def _keys(

@@ -93,8 +93,7 @@ def _with_tangent(rule: Callable[..., Any], result: Any, *inputs: Any) -> Any:
     """
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        result = identity(*primals)
-        return result, rule(result, *tangents[1:], inputs=primals[1:])
+        return primals[0], rule(primals[0], *tangents[1:], inputs=primals[1:])
 
     identity = jax.custom_jvp(lambda result, *_: result)
     identity.defjvp(jvp, symbolic_zeros=True)
@@ -113,12 +112,8 @@ def layer_norm(
     axis_name: Hashable = None,
     centre: bool = True,
 ) -> jax.Array:
-    def normalize(x: jax.Array, scale: Any, bias: Any, epsilon: float) -> jax.Array:
-        y = _normalize(at_least_float32(x), epsilon, reduced, axis_name, centre=centre)
-        return to_input_dtype(_scale_and_shift(y, scale, bias, features), x)
-
-    arrays = x, scale, bias, epsilon
-    return _recomputed_on_a_cpu(normalize, *arrays) if axis_name is None else normalize(*arrays)
+    y = _normalize(at_least_float32(x), epsilon, reduced, axis_name, centre, scale, bias, features)
+    return to_input_dtype(y, x)
 
 
 def rms_norm(x: jax.Array, scale: jax.Array | None, epsilon: float, **axes: Any) -> jax.Array:
@@ -140,7 +135,7 @@ def group_norm(
     if assumes_batch:
         epsilon = epsilon + _zero_unless_mapped(x, (scale, bias), axis_name)
     grouped = at_least_float32(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    y = _normalize(grouped, epsilon, (*spatial, -1), axis_name, centre=True)
+    y = _normalize(grouped, epsilon, (*spatial, -1), axis_name)
     return to_input_dtype(_scale_and_shift(y.reshape(x.shape), scale, bias), x)
 
 
@@ -187,9 +182,16 @@ def _mean(x: jax.Array, axes: tuple[int, ...], axis_name: Hashable) -> jax.Array
 
 
 def _normalize(
-    x: jax.Array, epsilon: float, axes: tuple[int, ...], axis_name: Hashable, *, centre: bool
+    x: jax.Array,
+    epsilon: float,
+    axes: tuple[int, ...],
+    axis_name: Hashable,
+    centre: bool = True,
+    scale: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    features: Sequence[int] = (-1,),
 ) -> jax.Array:
-    """`x`, centred if asked, and scaled to a mean square of 1."""
+    """`x`, centred if asked, brought to a mean square of 1, and then scaled and shifted."""
 
     def centred(x: jax.Array) -> jax.Array:
         return x - _mean(x, axes, axis_name) if centre else x
@@ -203,11 +205,16 @@ def _normalize(
             shrink += d_epsilon * factor * factor / 2
         return dy - y * shrink, -factor * shrink
 
+    def finish(y: jax.Array, factor: jax.Array, x: jax.Array, epsilon: float, *weights: Any) -> Any:
+        y, _ = _with_tangent(tangent, (y, factor), x, epsilon)
+        return _scale_and_shift(y, weights[0], weights[1], features)
+
     y = centred(x)  # first: E[x²] - E[x]² loses every digit when the mean is large
     factor = jax.lax.rsqrt(_mean(_real_product(y, y), axes, axis_name) + epsilon)
     if axis_name is not None:
-        return y * factor
-    return _with_tangent(tangent, (y * factor, factor), x, epsilon)[0]
+        return _scale_and_shift(y * factor, scale, bias, features)
+    # Or a CPU would keep the factor and the scale, each broadcast to the size of `x`.
+    return _recomputed_on_a_cpu(finish, y * factor, factor, x, epsilon, scale, bias)
 
 
 def _scale_and_shift(

@@ -242,7 +242,7 @@ def _choose_stored(graph: Graph) -> tuple[set[Value], set[Operation]]:
             inlined.add(operation)
             stored.update(operation.inputs if is_stored else ())
         elif (shifts[outputs[0]] > 1 and not _joins_pads(operation)) or (
-            is_shared and not _is_repeatable(operation, crossing)
+            is_shared and not _is_repeatable(operation, crossing, is_stored)
         ):
             stored.update(outputs)
             fusions = {operation}
@@ -264,11 +264,11 @@ def _is_fusible(operation: Operation) -> bool:
     return name in _CHEAP or name in _DEAR or (name != BARRIER and _is_view(operation))
 
 
-def _is_repeatable(operation: Operation, crossing: set[Value]) -> bool:
+def _is_repeatable(operation: Operation, crossing: set[Value], is_stored: bool) -> bool:
     """Whether computing it again for each reader is cheaper than storing it."""
     size = operation.outputs[0].size
     large = {value for value in operation.inputs if value.size >= size and not _is_broadcast(value)}
-    is_scaling = operation.name == "div" and operation.inputs[1] not in large
+    is_scaling = operation.name == "div" and operation.inputs[1] not in large and not is_stored
     is_cheap = operation.name in _CHEAP or is_scaling
     return is_cheap and (len(large) < 2 or operation.outputs[0] not in crossing)
 
