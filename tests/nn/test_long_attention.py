@@ -299,6 +299,17 @@ def test_a_second_gradient_needs_less_than_one_matrix_of_scores():
     assert second.compile().memory_analysis().temp_size_in_bytes < 16384**2  # a byte for each
 
 
+@pytest.mark.parametrize(("batch", "side"), [(1, 1024), (16, 512), (128, 256)])
+def test_a_gpu_gets_larger_blocks_for_fewer_heads_and_multiplies_in_16_bits(batch, side):
+    layer = nn.MultiHeadAttention(32, 4, causal=True, features_in=32).init(0)
+    gradient = jax.jit(tm.grad(lambda layer, x: layer(x).astype("float32").sum()))
+    x = jax.ShapeDtypeStruct((batch, 3072, 32), "float32")
+    with mock.patch.object(jax, "default_backend", lambda: "gpu"):
+        traced = gradient.trace(layer.setup_mixed_precision(True), x)
+    heads, scores = (f"tensor<{batch}x4x{side}x{end}>" for end in ("8xbf16", f"{side}xf32"))
+    assert f"({heads}, {heads}) -> {scores}" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 def temporaries(model, length, **options):
     x = jax.ShapeDtypeStruct((1, length, 64), "float32")
     model = jax.eval_shape(lambda x: model.init(0, x), x)

@@ -1,8 +1,10 @@
 """How events become each label's time, on programs and events that are written by hand."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from treemod.tools.profiling.events import Event, Program, time_by_label
+from treemod.tools.profiling.events import RUN, Event, Program, read_runs, time_by_label
 
 
 def named(number, primitive):
@@ -60,3 +62,19 @@ def test_the_cost_of_recording_is_taken_off_a_long_loop_on_a_cpu():
         run += ("count", start, start + 10), ("work", start + 20, start + 40)
     assert times(run, on_cpu=False) == {2: 1000, 3: 100 * 20, 4: 100 * 30}
     assert times(run) == pytest.approx({2: 1000 - 20, 3: 100 * 1, 4: 100 * (30 - 20)})
+
+
+def test_a_gpu_counts_each_kernel_of_an_operation_and_not_its_launch():
+    def plane(name, *events):
+        found = [
+            SimpleNamespace(name=kernel, start_ns=start, end_ns=end, stats=stats.items())
+            for kernel, start, end, operation in events
+            for stats in [{"hlo_module": "jit_f", "hlo_op": operation} if operation else {}]
+        ]
+        return SimpleNamespace(name=name, lines=[SimpleNamespace(events=found)])
+
+    host = plane("/host:CPU", (RUN, 0, 900, None), ("launch", 1, 90, "first"))
+    kernels = [("pack", 120, 122), ("product", 130, 630), ("unpack", 640, 643)]
+    gpu = plane("/device:GPU:0", ("sine", 100, 110, "first"), *((*k, "second") for k in kernels))
+    runs = read_runs(SimpleNamespace(planes=[host, gpu]), "jit_f", on_cpu=False)
+    assert time_by_label(runs, PROGRAM, on_cpu=False) == {1: 10, 2: 505}

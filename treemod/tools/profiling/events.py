@@ -29,6 +29,7 @@ class Event(NamedTuple):
     end: float
     device: int = 0
     marker: float = 0  # when a CPU said that it had ended, which may be long after it did
+    kernel: str = ""  # on a GPU, one operation may run several, of very different lengths
 
 
 class Program:
@@ -106,7 +107,9 @@ def read_runs(data: Any, module: str, on_cpu: bool) -> list[list[Event]]:
                     markers[stats["_c"]] = event.end_ns
                 elif runs_it and stats.get("hlo_module") == module and "hlo_op" in stats:
                     device = stats.get("device_ordinal", number)
-                    timed = Event(stats["hlo_op"], event.start_ns, event.end_ns, device)
+                    timed = Event(
+                        stats["hlo_op"], event.start_ns, event.end_ns, device, 0, event.name
+                    )
                     found.append((timed, stats.get("_p")))  # which its marker has as `_c`
     runs: dict[int, list[Event]] = collections.defaultdict(list)
     starts = sorted(starts)[1:]
@@ -171,12 +174,12 @@ def time_by_label(
     Recording an event can take a CPU longer than a step of a loop does. So the time of the quickest
     operation in a long loop, which only counts the steps, is taken off that of every operation.
     """
-    times: dict[tuple[str, int], list[float]] = collections.defaultdict(list)
+    times: dict[tuple[str, int, str], list[float]] = collections.defaultdict(list)
     for events in runs:
         shared = share_time(with_true_ends(events, program), program.control)
         for event, time in zip(events, shared, strict=True):
-            times[event.operation, event.device].append(time)
-    typical = [(name, statistics.median(t), len(t) / len(runs)) for (name, _), t in times.items()]
+            times[event.operation, event.device, event.kernel].append(time)
+    typical = [(key[0], statistics.median(t), len(t) / len(runs)) for key, t in times.items()]
     looped = [
         time for name, time, count in typical if count >= _LONG and name not in program.control
     ]
