@@ -65,7 +65,7 @@ def lstm():
     return Tagger(), (integers(64, 256), integers(64, 256)), cross_entropy
 
 
-def transformer(remat=False, scan=False, batch=16):
+def transformer(remat=False, scan=False, batch=16, length=512):
     def block():
         return nn.Remat(gpt2.Block(512, 8, 0.0)) if remat else gpt2.Block(512, 8, 0.0)
 
@@ -73,7 +73,7 @@ def transformer(remat=False, scan=False, batch=16):
     model = nn.Sequential(
         embed=nn.Embed(4096, 512), blocks=blocks, norm=nn.LayerNorm(), head=nn.Linear(4096)
     )
-    return model, (integers(batch, 512), integers(batch, 512)), cross_entropy
+    return model, (integers(batch, length), integers(batch, length)), cross_entropy
 
 
 def lora():
@@ -189,6 +189,7 @@ ALL = {
     "ResNet-50": (resnet50, 1, True),
     "an LSTM": (lstm, 1, True),
     "a transformer": (transformer, 1, True),
+    "a transformer on 2,048 tokens": (lambda: transformer(batch=4, length=2048), 1, True),
     "a transformer with Remat": (lambda: transformer(remat=True), 1, True),
     "a transformer with Scan": (lambda: transformer(scan=True), 1, True),
     "a transformer with both": (lambda: transformer(remat=True, scan=True), 1, True),
