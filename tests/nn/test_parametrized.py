@@ -477,7 +477,7 @@ def test_spectral_norm_under_vmap_takes_one_step_and_in_a_stack_one_for_each_mem
 @pytest.mark.parametrize("between", [lambda layer: layer, nn.Remat], ids=["plain", "remat"])
 def test_init_calls_a_layer_once_more_for_each_wrapper_around_it(between):
     calls = []
-    model = nn.Lambda(lambda x: calls.append(x) or x)
+    model = nn.Lambda(lambda x: calls.append(None) or x)
     for _ in range(5):
         model = nn.WeightNorm(nn.Sequential(a=nn.Linear(2), b=between(model)), "a.kernel")
     assert model.to("meta").init(0, X).initialized

@@ -116,7 +116,7 @@ def test_a_transform_that_only_traces_compiles_nothing_again_outside_jit(names, 
 
 def test_a_loop_is_traced_once_wherever_it_will_be_compiled():
     calls = []
-    block = Sequential(lambda x: calls.append(x) or x, Dropout(0.5))
+    block = Sequential(lambda x: calls.append(None) or x, Dropout(0.5))
     for names, transform in ("vmap Remat Scan", jax.make_jaxpr), ("vmap jit Scan", lambda f: f):
         model = nested(names.split(), block.copy()).init(0, X)
         calls.clear()
@@ -127,7 +127,7 @@ def test_a_loop_is_traced_once_wherever_it_will_be_compiled():
 @pytest.mark.parametrize("name", ["vmap", "Remat", "scan"])
 def test_init_from_the_inputs_tries_twice_more_for_each_nested_transform(name):
     calls = []
-    model = nested([name] * 5, Sequential(lambda x: calls.append(x) or x, Centre()))
+    model = nested([name] * 5, Sequential(lambda x: calls.append(None) or x, Centre()))
     assert_close(jax.tree.leaves(model.init(0, X)), [-X])
     assert len(calls) == 1 + 2 * 5
 

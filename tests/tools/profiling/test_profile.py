@@ -74,14 +74,14 @@ def test_a_donating_step_is_left_as_it_was(tmp_path, monkeypatch):
     state, options = (model, tm.Optimizer(optax.adam(0.1)).init(model)), {"name": "a", "scale": 2.0}
     expected = step(*(each.copy() for each in state), X, **options)
     text = step.lower(*state, X, **options).as_text()
-    cached = os.listdir(jax.config.values["jax_compilation_cache_dir"])
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     for _ in range(2):
         result = tm.profile(step, *state, X, **options)
         assert products(result) == {"a": 2, "b": 3}  # the input needs no gradient
         assert passes(result, "a") == passes(result, "b") == ["forward", "backward"]
         assert "forward" in passes(result, "(outside)")
-    assert os.listdir(jax.config.values["jax_compilation_cache_dir"]) == cached
+    cached = os.listdir(jax.config.values["jax_compilation_cache_dir"])  # other workers write too
+    assert cached and not [name for name in cached if name.startswith("jit_profile_")]
     assert list(tmp_path.iterdir()) == [] and step.lower(*state, X, **options).as_text() == text
     traces.clear()
     assert_close(step(*state, X, **options), expected)
