@@ -126,8 +126,7 @@ def estimate(step: PlannedStep) -> Estimate:
     timeline = Timeline(graph, likely_order, traced.donated)
 
     # Sort the arrays at the peak into activations, gradients and the rest.
-    needed = timeline.read_in(Pass.BACKWARD, Pass.RECOMPUTED, Pass.UPDATE)
-    saved = _made_in(Pass.FORWARD, needed.intersection(timeline.at_start_of_backward()))
+    saved = _made_in(Pass.FORWARD, timeline.kept_for_backward())
     grads = _made_in(Pass.BACKWARD, timeline.read_in(Pass.UPDATE))
     peak = timeline.peak()
     live_grads = sum(value.nbytes for value in peak.arrays if value in grads)

@@ -150,19 +150,21 @@ class Timeline:
         self._dies |= dict.fromkeys(outputs[donated:], len(kernels))
         self._bytes = {value: value.nbytes for value in self._born if value not in placed}
 
-    def read_in(self, *phases: Pass) -> set[Value]:
-        """The arrays that take memory of their own, and are read in one of these phases."""
-        kernels = (each for each in self.kernels if each.operation.origin.phase in phases)
+    def read_in(self, phase: Pass) -> set[Value]:
+        """The arrays that take memory of their own, and are read in this phase."""
+        kernels = (each for each in self.kernels if each.operation.origin.phase is phase)
         return {value for kernel in kernels for value in kernel.reads if value in self._bytes}
 
-    def at_start_of_backward(self) -> list[Value]:
+    def kept_for_backward(self) -> set[Value]:
+        """The arrays that are made before the backward pass starts, and are read after that."""
         starts = (
             at
             for at, (operation, _, is_fusion) in enumerate(self.kernels)
             if not is_fusion and operation.origin.phase in (Pass.BACKWARD, Pass.RECOMPUTED)
         )
         start = next(starts, len(self.kernels))
-        return [value for value in self._bytes if self._born[value] < start <= self._dies[value]]
+        read = {value for kernel in self.kernels[start:] for value in kernel.reads}
+        return {value for value in read if value in self._bytes and self._born[value] < start}
 
     def peak(self) -> Moment:
         freed: collections.Counter[int] = collections.Counter()
