@@ -205,9 +205,9 @@ def _normalize(
             shrink += d_epsilon * factor * factor / 2
         return dy - y * shrink, -factor * shrink
 
-    def finish(y: jax.Array, factor: jax.Array, x: jax.Array, epsilon: float, *weights: Any) -> Any:
+    def finish(y: Any, factor: Any, x: Any, epsilon: float, scale: Any, bias: Any) -> jax.Array:
         y, _ = _with_tangent(tangent, (y, factor), x, epsilon)
-        return _scale_and_shift(y, weights[0], weights[1], features)
+        return _scale_and_shift(y, scale, bias, features)
 
     y = centred(x)  # first: E[x²] - E[x]² loses every digit when the mean is large
     factor = jax.lax.rsqrt(_mean(_real_product(y, y), axes, axis_name) + epsilon)

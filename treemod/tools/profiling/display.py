@@ -36,10 +36,9 @@ class _Entry(NamedTuple):
 
 def seconds_text(seconds: float) -> str:
     """Write a time as `1.25 s`, `48.0 ms` or `310 us`."""
-    for unit, size in (("s", 1), ("ms", 1e-3), ("us", 1e-6)):
-        if (count := seconds / size) >= 0.9995 or unit == "us":
-            return f"{count:,.{0 if count >= 99.95 else 1 if count >= 9.995 else 2}f} {unit}"
-    raise AssertionError
+    units = ("s", seconds), ("ms", seconds / 1e-3), ("us", seconds / 1e-6)
+    unit, count = next((each for each in units if each[1] >= 0.9995), units[-1])
+    return f"{count:,.{0 if count >= 99.95 else 1 if count >= 9.995 else 2}f} {unit}"
 
 
 class ProfileTable:
