@@ -65,14 +65,15 @@ def models():
 
 
 @jax.jit
-def infer(model, x, _):
+def infer(model, x):
     return model(x)
 
 
 @jax.jit
-def train(model, x, cotangent):
+def train(model, x):
+    """As with a loss, the backward pass needs the output, so it cannot overlap the forward pass."""
     y, backward = jax.vjp(lambda model, x: model(x), model, x)
-    return y, backward(cotangent)
+    return y, backward(y)
 
 
 def parts(chain, x, path=""):
@@ -98,15 +99,12 @@ def compare(layers, x, is_training):
     """The layers' shares by the profile, and by timing each alone."""
     model, step = nn.Sequential(*layers).init(0, x), train if is_training else infer
 
-    def arguments(layer, x):
-        return layer, x, noise_like(jax.eval_shape(layer, x))
-
     def alone(*arguments):
         return lambda: jax.block_until_ready([step(*arguments) for _ in range(CALLS)])
 
     found = list(parts(model, x))
-    seconds = race({path: alone(*arguments(layer, x)) for path, layer, x, _ in found}, rounds=7)
-    rows = tm.profile(step, *arguments(model, x)).rows
+    seconds = race({path: alone(layer, x) for path, layer, x, _ in found})
+    rows = tm.profile(step, model, x).rows
     profiled = {p: sum(r.share for r in rows if f"{r.path}.".startswith(f"{p}.")) for p in seconds}
     return shares(profiled), shares({path: times * seconds[path] for path, *_, times in found})
 

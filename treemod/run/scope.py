@@ -27,6 +27,7 @@ T = TypeVar("T")
 # `jit` and other transforms reuse a cached trace without running its Python again. This number is
 # part of their cache keys, so a new value makes them trace anew. The outermost run resets it.
 _VERSION = jax.make_user_context(0)
+_UNUSED_VERSIONS = itertools.count(1 << 32, 1 << 32)  # far apart, since a run counts on from each
 
 
 class Call:
@@ -249,6 +250,11 @@ def invalidate_traces() -> None:
 def reusing_traces() -> contextlib.AbstractContextManager[object]:
     """A context in which `invalidate_traces` has had no effect, for work that reads no module."""
     return _VERSION(0)
+
+
+def with_own_traces() -> contextlib.AbstractContextManager[object]:
+    """A context that neither uses nor leaves a cached trace that another call could find."""
+    return _VERSION(next(_UNUSED_VERSIONS))
 
 
 def open_runs() -> list[Run]:

@@ -1,9 +1,15 @@
 """How events become each label's time, on programs and events that are written by hand."""
 
+import os
 from types import SimpleNamespace
+from unittest import mock
 
+import jax
+import jax.numpy as jnp
 import pytest
 
+import treemod as tm
+from treemod.tools.profiling import profile
 from treemod.tools.profiling.events import RUN, Event, Program, read_runs, time_by_label
 
 
@@ -43,13 +49,83 @@ def test_operations_that_overlap_share_that_time():
     assert times([("first", 0, 30), ("second", 20, 60)]) == {1: 25, 2: 35}
 
 
-def test_a_launch_lasts_until_its_marker_or_its_reader():
-    assert times([("second", 0, 1, 0, 40)]) == {2: 40}
-    assert times([("second", 0, 1, 0, 90), ("loop", 50, 80)]) == {2: 50, 3: 30}
+def plane(name, *threads):
+    """Each thread is a list of `(name, start, end, stats)`."""
+
+    def event(name, start, end, stats):
+        return SimpleNamespace(name=name, start_ns=start, end_ns=end, stats=stats.items())
+
+    lines = [SimpleNamespace(events=[event(*each) for each in thread]) for thread in threads]
+    return SimpleNamespace(name=name, lines=lines)
 
 
-def test_a_pause_in_one_run_counts_for_nothing():
-    assert times(*([("first", 0, end)] for end in (10, 9000, 10))) == {1: 10}
+def operation(name, start, end, kernel=None):
+    return kernel or name, start, end, {"hlo_module": "jit_f", "hlo_op": name, "_p": name}
+
+
+def queued(task, time):
+    return "ThreadpoolListener::Record", time, time, {"_p": task}
+
+
+def worked(task, start, end):
+    yield "ThreadpoolListener::StartRegion", start, start, {"_c": task}
+    yield "ThreadpoolListener::StopRegion", end, end, {}
+
+
+def ended(name, time):
+    return f"end: {name}", time, time, {"_c": name}
+
+
+def on_threads(*threads):
+    data = SimpleNamespace(planes=[plane("/host:CPU", [(RUN, 0, 900, {})], *threads)])
+    return time_by_label(read_runs(data, "jit_f", on_cpu=True), PROGRAM, on_cpu=True)
+
+
+LAUNCH = operation("second", 10, 12), queued(1, 11)
+
+
+def test_a_launch_gets_the_time_of_its_tasks_and_not_that_of_waiting_for_them():
+    main = [*LAUNCH, operation("first", 12, 100), *worked(1, 100, 130), ended("second", 500)]
+    assert on_threads(main) == {1: 88, 2: 2 + 30}
+
+
+def test_time_is_shared_by_threads_and_a_task_may_queue_another():
+    helpers = [*worked(1, 20, 50), queued(2, 21)], list(worked(2, 30, 50))
+    main = [*LAUNCH, operation("first", 20, 50)]
+    expected = {1: 10 / 2 + 20 / 3, 2: 2 + 10 / 2 + 2 * 20 / 3}
+    assert on_threads(main, *helpers) == pytest.approx(expected)
+
+
+def test_a_task_stops_counting_when_its_thread_goes_on_or_its_operation_has_ended():
+    goes_on = [*worked(1, 20, 200), operation("first", 50, 150)]
+    assert on_threads(LAUNCH, goes_on) == {1: 100, 2: 2 + 30}
+    assert on_threads([*LAUNCH, ended("second", 40)], worked(1, 20, 200)) == {2: 2 + 20}
+
+
+def test_a_task_that_is_queued_between_operations_belongs_to_none():
+    assert on_threads([operation("first", 10, 20), queued(1, 21)], worked(1, 30, 90)) == {1: 10}
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu" or os.cpu_count() == 1, reason="no thread pool")
+def test_jax_records_the_tasks_of_a_large_step():
+    """Without them, a product that is only launched would seem to take no time."""
+    x = jnp.ones((512, 512))
+    with mock.patch.object(profile, "time_by_label", wraps=time_by_label) as spy:
+        tm.profile(tm.grad(lambda model: model(x).var()), tm.nn.Linear(512).init(0, x))
+    assert any(event.tasks for run in spy.call_args.args[0] for event in run)
+
+
+def test_a_short_pause_in_one_run_counts_for_nothing():
+    runs = [[("first", 0, end), ("second", end, end + 100)] for end in (10, 30, 10)]
+    assert times(*runs) == {1: 10, 2: 100}
+
+
+def test_slow_runs_count_for_nothing_even_if_they_are_most():
+    assert times(*([("first", 0, end)] for end in (9000, 10, 8000))) == {1: 10}
+
+
+def test_a_run_that_was_recorded_in_part_is_not_taken_for_the_quickest():
+    assert times([("first", 0, 10), ("second", 10, 90)], [("first", 0, 10)]) == {1: 10, 2: 80}
 
 
 def test_an_operation_that_is_quicker_than_the_clock_still_has_a_time():
@@ -65,16 +141,9 @@ def test_the_cost_of_recording_is_taken_off_a_long_loop_on_a_cpu():
 
 
 def test_a_gpu_counts_each_kernel_of_an_operation_and_not_its_launch():
-    def plane(name, *events):
-        found = [
-            SimpleNamespace(name=kernel, start_ns=start, end_ns=end, stats=stats.items())
-            for kernel, start, end, operation in events
-            for stats in [{"hlo_module": "jit_f", "hlo_op": operation} if operation else {}]
-        ]
-        return SimpleNamespace(name=name, lines=[SimpleNamespace(events=found)])
-
-    host = plane("/host:CPU", (RUN, 0, 900, None), ("launch", 1, 90, "first"))
-    kernels = [("pack", 120, 122), ("product", 130, 630), ("unpack", 640, 643)]
-    gpu = plane("/device:GPU:0", ("sine", 100, 110, "first"), *((*k, "second") for k in kernels))
+    host = plane("/host:CPU", [(RUN, 0, 900, {}), operation("first", 1, 90, "launch")])
+    kernels = [(120, 122, "pack"), (130, 630, "product"), (640, 643, "unpack")]
+    stream = [operation("first", 100, 110, "sine"), *(operation("second", *k) for k in kernels)]
+    gpu = plane("/device:GPU:0", stream)
     runs = read_runs(SimpleNamespace(planes=[host, gpu]), "jit_f", on_cpu=False)
     assert time_by_label(runs, PROGRAM, on_cpu=False) == {1: 10, 2: 505}

@@ -1,13 +1,10 @@
 """Read the time of each label from a compiled program's text and the profiler's events."""
 
-import bisect
 import collections
-import functools
-import math
 import re
 import statistics
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from treemod.tools.profiling.labels import LABEL
@@ -19,6 +16,7 @@ _INSTRUCTION = re.compile(r" +(?:ROOT )?%([^ ]+) = .*? ([a-z][a-z\-]*)\((.*)")
 _NAME = re.compile(r"%([\w.\-]+)")
 _CONTROL = "while", "conditional", "call"  # their events span those of the operations inside
 _LONG = 32  # the fewest steps of a long loop
+_DISTURBED = 1.25  # times the quickest run
 
 
 class Event(NamedTuple):
@@ -28,8 +26,12 @@ class Event(NamedTuple):
     start: float
     end: float
     device: int = 0
-    marker: float = 0  # when a CPU said that it had ended, which may be long after it did
     kernel: str = ""  # on a GPU, one operation may run several, of very different lengths
+    tasks: Sequence[tuple[float, float]] = ()  # when a CPU's other threads worked for it
+
+    @property
+    def spans(self) -> list[tuple[float, float]]:
+        return [(self.start, self.end), *self.tasks]
 
 
 class Program:
@@ -77,93 +79,113 @@ class Program:
                 seen.update(links.get(each, ()))
         return self.label(self._callers[operation]) if operation in self._callers else None
 
-    def successors(self, operation: str, timed: Container[str]) -> Iterator[str]:
-        """The operations among `timed` that cannot start until this one has ended."""
-        waiting, seen = [operation], set()
-        for each in waiting:
-            readers = self._readers[each] or self._readers[self._callers.get(each, "")]
-            for reader in set(readers) - seen:
-                seen.add(reader)
-                if reader in timed:
-                    yield reader
-                else:
-                    waiting.append(reader)
+
+class _Entry(NamedTuple):
+    """Anything that the profiler recorded."""
+
+    start: float
+    end: float
+    name: str
+    stats: dict[str, Any]  # `_c` has the `_p` of the entry that caused this one
+    plane: int
+    thread: int
+
+
+def _entries(data: Any) -> Iterator[_Entry]:
+    for number, plane in enumerate(data.planes):
+        for thread, line in enumerate(plane.lines):
+            for e in line.events:
+                yield _Entry(e.start_ns, e.end_ns, e.name, dict(e.stats), number, thread)
+
+
+class _ThreadPool:
+    """Finds when a CPU's threads worked for each operation, whose own event may be just a launch.
+
+    A task belongs to the operation that queued it, or whose task did. It counts until its thread
+    goes on to any operation, or until a marker says that its own has ended.
+    """
+
+    def __init__(self) -> None:
+        # Operations are known by their `_p`.
+        self.tasks: dict[object, list[tuple[float, float]]] = collections.defaultdict(list)
+        self._ends: dict[object, float] = {}
+        self._owners: dict[object, object] = {}  # of the queued tasks
+        self._running: dict[int, tuple[object, float]] = {}  # each thread's task: owner and start
+        self._latest: dict[int, _Entry] = {}  # each thread's last operation
+
+    def note(self, entry: _Entry) -> None:
+        """Take the entries in the order of their starts."""
+        now, thread, stats = entry.start, entry.thread, entry.stats
+        if entry.name.startswith("end: "):
+            self._ends[stats.get("_c")] = now
+        elif "hlo_op" in stats:
+            self._stop(thread, now)
+            self._latest[thread] = entry
+        elif entry.name == "ThreadpoolListener::StopRegion":
+            self._stop(thread, now)
+        elif entry.name == "ThreadpoolListener::StartRegion" and stats["_c"] in self._owners:
+            self._running[thread] = self._owners.pop(stats["_c"]), now
+        elif entry.name == "ThreadpoolListener::Record":
+            if thread in self._running:
+                self._owners[stats["_p"]] = self._running[thread][0]
+            elif thread in self._latest and now <= self._latest[thread].end:
+                self._owners[stats["_p"]] = self._latest[thread].stats.get("_p")
+
+    def _stop(self, thread: int, now: float) -> None:
+        owner, start = self._running.pop(thread, (None, now))
+        if start < (end := self._ends.get(owner, now)) and owner is not None:
+            self.tasks[owner].append((start, end))
 
 
 def read_runs(data: Any, module: str, on_cpu: bool) -> list[list[Event]]:
     """From a `jax.profiler.ProfileData`, take the events of each run of the program `module`."""
-    found: list[tuple[Event, object]] = []
-    markers: dict[object, float] = {}
-    starts: list[float] = []
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "builtin type .* has no __module__")
-        for number, plane in enumerate(data.planes):
-            runs_it = plane.name.startswith("/host:" if on_cpu else "/device:")
-            for event in (event for line in plane.lines for event in line.events):
-                stats = dict(event.stats)
-                if event.name == RUN:
-                    starts.append(event.start_ns)
-                elif event.name.startswith("end: ") and "_c" in stats:
-                    markers[stats["_c"]] = event.end_ns
-                elif runs_it and stats.get("hlo_module") == module and "hlo_op" in stats:
-                    device = stats.get("device_ordinal", number)
-                    timed = Event(
-                        stats["hlo_op"], event.start_ns, event.end_ns, device, 0, event.name
-                    )
-                    found.append((timed, stats.get("_p")))  # which its marker has as `_c`
-    runs: dict[int, list[Event]] = collections.defaultdict(list)
-    starts = sorted(starts)[1:]
-    for event, key in found:
-        runs[bisect.bisect(starts, event.start)].append(event._replace(marker=markers.get(key, 0)))
-    return list(runs.values())
-
-
-def with_true_ends(events: list[Event], program: Program) -> list[Event]:
-    """Lengthen the events that cover only a launch, to their marker or their first reader's start.
-
-    A CPU writes the marker after it has run what was waiting for the operation.
-    """
-    starts: dict[tuple[str, int], list[float]] = collections.defaultdict(list)
-    for event in sorted(events, key=lambda event: event.start):
-        starts[event.operation, event.device].append(event.start)
-    timed = {operation for operation, _ in starts}
-    successors = functools.cache(lambda name: [name, *program.successors(name, timed)])
-
-    def next_start(operation: str, event: Event) -> float:
-        times = starts[operation, event.device]
-        at = bisect.bisect_right(times, event.start)
-        return times[at] if at < len(times) else math.inf
-
-    def end(event: Event) -> float:
-        if event.marker <= event.end:
-            return event.end
-        later = (next_start(operation, event) for operation in successors(event.operation))
-        return max(event.end, min(event.marker, *later))
-
-    return [event._replace(end=end(event)) for event in events]
+        runs_it = [p.name.startswith("/host:" if on_cpu else "/device:") for p in data.planes]
+        entries = sorted(_entries(data), key=lambda entry: entry.start)
+    pool, runs = _ThreadPool(), list[list[Event]]()
+    for entry in entries if on_cpu else ():
+        pool.note(entry)
+    for start, end, name, stats, plane, _ in entries:
+        if name == RUN:
+            runs.append([])
+        elif runs and runs_it[plane] and stats.get("hlo_module") == module and "hlo_op" in stats:
+            device, tasks = stats.get("device_ordinal", plane), pool.tasks.get(stats.get("_p"), ())
+            runs[-1].append(Event(stats["hlo_op"], start, end, device, name, tasks))
+    return list(filter(None, runs))
 
 
 def share_time(events: list[Event], control: set[str]) -> list[float]:
-    """The time of each event, with each instant shared among those that are running in it.
+    """The time of each event, with each instant shared among the spans that are open in it.
 
     An instant in which only `control` operations are running goes to the event that began last.
     """
     totals = [0.0] * len(events)
-    changes = [(e.start, False, at) for at, e in enumerate(events)]
-    changes += [(e.end, True, at) for at, e in enumerate(events)]
-    working: set[int] = set()
-    waiting: set[int] = set()
+    spans = [(at, *span) for at, event in enumerate(events) for span in event.spans]
+    changes = [(start, False, at) for at, start, _ in spans]
+    changes += [(end, True, at) for at, _, end in spans]
+    working: list[int] = []
+    waiting: list[int] = []
     before, last = 0.0, 0
     for now, is_end, at in sorted(changes):
-        for each in (running := working or ({last} if waiting else ())):
+        for each in (running := working or ([last] if waiting else [])):
             totals[each] += (now - before) / len(running)
         before, group = now, waiting if events[at].operation in control else working
         if is_end:
             group.remove(at)
         else:
-            group.add(at)
+            group.append(at)
             last = at
     return totals
+
+
+def _undisturbed(runs: list[list[Event]]) -> list[list[Event]]:
+    """The whole runs that took about as long as the quickest. Page faults can slow most of them."""
+    most = max(map(len, runs))
+    runs = [run for run in runs if len(run) == most]
+    lengths = [max(end for e in run for _, end in e.spans) - run[0].start for run in runs]
+    longest = _DISTURBED * min(lengths)
+    return [run for run, length in zip(runs, lengths, strict=True) if length <= longest]
 
 
 def time_by_label(
@@ -175,9 +197,9 @@ def time_by_label(
     operation in a long loop, which only counts the steps, is taken off that of every operation.
     """
     times: dict[tuple[str, int, str], list[float]] = collections.defaultdict(list)
+    runs = _undisturbed(runs)
     for events in runs:
-        shared = share_time(with_true_ends(events, program), program.control)
-        for event, time in zip(events, shared, strict=True):
+        for event, time in zip(events, share_time(events, program.control), strict=True):
             times[event.operation, event.device, event.kernel].append(time)
     typical = [(key[0], statistics.median(t), len(t) / len(runs)) for key, t in times.items()]
     looped = [

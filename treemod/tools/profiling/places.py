@@ -19,14 +19,10 @@ from treemod.core.jaxprs import Names, names_of, nested_in, propagate
 from treemod.core.kinds import Parameter, is_kind
 from treemod.core.paths import Role, Site, join, lineage, module_sites, relative, walk
 from treemod.core.storage import Node, leaves_of, modules_in, storage
-from treemod.run.scope import _VERSION, Call, Run, current_scope, within
+from treemod.run.scope import Call, Run, current_scope, with_own_traces, within
 from treemod.summary.recording import Recorded, Recorder
 from treemod.summary.rows import Report
 from treemod.summary.survey import Evidence, survey
-
-# Each trace gets its own range of versions, so that it neither uses nor leaves a cached trace that
-# another call could find.
-_versions = itertools.count(1 << 32, 1 << 32)
 
 _CONSTANT = 0  # in place of an argument's id, for any array that the function closes over
 # After these, the first operand is still the same weight: cast, placed, frozen or updated.
@@ -79,7 +75,7 @@ def trace(
         # While a run is open, no `apply` in the function goes back to an earlier version.
         return within(lambda: run(*arrays), hooks=hooks, run=Run())
 
-    with _VERSION(next(_versions)):
+    with with_own_traces():
         closed = jax.make_jaxpr(watched)(*arrays)
     recorder, reads = recorders[-1], collections.defaultdict(set)
     for names, array in _reads(closed.jaxpr, list(map(id, shapes)), ()):

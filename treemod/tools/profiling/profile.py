@@ -278,19 +278,19 @@ class _Runner:
         self._on_cpu = all(device.platform == "cpu" for x in placed for device in x.devices())
         return seconds
 
-    def _median(self, f: Callable[[list[Any]], Any], most: int) -> float:
-        """Run `f` three times, and more while that has taken under a quarter of a second."""
+    def _times(self, f: Callable[[list[Any]], Any]) -> list[float]:
+        """Run `f` three times, and up to 25 while that has taken under a quarter of a second."""
         times: list[float] = []
-        while len(times) < 3 or (len(times) < most and sum(times) < 0.25):
+        while len(times) < 3 or (len(times) < 25 and sum(times) < 0.25):
             times.append(self._once(f))
-        return statistics.median(times)
+        return times
 
     def seconds(self, f: Callable[[list[Any]], Any]) -> float:
         self._once(f)
-        return self._median(f, 25)
+        return statistics.median(self._times(f))
 
     def by_label(self, jaxpr: core.ClosedJaxpr) -> tuple[float, dict[int | None, float]]:
-        """The seconds of one traced run, and the time of each label in it."""
+        """The seconds of the quickest traced run, and the time of each label in a run."""
         compiled = self.compile(jaxpr, _CPU_OPTIONS if self._on_cpu else _GPU_OPTIONS)
         self._once(lambda arrays: compiled(*arrays))
         options = jax.profiler.ProfileOptions()
@@ -303,7 +303,7 @@ class _Runner:
                     if "already been started" not in str(error):
                         raise
                     raise RuntimeError(_NESTED) from None
-                seconds = self._median(lambda arrays: compiled(*arrays), 7)
+                seconds = min(self._times(lambda arrays: compiled(*arrays)))
             (file,) = pathlib.Path(folder).rglob("*.xplane.pb")
             data = jax.profiler.ProfileData.from_serialized_xspace(file.read_bytes())
         program = Program(compiled.as_text())
