@@ -137,7 +137,12 @@ def test_the_cost_of_recording_is_taken_off_a_long_loop_on_a_cpu():
     for start in range(0, 5000, 50):  # each is followed by a gap of 10
         run += ("count", start, start + 10), ("work", start + 20, start + 40)
     assert times(run, on_cpu=False) == {2: 1000, 3: 100 * 20, 4: 100 * 30}
-    assert times(run) == pytest.approx({2: 1000 - 20, 3: 100 * 1, 4: 100 * (30 - 20)})
+    assert times(run) == pytest.approx({2: 1000, 3: 100 * 1, 4: 100 * (30 - 20)})
+
+
+def test_real_work_is_not_taken_for_that_cost_in_a_loop_without_a_counter():
+    run = [("work", start, start + 10**6) for start in range(0, 10**8, 10**6)]
+    assert times(run) == pytest.approx({4: 10**8}, rel=0.01)
 
 
 def test_a_gpu_counts_each_kernel_of_an_operation_and_not_its_launch():

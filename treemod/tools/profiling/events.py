@@ -16,6 +16,7 @@ _INSTRUCTION = re.compile(r" +(?:ROOT )?%([^ ]+) = .*? ([a-z][a-z\-]*)\((.*)")
 _NAME = re.compile(r"%([\w.\-]+)")
 _CONTROL = "while", "conditional", "call"  # their events span those of the operations inside
 _LONG = 32  # the fewest steps of a long loop
+_MOST_TO_RECORD = 2000  # nanoseconds for one event
 _DISTURBED = 1.25  # times the quickest run
 
 
@@ -42,7 +43,7 @@ class Program:
         self._labels: dict[str, int] = {}
         self._readers: dict[str, list[str]] = collections.defaultdict(list)
         self._operands: dict[str, list[str]] = {}
-        self._callers: dict[str, str] = {}  # the operation that runs each one, if any
+        self.callers: dict[str, str] = {}  # the operation that runs each one, if any
         self.name = text.split(None, 2)[1].rstrip(",")  # from `HloModule name, ...`
         bodies: dict[str, list[str]] = {}
         body: list[str] = []
@@ -57,7 +58,7 @@ class Program:
                 for operand in self._operands[name]:
                     self._readers[operand].append(name)
                 inside = [each for called in named for each in bodies.get(called, ())]
-                self._callers |= dict.fromkeys(inside, name)
+                self.callers |= dict.fromkeys(inside, name)
                 if kind in _CONTROL:
                     self.control.add(name)
                 origin = rest.partition(";")[0]  # `;` joins the names of merged operations
@@ -77,7 +78,7 @@ class Program:
                     return self._labels[each]
                 near += (other for other in links.get(each, ()) if other not in seen)
                 seen.update(links.get(each, ()))
-        return self.label(self._callers[operation]) if operation in self._callers else None
+        return self.label(self.callers[operation]) if operation in self.callers else None
 
 
 class _Entry(NamedTuple):
@@ -194,7 +195,7 @@ def time_by_label(
     """Each operation counts at its median time, so that a pause in one event counts for nothing.
 
     Recording an event can take a CPU longer than a step of a loop does. So the time of the quickest
-    operation in a long loop, which only counts the steps, is taken off that of every operation.
+    operation in a long loop, which only counts the steps, is taken off that of each one there.
     """
     times: dict[tuple[str, int, str], list[float]] = collections.defaultdict(list)
     runs = _undisturbed(runs)
@@ -202,11 +203,13 @@ def time_by_label(
         for event, time in zip(events, share_time(events, program.control), strict=True):
             times[event.operation, event.device, event.kernel].append(time)
     typical = [(key[0], statistics.median(t), len(t) / len(runs)) for key, t in times.items()]
-    looped = [
-        time for name, time, count in typical if count >= _LONG and name not in program.control
-    ]
-    cost = min(looped, default=0) if on_cpu else 0
+    costs: dict[str | None, float] = {}  # by loop
+    for name, time, count in typical if on_cpu else ():
+        if count >= _LONG and name not in program.control:
+            loop = program.callers.get(name)
+            costs[loop] = min(time, costs.get(loop, _MOST_TO_RECORD))
     totals: dict[int | None, float] = collections.defaultdict(float)
     for name, time, count in typical:
+        cost = costs.get(program.callers.get(name), 0)
         totals[program.label(name)] += count * max(time - cost, time / 20)  # it did take some
     return {label: max(total, 1) for label, total in totals.items()}  # even on a coarse clock

@@ -279,9 +279,9 @@ class _Runner:
         return seconds
 
     def _times(self, f: Callable[[list[Any]], Any]) -> list[float]:
-        """Run `f` three times, and up to 25 while that has taken under a quarter of a second."""
+        """Run `f` three times, and up to 25 while that has taken under half a second."""
         times: list[float] = []
-        while len(times) < 3 or (len(times) < 25 and sum(times) < 0.25):
+        while len(times) < 3 or (len(times) < 25 and sum(times) < 0.5):
             times.append(self._once(f))
         return times
 
