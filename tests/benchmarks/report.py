@@ -52,7 +52,7 @@ def show(result):
 def plot(results, path):
     from matplotlib.figure import Figure
 
-    results = [r for r in results if r.unit == "s" and any("Flax" in name for name in r.costs)]
+    results = [r for r in results if r.unit == "s" and any("NNX" in name for name in r.costs)]
     figure = Figure(figsize=(7.5, 0.2 + 1.05 * len(results)), layout="constrained")
     for axes, result in zip(
         figure.subplots(len(results), squeeze=False)[:, 0], results, strict=True
