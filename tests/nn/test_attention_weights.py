@@ -49,6 +49,15 @@ def test_with_the_values_they_give_the_output(options, inputs, arguments):
     assert_close(*both(randomized(MultiHeadAttention(8, 4, **options), *inputs)))
 
 
+@pytest.mark.parametrize("window", [1, 3, 2**31 - 1])
+def test_a_window_reaches_both_ways_between_positions(window):
+    layer, positions = MultiHeadAttention(8, 2, window=window).init(0, X), POSITIONS - 3
+    is_near = abs(positions[:, :, None] - positions[:, None]) < window
+    np.testing.assert_array_equal(
+        layer.attention_weights(X, positions=positions)[:, 0] > 0, is_near
+    )
+
+
 def test_in_mixed_precision_and_without_cudnn():
     layer = randomized(MultiHeadAttention(8, 1), X).setup_mixed_precision(True)
     weights = layer.replace(implementation="cudnn").attention_weights(X)

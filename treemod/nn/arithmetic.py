@@ -10,11 +10,12 @@ after 256 equal terms, so a value is cast to float32 before it is repeated.
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from treemod.core.arrays import JAX_OPTIONS, is_tracer
@@ -86,6 +87,17 @@ def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
 def current_precision(precision: jax.lax.PrecisionLike) -> jax.lax.PrecisionLike:
     """The precision or else JAX's default, whose context may end before a derivative is traced."""
     return JAX_OPTIONS.jax_default_matmul_precision if precision is None else precision
+
+
+def tangent_of(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """`jax.jvp`'s tangent, where some may be symbolic zeros. No array is kept for their sake."""
+    leaves, treedef = jax.tree.flatten(primals)
+    changes = {i: x for i, x in enumerate(jax.tree.leaves(tangents)) if type(x) is not SymbolicZero}
+
+    def of_moved(moved: dict[int, jax.Array]) -> Any:
+        return f(*treedef.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    return jax.jvp(of_moved, ({i: leaves[i] for i in changes},), (changes,))[1]
 
 
 def is_on_one_cpu(*arrays: jax.Array) -> bool:

@@ -15,10 +15,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
 from treemod.core.jaxprs import lean_scope
-from treemod.nn.arithmetic import widen
+from treemod.nn.arithmetic import tangent_of, widen
 from treemod.nn.dropout import Noise, varying_axes
 from treemod.nn.masks import KeyView, both, shown_by_order, shown_in
 from treemod.nn.products import logits_of, weighted_sums
@@ -115,14 +114,9 @@ def _softmax(rules: Rules, heads: Heads) -> Softmax:
 @functools.partial(_softmax.defjvp, symbolic_zeros=True)
 def _softmax_jvp(rules: Rules, primals: Sequence[Heads], tangents: Sequence[Heads]) -> Any:
     result = mean, total, highest = _softmax(rules, *primals)
-    leaves, treedef = jax.tree.flatten(primals[0])
-    changes = {i: x for i, x in enumerate(jax.tree.leaves(tangents)) if type(x) is not SymbolicZero}
-
-    def sums(moved: dict[int, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        heads = treedef.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves))
-        return _sums(rules, heads, total, highest)
-
-    _, (d_values, d_weights) = jax.jvp(sums, ({i: leaves[i] for i in changes},), (changes,))
+    d_values, d_weights = tangent_of(
+        lambda heads: _sums(rules, heads, total, highest), primals, tangents
+    )
     d_mean = d_values - mean * d_weights
     return result, Softmax(d_mean, d_weights * total, jnp.zeros_like(highest))
 
@@ -157,10 +151,7 @@ def _scores(block: Heads, rules: Rules, rows: "Span", columns: "Span") -> jax.Ar
     if block.view.bias is not None:
         scores += block.view.bias.astype(scores.dtype)
     queries, keys = rows.indices(axis=2), columns.indices(axis=3)
-    window = rules.window if block.view.key_positions is None else None
-    shown = both(
-        shown_in(block.view, rules.window), shown_by_order(queries, keys, rules.causal, window)
-    )
+    shown = both(shown_in(block.view), shown_by_order(queries, keys, rules.causal, rules.window))
     shown = both(shown, both(rows.owns(queries), columns.owns(keys)))
     return scores if shown is None else jnp.where(shown, scores, -jnp.inf)
 
@@ -242,7 +233,7 @@ def _loop(step: Callable[[Any, Span, Span], Any], carry: Any, heads: Heads, rule
     if isinstance(rows * columns, int):
         tops, lefts = np.mgrid[:queries:height, :keys:width].reshape(2, -1).astype("int32")
         is_seen = (lefts < tops + height) | (not rules.causal)
-        if rules.window is not None and heads.view.key_positions is None:
+        if rules.window is not None:
             is_seen &= np.maximum(tops - lefts - width, lefts - tops - height) + 1 < rules.window
         firsts = tops[is_seen], lefts[is_seen]
         passes = Fraction(queries * keys, height * width)  # FLOPs are those of whole scores

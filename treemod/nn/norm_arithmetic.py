@@ -8,7 +8,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from treemod.core.jaxprs import lean_scope
-from treemod.nn.arithmetic import at_least_float32, compiled, is_on_one_cpu, to_input_dtype
+from treemod.nn.arithmetic import (
+    at_least_float32,
+    compiled,
+    is_on_one_cpu,
+    tangent_of,
+    to_input_dtype,
+)
 
 _Statistics = tuple[jax.Array, jax.Array]  # the mean and the variance
 
@@ -74,11 +80,8 @@ def _recomputed_on_a_cpu(f: Callable[..., Any], *arrays: Any) -> Any:
     """
 
     def tangent(_: Any, *tangents: jax.Array, inputs: Sequence[jax.Array]) -> Any:
-        # Only what has a tangent is differentiated, so a frozen layer does not keep its input.
-        moved = {i: t for i, t in enumerate(tangents) if type(t) is not SymbolicZero}
-        again = jax.checkpoint(lambda new: f(*(new.get(i, x) for i, x in enumerate(inputs))))
         with lean_scope():
-            return jax.jvp(again, ({i: inputs[i] for i in moved},), (moved,))[1]
+            return tangent_of(jax.checkpoint(f), inputs, tangents)
 
     result = f(*arrays)
     on_a_cpu = is_on_one_cpu(*jax.tree.leaves(arrays))
