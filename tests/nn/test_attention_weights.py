@@ -49,9 +49,9 @@ def test_with_the_values_they_give_the_output(options, inputs, arguments):
     assert_close(*both(randomized(MultiHeadAttention(8, 4, **options), *inputs)))
 
 
-@pytest.mark.parametrize("window", [1, 3, 2**31 - 1])
-def test_a_window_reaches_both_ways_between_positions(window):
-    layer, positions = MultiHeadAttention(8, 2, window=window).init(0, X), POSITIONS - 3
+@pytest.mark.parametrize(("window", "start"), [(1, 0), (3, -3), (2**31 - 1, 2**31 - 20)])
+def test_a_window_reaches_both_ways_between_positions(window, start):
+    layer, positions = MultiHeadAttention(8, 2, window=window).init(0, X), POSITIONS + start
     is_near = abs(positions[:, :, None] - positions[:, None]) < window
     np.testing.assert_array_equal(
         layer.attention_weights(X, positions=positions)[:, 0] > 0, is_near

@@ -151,7 +151,10 @@ def _scores(block: Heads, rules: Rules, rows: "Span", columns: "Span") -> jax.Ar
     if block.view.bias is not None:
         scores += block.view.bias.astype(scores.dtype)
     queries, keys = rows.indices(axis=2), columns.indices(axis=3)
-    shown = both(shown_in(block.view), shown_by_order(queries, keys, rules.causal, rules.window))
+    window = rules.window if block.view.key_positions is None else None
+    shown = both(
+        shown_in(block.view, rules.window), shown_by_order(queries, keys, rules.causal, window)
+    )
     shown = both(shown, both(rows.owns(queries), columns.owns(keys)))
     return scores if shown is None else jnp.where(shown, scores, -jnp.inf)
 
@@ -233,7 +236,7 @@ def _loop(step: Callable[[Any, Span, Span], Any], carry: Any, heads: Heads, rule
     if isinstance(rows * columns, int):
         tops, lefts = np.mgrid[:queries:height, :keys:width].reshape(2, -1).astype("int32")
         is_seen = (lefts < tops + height) | (not rules.causal)
-        if rules.window is not None:
+        if rules.window is not None and heads.view.key_positions is None:
             is_seen &= np.maximum(tops - lefts - width, lefts - tops - height) + 1 < rules.window
         firsts = tops[is_seen], lefts[is_seen]
         passes = Fraction(queries * keys, height * width)  # FLOPs are those of whole scores

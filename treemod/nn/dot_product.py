@@ -51,7 +51,8 @@ def attend(
 ) -> jax.Array:
     """Each query's weighted mean of the values, or its weights; zeros if it may see no key.
 
-    The means have their heads side by side on the last axis.
+    The window is measured between the view's positions if it has them for the keys, and else
+    between indices. The means have their heads side by side on the last axis.
 
     JAX's own function serves only for cuDNN: it cannot drop weights, rounds them to float32, takes
     no `precision`, and asks for 16-bit kernels that CPUs and older GPUs lack.
@@ -62,15 +63,17 @@ def attend(
     query, key, value = (_one_batch_axis(x.astype(inner), shape[:-3]) for x in (query, key, value))
     if len({explicit_spec(x)[2:] for x in (query, key, value)}) > 1 or explicit_spec(key)[3]:
         query, key, value = (whole(x, keep=2) for x in (query, key, value))
-    view, window = by_pairs(view, window, len(shape))
-    view = jax.tree.map(lambda x: _one_batch_axis(x, shape[:-3]), view)
+    view = jax.tree.map(
+        lambda x: _one_batch_axis(x, shape[:-3]), by_pairs(view, window, len(shape))
+    )
     if way is Way.BLOCKS:
         assert not callable(dropout)
         rules = Rules(causal, window, shape[-1] ** -0.5 if scale is None else scale, precision)
         y = attend_in_blocks(query, key, value, view, dropout, rules)
         return y.reshape(*shape[:-2], shape[-2] * shape[-1]).astype(dtype)
 
-    mask, bias = shown_in(view), view.bias
+    mask, bias = shown_in(view, window), view.bias
+    window = window if view.key_positions is None else None
     shown = both(mask, order_mask(shape[-3], causal, window))
     if way is Way.CUDNN:
         given, window = (mask, window) if causal else (shown, None)

@@ -78,7 +78,7 @@ def shown_by(bias: jax.Array | None, above: float = -1e38) -> Any:
 
 
 def shown_by_order(queries: Any, keys: Any, causal: bool, window: int | None) -> Any:
-    """The mask that causality and a window make of these indices."""
+    """The mask that causality and a window make of these indices or positions."""
     is_near = None if window is None else abs(queries - keys) < window
     return both(keys <= queries if causal else None, is_near)
 
@@ -89,26 +89,23 @@ def order_mask(length: int, causal: bool, window: int | None) -> Any:
     return shown_by_order(queries, keys, causal, window)
 
 
-def by_pairs(view: KeyView, window: int | None, rank: int) -> tuple[KeyView, int | None]:
-    """The view as attention reads it: each array has the axes of a mask, and the bias is wide.
-
-    If the keys have positions, the window is measured between those, and becomes two ranks. If not,
-    it is returned, to be measured between indices.
-    """
-    bias, ranks = view.bias, view.ranks
+def by_pairs(view: KeyView, window: int | None, rank: int) -> KeyView:
+    """The view as attention reads it: each array has the axes of a mask, and the bias is wide."""
+    queries = keys = None
     if window is not None and view.key_positions is not None:
         queries = broadcast_to_rank(view.positions.astype(int)[..., None, :, None], rank)
         keys = broadcast_to_rank(view.key_positions.astype(int)[..., None, None, :], rank)
-        reach, window = min(window - 1, 2**30), None  # so that the sums fit in 32 bits
-        ranks += (queries + reach, keys), (reach - queries, -keys)
+    bias = view.bias
     if bias is not None and widened(bias.dtype) != bias.dtype:  # its lowest value must still hide
         bias = jnp.where(shown_by(bias), widen(bias), -jnp.inf)
-    return KeyView(view.mask, bias, ranks=ranks), window
+    return KeyView(view.mask, bias, queries, keys, view.ranks)
 
 
-def shown_in(view: KeyView) -> Any:
+def shown_in(view: KeyView, window: int | None) -> Any:
     """The mask of a view from `by_pairs`, or of one block of it."""
     masks = [view.mask, shown_by(view.bias), *(keys <= queries for queries, keys in view.ranks)]
+    if view.key_positions is not None:
+        masks.append(shown_by_order(view.positions, view.key_positions, False, window))
     return functools.reduce(both, masks)
 
 
