@@ -103,7 +103,7 @@ def compare(layers, x, is_training):
         return lambda: jax.block_until_ready([step(*arguments) for _ in range(CALLS)])
 
     found = list(parts(model, x))
-    # In 15 rounds, a share of the small steps moves by 20 points from one second to the next.
+    # Many rounds, since a share of the small steps can move by 20 points within a second.
     seconds = race({path: alone(layer, x) for path, layer, x, _ in found}, rounds=100)
     rows = tm.profile(step, model, x).rows
     profiled = {p: sum(r.share for r in rows if f"{r.path}.".startswith(f"{p}.")) for p in seconds}

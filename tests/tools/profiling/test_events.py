@@ -25,6 +25,12 @@ PROGRAM = Program(f"""HloModule jit_f, is_scheduled=true
   ROOT %work = f32[8] sine(%state), {named(4, "sin")}
 }}
 
+%other_body (inner: f32[8]) -> f32[8] {{
+  %inner = f32[8] parameter(0)
+  %other_count = s32[] add(%inner, %inner), {named(5, "add")}
+  ROOT %other_work = f32[8] sine(%inner), {named(6, "sin")}
+}}
+
 ENTRY %main (x: f32[8]) -> f32[8] {{
   %x = f32[8] parameter(0)
   %first = f32[8] sine(%x), {named(1, "sin")}
@@ -32,6 +38,8 @@ ENTRY %main (x: f32[8]) -> f32[8] {{
   %barrier = f32[8] opt-barrier(%nameless), {named(1, "optimization_barrier")}
   %turned = f32[8] transpose(%barrier), {named(1, "optimization_barrier")}
   %second = f32[8] dot(%turned, %x), {named(2, "dot_general")}
+  %sum = f32[8] all-reduce(%second), {named(7, "psum")}
+  %other_loop = f32[8] while(%sum), body=%other_body, {named(5, "while")}
   ROOT %loop = f32[8] while(%second), body=%body, {named(3, "while")}
 }}
 """)
@@ -47,6 +55,10 @@ def test_what_xla_adds_belongs_to_the_module_on_its_side_of_the_barrier():
 
 def test_operations_that_overlap_share_that_time():
     assert times([("first", 0, 30), ("second", 20, 60)]) == {1: 25, 2: 35}
+
+
+def test_waiting_for_another_device_takes_no_share_of_its_work():
+    assert times([("sum", 0, 115, 0), ("second", 5, 105, 1)]) == {2: 100, 7: 15}
 
 
 def plane(name, *threads):
@@ -138,6 +150,14 @@ def test_the_cost_of_recording_is_taken_off_a_long_loop_on_a_cpu():
         run += ("count", start, start + 10), ("work", start + 20, start + 40)
     assert times(run, on_cpu=False) == {2: 1000, 3: 100 * 20, 4: 100 * 30}
     assert times(run) == pytest.approx({2: 1000, 3: 100 * 1, 4: 100 * (30 - 20)})
+
+
+def test_each_loop_has_its_own_cost_of_recording():
+    run = []
+    for at in range(0, 10_000, 100):
+        run += ("count", at, at + 10), ("work", at + 10, at + 40)
+        run += ("other_count", at + 40, at + 60), ("other_work", at + 60, at + 100)
+    assert times(run) == pytest.approx({3: 50, 4: 100 * 20, 5: 100, 6: 100 * 20})
 
 
 def test_real_work_is_not_taken_for_that_cost_in_a_loop_without_a_counter():

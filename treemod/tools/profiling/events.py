@@ -3,6 +3,7 @@
 import collections
 import re
 import statistics
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,8 +16,10 @@ _COMPUTATION = re.compile(r"(?:ENTRY )?%([^ ]+) .*\{$")
 _INSTRUCTION = re.compile(r" +(?:ROOT )?%([^ ]+) = .*? ([a-z][a-z\-]*)\((.*)")
 _NAME = re.compile(r"%([\w.\-]+)")
 _CONTROL = "while", "conditional", "call"  # their events span those of the operations inside
+_COLLECTIVES = "all-", "collective-", "reduce-scatter"  # theirs include waiting for other devices
+_STATS = frozenset(["hlo_module", "hlo_op", "device_ordinal", "_p", "_c"])
 _LONG = 32  # the fewest steps of a long loop
-_MOST_TO_RECORD = 2000  # nanoseconds for one event
+_LONGEST_RECORDING = 2000  # of one event, in nanoseconds
 _DISTURBED = 1.25  # times the quickest run
 
 
@@ -40,6 +43,7 @@ class Program:
 
     def __init__(self, text: str) -> None:
         self.control: set[str] = set()
+        self.collectives: set[str] = set()
         self._labels: dict[str, int] = {}
         self._readers: dict[str, list[str]] = collections.defaultdict(list)
         self._operands: dict[str, list[str]] = {}
@@ -61,6 +65,8 @@ class Program:
                 self.callers |= dict.fromkeys(inside, name)
                 if kind in _CONTROL:
                     self.control.add(name)
+                elif kind.startswith(_COLLECTIVES):
+                    self.collectives.add(name)
                 origin = rest.partition(";")[0]  # `;` joins the names of merged operations
                 # XLA names a transpose that it adds after the operand, but the reader needs it.
                 is_added = kind != "opt-barrier" and "/optimization_barrier" in origin
@@ -96,7 +102,8 @@ def _entries(data: Any) -> Iterator[_Entry]:
     for number, plane in enumerate(data.planes):
         for thread, line in enumerate(plane.lines):
             for e in line.events:
-                yield _Entry(e.start_ns, e.end_ns, e.name, dict(e.stats), number, thread)
+                stats = {sys.intern(key): value for key, value in e.stats if key in _STATS}
+                yield _Entry(e.start_ns, e.end_ns, e.name, stats, number, thread)
 
 
 class _ThreadPool:
@@ -156,22 +163,24 @@ def read_runs(data: Any, module: str, on_cpu: bool) -> list[list[Event]]:
     return list(filter(None, runs))
 
 
-def share_time(events: list[Event], control: set[str]) -> list[float]:
+def share_time(events: list[Event], program: Program) -> list[float]:
     """The time of each event, with each instant shared among the spans that are open in it.
 
-    An instant in which only `control` operations are running goes to the event that began last.
+    Collectives get only the instants in which nothing is computed. An instant in which only
+    control operations are running goes to the event that began last.
     """
     totals = [0.0] * len(events)
     spans = [(at, *span) for at, event in enumerate(events) for span in event.spans]
     changes = [(start, False, at) for at, start, _ in spans]
     changes += [(end, True, at) for at, _, end in spans]
-    working: list[int] = []
-    waiting: list[int] = []
+    working, exchanging, control = list[int](), list[int](), list[int]()
+    groups = dict.fromkeys(program.control, control)
+    groups |= dict.fromkeys(program.collectives, exchanging)
     before, last = 0.0, 0
     for now, is_end, at in sorted(changes):
-        for each in (running := working or ([last] if waiting else [])):
+        for each in (running := working or exchanging or ([last] if control else [])):
             totals[each] += (now - before) / len(running)
-        before, group = now, waiting if events[at].operation in control else working
+        before, group = now, groups.get(events[at].operation, working)
         if is_end:
             group.remove(at)
         else:
@@ -200,14 +209,14 @@ def time_by_label(
     times: dict[tuple[str, int, str], list[float]] = collections.defaultdict(list)
     runs = _undisturbed(runs)
     for events in runs:
-        for event, time in zip(events, share_time(events, program.control), strict=True):
+        for event, time in zip(events, share_time(events, program), strict=True):
             times[event.operation, event.device, event.kernel].append(time)
     typical = [(key[0], statistics.median(t), len(t) / len(runs)) for key, t in times.items()]
     costs: dict[str | None, float] = {}  # by loop
     for name, time, count in typical if on_cpu else ():
         if count >= _LONG and name not in program.control:
             loop = program.callers.get(name)
-            costs[loop] = min(time, costs.get(loop, _MOST_TO_RECORD))
+            costs[loop] = min(time, costs.get(loop, _LONGEST_RECORDING))
     totals: dict[int | None, float] = collections.defaultdict(float)
     for name, time, count in typical:
         cost = costs.get(program.callers.get(name), 0)

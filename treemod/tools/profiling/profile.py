@@ -80,9 +80,9 @@ def profile(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
       its `flops` (None if unknown, as for a call inside a `while_loop` or a `cond`). Unlike in the
       table, a row leaves out its children, so the rows add up to `seconds`. `to_records()` gives
       them as dicts.
-    - `traced_seconds`: the time of the run that the shares come from. That is a second program, in
-      which XLA fuses nothing across modules, under JAX's profiler. If it takes 1.5 times as long
-      or more, as a long loop of small steps does, the table says so.
+    - `traced_seconds`: the time of the quickest run that the shares come from. That is a second
+      program, in which XLA fuses nothing across modules, under JAX's profiler. If it takes 1.5
+      times as long or more, as a long loop of small steps does, the table says so.
 
     If several models are called, each path starts with the name of the model's argument. Pass
     models as arguments: one that `f` closes over is compiled as constants, and named after its
@@ -278,16 +278,16 @@ class _Runner:
         self._on_cpu = all(device.platform == "cpu" for x in placed for device in x.devices())
         return seconds
 
-    def _times(self, f: Callable[[list[Any]], Any]) -> list[float]:
-        """Run `f` three times, and up to 25 while that has taken under half a second."""
+    def _times(self, f: Callable[[list[Any]], Any], most: int) -> list[float]:
+        """Run `f` three times, and more while that has taken under a quarter of a second."""
         times: list[float] = []
-        while len(times) < 3 or (len(times) < 25 and sum(times) < 0.5):
+        while len(times) < 3 or (len(times) < most and sum(times) < 0.25):
             times.append(self._once(f))
         return times
 
     def seconds(self, f: Callable[[list[Any]], Any]) -> float:
         self._once(f)
-        return statistics.median(self._times(f))
+        return statistics.median(self._times(f, 25))
 
     def by_label(self, jaxpr: core.ClosedJaxpr) -> tuple[float, dict[int | None, float]]:
         """The seconds of the quickest traced run, and the time of each label in a run."""
@@ -303,7 +303,7 @@ class _Runner:
                     if "already been started" not in str(error):
                         raise
                     raise RuntimeError(_NESTED) from None
-                seconds = min(self._times(lambda arrays: compiled(*arrays)))
+                seconds = min(self._times(lambda arrays: compiled(*arrays), 7))
             (file,) = pathlib.Path(folder).rglob("*.xplane.pb")
             data = jax.profiler.ProfileData.from_serialized_xspace(file.read_bytes())
         program = Program(compiled.as_text())
