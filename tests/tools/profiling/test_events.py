@@ -39,6 +39,7 @@ ENTRY %main (x: f32[8]) -> f32[8] {{
   %turned = f32[8] transpose(%barrier), {named(1, "optimization_barrier")}
   %second = f32[8] dot(%turned, %x), {named(2, "dot_general")}
   %sum = f32[8] all-reduce(%second), {named(7, "psum")}
+  %merged = (f32[8], f32[8]) all-reduce(%first, %second), {named(7, "psum")}
   %other_loop = f32[8] while(%sum), body=%other_body, {named(5, "while")}
   ROOT %loop = f32[8] while(%second), body=%body, {named(3, "while")}
 }}
@@ -59,6 +60,10 @@ def test_operations_that_overlap_share_that_time():
 
 def test_waiting_for_another_device_takes_no_share_of_its_work():
     assert times([("sum", 0, 115, 0), ("second", 5, 105, 1)]) == {2: 100, 7: 15}
+
+
+def test_a_collective_that_serves_several_modules_belongs_to_none():
+    assert times([("merged", 0, 9)]) == {None: 9}
 
 
 def plane(name, *threads):

@@ -77,6 +77,8 @@ class Program:
 
     def label(self, operation: str) -> int | None:
         """An operation that XLA made, such as a copy, belongs to its reader, or to its operand."""
+        if operation in self.collectives and len({*map(self.label, self._operands[operation])}) > 1:
+            return None  # XLA has merged those of several modules
         for links in (self._readers, self._operands):
             near, seen = [operation], {operation}
             for each in near:
