@@ -17,7 +17,7 @@ def named(number, primitive):
     return f'metadata={{op_name="jit(f)/treemod_account_0/treemod_account_{number}/{primitive}"}}'
 
 
-PROGRAM = Program(f"""HloModule jit_f, is_scheduled=true
+TEXT = f"""HloModule jit_f, is_scheduled=true
 
 %body (state: f32[8]) -> f32[8] {{
   %state = f32[8] parameter(0)
@@ -43,7 +43,8 @@ ENTRY %main (x: f32[8]) -> f32[8] {{
   %other_loop = f32[8] while(%sum), body=%other_body, {named(5, "while")}
   ROOT %loop = f32[8] while(%second), body=%body, {named(3, "while")}
 }}
-""")
+"""
+PROGRAM = Program(TEXT)
 
 
 def times(*runs, on_cpu=True):
@@ -58,8 +59,13 @@ def test_operations_that_overlap_share_that_time():
     assert times([("first", 0, 30), ("second", 20, 60)]) == {1: 25, 2: 35}
 
 
-def test_waiting_for_another_device_takes_no_share_of_its_work():
-    assert times([("sum", 0, 115, 0), ("second", 5, 105, 1)]) == {2: 100, 7: 15}
+@pytest.mark.parametrize(
+    "kind", ["all-reduce", "all-gather", "all-to-all", "collective-permute", "reduce-scatter"]
+)
+def test_waiting_for_another_device_takes_no_share_of_its_work(kind):
+    run = [Event("sum", 0, 115, 0), Event("second", 5, 105, 1)]
+    program = Program(TEXT.replace("all-reduce", kind))
+    assert time_by_label([run], program, on_cpu=True) == {2: 100, 7: 15}
 
 
 def test_a_collective_that_serves_several_modules_belongs_to_none():

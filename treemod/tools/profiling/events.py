@@ -76,9 +76,12 @@ class Program:
                     self._labels[name] = self._labels[known[-1]]
 
     def label(self, operation: str) -> int | None:
+        """None if it has none, or is a collective that XLA has merged for several modules."""
+        operands = self._operands[operation] if operation in self.collectives else ()
+        return None if len({*map(self._nearest, operands)}) > 1 else self._nearest(operation)
+
+    def _nearest(self, operation: str) -> int | None:
         """An operation that XLA made, such as a copy, belongs to its reader, or to its operand."""
-        if operation in self.collectives and len({*map(self.label, self._operands[operation])}) > 1:
-            return None  # XLA has merged those of several modules
         for links in (self._readers, self._operands):
             near, seen = [operation], {operation}
             for each in near:
@@ -86,7 +89,7 @@ class Program:
                     return self._labels[each]
                 near += (other for other in links.get(each, ()) if other not in seen)
                 seen.update(links.get(each, ()))
-        return self.label(self.callers[operation]) if operation in self.callers else None
+        return self._nearest(self.callers[operation]) if operation in self.callers else None
 
 
 class _Entry(NamedTuple):
@@ -216,7 +219,7 @@ def time_by_label(
     typical = [(key[0], statistics.median(t), len(t) / len(runs)) for key, t in times.items()]
     costs: dict[str | None, float] = {}  # by loop
     for name, time, count in typical if on_cpu else ():
-        if count >= _LONG and name not in program.control:
+        if count >= _LONG and name not in program.control and name not in program.collectives:
             loop = program.callers.get(name)
             costs[loop] = min(time, costs.get(loop, _LONGEST_RECORDING))
     totals: dict[int | None, float] = collections.defaultdict(float)
