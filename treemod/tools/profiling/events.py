@@ -92,7 +92,7 @@ class Program:
         return self._nearest(self.callers[operation]) if operation in self.callers else None
 
 
-class _Entry(NamedTuple):
+class _TraceEntry(NamedTuple):
     """Anything that the profiler recorded."""
 
     start: float
@@ -103,12 +103,12 @@ class _Entry(NamedTuple):
     thread: int
 
 
-def _entries(data: Any) -> Iterator[_Entry]:
+def _entries(data: Any) -> Iterator[_TraceEntry]:
     for number, plane in enumerate(data.planes):
         for thread, line in enumerate(plane.lines):
             for e in line.events:
                 stats = {sys.intern(key): value for key, value in e.stats if key in _STATS}
-                yield _Entry(e.start_ns, e.end_ns, e.name, stats, number, thread)
+                yield _TraceEntry(e.start_ns, e.end_ns, e.name, stats, number, thread)
 
 
 class _ThreadPool:
@@ -124,9 +124,9 @@ class _ThreadPool:
         self._ends: dict[object, float] = {}
         self._owners: dict[object, object] = {}  # of the queued tasks
         self._running: dict[int, tuple[object, float]] = {}  # each thread's task: owner and start
-        self._latest: dict[int, _Entry] = {}  # each thread's last operation
+        self._latest: dict[int, _TraceEntry] = {}  # each thread's last operation
 
-    def note(self, entry: _Entry) -> None:
+    def note(self, entry: _TraceEntry) -> None:
         """Take the entries in the order of their starts."""
         now, thread, stats = entry.start, entry.thread, entry.stats
         if entry.name.startswith("end: "):
