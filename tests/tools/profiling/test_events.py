@@ -10,7 +10,9 @@ import pytest
 
 import treemod as tm
 from treemod.tools.profiling import profile
-from treemod.tools.profiling.events import RUN, Event, Program, read_runs, time_by_label
+from treemod.tools.profiling.events import RUN, Event, read_runs
+from treemod.tools.profiling.program import Program
+from treemod.tools.profiling.shares import time_by_label
 
 
 def named(number, primitive):

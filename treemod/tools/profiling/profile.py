@@ -35,9 +35,11 @@ from treemod.summary.recording import Forward
 from treemod.summary.rows import ROOT, Report
 from treemod.summary.table import Tables
 from treemod.tools.profiling.display import ProfileRow, ProfileTable
-from treemod.tools.profiling.events import RUN, Program, read_runs, time_by_label
+from treemod.tools.profiling.events import RUN, read_runs
 from treemod.tools.profiling.labels import PASSES, Account, Labeller
 from treemod.tools.profiling.places import ModulePlace, RootRecorder, TracedCalls, trace
+from treemod.tools.profiling.program import Program
+from treemod.tools.profiling.shares import time_by_label
 from treemod.tracebacks import entry_point
 
 OUTSIDE = "(outside)"
