@@ -18,6 +18,7 @@ if typing.TYPE_CHECKING:
     from treemod.nn.lora import LoRA
     from treemod.nn.parametrized import Parametrized
     from treemod.nn.pooling import AvgPool, Flatten, MaxPool
+    from treemod.nn.quantized import Quantized
     from treemod.nn.recurrent import GRU, LSTM
     from treemod.nn.tied import Tied
     from treemod.nn.weight_norms import SpectralNorm, WeightNorm
@@ -42,6 +43,7 @@ __all__ = [
     "MaxPool",
     "MultiHeadAttention",
     "Parametrized",
+    "Quantized",
     "RMSNorm",
     "Remat",
     "Scan",
@@ -61,6 +63,7 @@ _ON_USE = {
     "LoRA": "lora",
     "MaxPool": "pooling",
     "Parametrized": "parametrized",
+    "Quantized": "quantized",
     "SpectralNorm": "weight_norms",
     "Tied": "tied",
     "WeightNorm": "weight_norms",

@@ -8,6 +8,7 @@ such as a broadcast or a lookup, is a sum in the backward pass. In bfloat16 a su
 after 256 equal terms, so a value is cast to float32 before it is repeated.
 """
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +25,7 @@ from treemod.core.kinds import Parameter, is_kind
 from treemod.module import Module
 from treemod.placement.autocast import compute_dtype
 from treemod.placement.devices import location
-from treemod.placement.dtypes import widened
+from treemod.placement.dtypes import BFLOAT16, widened
 from treemod.placement.explicit import explicit_spec, product
 from treemod.run.attributes import read
 
@@ -106,6 +107,11 @@ def is_on_one_cpu(*arrays: jax.Array) -> bool:
     return all(mesh.empty for mesh in meshes) and jax.default_backend() == "cpu"
 
 
+def has_few_rows(x: jax.Array) -> bool:
+    """As in decoding, where most of a product's time goes to reading its other operand."""
+    return isinstance(rows := math.prod(x.shape[:-1]), int) and rows <= 32
+
+
 def dense(
     x: jax.Array, kernel: jax.Array, bias: jax.Array | None, precision: jax.lax.PrecisionLike
 ) -> jax.Array:
@@ -117,7 +123,24 @@ def dense(
     if x.ndim > 2 and is_on_one_cpu(x, kernel):
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         return dense(rows, kernel, bias, precision).reshape(*x.shape[:-1], kernel.shape[-1])
+    if x.dtype == kernel.dtype == BFLOAT16 and has_few_rows(x) and is_on_one_cpu(x, kernel):
+        return add_bias(_bfloat16_product(x, kernel, current_precision(precision)), bias)
     return add_bias(product(x, kernel, precision), bias)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _bfloat16_product(x: jax.Array, kernel: jax.Array, precision: Any) -> jax.Array:
+    """Unless it is asked for a float32 result, a CPU first copies the kernel to float32."""
+    y = jnp.matmul(x, kernel, precision=precision, preferred_element_type=jnp.float32)
+    return y.astype(x.dtype)
+
+
+@functools.partial(_bfloat16_product.defjvp, symbolic_zeros=True)
+def _bfloat16_product_jvp(
+    precision: Any, primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[jax.Array, jax.Array]:
+    plain = functools.partial(jnp.matmul, precision=precision)
+    return plain(*primals), tangent_of(plain, primals, tangents)
 
 
 def on_mesh_of(x: jax.Array, weight: jax.Array) -> jax.Array:

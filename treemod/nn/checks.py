@@ -125,13 +125,7 @@ def check_width(layer: Module, x: jax.Array, expected: int | None, axis: int = -
         )
 
 
-def checked_weight(
-    layer: Module, name: str, weight: Any, shape: tuple[int, ...], x: jax.Array | None = None
-) -> Any:
-    """A weight that is fit to compute with, which a `map` or a `replace` may have changed.
-
-    A float8 weight is cast to the dtype of the input `x`.
-    """
+def check_shape(layer: Module, name: str, weight: Any, shape: tuple[int, ...]) -> None:
     if getattr(weight, "shape", None) != shape:  # broadcasting might let it through
         fix = (
             "To change its size, make a new layer. Call a stack of layers under `jax.vmap`; of a "
@@ -142,6 +136,16 @@ def checked_weight(
         raise ValueError(
             f"{describe(layer)} expects {name} of shape {shape}, but has {brief(weight)}. {fix}"
         )
+
+
+def checked_weight(
+    layer: Module, name: str, weight: Any, shape: tuple[int, ...], x: jax.Array | None = None
+) -> Any:
+    """A weight that is fit to compute with, which a `map` or a `replace` may have changed.
+
+    A float8 weight is cast to the dtype of the input `x`.
+    """
+    check_shape(layer, name, weight, shape)
     if weight.dtype in USUAL_DTYPES:
         return weight
     if is_float8(weight):
@@ -153,7 +157,7 @@ def checked_weight(
         return weight.astype(np.float32)
     raise TypeError(
         f"{describe(layer)} has {brief(weight)} for its {name}, and no scale to read it by. To "
-        "store weights in 8 bits, cast the original model with `.to('float8_e4m3fn')`. If these "
+        "store weights in 8 bits, wrap the original layer in `tm.nn.Quantized`. If these "
         f"values are meant, use `model.map(lambda w: w.astype('float32'), '**.{name}')`."
     )
 

@@ -21,9 +21,11 @@ from treemod.nn.checks import (
     check_width,
     checked_weight,
     concrete_values,
+    is_float8,
     positive,
 )
 from treemod.nn.layer import Init, Layer, with_values
+from treemod.nn.packed import Packed, packed_product, unpack
 from treemod.placement.autocast import autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.placement.dtypes import widened
@@ -109,9 +111,12 @@ class Embed(Layer):
 
 
 @compiled
-def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+def _look_up(table: jax.Array | Packed, ids: jax.Array) -> jax.Array:
     if ids.dtype.itemsize < 4:  # too narrow to be compared with the table's length
         ids = ids.astype(jnp.int32)
+    if isinstance(table, Packed):
+        rows = unpack(jax.tree.map(lambda part: _rows(on_mesh_of(ids, part), ids), table))
+        return rows if is_float8(table) else rows.astype(table.dtype)
     table = on_mesh_of(ids, table)
     return (_narrow_rows if widened(table.dtype) != table.dtype else _rows)(table, ids)
 
@@ -120,8 +125,7 @@ def _rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     mesh = jax.typeof(ids).sharding.mesh  # under `vmap`, ids may be split without showing it
     unsplit = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
     return table.at[ids].get(
-        mode="fill",
-        fill_value=jnp.nan,
+        mode="fill",  # with NaN
         wrap_negative_indices=False,
         out_sharding=product_sharding(ids, table, ids.ndim) or unsplit,
     )
@@ -142,5 +146,7 @@ def _narrow_rows_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
 
 
 @compiled
-def _logits(query: jax.Array, table: jax.Array) -> jax.Array:
+def _logits(query: jax.Array, table: jax.Array | Packed) -> jax.Array:
+    if isinstance(table, Packed):
+        return packed_product(query, table, None)
     return dense(query, table.T, None, None)

@@ -13,9 +13,10 @@ from treemod.core.kinds import Parameter
 from treemod.core.storage import fields_of, storage
 from treemod.core.wording import brief
 from treemod.module import Module
-from treemod.nn.arithmetic import compiled, dense
+from treemod.nn.arithmetic import add_bias, compiled, dense
 from treemod.nn.checks import USUAL_DTYPES, ArrayInput, as_array, positive
 from treemod.nn.layer import Init, Shapes, Weighted
+from treemod.nn.packed import Packed, packed_product
 from treemod.placement.autocast import CONTEXT, autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.run.attributes import reads_as_stored
@@ -93,8 +94,14 @@ class Linear(Weighted):
 
 @compiled
 def _dense(
-    x: jax.Array, kernel: jax.Array, bias: jax.Array | None, *, precision: jax.lax.PrecisionLike
+    x: jax.Array,
+    kernel: jax.Array | Packed,
+    bias: jax.Array | None,
+    *,
+    precision: jax.lax.PrecisionLike,
 ) -> jax.Array:
+    if isinstance(kernel, Packed):
+        return add_bias(packed_product(x, kernel, precision), bias)
     return dense(x, kernel, bias, precision)
 
 

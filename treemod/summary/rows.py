@@ -44,7 +44,8 @@ class Leaf(NamedTuple):
         kind: The name of its kind, or `"Other"`.
         shape: None if there is no array here; `note` then says what there is.
         dtype: The name of its dtype.
-        size: The number of elements.
+        size: The number of elements. Under `Quantized`, that of the weights in `codes`, and 0
+            for `scales`: both count as frozen parameters.
         nbytes: The number of bytes, for one whole copy.
         is_parameter: Whether its kind is `Parameter`, or beneath it.
         frozen: Whether it is a parameter that training leaves alone.

@@ -152,7 +152,7 @@ class _Survey:
         leaf = self._leaf(site, relative(site.path, owner.shown.site.path))
         owner.shown.leaves.append(leaf)
         if leaf.shape is not None:
-            self.kinds[site.kind] = None
+            self.kinds[kinds.Parameter if _counted(site) is not None else site.kind] = None
         if leaf.note == NOT_BUILT:
             self.unbuilt[site.path] = owner
 
@@ -174,7 +174,10 @@ class _Survey:
         note = DONATED if is_donated(value) else scalar_text(value) if evidence.read_scalars else ""
         gradient = evidence.gradients and evidence.gradients.stats.get(site.path)
         values = note, evidence.leaf_stats.get(site.path), gradient
-        return Leaf(name, kind, *about, is_parameter, is_parameter and site.frozen, device, *values)
+        leaf = Leaf(name, kind, *about, is_parameter, is_parameter and site.frozen, device, *values)
+        if (size := _counted(site)) is None:
+            return leaf
+        return leaf._replace(kind="Parameter", size=size, is_parameter=True, frozen=True)
 
     def _is_loss(self, call: Recorded) -> bool:
         """Whether this is the call of `loss`, which is recorded as if it were the model's."""
@@ -276,6 +279,13 @@ class _Survey:
             lazy=tuple(dict.fromkeys(type(e.site.value).__name__ for e in self.unbuilt.values())),
             loss=None if evidence.gradients is None else evidence.gradients.loss,
         )
+
+
+def _counted(site: Site) -> int | None:
+    """How many frozen parameters a leaf stands for, if its layer stores them in another form."""
+    layer = site.owner and site.owner.value
+    count = getattr(type(layer), "_parameters_in", None)
+    return None if count is None else count(layer, site.field)
 
 
 def _row(entry: _ModuleFacts, settings: ShownSettings) -> Row:
