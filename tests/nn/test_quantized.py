@@ -93,6 +93,7 @@ def test_a_model_matches_numpy(stacked, form):
     [
         (3, (5, 7), 4),  # an odd width
         pytest.param(1, (601, 7001), 4, marks=pytest.mark.slow),  # in blocks, which overlap
+        pytest.param(3, (602, 7001), 4, marks=pytest.mark.slow),
         pytest.param(2, (601, 7001), 8, marks=pytest.mark.slow),
         pytest.param(40, (601, 7001), 8, marks=pytest.mark.slow),
     ],
@@ -260,3 +261,28 @@ def test_weights_that_are_not_finite(value):
 def test_errors(edit, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         edit(language())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stacked", [False, True])
+def test_training_lora_needs_less_memory_than_on_bfloat16(stacked):
+    block = nn.MLP([2048, 512], features_in=512, use_bias=False)
+    model = nn.Scan(block, 6) if stacked else nn.Sequential(*(block.copy() for _ in range(6)))
+    model = model.to("meta", "bf16").init(0).freeze()
+
+    def peak(model):
+        model = model.at["**.layers.*"].apply(lambda layer: nn.LoRA(layer, 4)).init(0)
+        step = jax.jit(tm.grad(lambda model, x: jnp.square(model(x)).astype("f4").sum()))
+        x = jax.ShapeDtypeStruct((64, 512), "bfloat16")
+        sizes = step.lower(model, x).compile().memory_analysis()
+        return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
+
+    print(peak(model.at[nn.Linear].apply(nn.Quantized)), peak(model))
+    assert peak(model.at[nn.Linear].apply(nn.Quantized)) < peak(model)
+
+
+def test_the_backward_pass_saves_no_wide_weights():
+    small = quantized(language(stacked=False))
+    _, backward = jax.eval_shape(lambda x: jax.vjp(small.blocks, x), data(3, 32))
+    saved = [leaf for leaf in jax.tree.leaves(backward) if leaf.size >= 32 * 48]
+    assert saved and all(leaf.dtype == "int8" for leaf in saved)

@@ -113,33 +113,37 @@ def has_few_rows(x: jax.Array) -> bool:
 
 
 def dense(
-    x: jax.Array, kernel: jax.Array, bias: jax.Array | None, precision: jax.lax.PrecisionLike
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    precision: jax.lax.PrecisionLike,
+    axis: int = 0,
 ) -> jax.Array:
-    """`x @ kernel + bias`, over the last axis.
+    """`x @ kernel + bias`, over the last axis of `x` and this `axis` of the kernel.
 
     With several batch axes, a CPU transposes the output's gradient in memory to get the kernel's.
     So they are merged, but not on a mesh, where that would gather an array split along the second.
     """
     if x.ndim > 2 and is_on_one_cpu(x, kernel):
-        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        return dense(rows, kernel, bias, precision).reshape(*x.shape[:-1], kernel.shape[-1])
+        y = dense(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), kernel, bias, precision, axis)
+        return y.reshape(*x.shape[:-1], y.shape[-1])
     if x.dtype == kernel.dtype == BFLOAT16 and has_few_rows(x) and is_on_one_cpu(x, kernel):
-        return add_bias(_bfloat16_product(x, kernel, current_precision(precision)), bias)
-    return add_bias(product(x, kernel, precision), bias)
+        return add_bias(_bfloat16_product(x, kernel, axis, current_precision(precision)), bias)
+    return add_bias(product(x, kernel.T if axis else kernel, precision), bias)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _bfloat16_product(x: jax.Array, kernel: jax.Array, precision: Any) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _bfloat16_product(x: jax.Array, kernel: jax.Array, axis: int, precision: Any) -> jax.Array:
     """Unless it is asked for a float32 result, a CPU first copies the kernel to float32."""
-    y = jnp.matmul(x, kernel, precision=precision, preferred_element_type=jnp.float32)
+    y = jnp.tensordot(x, kernel, (-1, axis), precision=precision, preferred_element_type="float32")
     return y.astype(x.dtype)
 
 
 @functools.partial(_bfloat16_product.defjvp, symbolic_zeros=True)
 def _bfloat16_product_jvp(
-    precision: Any, primals: Sequence[Any], tangents: Sequence[Any]
+    axis: int, precision: Any, primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[jax.Array, jax.Array]:
-    plain = functools.partial(jnp.matmul, precision=precision)
+    plain = functools.partial(jnp.tensordot, axes=(-1, axis), precision=precision)
     return plain(*primals), tangent_of(plain, primals, tangents)
 
 

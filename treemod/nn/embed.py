@@ -149,4 +149,4 @@ def _narrow_rows_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
 def _logits(query: jax.Array, table: jax.Array | Packed) -> jax.Array:
     if isinstance(table, Packed):
         return packed_product(query, table, None)
-    return dense(query, table.T, None, None)
+    return dense(query, table, None, None, axis=1)

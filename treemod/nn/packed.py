@@ -134,8 +134,19 @@ def _on_cpu(x: jax.Array, packed: Packed, precision: jax.lax.PrecisionLike) -> j
     def add_block(index: jax.Array, y: jax.Array) -> jax.Array:
         start = index * size  # JAX moves the last block back until it fits
         block = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size, outer), packed)
-        part = _multiply(x, block.astype(y.dtype), precision)
+        part = sum(_multiply(*each, precision) for each in _halves(x, block.astype(y.dtype)))
         return jax.lax.dynamic_update_slice_in_dim(y, part, start, y.ndim - 1)
 
     with lean_scope(Fraction(outputs, size)):
         return jax.lax.fori_loop(0, count, add_block, y)
+
+
+def _halves(x: jax.Array, packed: Packed) -> list[tuple[jax.Array, Packed]]:
+    """The even and the odd weights of a 4-bit table apart, as a CPU is slow to interleave them."""
+    if packed.bits == 8 or packed.axis == -2 or packed.width // packed.scales.shape[-1] % 2:
+        return [(x, packed)]
+    codes, scales = packed.codes.astype(jnp.int8), packed.scales * (127 / 7)
+    return [
+        (x[..., start::2], Packed((codes << shift) >> 4, scales, 8, -1, packed.width // 2))
+        for start, shift in enumerate((4, 0))
+    ]
