@@ -131,9 +131,7 @@ def test_the_advised_filter_keeps_what_was_loaded_already(model, tmp_path):
     np.testing.assert_array_equal([loaded.q.base.bias, loaded.v.base.bias], X[:2])
 
 
-@pytest.mark.parametrize(
-    "config", [{"task_type": "SEQ_CLS"}, {"ensure_weight_tying": True}, {"modules_to_save": ["v"]}]
-)
+@pytest.mark.parametrize("config", [{"task_type": "SEQ_CLS"}, {"modules_to_save": ["v"]}])
 def test_an_embedding_that_is_untied_from_no_head_loads(model, tmp_path, config):
     like = tm.nn.Sequential(wte=tm.nn.Embed(4, 2), q=model.q).to("meta").init(0)
     write(tmp_path, {"modules_to_save": ["wte"]}, "q", {"wte.weight": B})
@@ -141,3 +139,30 @@ def test_an_embedding_that_is_untied_from_no_head_loads(model, tmp_path, config)
         load(like, tmp_path)
     write(tmp_path, {"modules_to_save": ["wte"]} | config, "q", {"wte.weight": B})
     np.testing.assert_array_equal(load(like, tmp_path).wte.embedding, B)
+
+
+@pytest.mark.parametrize("is_lora", [False, True], ids=["modules_to_save", "LoRA"])
+def test_a_head_stays_tied_only_if_the_file_has_its_entries(model, tmp_path, is_lora):
+    """PEFT ignores `ensure_weight_tying` for an embedding whose name it does not know."""
+    embed, config = tm.nn.Embed(4, 4), {"ensure_weight_tying": True}
+    if is_lora:
+        own = {"wte.lora_embedding_A": A, "wte.lora_embedding_B": B}
+        head = {"lm_head.lora_A.weight": B.T.copy(), "lm_head.lora_B.weight": A.T.copy()}
+        embed, path, expected = tm.nn.LoRA(embed.freeze(), 2), "wte.lora_b", B.T
+    else:
+        own, head = {"wte.weight": B @ A}, {"lm_head.weight": B @ A}
+        config, path, expected = config | {"modules_to_save": ["wte"]}, "wte.embedding", B @ A
+    like = tm.nn.Sequential(wte=embed, q=model.q).to("meta").init(0)
+    skip = {"rename": lambda name: None if name.startswith("lm_head") else name}
+    for changes, entries in (({}, own), ({"ensure_weight_tying": False}, own | head)):
+        write(tmp_path, config | changes, "q", entries)
+        with pytest.raises(ValueError, match="not a head that was tied"):
+            load(like, tmp_path, options=skip)
+    write(tmp_path, config, "q", own | head)
+    with pytest.raises(ValueError, match=r"repeats .*lm_head.*give None"):
+        load(like, tmp_path)
+    np.testing.assert_array_equal(load(like, tmp_path, options=skip).state_dict()[path], expected)
+    if is_lora:
+        write(tmp_path, config | {"alpha_pattern": {"lm_head": 5}}, "q", own | head)
+        with pytest.raises(ValueError, match="tied head different scales"):
+            load(like, tmp_path, options=skip)

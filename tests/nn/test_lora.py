@@ -165,9 +165,173 @@ def test_a_meta_model_is_adapted_and_merged():
     assert model.query.merged().kernel == jax.ShapeDtypeStruct((4, 4), np.float32)
 
 
+CONVOLUTIONS = {
+    "causal": ((3,), {"padding": "CAUSAL", "kernel_dilation": 2}),
+    "circular": ((2, 3), {"padding": "CIRCULAR", "strides": (2, 1)}),
+    "reflect": ((3, 1, 2), {"padding": "REFLECT"}),
+    "dilated input": ((2,), {"padding": [(1, 2)], "input_dilation": 2}),
+    "one point": ((1, 1), {"strides": 2}),
+}
+IDS = np.int32([[1, 6, 1]])
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow if n != "causal" else ()) for n in CONVOLUTIONS]
+)
+def test_a_convolution_acts_as_if_its_kernel_were_updated(name):
+    window, options = CONVOLUTIONS[name]
+    x = data(2, *[5] * len(window), 3)
+    layer = randomized(tm.nn.LoRA(tm.nn.Conv(4, window, **options), 2, alpha=3), x)
+
+    def reference(w, x):
+        update = jnp.einsum("...ir,ro->...io", w["lora_a"], w["lora_b"].reshape(2, 4))
+        return layer.base.replace(kernel=w["base.kernel"] + 1.5 * update, bias=w["base.bias"])(x)
+
+    assert_matches(layer, reference, x)
+    assert_close(*jax.jit(lambda layer: (layer.merged()(x), layer(x)))(layer))
+
+
+def test_an_embedding_and_its_head_act_as_if_the_table_were_updated():
+    def reference(w, x):
+        table = w["base.embedding"] + 1.5 * w["lora_a"] @ w["lora_b"]
+        return table[IDS], x @ table.T
+
+    layer = randomized(tm.nn.LoRA(tm.nn.Embed(7, 4), 2, alpha=3), IDS)
+    assert_matches(layer, reference, X, lambda layer, x: (layer(IDS), layer.attend(x)))
+    assert_close(*jax.jit(lambda layer: (layer.merged().attend(X), layer.attend(X)))(layer))
+    with pytest.raises(IndexError, match="ids 0 to 6"):
+        layer(np.int32([7]))
+
+
+def test_attend_does_not_form_the_table():
+    layer = tm.nn.LoRA(tm.nn.Embed(1000, 64).freeze(), 2).to("meta").init(0)
+    query = jax.ShapeDtypeStruct((1, 64), np.float32)
+    jaxpr = jax.make_jaxpr(lambda layer, query: layer.attend(query))(layer, query)
+    large = [e.primitive.name for e in jaxpr.eqns if e.outvars[0].aval.size >= 64_000]
+    assert large == ["transpose"]  # of the base's own table
+
+
+@pytest.mark.slow
+def test_new_adapters_start_as_pefts_do():
+    conv = tm.nn.LoRA(tm.nn.Conv(4, (5, 5), features_in=16), 8).init(0)
+    assert 0.049 < abs(conv.lora_a).max() <= 400**-0.5
+    embed = tm.nn.LoRA(tm.nn.Embed(5, 400), 8).init(0)
+    assert 0.95 < embed.lora_b.std() < 1.05
+    assert not conv.lora_b.any()
+    assert not embed.lora_a.any()
+
+
+@pytest.mark.slow
+def test_rows_of_zeros_that_were_added_to_a_tied_table_are_learned():
+    embed = tm.nn.Embed(5, 8).init(0).map(lambda table: jnp.pad(table, ((0, 2), (0, 0))))
+    model = tm.nn.LoRA(embed.replace(num_embeddings=7).freeze(), 4).init(0)
+    ids, targets = np.int32([5, 6, 0]), np.int32([6, 1, 5])
+
+    def loss(model):
+        logits = model.attend(jnp.roll(model(ids), 1, -1))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
+
+    step = jax.jit(lambda model, opt: opt.update(tm.grad(loss)(model), model))
+    opt = tm.Optimizer(optax.adam(0.05)).init(model)
+    for _ in range(100):
+        model, opt = step(model, opt)
+    assert loss(model) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("base", "x"),
+    [(tm.nn.Conv(4, (3,), features_in=4), X), (tm.nn.Embed(7, 4), IDS)],
+    ids=["Conv", "Embed"],
+)
+def test_dtypes_are_those_of_the_base(base, x):
+    for base_ in (base.to("meta").init(0), base.to("meta", "bf16").init(0)):
+        layer = tm.nn.LoRA(base_, 2, device="meta").init(0)
+        assert layer.lora_a.dtype == layer.lora_b.dtype == np.float32
+        for dtype in (None, "bf16"):
+            with tm.autocast(dtype):
+                assert layer(x) == base_(x)
+                assert x is X or layer.attend(X) == base_.attend(X)
+
+
+@pytest.mark.slow
+def test_convolutions_and_embeddings_merge_in_a_stack():
+    for base, x in ((tm.nn.Conv(4, (3,)), X), (tm.nn.Embed(7, 4), IDS)):
+        model = randomized(tm.nn.Stack(tm.nn.LoRA(base, 2), 3), x)
+        assert_close(call(merged(model), x), call(model, x))
+
+
+@pytest.mark.slow
+def test_a_table_that_is_split_on_explicit_axes_is_adapted_and_merged():
+    layer, mesh = randomized(tm.nn.LoRA(tm.nn.Embed(8, 4), 2), IDS), jax.make_mesh((2,), ("x",))
+    rules = {"lora_b": jax.P(None, "x"), "lora_a": jax.P("x"), "base.embedding": jax.P("x")}
+    logits = jax.jit(lambda layer: layer.attend(layer(IDS)))
+    expected = logits(layer)
+    with jax.set_mesh(mesh):
+        split = layer.shard(mesh, rules)
+        plain = split.merged()
+        assert_close([logits(split), logits(plain)], [expected, expected])
+    assert plain.embedding.sharding == split.base.embedding.sharding
+
+
+class Scaled(tm.nn.Embed):
+    def __call__(self, ids):
+        return 2 * super().__call__(ids)
+
+
+def test_layers_that_the_update_would_not_fit_are_refused():
+    with pytest.raises(TypeError, match="Scaled, which has its own `__call__`"):
+        tm.nn.LoRA(tm.nn.Remat(Scaled(7, 4)), 2)
+    with pytest.raises(ValueError, match="multiple of its Conv's 4 groups, not 2"):
+        tm.nn.LoRA(tm.nn.Conv(4, (3,), feature_group_count=4), 2)
+    with pytest.raises(ValueError, match="Conv with a mask"):
+        tm.nn.LoRA(tm.nn.Conv(4, (3,), mask=np.ones((3, 1, 1))), 2)
+    layer = tm.nn.LoRA(tm.nn.Conv(4, (3,), feature_group_count=2), 2, device="meta").init(0, X)
+    with pytest.raises(TypeError, match="Conv with groups"):
+        layer.merged()
+    with pytest.raises(ValueError, match="Conv with a mask"):
+        layer.at["base.kernel_multiplier"].set(np.ones((3, 1, 1)))(X)
+
+
+@pytest.mark.parametrize(
+    ("base", "method"),
+    [
+        (tm.nn.Linear(64, features_in=64), "__call__"),
+        pytest.param(tm.nn.Conv(64, (1,), features_in=64), "__call__", marks=pytest.mark.slow),
+        pytest.param(tm.nn.Embed(64, 64), "attend", marks=pytest.mark.slow),
+    ],
+    ids=["Linear", "Conv", "Embed"],
+)
+def test_dropout_acts_on_the_adapters_input_alone(base, method):
+    def identity(key, shape, dtype):
+        return jnp.eye(64, dtype=dtype).reshape(shape)
+
+    def wrap(layer):
+        return tm.nn.LoRA(layer, 64, dropout_rate=0.25, a_init=identity, b_init=identity)
+
+    model, x = tm.nn.Sequential(base).freeze().at["0"].apply(wrap).init(0), np.ones((16, 64), "f")
+
+    @jax.jit
+    def update(layer):
+        y, after = layer.apply(x, call_method=method)
+        return (y - getattr(layer.base, method)(x)).round(3), after
+
+    first, layer = update(model[0])
+    np.testing.assert_allclose(np.unique(first), [0, 1.333], atol=1e-6)
+    assert 0.2 < np.mean(first == 0) < 0.3
+    assert not np.array_equal(update(layer)[0], first)
+    np.testing.assert_array_equal(update(layer.eval())[0], x)
+
+
+def test_a_lookup_has_no_dropout():
+    layer = randomized(tm.nn.LoRA(tm.nn.Embed(7, 4), 2, dropout_rate=0.5), IDS)
+    assert_close(call(layer, IDS), call(layer.eval(), IDS), tolerance=0)
+
+
 def test_bad_arguments():
-    with pytest.raises(TypeError, match="adapts a Linear, not Conv"):
-        tm.nn.LoRA(tm.nn.Conv(4, (3,)), 2)
+    with pytest.raises(ValueError, match="`dropout_rate`"):
+        tm.nn.LoRA(tm.nn.Linear(4), 2, dropout_rate=2)
+    with pytest.raises(TypeError, match="a Conv or an Embed, not ConvTranspose"):
+        tm.nn.LoRA(tm.nn.ConvTranspose(4, (3,)), 2)
     with pytest.raises(ValueError, match="positive integer for `rank`"):
         tm.nn.LoRA(tm.nn.Linear(4), 0)
     with pytest.raises(RuntimeError, match="not initialized"):

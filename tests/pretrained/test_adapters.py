@@ -191,3 +191,99 @@ def test_our_adapter_goes_to_peft_and_back(torch, peft, base, adapted, tmp_path)
     theirs = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path)
     assert_same_logits(torch, ours, theirs)
     assert_same_logits(torch, fresh.merge(load(fresh.trainable_parameters(), tmp_path)), theirs)
+
+
+EMBEDDING = {"target_modules": [*TARGETS, "embed_tokens"], "lora_alpha": 2}
+quiet = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+def with_embedding(plain):
+    return with_lora(plain).at["embed_tokens"].apply(lambda layer: tm.nn.LoRA(layer, 2)).init(0)
+
+
+@quiet
+def test_an_embeddings_adapter_leaves_the_head_that_was_tied_to_it(torch, peft, tied, tmp_path):
+    base, plain = tied
+    theirs, ours = trained(torch, peft, base, **EMBEDDING), with_embedding(plain)
+    theirs.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="not a head that was tied"):
+        load(ours.trainable_parameters(), tmp_path)
+    head = tm.nn.Linear(16, features_in=8, use_bias=False).init(0).eval().freeze()
+    ours = ours.replace(lm_head=head.replace(kernel=plain.embed_tokens.embedding.T))
+    with pytest.raises(ValueError, match=r"also holds .*base_layer") as caught:
+        load(ours.trainable_parameters(), tmp_path)
+    assert_same_logits(
+        torch, ours.merge(load(follow(caught, model=ours)["like"], tmp_path)), theirs
+    )
+
+
+@quiet
+def test_an_embeddings_adapter_that_stays_tied(torch, peft, tied, tmp_path):
+    base, plain = tied
+    theirs = trained(torch, peft, base, **EMBEDDING, ensure_weight_tying=True)
+    theirs.save_pretrained(tmp_path)
+    fresh = with_embedding(plain)
+    like = fresh.filter("**.lora_*", "embed_tokens")
+    with pytest.raises(ValueError, match="give None for them"):
+        load(like, tmp_path)
+    options = tm.from_torch(like, rename=lambda n: None if "lm_head" in n else llama.our_name(n))
+    ours = fresh.merge(tm.load(like, tmp_path, **options))
+    assert_same_logits(torch, ours, theirs)
+
+    weights = tm.to_torch(ours.trainable_parameters(), rename=llama.their_name)
+    tm.save(weights, tmp_path / "adapter_model.safetensors", metadata={"format": "pt"})
+    assert_same_logits(torch, ours, peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path))
+
+
+@quiet
+@pytest.mark.parametrize(
+    ("window", "their_options", "options"),
+    [
+        (
+            (3,),
+            {"padding": 2, "dilation": 2, "groups": 2},
+            {"kernel_dilation": 2, "feature_group_count": 2},
+        ),
+        ((3, 3), {"padding": 1, "padding_mode": "circular"}, {"padding": "CIRCULAR"}),
+        ((1, 3, 3), {"padding": (0, 1, 1), "padding_mode": "reflect"}, {"padding": "REFLECT"}),
+    ],
+    ids=["groups", "circular", "reflect"],
+)
+def test_convolutions_in_a_scan_after_an_embedding(
+    torch, peft, tmp_path, window, their_options, options
+):
+    """Every width equals the rank, so a wrong layout would fit."""
+
+    class Theirs(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            conv = getattr(torch.nn, f"Conv{len(window)}d")
+            self.table = torch.nn.Embedding(4, 4)
+            self.convs = torch.nn.Sequential(*(conv(4, 4, window, **their_options) for _ in "ab"))
+
+        def forward(self, ids):
+            return self.convs(self.table(ids).movedim(-1, 1)).movedim(1, -1)
+
+    def assert_same_outputs(ours, theirs):
+        expected = theirs(torch.tensor(ids)).detach()
+        np.testing.assert_allclose(jax.jit(lambda m: m(ids))(ours), expected, 1e-4, 1e-4)
+
+    base, ids = Theirs(), np.random.default_rng(0).integers(4, size=(2, *[4] * len(window)))
+    config = {"r": 4, "lora_alpha": 6, "target_modules": ["table", "0", "1"]}
+    theirs = trained(torch, peft, base, **config)
+    convs = tm.nn.Scan(tm.nn.LoRA(tm.nn.Conv(4, window, features_in=4, **options), 4, alpha=6), 2)
+    like = tm.nn.Sequential(table=tm.nn.LoRA(tm.nn.Embed(4, 4), 4, alpha=6), convs=convs)
+    ours = tm.load(like, theirs.state_dict(), **tm.from_torch(like))
+    assert_same_outputs(ours, theirs)
+    assert tm.to_torch(ours).keys() == theirs.state_dict().keys()
+
+    adapters = ours.filter("**.lora_*")
+    tm.save(tm.to_torch(adapters), tmp_path / "adapter_model.safetensors")
+    peft.LoraConfig(**config).save_pretrained(tmp_path)
+    assert_same_outputs(ours, peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path))
+    theirs.save_pretrained(tmp_path)
+    other = adapters.at[tm.nn.LoRA].apply(lambda layer: layer.replace(alpha=1))
+    with pytest.raises(ValueError, match="another scale") as caught:
+        tm.load(other, tmp_path, **tm.from_torch(other))
+    assert "'table'" in str(caught.value)
+    assert "'convs.block'" in str(caught.value)

@@ -9,6 +9,7 @@ import contextlib
 import math
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,13 @@ from treemod.core.paths import Site
 from treemod.core.wording import brief, listing
 from treemod.nn.embed import Embed
 from treemod.nn.lora import LoRA
+from treemod.nn.wrapper import unwrapped
 
-_ADAPTER = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_[AB](?:\.[^.]+)?\.weight")
+_ADAPTER = re.compile(
+    r"(?:base_model\.model\.)?(.*)\.lora_(?:[AB](?:\.[^.]+)?\.weight|embedding_[AB](?:\.[^.]+)?)"
+)
+_HEADS = ("lm_head", "embed_out")  # what transformers calls the head of a language model
+_HEAD = re.compile(rf"(?:base_model\.model\.)?((?:.*\.)?(?:{'|'.join(_HEADS)}))\.")
 # The values of `init_lora_weights` that leave the base as it is.
 _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 # The values that change the base using only its weights, which PEFT can repeat when it loads.
@@ -56,6 +62,7 @@ def check_adapter(matching: Matching) -> None:
         raise ValueError(f"{str(path)!r} is not a JSON object. Download it again.")
     _check_plain(config, path)
     _check_scales(config, path, [(n, site) for n, site in layers if isinstance(site.value, LoRA)])
+    _check_head(config, path, matching)
     if others := [name for name in matching.skipped if not _ADAPTER.fullmatch(prefix + name)]:
         filled = [
             (name, slot.site) for name, slots in matching.slots_by_entry.items() for slot in slots
@@ -70,30 +77,54 @@ def check_adapter(matching: Matching) -> None:
             "load into:\n"
             f"    like = model.filter('**.lora_a', '**.lora_b', {paths})"
         )
-    _check_head(config, path, matching)
 
 
 def _check_head(config: dict[str, Any], path: Path, matching: Matching) -> None:
-    """Raise if the adapter replaces an embedding that the model may also use as its head.
+    """Raise if the adapter changes an embedding that the model may also use as its head.
 
-    PEFT trains a copy of the embedding, so there a head that was tied to it keeps the old values.
+    In PEFT, a head that was tied to it keeps the old table. `ensure_weight_tying` changes that only
+    for the layer names that PEFT knows, and then the file has entries for the head too.
     """
-    saved, task = config.get("modules_to_save"), str(config.get("task_type") or "LM")
-    if not isinstance(saved, list) or config.get("ensure_weight_tying") or not task.endswith("LM"):
+    if not str(config.get("task_type") or "LM").endswith("LM"):
         return
-    names = "lm_head.weight", "embed_out.weight"
-    heads = [head for name in names for head in try_renaming(matching.rename, name)]
+    heads = [head for name in _HEADS for head in try_renaming(matching.rename, f"{name}.weight")]
     if any(head in matching.slots_by_path or head in matching.filtered_out for head in heads):
         return
-    for name, slots in matching.slots_by_entry.items():
-        is_saved = any(name.endswith(f"{module}.weight") for module in saved)
-        if is_saved and any(s.site.owner and isinstance(s.site.owner.value, Embed) for s in slots):
+    of_head = {name: found[1] for name in matching.contents.entries if (found := _HEAD.match(name))}
+    for name in _changed_embeddings(config, matching):
+        if not (config.get("ensure_weight_tying") and of_head):
             raise ValueError(
-                f"By the 'modules_to_save' of {str(path)!r}, PEFT replaces {name!r}, but not a "
-                "head that was tied to it. If none is, load `safetensors.numpy.load_file(file)`, "
-                "which has no config. Otherwise first give the model a `Linear` of its own for "
+                f"By {str(path)!r}, PEFT applies {name!r} to the embedding, but not a head that "
+                "was tied to it. If none is, load `safetensors.numpy.load_file(file)`, which has "
+                "no config. Otherwise first give the model a `Linear` of its own for "
                 "'lm_head.weight', whose kernel is the base's `embedding.T`."
             )
+        if found := _ADAPTER.fullmatch(matching.contents.prefix + name):
+            layers = [found[1], *of_head.values()]
+            alphas = _read_per_layer(config, path, layers, "lora_alpha", "alpha_pattern")
+            if len(set(alphas.values())) > 1:
+                raise ValueError(
+                    f"{str(path)!r} gives {found[1]!r} and its tied head different scales. Give "
+                    "the model a head of its own: a `LoRA` of a `Linear`, whose kernel is the "
+                    "base's `embedding.T`."
+                )
+        if copies := [repr(each) for each in matching.unexpected.values() if each in of_head]:
+            raise ValueError(
+                f"The adapter in {str(path.parent)!r} repeats its embedding's entries for the "
+                f"tied head, as {listing(copies, 3)}. If the model's head is that embedding's "
+                "`attend`, have `rename` give None for them."
+            )
+
+
+def _changed_embeddings(config: dict[str, Any], matching: Matching) -> Iterator[str]:
+    """The entries that adapt an `Embed`, or that replace its table by `modules_to_save`."""
+    saved = config.get("modules_to_save")
+    endings = tuple(f"{module}.weight" for module in saved) if isinstance(saved, list) else ()
+    for name, slots in matching.slots_by_entry.items():
+        layers = (slot.site.owner.value for slot in slots if slot.site.owner)
+        is_change = name.endswith(endings) or _ADAPTER.fullmatch(matching.contents.prefix + name)
+        if is_change and any(isinstance(unwrapped(layer), Embed) for layer in layers):
+            yield name
 
 
 def _check_plain(config: dict[str, Any], path: Path) -> None:

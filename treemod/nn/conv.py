@@ -164,17 +164,7 @@ class Conv(_Convolution):
         kernel, bias = self._weights(x)
         if (mask := self.kernel_multiplier) is not None:
             kernel = self._masked(kernel, mask)
-        y = _convolve(
-            autocast_input(self, x),
-            kernel,
-            bias,
-            strides=self.strides,
-            padding=self.padding,
-            input_dilation=self.input_dilation,
-            kernel_dilation=self.kernel_dilation,
-            groups=self.feature_group_count,
-            precision=self.precision,
-        )
+        y = convolve_as(self, autocast_input(self, x), kernel, bias, self.feature_group_count)
         check_fits(self, x, y, _spans(self.kernel_size, self.kernel_dilation))
         return y
 
@@ -280,6 +270,39 @@ class ConvTranspose(_Convolution):
         )
         check_fits(self, x, y, self.kernel_size)
         return y
+
+
+def convolve_as(
+    layer: Conv, x: jax.Array, kernel: jax.Array, bias: jax.Array | None, groups: int
+) -> jax.Array:
+    """Convolve with a layer's strides, padding, dilations and precision."""
+    return _convolve(
+        x,
+        kernel,
+        bias,
+        strides=layer.strides,
+        padding=layer.padding,
+        input_dilation=layer.input_dilation,
+        kernel_dilation=layer.kernel_dilation,
+        groups=groups,
+        precision=layer.precision,
+    )
+
+
+def convolve_points(layer: Conv, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Convolve with a window of one point, and with a layer's groups and precision."""
+    ones = (1,) * len(layer.kernel_size)
+    return _convolve(
+        x,
+        kernel,
+        None,
+        strides=ones,
+        padding="VALID",
+        input_dilation=ones,
+        kernel_dilation=ones,
+        groups=layer.feature_group_count,
+        precision=layer.precision,
+    )
 
 
 def _per_group(layer: _Convolution, side: str, channels: int, groups: int) -> int:

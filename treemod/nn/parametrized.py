@@ -18,6 +18,7 @@ from treemod.core.wording import brief, nearest
 from treemod.init.run import as_init_call, create_fields, with_new_fields, with_sources
 from treemod.module import Module
 from treemod.nn.checks import is_float8, wrapped_module
+from treemod.nn.wrapper import Wrapper
 from treemod.placement.autocast import casting_to, is_exempt
 from treemod.placement.devices import DeviceLike, location
 from treemod.placement.dtypes import FLOAT32, cast, is_floating
@@ -32,7 +33,7 @@ from treemod.tracebacks import entry_point
 Function = Callable[[jax.Array], Any]
 
 
-class Parametrized(Module):
+class Parametrized(Wrapper):
     """Calls `layer` with `f(weight)` in place of each named weight.
 
     The layer keeps the raw weights, and those are what is trained and saved. Each function is
@@ -40,8 +41,9 @@ class Parametrized(Module):
 
     A function may be a module with parameters and state of its own. The layer stays frozen or
     trainable, as it was. Inside a `Scan`, wrap the layers and not the stack. `init` calls an
-    uninitialized layer twice: first to make its weights, and then with the functions' results. All
-    of this holds for `WeightNorm` and `SpectralNorm` too.
+    uninitialized layer twice: first to make its weights, and then with the functions' results. The
+    layer's `tm.forward` methods, such as `Embed.attend`, can be called on the wrapper, and each
+    such call runs the functions. All of this holds for `WeightNorm` and `SpectralNorm` too.
 
     Args:
         layer: Any module.
@@ -57,6 +59,7 @@ class Parametrized(Module):
     """
 
     _init_adds_layers = False
+    _wraps = "layer"
 
     def __init__(
         self,
@@ -142,15 +145,20 @@ class Parametrized(Module):
                 as_init_call(self, functools.partial(self._call_function, f, site))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run("__call__", *args, **kwargs)
+
+    def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         layer, run = self.layer, run_for(self)
         calls_twice = run.creates and not layer.initialized and not self._is_repeated()
         if calls_twice:
-            within(lambda: layer(*args, **kwargs), hooks=())  # only to have it make its weights
+            within(lambda: getattr(layer, method)(*args, **kwargs), hooks=())  # to make its weights
             self._add_new_weights()
-        sites, weights = self._find_weights()
+        # In `init`, a method such as `encode` may leave some weights for a later call to make.
+        sites, weights = self._find_weights(may_wait=run.creates and method != "__call__")
         ranks = tuple(site.value.ndim for site in weights)
         if self._ranks is None and run.creates:
-            create_fields(self, lambda: setattr(self, "_ranks", ranks))
+            if len(weights) == len(self._paths):
+                create_fields(self, lambda: setattr(self, "_ranks", ranks))
         elif self._ranks not in (None, ranks):
             raise ValueError(
                 f"{describe(self)} was initialized for weights with {self._ranks} axes, but they "
@@ -164,7 +172,7 @@ class Parametrized(Module):
             new[site] = cast(new[site], None if x is None else jnp.result_type(x))
         if calls_twice and (call := current_scope().call):
             call.notes[Parametrized] = run.tag
-        return edited(layer, rebuild(sites, new))(*args, **kwargs)
+        return getattr(edited(layer, rebuild(sites, new)), method)(*args, **kwargs)
 
     def _is_repeated(self) -> bool:
         """Whether `init` has made this call already, in the first call of a wrapper around it."""
@@ -173,7 +181,7 @@ class Parametrized(Module):
             return False
         return any(outer.notes.get(Parametrized) is tag for outer in call.and_callers())
 
-    def _find_weights(self) -> tuple[list[Site], list[Site]]:
+    def _find_weights(self, may_wait: bool = False) -> tuple[list[Site], list[Site]]:
         """All the sites of the layer, and those of the weights to replace."""
         sites = walk(with_new_fields(self.layer))
         by_path, weights = _by_path(sites), []
@@ -181,6 +189,8 @@ class Parametrized(Module):
             if path not in by_path and is_unfinished(self.layer) and not run_for(self).creates:
                 raise not_initialized_error(self.layer)
             site = self._checked_site(path, by_path)
+            if site.is_waiting and may_wait:
+                continue
             if site.is_waiting:
                 raise not_initialized_error(site.owner.value if site.owner else self)
             if not is_array(site.value):
@@ -209,10 +219,7 @@ class Parametrized(Module):
 
     @entry_point
     def merged(self) -> Any:
-        """The layer with the functions' results as its weights, as `eval()` would compute them.
-
-        It is also the way to the layer's other methods, as in `model.merged().attend(x)`.
-        """
+        """The layer with the functions' results as its weights, as `eval()` would compute them."""
         sites, weights = self._find_weights()
         if self._ranks is None and not run_for(self).creates:
             raise not_initialized_error(self)

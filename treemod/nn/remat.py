@@ -9,13 +9,15 @@ import jax.numpy as jnp
 
 from treemod.core.kinds import static
 from treemod.module import Module
+from treemod.nn.wrapper import Wrapper
 from treemod.transforms.through import through
 
 
-class Remat(Module):
+class Remat(Wrapper):
     """Recomputes a module's activations in the backward pass, to save memory.
 
-    Unlike under `Scan` and `Stack`, the module may change its arguments.
+    Unlike under `Scan` and `Stack`, the module may change its arguments. Its `tm.forward` methods
+    can be called on the `Remat`, and are recomputed too.
 
     Args:
         module: The module to wrap.
@@ -32,6 +34,7 @@ class Remat(Module):
     """
 
     _init_adds_layers = False
+    _wraps = "module"
 
     module: Any
     policy: Callable[..., bool] | None = static(default=None, replaceable=True)
@@ -45,7 +48,10 @@ class Remat(Module):
             )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return through(self._checkpoint, self.module)(*args, **kwargs)
+        return self._run("__call__", *args, **kwargs)
+
+    def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return through(self._checkpoint, self.module, call_method=method)(*args, **kwargs)
 
     def _checkpoint(self, f: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arrays: Any) -> Any:

@@ -14,6 +14,7 @@ from treemod.edit.leaves import drop_aliases, fill_aliases, followed_ties, tied_
 from treemod.module import Module
 from treemod.nn.checks import wrapped_module
 from treemod.nn.layer import with_values
+from treemod.nn.wrapper import Wrapper
 from treemod.run.arguments import Inputs
 from treemod.run.call import passing_on
 from treemod.run.runs import edited, is_dry_run
@@ -21,7 +22,7 @@ from treemod.run.scope import describe
 from treemod.transforms.through import Effects, InnerCall, call_through
 
 
-class Tied(Module):
+class Tied(Wrapper):
     """Shares weights within a module: each tied leaf is stored, counted and trained once.
 
     A tied leaf is frozen when its source is. Layers that are tied whole share all but their state
@@ -48,6 +49,7 @@ class Tied(Module):
     """
 
     _init_adds_layers = False
+    _wraps = "module"
 
     module: Any
     ties: Mapping[str, str]

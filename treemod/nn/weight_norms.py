@@ -90,12 +90,12 @@ class _Normalized(Parametrized):
         known = set(self._paths)
         return [path for path in _kernels(sites) if path not in known]
 
-    def _find_weights(self) -> tuple[list[Site], list[Site]]:
+    def _find_weights(self, may_wait: bool = False) -> tuple[list[Site], list[Site]]:
         if not self._paths:
             if run_for(self).creates or self.layer.initialized:
                 raise self._no_kernel_error()
             raise not_initialized_error(self.layer)
-        sites, weights = super()._find_weights()
+        sites, weights = super()._find_weights(may_wait)
         if self._takes_every_kernel and (added := list(map(repr, self._new_kernels(sites)))):
             cls = f"tm.nn.{type(self).__name__}"
             raise ValueError(

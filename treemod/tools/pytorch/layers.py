@@ -14,6 +14,7 @@ from treemod.core.paths import Role, Site, join, lineage, walk
 from treemod.core.storage import is_module
 from treemod.core.wording import brief
 from treemod.edit.selectors import Selector, select
+from treemod.nn.wrapper import unwrapped
 from treemod.tools.pytorch.entries import (
     SAME_LAYOUT,
     FetchArray,
@@ -260,9 +261,13 @@ def _leaf_entries(
             count = make_entry(place, place.names_for("num_batches_tracked"))
             yield count._replace(reads={}, write=lambda _: np.zeros((), np.int64))
         case nn.LoRA(), "lora_a" | "lora_b" as name:
-            peft, layout = f"lora_{name[-1].upper()}", matrix_layout(place.stack_axes)
-            names = [f"{peft}.default.weight"] if peft_model else []
-            names.append(f"{peft}.weight")
+            plain, letter = unwrapped(layer.base), name[-1].upper()
+            form = "lora_embedding_{}{}" if isinstance(plain, nn.Embed) else "lora_{}{}.weight"
+            names = [form.format(letter, ".default")] if peft_model else []
+            names.append(form.format(letter, ""))
+            layout = matrix_layout(place.stack_axes)
+            if isinstance(plain, nn.Conv):
+                layout = kernel_layout(plain, place.stack_axes)
             # Selecting a whole `LoRA` keeps only its base's layout, since PEFT stores the adapter
             # in the same way whatever the base is.
             if place.site in kept and place.site.owner not in kept:

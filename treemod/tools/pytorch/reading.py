@@ -31,8 +31,10 @@ from treemod.tools.pytorch.layers import (
 )
 from treemod.tracebacks import entry_point
 
-# The name that PEFT gives an adapter, such as `default.` in `lora_A.default.weight`.
-_ADAPTER_NAME = re.compile(r"(?<=\blora_[AB]\.)[^.]+\.(?=weight$)")
+# The name that PEFT gives an adapter, as in `lora_A.default.weight` and `lora_embedding_A.default`.
+_ADAPTER_NAME = re.compile(
+    r"(?<=\blora_[AB])\.[^.]+(?=\.weight$)|(?<=\blora_embedding_[AB])\.[^.]+$"
+)
 
 
 class _LoadOptions(TypedDict):
@@ -85,6 +87,7 @@ def from_torch(
     | | `out_proj` | `out` |
     | `GRU`, `LSTM` | `weight_ih_l0`, ..., or a cell's `weight_ih`, ... | `kernel`, ... |
     | `LoRA` | PEFT's `lora_A`, `lora_B`, `base_layer` | `lora_a`, `lora_b`, `base` |
+    | | `lora_embedding_A`, `lora_embedding_B` | `lora_a`, `lora_b` |
     | your own modules | any name | the same name, unchanged |
 
     - `rnn.weight_ih_l1_reverse` goes to the second `reverse=True` layer at or beneath `rnn`, in the
@@ -106,10 +109,11 @@ def from_torch(
 
     - If `lora_alpha`, `use_rslora`, `alpha_pattern` or `rank_pattern` gives the adapter another
       scale than the layer, it gives the `alpha=` to write.
-    - If the adapter has weights that were filtered out of the model, as from `modules_to_save` or
-      `bias`, it gives the filter that keeps them.
-    - If `modules_to_save` has an embedding, which PEFT unties from the head, and the model has no
-      `lm_head`, it gives the head to add.
+    - If the adapter has weights that were filtered out of the model, as from `modules_to_save`,
+      `bias` or an embedding's `base_layer`, it gives the filter that keeps them.
+    - If the adapter adapts or replaces an embedding, which PEFT unties from the head, and the model
+      has no `lm_head`, it gives the head to add. If `ensure_weight_tying` kept them tied, `attend`
+      is right, and it gives the head's entries to skip.
     - If the adapter changed its base (PiSSA, OLoRA, LoftQ), has another formula (DoRA), or has
       scales that differ within a `Scan`, it gives the lines that have PEFT merge it.
     """

@@ -75,6 +75,9 @@ def to_torch(
     - For a head that uses `Embed.attend`, have `rename` give both names.
     - For PEFT, `base_model.model.` goes in front after `rename`. Write `adapter_config.json` with
       `peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=names).save_pretrained(folder)`.
+    - In PEFT, an embedding's adapter reaches a tied head only if the config has
+      `ensure_weight_tying=True`, and `target_modules` has "embed_tokens" or "lm_head". Set both if
+      the model uses that adapter's `attend`.
     - A masked convolution is written as a plain one, with the mask applied.
     - PyTorch has no form for `Foreign`, for a norm with several `feature_axes`, or for a
       parametrization that it lacks.
