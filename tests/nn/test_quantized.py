@@ -127,7 +127,9 @@ def test_it_is_saved_and_loaded_into_a_meta_model(tmp_path):
     assert plain(quantized(meta, 4, 8)).embed.embedding.shape == (40, 32)
     for loaded in (tm.load(quantized(meta, 4, 8), file), pickle.loads(pickle.dumps(small))):
         np.testing.assert_array_equal(call(loaded, IDS), call(small, IDS))
-    for other in (meta, quantized(meta, 8, 8), quantized(meta, 4, 16)):
+    with pytest.raises(ValueError, match=r"Wrap the same layers in `tm\.nn\.Quantized`"):
+        tm.load(meta, file)
+    for other in (quantized(meta, 8, 8), quantized(meta, 4, 16)):
         with pytest.raises(ValueError, match=r"embed\.(codes|scales)"):
             tm.load(other, file)
 
@@ -277,7 +279,6 @@ def test_training_lora_needs_less_memory_than_on_bfloat16(stacked):
         sizes = step.lower(model, x).compile().memory_analysis()
         return sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
 
-    print(peak(model.at[nn.Linear].apply(nn.Quantized)), peak(model))
     assert peak(model.at[nn.Linear].apply(nn.Quantized)) < peak(model)
 
 
@@ -286,3 +287,39 @@ def test_the_backward_pass_saves_no_wide_weights():
     _, backward = jax.eval_shape(lambda x: jax.vjp(small.blocks, x), data(3, 32))
     saved = [leaf for leaf in jax.tree.leaves(backward) if leaf.size >= 32 * 48]
     assert saved and all(leaf.dtype == "int8" for leaf in saved)
+
+
+def adapted(model):
+    def lora(layer):
+        return nn.LoRA(layer, 2, a_init=tm.initializers.normal(0.1), b_init=tm.initializers.ones)
+
+    return model.freeze().at["embed", "**.layers.*"].apply(lora).init(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stacked", [False, True])
+def test_lora_on_top_trains_and_merges_as_on_the_rounded_weights(stacked):
+    small = quantized(language(stacked), 4, 8)
+    tuned, expected = adapted(small), adapted(plain(small))
+    step = jax.jit(tm.value_and_grad(lambda model: jnp.sin(model(IDS) / 9).mean()))
+    assert len(tuned.trainable_parameters().state_dict()) == (6 if stacked else 10)
+    assert_close(jax.tree.leaves(step(tuned)), jax.tree.leaves(step(expected)), 1e-3)
+    merged = tuned.at[nn.LoRA].apply(lambda layer: layer.merged())
+    assert not merged.at[nn.Quantized].get()
+    assert_close(call(merged, IDS), call(tuned, IDS), 1e-3)
+    with pytest.raises(TypeError, match=r"at\[tm\.nn\.Quantized\]"):
+        small.at[nn.Linear].apply(lambda layer: nn.LoRA(layer, 2))
+
+
+def test_pytorch_gets_the_rounded_weights_and_gives_only_adapters():
+    model = language()
+    small = quantized(model)
+    weights = tm.to_torch(small)
+    assert weights.keys() == tm.to_torch(model).keys()
+    assert_close(weights["blocks.1.layers.0.weight"], rounded(model.blocks[1].layers[0].kernel).T)
+    with pytest.raises(ValueError, match="Load the plain model, and quantize it afterwards"):
+        tm.load(small, weights, **tm.from_torch(small))
+    like = adapted(small).trainable_parameters()
+    doubled = {name: 2 * array for name, array in tm.to_torch(like).items()}
+    assert doubled.keys() == tm.to_torch(adapted(model).trainable_parameters()).keys()
+    assert_close(tm.load(like, doubled, **tm.from_torch(like)), like.map(lambda x: 2 * x))

@@ -320,6 +320,12 @@ def _hints(matching: Matching, missing: list[Slot], transformed: bool) -> list[s
         hints.append(
             f"The file has an adapter for {adapted[0]!r}. Wrap that in `tm.nn.LoRA` first."
         )
+    unpaired = (*matching.unexpected, *(slot.path for slot in missing))
+    if {"codes", "scales"} <= {path.rpartition(".")[2] for path in unpaired} and not hints:
+        hints.append(
+            "Wrap the same layers in `tm.nn.Quantized` as in the model that was saved. To quantize "
+            "others, do so after loading."
+        )
     is_torch = any(path.endswith("weight") for path in matching.unexpected)
     is_ours = any(slot.site.owner and not slot.path.endswith("weight") for slot in missing)
     if is_torch and is_ours and not transformed:  # with a `transform`, it may be in use already

@@ -99,7 +99,7 @@ class Embed(Layer):
                     f"{describe(self)} has the ids 0 to {self.num_embeddings - 1}, but got "
                     f"{outside[0]}. Replace padding with a real id, or raise `num_embeddings`."
                 )
-        return _look_up(self._checked(self.embedding), array)
+        return look_up(self._checked(self.embedding), array)
 
     @forward
     def attend(self, query: ArrayInput) -> jax.Array:
@@ -111,7 +111,7 @@ class Embed(Layer):
 
 
 @compiled
-def _look_up(table: jax.Array | Packed, ids: jax.Array) -> jax.Array:
+def look_up(table: jax.Array | Packed, ids: jax.Array) -> jax.Array:
     if ids.dtype.itemsize < 4:  # too narrow to be compared with the table's length
         ids = ids.astype(jnp.int32)
     if isinstance(table, Packed):

@@ -30,10 +30,11 @@ from treemod.nn.checks import (
 )
 from treemod.nn.conv import Conv, convolve_as, convolve_points
 from treemod.nn.dropout import Dropout
-from treemod.nn.embed import Embed, _look_up
+from treemod.nn.embed import Embed, look_up
 from treemod.nn.layer import Init, Layer, Shapes, Weighted, with_values
 from treemod.nn.linear import Linear
 from treemod.nn.parametrized import Parametrized
+from treemod.nn.quantized import Quantized, weight_name
 from treemod.nn.wrapper import Wrapper, unwrapped
 from treemod.placement.autocast import autocast_input, is_exempt
 from treemod.placement.devices import DeviceLike, location
@@ -72,9 +73,9 @@ class LoRA(Weighted, Wrapper):
     projection. So name the parent too, as in `"**.attention.key"`.
 
     Args:
-        base: The layer to adapt: a `Linear`, a `Conv`, an `Embed`, or a dense layer of your own. It
-            stays frozen or trainable, as it was. Unless one of your own has the attributes
-            `features_in` and `features_out`, `init` needs inputs to find them.
+        base: The layer to adapt: a `Linear`, a `Conv`, an `Embed`, a `Quantized`, or a dense layer
+            of your own. It stays frozen or trainable, as it was. Unless one of your own has the
+            attributes `features_in` and `features_out`, `init` needs inputs to find them.
         rank: The rank of the update.
         alpha: Scales the update by `alpha / rank`. By default it equals `rank`. It is PEFT's
             `lora_alpha`. `tm.save` does not store it, so give the same value when you load.
@@ -215,7 +216,7 @@ class LoRA(Weighted, Wrapper):
         if isinstance(plain, Embed):
             y = self.base(x)
             # As in `Embed`, autocast comes after the lookup, so that gradients add up in float32.
-            rows = _look_up(self._factor("lora_a", self.lora_a), as_array(self, x, min_rank=0))
+            rows = look_up(self._factor("lora_a", self.lora_a), as_array(self, x, min_rank=0))
             b = self._factor("lora_b", read_operand(self, "lora_b"), rows)
             return _add_rows(y, autocast_input(self, rows), b, scale)
         x = as_array(self, x)
@@ -291,7 +292,8 @@ class LoRA(Weighted, Wrapper):
         The new weight is at least float32, since fewer bits would round much of the update away.
         So a 16-bit model computes in float32 from this layer on, and is saved and exported so,
         until you round it with `to("bf16")`. Layers that share only a weight through a tie cannot
-        be merged before `Tied.resolved()`. The outputs are those of `eval()`, without dropout.
+        be merged before `Tied.resolved()`. A `Quantized` base gives a plain layer. The outputs are
+        those of `eval()`, without dropout.
 
         Raises:
             TypeError: If the weight holds integers, the base or a subclass has its own call, or
@@ -301,8 +303,8 @@ class LoRA(Weighted, Wrapper):
         return self._merged()
 
     def _merged(self) -> Any:
-        base = self.base
-        name = "embedding" if isinstance(unwrapped(base), Embed) else "kernel"
+        base = self.base.dequantized() if isinstance(self.base, Quantized) else self.base
+        name = weight_name(unwrapped(base))
         # A layer that is tied whole gets its merged weight from its source.
         weights = fields_of(base).get(name), fields_of(self).get("lora_a")
         if not all(isinstance(weight, Nothing) for weight in weights):

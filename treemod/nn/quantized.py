@@ -89,7 +89,7 @@ class Quantized(Wrapper):
         inherited = ("training", "stage", "frozen", "device", "dtype", "mixed_dtype")
         draft.flags = draft.flags._replace(**{key: getattr(flags, key) for key in inherited})
         super().__init__(name=name, device=device, dtype=dtype)
-        self.layer: Any = with_values(layer, {_weight_name(layer): None})
+        self.layer: Any = with_values(layer, {weight_name(layer): None})
         self.bits = positive(self, "bits", bits)
         if self.bits not in (8, 4):
             raise ValueError(f"Quantized stores a weight in 8 or 4 `bits`, not in {bits}.")
@@ -118,10 +118,11 @@ class Quantized(Wrapper):
             "scales": with_size(shape, self._axis, groups),
         }
 
-    def _parameters_in(self, name: str) -> int:
-        """How many of the model's parameters a summary counts for one of the buffers."""
-        stack = fields_of(self)[name].shape[:-2]
-        return math.prod(stack + _weight_shape(self.layer)) if name == "codes" else 0
+    def _parameters_in(self, name: str) -> int | None:
+        """How many frozen parameters a summary counts for a leaf; None to count it as it is."""
+        if name != "codes":
+            return 0 if name == "scales" else None
+        return math.prod(fields_of(self)[name].shape[:-2] + _weight_shape(self.layer))
 
     def _rounded(self, weight: Any) -> tuple[Any, Any]:
         if isinstance(weight, Nothing):  # a layer that is tied whole gets both from its source
@@ -133,7 +134,7 @@ class Quantized(Wrapper):
         if is_known and not jnp.isfinite(packed.scales).all():
             raise ValueError(
                 f"Cannot quantize this {type(self.layer).__name__}: its "
-                f"{_weight_name(self.layer)} holds NaN or infinity. Find where they come from with "
+                f"{weight_name(self.layer)} holds NaN or infinity. Find where they come from with "
                 "`model.tabulate(stats=True)`, or leave this layer out."
             )
         return _placed_like(weight, packed.codes), _placed_like(weight, packed.scales)
@@ -142,7 +143,7 @@ class Quantized(Wrapper):
         layer = self.layer
         if (
             not isinstance(layer, Linear | Embed)
-            or fields_of(layer)[_weight_name(layer)] is not None
+            or fields_of(layer)[weight_name(layer)] is not None
         ):
             raise TypeError(
                 f"Cannot put {brief(layer)} inside a Quantized, whose `layer` has no weight of its "
@@ -154,18 +155,18 @@ class Quantized(Wrapper):
         return self._run("__call__", *args, **kwargs)
 
     def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        for name, shape in self._shapes(self.features_in).items():
-            check_shape(self, name, getattr(self, name), shape)
         weight = packed = self._packed()
         if getattr(type(self.layer), method) not in _TAKE_PACKED:
             weight = unpack(packed).astype(packed.dtype)
         return getattr(self._holding(weight), method)(*args, **kwargs)
 
-    def _packed(self) -> Packed:
+    def _packed(self, stack: tuple[int, ...] = ()) -> Packed:
+        for name, shape in self._shapes(self.features_in).items():
+            check_shape(self, name, getattr(self, name), stack + shape)
         return Packed(self.codes, self.scales, self.bits, self._axis, self.features_in)
 
     def _holding(self, weight: Any) -> Any:
-        return edited(self.layer, with_values(self.layer, {_weight_name(self.layer): weight}))
+        return edited(self.layer, with_values(self.layer, {weight_name(self.layer): weight}))
 
     @entry_point
     def dequantized(self) -> Any:
@@ -177,14 +178,15 @@ class Quantized(Wrapper):
             >>> tm.nn.Quantized(layer, bits=4).dequantized().kernel.ravel().tolist()
             [7.0, 2.0, -1.0]
         """
-        if isinstance(codes := self.codes, Nothing):
+        codes = self.codes
+        if isinstance(codes, Nothing) and isinstance(self.scales, Nothing):  # tied, or filtered out
             return self._holding(codes)
-        packed = self._packed()
+        packed = self._packed(getattr(codes, "shape", ())[:-2])
         weight = jax.eval_shape(unpack, packed) if is_meta(packed) else unpack(packed)
         return self._holding(_placed_like(codes, weight))
 
 
-def _weight_name(layer: Linear | Embed) -> str:
+def weight_name(layer: object) -> str:
     return "embedding" if isinstance(layer, Embed) else "kernel"
 
 
@@ -200,7 +202,7 @@ def _weight_to_pack(layer: object) -> Any:
             f"Quantized holds a Linear or an Embed, not {brief(layer)}. Select those layers, as in "
             "`model.at[tm.nn.Linear]`."
         )
-    cls, name = type(layer).__name__, _weight_name(layer)
+    cls, name = type(layer).__name__, weight_name(layer)
     if not layer.initialized:
         raise RuntimeError(
             f"Cannot quantize this {cls}: it is not initialized. Call `model.init(key, inputs)` "

@@ -18,7 +18,7 @@ from treemod.run.scope import describe
 # wrapper's class and field to the name that takes that level's place, or to None to leave it out.
 _Levels = Mapping[tuple[type, str], str | None]
 _PLAIN_WRAPPERS: _Levels = dict.fromkeys(
-    [(nn.Tied, "module"), (nn.Remat, "module"), (nn.LoRA, "base")]
+    [(nn.Tied, "module"), (nn.Remat, "module"), (nn.LoRA, "base"), (nn.Quantized, "layer")]
 )
 # `Parametrized` is not above, since its layer holds the raw weight and not the one that is used.
 _TORCH: _Levels = {**_PLAIN_WRAPPERS, (nn.Parametrized, "layer"): None}

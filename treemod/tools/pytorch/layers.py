@@ -274,6 +274,11 @@ def _leaf_entries(
                 layout = SAME_LAYOUT
             layout = layout._replace(output_axis=None if name == "lora_a" else -1)
             yield make_entry(place, place.names_for(*names), layout)
+        case nn.Quantized(), "codes":
+            yield make_entry(place, place.names_for("weight"))._replace(
+                read_error=f"{place.describe_layer()} holds rounded weights. Load the plain model, "
+                "and quantize it afterwards. If it has these already, have `rename` give None."
+            )
         case nn.Foreign(), _:
             why = (
                 "its weights are in another library's layouts. Leave it out with "

@@ -15,7 +15,7 @@ from treemod.checkpoint.loading import check_functions
 from treemod.checkpoint.matching import Rename, apply_rename
 from treemod.core.arrays import is_donated, is_tracer
 from treemod.core.kinds import Cache, Log, MetricState, Rng, is_kind
-from treemod.core.paths import Role, Site, by_path, lineage, relative
+from treemod.core.paths import Role, Site, by_path, lineage, rebuild, relative, walk
 from treemod.core.wording import brief, listing
 from treemod.edit.selectors import Selector
 from treemod.placement.transfers import on_host, require_whole
@@ -78,12 +78,13 @@ def to_torch(
     - In PEFT, an embedding's adapter reaches a tied head only if the config has
       `ensure_weight_tying=True`, and `target_modules` has "embed_tokens" or "lm_head". Set both if
       the model uses that adapter's `attend`.
-    - A masked convolution is written as a plain one, with the mask applied.
+    - A masked convolution is written as a plain one, with the mask applied. So is a `Quantized`
+      layer, with the weights of its `dequantized()`.
     - PyTorch has no form for `Foreign`, for a norm with several `feature_axes`, or for a
       parametrization that it lacks.
     """
     check_functions(rename, None)
-    sites, kept = walk_model(model, keep_layout, "to_torch")
+    sites, kept = walk_model(_dequantized(model), keep_layout, "to_torch")
     by_path(sites, "convert")  # raises if two leaves have one path
     values = _HostArrays(sites)
     has_adapters, has_bases = _lora_parts([site for site in sites if values.has(site)])
@@ -110,6 +111,12 @@ def to_torch(
         name: np.array(_join_arrays(name, parts, [*map(array, parts)]), order="C")
         for name, parts in by_name.items()
     }
+
+
+def _dequantized(model: Any) -> Any:
+    sites = walk(model)
+    plain = {s: s.value.dequantized() for s in sites if isinstance(s.value, nn.Quantized)}
+    return rebuild(sites, plain)
 
 
 class _HostArrays:
