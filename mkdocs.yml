@@ -39,6 +39,7 @@ nav:
       - summaries.md
       - editing.md
       - layers.md
+      - decoding.md
       - stacks.md
       - devices.md
       - checkpoints.md

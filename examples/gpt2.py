@@ -1,6 +1,6 @@
-"""Load a pretrained GPT-2, generate with a key-value cache, and fine-tune it with LoRA.
+"""Load a pretrained GPT-2, generate for a padded batch, and fine-tune it with LoRA.
 
-    python examples/gpt2.py [PROMPT] [--model NAME_OR_FOLDER] [--adapter FILE]
+    python examples/gpt2.py [PROMPT ...] [--model NAME_OR_FOLDER] [--adapter FILE]
 
 The weights are OpenAI's GPT-2 (Radford et al., 2019), or Hugging Face's distillation of it.
 """
@@ -32,13 +32,16 @@ class Block(tm.Module):
         self.mlp = tm.nn.MLP([4 * width, width], jax.nn.gelu, features_in=width)
         self.drop = tm.nn.Dropout(rate)
 
-    def __call__(self, x):
-        x += self.drop(self.attn(self.ln_1(x)))
+    def __call__(self, x, **masks):
+        x += self.drop(self.attn(self.ln_1(x), **masks))
         return x + self.drop(self.mlp(self.ln_2(x)))
 
 
 class GPT2(tm.Module):
-    """By default the smallest GPT-2; DistilGPT-2 has `depth=6`. Takes ids, and gives logits."""
+    """By default the smallest GPT-2; DistilGPT-2 has `depth=6`.
+
+    Takes ids, and for a padded batch which of them are real. Gives logits.
+    """
 
     depth: int = 12
     width: int = 768
@@ -54,12 +57,15 @@ class GPT2(tm.Module):
         self.h = [Block(self.width, self.heads, self.rate) for _ in range(self.depth)]
         self.ln_f = tm.nn.LayerNorm(self.width, epsilon=1e-5)
 
-    def __call__(self, ids):
-        cached = self.h[0].attn.cache_index
-        positions = jnp.arange(ids.shape[1]) + (0 if cached is None else cached)
-        x = self.drop(self.wte(ids) + self.wpe(positions[None]))
+    def __call__(self, ids, real=None):
+        positions, masks = jnp.arange(ids.shape[1])[None], {}
+        if real is not None:  # padding takes up no position
+            positions, masks = real.cumsum(-1) - real, {"mask": real[:, None, None]}
+        if (cached := self.h[0].attn.cache_lengths) is not None:
+            positions += cached[:, None]
+        x = self.drop(self.wte(ids) + self.wpe(positions))
         for block in self.h:
-            x = block(x)
+            x = block(x, **masks)
         return self.wte.attend(self.ln_f(x))  # the head is tied to the embedding
 
 
@@ -91,24 +97,17 @@ def pretrained(folder):
     return tm.load(model, folder, **options).eval()
 
 
-@jax.jit
-def next_token(model, ids):
-    logits, model = model.apply(ids)
-    return logits[:, -1:].argmax(-1), model.caches()  # the weights stay where they are
-
-
-def generate(model, ids, count):
-    """The `count` likeliest next tokens. It compiles once for the prompt and once for the rest."""
-    batch, length = ids.shape
-    if not 0 < length <= model.context - count:
-        raise ValueError(f"Expected a prompt of 1 to {model.context - count} tokens, not {length}.")
-    model = model.at[tm.nn.MultiHeadAttention].apply(lambda a: a.with_cache(batch, length + count))
-    tokens = np.empty((batch, count), np.int32)
-    for position in range(count):
-        ids, caches = next_token(model, ids)
-        model = model.merge(caches)
-        tokens[:, position : position + 1] = ids
-    return tokens
+def complete(model, tokenizer, texts, count=20):
+    """Each text with its likeliest next tokens, up to `count` or to the end of a document."""
+    end = tokenizer.token_to_id("<|endoftext|>")
+    rows = [row.ids or [end] for row in tokenizer.encode_batch(texts)]  # it also starts a document
+    length = max(map(len, rows))
+    if length + count > model.context:
+        raise ValueError(f"A prompt has at most {model.context - count} tokens, not {length}.")
+    ids = [row + [end] * (length - len(row)) for row in rows]
+    real = [np.arange(length) < len(row) for row in rows]
+    tokens, _ = tm.generate(model, ids, count, mask=real, stop=end)
+    return tokenizer.decode_batch([a + b for a, b in zip(rows, tokens.tolist(), strict=True)])
 
 
 def with_lora(model, rank=8):
@@ -152,17 +151,22 @@ def main(argv=None):
     from tokenizers import Tokenizer
 
     parser = argparse.ArgumentParser(description="Generate with GPT-2, and teach it a sentence.")
-    parser.add_argument("prompt", nargs="?", default="A model in treemod is")
+    parser.add_argument("prompts", nargs="*", default=["A model in treemod is", "Paris is"])
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--adapter", help="a file to save the LoRA weights in")
     args = parser.parse_args(argv)
 
     folder = fetch(args.model)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    prompt, lesson = (np.int32([tokenizer.encode(text).ids]) for text in (args.prompt, LESSON))
+    lesson = np.int32([tokenizer.encode(LESSON).ids])
+
+    def show(title, model):
+        for text in complete(model, tokenizer, args.prompts):
+            print(f"{title}: {text}")
+
     base = pretrained(folder)
-    print(base.tabulate(prompt, depth=2))
-    print(f"Before: {args.prompt}{tokenizer.decode(generate(base, prompt, 20)[0])}")
+    print(base.tabulate(lesson, depth=2))
+    show("Before", base)
 
     model, losses = fine_tune(with_lora(base), lesson, steps=25)
     print(f"Loss: {losses[0]:.2f} at first, {losses[-1]:.2f} at last")
@@ -170,7 +174,7 @@ def main(argv=None):
         tm.save(model.trainable_parameters(), args.adapter)
         model = with_lora(base)
         model = model.merge(tm.load(model.trainable_parameters(), args.adapter))
-    print(f"After: {args.prompt}{tokenizer.decode(generate(model, prompt, 20)[0])}")
+    show("After", model)
 
 
 if __name__ == "__main__":

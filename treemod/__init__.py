@@ -47,6 +47,7 @@ if typing.TYPE_CHECKING:
     from treemod.checkpoint.loading import load
     from treemod.checkpoint.saving import metadata, save
     from treemod.tools.comparing.compare import compare
+    from treemod.tools.generating.generate import generate, stream
     from treemod.tools.planning.plan import Plan, plan
     from treemod.tools.profiling.profile import profile
     from treemod.tools.pytorch import from_torch, to_torch
@@ -94,6 +95,7 @@ __all__ = [
     "flow",
     "forward",
     "from_torch",
+    "generate",
     "grad",
     "initializers",
     "intervene",
@@ -112,6 +114,7 @@ __all__ = [
     "save",
     "scan",
     "static",
+    "stream",
     "through",
     "to_torch",
     "value_and_grad",
@@ -123,6 +126,7 @@ _ON_USE = {
     "compare": "tools.comparing.compare",
     "flow": "tools.wiring.flow",
     "from_torch": "tools.pytorch",
+    "generate": "tools.generating.generate",
     "intervene": "transforms.intervene",
     "load": "checkpoint.loading",
     "metadata": "checkpoint.saving",
@@ -131,6 +135,7 @@ _ON_USE = {
     "plan": "tools.planning.plan",
     "profile": "tools.profiling.profile",
     "save": "checkpoint.saving",
+    "stream": "tools.generating.generate",
     "to_torch": "tools.pytorch",
 }
 load_on_use(globals(), _ON_USE)

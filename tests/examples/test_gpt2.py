@@ -1,6 +1,7 @@
 """The GPT-2 example, with no download. tests/pretrained compares it with transformers."""
 
 import json
+import types
 
 import jax
 import numpy as np
@@ -77,20 +78,40 @@ def test_logits(model, weights):
     np.testing.assert_allclose(forward(model), reference(weights, IDS), atol=1e-4)
 
 
-def test_the_cache_gives_the_tokens_of_a_full_pass_and_compiles_twice(model, weights):
-    ids = IDS[:, :3]
-    for _ in range(13):
-        ids = np.hstack([ids, reference(weights, ids)[:, -1:].argmax(-1)])
-    assert len(set(ids[0, 3:])) > 3
-    gpt2.next_token.clear_cache()
-    np.testing.assert_array_equal(gpt2.generate(model, IDS[:, :3], 13), ids[:, 3:])
-    assert gpt2.next_token._cache_size() == 2
+class Digits:
+    """A tokenizer with a token for each digit, and 10 for the end."""
+
+    def token_to_id(self, token):
+        return 10
+
+    def encode_batch(self, texts):
+        return [types.SimpleNamespace(ids=list(map(int, text))) for text in texts]
+
+    def decode_batch(self, rows):
+        return ["".join(str(token) for token in row if token != 10) for row in rows]
 
 
-@pytest.mark.parametrize("length", [0, 4])
-def test_a_prompt_must_leave_room(model, length):
-    with pytest.raises(ValueError, match=f"1 to 3 tokens, not {length}"):
-        gpt2.generate(model, IDS[:, :length], 13)
+def test_each_prompt_of_a_batch_gets_the_tokens_of_a_full_pass(model, weights):
+    texts, expected = ["152", "8", ""], []
+    for text in texts:
+        row = list(map(int, text)) or [10]
+        for _ in range(13):
+            row.append(reference(weights, np.array([row]))[0, -1].argmax())
+            if row[-1] == 10:
+                break
+        expected.append(row)
+    assert max(len(set(row[3:])) for row in expected) > 3
+    assert gpt2.complete(model, Digits(), texts, 13) == Digits().decode_batch(expected)
+
+
+def test_padding_on_the_left_takes_up_no_position(model, weights):
+    logits = jax.jit(model)(IDS, np.arange(8) >= np.array([[3], [0]]))
+    np.testing.assert_allclose(logits[:1, 3:], reference(weights, IDS[:1, 3:]), atol=1e-4)
+
+
+def test_a_prompt_must_leave_room(model):
+    with pytest.raises(ValueError, match="at most 3 tokens, not 4"):
+        gpt2.complete(model, Digits(), ["1", "1234"], 13)
 
 
 @pytest.mark.slow

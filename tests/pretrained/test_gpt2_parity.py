@@ -31,9 +31,12 @@ def test_logits_and_greedy_tokens(torch, transformers, name):
         prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=20, do_sample=False
     )[:, ids.shape[1] :].numpy()
     assert len(set(tokens[0])) > 8  # a run of one token would prove little
-    gpt2.next_token.clear_cache()
-    np.testing.assert_array_equal(gpt2.generate(model, ids, 20), tokens)
-    assert gpt2.next_token._cache_size() == 2
+    texts = ["Paris is", tokenizer.decode(ids[0])]  # the first is padded
+    completed = gpt2.complete(model, tokenizer, texts)
+    assert completed[1] == tokenizer.decode([*ids[0], *tokens[0]])
+    short = torch.tensor([tokenizer.encode(texts[0]).ids])
+    alone = theirs.generate(short, attention_mask=torch.ones_like(short), max_new_tokens=20)
+    assert completed[0] == tokenizer.decode(alone[0].tolist())
 
 
 def test_the_example_learns_its_sentence_and_reloads_the_adapter(capsys, tmp_path):

@@ -23,6 +23,7 @@ from treemod.nn.arithmetic import convert_like, full_beside, zeros_in_place_of
 from treemod.nn.checks import USUAL_DTYPES, concrete_values
 from treemod.nn.linear import Linear
 from treemod.nn.masks import (
+    _ALWAYS_HIDDEN,
     KeyView,
     context_mask,
     context_padding,
@@ -204,6 +205,15 @@ def lengths(layer: Any) -> Any:
     slots = jax.lax.broadcast_to_rank(jnp.arange(keys.shape[-3]), is_token.ndim)
     used = jnp.expand_dims(index, range(index.ndim, is_token.ndim))
     return (is_token & (slots < used)).sum(-1, index.dtype)
+
+
+def padding_in(layer: Any, length: int) -> tuple[jax.Array, jax.Array]:
+    """Which of each row's first slots are not padding, and which are padding for every query.
+
+    A slot is neither if a strictly causal mask could be what hid it.
+    """
+    marks = _read(layer, "cached_padding")[..., :length, :, :].max((-2, -1))
+    return marks == 0, marks >= _ALWAYS_HIDDEN
 
 
 def reserve(layer: Any, length: int, view: KeyView) -> tuple[jax.Array, KeyView]:
