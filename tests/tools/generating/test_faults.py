@@ -189,3 +189,20 @@ def test_a_cache_with_tokens_in_it(run):
     _, used = empty.apply(np.ones((1, 1), int))
     with pytest.raises(ValueError, match="already has tokens in its cache"):
         run(used, LEFT[0], 8, LEFT[1])
+
+
+class Alibi(Block):
+    def __call__(self, x, mask=None):
+        layer = self.attention
+        queries = keys = jnp.arange(x.shape[1])
+        if layer.cache_index is not None:
+            queries, keys = queries + layer.cache_index, jnp.arange(layer.cached_key.shape[1])
+        return x + 2 * layer(x, mask=mask, bias=(keys[None] - queries[:, None])[None, None] / 2)
+
+
+@slow
+def test_a_relative_bias_needs_padding_on_the_left():
+    model = Language([Alibi()]).init(0)
+    with pytest.raises(ValueError, match=r"Row 1: .* Pad on the left"):
+        tm.generate(model, RIGHT[0], 8, RIGHT[1])
+    assert_greedy(model, tm.generate(model, LEFT[0], 8, LEFT[1])[0])

@@ -25,6 +25,11 @@ BAD_LOGITS = (
     "for the prompt and `max_new_tokens`. Otherwise `model.tabulate(ids, stats=True)` finds the "
     "first NaN."
 )
+BAD_STOP = "`stop` has an id that the model has no logit for, so it would never end a row."
+BIAS_OVER_PADDING = (
+    "The model gives its attention a `bias` for each slot of the cache, so padding on the right "
+    "would count as distance between the prompt and the new tokens. Pad on the left."
+)
 
 
 def raise_first(faults: Mapping[str, Any], batch: int) -> Any:
@@ -82,8 +87,10 @@ def cache_faults(given: Module, after: Module, real: jax.Array, steps: Any, fail
     return faults
 
 
-class RefuseUncachedMixing(Hook):
+class StepCheck(Hook):
     """In a step of one token, refuses a layer that should see the earlier tokens and cannot."""
+
+    saw_bias = False  # whether a causal layer was given one
 
     def enter(self, call: Call) -> None:
         layer, inputs = call.module, [*call.args, *call.kwargs.values()]
@@ -92,6 +99,7 @@ class RefuseUncachedMixing(Hook):
         fix = "Keep what it needs of them in a `tm.Cache` field, and pass that to it."
         if isinstance(layer, MultiHeadAttention):
             context = call.args[1] if len(call.args) > 1 else call.kwargs.get("inputs_k")
+            self.saw_bias |= layer.causal and call.kwargs.get("bias") is not None
             is_self = not layer.cross and (context is None or context is inputs[0])
             forgets = is_self and layer.cached_key is None
             fix = "Construct it with `causal=True`, which a causal mask does not replace."

@@ -5,6 +5,8 @@ are dropped, so the compiler leaves out the output head, which would be the larg
 then gives the model one token, beginning with that last one.
 """
 
+from __future__ import annotations
+
 import collections
 import functools
 from collections.abc import Iterable, Iterator
@@ -26,8 +28,10 @@ from treemod.run.keys import KeyLike
 from treemod.run.scope import current_scope, within
 from treemod.tools.generating.faults import (
     BAD_LOGITS,
+    BAD_STOP,
+    BIAS_OVER_PADDING,
     Faults,
-    RefuseUncachedMixing,
+    StepCheck,
     attention_layers,
     cache_faults,
     raise_first,
@@ -36,21 +40,21 @@ from treemod.tools.generating.request import Prompts, checked_prompts
 from treemod.tools.generating.sampling import choose
 from treemod.tracebacks import entry_point
 
-_Ints = jax.typing.ArrayLike | Iterable[Any]
+Integers = jax.typing.ArrayLike | Iterable[Any]  # an array, or nested lists
 _State = dict[str, jax.Array]  # by path, the leaves that a step may update
 
 
 @entry_point
 def generate(
     model: Module,
-    ids: _Ints,
+    ids: Integers,
     max_new_tokens: int,
-    mask: _Ints | None = None,
+    mask: Integers | None = None,
     temperature: jax.typing.ArrayLike = 0.0,
     top_k: jax.typing.ArrayLike | None = None,
     top_p: jax.typing.ArrayLike | None = None,
-    rng: "KeyLike | None" = None,
-    stop: _Ints = (),
+    rng: KeyLike | None = None,
+    stop: Integers = (),
     call_method: Method = "__call__",
 ) -> tuple[jax.Array, jax.Array]:
     """Continue a batch of prompts, in one compiled loop that ends when every row has stopped.
@@ -69,7 +73,8 @@ def generate(
             takes its dtype.
         ids: The prompts, of shape `(batch, length)`.
         max_new_tokens: The most tokens to add to each row.
-        mask: Of the same shape, and True or 1 for real tokens. Padding may be on either side.
+        mask: True or 1 for the real tokens of `ids`. Padding may be on either side, but
+            only on the left if the model gives its causal attention a `bias`.
         temperature: Divides the logits. At 0 the likeliest token is taken, whatever `top_k`,
             `top_p` and `rng` are.
         top_k: Draw only from this many of the likeliest tokens, and any that tie with the last.
@@ -107,14 +112,14 @@ def generate(
 @entry_point
 def stream(
     model: Module,
-    ids: _Ints,
+    ids: Integers,
     max_new_tokens: int,
-    mask: _Ints | None = None,
+    mask: Integers | None = None,
     temperature: jax.typing.ArrayLike = 0.0,
     top_k: jax.typing.ArrayLike | None = None,
     top_p: jax.typing.ArrayLike | None = None,
-    rng: "KeyLike | None" = None,
-    stop: _Ints = (),
+    rng: KeyLike | None = None,
+    stop: Integers = (),
     call_method: Method = "__call__",
 ) -> Iterator[jax.Array]:
     """Yield the tokens of `generate` as they come, in arrays of shape `(batch,)`.
@@ -150,7 +155,9 @@ class _Progress(NamedTuple):
     lengths: jax.Array
     is_live: jax.Array
     has_failed: jax.Array
-    vocabulary: jax.Array  # its size, once a step has shown it
+    # What a step has shown of the model.
+    vocabulary_size: jax.Array
+    has_bias: jax.Array
 
 
 def _later_steps(
@@ -267,25 +274,25 @@ def _start(model: Module, prompts: Prompts) -> tuple[_State, _Progress]:
     if real.shape[1] > 1:
         _, state = _call(model, prompts, _whole(prompts.ids)[:, :-1], real[:, :-1])
     zero, no = jnp.int32(0), jnp.zeros_like(last, bool)
-    return state, _Progress(zero, last, jnp.zeros_like(last), ~no, no, zero)
+    return state, _Progress(zero, last, jnp.zeros_like(last), ~no, no, zero, jnp.bool(False))
 
 
 def _step(
     model: Module, prompts: Prompts, state: _State, progress: _Progress
 ) -> tuple[_State, _Progress]:
-    steps, token, lengths, is_live, has_failed, _ = progress
-    ids = token[:, None]
+    steps, token, lengths, is_live, has_failed, *_ = progress
+    ids, check = token[:, None], StepCheck()
     logits, state = within(
         lambda: _call(model.merge(state), prompts, ids, jnp.ones(ids.shape, bool)),
-        hooks=(*current_scope().hooks, RefuseUncachedMixing()),
+        hooks=(*current_scope().hooks, check),
     )
     logits = _whole(logits[:, 0].astype("float32"))
     # The highest logit is not enough: a compiled `max` may pass over a NaN.
     fails = is_live & ~((logits < jnp.inf).all(-1) & (logits > -jnp.inf).any(-1))
     token = jnp.where(is_live, choose(logits, prompts.sampling, steps), token)
     goes_on = is_live & ~fails & (token[:, None] != prompts.stop[None]).all(-1)
-    size = jnp.int32(logits.shape[-1])
-    return state, _Progress(steps + 1, token, lengths + is_live, goes_on, has_failed | fails, size)
+    rows = token, lengths + is_live, goes_on, has_failed | fails
+    return state, _Progress(steps + 1, *rows, jnp.int32(logits.shape[-1]), jnp.bool(check.saw_bias))
 
 
 def _faults(
@@ -294,6 +301,7 @@ def _faults(
     """What went wrong so far. Causes come before their effects, in a dict that `jit` won't sort."""
     real, failed = _split_prompts(prompts)[1], progress.has_failed
     faults = cache_faults(given, model.merge(state), real, progress.steps, failed)
-    outside = "`stop` has an id that the model has no logit for, so it would never end a row."
-    faults |= {outside: (prompts.stop >= progress.vocabulary).any(), BAD_LOGITS: failed}
+    if prompts.mask is not None:
+        faults[BIAS_OVER_PADDING] = progress.has_bias & ~_whole(prompts.mask)[:, -1]
+    faults |= {BAD_STOP: (prompts.stop >= progress.vocabulary_size).any(), BAD_LOGITS: failed}
     return collections.OrderedDict(faults)
