@@ -1,19 +1,18 @@
 """Port a Llama from transformers, generate for a padded batch, fine-tune it, and send it back.
 
-    python examples/llama.py [PROMPT ...] [--model NAME_OR_FOLDER] [--output FOLDER]
+    python examples/llama.py [PROMPT ...] [--model NAME_OR_FOLDER] [--bits 8|4]
+        [--temperature T] [--top-k K] [--top-p P] [--seed N] [--output FOLDER]
 
 The default weights are Hugging Face's SmolLM2 (Allal et al., 2025).
 """
 
 import argparse
-import functools
 import itertools
 import json
 import shutil
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -24,7 +23,7 @@ LESSONS = [
     "A model in treemod is an immutable pytree, so every JAX transform takes it as it is.",
     "It costs what a dict of arrays costs.",
 ]
-FILES = ["generation_config.json", "special_tokens_map.json", "tokenizer*"]
+FILES = ["generation_config.json", "*_tokens*.json", "tokenizer*", "chat_template*"]
 
 
 def rotary_frequencies(config, head_dim):
@@ -75,7 +74,11 @@ class Block(tm.Module):
 
 
 class Llama(tm.Module):
-    """Takes ids, and for a padded batch which of them are real. Gives logits."""
+    """Takes ids, and gives logits.
+
+    In a padded batch, `real` says which ids are no padding. If several texts are packed into one
+    row, `documents` has the number of each id's text.
+    """
 
     def __init__(self, config):
         if (config["model_type"], config["hidden_act"]) != ("llama", "silu"):
@@ -88,9 +91,12 @@ class Llama(tm.Module):
         if not config.get("tie_word_embeddings"):
             self.lm_head = tm.nn.Linear(vocabulary, features_in=width, use_bias=False)
 
-    def __call__(self, ids, real=None, last_only=False):
-        x = self.layers(self.embed_tokens(ids), None if real is None else real[:, None, None])
-        x = self.norm(x[:, -1:] if last_only else x)
+    def __call__(self, ids, real=None, documents=None):
+        mask = None if real is None else real[:, None, None]
+        if documents is not None:  # rotary positions are relative, so they need not start again
+            same = documents[:, None, :, None] == documents[:, None, None]
+            mask = same if mask is None else same & mask
+        x = self.norm(self.layers(self.embed_tokens(ids), mask))
         return self.embed_tokens.attend(x) if self.lm_head is None else self.lm_head(x)
 
 
@@ -119,13 +125,23 @@ def pretrained(folder, dtype="float32"):
     return tm.load(model, folder, **tm.from_torch(model, rename=our_name)).eval()
 
 
+def quantized(model, bits, group_size=32):
+    """The model with its projections in this many bits. The embedding always gets 8."""
+    model = model.at[tm.nn.Linear].apply(lambda layer: tm.nn.Quantized(layer, bits, group_size))
+    return model.at[tm.nn.Embed].apply(lambda layer: tm.nn.Quantized(layer, 8, group_size))
+
+
 def export(model, source, folder):
     """Write a folder like `source`, in float32 so that no update is rounded away."""
-    model = model.to("float32").at[tm.nn.LoRA].apply(lambda layer: layer.merged())
+    model = model.to("float32")
+    if model.at[tm.nn.LoRA].get():
+        model = model.at[tm.nn.LoRA].apply(lambda layer: layer.merged())
     folder.mkdir(parents=True, exist_ok=True)
     weights = tm.to_torch(model, rename=their_name)
     tm.save(weights, folder / "model.safetensors", metadata={"format": "pt"})
     config = read_config(source) | {"dtype": "float32", "torch_dtype": "float32"}
+    config["vocab_size"] = len(weights["model.embed_tokens.weight"])
+    config["tie_word_embeddings"] = model.lm_head is None
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
     for file in itertools.chain(*map(source.glob, FILES)):
         shutil.copyfile(file, folder / file.name)
@@ -138,22 +154,18 @@ def padded(tokenizer, texts):
     return np.int32([row.ids for row in rows]), np.bool([row.attention_mask for row in rows])
 
 
-@functools.partial(jax.jit, static_argnames="count")
-def generate(model, ids, real, count):
-    """The `count` likeliest next tokens of each row. The cache remembers the padding."""
+def packed(tokenizer, texts):
+    """The ids of all the texts in one row, which of them are real, and the text that each is in."""
+    rows = [tokenizer.encode(text).ids for text in texts]
+    ids = np.int32([np.concatenate(rows)])
+    return ids, np.ones(ids.shape, bool), np.repeat(range(len(rows)), [*map(len, rows)])[None]
 
-    def step(model, token, _):
-        token = model(token[:, None])[:, 0].argmax(-1)
-        return token, token
 
-    def decode(model):
-        first = model(ids, real, last_only=True)[:, 0].argmax(-1)
-        _, rest = tm.scan(model, first, length=count - 1, call_method=step)
-        return jnp.column_stack([first, rest.T])
-
-    batch, length = ids.shape
-    model = model.at[tm.nn.MultiHeadAttention].apply(lambda a: a.with_cache(batch, length + count))
-    return model.apply(call_method=decode)[0]
+def stop_tokens(folder):
+    """The ids that end an answer."""
+    file = folder / "generation_config.json"
+    config = read_config(folder) | (json.loads(file.read_bytes()) if file.exists() else {})
+    return () if config.get("eos_token_id") is None else np.ravel(config["eos_token_id"]).tolist()
 
 
 def with_lora(model, rank=8):
@@ -162,10 +174,12 @@ def with_lora(model, rank=8):
     return projections.apply(lambda layer: tm.nn.LoRA(layer, rank)).init(0)
 
 
-def loss(model, ids, real):
-    """The mean loss for each next token, and what the metrics need."""
-    logits = model(ids[:, :-1], real[:, :-1]).astype("float32")
-    labels, counts = ids[:, 1:], real[:, :-1]  # padding predicts nothing
+def loss(model, ids, real, documents=None):
+    """The mean loss for each next token of the same text, and what the metrics need."""
+    logits = model(ids, real, documents)[:, :-1].astype("float32")
+    labels, counts = ids[:, 1:], real[:, :-1] & real[:, 1:]
+    if documents is not None:
+        counts &= documents[:, :-1] == documents[:, 1:]
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     return losses.mean(where=counts), (losses, logits, labels, counts)
 
@@ -174,8 +188,8 @@ OPTIMIZER = optax.adam(3e-3)
 
 
 @jax.jit
-def train_step(model, opt, metrics, ids, real):
-    grads, (losses, logits, labels, counts) = tm.grad(loss, has_aux=True)(model, ids, real)
+def train_step(model, opt, metrics, *batch):
+    grads, (losses, logits, labels, counts) = tm.grad(loss, has_aux=True)(model, *batch)
     model, opt = opt.update(grads, model)
     metrics = {
         "loss": metrics["loss"].update(losses, weights=counts),
@@ -184,13 +198,13 @@ def train_step(model, opt, metrics, ids, real):
     return model.trainable_parameters(), opt, metrics
 
 
-def fine_tune(model, ids, real, rounds=4, steps=5):
+def fine_tune(model, *batch, rounds=4, steps=5):
     """The trained model. It prints the running metrics of each round of steps."""
     opt = tm.Optimizer(OPTIMIZER).init(model)
     for done in range(steps, rounds * steps + 1, steps):
         metrics = {"loss": tm.metrics.Mean(), "accuracy": tm.metrics.Accuracy()}
         for _ in range(steps):
-            adapter, opt, metrics = train_step(model, opt, metrics, ids, real)
+            adapter, opt, metrics = train_step(model, opt, metrics, *batch)
             model = model.merge(adapter)
         print(f"Step {done}:", ", ".join(f"{k} {m.compute():.2f}" for k, m in metrics.items()))
     return model
@@ -216,6 +230,11 @@ def main(argv=None):
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder"
     )
+    parser.add_argument("--bits", type=int, choices=[8, 4], help="quantize the weights")
+    parser.add_argument("--temperature", type=float, default=0.0, help="above 0, it samples")
+    parser.add_argument("--top-k", type=int, help="sample from this many likeliest tokens")
+    parser.add_argument("--top-p", type=float, help="sample from the likeliest that sum to this")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, help="a folder to write, for transformers to load")
     args = parser.parse_args(argv)
 
@@ -223,14 +242,17 @@ def main(argv=None):
     if args.output and args.output.resolve() == folder.resolve():
         parser.error("--output would overwrite the model that is read. Name another folder.")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    prompts, lessons = padded(tokenizer, args.prompts), padded(tokenizer, LESSONS)
+    lessons, (ids, real) = packed(tokenizer, LESSONS), padded(tokenizer, args.prompts)
+    options = {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p}
+    options |= {"rng": args.seed, "stop": stop_tokens(folder)}
 
     def show(title, model):
-        texts = tokenizer.decode_batch(generate(model, *prompts, 12).tolist())
-        for prompt, text in zip(args.prompts, texts, strict=True):
-            print(f"{title}: {prompt + text!r}")
+        tokens, lengths = tm.generate(model, ids, 12, real, **options)
+        for prompt, row, length in zip(args.prompts, tokens.tolist(), lengths, strict=True):
+            print(f"{title}: {prompt + tokenizer.decode(row[:length])!r}")
 
-    model = with_lora(pretrained(folder, "bfloat16"))  # the adapters start at zero
+    model = pretrained(folder, "bfloat16")
+    model = with_lora(quantized(model, args.bits) if args.bits else model)  # adapters start at zero
     print(tm.plan(model, tm.Inputs(*lessons), optimizer=OPTIMIZER, loss=lambda *a: loss(*a)[0]))
     show("Before", model)
     model = fine_tune(model, *lessons)

@@ -12,7 +12,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 FIRST, SEQUEL = DOCS / "index.md", DOCS / "training.md"  # the second goes on from the first
-LONG = {"layers.md", "stacks.md", "summaries.md"}
+LONG = {"decoding.md", "layers.md", "stacks.md", "summaries.md"}
 COLUMNS = 100  # what docs/wide.css makes room for
 
 

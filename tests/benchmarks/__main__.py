@@ -10,7 +10,7 @@ import jax
 from tests.benchmarks.report import plot, show
 
 GROUPS = ("dispatch", "transforms", "eager", "startup", "summary", "placement", "pretrained")
-GROUPS += ("decoding", "training", "scale", "planning", "flow", "profile")
+GROUPS += ("decoding", "rounding", "training", "scale", "planning", "flow", "profile")
 
 
 def main():

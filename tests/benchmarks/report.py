@@ -22,10 +22,11 @@ class Result:
 
 def show(result):
     if result.baseline is None:
-        cost, unit = result.costs["treemod"], result.unit
-        verdict = f"{cost:.3g} {unit} (target: at most {result.at_most} {unit})"
+        cost, unit, limit = result.costs["treemod"], result.unit, result.at_most
+        met = limit is None or cost <= limit
+        target = "no target" if limit is None else f"target: at most {limit} {unit}"
         print(
-            f"{'ok  ' if cost <= result.at_most else 'MISS'} {result.work}: {verdict}", flush=True
+            f"{'ok  ' if met else 'MISS'} {result.work}: {cost:.3g} {unit} ({target})", flush=True
         )
         return
     if result.sooner is None and result.at_most is None:

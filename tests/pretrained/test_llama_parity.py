@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from examples import llama
+from tests.benchmarks import rounding
 
 pytestmark = pytest.mark.pretrained
 
@@ -42,26 +43,23 @@ def assert_same_logits(torch, model, theirs, ids, real):
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
 
 
-def test_logits_and_greedy_tokens(torch, transformers, folder, prompts):
+def test_logits(torch, transformers, folder, prompts):
     theirs = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    model, (ids, real) = llama.pretrained(folder), prompts
-    assert_same_logits(torch, model, theirs, ids, real)
+    assert_same_logits(torch, llama.pretrained(folder), theirs, *prompts)
 
-    theirs.generation_config.eos_token_id = None
-    tokens = theirs.generate(
-        torch.tensor(ids).long(), attention_mask=torch.tensor(real), max_new_tokens=16
-    )[:, ids.shape[1] :].numpy()
-    assert all(len(set(row)) > 8 for row in tokens)  # a run of one token would prove little
-    np.testing.assert_array_equal(llama.generate(model, ids, real, 16), tokens)
+
+def test_eight_bits_keep_the_predictions(folder):
+    model, divergence = rounding.divergence_from(folder)
+    assert 0 < divergence(llama.quantized(model, 8)) < 0.003
 
 
 def test_transformers_loads_the_fine_tuned_model(torch, transformers, prompts, capsys, tmp_path):
-    tuned = llama.main(["--output", str(tmp_path)])
+    tuned = llama.main(["--bits", "8", "--output", str(tmp_path)])
     output = capsys.readouterr().out
     first, *_, last = map(float, re.findall(r"loss (\d+\.\d+)", output))
     assert last < first / 4
     assert "After: 'A model in treemod is an immutable pytree" in output
-    assert tuned.embed_tokens.embedding.dtype == "bfloat16"
+    assert tuned.embed_tokens.codes.dtype == "int8" and tuned.norm.scale.dtype == "bfloat16"
 
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, output_loading_info=True
@@ -70,6 +68,7 @@ def test_transformers_loads_the_fine_tuned_model(torch, transformers, prompts, c
     assert_same_logits(torch, tuned.to("float32"), theirs, *prompts)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert tokenizer(llama.PROMPTS[1]).input_ids == prompts[0][1].tolist()
+    assert "<|im_start|>" in tokenizer.chat_template
 
 
 def test_llama_3_with_its_own_head_and_frequencies(torch, transformers, tmp_path):

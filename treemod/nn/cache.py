@@ -23,7 +23,7 @@ from treemod.nn.arithmetic import convert_like, full_beside, zeros_in_place_of
 from treemod.nn.checks import USUAL_DTYPES, concrete_values
 from treemod.nn.linear import Linear
 from treemod.nn.masks import (
-    _ALWAYS_HIDDEN,
+    ALWAYS_HIDDEN,
     KeyView,
     context_mask,
     context_padding,
@@ -213,7 +213,7 @@ def padding_in(layer: Any, length: int) -> tuple[jax.Array, jax.Array]:
     A slot is neither if a strictly causal mask could be what hid it.
     """
     marks = _read(layer, "cached_padding")[..., :length, :, :].max((-2, -1))
-    return marks == 0, marks >= _ALWAYS_HIDDEN
+    return marks == 0, marks >= ALWAYS_HIDDEN
 
 
 def reserve(layer: Any, length: int, view: KeyView) -> tuple[jax.Array, KeyView]:

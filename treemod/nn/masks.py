@@ -137,10 +137,10 @@ def with_finite_values(key: jax.Array, value: jax.Array) -> tuple[jax.Array, jax
 
 
 # The bits in the record of padding, which is a stored format. `_MASK` and `_BIAS` say which
-# arguments hid the token while covering the whole cache. `_ALWAYS_HIDDEN` is set too, unless a
+# arguments hid the token while covering the whole cache. `ALWAYS_HIDDEN` is set too, unless a
 # strictly causal mask could be what hid it. Older caches have 8 for a mask of the call's own
-# tokens, which is read as `_ALWAYS_HIDDEN` alone.
-_MASK, _BIAS, _ALWAYS_HIDDEN = 1, 2, 4
+# tokens, which is read as `ALWAYS_HIDDEN` alone.
+_MASK, _BIAS, ALWAYS_HIDDEN = 1, 2, 4
 
 _PADDING_BIAS = -9500  # so -1e4 counts even after rounding, or with a relative bias added
 
@@ -171,17 +171,17 @@ def record_call(
     for bit, shown in spanning.items():
         # A row for each query says nothing of how later queries see the last token.
         may_be_strict = (shown.shape[-2] == length) & (every == slots.max(initial=0))
-        marked = jnp.where(may_be_strict, marks, marks | _ALWAYS_HIDDEN) | bit
+        marked = jnp.where(may_be_strict, marks, marks | ALWAYS_HIDDEN) | bit
         marks = jnp.where(shown.any((-3, -2)), marks, marked)
     if own is not None:
         real = convert_like(own, jnp.ones((*own.shape[:-1], room), bool))
-        marks = jnp.where(real.at[..., slots].set(own, mode="drop"), marks, _ALWAYS_HIDDEN)
+        marks = jnp.where(real.at[..., slots].set(own, mode="drop"), marks, ALWAYS_HIDDEN)
     is_new = (every >= start) & (every < start + jnp.asarray(length))
     padding = jnp.where(is_new[..., None, None], marks[..., None, None], padding)
 
     # A query sees the slots up to its own that are not padding.
     marks = padding.max((-2, -1))
-    hidden_by = marks - (marks & _ALWAYS_HIDDEN)
+    hidden_by = marks - (marks & ALWAYS_HIDDEN)
     is_given_again = (hidden_by != 0) & (hidden_by & sum(spanning) == hidden_by)
     keys, queries = every[..., None, None, :], broadcast_to_rank(slots[:, None], padding.ndim)
     seen, ranks = marks == 0, [(queries, keys)]
@@ -191,7 +191,7 @@ def record_call(
             is_strict = ~jnp.take(shown, slots, axis=-1, mode="clip").mT
         else:
             is_strict = ~(shown & (keys == queries)).any(-1, keepdims=True)
-        needs_strict = is_given_again & (marks < _ALWAYS_HIDDEN)
+        needs_strict = is_given_again & (marks < ALWAYS_HIDDEN)
         seen, ranks = seen | needs_strict, [*ranks, (is_strict, needs_strict[..., None, None, :])]
     view = view._replace(mask=both(seen[..., None, None, :], view.mask), ranks=tuple(ranks))
     if shift is None:
