@@ -16,9 +16,9 @@ TEXTS = [
     "fifty years there were workshops in more than two hundred towns, and the price of a book had "
     "fallen so far that students and merchants could own a small library. Scholars in different "
     "countries could now refer to the same page of the same edition.",
-    "<|im_start|>user\nExplain why the sky is blue.<|im_end|>\n<|im_start|>assistant\nThe sky looks "
-    "blue because air scatters short wavelengths of sunlight more strongly than long ones. Blue "
-    "light is spread across the whole sky, while red and yellow light mostly pass straight "
+    "<|im_start|>user\nExplain why the sky is blue.<|im_end|>\n<|im_start|>assistant\nThe sky "
+    "looks blue because air scatters short wavelengths of sunlight more strongly than long ones. "
+    "Blue light is spread across the whole sky, while red and yellow light mostly pass straight "
     "through. At sunset the light travels through much more air, so most of the blue is scattered "
     "away before it reaches you.<|im_end|>",
     'def count_words(path):\n    """Count how often each word occurs in a file."""\n    counts = {}'

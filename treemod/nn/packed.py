@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from numpy.typing import DTypeLike
 
 from treemod.core.jaxprs import lean_scope
 from treemod.nn.arithmetic import compiled, convert_like, has_few_rows, is_on_one_cpu, widen
@@ -45,7 +44,7 @@ class Packed:
     def dtype(self) -> Any:
         return self.scales.dtype
 
-    def astype(self, dtype: DTypeLike) -> Packed:
+    def astype(self, dtype: jax.typing.DTypeLike) -> Packed:
         return dataclasses.replace(self, scales=self.scales.astype(dtype))
 
 
