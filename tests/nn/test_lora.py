@@ -10,6 +10,7 @@ import pytest
 
 import treemod as tm
 from tests.nn.reference import assert_close, assert_matches, data, randomized
+from treemod.nn.layer import with_values
 
 X = data(2, 3, 4)
 call = jax.jit(lambda model, x: model(x))
@@ -325,6 +326,11 @@ def test_dropout_acts_on_the_adapters_input_alone(base, method):
 def test_a_lookup_has_no_dropout():
     layer = randomized(tm.nn.LoRA(tm.nn.Embed(7, 4), 2, dropout_rate=0.5), IDS)
     assert_close(call(layer, IDS), call(layer.eval(), IDS), tolerance=0)
+
+
+def test_the_width_of_a_wrapped_linear_is_inferred_if_a_pickle_lacks_it():
+    layer = tm.nn.LoRA(tm.nn.Remat(tm.nn.Linear(5)), 2, device="meta")
+    assert with_values(layer, {"features_out": None}).init(0, X).lora_b.shape == (2, 5)
 
 
 def test_bad_arguments():

@@ -211,17 +211,17 @@ class LoRA(Weighted, Wrapper):
         return with_values(self, widths)._with_matching_weights(old, names)
 
     def __call__(self, x: ArrayInput) -> jax.Array:
-        self._check_adaptable(plain := unwrapped(self.base))
-        scale = self.alpha / self.rank
+        base, scale = self.base, self.alpha / self.rank
+        self._check_adaptable(plain := unwrapped(base))
         if isinstance(plain, Embed):
-            y = self.base(x)
+            y = base(x)
             # As in `Embed`, autocast comes after the lookup, so that gradients add up in float32.
             rows = look_up(self._factor("lora_a", self.lora_a), as_array(self, x, min_rank=0))
             b = self._factor("lora_b", read_operand(self, "lora_b"), rows)
             return _add_rows(y, autocast_input(self, rows), b, scale)
         x = as_array(self, x)
-        y = self.base(x)
-        if not isinstance(plain, Linear | Conv):
+        y = base(x)
+        if not isinstance(base, Linear) and not isinstance(plain, Conv):
             self._check_dense(x, y)
         a, b = self._weights(x)
         x = self._adapter_input(x)
