@@ -333,6 +333,20 @@ def test_the_width_of_a_wrapped_linear_is_inferred_if_a_pickle_lacks_it():
     assert with_values(layer, {"features_out": None}).init(0, X).lora_b.shape == (2, 5)
 
 
+def test_a_wrapper_that_merging_would_lose_is_refused():
+    class Doubled(tm.nn.Quantized):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    base = tm.nn.Linear(5, device="meta").init(0, X)
+    with pytest.raises(TypeError, match="Cannot merge LoRA into its base, a Doubled"):
+        tm.nn.LoRA(Doubled(base), 2, device="meta").init(0).merged()
+    layer = tm.nn.LoRA(tm.nn.Remat(base), 2, device="meta").init(0)
+    with pytest.raises(TypeError, match=r"`layer\.base\.module` for a `Remat`"):
+        layer.merged()
+    assert layer.replace(base=layer.base.module).merged().kernel.shape == (4, 5)
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="`dropout_rate`"):
         tm.nn.LoRA(tm.nn.Linear(4), 2, dropout_rate=2)

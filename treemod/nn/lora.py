@@ -303,7 +303,9 @@ class LoRA(Weighted, Wrapper):
         return self._merged()
 
     def _merged(self) -> Any:
-        base = self.base.dequantized() if isinstance(self.base, Quantized) else self.base
+        base = self.base
+        if isinstance(base, Quantized) and type(base).__call__ is Quantized.__call__:
+            base = base.dequantized()
         name = weight_name(unwrapped(base))
         # A layer that is tied whole gets its merged weight from its source.
         weights = fields_of(base).get(name), fields_of(self).get("lora_a")
@@ -331,7 +333,7 @@ class LoRA(Weighted, Wrapper):
             raise TypeError(
                 f"Cannot merge LoRA into its base, a {type(base).__name__}, which has no "
                 f"{name} of shape {shape}. Keep the LoRA layer, or unwrap the base first, as in "
-                "`layer.replace(base=layer.base.merged())`."
+                "`layer.replace(base=layer.base.merged())`, or `layer.base.module` for a `Remat`."
             )
         if weight.dtype not in USUAL_DTYPES and not is_float8(weight):
             raise TypeError(
