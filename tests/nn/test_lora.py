@@ -347,6 +347,17 @@ def test_a_wrapper_that_merging_would_lose_is_refused():
     assert layer.replace(base=layer.base.module).merged().kernel.shape == (4, 5)
 
 
+def test_adapters_that_would_train_with_a_frozen_dropout_are_refused():
+    model = tm.nn.Sequential(tm.nn.LoRA(tm.nn.Linear(4), 2, dropout_rate=0.5), device="meta")
+    frozen = model.init(0, X).freeze()
+    model = frozen.unfreeze("**.lora_*")
+    with pytest.raises(ValueError, match=r"model\.unfreeze\('\*\*\.adapter_dropout'\)"):
+        model.apply(X)
+    assert frozen(X) == model.eval("**.adapter_dropout")(X)
+    with pytest.raises(tm.MutabilityError, match="adapter_dropout"):  # so it draws a mask
+        model.unfreeze("**.adapter_dropout")(X)
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="`dropout_rate`"):
         tm.nn.LoRA(tm.nn.Linear(4), 2, dropout_rate=2)

@@ -103,8 +103,8 @@ class LoRA(Weighted, Wrapper):
       groups. So they must divide `rank`, and the layer cannot be merged.
     - A `Conv` with a mask is refused, as is a subclass of `Conv` or `Embed` with its own call.
     - `attend` uses the adapted table, so a tied head learns too, also for rows that were added.
-    - Any other `tm.forward` method of the base runs on `merged()`, which is formed at each call.
-      That is an error while dropout is on.
+    - Any other `tm.forward` method of the base runs on `merged()`, which is formed at each call,
+      in float32. That is an error while dropout is on.
     """
 
     lora_a: jax.Array = Parameter.node(init=False)
@@ -245,8 +245,8 @@ class LoRA(Weighted, Wrapper):
 
     def _run_merged(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method that may do anything with the weight, and so needs the whole sum."""
-        dropout, layer = self.adapter_dropout, self
-        if dropout is not None and dropout.training and not dropout.frozen:
+        layer = self
+        if self._drops():
             raise ValueError(
                 f"{describe(self)} runs its base's `{method}` with the merged weight, so it has no "
                 "input of its own to drop. Leave out `dropout_rate`, or use `eval()`."
@@ -271,7 +271,19 @@ class LoRA(Weighted, Wrapper):
 
     def _adapter_input(self, x: jax.Array) -> jax.Array:
         x = autocast_input(self, x)
-        return x if self.adapter_dropout is None else self.adapter_dropout(x)
+        return self.adapter_dropout(x) if self._drops() else x
+
+    def _drops(self) -> bool:
+        if (dropout := self.adapter_dropout) is None or not dropout.training:
+            return False
+        flags = flags_of(self)
+        if dropout.frozen and not (flags.frozen or {"lora_a", "lora_b"} <= flags.frozen_leaves):
+            raise ValueError(
+                f"{describe(self)} would train without its `dropout_rate`, since its Dropout is "
+                "frozen. Write `model.unfreeze('**.adapter_dropout')`, or to go without it, "
+                "`model.eval('**.adapter_dropout')`."
+            )
+        return not dropout.frozen
 
     def _check_dense(self, x: jax.Array, y: Any) -> None:
         """Check the output of a base that is not a `Linear`, and take its width if unknown."""
