@@ -265,3 +265,12 @@ def test_bad_arguments():
         tm.to_torch(layer, rename={"weight": "w"})
     with pytest.raises(TypeError, match="for 'weight' it gave 3"):
         tm.to_torch(layer, rename=lambda name: 3)
+
+
+@pytest.mark.parametrize("selector", [tm.nn.Quantized, tm.nn.Linear, "dense", "dense.layer"])
+def test_keep_layout_selects_a_quantized_layer(selector):
+    kernel = np.float32([[127, 127], [3, 4]])
+    layer = tm.nn.Linear(2, features_in=2, use_bias=False, kernel_init=lambda *_: kernel).init(0)
+    weights = tm.to_torch(tm.nn.Sequential(dense=tm.nn.Quantized(layer)), keep_layout=selector)
+    assert list(weights) == ["dense.weight"]
+    np.testing.assert_allclose(weights["dense.weight"], kernel, rtol=1e-6)

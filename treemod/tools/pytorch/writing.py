@@ -18,6 +18,7 @@ from treemod.core.kinds import Cache, Log, MetricState, Rng, is_kind
 from treemod.core.paths import Role, Site, by_path, lineage, rebuild, relative, walk
 from treemod.core.wording import brief, listing
 from treemod.edit.selectors import Selector
+from treemod.nn.layer import with_values
 from treemod.placement.transfers import on_host, require_whole
 from treemod.tools.pytorch.entries import TorchEntry, TorchPlace, places_of
 from treemod.tools.pytorch.layers import (
@@ -114,8 +115,13 @@ def to_torch(
 
 
 def _dequantized(model: Any) -> Any:
+    """The model with plain weights inside each `Quantized`, which stays for selectors to find."""
     sites = walk(model)
-    plain = {s: s.value.dequantized() for s in sites if isinstance(s.value, nn.Quantized)}
+    plain = {
+        site: with_values(layer, {"layer": layer.dequantized(), "codes": None, "scales": None})
+        for site in sites
+        if isinstance(layer := site.value, nn.Quantized)
+    }
     return rebuild(sites, plain)
 
 
