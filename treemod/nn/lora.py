@@ -245,8 +245,8 @@ class LoRA(Weighted, Wrapper):
 
     def _run_merged(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method that may do anything with the weight, and so needs the whole sum."""
-        layer = self
-        if self._drops():
+        dropout, layer = self.adapter_dropout, self
+        if dropout is not None and dropout.training and not dropout.frozen:
             raise ValueError(
                 f"{describe(self)} runs its base's `{method}` with the merged weight, so it has no "
                 "input of its own to drop. Leave out `dropout_rate`, or use `eval()`."
@@ -271,19 +271,17 @@ class LoRA(Weighted, Wrapper):
 
     def _adapter_input(self, x: jax.Array) -> jax.Array:
         x = autocast_input(self, x)
-        return self.adapter_dropout(x) if self._drops() else x
-
-    def _drops(self) -> bool:
-        if (dropout := self.adapter_dropout) is None or not dropout.training:
-            return False
+        if (dropout := self.adapter_dropout) is None:
+            return x
         flags = flags_of(self)
-        if dropout.frozen and not (flags.frozen or {"lora_a", "lora_b"} <= flags.frozen_leaves):
+        is_trained = not flags.frozen and not {"lora_a", "lora_b"} <= flags.frozen_leaves
+        if is_trained and dropout.training and dropout.frozen:
             raise ValueError(
                 f"{describe(self)} would train without its `dropout_rate`, since its Dropout is "
                 "frozen. Write `model.unfreeze('**.adapter_dropout')`, or to go without it, "
                 "`model.eval('**.adapter_dropout')`."
             )
-        return not dropout.frozen
+        return dropout(x)
 
     def _check_dense(self, x: jax.Array, y: Any) -> None:
         """Check the output of a base that is not a `Linear`, and take its width if unknown."""
