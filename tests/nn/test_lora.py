@@ -10,6 +10,7 @@ import pytest
 
 import treemod as tm
 from tests.nn.reference import assert_close, assert_matches, data, randomized
+from treemod.nn.layer import with_values
 
 X = data(2, 3, 4)
 call = jax.jit(lambda model, x: model(x))
@@ -325,6 +326,36 @@ def test_dropout_acts_on_the_adapters_input_alone(base, method):
 def test_a_lookup_has_no_dropout():
     layer = randomized(tm.nn.LoRA(tm.nn.Embed(7, 4), 2, dropout_rate=0.5), IDS)
     assert_close(call(layer, IDS), call(layer.eval(), IDS), tolerance=0)
+
+
+def test_the_width_of_a_wrapped_linear_is_inferred_if_a_pickle_lacks_it():
+    layer = tm.nn.LoRA(tm.nn.Remat(tm.nn.Linear(5)), 2, device="meta")
+    assert with_values(layer, {"features_out": None}).init(0, X).lora_b.shape == (2, 5)
+
+
+def test_a_wrapper_that_merging_would_lose_is_refused():
+    class Doubled(tm.nn.Quantized):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    base = tm.nn.Linear(5, device="meta").init(0, X)
+    with pytest.raises(TypeError, match="Cannot merge LoRA into its base, a Doubled"):
+        tm.nn.LoRA(Doubled(base), 2, device="meta").init(0).merged()
+    layer = tm.nn.LoRA(tm.nn.Remat(base), 2, device="meta").init(0)
+    with pytest.raises(TypeError, match=r"`layer\.base\.module` for a `Remat`"):
+        layer.merged()
+    assert layer.replace(base=layer.base.module).merged().kernel.shape == (4, 5)
+
+
+def test_adapters_that_would_train_with_a_frozen_dropout_are_refused():
+    model = tm.nn.Sequential(tm.nn.LoRA(tm.nn.Linear(4), 2, dropout_rate=0.5), device="meta")
+    frozen = model.init(0, X).freeze()
+    model = frozen.unfreeze("**.lora_*")
+    with pytest.raises(ValueError, match=r"model\.unfreeze\('\*\*\.adapter_dropout'\)"):
+        model.apply(X)
+    assert frozen(X) == model.eval("**.adapter_dropout")(X)
+    with pytest.raises(tm.MutabilityError, match="adapter_dropout"):  # so it draws a mask
+        model.unfreeze("**.adapter_dropout")(X)
 
 
 def test_bad_arguments():

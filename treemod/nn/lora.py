@@ -103,8 +103,8 @@ class LoRA(Weighted, Wrapper):
       groups. So they must divide `rank`, and the layer cannot be merged.
     - A `Conv` with a mask is refused, as is a subclass of `Conv` or `Embed` with its own call.
     - `attend` uses the adapted table, so a tied head learns too, also for rows that were added.
-    - Any other `tm.forward` method of the base runs on `merged()`, which is formed at each call.
-      That is an error while dropout is on.
+    - Any other `tm.forward` method of the base runs on `merged()`, which is formed at each call,
+      in float32. That is an error while dropout is on.
     """
 
     lora_a: jax.Array = Parameter.node(init=False)
@@ -211,17 +211,17 @@ class LoRA(Weighted, Wrapper):
         return with_values(self, widths)._with_matching_weights(old, names)
 
     def __call__(self, x: ArrayInput) -> jax.Array:
-        self._check_adaptable(plain := unwrapped(self.base))
-        scale = self.alpha / self.rank
+        base, scale = self.base, self.alpha / self.rank
+        self._check_adaptable(plain := unwrapped(base))
         if isinstance(plain, Embed):
-            y = self.base(x)
+            y = base(x)
             # As in `Embed`, autocast comes after the lookup, so that gradients add up in float32.
             rows = look_up(self._factor("lora_a", self.lora_a), as_array(self, x, min_rank=0))
             b = self._factor("lora_b", read_operand(self, "lora_b"), rows)
             return _add_rows(y, autocast_input(self, rows), b, scale)
         x = as_array(self, x)
-        y = self.base(x)
-        if not isinstance(plain, Linear | Conv):
+        y = base(x)
+        if not isinstance(base, Linear) and not isinstance(plain, Conv):
             self._check_dense(x, y)
         a, b = self._weights(x)
         x = self._adapter_input(x)
@@ -271,7 +271,17 @@ class LoRA(Weighted, Wrapper):
 
     def _adapter_input(self, x: jax.Array) -> jax.Array:
         x = autocast_input(self, x)
-        return x if self.adapter_dropout is None else self.adapter_dropout(x)
+        if (dropout := self.adapter_dropout) is None:
+            return x
+        flags = flags_of(self)
+        is_trained = not flags.frozen and not {"lora_a", "lora_b"} <= flags.frozen_leaves
+        if is_trained and dropout.training and dropout.frozen:
+            raise ValueError(
+                f"{describe(self)} would train without its `dropout_rate`, since its Dropout is "
+                "frozen. Write `model.unfreeze('**.adapter_dropout')`, or to go without it, "
+                "`model.eval('**.adapter_dropout')`."
+            )
+        return dropout(x)
 
     def _check_dense(self, x: jax.Array, y: Any) -> None:
         """Check the output of a base that is not a `Linear`, and take its width if unknown."""
@@ -303,7 +313,9 @@ class LoRA(Weighted, Wrapper):
         return self._merged()
 
     def _merged(self) -> Any:
-        base = self.base.dequantized() if isinstance(self.base, Quantized) else self.base
+        base = self.base
+        if isinstance(base, Quantized) and type(base).__call__ is Quantized.__call__:
+            base = base.dequantized()
         name = weight_name(unwrapped(base))
         # A layer that is tied whole gets its merged weight from its source.
         weights = fields_of(base).get(name), fields_of(self).get("lora_a")
@@ -331,7 +343,7 @@ class LoRA(Weighted, Wrapper):
             raise TypeError(
                 f"Cannot merge LoRA into its base, a {type(base).__name__}, which has no "
                 f"{name} of shape {shape}. Keep the LoRA layer, or unwrap the base first, as in "
-                "`layer.replace(base=layer.base.merged())`."
+                "`layer.replace(base=layer.base.merged())`, or `layer.base.module` for a `Remat`."
             )
         if weight.dtype not in USUAL_DTYPES and not is_float8(weight):
             raise TypeError(
