@@ -255,7 +255,9 @@ def test_weights_that_are_not_finite(value):
         (lambda m: quantized(m.map(lambda w: w.astype("int8"))), "must be floating"),
         (lambda m: quantized(quantized(m)), "inside a Quantized already"),
         (lambda m: quantized(m).at[nn.Linear].apply(nn.Remat), r"at\[tm\.nn\.Quantized\]"),
-        (lambda m: quantized(m).embed.replace(bits=4), "Construct a new Quantized"),
+        (lambda m: quantized(m).embed.replace(bits=4), "Quantize the original layer again"),
+        (lambda m: quantized(m, 4).map(lambda w: w.astype("f4"))(IDS), "uint8, not in float32"),
+        (lambda m: quantized(m).blocks[0].layers[0].layer(data(32)), "in a Quantized, call that"),
         (lambda m: quantized(m).parameters()(IDS), "`merge` this part back"),
         (lambda m: quantized(m).blocks.block(data(32)), "one member"),
     ],
@@ -323,3 +325,19 @@ def test_pytorch_gets_the_rounded_weights_and_gives_only_adapters():
     doubled = {name: 2 * array for name, array in tm.to_torch(like).items()}
     assert doubled.keys() == tm.to_torch(adapted(model).trainable_parameters()).keys()
     assert_close(tm.load(like, doubled, **tm.from_torch(like)), like.map(lambda x: 2 * x))
+
+
+def test_a_cache_has_the_dtype_and_the_leading_axes_that_it_has_with_plain_projections():
+    layer = nn.MultiHeadAttention(8, 2, causal=True, features_in=8, use_bias=False)
+    ensemble = jax.eval_shape(jax.vmap(layer.init), jax.random.split(jax.random.key(0), 3))
+    ensemble = ensemble.map(lambda w: w.update(dtype="bfloat16"))
+    keys = quantized(ensemble).with_cache(2, 5).cached_key
+    assert (keys.shape, keys.dtype) == ((3, 2, 5, 2, 4), "bfloat16")
+
+
+def test_settings_and_methods_are_reached_through_wrappers():
+    small = quantized(language())
+    embed = nn.Remat(nn.LoRA(small.embed, 2)).init(0)
+    assert (embed.num_embeddings, small.blocks.block.layers[0].features_out) == (40, 48)
+    assert not hasattr(embed, "embedding")
+    assert_close(pickle.loads(pickle.dumps(embed.attend))(data(32)), small.embed.attend(data(32)))

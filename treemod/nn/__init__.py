@@ -8,6 +8,7 @@ from treemod.nn.dropout import Dropout
 from treemod.nn.embed import Embed
 from treemod.nn.linear import MLP, Linear
 from treemod.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from treemod.nn.quantized import Quantized
 from treemod.nn.remat import Remat
 from treemod.nn.sequential import Lambda, Sequential
 from treemod.nn.stacks import Scan, Stack
@@ -18,7 +19,6 @@ if typing.TYPE_CHECKING:
     from treemod.nn.lora import LoRA
     from treemod.nn.parametrized import Parametrized
     from treemod.nn.pooling import AvgPool, Flatten, MaxPool
-    from treemod.nn.quantized import Quantized
     from treemod.nn.recurrent import GRU, LSTM
     from treemod.nn.tied import Tied
     from treemod.nn.weight_norms import SpectralNorm, WeightNorm
@@ -63,7 +63,6 @@ _ON_USE = {
     "LoRA": "lora",
     "MaxPool": "pooling",
     "Parametrized": "parametrized",
-    "Quantized": "quantized",
     "SpectralNorm": "weight_norms",
     "Tied": "tied",
     "WeightNorm": "weight_norms",

@@ -31,6 +31,7 @@ from treemod.nn.masks import (
     with_finite_values,
     write_slots,
 )
+from treemod.nn.quantized import Quantized
 from treemod.nn.stacks import write_in_place
 from treemod.placement.declared import is_meta_device
 from treemod.placement.dtypes import FLOAT32, resolve_dtype
@@ -58,7 +59,7 @@ def empty_cache(layer: Any, sizes: Sequence[int], dtype: DTypeLike | None) -> di
             "This MultiHeadAttention is not initialized. Call `model = model.init(key, inputs)` "
             "before `with_cache`."
         )
-    kernels = [site for site in sites if site.field == "kernel"]
+    kernels = [site for site in sites if site.field == "kernel" or _is_scales(site)]
     kernels.sort(key=lambda site: not _is_dense(site))
     beside = next((site.value for site in (*kernels, *sites)), None)
     stack: tuple[int, ...] = ()
@@ -95,7 +96,16 @@ def missing_records(layer: Any) -> dict[str, Any]:
 
 
 def _is_dense(site: Site) -> bool:
-    return site.owner is not None and isinstance(site.owner.value, Linear)
+    return site.owner is not None and isinstance(site.owner.value, Linear | Quantized)
+
+
+def _is_scales(site: Site) -> bool:
+    """The scales of a quantized kernel have its dtype, and as many axes."""
+    return (
+        site.field == "scales"
+        and site.owner is not None
+        and isinstance(site.owner.value, Quantized)
+    )
 
 
 def _usual_dtypes(sites: list[Site]) -> list[Any]:

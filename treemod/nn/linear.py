@@ -20,6 +20,7 @@ from treemod.nn.packed import Packed, packed_product
 from treemod.placement.autocast import CONTEXT, autocast_input
 from treemod.placement.devices import DeviceLike
 from treemod.run.attributes import reads_as_stored
+from treemod.run.scope import describe
 
 KERNEL_INIT = initializers.lecun_normal()
 
@@ -89,6 +90,8 @@ class Linear(Weighted):
             ):
                 return _dense(x, kernel, bias, precision=settings["precision"])
         kernel, bias = self._weights(x)
+        if kernel is None:
+            raise TypeError(f"{describe(self)} has no kernel. If it is in a Quantized, call that.")
         return _dense(autocast_input(self, x), kernel, bias, precision=self.precision)
 
 

@@ -212,8 +212,11 @@ class LoRA(Weighted, Wrapper):
 
     def __call__(self, x: ArrayInput) -> jax.Array:
         base, scale = self.base, self.alpha / self.rank
-        self._check_adaptable(plain := unwrapped(base))
-        if isinstance(plain, Embed):
+        plain, kind = base, Linear
+        if type(base) is not Linear:  # these checks would make an eager call a quarter slower
+            self._check_adaptable(plain := unwrapped(base))
+            kind = _kind(plain)
+        if kind is Embed:
             y = base(x)
             # As in `Embed`, autocast comes after the lookup, so that gradients add up in float32.
             rows = look_up(self._factor("lora_a", self.lora_a), as_array(self, x, min_rank=0))
@@ -221,11 +224,11 @@ class LoRA(Weighted, Wrapper):
             return _add_rows(y, autocast_input(self, rows), b, scale)
         x = as_array(self, x)
         y = base(x)
-        if not isinstance(base, Linear) and not isinstance(plain, Conv):
+        if kind is Linear and not isinstance(base, Linear):
             self._check_dense(x, y)
         a, b = self._weights(x)
         x = self._adapter_input(x)
-        if isinstance(plain, Conv):
+        if kind is Conv:
             return _add(y, convolve_points(plain, convolve_as(plain, x, a, None, 1), b), scale)
         return _add_update(y, x, a, b, scale, precision=getattr(plain, "precision", None))
 

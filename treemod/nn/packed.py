@@ -44,6 +44,10 @@ class Packed:
     def dtype(self) -> Any:
         return self.scales.dtype
 
+    @property
+    def output_axis(self) -> int:
+        return -1 if self.axis == -2 else -2
+
     def astype(self, dtype: jax.typing.DTypeLike) -> Packed:
         return dataclasses.replace(self, scales=self.scales.astype(dtype))
 
@@ -73,9 +77,8 @@ def pack(weight: jax.Array, *, bits: int, axis: int, group_size: int) -> Packed:
     """Round each weight to the nearest step of its group's largest magnitude."""
     width = weight.shape[axis]
     groups = _split(widen(resplit(weight, axis, None)), axis, group_size)
-    scales = jnp.abs(groups).max(axis, keepdims=True)
-    # A CPU's `max` may pass over a NaN, which must show in the scale.
-    scales = jnp.where(jnp.isfinite(groups).all(axis, keepdims=True), scales, jnp.nan)
+    # The sum is 0, or NaN for a weight that is not finite. A CPU's `max` may pass over a NaN.
+    scales = jnp.abs(groups).max(axis, keepdims=True) + (0 * groups).sum(axis, keepdims=True)
     steps = groups / jnp.where(scales > 0, scales, 1) * _largest_code(bits)
     codes = _join(jnp.round(steps).astype(jnp.int8), axis)
     if bits == 4:
@@ -116,28 +119,37 @@ def _multiply(x: jax.Array, packed: Packed, precision: jax.lax.PrecisionLike) ->
 
 
 def _on_cpu(x: jax.Array, packed: Packed, precision: jax.lax.PrecisionLike) -> jax.Array:
-    """Unpack only when the input is there, and for a few rows, only a block at a time.
+    """XLA would first unpack every matrix of a model, but it moves nothing out of a condition."""
+    x = widen(x)
+    packed = packed.astype(jnp.result_type(x, widen(packed.scales)))
+    is_large = math.prod(packed.shape) > _BLOCK
+    multiply = _in_blocks if is_large and has_few_rows(x) else _multiply
+    return jax.lax.cond(
+        jnp.isnan(packed.scales[0, 0]),
+        lambda x, packed: _zero_outputs(x, packed) + packed.scales[0, 0],
+        functools.partial(multiply, precision=precision),
+        x,
+        packed,
+    )
 
-    Left alone, XLA first unpacks every matrix of the model. It moves nothing out of a condition.
-    """
-    x, outer = widen(x), -3 - packed.axis
-    outputs = packed.shape[outer]
-    y = jnp.zeros((*x.shape[:-1], outputs), jnp.result_type(x, widen(packed.scales)))
-    count = math.ceil(math.prod(packed.shape) / _BLOCK)
-    if count == 1 or not has_few_rows(x):
-        multiply = functools.partial(_multiply, precision=precision)
-        is_nan = jnp.isnan(packed.scales[0, 0])
-        return jax.lax.cond(is_nan, lambda *_: y + jnp.nan, multiply, x, packed.astype(y.dtype))
-    size = math.ceil(outputs / count)
+
+def _zero_outputs(x: jax.Array, packed: Packed) -> jax.Array:
+    return jnp.zeros((*x.shape[:-1], packed.shape[packed.output_axis]), packed.dtype)
+
+
+def _in_blocks(x: jax.Array, packed: Packed, precision: jax.lax.PrecisionLike) -> jax.Array:
+    """Unpack the weights of a few outputs at a time, so that they never leave the CPU's cache."""
+    axis, count = packed.output_axis, math.ceil(math.prod(packed.shape) / _BLOCK)
+    size = math.ceil(packed.shape[axis] / count)
 
     def add_block(index: jax.Array, y: jax.Array) -> jax.Array:
         start = index * size  # JAX moves the last block back until it fits
-        block = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size, outer), packed)
-        part = sum(_multiply(*each, precision) for each in _halves(x, block.astype(y.dtype)))
+        block = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, size, axis), packed)
+        part = sum(_multiply(*each, precision) for each in _halves(x, block))
         return jax.lax.dynamic_update_slice_in_dim(y, part, start, y.ndim - 1)
 
-    with lean_scope(Fraction(outputs, size)):
-        return jax.lax.fori_loop(0, count, add_block, y)
+    with lean_scope(Fraction(packed.shape[axis], size)):
+        return jax.lax.fori_loop(0, count, add_block, _zero_outputs(x, packed))
 
 
 def _halves(x: jax.Array, packed: Packed) -> list[tuple[jax.Array, Packed]]:

@@ -27,6 +27,7 @@ from treemod.placement.dtypes import is_floating
 from treemod.placement.meta import is_meta
 from treemod.placement.sharding import as_jit_spells, axis_names
 from treemod.run.runs import edited
+from treemod.run.scope import describe
 from treemod.tracebacks import entry_point
 
 # These methods compute with a `Packed` weight. Any other is given a plain array.
@@ -45,9 +46,9 @@ class Quantized(Wrapper):
     and the bias stays in `layer`. Four-bit codes are packed two to a byte, the first in the low
     half. In rules for `shard`, name `"**.codes"` in place of the kernel.
 
-    No wide copy of the weights is kept, even for the backward pass, unless a subclass of the layer
-    has methods of its own. To quantize layers that share only a kernel through a tie, start from
-    `Tied.resolved()`.
+    The backward pass unpacks the weights again, so it saves no wide copy, except for the methods
+    that a subclass of the layer defines. To quantize layers that share only a kernel through a
+    tie, start from `Tied.resolved()`.
 
     Args:
         layer: An initialized `Linear` or `Embed`.
@@ -72,6 +73,7 @@ class Quantized(Wrapper):
 
     _wraps = "layer"
     _init_adds_layers = False
+    _replaceable = ("bits", "group_size")  # so that `_after_replace` can give the fix
 
     def __init__(
         self,
@@ -140,6 +142,11 @@ class Quantized(Wrapper):
         return _placed_like(weight, packed.codes), _placed_like(weight, packed.scales)
 
     def _after_replace(self, old: Module, names: frozenset[str]) -> Self:
+        if any(fields_of(self)[name] != fields_of(old)[name] for name in self._replaceable):
+            raise ValueError(
+                "Cannot replace the `bits` or the `group_size` of weights that are rounded "
+                "already. Quantize the original layer again, or else `layer.dequantized()`."
+            )
         layer = self.layer
         if (
             not isinstance(layer, Linear | Embed)
@@ -163,6 +170,11 @@ class Quantized(Wrapper):
     def _packed(self, stack: tuple[int, ...] = ()) -> Packed:
         for name, shape in self._shapes(self.features_in).items():
             check_shape(self, name, getattr(self, name), stack + shape)
+        if self.codes.dtype != (dtype := "int8" if self.bits == 8 else "uint8"):
+            raise TypeError(
+                f"{describe(self)} needs its `codes` in {dtype}, not in {self.codes.dtype}. Cast a "
+                "model with `to`, and do arithmetic on the weights of `dequantized()`."
+            )
         return Packed(self.codes, self.scales, self.bits, self._axis, self.features_in)
 
     def _holding(self, weight: Any) -> Any:

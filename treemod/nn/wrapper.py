@@ -4,13 +4,15 @@ import inspect
 import types
 from typing import Any, ClassVar
 
-from treemod.core.storage import fields_of
+from treemod.core.storage import fields_of, storage
+from treemod.define.classes import constructor_arguments
 from treemod.module import Module
+from treemod.nn.layer import Layer
 from treemod.run.call import has_forward, passing_on
 
 
 class Wrapper(Module):
-    """Passes on the `tm.forward` methods of the layer that it holds, such as `Embed.attend`."""
+    """Passes on its layer's settings, and its `tm.forward` methods, such as `Embed.attend`."""
 
     _wraps: ClassVar[str]  # the field that holds the layer
 
@@ -21,6 +23,10 @@ class Wrapper(Module):
             layer = fields_of(layer).get(layer._wraps)
         if isinstance(layer, Module) and has_forward(layer, name):
             return types.MethodType(passing_on(name), self)
+        if isinstance(layer, Layer) and name in constructor_arguments(type(layer)):
+            statics = storage(layer)[1].layout.statics
+            if name in statics:
+                return statics[name]
         if isinstance(layer, Module) and inspect.isfunction(getattr(type(layer), name, None)):
             raise AttributeError(
                 f"{type(self).__name__} passes on only `tm.forward` methods, and "

@@ -95,6 +95,7 @@ def passing_on(name: str) -> Callable[..., Any]:
     def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         return wrapper._run(name, *args, **kwargs)
 
+    method.__name__ = name  # by which `pickle` finds a bound method again
     return _wrapped(method, method, name)
 
 

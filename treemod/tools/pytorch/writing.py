@@ -80,7 +80,8 @@ def to_torch(
       `ensure_weight_tying=True`, and `target_modules` has "embed_tokens" or "lm_head". Set both if
       the model uses that adapter's `attend`.
     - A masked convolution is written as a plain one, with the mask applied. So is a `Quantized`
-      layer, with the weights of its `dequantized()`.
+      layer, with the weights of its `dequantized()`. Those are all made at once, so move a model
+      that fills its device to the CPU first.
     - PyTorch has no form for `Foreign`, for a norm with several `feature_axes`, or for a
       parametrization that it lacks.
     """
