@@ -30,6 +30,13 @@ BIAS_OVER_PADDING = (
     "The model gives its attention a `bias` for each slot of the cache, so padding on the right "
     "would count as distance between the prompt and the new tokens. Pad on the left."
 )
+WRONG_POSITIONS = (
+    "A token reaches the first causal attention differently in a step than in one pass over its "
+    "row. Most often its position starts again in each call, or counts padding. Write "
+    "`positions = mask.cumsum(-1) - mask`, or `jnp.arange(length)[None]` with no mask, and add the "
+    "attention's `cache_lengths[:, None]` unless that is None; from outside a `Scan`, "
+    "`cache_lengths[0, :, None]`. Anything else that reads earlier tokens needs a `tm.Cache` field."
+)
 
 
 def raise_first(faults: Mapping[str, Any], batch: int) -> Any:

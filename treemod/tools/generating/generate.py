@@ -8,6 +8,7 @@ then gives the model one token, beginning with that last one.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -15,8 +16,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from treemod.core.arrays import is_tracer
+from treemod.core.jaxprs import needed_equations
 from treemod.core.kinds import Cache, State, is_kind
 from treemod.core.paths import leaf_sites
 from treemod.core.wording import brief
@@ -30,12 +33,14 @@ from treemod.tools.generating.faults import (
     BAD_LOGITS,
     BAD_STOP,
     BIAS_OVER_PADDING,
+    WRONG_POSITIONS,
     Faults,
     StepCheck,
     attention_layers,
     cache_faults,
     raise_first,
 )
+from treemod.tools.generating.positions import has_own_cache, last_slots, rows_that_differ
 from treemod.tools.generating.request import Prompts, checked_prompts
 from treemod.tools.generating.sampling import choose
 from treemod.tracebacks import entry_point
@@ -91,8 +96,9 @@ def generate(
     Raises:
         ValueError: If a row that has not stopped gets NaN, `+inf` or no finite logit; if a prompt
             is all padding; or if the model has no causal attention, runs such a layer twice, hides
-            the mask from it, or mixes tokens in a layer of `tm.nn` that has no cache. Under `jit`,
-            where values cannot raise, such a row has -1 for its length and all its tokens.
+            the mask from it, gives the first one positions that start again or count padding, or
+            mixes tokens in a layer of `tm.nn` that has no cache. Under `jit`, where values cannot
+            raise, such a row has -1 for its length and all its tokens.
 
     Examples:
         >>> model = nn.Sequential(nn.Embed(9, 8), nn.MultiHeadAttention(8, 2, causal=True))
@@ -155,9 +161,10 @@ class _Progress(NamedTuple):
     lengths: jax.Array
     is_live: jax.Array
     has_failed: jax.Array
-    # What a step has shown of the model.
+    # What the start and a step have shown of the model.
     vocabulary_size: jax.Array
     has_bias: jax.Array
+    is_misplaced: jax.Array  # for each row
 
 
 def _later_steps(
@@ -250,8 +257,7 @@ def _split_prompts(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
     """Each row's last real token, and which slots hold a real token once that is at the end."""
     ids = _whole(prompts.ids)
     real = jnp.ones(ids.shape, bool) if prompts.mask is None else _whole(prompts.mask)
-    slots = jnp.arange(ids.shape[1])[None]
-    is_last = slots == jnp.where(real, slots, 0).max(-1, keepdims=True)
+    is_last = last_slots(real)
     return ids.sum(-1, "int32", where=is_last), (real & ~is_last).at[:, -1].set(True)
 
 
@@ -269,12 +275,37 @@ def _call(model: Module, prompts: Prompts, ids: jax.Array, real: jax.Array) -> t
     return logits, _state_of(model)
 
 
+def _filled(model: Module, prompts: Prompts) -> _State:
+    """The state after each prompt without its last token."""
+    ids, real = _whole(prompts.ids)[:, :-1], _split_prompts(prompts)[1][:, :-1]
+    return _call(model, prompts, ids, real)[1] if ids.size else _state_of(model)
+
+
 def _start(model: Module, prompts: Prompts) -> tuple[_State, _Progress]:
-    (last, real), state = _split_prompts(prompts), _state_of(model)
-    if real.shape[1] > 1:
-        _, state = _call(model, prompts, _whole(prompts.ids)[:, :-1], real[:, :-1])
+    last, state = _split_prompts(prompts)[0], _filled(model, prompts)
     zero, no = jnp.int32(0), jnp.zeros_like(last, bool)
-    return state, _Progress(zero, last, jnp.zeros_like(last), ~no, no, zero, jnp.bool(False))
+    rows = last, jnp.zeros_like(last), ~no, no
+    return state, _Progress(zero, *rows, zero, jnp.bool(False), _misplaced(model, prompts, state))
+
+
+def _misplaced(model: Module, prompts: Prompts, state: _State) -> jax.Array:
+    """The rows whose last token is not given to the attention in a step as it is in one pass."""
+    batch, length = prompts.ids.shape
+    if length + prompts.max_new_tokens == 2 or has_own_cache(model):
+        return jnp.zeros(batch, bool)
+
+    def compare(prompts: Prompts = prompts, state: _State = state) -> jax.Array:
+        ids, mask = jax.tree.map(_whole, (prompts.ids, prompts.mask))
+        if length == 1:  # positions show only from a second token on
+            ids, mask = jax.tree.map(lambda x: x.repeat(2, 1), (ids, mask))
+            prompts = dataclasses.replace(prompts, ids=ids, mask=mask)
+            state = _filled(model, prompts)
+        last = _split_prompts(prompts)[0]
+        return rows_that_differ(model, model.merge(state), prompts.call_method, ids, mask, last)
+
+    traced = within(jax.make_jaxpr(compare), hooks=())
+    quiet = traced.jaxpr.replace(eqns=needed_equations(traced.jaxpr))  # no prints of the model's
+    return jaxpr_as_fun(ClosedJaxpr(quiet, traced.consts))()[0]
 
 
 def _step(
@@ -292,7 +323,8 @@ def _step(
     token = jnp.where(is_live, choose(logits, prompts.sampling, steps), token)
     goes_on = is_live & ~fails & (token[:, None] != prompts.stop[None]).all(-1)
     rows = token, lengths + is_live, goes_on, has_failed | fails
-    return state, _Progress(steps + 1, *rows, jnp.int32(logits.shape[-1]), jnp.bool(check.saw_bias))
+    shown = jnp.int32(logits.shape[-1]), jnp.bool(check.saw_bias), progress.is_misplaced
+    return state, _Progress(steps + 1, *rows, *shown)
 
 
 def _faults(
@@ -303,5 +335,6 @@ def _faults(
     faults = cache_faults(given, model.merge(state), real, progress.steps, failed)
     if prompts.mask is not None:
         faults[BIAS_OVER_PADDING] = progress.has_bias & ~_whole(prompts.mask)[:, -1]
+    faults[WRONG_POSITIONS] = progress.is_misplaced
     faults |= {BAD_STOP: (prompts.stop >= progress.vocabulary_size).any(), BAD_LOGITS: failed}
     return collections.OrderedDict(faults)
