@@ -353,6 +353,7 @@ def test_adapters_that_would_train_with_a_frozen_dropout_are_refused():
     model = frozen.unfreeze("**.lora_*")
     with pytest.raises(ValueError, match=r"model\.unfreeze\('\*\*\.adapter_dropout'\)"):
         model.apply(X)
+    assert model.tabulate(X).trainable_parameters == 2 * (X.shape[-1] + 4)
     assert frozen(X) == model.eval("**.adapter_dropout")(X)
     with pytest.raises(tm.MutabilityError, match="adapter_dropout"):  # so it draws a mask
         model.unfreeze("**.adapter_dropout")(X)

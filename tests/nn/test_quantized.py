@@ -339,5 +339,6 @@ def test_settings_and_methods_are_reached_through_wrappers():
     small = quantized(language())
     embed = nn.Remat(nn.LoRA(small.embed, 2)).init(0)
     assert (embed.num_embeddings, small.blocks.block.layers[0].features_out) == (40, 48)
+    assert (embed.rank, nn.Tied(embed, {}).bits) == (2, 8)
     assert not hasattr(embed, "embedding")
     assert_close(pickle.loads(pickle.dumps(embed.attend))(data(32)), small.embed.attend(data(32)))

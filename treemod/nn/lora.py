@@ -41,7 +41,7 @@ from treemod.placement.devices import DeviceLike, location
 from treemod.placement.dtypes import cast, widened
 from treemod.placement.explicit import explicit_spec, product, whole
 from treemod.placement.meta import is_meta
-from treemod.run.runs import edited, require_initialized, run_for
+from treemod.run.runs import edited, is_dry_run, require_initialized, run_for
 from treemod.run.scope import describe, within
 from treemod.tracebacks import entry_point
 
@@ -278,7 +278,7 @@ class LoRA(Weighted, Wrapper):
             return x
         flags = flags_of(self)
         is_trained = not flags.frozen and not {"lora_a", "lora_b"} <= flags.frozen_leaves
-        if is_trained and dropout.training and dropout.frozen:
+        if is_trained and dropout.training and dropout.frozen and not is_dry_run(self):
             raise ValueError(
                 f"{describe(self)} would train without its `dropout_rate`, since its Dropout is "
                 "frozen. Write `model.unfreeze('**.adapter_dropout')`, or to go without it, "

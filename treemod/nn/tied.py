@@ -94,7 +94,7 @@ class Tied(Wrapper):
         module = None if name.startswith("_") else fields_of(self).get("module")
         if isinstance(getattr(module, name, None), types.MethodType):
             return types.MethodType(passing_on(name), self)
-        return self.__getattribute__(name)  # which raises
+        return super().__getattr__(name)
 
     def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         def filled(step: InnerCall, module: Module, key: jax.Array | None) -> tuple[Any, Effects]:

@@ -21,12 +21,12 @@ class Wrapper(Module):
         layer: Any = None if name.startswith("_") else self
         while isinstance(layer, Wrapper) and (layer is self or not hasattr(type(layer), name)):
             layer = fields_of(layer).get(layer._wraps)
+            if isinstance(layer, Layer | Wrapper) and name in constructor_arguments(type(layer)):
+                statics = storage(layer)[1].layout.statics
+                if name in statics:
+                    return statics[name]
         if isinstance(layer, Module) and has_forward(layer, name):
             return types.MethodType(passing_on(name), self)
-        if isinstance(layer, Layer) and name in constructor_arguments(type(layer)):
-            statics = storage(layer)[1].layout.statics
-            if name in statics:
-                return statics[name]
         if isinstance(layer, Module) and inspect.isfunction(getattr(type(layer), name, None)):
             raise AttributeError(
                 f"{type(self).__name__} passes on only `tm.forward` methods, and "

@@ -206,3 +206,19 @@ def test_a_relative_bias_needs_padding_on_the_left():
     with pytest.raises(ValueError, match=r"Row 1: .* Pad on the left"):
         tm.generate(model, RIGHT[0], 8, RIGHT[1])
     assert_greedy(model, tm.generate(model, LEFT[0], 8, LEFT[1])[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dropped", [{0}, {0, 1}])
+def test_a_dropped_update_of_a_cache(dropped):
+    step = jax.jit(lambda layer, x: layer.apply(x))
+
+    def call(model, ids):
+        x = model[0](ids)
+        for index, layer in enumerate([model[1], model[2]]):
+            x = step(layer, x)[0] if index in dropped else layer(x)
+        return x
+
+    layers = (nn.MultiHeadAttention(8, 2, causal=True, features_in=8) for _ in range(2))
+    with pytest.raises(ValueError, match="cache stayed empty"):
+        tm.generate(nn.Sequential(nn.Embed(8, 8), *layers).init(0), [[1, 2]], 3, call_method=call)

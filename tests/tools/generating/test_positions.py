@@ -21,6 +21,12 @@ class Rotary(tm.Module):
         return x + 2 * self.attention(x, mask=mask, positions=positions)
 
 
+class GoingOn(Rotary):
+    def __call__(self, x, mask, positions):
+        cached = self.attention.cache_lengths
+        return super().__call__(x, mask, positions + (0 if cached is None else cached[:, None]))
+
+
 class Counting(tm.Module):
     """It counts positions from `start`, by slots or by real tokens, and uses them in one way."""
 
@@ -66,6 +72,7 @@ def test_positions_that_start_again(run):
     [
         (Counting("table"), WHOLE),
         (Counting("waves"), SINGLE),
+        (nn.Remat(Counting("table")), WHOLE),
         (Counting("rotary"), WHOLE),
         (Counting("table", "cache_index"), LEFT),
         (Counting("table", "cache_lengths"), LEFT),
@@ -82,6 +89,7 @@ def test_wrong_positions(model, prompts):
     ("model", "prompts"),
     [
         (Counting("waves", "cache_index"), SINGLE),
+        (Counting("rotary", None, True).replace(blocks=nn.Scan(GoingOn(), 2)), LEFT),
         (Counting("table", "cache_lengths"), RIGHT),
         (Counting("table", "cache_lengths", True), LEFT),  # as the error advises
         (Counting("rotary", "cache_index"), LEFT),

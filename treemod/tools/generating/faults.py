@@ -35,7 +35,13 @@ WRONG_POSITIONS = (
     "row. Most often its position starts again in each call, or counts padding. Write "
     "`positions = mask.cumsum(-1) - mask`, or `jnp.arange(length)[None]` with no mask, and add the "
     "attention's `cache_lengths[:, None]` unless that is None; from outside a `Scan`, "
-    "`cache_lengths[0, :, None]`. Anything else that reads earlier tokens needs a `tm.Cache` field."
+    "`cache_lengths[0, :, None]`. Anything else that reads earlier tokens needs a `tm.Cache` "
+    "field. Store any other input for each token without padding, and read it at those positions."
+)
+LOST_UPDATE = (
+    "A causal attention layer's cache stayed empty, so it does not see the earlier tokens. Most "
+    "often the model that an inner `apply` returned was dropped. Call the layers directly, with no "
+    "`apply` or `jax.jit` of your own around them."
 )
 
 
@@ -97,7 +103,9 @@ def cache_faults(given: Module, after: Module, real: jax.Array, steps: Any, fail
 class StepCheck(Hook):
     """In a step of one token, refuses a layer that should see the earlier tokens and cannot."""
 
-    saw_bias = False  # whether a causal layer was given one
+    def __init__(self) -> None:
+        self.causal: set[str] = set()  # the paths of the causal layers that ran
+        self.saw_bias = False  # whether one of those was given a bias
 
     def enter(self, call: Call) -> None:
         layer, inputs = call.module, [*call.args, *call.kwargs.values()]
@@ -106,7 +114,9 @@ class StepCheck(Hook):
         fix = "Keep what it needs of them in a `tm.Cache` field, and pass that to it."
         if isinstance(layer, MultiHeadAttention):
             context = call.args[1] if len(call.args) > 1 else call.kwargs.get("inputs_k")
-            self.saw_bias |= layer.causal and call.kwargs.get("bias") is not None
+            if layer.causal:
+                self.causal.add(call.path)
+                self.saw_bias |= call.kwargs.get("bias") is not None
             is_self = not layer.cross and (context is None or context is inputs[0])
             forgets = is_self and layer.cached_key is None
             fix = "Construct it with `causal=True`, which a causal mask does not replace."

@@ -28,11 +28,12 @@ from treemod.nn.attention import MultiHeadAttention
 from treemod.placement.explicit import resplit
 from treemod.run.arguments import Method
 from treemod.run.keys import KeyLike
-from treemod.run.scope import current_scope, within
+from treemod.run.scope import current_scope, with_own_traces, within
 from treemod.tools.generating.faults import (
     BAD_LOGITS,
     BAD_STOP,
     BIAS_OVER_PADDING,
+    LOST_UPDATE,
     WRONG_POSITIONS,
     Faults,
     StepCheck,
@@ -96,9 +97,10 @@ def generate(
     Raises:
         ValueError: If a row that has not stopped gets NaN, `+inf` or no finite logit; if a prompt
             is all padding; or if the model has no causal attention, runs such a layer twice, hides
-            the mask from it, gives the first one positions that start again or count padding, or
-            mixes tokens in a layer of `tm.nn` that has no cache. Under `jit`, where values cannot
-            raise, such a row has -1 for its length and all its tokens.
+            the mask from it, drops its update, or mixes tokens in a layer of `tm.nn` that has no
+            cache. Also if positions before the first one start again or count padding, unless the
+            model has a `tm.Cache` field of its own. Under `jit`, where values cannot raise, such a
+            row has -1 for its length and all its tokens.
 
     Examples:
         >>> model = nn.Sequential(nn.Embed(9, 8), nn.MultiHeadAttention(8, 2, causal=True))
@@ -163,6 +165,7 @@ class _Progress(NamedTuple):
     has_failed: jax.Array
     # What the start and a step have shown of the model.
     vocabulary_size: jax.Array
+    causal_layers: jax.Array  # how many ran
     has_bias: jax.Array
     is_misplaced: jax.Array  # for each row
 
@@ -285,7 +288,8 @@ def _start(model: Module, prompts: Prompts) -> tuple[_State, _Progress]:
     last, state = _split_prompts(prompts)[0], _filled(model, prompts)
     zero, no = jnp.int32(0), jnp.zeros_like(last, bool)
     rows = last, jnp.zeros_like(last), ~no, no
-    return state, _Progress(zero, *rows, zero, jnp.bool(False), _misplaced(model, prompts, state))
+    shown = zero, zero, jnp.bool(False), _misplaced(model, prompts, state)
+    return state, _Progress(zero, *rows, *shown)
 
 
 def _misplaced(model: Module, prompts: Prompts, state: _State) -> jax.Array:
@@ -313,18 +317,19 @@ def _step(
 ) -> tuple[_State, _Progress]:
     steps, token, lengths, is_live, has_failed, *_ = progress
     ids, check = token[:, None], StepCheck()
-    logits, state = within(
-        lambda: _call(model.merge(state), prompts, ids, jnp.ones(ids.shape, bool)),
-        hooks=(*current_scope().hooks, check),
-    )
+    with with_own_traces():  # a cached trace would pass over the hook
+        logits, state = within(
+            lambda: _call(model.merge(state), prompts, ids, jnp.ones(ids.shape, bool)),
+            hooks=(*current_scope().hooks, check),
+        )
     logits = _whole(logits[:, 0].astype("float32"))
     # The highest logit is not enough: a compiled `max` may pass over a NaN.
     fails = is_live & ~((logits < jnp.inf).all(-1) & (logits > -jnp.inf).any(-1))
     token = jnp.where(is_live, choose(logits, prompts.sampling, steps), token)
     goes_on = is_live & ~fails & (token[:, None] != prompts.stop[None]).all(-1)
     rows = token, lengths + is_live, goes_on, has_failed | fails
-    shown = jnp.int32(logits.shape[-1]), jnp.bool(check.saw_bias), progress.is_misplaced
-    return state, _Progress(steps + 1, *rows, *shown)
+    shown = jnp.int32(logits.shape[-1]), jnp.int32(len(check.causal)), jnp.bool(check.saw_bias)
+    return state, _Progress(steps + 1, *rows, *shown, progress.is_misplaced)
 
 
 def _faults(
@@ -332,7 +337,10 @@ def _faults(
 ) -> Faults:
     """What went wrong so far. Causes come before their effects, in a dict that `jit` won't sort."""
     real, failed = _split_prompts(prompts)[1], progress.has_failed
-    faults = cache_faults(given, model.merge(state), real, progress.steps, failed)
+    faults = cache_faults(given, after := model.merge(state), real, progress.steps, failed)
+    layers = attention_layers(after, causal=True).values()
+    filled = sum((layer.cache_index != 0).any() * 1 for layer in layers)
+    faults[LOST_UPDATE] = filled < progress.causal_layers
     if prompts.mask is not None:
         faults[BIAS_OVER_PADDING] = progress.has_bias & ~_whole(prompts.mask)[:, -1]
     faults[WRONG_POSITIONS] = progress.is_misplaced

@@ -14,6 +14,7 @@ from treemod.core.paths import leaf_sites
 from treemod.core.tracing import trace_state
 from treemod.module import Module
 from treemod.nn.attention import MultiHeadAttention
+from treemod.nn.remat import Remat
 from treemod.run.arguments import Method
 from treemod.run.scope import Call, Hook, with_own_traces, within
 
@@ -73,7 +74,11 @@ class _StopAtAttention(Hook):
     def exit(self, call: Call, output: Any) -> Any:
         # Not on entry: the layer refuses a mask that leaves out its cache only for several tokens.
         if isinstance(call.module, MultiHeadAttention) and call.module.causal:
-            raise _Reached(next(each for each in call.and_callers() if each.trace == self.trace))
+            inner = [each for each in call.and_callers() if each.trace != self.trace]
+            outer = next(each for each in call.and_callers() if each.trace == self.trace)
+            # A block inside the transform may add the cache's lengths to the positions itself.
+            given = [each.kwargs["positions"] for each in inner if "positions" in each.kwargs]
+            raise _Reached(outer, all(each is call.kwargs.get("positions") for each in given))
         return output
 
 
@@ -82,17 +87,20 @@ def _inputs_of_last(
 ) -> dict[str, jax.Array]:
     """What that call is given for each row's last real token, with the axes `(batch, n)`."""
     inputs = (ids, real) if takes_mask else (ids,)
+    while isinstance(model, Remat) and isinstance(method, str):  # it would hide the embedding too
+        model = model.module
     try:
         with with_own_traces():  # a cached trace would pass over the hook
             within(lambda: model.apply(*inputs, call_method=method), hooks=(_StopAtAttention(),))
         return {}
     except _Reached as reached:
-        (call,) = reached.args
+        call, has_final_positions = reached.args
     x, positions = next(iter(call.args), call.kwargs.get("inputs_q")), call.kwargs.get("positions")
     found = {}
     if isinstance(x, jax.Array) and x.shape[:-1] == ids.shape:
         found["vectors"] = x
-    if getattr(positions, "shape", None) in (ids.shape, ids.shape[1:], (1, ids.shape[1])):
+    shapes = ids.shape, ids.shape[1:], (1, ids.shape[1])
+    if has_final_positions and getattr(positions, "shape", None) in shapes:
         found["positions"] = jnp.asarray(positions).reshape(-1, ids.shape[1], 1)
     is_last = last_slots(real)[..., None]
     return {name: jnp.where(is_last, x.astype("float32"), 0).sum(1) for name, x in found.items()}
