@@ -57,6 +57,7 @@ def build(name, /, **options):
 
 def test_no_layer_is_left_out():
     wrappers = {"Foreign", "Lambda", "Remat", "Scan", "Sequential", "Stack", "Tied"}
+    wrappers |= {"Quantized"}  # it takes a layer that has its weights already
     assert {*nn.__all__} - {*LAYERS} == wrappers
 
 

@@ -105,7 +105,7 @@ ARGUMENTS = {cls: row[0] for cls, row in LAYERS.items()} | {
 
 def test_no_layer_is_left_out():
     wrappers = {"Foreign", "Remat", "Scan", "Stack", "Tied"}
-    wrappers |= {"Parametrized", "SpectralNorm", "WeightNorm"}
+    wrappers |= {"Parametrized", "Quantized", "SpectralNorm", "WeightNorm"}
     assert {*nn.__all__} - {cls.__name__ for cls in ARGUMENTS} == wrappers
 
 

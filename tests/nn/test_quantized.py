@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import treemod as tm
 from tests.nn.reference import assert_close, data, randomized
+from tests.nn.test_every_layer import compilations
 from treemod import nn
 
 IDS = np.int32([[1, 7, 3], [0, 39, 7]])
@@ -342,3 +343,11 @@ def test_settings_and_methods_are_reached_through_wrappers():
     assert (embed.rank, nn.Tied(embed, {}).bits) == (2, 8)
     assert not hasattr(embed, "embedding")
     assert_close(pickle.loads(pickle.dumps(embed.attend))(data(32)), small.embed.attend(data(32)))
+
+
+def test_a_name_a_device_and_a_dtype_and_an_eager_call_that_compiles_once(caplog):
+    layer, x, device = language(stacked=False).blocks[0].layers[0], data(2, 32), jax.devices()[1]
+    first, second = (nn.Quantized(layer, name=n, device=device, dtype="bf16") for n in "ab")
+    assert (first.name, first.codes.device, first.scales.dtype) == ("a", device, "bfloat16")
+    first(x)
+    assert not compilations(caplog, lambda: second(x))

@@ -178,10 +178,10 @@ def test_another_method_runs_in_the_models_precision():
     assert tm.through(jax.jit, model.to("meta").read)().dtype == jnp.bfloat16
 
 
-def test_remat_uses_only_public_names():
+def test_remat_uses_only_public_names_but_for_its_base_class():
     imports = ast.walk(ast.parse(inspect.getsource(inspect.getmodule(nn.Remat))))
     ours = [n for n in imports if isinstance(n, ast.ImportFrom) and n.module.startswith("treemod")]
-    assert {alias.name for node in ours for alias in node.names} <= set(tm.__all__)
+    assert {alias.name for node in ours for alias in node.names} - set(tm.__all__) == {"Wrapper"}
 
 
 def test_bad_arguments(cell):

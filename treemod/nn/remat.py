@@ -1,4 +1,4 @@
-"""Recompute activations in the backward pass. A user could write this file: `through` is public."""
+"""Recompute activations in the backward pass. It needs only `through`, which is public."""
 
 from collections.abc import Callable
 from typing import Any
