@@ -65,7 +65,9 @@ def attention_layers(model: Module, causal: bool) -> dict[str, Any]:
     }
 
 
-def cache_faults(given: Module, after: Module, real: jax.Array, steps: Any, failed: Any) -> Faults:
+def cache_faults(
+    given: Module, after: Module, real: jax.Array, steps: Any, failed: Any, layers_run: Any
+) -> Faults:
     """What the caches show, `steps` tokens after a prompt whose slots with a token are `real`."""
     faults: Faults = {}
     for path, layer in attention_layers(given, causal=True).items():
@@ -81,8 +83,10 @@ def cache_faults(given: Module, after: Module, real: jax.Array, steps: Any, fail
                 "first, as in `_, model = model.apply(ids, context)`, and generate with that model."
             ] = (layer.cache_index == 0).any() & failed.any()
     batch, length = real.shape
+    filled = 0
     for path, layer in attention_layers(after, causal=True).items():
         name, has_run = describe(layer, path), (layer.cache_index != 0).any()
+        filled += has_run.astype("int32")
         is_token, is_padding = (x.reshape(-1, batch, length) for x in padding_in(layer, length))
         faults[
             f"{name} ran twice for each token, so its cache mixes both visits. To share its "
@@ -97,6 +101,7 @@ def cache_faults(given: Module, after: Module, real: jax.Array, steps: Any, fail
             f"{name} was told that the prompt's last token is padding. Pad on the left, or pass "
             "`mask=`, so that the row goes on from its last real token."
         ] = is_padding[..., -1].any(0)
+    faults[LOST_UPDATE] = filled < layers_run
     return faults
 
 

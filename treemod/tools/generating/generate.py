@@ -25,7 +25,7 @@ from treemod.core.paths import leaf_sites
 from treemod.core.wording import brief
 from treemod.module import Module
 from treemod.nn.attention import MultiHeadAttention
-from treemod.placement.explicit import resplit
+from treemod.placement.explicit import whole
 from treemod.run.arguments import Method
 from treemod.run.keys import KeyLike
 from treemod.run.scope import current_scope, with_own_traces, within
@@ -33,7 +33,6 @@ from treemod.tools.generating.faults import (
     BAD_LOGITS,
     BAD_STOP,
     BIAS_OVER_PADDING,
-    LOST_UPDATE,
     WRONG_POSITIONS,
     Faults,
     StepCheck,
@@ -251,15 +250,10 @@ def _state_of(model: Module) -> _State:
     }
 
 
-def _whole(x: jax.Array) -> jax.Array:
-    """An array with two axes, gathered if `Explicit` mesh axes split it."""
-    return resplit(resplit(x, 0, None), 1, None)
-
-
 def _split_prompts(prompts: Prompts) -> tuple[jax.Array, jax.Array]:
     """Each row's last real token, and which slots hold a real token once that is at the end."""
-    ids = _whole(prompts.ids)
-    real = jnp.ones(ids.shape, bool) if prompts.mask is None else _whole(prompts.mask)
+    ids = whole(prompts.ids)
+    real = jnp.ones(ids.shape, bool) if prompts.mask is None else whole(prompts.mask)
     is_last = last_slots(real)
     return ids.sum(-1, "int32", where=is_last), (real & ~is_last).at[:, -1].set(True)
 
@@ -280,16 +274,24 @@ def _call(model: Module, prompts: Prompts, ids: jax.Array, real: jax.Array) -> t
 
 def _filled(model: Module, prompts: Prompts) -> _State:
     """The state after each prompt without its last token."""
-    ids, real = _whole(prompts.ids)[:, :-1], _split_prompts(prompts)[1][:, :-1]
+    ids, real = whole(prompts.ids)[:, :-1], _split_prompts(prompts)[1][:, :-1]
     return _call(model, prompts, ids, real)[1] if ids.size else _state_of(model)
 
 
 def _start(model: Module, prompts: Prompts) -> tuple[_State, _Progress]:
     last, state = _split_prompts(prompts)[0], _filled(model, prompts)
     zero, no = jnp.int32(0), jnp.zeros_like(last, bool)
-    rows = last, jnp.zeros_like(last), ~no, no
-    shown = zero, zero, jnp.bool(False), _misplaced(model, prompts, state)
-    return state, _Progress(zero, *rows, *shown)
+    return state, _Progress(
+        steps=zero,
+        token=last,
+        lengths=jnp.zeros_like(last),
+        is_live=~no,
+        has_failed=no,
+        vocabulary_size=zero,
+        causal_layers=zero,
+        has_bias=jnp.bool(False),
+        is_misplaced=_misplaced(model, prompts, state),
+    )
 
 
 def _misplaced(model: Module, prompts: Prompts, state: _State) -> jax.Array:
@@ -299,7 +301,7 @@ def _misplaced(model: Module, prompts: Prompts, state: _State) -> jax.Array:
         return jnp.zeros(batch, bool)
 
     def compare(prompts: Prompts = prompts, state: _State = state) -> jax.Array:
-        ids, mask = jax.tree.map(_whole, (prompts.ids, prompts.mask))
+        ids, mask = jax.tree.map(whole, (prompts.ids, prompts.mask))
         if length == 1:  # positions show only from a second token on
             ids, mask = jax.tree.map(lambda x: x.repeat(2, 1), (ids, mask))
             prompts = dataclasses.replace(prompts, ids=ids, mask=mask)
@@ -322,14 +324,21 @@ def _step(
             lambda: _call(model.merge(state), prompts, ids, jnp.ones(ids.shape, bool)),
             hooks=(*current_scope().hooks, check),
         )
-    logits = _whole(logits[:, 0].astype("float32"))
+    logits = whole(logits[:, 0].astype("float32"))
     # The highest logit is not enough: a compiled `max` may pass over a NaN.
     fails = is_live & ~((logits < jnp.inf).all(-1) & (logits > -jnp.inf).any(-1))
     token = jnp.where(is_live, choose(logits, prompts.sampling, steps), token)
     goes_on = is_live & ~fails & (token[:, None] != prompts.stop[None]).all(-1)
-    rows = token, lengths + is_live, goes_on, has_failed | fails
-    shown = jnp.int32(logits.shape[-1]), jnp.int32(len(check.causal)), jnp.bool(check.saw_bias)
-    return state, _Progress(steps + 1, *rows, *shown, progress.is_misplaced)
+    return state, progress._replace(
+        steps=steps + 1,
+        token=token,
+        lengths=lengths + is_live,
+        is_live=goes_on,
+        has_failed=has_failed | fails,
+        vocabulary_size=jnp.int32(logits.shape[-1]),
+        causal_layers=jnp.int32(len(check.causal)),
+        has_bias=jnp.bool(check.saw_bias),
+    )
 
 
 def _faults(
@@ -337,12 +346,10 @@ def _faults(
 ) -> Faults:
     """What went wrong so far. Causes come before their effects, in a dict that `jit` won't sort."""
     real, failed = _split_prompts(prompts)[1], progress.has_failed
-    faults = cache_faults(given, after := model.merge(state), real, progress.steps, failed)
-    layers = attention_layers(after, causal=True).values()
-    filled = sum((layer.cache_index != 0).any() * 1 for layer in layers)
-    faults[LOST_UPDATE] = filled < progress.causal_layers
+    after = model.merge(state)
+    faults = cache_faults(given, after, real, progress.steps, failed, progress.causal_layers)
     if prompts.mask is not None:
-        faults[BIAS_OVER_PADDING] = progress.has_bias & ~_whole(prompts.mask)[:, -1]
+        faults[BIAS_OVER_PADDING] = progress.has_bias & ~whole(prompts.mask)[:, -1]
     faults[WRONG_POSITIONS] = progress.is_misplaced
     faults |= {BAD_STOP: (prompts.stop >= progress.vocabulary_size).any(), BAD_LOGITS: failed}
     return collections.OrderedDict(faults)
