@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import treemod as tm
+from tests.compiling import compilations
 from treemod import nn
 
 IDS = np.random.default_rng(0).integers(0, 32, (8, 4), np.int32)
@@ -40,21 +41,6 @@ TENSOR_PARALLEL = {
     "attention.*.kernel": P(None, "model"),
     "stack.block.kernel": P(None, "model"),
 }
-
-
-@contextlib.contextmanager
-def compilations():
-    """Collects one entry for each program that XLA compiles."""
-    seen = []
-
-    def listen(event, _seconds, **_):
-        seen.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def train(model, ids):

@@ -1,6 +1,5 @@
 """`generate` and `stream` against one pass without a cache, and against hand-worked tokens."""
 
-import contextlib
 import pathlib
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 
 import treemod as tm
+from tests.compiling import compilations
 from tests.tools.generating.models import (
     BOTH,
     LEFT,
@@ -35,20 +35,6 @@ def streamed(*args, **kwargs):
 
 def prompts_of(model, ids, count, mask=None):
     return checked_prompts(model, ids, count, mask, 0.0, None, None, None, (), "__call__")
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, duration, **_):
-        seen.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize("prompts", [LEFT, RIGHT, BOTH], ids=["left", "right", "both"])
